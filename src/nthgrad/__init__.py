@@ -1,0 +1,22 @@
+"""PyTorch operators that can be differentiated to any order."""
+
+from nthgrad import compat
+from nthgrad._core.backends import backend
+from nthgrad.integrations._torch import patch
+from nthgrad.sampling._affine import affine_grid
+from nthgrad.sampling._grid import grid_sample, grid_sample_jet, grid_splat
+from nthgrad.sampling._warp import warp_affine, warp_flow
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "affine_grid",
+    "backend",
+    "compat",
+    "grid_sample",
+    "grid_sample_jet",
+    "grid_splat",
+    "patch",
+    "warp_affine",
+    "warp_flow",
+]

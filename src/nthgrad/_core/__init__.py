@@ -1,0 +1,1 @@
+"""Plumbing that turns kernels into PyTorch operators."""

@@ -1,0 +1,100 @@
+"""Checks on arguments, with errors that name the function, the expectation and the value."""
+
+import operator
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from nthgrad._core import internals
+
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+FLOAT_DTYPES = (torch.float32, torch.float64, *HALF_DTYPES)
+
+
+def check_floating(function: str, name: str, value: object) -> Tensor:
+    """Require a dense tensor of a supported floating-point dtype."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{function}: {name} must be a tensor, got {type(value).__name__}.")
+    if value.dtype not in FLOAT_DTYPES:
+        raise TypeError(
+            f"{function}: {name} must have dtype float64, float32, bfloat16 or float16, "
+            f"got {value.dtype}."
+        )
+    if value.layout != torch.strided or value.is_nested:
+        kind = "a nested tensor" if value.is_nested else value.layout
+        raise TypeError(f"{function}: {name} must be a dense tensor, got {kind}.")
+    return value
+
+
+def check_device(function: str, name: str, value: Tensor, owner: str, like: Tensor) -> None:
+    if value.device != like.device:
+        raise ValueError(
+            f"{function}: {name} must be on the device of {owner}, {like.device}, "
+            f"got {value.device}."
+        )
+
+
+def check_coordinate_dtype(function: str, name: str, value: Tensor, owner: str, like: Tensor) -> None:
+    """Require the dtype of `like`, or float32 beside half precision."""
+    halved = like.dtype in HALF_DTYPES
+    if value.dtype != like.dtype and not (halved and value.dtype == torch.float32):
+        raise TypeError(
+            f"{function}: {name} must have the dtype of {owner}, {like.dtype}"
+            f"{', or torch.float32' if halved else ''}, got {value.dtype}."
+        )
+
+
+def autocast_to_widest(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """Cast as autocast does for PyTorch's sampler: to the wider dtype, or float32 on the CPU."""
+    if not internals.autocast_is_on(first) or (first.dtype == second.dtype and not first.is_cpu):
+        return first, second
+    return (
+        first.float() if first.dtype in HALF_DTYPES else first,
+        second.float() if second.dtype in HALF_DTYPES else second,
+    )
+
+
+def check_shape(function: str, name: str, value: Tensor, shape: Sequence[int | str]) -> None:
+    """Require `shape`, in which a string labels an axis of any length."""
+    if value.ndim == len(shape):
+        for expected, length in zip(shape, value.shape, strict=True):
+            if not isinstance(expected, str) and expected != length:
+                break
+        else:
+            return
+    raise ValueError(
+        f"{function}: {name} must have shape ({', '.join(map(str, shape))}), "
+        f"got {tuple(value.shape)}."
+    )
+
+
+def check_choice(function: str, name: str, value: object, choices: Collection[object]) -> None:
+    if not isinstance(value, (str, int)) or value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"{function}: {name} must be one of {listed}, got {value!r}.")
+
+
+def as_flag(function: str, name: str, value: object) -> bool:
+    """Read a boolean option, for which None means False."""
+    if value is None:
+        return False
+    if isinstance(value, str) or value not in (False, True):
+        raise TypeError(f"{function}: {name} must be True or False, got {value!r}.")
+    return bool(value)
+
+
+def as_lengths(function: str, name: str, value: Sequence[int]) -> tuple[int, ...]:
+    """Read a sequence of axis lengths, leaving symbolic ones symbolic."""
+    try:
+        lengths = tuple(
+            item if isinstance(item, (int, torch.SymInt)) else operator.index(item)
+            for item in value
+        )
+    except TypeError:
+        raise TypeError(
+            f"{function}: {name} must be a sequence of integers, got {value!r}."
+        ) from None
+    if any(length < 0 for length in lengths):
+        raise ValueError(f"{function}: {name} must have no negative length, got {lengths}.")
+    return lengths

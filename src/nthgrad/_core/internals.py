@@ -1,0 +1,104 @@
+"""Every use of PyTorch's private API."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_C: Any = torch._C
+
+
+def _plain_keys() -> int:
+    keys = _C.DispatchKeySet(_C.DispatchKey.ADInplaceOrView)
+    for device in ("CPU", "CUDA"):
+        for prefix in ("", "Autograd", "Autocast"):
+            keys = keys.add(getattr(_C.DispatchKey, prefix + device))
+    return int(keys.raw_repr())
+
+
+_SPECIAL_KEYS = ~_plain_keys()
+
+
+def are_plain(tensors: Iterable[Tensor]) -> bool:
+    """Whether these tensors' memory holds their values, and nothing traces or transforms them.
+
+    Zero tensors, lazily negated views and batched tensors all have the type `Tensor`,
+    so the dispatch keys decide.
+    """
+    if (
+        _C._are_functorch_transforms_active()
+        or _C._len_torch_dispatch_stack()
+        or _C._is_tracing()
+        or torch.compiler.is_compiling()
+    ):
+        return False
+    keys = 0
+    for tensor in tensors:
+        keys |= _C._dispatch_keys(tensor).raw_repr()
+    return not keys & _SPECIAL_KEYS
+
+
+def may_be_differentiated(tensors: Iterable[Tensor]) -> bool:
+    if forward_ad._current_level >= 0:
+        return True
+    return torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])  # noqa: C419
+
+
+def autocast_is_on(tensor: Tensor) -> bool:
+    if not _C._is_any_autocast_enabled() and not tensor.is_mps:
+        return False
+    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+
+
+def below_autograd() -> AbstractContextManager[None]:
+    return cast("AbstractContextManager[None]", _C._AutoDispatchBelowAutograd())
+
+
+def record(function: type[torch.autograd.Function], *arguments: object) -> tuple[Tensor, ...]:
+    """Call `function.apply` outside `torch.func`, without its slow binding of defaults."""
+    base: Any = super(torch.autograd.Function, function)
+    return cast("tuple[Tensor, ...]", base.apply(*arguments))
+
+
+def nested_forward_mode() -> AbstractContextManager[None]:
+    """Keep outer tangents flowing inside a `jvp` rule, where PyTorch turns them off."""
+    return forward_ad._set_fwd_grad_enabled(True)
+
+
+def primal(tensor: Tensor) -> Tensor:
+    """Drop the tangent of the innermost forward-mode level, and keep those outside it."""
+    return forward_ad.unpack_dual(tensor, level=0).primal
+
+
+def gradient_is_used(node: object) -> bool:
+    """Whether the running backward pass consumes the gradient that flows to `node`.
+
+    `needs_input_grad` is also true for inputs that `autograd.grad` was not asked about.
+    """
+    try:
+        return bool(_C._will_engine_execute_node(node))
+    except RuntimeError:  # A leaf that `autograd.grad` was asked about, or no running pass.
+        return True
+
+
+def unbatch_legacy(
+    tensors: Sequence[Tensor],
+) -> tuple[list[Tensor], list[int | None], int, Callable[[Tensor, int], Tensor]]:
+    """Peel one level of the older vmap, which `is_grads_batched` and `vectorize=True` use.
+
+    Returns the tensors, their batch axes, the batch size, and a function that batches a result.
+    """
+    for level in range(1, 64):
+        # A tensor that lacks this level comes back expanded to the length given here.
+        peeled = [torch._remove_batch_dim(tensor, level, 0, 0) for tensor in tensors]
+        if size := max(len(tensor) for tensor in peeled):
+            return (
+                [new if len(new) else old for new, old in zip(peeled, tensors, strict=True)],
+                [0 if len(new) else None for new in peeled],
+                size,
+                lambda result, axis: torch._add_batch_dim(result, axis, level),  # noqa: B023
+            )
+    raise ValueError("nthgrad: batched gradients need a batch of at least 1, got 0.")

@@ -1,0 +1,55 @@
+"""Allocation of outputs, and what their strides allow."""
+
+import ctypes
+import mmap
+import sys
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE = 2 << 20
+
+
+def dense_strides(shape: Sequence[int], nesting: Sequence[int]) -> tuple[int, ...]:
+    """Return the strides that pack `shape` with its axes in `nesting`, outermost first."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(nesting):
+        strides[axis] = step
+        step = step * shape[axis]
+    return tuple(strides)
+
+
+def flat_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
+    """Return the one stride that walks these axes in order, or None where there is none."""
+    axes = [(length, stride) for length, stride in zip(shape, strides, strict=True) if length != 1]
+    for (_, outer), (length, inner) in pairwise(axes):
+        if outer != length * inner:
+            return None
+    return axes[-1][1] if axes else 1
+
+
+if sys.platform == "linux":
+    _madvise = ctypes.CDLL(None).madvise
+    _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+    def _advise_huge_pages(address: int, length: int) -> None:
+        skip = -address % mmap.PAGESIZE
+        _madvise(address + skip, length - skip, mmap.MADV_HUGEPAGE)
+
+else:
+
+    def _advise_huge_pages(address: int, length: int) -> None:
+        """Only Linux takes this advice."""
+
+
+def empty_cpu(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Allocate a dense tensor that a kernel is about to fill.
+
+    Faulting in a large tensor by small pages costs more than most kernels do.
+    """
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    if tensor.nbytes >= 2 * _HUGE_PAGE:
+        _advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor

@@ -1,0 +1,164 @@
+"""Moving data across lanes: transposes, interleaving, sums and partial vectors."""
+
+from collections.abc import Iterator, Sequence
+
+from nthgrad._jit.values import I32, Index, Pointer, Value
+
+# Shuffles are cheapest inside blocks of this many bits.
+_BLOCK_BITS = 128
+
+
+def concatenate(parts: Sequence[Value]) -> Value:
+    if len(parts) == 1:
+        return parts[0] if parts[0].lanes else parts[0].broadcast(1)
+    middle = (len(parts) + 1) // 2
+    left, right = concatenate(parts[:middle]), concatenate(parts[middle:])
+    width = max(left.width, right.width)
+    picks = [*range(left.width), *range(width, width + right.width)]
+    return resize(left, width).shuffle(picks, resize(right, width))
+
+
+def resize(vector: Value, lanes: int) -> Value:
+    """Keep the first lanes, or add lanes that repeat the first."""
+    if lanes == vector.lanes:
+        return vector
+    return vector.shuffle([lane if lane < vector.width else 0 for lane in range(lanes)])
+
+
+def interleave(vectors: Sequence[Value]) -> Value:
+    """Return lane 0 of every vector, then lane 1 of every vector, and so on."""
+    lanes = vectors[0].width
+    picks = [part * lanes + lane for lane in range(lanes) for part in range(len(vectors))]
+    return concatenate(vectors).shuffle(picks)
+
+
+def deinterleave(vector: Value, parts: int) -> list[Value]:
+    return [vector.shuffle(range(part, vector.width, parts)) for part in range(parts)]
+
+
+def sum_each(vectors: Sequence[Value]) -> Value:
+    """Return a vector whose lane i is the sum of `vectors[i]`. Widths are powers of two."""
+    folded = list(vectors)
+    while (width := folded[0].width) * folded[0].element.bits > _BLOCK_BITS:
+        low, high = range(width // 2), range(width // 2, width)
+        folded = [vector.shuffle(low) + vector.shuffle(high) for vector in folded]
+    total = concatenate(folded)
+    while total.width > len(vectors):
+        even, odd = deinterleave(total, 2)
+        total = even + odd
+    return total
+
+
+def multiply_and_fold(left: Sequence[Value], right: Sequence[Value]) -> Value:
+    """Return a vector for `sum_each`, whose lanes add up to the dot product of two vector lists."""
+    width = 1 << (left[0].width - 1).bit_length()
+    products = [_pad(a, width) * _pad(b, width) for a, b in zip(left, right, strict=True)]
+    return sum(products[1:], products[0])
+
+
+def _pad(vector: Value, lanes: int) -> Value:
+    if lanes == vector.width:
+        return vector
+    return vector.shuffle([min(lane, vector.width) for lane in range(lanes)], vector.like(0))
+
+
+def first(count: Value, lanes: int) -> Value:
+    """Return a mask of the first `count` lanes."""
+    return count.builder.vector(range(lanes), I32) < count.clamp_max(lanes).to(I32)
+
+
+def _pieces(columns: int, block: int) -> Iterator[tuple[int, int]]:
+    """Cut columns into (start, length) pieces, each a power of two that fits in a block."""
+    start = 0
+    while start < columns:
+        length = min(block, 1 << ((columns - start).bit_length() - 1))
+        yield start, length
+        start += length
+
+
+def _rows_held(rows: int, block: int, length: int) -> list[list[int]]:
+    """Deal the rows of a piece to `length` vectors, so that a transpose stays inside blocks."""
+    share = block // length
+    return [
+        [start + part * share + row for start in range(0, rows, block) for row in range(share)]
+        for part in range(length)
+    ]
+
+
+def _in_blocks(pattern: Sequence[int], left: Value, right: Value) -> Value:
+    """Apply a shuffle of two blocks to each pair of blocks."""
+    block, lanes = len(pattern), left.width
+    picks = [
+        start + pick % block + lanes * (pick // block)
+        for start in range(0, lanes, block)
+        for pick in pattern
+    ]
+    return left.shuffle(picks, right)
+
+
+def load_columns(rows: Sequence[Pointer], columns: int) -> list[Value]:
+    """Read `columns` adjacent elements at each row. Lane r of result c is `rows[r][c]`."""
+    block = min(len(rows), _BLOCK_BITS // rows[0].element.bits)
+    results = []
+    for start, length in _pieces(columns, block):
+        vectors = [
+            concatenate([(rows[row] + start).load(length) for row in held])
+            for held in _rows_held(len(rows), block, length)
+        ]
+        for _ in range(length.bit_length() - 1):
+            vectors = [
+                _in_blocks(range(parity, 2 * block, 2), left, right)
+                for parity in (0, 1)
+                for left, right in zip(vectors[::2], vectors[1::2], strict=True)
+            ]
+        results += vectors
+    return results
+
+
+def store_columns(rows: Sequence[Pointer], columns: Sequence[Value]) -> None:
+    """The inverse of `load_columns`."""
+    block = min(len(rows), _BLOCK_BITS // rows[0].element.bits)
+    zipped = [lane // 2 + block * (lane % 2) for lane in range(2 * block)]
+    for start, length in _pieces(len(columns), block):
+        vectors = [column.to(rows[0].element) for column in columns[start : start + length]]
+        for _ in range(length.bit_length() - 1):
+            vectors = [
+                _in_blocks(pattern, left, right)
+                for left, right in zip(vectors[: length // 2], vectors[length // 2 :], strict=True)
+                for pattern in (zipped[:block], zipped[block:])
+            ]
+        for vector, held in zip(vectors, _rows_held(len(rows), block, length), strict=True):
+            for place, row in enumerate(held):
+                piece = vector.shuffle(range(place * length, (place + 1) * length))
+                (rows[row] + start).store(piece)
+
+
+def load_first(source: Pointer, count: Value, lanes: int, stride: Index = 1) -> Value:
+    """Read the first `count` of `lanes` strided elements, and nothing after. The rest are zero."""
+    builder = source.builder
+    spare, result = (builder.array(source.element, lanes) for _ in range(2))
+    for whole in builder.either(count >= lanes):
+        if not whole:
+            spare.clear(lanes)
+            with builder.loop(0, count) as lane:
+                spare[lane] = source[lane * stride]
+            result.store(spare.load(lanes))
+        elif isinstance(stride, int) and stride == 1:
+            result.store(source.load(lanes))
+        else:
+            result.store(concatenate([source[stride * lane] for lane in range(lanes)]))
+    return result.load(lanes)
+
+
+def store_first(destination: Pointer, vector: Value, count: Value) -> None:
+    """Write the first `count` lanes, and nothing after."""
+    builder = destination.builder
+    vector = vector.to(destination.element)
+    for whole in builder.either(count >= vector.width):
+        if whole:
+            destination.store(vector)
+        else:
+            spare = builder.array(destination.element, vector.width)
+            spare.store(vector)
+            with builder.loop(0, count) as lane:
+                destination[lane] = spare[lane]

@@ -1,0 +1,315 @@
+"""Scalars and vectors of a kernel under construction. Each operation appends LLVM code.
+
+Methods are named after PyTorch's, so that one formula serves tensors and kernels alike.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+import torch
+
+if TYPE_CHECKING:
+    from nthgrad._jit.builder import Builder
+
+
+class Element(NamedTuple):
+    """The type of one lane. The two half-precision types are only loaded, stored and converted."""
+
+    name: str
+    ir: str
+    bits: int
+    floating: bool
+
+    @property
+    def stored(self) -> str:
+        """Its name in the names of intrinsics."""
+        return "i16" if self.ir == "i16" else self.name
+
+    def of(self, lanes: int | None) -> str:
+        return self.ir if lanes is None else f"<{lanes} x {self.ir}>"
+
+    def literal(self, number: float) -> str:
+        if not self.floating:
+            return str(int(number))
+        if self.bits == 32:  # LLVM spells a float as the double of the same value.
+            (number,) = struct.unpack("f", struct.pack("f", number))
+        return "0x" + struct.pack(">d", number).hex()
+
+
+BOOL = Element("i1", "i1", 1, False)
+I32 = Element("i32", "i32", 32, False)
+I64 = Element("i64", "i64", 64, False)
+F16 = Element("f16", "i16", 16, True)
+BF16 = Element("bf16", "i16", 16, True)
+F32 = Element("f32", "float", 32, True)
+F64 = Element("f64", "double", 64, True)
+ADDRESS = Element("p0", "ptr", 64, False)
+ELEMENTS = {torch.float16: F16, torch.bfloat16: BF16, torch.float32: F32, torch.float64: F64}
+
+
+class Value:
+    """A scalar (`lanes` is None) or a vector. Scalars and Python numbers broadcast."""
+
+    __slots__ = ("builder", "element", "lanes", "ref")
+
+    def __init__(self, builder: Builder, element: Element, lanes: int | None, ref: str) -> None:
+        self.builder, self.element, self.lanes, self.ref = builder, element, lanes, ref
+
+    @property
+    def type(self) -> str:
+        return self.element.of(self.lanes)
+
+    @property
+    def width(self) -> int:
+        return self.lanes or 1
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.ref}"
+
+    def __bool__(self) -> bool:
+        raise TypeError("a kernel value is known only at run time; branch with Builder.when")
+
+    def _emit(self, instruction: str, element: Element | None = None) -> Value:
+        return self.builder.emit(element or self.element, self.lanes, instruction)
+
+    def like(self, other: Operand) -> Value:
+        """Return `other` with at least this value's lanes; a number also takes its element."""
+        if not isinstance(other, Value):
+            return self.builder.constant(other, self.element, self.lanes)
+        return other.broadcast(self.lanes) if self.lanes and not other.lanes else other
+
+    def _pair(self, other: Operand) -> tuple[Value, Value]:
+        right = self.like(other)
+        return right.like(self), right
+
+    def _binary(self, other: Operand, on_floats: str, on_integers: str) -> Value:
+        left, right = self._pair(other)
+        opcode = on_floats + self.builder.float_flags if self.element.floating else on_integers
+        return left._emit(f"{opcode} {left}, {right.ref}")
+
+    def __add__(self, other: Operand) -> Value:
+        return self._binary(other, "fadd", "add")
+
+    def __sub__(self, other: Operand) -> Value:
+        return self._binary(other, "fsub", "sub")
+
+    def __rsub__(self, other: Operand) -> Value:
+        return self.like(other) - self
+
+    def __mul__(self, other: Operand) -> Value:
+        return self._binary(other, "fmul", "mul")
+
+    def __truediv__(self, other: Operand) -> Value:
+        return self._binary(other, "fdiv", "")
+
+    def __floordiv__(self, other: Index) -> Value:
+        """Divide integers that are not negative."""
+        return self._binary(other, "", "udiv")
+
+    def __mod__(self, other: Index) -> Value:
+        return self._binary(other, "", "urem")
+
+    def __and__(self, other: Index) -> Value:
+        return self._binary(other, "", "and")
+
+    def __or__(self, other: Index) -> Value:
+        return self._binary(other, "", "or")
+
+    def __lshift__(self, other: Index) -> Value:
+        return self._binary(other, "", "shl")
+
+    def __rshift__(self, other: Index) -> Value:
+        return self._binary(other, "", "lshr")
+
+    def __invert__(self) -> Value:
+        return self._binary(-1, "", "xor")
+
+    def __neg__(self) -> Value:
+        return self._emit(f"fneg {self}") if self.element.floating else 0 - self
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def _compare(self, other: Operand, on_floats: str, on_integers: str) -> Value:
+        left, right = self._pair(other)
+        opcode = f"fcmp {on_floats}" if self.element.floating else f"icmp {on_integers}"
+        return left._emit(f"{opcode} {left}, {right.ref}", BOOL)
+
+    def __lt__(self, other: Operand) -> Value:
+        return self._compare(other, "olt", "slt")
+
+    def __le__(self, other: Operand) -> Value:
+        return self._compare(other, "ole", "sle")
+
+    def __gt__(self, other: Operand) -> Value:
+        return self._compare(other, "ogt", "sgt")
+
+    def __ge__(self, other: Operand) -> Value:
+        return self._compare(other, "oge", "sge")
+
+    def eq(self, other: Operand) -> Value:
+        return self._compare(other, "oeq", "eq")
+
+    def ne(self, other: Operand) -> Value:
+        return self._compare(other, "une", "ne")
+
+    def where(self, condition: Value, other: Operand) -> Value:
+        """Return this value where `condition` holds, and `other` elsewhere."""
+        left, right = condition.like(self)._pair(other)
+        return left._emit(f"select {condition}, {left}, {right}")
+
+    def clamp_min(self, low: Operand) -> Value:
+        """Unlike PyTorch's clamps, these turn NaN into the bound."""
+        return self.where(self > low, low)
+
+    def clamp_max(self, high: Operand) -> Value:
+        return self.where(self < high, high)
+
+    def _intrinsic(self, name: str, lanes: int | None) -> Value:
+        suffix = f"v{self.lanes}" * bool(self.lanes) + self.element.name
+        return self.builder.call(f"llvm.{name}.{suffix}", self.element, lanes, self)
+
+    def floor(self) -> Value:
+        return self._intrinsic("floor", self.lanes)
+
+    def round(self) -> Value:
+        """Round halves to even."""
+        return self._intrinsic("nearbyint", self.lanes)
+
+    def abs(self) -> Value:
+        return self._intrinsic("fabs", self.lanes)
+
+    def min(self) -> Value:
+        """Return the least lane of an integer vector."""
+        return self._intrinsic("vector.reduce.smin", None)
+
+    def max(self) -> Value:
+        return self._intrinsic("vector.reduce.smax", None)
+
+    def any(self) -> Value:
+        return self._intrinsic("vector.reduce.or", None)
+
+    def all(self) -> Value:
+        return self._intrinsic("vector.reduce.and", None)
+
+    def view(self, element: Element) -> Value:
+        """Reinterpret each lane's bits."""
+        return self._cast("bitcast", element)
+
+    def _cast(self, opcode: str, element: Element) -> Value:
+        return self._emit(f"{opcode} {self} to {element.of(self.lanes)}", element)
+
+    def to(self, element: Element) -> Value:
+        """Convert each lane. A float must be in range before it becomes an integer."""
+        source = self.element
+        if source == element:
+            return self
+        if source in (F16, BF16):
+            return self._widen_half().to(element)
+        if element in (F16, BF16):
+            return self.to(F32)._narrow_to_half(element)
+        if source == BOOL:
+            return self._cast("uitofp" if element.floating else "zext", element)
+        if source.floating != element.floating:
+            return self._cast("sitofp" if element.floating else "fptosi", element)
+        if element.bits > source.bits:
+            return self._cast("fpext" if element.floating else "sext", element)
+        return self._cast("fptrunc" if element.floating else "trunc", element)
+
+    def _widen_half(self) -> Value:
+        if self.element == BF16:
+            return (self._cast("zext", I32) << 16).view(F32)
+        return self.view(self.builder.target.native_half())._cast("fpext", F32)
+
+    def _narrow_to_half(self, element: Element) -> Value:
+        if element == F16:
+            return self._cast("fptrunc", self.builder.target.native_half()).view(F16)
+        bits = self.view(I32)
+        nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        return nearest_even.where(self.eq(self), 0x7FC0)._cast("trunc", BF16)
+
+    def __getitem__(self, lane: int) -> Value:
+        return self.builder.emit(self.element, None, f"extractelement {self}, i32 {lane}")
+
+    def broadcast(self, lanes: int) -> Value:
+        """Repeat a scalar."""
+        insert = f"insertelement {self.element.of(1)} poison, {self}, i32 0"
+        return self.builder.emit(self.element, 1, insert).shuffle([0] * lanes)
+
+    def shuffle(self, picks: Sequence[int], other: Value | None = None) -> Value:
+        """Pick lanes from this vector followed by `other`, which has as many."""
+        mask = self.builder.vector(picks, I32)
+        instruction = f"shufflevector {self}, {self if other is None else other}, {mask}"
+        return self.builder.emit(self.element, len(picks), instruction)
+
+
+Operand: TypeAlias = Value | float
+Index: TypeAlias = Value | int
+
+
+class Pointer:
+    """An address. Adding to it and indexing it count in elements."""
+
+    __slots__ = ("builder", "element", "ref")
+
+    def __init__(self, builder: Builder, element: Element, ref: str) -> None:
+        self.builder, self.element, self.ref = builder, element, ref
+
+    def __add__(self, offset: Index) -> Pointer:
+        index = offset.to(I64) if isinstance(offset, Value) else f"i64 {offset}"
+        ref = self.builder.assign(f"getelementptr {self.element.ir}, ptr {self.ref}, {index}")
+        return Pointer(self.builder, self.element, ref)
+
+    def load(self, lanes: int | None = None) -> Value:
+        load = f"load {self.element.of(lanes)}, ptr {self.ref}, align {self.element.bits // 8}"
+        return self.builder.emit(self.element, lanes, load)
+
+    def gather(self, offsets: Value) -> Value:
+        """Load one element for each lane of `offsets`."""
+        builder, lanes = self.builder, offsets.width
+        addresses = builder.emit(
+            ADDRESS, lanes, f"getelementptr {self.element.ir}, ptr {self.ref}, {offsets}"
+        )
+        return builder.call(
+            f"llvm.masked.gather.v{lanes}{self.element.stored}.v{lanes}p0",
+            self.element,
+            lanes,
+            addresses,
+            builder.constant(self.element.bits // 8, I32),
+            builder.constant(1, BOOL, lanes),
+            Value(builder, self.element, lanes, "poison"),
+        )
+
+    def where(self, condition: Value, other: Pointer) -> Pointer:
+        ref = self.builder.assign(f"select {condition}, ptr {self.ref}, ptr {other.ref}")
+        return Pointer(self.builder, self.element, ref)
+
+    def store(self, value: Operand) -> None:
+        """Store `value`, converted to this pointer's element."""
+        if not isinstance(value, Value):
+            value = self.builder.constant(value, F32 if self.element.floating else self.element)
+        stored = value.to(self.element)
+        self.builder.append(f"store {stored}, ptr {self.ref}, align {self.element.bits // 8}")
+
+    def accumulate(self, value: Value) -> None:
+        self.store(self.load(value.lanes) + value)
+
+    def prefetch(self) -> None:
+        """Start to fetch this address, which need not be valid."""
+        self.builder.declare("void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        self.builder.append(f"call void @llvm.prefetch.p0(ptr {self.ref}, i32 0, i32 3, i32 1)")
+
+    def clear(self, count: Index) -> None:
+        """Zero `count` elements."""
+        length = self.builder.index(count) * (self.element.bits // 8)
+        self.builder.declare("void @llvm.memset.p0.i64(ptr, i8, i64, i1)")
+        self.builder.append(f"call void @llvm.memset.p0.i64(ptr {self.ref}, i8 0, {length}, i1 0)")
+
+    def __getitem__(self, offset: Index) -> Value:
+        return (self + offset).load()
+
+    def __setitem__(self, offset: Index, value: Operand) -> None:
+        (self + offset).store(value)

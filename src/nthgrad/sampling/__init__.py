@@ -1,0 +1,1 @@
+"""Interpolation at arbitrary points. The public names are exported by `nthgrad`."""

@@ -1,0 +1,1 @@
+"""The sampling form as vector kernels for the host processor."""

@@ -1,0 +1,169 @@
+"""From `position` to cells, a vector of points at a time."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nthgrad._jit.builder import Builder, Variable
+from nthgrad._jit.values import I64, Value
+from nthgrad.sampling import _stencil
+from nthgrad.sampling._cpu.spec import Array, Spec
+from nthgrad.sampling._form import direction_names
+from nthgrad.sampling._stencil import Orders
+
+
+class Motion(NamedTuple):
+    """All that weights and gradients need to know about a vector of points. Lists are x first."""
+
+    mode: str
+    fractions: Sequence[Value]
+    gains: Sequence[Value]
+    lattice: Sequence[Value]  # The points' identity coordinates, under an affine map.
+    directions: dict[str, Sequence[Value]]
+
+    def flat(self) -> list[Value]:
+        groups = self.fractions, self.gains, self.lattice, *self.directions.values()
+        return [value for group in groups for value in group]
+
+    def refilled(self, values: Sequence[Value]) -> "Motion":
+        """The inverse of `flat`."""
+        supply = iter(values)
+        fractions, gains, lattice, *directions = (
+            [next(supply) for _ in group]
+            for group in (self.fractions, self.gains, self.lattice, *self.directions.values())
+        )
+        named: dict[str, Sequence[Value]] = dict(zip(self.directions, directions, strict=True))
+        return Motion(self.mode, fractions, gains, lattice, named)
+
+    def _expand(self, axes: Sequence[int], without: str = "") -> dict[Orders, Value | float]:
+        directions = [vector for name, vector in self.directions.items() if name != without]
+        return _stencil.expand(self.mode, self.gains, directions, axes)
+
+    def _weights(self, axis: int, order: int) -> list[Value]:
+        fraction = self.fractions[axis]
+        return [fraction.like(w) for w in _stencil.weights(self.mode, fraction, order)]
+
+    def tap_weights(self, axes: Sequence[int]) -> list[Value]:
+        """Return each tap's weight, x fastest, in the derivative along directions and `axes`."""
+
+        def spread(terms: dict[Orders, Value | float], axis: int) -> list[Value]:
+            if axis == len(self.fractions):
+                return [self.fractions[0].like(terms[()])]
+            parts = []
+            for order in sorted({orders[0] for orders in terms}):
+                rest = {orders[1:]: term for orders, term in terms.items() if orders[0] == order}
+                along = self._weights(axis, order)
+                parts.append([outer * w for outer in spread(rest, axis + 1) for w in along])
+            return [total(shares) for shares in zip(*parts, strict=True)]
+
+        return spread(self._expand(axes), 0)
+
+    def derivative(self, taps: Sequence[Value], axes: Sequence[int], without: str) -> list[Value]:
+        """Return the terms of that derivative of the interpolant of `taps`, less one direction."""
+        terms = []
+        for orders, coefficient in self._expand(axes, without).items():
+            rest = taps
+            for axis, order in enumerate(orders):
+                along = self._weights(axis, order)
+                rest = [
+                    total([w * rest[start + tap] for tap, w in enumerate(along)])
+                    for start in range(0, len(rest), len(along))
+                ]
+            terms.append(rest[0] * coefficient)
+        return terms
+
+
+def total(values: Sequence[Value]) -> Value:
+    return functools.reduce(operator.add, values)
+
+
+class _Odometer:
+    """The indices of consecutive points along the output's axes, without a division for each."""
+
+    def __init__(self, builder: Builder, spec: Spec, width: int) -> None:
+        self._element, self._builder = spec.offset, builder
+        self.lengths = [builder.integer(f"points{axis}") for axis in range(spec.form.dims)]
+        self._lanes = self._digits(builder.vector(range(width), I64))
+        self._step = self._digits(builder.index(width))
+        self._next = [Variable(digit) for digit in self._lanes]
+
+    def _digits(self, flat: Value) -> list[Value]:
+        digits = []
+        for length in self.lengths[:-1]:
+            digits.append(flat % length)
+            flat = flat // length
+        return [digit.to(self._element) for digit in (*digits, flat)]
+
+    def _set_to_sum(self, left: Sequence[Value], right: Sequence[Value]) -> None:
+        digit = left[0] + right[0]
+        for axis, length in enumerate(self.lengths[:-1]):
+            carries = digit >= length.to(self._element)
+            self._next[axis].value = (digit - length.to(self._element)).where(carries, digit)
+            digit = left[axis + 1] + right[axis + 1] + carries.to(self._element)
+        self._next[-1].value = digit
+
+    def seek(self, point: Value) -> None:
+        self._set_to_sum(self._lanes, self._digits(point))
+
+    def advance(self) -> list[Value]:
+        current = [digit.value for digit in self._next]
+        self._set_to_sum(current, self._step)
+        return current
+
+
+class Points:
+    """After `seek`, each `locate` takes the next vector of points."""
+
+    def __init__(self, builder: Builder, spec: Spec) -> None:
+        self._builder, self._spec, form = builder, spec, spec.form
+        self.width = builder.target.lanes(spec.real)
+        self._aligned = builder.integer("aligned").to(spec.real)
+        self.axes = [
+            _stencil.Axis(
+                builder.integer(f"size{axis}").to(spec.real), self._aligned, form.mode, form.padding
+            )
+            for axis in range(form.dims)
+        ]
+        self._odometer = None if form.source == "grid" else _Odometer(builder, spec, self.width)
+        self._arrays: dict[str, Array] = {}
+        self._matrices: dict[str, list[list[Value]]] = {}
+
+    def seek(self, entry: Value, point: Value) -> None:
+        spec, dims = self._spec, self._spec.form.dims
+        for name in ("position", *direction_names(spec.inputs)):
+            self._arrays[name] = array = Array(self._builder, spec, name, entry)
+            if spec.form.source == "affine":
+                self._matrices[name] = [
+                    [array.at(row, column).load().to(spec.real) for column in range(dims + 1)]
+                    for row in range(dims)
+                ]
+        if self._odometer:
+            self._odometer.seek(point)
+
+    def locate(self, point: Value, count: Value) -> tuple[list[_stencil.Cell[Value]], Motion]:
+        """Lanes from `count` on hold some harmless point."""
+        source, real = self._spec.form.source, self._spec.real
+        indices = [digit.to(real) for digit in self._odometer.advance()] if self._odometer else []
+        lattice: list[Value] = []
+        with self._builder.exact():
+            if self._odometer and source == "affine":
+                lattice = [
+                    _stencil.lattice_coordinate(index, length.to(real), self._aligned)
+                    for index, length in zip(indices, self._odometer.lengths, strict=True)
+                ]
+            vectors: dict[str, Sequence[Value]] = {
+                name: [_stencil.apply_affine(row, lattice) for row in self._matrices[name]]
+                if lattice
+                else array.load_coordinates(point, count, self.width)
+                for name, array in self._arrays.items()
+            }
+            cells = [
+                axis.at_pixel(indices[d] + x, x.like(1))
+                if source == "flow"
+                else axis.at_coordinate(x)
+                for d, (axis, x) in enumerate(zip(self.axes, vectors.pop("position"), strict=True))
+            ]
+        fractions = [cell.fraction for cell in cells]
+        gains = [cell.fraction.like(cell.gain) for cell in cells]
+        return cells, Motion(self._spec.form.mode, fractions, gains, lattice, vectors)

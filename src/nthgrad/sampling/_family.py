@@ -1,0 +1,53 @@
+"""The derivative and batching rules of the sampling form."""
+
+from collections.abc import Collection, Iterator
+
+from torch import Tensor
+
+from nthgrad._core.family import Call, Family, Layout, Operands, fold_into_batch, with_batch_axis
+from nthgrad.sampling import _portable
+from nthgrad.sampling._cpu import plan
+from nthgrad.sampling._form import JET, Form, Sizes, direction_names, output_layouts
+
+
+class _Sampling(Family[Form]):
+    name = "sample"
+    form_type = Form
+
+    def layouts(self, call: Call[Form], operands: Operands) -> list[Layout]:
+        return output_layouts(call, operands)
+
+    def along(
+        self, operands: Operands, deltas: Operands
+    ) -> Iterator[tuple[Operands, Collection[str]]]:
+        # T is linear in the jet as a whole, in the field and in each direction.
+        if jet := {name: delta for name, delta in deltas.items() if name in JET}:
+            yield {name: value for name, value in operands.items() if name not in JET} | jet, JET
+        for name, delta in deltas.items():
+            if name == "position":
+                yield operands | {f"direction{len(direction_names(operands))}": delta}, ()
+            elif name not in JET:
+                yield operands | {name: delta}, (name,)
+
+    def batch(
+        self, call: Call[Form], operands: Operands, batched: Collection[str], size: int
+    ) -> list[tuple[Tensor, int]]:
+        if call.form.source != "grid" or "field" in batched or "field" in call.wanted:
+            return fold_into_batch(self, call, operands, batched, size)
+
+        # The entries share a field, so they become more points, and it is not copied.
+        def first_point_axis(name: str) -> int:
+            return 2 if name in JET else 1
+
+        moved = {
+            name: with_batch_axis(tensor, name in batched, size).movedim(0, first_point_axis(name))
+            for name, tensor in operands.items()
+            if name != "field"
+        }
+        sizes = Sizes.of(call)
+        sizes = sizes._replace(points=(size, *sizes.points))
+        outputs = self(call._replace(sizes=sizes.flat()), operands | moved)
+        return list(zip(outputs, map(first_point_axis, call.wanted), strict=True))
+
+
+sample = _Sampling({"cpu": plan.run, "portable": _portable.run})
