@@ -35,7 +35,9 @@ def check_device(function: str, name: str, value: Tensor, owner: str, like: Tens
         )
 
 
-def check_coordinate_dtype(function: str, name: str, value: Tensor, owner: str, like: Tensor) -> None:
+def check_coordinate_dtype(
+    function: str, name: str, value: Tensor, owner: str, like: Tensor
+) -> None:
     """Require the dtype of `like`, or float32 beside half precision."""
     halved = like.dtype in HALF_DTYPES
     if value.dtype != like.dtype and not (halved and value.dtype == torch.float32):

@@ -139,7 +139,9 @@ class Family(ABC, Generic[Form]):
 
 def allocate(layouts: Sequence[Layout], like: Tensor) -> list[Tensor]:
     """Return an uninitialised tensor for each layout, on the device of `like`."""
-    return [like.new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in layouts]
+    return [
+        like.new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in layouts
+    ]
 
 
 def with_batch_axis(tensor: Tensor, has_one: bool, size: int) -> Tensor:

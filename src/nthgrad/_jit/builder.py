@@ -1,7 +1,7 @@
 """Control flow, arguments and stack storage of a kernel under construction."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from nthgrad._jit.target import Target
@@ -146,7 +146,7 @@ class Builder:
         counter.value = index + step
         self._jump(head, after)
 
-    def each(self, count: int, *, unrolled: bool) -> Iterable[Index]:
+    def each(self, count: int, *, unrolled: bool) -> Iterator[Index]:
         """Count from zero, by repeating the code or in a loop at run time."""
         if unrolled:
             yield from range(count)

@@ -51,16 +51,12 @@ def _compile(builder: Builder, name: str) -> Kernel:
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
 
-    # The kernels are already vectorised and unrolled, so a few clean-up passes are enough.
-    passes = binding.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_instruction_combine_pass()
-    passes.add_simplify_cfg_pass()
-    passes.add_new_gvn_pass()
-    passes.add_loop_rotate_pass()
-    passes.add_instruction_combine_pass()
+    # The kernels come vectorised and unrolled as they should be.
     options = binding.create_pipeline_tuning_options(speed_level=2)
-    passes.run(module, binding.create_pass_builder(machine, options))
+    options.loop_vectorization = options.slp_vectorization = False
+    options.loop_unrolling = options.loop_interleaving = False
+    passes = binding.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
 
     if folder := os.environ.get("NTHGRAD_DUMP"):
         Path(folder).mkdir(parents=True, exist_ok=True)

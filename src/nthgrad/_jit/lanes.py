@@ -8,6 +8,10 @@ from nthgrad._jit.values import I32, Index, Pointer, Value
 _BLOCK_BITS = 128
 
 
+def total(values: Sequence[Value]) -> Value:
+    return sum(values[1:], values[0])
+
+
 def concatenate(parts: Sequence[Value]) -> Value:
     if len(parts) == 1:
         return parts[0] if parts[0].lanes else parts[0].broadcast(1)
@@ -52,8 +56,7 @@ def sum_each(vectors: Sequence[Value]) -> Value:
 def multiply_and_fold(left: Sequence[Value], right: Sequence[Value]) -> Value:
     """Return a vector for `sum_each`, whose lanes add up to the dot product of two vector lists."""
     width = 1 << (left[0].width - 1).bit_length()
-    products = [_pad(a, width) * _pad(b, width) for a, b in zip(left, right, strict=True)]
-    return sum(products[1:], products[0])
+    return total([_pad(a, width) * _pad(b, width) for a, b in zip(left, right, strict=True)])
 
 
 def _pad(vector: Value, lanes: int) -> Value:

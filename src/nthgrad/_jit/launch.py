@@ -54,10 +54,13 @@ def reporting_failure() -> Iterator[None]:
 
 
 class Launch:
-    """A kernel with its integer arguments bound, waiting for tensors."""
+    """A kernel with its integer arguments bound, waiting for tensors.
+
+    `sources` names the tensor for each address argument that does not share its name.
+    """
 
     def __init__(
-        self, kernel: Kernel, integers: Mapping[str, int], tasks: int, threads: int
+        self, kernel: Kernel, integers: Mapping[str, int], tasks: int, threads: int, sources: Mapping[str, str]
     ) -> None:
         self._address, self._tasks = kernel.address, tasks
         self._entry = _Entry(kernel.address)
@@ -66,7 +69,7 @@ class Launch:
         self._pack = struct.Struct(f"{len(kernel.arguments)}q").pack
         self._integers = [integers.get(name, 0) for name in kernel.arguments]
         self._addresses = [
-            (slot, name) for slot, name in enumerate(kernel.arguments) if name not in integers
+            (slot, sources.get(name, name)) for slot, name in enumerate(kernel.arguments) if name not in integers
         ]
 
     def __call__(self, tensors: Mapping[str, Tensor]) -> None:

@@ -23,11 +23,6 @@ class Element(NamedTuple):
     bits: int
     floating: bool
 
-    @property
-    def stored(self) -> str:
-        """Its name in the names of intrinsics."""
-        return "i16" if self.ir == "i16" else self.name
-
     def of(self, lanes: int | None) -> str:
         return self.ir if lanes is None else f"<{lanes} x {self.ir}>"
 
@@ -46,7 +41,7 @@ F16 = Element("f16", "i16", 16, True)
 BF16 = Element("bf16", "i16", 16, True)
 F32 = Element("f32", "float", 32, True)
 F64 = Element("f64", "double", 64, True)
-ADDRESS = Element("p0", "ptr", 64, False)
+LINE_BYTES = 64
 ELEMENTS = {torch.float16: F16, torch.bfloat16: BF16, torch.float32: F32, torch.float64: F64}
 
 
@@ -195,6 +190,12 @@ class Value:
     def all(self) -> Value:
         return self._intrinsic("vector.reduce.and", None)
 
+    def count(self) -> Value:
+        """Return how many lanes of a mask are true."""
+        packed = Element(f"i{self.width}", f"i{self.width}", self.width, False)
+        bits = self.builder.emit(packed, None, f"bitcast {self} to {packed.ir}")
+        return bits._cast("zext", I32)._intrinsic("ctpop", None)
+
     def view(self, element: Element) -> Value:
         """Reinterpret each lane's bits."""
         return self._cast("bitcast", element)
@@ -267,22 +268,6 @@ class Pointer:
         load = f"load {self.element.of(lanes)}, ptr {self.ref}, align {self.element.bits // 8}"
         return self.builder.emit(self.element, lanes, load)
 
-    def gather(self, offsets: Value) -> Value:
-        """Load one element for each lane of `offsets`."""
-        builder, lanes = self.builder, offsets.width
-        addresses = builder.emit(
-            ADDRESS, lanes, f"getelementptr {self.element.ir}, ptr {self.ref}, {offsets}"
-        )
-        return builder.call(
-            f"llvm.masked.gather.v{lanes}{self.element.stored}.v{lanes}p0",
-            self.element,
-            lanes,
-            addresses,
-            builder.constant(self.element.bits // 8, I32),
-            builder.constant(1, BOOL, lanes),
-            Value(builder, self.element, lanes, "poison"),
-        )
-
     def where(self, condition: Value, other: Pointer) -> Pointer:
         ref = self.builder.assign(f"select {condition}, ptr {self.ref}, ptr {other.ref}")
         return Pointer(self.builder, self.element, ref)
@@ -297,10 +282,11 @@ class Pointer:
     def accumulate(self, value: Value) -> None:
         self.store(self.load(value.lanes) + value)
 
-    def prefetch(self) -> None:
-        """Start to fetch this address, which need not be valid."""
+    def prefetch(self, *, near: bool = True) -> None:
+        """Start to fetch this address, which need not be valid, to the first or second cache."""
         self.builder.declare("void @llvm.prefetch.p0(ptr, i32, i32, i32)")
-        self.builder.append(f"call void @llvm.prefetch.p0(ptr {self.ref}, i32 0, i32 3, i32 1)")
+        arguments = f"ptr {self.ref}, i32 0, i32 {3 if near else 2}, i32 1"
+        self.builder.append(f"call void @llvm.prefetch.p0({arguments})")
 
     def clear(self, count: Index) -> None:
         """Zero `count` elements."""

@@ -31,7 +31,9 @@ def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None =
               [ 0.5000,  0.0000]]]])
     """
     if has_torch_function_unary(theta):
-        return cast(Tensor, handle_torch_function(affine_grid, (theta,), theta, size, align_corners))
+        return cast(
+            Tensor, handle_torch_function(affine_grid, (theta,), theta, size, align_corners)
+        )
     arguments.check_floating("affine_grid", "theta", theta)
     if theta.ndim != 3 or not 1 <= theta.shape[1] <= 3 or theta.shape[2] != theta.shape[1] + 1:
         raise ValueError(
@@ -47,7 +49,9 @@ def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None =
     lattice = []
     for axis, length in enumerate(reversed(lengths)):
         index = torch.arange(length, dtype=matrix.dtype, device=matrix.device)
-        coordinate = lattice_coordinate(index, index.new_full((), length), index.new_full((), align))
+        coordinate = lattice_coordinate(
+            index, index.new_full((), length), index.new_full((), align)
+        )
         lattice.append(coordinate.view(length, *[1] * (axis + 1)))
     columns = matrix.contiguous().view(batch, *[1] * dims, dims, dims + 1).unbind(-1)
     grid = apply_affine(columns, lattice)

@@ -45,7 +45,9 @@ def grid_sample(
     """
     options = mode, padding_mode, align_corners
     if has_torch_function_variadic(input, grid):
-        return cast(Tensor, handle_torch_function(grid_sample, (input, grid), input, grid, *options))
+        return cast(
+            Tensor, handle_torch_function(grid_sample, (input, grid), input, grid, *options)
+        )
     return _sample_jet("grid_sample", input, grid, JET[:1], options)[0]
 
 

@@ -203,7 +203,9 @@ class _Piece:
         for axis in range(self._form.dims):
             for component in self._jet:
                 if not self._vanishes(axes := (*component.axes, axis), name):
-                    gradient[..., axis] += (self._weights(axes, name) * self._dots[component]).sum(2)
+                    gradient[..., axis] += (self._weights(axes, name) * self._dots[component]).sum(
+                        2
+                    )
         return gradient.where(self._reaches, self._blank)
 
     def matrix_gradient(self, name: str) -> Tensor:

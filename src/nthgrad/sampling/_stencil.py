@@ -92,6 +92,11 @@ class Axis(Generic[T]):
     def _wrap(self, pixel: T) -> T:
         return pixel - (pixel / self._period).floor() * self._period
 
+    def reach(self, first: T) -> T:
+        """Return a bound above the taps' indices, where it is positive."""
+        end = first + self.taps
+        return end if self._padding in ("zeros", "border") else end.where(first >= 0, self.size)
+
     def pixels(self, first: T) -> list[tuple[T, T]]:
         """Return each tap's index, which is always in range, and whether the tap counts."""
         last = self.size - 1

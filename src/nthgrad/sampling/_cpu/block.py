@@ -7,7 +7,7 @@ import operator
 from collections.abc import Iterator, Sequence
 
 from nthgrad._jit import lanes
-from nthgrad._jit.builder import Builder, Variable
+from nthgrad._jit.builder import Builder
 from nthgrad._jit.values import Element, Index, Pointer, Value
 from nthgrad.sampling._cpu.spec import CHUNK_VECTORS, Array, Spec
 from nthgrad.sampling._stencil import Axis, Cell
@@ -16,6 +16,10 @@ from nthgrad.sampling._stencil import Axis, Cell
 EDGE = -1  # Look up each tap's own offset, which is negative if the tap does not count.
 OUTSIDE = -2  # No tap counts.
 UNDEFINED = -3  # The point has no position.
+
+_TABLE_BYTES = 20 << 10
+_MOST_POINTS = 256
+MOST_UNROLLED_ROWS = 4
 
 
 class Table:
@@ -34,24 +38,36 @@ class Table:
 
 
 class Block:
-    def __init__(self, builder: Builder, spec: Spec, axes: Sequence[Axis[Value]], size: int) -> None:
+    """Sized so that its weights and tiles for `entries` of a jet stay in the first-level cache."""
+
+    def __init__(
+        self, builder: Builder, spec: Spec, axes: Sequence[Axis[Value]], entries: int
+    ) -> None:
         self._builder, self._spec, self._axes = builder, spec, axes
-        self.size, self.width = size, builder.target.lanes(spec.real)
-        self.origins = builder.array(spec.offset, size)
-        self.offsets = Table(builder, spec.offset, spec.taps, size)
+        self.width = builder.target.lanes(spec.real)
+        point_bytes = max(1, entries) * (spec.taps + spec.last_chunk) * spec.real.bits // 8
+        fitting = 1 << (_TABLE_BYTES // point_bytes).bit_length() >> 1
+        self.size = min(_MOST_POINTS, max(16, fitting))
+        self.origins = builder.array(spec.offset, self.size)
+        self.offsets = Table(builder, spec.offset, spec.taps, self.size)
         self.row_offsets = builder.array(spec.offset, spec.rows)
-        self._strides: list[Value] = []
+        self.strides: list[Value] = []
 
     def bind(self, field: Array) -> None:
         """Take the strides of `field`."""
         spec = self._spec
-        self._strides = [
+        self.strides = [
             self._builder.index(field.stride(f"axis{axis}")).to(spec.offset)
             for axis in range(spec.form.dims)
         ]
-        for row, taps in enumerate(itertools.product(range(spec.row_taps), repeat=spec.form.dims - 1)):
-            steps = [stride * tap for stride, tap in zip(self._strides[:0:-1], taps, strict=True)]
-            self.row_offsets[row] = sum(steps)
+        rows = itertools.product(range(spec.row_taps), repeat=spec.form.dims - 1)
+        for row, taps in enumerate(rows):
+            self.row_offsets[row] = sum(map(operator.mul, self.strides[:0:-1], taps))
+
+    def rows(self, *, boxed: bool = True) -> Iterator[Index]:
+        """Loop over the stencil's rows. Code is repeated only for small, unpadded stencils."""
+        count = self._spec.rows
+        return self._builder.each(count, unrolled=boxed and count <= MOST_UNROLLED_ROWS)
 
     def place(
         self,
@@ -59,33 +75,23 @@ class Block:
         count: Value,
         cells: Sequence[Cell[Value]],
         slab: tuple[Value, Value] | None = None,
-        *,
-        boxes: bool,
     ) -> None:
-        """Fill in a vector of points.
-
-        Only taps inside `slab`, a range of the outermost axis, count. Without `boxes`, every
-        point is treated as at an edge.
-        """
-        spec, builder = self._spec, self._builder
+        """Fill in a vector of points. Only taps in `slab`, a range of the outermost axis, count."""
+        spec = self._spec
         ranges = [(axis.size.like(0), axis.size) for axis in self._axes]
         if slab:
-            ranges[-1] = slab[0].to(spec.real), slab[1].to(spec.real)
-        present = lanes.first(count, self.width)
-        defined = _all([present, *(cell.defined for cell in cells)])
-        if not boxes:
-            (self.origins + point).store(self._place_taps(point, cells, defined, slab and ranges[-1]))
-            return
-
+            ranges[-1] = slab = slab[0].to(spec.real), slab[1].to(spec.real)
+        defined = lanes.first(count, self.width)
+        for cell in cells:
+            defined &= cell.defined
         boxed = defined
         for cell, (low, high) in zip(cells, ranges, strict=True):
-            boxed = boxed & (cell.first >= low) & (cell.first <= high - spec.row_taps)
-        for all_boxed in builder.either(boxed.all()):
+            boxed &= (cell.first >= low) & (cell.first <= high - spec.row_taps)
+        for all_boxed in self._builder.either(boxed.all()):
             firsts = [cell.first if all_boxed else cell.first.where(boxed, 0) for cell in cells]
-            origin = functools.reduce(operator.add, map(self._offset, firsts, self._strides))
+            origin = lanes.total([*map(self._offset, firsts, self.strides)])
             if not all_boxed:
-                status = self._place_taps(point, cells, defined, slab and ranges[-1])
-                origin = origin.where(boxed, status)
+                origin = origin.where(boxed, self._place_taps(point, cells, defined, slab))
             (self.origins + point).store(origin)
 
     def _offset(self, index: Value, stride: Value) -> Value:
@@ -105,10 +111,10 @@ class Block:
             pixels[-1] = [(i, counts & (i >= slab[0]) & (i < slab[1])) for i, counts in pixels[-1]]
         zero = self._builder.constant(0, self._spec.offset, self.width)
         taps, reaches = [(zero, defined)], defined
-        for along, stride in zip(reversed(pixels), reversed(self._strides), strict=True):
+        for along, stride in zip(reversed(pixels), reversed(self.strides), strict=True):
             steps = [(self._offset(index, stride), counts) for index, counts in along]
             taps = [(at + step, kept & counts) for at, kept in taps for step, counts in steps]
-            reaches = reaches & functools.reduce(operator.or_, [counts for _, counts in along])
+            reaches &= functools.reduce(operator.or_, [counts for _, counts in along])
         self.offsets.store(point, [offset.where(counts, -1) for offset, counts in taps])
         return zero.like(EDGE).where(reaches, zero.like(OUTSIDE).where(defined, UNDEFINED))
 
@@ -118,24 +124,16 @@ class Block:
         return result.where(origin >= EDGE, blank)
 
 
-def _all(conditions: Sequence[Value]) -> Value:
-    return functools.reduce(operator.and_, conditions)
-
-
 def channel_chunks(builder: Builder, spec: Spec) -> Iterator[tuple[Value, list[tuple[int, int]]]]:
     """Loop over chunks of channels. Yields a chunk's start, and each vector's start and width."""
-    width = builder.target.lanes(spec.real)
-    whole_end = builder.integer("channels") - spec.last_chunk
+    width, whole_end = builder.target.lanes(spec.real), builder.index(0)
 
     def vectors(length: int) -> list[tuple[int, int]]:
         return [(start, min(width, length - start)) for start in range(0, length, width)]
 
     if spec.whole_chunks:
+        whole_end = builder.integer("channels") - spec.last_chunk
         with builder.loop(0, whole_end, CHUNK_VECTORS * width) as start:
             yield start, vectors(CHUNK_VECTORS * width)
     if spec.last_chunk:
         yield whole_end, vectors(spec.last_chunk)
-
-
-def zeroed(builder: Builder, spec: Spec, width: int) -> Variable:
-    return Variable(builder.constant(0, spec.real, width))

@@ -2,27 +2,33 @@
 
 import functools
 import math
-import operator
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from nthgrad._core.family import Call, Layout, Operands
-from nthgrad._core.memory import empty_cpu, flat_stride
+from nthgrad._core.memory import empty_cpu
 from nthgrad._jit import target
 from nthgrad._jit.builder import Builder
 from nthgrad._jit.compiler import compiled
 from nthgrad._jit.launch import Launch, available_threads, reporting_failure
-from nthgrad._jit.values import ELEMENTS, I32, I64
+from nthgrad._jit.values import ELEMENTS, I32, I64, LINE_BYTES
+from nthgrad.sampling._cpu import addresses
+from nthgrad.sampling._cpu.addresses import Address
 from nthgrad.sampling._cpu.read import write_read
 from nthgrad.sampling._cpu.spec import CHUNK_VECTORS, RESULT, RUN, Slot, Spec
 from nthgrad.sampling._cpu.splat import write_extents, write_splat
+from nthgrad.sampling._cpu.staging import PLANES, write_transpose
 from nthgrad.sampling._form import Form, Sizes, is_positional, layout, output_layouts, working_dtype
 from nthgrad.sampling._stencil import MODES
 
 # Waking another thread costs about as much as reading this many taps.
 _TAPS_PER_THREAD = 1 << 15
+# Small sheets are staged several at a time, up to this size for each thread.
+_STAGED_BYTES = 1 << 19
+# Staging needs at least this many channels, and this many taps for each pixel.
+_STAGED_CHANNELS, _STAGED_TAPS = 8, 1
 
 
 def run(call: Call[Form], operands: Operands) -> list[Tensor]:
@@ -37,7 +43,7 @@ def _plan(
     threads: int,
     processor: target.Target,
 ) -> "_Plan":
-    inputs = {name: Layout(tuple(shape), *rest) for name, shape, *rest in layouts}
+    inputs = {name: Layout(tuple(shape), strides, dtype) for name, shape, strides, dtype in layouts}
     for name, (shape, _, dtype) in inputs.items():
         if shape != (expected := layout(call, name, dtype).shape):
             raise ValueError(f"nthgrad: {name} must have shape {expected}, got {shape}.")
@@ -45,24 +51,36 @@ def _plan(
         return _Plan(call, inputs, threads, processor)
 
 
+def _is_even(items: int, parts: int) -> bool:
+    """Whether dealing out `items` leaves `parts` nearly as busy as each other."""
+    return items >= 0.85 * parts * -(-items // parts)
+
+
 class _Plan:
     def __init__(
         self, call: Call[Form], inputs: dict[str, Layout], threads: int, processor: target.Target
     ) -> None:
         self._call, self._sizes, self._processor = call, Sizes.of(call), processor
+        batch, channels, field, points = self._sizes
         self._real = working_dtype(call, [given.dtype for given in inputs.values()])
-        self._count = math.prod(self._sizes.points)
+        self._lanes = processor.lanes(ELEMENTS[self._real])
+        self._count, self._pixels = math.prod(points), math.prod(field)
         self._runs = -(-self._count // RUN)
-        self._results = output_layouts(call, inputs)
+        taps = self._count * len(MODES[call.form.mode]) ** call.form.dims
+        self._threads = max(1, min(threads, batch * taps * (channels + 1) // _TAPS_PER_THREAD))
+        self._staged = self._staged_channels(inputs, taps)
+        self._groups = -(-channels // self._staged) if self._staged else 1
+
+        self._results = dict(zip(call.wanted, output_layouts(call, inputs), strict=True))
+        self._buffers = {RESULT + name: self._buffer(name) for name in call.wanted}
         self._copies = {
             name: layout(call, name, given.dtype)
             for name, given in inputs.items()
-            if self._address(name, given) is None
+            if addresses.find(call, name, given) is None
         }
-        self._buffers = {RESULT + name: self._buffer(name) for name in call.wanted}
         self._launches: list[Launch] = []
-        if self._sizes.batch * self._count:
-            self._prepare(inputs | self._copies, threads)
+        if batch * self._count:
+            self._prepare(inputs | self._copies)
 
     def run(self, operands: Operands) -> list[Tensor]:
         tensors = {name: empty_cpu(*buffer) for name, buffer in self._buffers.items()} | operands
@@ -71,7 +89,7 @@ class _Plan:
         for launch in self._launches:
             launch(tensors)
         outputs = []
-        for name, result in zip(self._call.wanted, self._results, strict=True):
+        for name, result in self._results.items():
             output = tensors[RESULT + name]
             if not self._launches:
                 output.zero_()
@@ -80,91 +98,120 @@ class _Plan:
             outputs.append(output if output.dtype == result.dtype else output.to(result.dtype))
         return outputs
 
+    def _staged_channels(self, inputs: dict[str, Layout], taps: int) -> int:
+        """Return the channels of a staged sheet, or 0 to use the field where it is."""
+        if (
+            self._call.form.channels_last
+            or self._sizes.channels < _STAGED_CHANNELS
+            or taps < _STAGED_TAPS * self._pixels
+            or ("field" in inputs and addresses.planes(inputs["field"]) is None)
+        ):
+            return 0
+        line = LINE_BYTES // self._real.itemsize
+        return line if self._sizes.channels > line // 2 else line // 2
+
     def _buffer(self, name: str) -> Layout:
-        """Describe what a kernel writes for an output. Running sums keep the working dtype."""
-        result = self._results[self._call.wanted.index(name)]
-        if is_positional(name) and self._call.form.source == "affine":
-            batch, rows, columns = result.shape
-            strides = (self._runs * rows * columns, rows * columns, columns, 1)
-            return Layout((batch, self._runs, rows, columns), strides, self._real)
-        return result._replace(dtype=self._real) if name == "field" else result
+        """Describe what a kernel writes for an output. Partial sums keep the working dtype."""
+        result = self._results[name]
+        if name == "field" and not self._staged:
+            return result._replace(dtype=self._real)
+        affine = self._call.form.source == "affine"
+        if is_positional(name) and (affine or self._groups > 1):
+            parts = self._groups * self._runs if affine else self._groups
+            (batch, *shape), (step, *strides) = result.shape, result.strides
+            return Layout((batch, parts, *shape), (parts * step, step, *strides), self._real)
+        return result
 
-    def _address(self, name: str, given: Layout) -> tuple[str, dict[str, int]] | None:
-        """Return an operand's packing and strides, or None if it has to be copied first."""
-        form, rank = self._call.form, len(self._sizes.points)
-        shape, strides = given.shape, given.strides
-        named = {"batch": strides[0], "row": strides[1]}
-        if name == "field":
-            named |= {f"axis{axis}": stride for axis, stride in enumerate(strides[:1:-1])}
-            step: int | None = strides[-1]
-        elif is_positional(name) and form.source == "affine":
-            return "strided", named | {"point": strides[2]}
-        elif is_positional(name) and form.source == "grid":
-            named["row"], step = strides[-1], flat_stride(shape[1:-1], strides[1:-1])
-        else:
-            named |= {f"place{axis}": stride for axis, stride in enumerate(strides[2 + rank :])}
-            step = flat_stride(shape[2 : 2 + rank], strides[2 : 2 + rank])
-        if step is None:
-            return None
-        named["point"] = step
-        if is_positional(name):
-            if named["row"] == 1 and step == form.dims > 1:
-                return "interleaved", named
-        elif form.channels_last:
-            return ("interleaved", named) if named["row"] == 1 else None
-        return "unit" if step == 1 else "strided", named
+    def _prepare(self, inputs: dict[str, Layout]) -> None:
+        call, batch, channels = self._call, self._sizes.batch, self._sizes.channels
+        given = {name: addresses.of(call, name, tensor) for name, tensor in inputs.items()}
+        results = {
+            RESULT + name: addresses.of_buffer(call, name, self._buffers[RESULT + name], self._groups)
+            for name in call.wanted
+        }
+        field_result = results.pop(RESULT + "field", None)
+        others = {name: address for name, address in given.items() if name != "field"}
+        if not self._staged:
+            if results:
+                self._add(write_read, given | results, batch * self._runs)
+            if field_result:
+                parts = self._parts(batch)
+                if call.form.channels_last or not _is_even(channels, parts):
+                    self._add_splat(others | {RESULT + "field": field_result}, range(batch))
+                else:
+                    length = -(-channels // parts)
+                    sheets = range(batch * -(-channels // length))
+                    self._add_splat(others | {RESULT + "field": field_result}, sheets, length)
+            return
 
-    def _prepare(self, inputs: dict[str, Layout], threads: int) -> None:
-        form, sizes = self._call.form, self._sizes
-        work = sizes.batch * self._count * (sizes.channels + 1) * len(MODES[form.mode]) ** form.dims
-        threads = max(1, min(threads, work // _TAPS_PER_THREAD))
-        runs = sizes.batch * self._runs
-        results = {name: b for name, b in self._buffers.items() if name != RESULT + "field"}
-        if results:
-            self._add(write_read, inputs | results, runs, threads)
-        if "field" in self._call.wanted:
-            groups, slabs = self._divide_field(threads)
-            if slabs > 1:
-                self._buffers["extents"] = Layout((2 * runs,), (1,), torch.int64)
-                self._add(write_extents, {"position": inputs["position"]}, runs, threads)
-            tensors = {name: given for name, given in inputs.items() if name != "field"}
-            tensors[RESULT + "field"] = self._buffers[RESULT + "field"]
-            tasks = sizes.batch * groups * slabs
-            extra = {"groups": groups, "slabs": slabs} | ({} if slabs > 1 else {"extents": 0})
-            self._add(write_splat, tensors, tasks, threads, **extra)
+        # Room for a last whole vector of pixels.
+        size = -(-self._pixels // self._lanes) * self._lanes * self._staged
+        each = max(1, _STAGED_BYTES // (size * self._real.itemsize))
+        wave = min(batch * self._groups, self._threads * each)
+        self._buffers["staged"] = Layout((wave * size,), (1,), self._real)
+        pixel_runs = -(-self._pixels // RUN)
+        for start in range(0, batch * self._groups, wave):
+            sheets = range(start, min(start + wave, batch * self._groups))
+            staged = addresses.staged(self._sizes.field, self._staged, self._groups, size, start, self._real)
+            if results:
+                planes = {PLANES: addresses.planes(inputs["field"]), "field": staged}
+                self._add(write_transpose, planes, len(sheets) * pixel_runs, start)
+                self._add(write_read, others | results | {"field": staged}, len(sheets) * self._runs, start)
+            if field_result:
+                self._add_splat(others | {RESULT + "field": staged}, sheets)
+                planes = {RESULT + PLANES: addresses.planes(self._results["field"], RESULT + "field"), RESULT + "field": staged}
+                self._add(write_transpose, planes, len(sheets) * pixel_runs, start)
 
-    def _divide_field(self, threads: int) -> tuple[int, int]:
-        """Return how many channel groups and slabs to cut each batch entry into."""
-        batch, channels, field, _ = self._sizes
+    def _parts(self, sheets: int) -> int:
+        """Return the fewest parts to cut each sheet into, for all threads to have work."""
+        return next(p for p in range(1, self._threads + 1) if _is_even(sheets * p, self._threads))
 
-        def is_even(items: int, parts: int) -> bool:
-            return items >= 0.85 * parts * -(-items // parts)
-
-        parts = next(parts for parts in range(1, threads + 1) if is_even(batch * parts, threads))
-        if not self._call.form.channels_last and is_even(channels, parts):
-            return parts, 1
-        return 1, min(parts, field[0])
+    def _add_splat(self, tensors: dict[str, Address], sheets: range, group_length: int = 0) -> None:
+        slabs = min(self._parts(len(sheets)), self._sizes.field[0])
+        if slabs > 1 and "extents" not in self._buffers:
+            runs = self._sizes.batch * self._runs
+            self._buffers["extents"] = Layout((2 * runs,), (1,), torch.int64)
+            self._add(write_extents, {"position": tensors["position"]}, runs)
+        extra = {"slabs": slabs} if slabs > 1 else {"slabs": 1, "extents": 0}
+        self._add(write_splat, tensors, len(sheets) * slabs, sheets.start, group_length, extra)
 
     def _add(
-        self, write: Callable[[Builder, Spec], None], tensors: dict[str, Layout], tasks: int, threads: int, **integers: int
+        self,
+        write: Callable[[Builder, Spec], None],
+        tensors: dict[str, Address],
+        tasks: int,
+        first_sheet: int = 0,
+        group_length: int = 0,
+        extra: dict[str, int] | None = None,
     ) -> None:
         form, sizes = self._call.form, self._sizes
-        integers |= {"points": self._count, "runs": self._runs, "channels": sizes.channels}
-        integers["aligned"] = form.aligned
-        integers |= {f"size{axis}": size for axis, size in enumerate(reversed(sizes.field))}
-        integers |= {f"points{axis}": size for axis, size in enumerate(reversed(sizes.points))}
-        slots, reach = [], max(*sizes.field, *sizes.points)
-        for name, given in tensors.items():
-            operand = name.removeprefix(RESULT)
-            address = self._address(operand, given)
-            assert address is not None
-            slots.append(Slot(name, ELEMENTS[given.dtype], address[0]))
-            integers |= {f"{name}.{axis}": stride for axis, stride in address[1].items()}
-            if operand == "field":
-                reach = max(reach, sum(map(operator.mul, given.shape[2:], given.strides[2:])))
-        real = ELEMENTS[self._real]
-        chunk = CHUNK_VECTORS * self._processor.lanes(real)
-        whole, rest = divmod(sizes.channels, chunk) if form.channels_last else (0, 0)
-        offset = I32 if reach < 1 << 30 else I64
-        spec = Spec(form._replace(aligned=False), tuple(slots), real, offset, rest, whole > 0)
-        self._launches.append(Launch(compiled(write, spec, self._processor), integers, tasks, threads))
+        length = group_length or self._staged or sizes.channels
+        integers = {
+            "aligned": form.aligned,
+            "channels": sizes.channels,
+            "first sheet": first_sheet,
+            "group length": length,
+            "groups": -(-sizes.channels // length) if length else 1,
+            "pixels": self._pixels,
+            "pixel runs": -(-self._pixels // RUN),
+            "points": self._count,
+            "runs": self._runs,
+            **{f"size{axis}": size for axis, size in enumerate(reversed(sizes.field))},
+            **{f"points{axis}": size for axis, size in enumerate(reversed(sizes.points))},
+            **(extra or {}),
+        }
+        for name, address in tensors.items():
+            strides = {"skipped": 0, "group": length * address.strides["row"]} | address.strides
+            integers |= {f"{name}.{axis}": stride for axis, stride in strides.items()}
+        whole, rest = divmod(sizes.channels, CHUNK_VECTORS * self._lanes)
+        reach = max(*sizes.field, *sizes.points, *(a.reach for a in tensors.values()))
+        spec = Spec(
+            form._replace(aligned=False),
+            tuple(Slot(name, ELEMENTS[a.dtype], a.packing) for name, a in tensors.items()),
+            ELEMENTS[self._real],
+            I32 if reach < 1 << 30 else I64,
+            *((whole > 0, rest) if form.channels_last else (False, self._staged)),
+        )
+        kernel = compiled(write, spec, self._processor)
+        sources = {name: address.source for name, address in tensors.items() if address.source}
+        self._launches.append(Launch(kernel, integers, tasks, self._threads, sources))

@@ -1,14 +1,13 @@
 """From `position` to cells, a vector of points at a time."""
 
-import functools
-import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from nthgrad._jit.lanes import total
 from nthgrad._jit.builder import Builder, Variable
 from nthgrad._jit.values import I64, Value
 from nthgrad.sampling import _stencil
-from nthgrad.sampling._cpu.spec import Array, Spec
+from nthgrad.sampling._cpu.spec import Array, Sheet, Spec
 from nthgrad.sampling._form import direction_names
 from nthgrad.sampling._stencil import Orders
 
@@ -74,10 +73,6 @@ class Motion(NamedTuple):
         return terms
 
 
-def total(values: Sequence[Value]) -> Value:
-    return functools.reduce(operator.add, values)
-
-
 class _Odometer:
     """The indices of consecutive points along the output's axes, without a division for each."""
 
@@ -129,10 +124,10 @@ class Points:
         self._arrays: dict[str, Array] = {}
         self._matrices: dict[str, list[list[Value]]] = {}
 
-    def seek(self, entry: Value, point: Value) -> None:
+    def seek(self, sheet: Sheet, point: Value) -> None:
         spec, dims = self._spec, self._spec.form.dims
         for name in ("position", *direction_names(spec.inputs)):
-            self._arrays[name] = array = Array(self._builder, spec, name, entry)
+            self._arrays[name] = array = Array(self._builder, spec, name, sheet)
             if spec.form.source == "affine":
                 self._matrices[name] = [
                     [array.at(row, column).load().to(spec.real) for column in range(dims + 1)]
@@ -155,7 +150,7 @@ class Points:
             vectors: dict[str, Sequence[Value]] = {
                 name: [_stencil.apply_affine(row, lattice) for row in self._matrices[name]]
                 if lattice
-                else array.load_coordinates(point, count, self.width)
+                else array.load_coordinates(point, count)
                 for name, array in self._arrays.items()
             }
             cells = [

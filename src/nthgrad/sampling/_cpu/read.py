@@ -5,67 +5,69 @@ their taps, to sum over taps (samples) and over channels (dots with the given je
 the dots into gradients in the position and directions.
 """
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
 from nthgrad._jit import lanes
 from nthgrad._jit.builder import Builder, Variable
-from nthgrad._jit.values import Index, Value
-from nthgrad.sampling._cpu.block import EDGE, Block, Table, channel_chunks, zeroed
-from nthgrad.sampling._cpu.points import Motion, Points, total
-from nthgrad.sampling._cpu.spec import CHUNK_VECTORS, RESULT, RUN, Array, Spec
-from nthgrad.sampling._form import JET, Component, components, direction_names, is_positional
-
-import os
-_TABLE_BYTES = int(os.environ.get("TB", 16 << 10))
-_MAXB = int(os.environ.get("MAXB", 256))
-_MOST_UNROLLED_ROWS = 4
+from nthgrad._jit.values import Index, Pointer, Value
+from nthgrad.sampling._cpu.block import EDGE, Block, Table, channel_chunks
+from nthgrad.sampling._cpu.points import Motion, Points
+from nthgrad.sampling._cpu.prefetch import POINTS_AHEAD, Prefetcher
+from nthgrad.sampling._cpu.spec import CHUNK_VECTORS, RESULT, RUN, Array, Sheet, Spec
+from nthgrad.sampling._cpu.staging import Channels
+from nthgrad.sampling._form import Component, components, is_positional
 
 
 def write_read(builder: Builder, spec: Spec) -> None:
-    reader = (_OverChannels if spec.form.channels_last else _OverPoints)(builder, spec)
-    runs, points = builder.integer("runs"), builder.integer("points")
+    runs, count = builder.integer("runs"), builder.integer("points")
+    points = Points(builder, spec)
     with builder.tasks() as task:
-        start = task % runs * RUN
-        reader.run(task, task // runs, start, (start + RUN).clamp_max(points))
+        sheet, run = Sheet.numbered(builder, task // runs), task % runs
+        reader = (_OverChannels if spec.over_channels else _OverPoints)(builder, spec, points, sheet)
+        reader.run(run, (run * RUN + RUN).clamp_max(count))
 
 
-class _Reader:
+class _Reader(ABC):
     """A subclass visits the taps."""
 
-    def __init__(self, builder: Builder, spec: Spec) -> None:
-        self.builder, self.spec = builder, spec
-        self.points = Points(builder, spec)
-        self.width = self.points.width
+    def __init__(self, builder: Builder, spec: Spec, points: Points, sheet: Sheet) -> None:
+        self.builder, self.spec, self.points, self.sheet = builder, spec, points, sheet
+        self.width = points.width
+        self.arrays = {slot.name: Array(builder, spec, slot.name, sheet) for slot in spec.slots}
+        self.field = self.arrays["field"]
         self.moved = [name for name in spec.wanted if is_positional(name)]
         self.outputs = components(spec.wanted, spec.form.dims)
-        self.sampled = spec.alive(spec.wanted)
+        sampled = spec.alive(spec.wanted)
         # The position's gradient takes one more derivative; a direction's replaces one.
         self.dotted = spec.alive(spec.inputs, self.moved == ["position"]) if self.moved else []
+        self.block = Block(builder, spec, points.axes, len(sampled) + len(self.dotted))
+        self.block.bind(self.field)
+        self.prefetcher = Prefetcher(builder, spec, self.block)
+        self.weights = {c: Table(builder, spec.real, spec.taps, self.block.size) for c in sampled}
 
-        point_bytes = max(1, len(self.sampled) + len(self.dotted)) * spec.taps * spec.real.bits // 8
-        size = min(_MAXB, max(self.width, 1 << (_TABLE_BYTES // point_bytes).bit_length() >> 1))
-        self.block = Block(builder, spec, self.points.axes, size)
-        self.weights = {c: Table(builder, spec.real, spec.taps, size) for c in self.sampled}
-        self.arrays: dict[str, Array] = {}
+    def zeros(self, width: int) -> Variable:
+        return Variable(self.builder.constant(0, self.spec.real, width))
 
-    def run(self, task: Value, entry: Value, start: Value, stop: Value) -> None:
+    def run(self, run: Value, stop: Value) -> None:
         builder, spec, block, dims = self.builder, self.spec, self.block, self.spec.form.dims
-        self.arrays = {slot.name: Array(builder, spec, slot.name, entry) for slot in spec.slots}
-        block.bind(self.arrays["field"])
-        self.points.seek(entry, start)
+        self.points.seek(self.sheet, run * RUN)
         matrices = {
-            name: [[zeroed(builder, spec, self.width) for _ in range(dims + 1)] for _ in range(dims)]
+            name: [[self.zeros(self.width) for _ in range(dims + 1)] for _ in range(dims)]
             for name in (self.moved if spec.form.source == "affine" else ())
         }
-        with builder.loop(start, stop, block.size) as first:
+        with builder.loop(run * RUN, stop, block.size) as first:
             count = (stop - first).clamp_max(block.size)
             with builder.loop(0, count, self.width) as point:
                 cells, motion = self.points.locate(first + point, count - point)
-                block.place(point, count - point, cells, boxes=not spec.form.channels_last)
+                block.place(point, count - point, cells)
+                self.prefetcher.survey(point)
                 for component, table in self.weights.items():
                     table.store(point, motion.tap_weights(component.axes))
                 if self.moved:
                     saved = Table(builder, spec.real, len(motion.flat()), block.size)
                     saved.store(point, motion.flat())
-                    self.clear_dots(point)
+                self.prepare(point)
             if self.outputs or self.dotted:
                 self.visit_taps(first, count)
             if self.moved:
@@ -74,9 +76,9 @@ class _Reader:
                     motion = motion.refilled([saved.at(s, point).load(self.width) for s in slots])
                     self._emit_gradients(first, point, count - point, motion, matrices)
 
-        for name, matrix in matrices.items():  # One matrix for each task, for the caller to sum.
+        for name, matrix in matrices.items():  # One matrix for each run, for the caller to sum.
             sums = lanes.sum_each([entry.value for row in matrix for entry in row])
-            (builder.pointer(RESULT + name, spec.real) + task * sums.width).store(sums)
+            (self.arrays[RESULT + name].at(0) + run * sums.width).store(sums)
 
     def _emit_gradients(
         self,
@@ -97,59 +99,60 @@ class _Reader:
                     for term in motion.derivative(taps, (*component.axes, axis), name)
                 ]
                 zero = motion.fractions[0].like(0)
-                gradient.append(self.block.blanked(total(terms or [zero]), origin))
+                gradient.append(self.block.blanked(lanes.total(terms or [zero]), origin))
             if name not in matrices:
                 self.arrays[RESULT + name].store_coordinates(first + point, count, gradient)
                 continue
             present = lanes.first(count, self.width)
             for row, slope in zip(matrices[name], gradient, strict=True):
-                slope = slope.where(present, 0)
                 for entry, coordinate in zip(row, (*motion.lattice, 1), strict=True):
-                    entry.value += slope * coordinate
+                    entry.value += slope.where(present, 0) * coordinate
 
-    def clear_dots(self, point: Value) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def prepare(self, point: Value) -> None:
+        """Get ready to visit a vector of points that has just been placed."""
 
-    def load_dots(self, component: Component, point: Value) -> list[Value]:
-        raise NotImplementedError
-
+    @abstractmethod
     def visit_taps(self, first: Value, count: Value) -> None:
-        raise NotImplementedError
+        """Store the block's samples, and find its dots."""
+
+    @abstractmethod
+    def load_dots(self, component: Component, point: Value) -> list[Value]:
+        """Return each tap's dot, for a vector of points."""
 
 
 class _OverPoints(_Reader):
     """Lanes run over points, one channel after another."""
 
-    def __init__(self, builder: Builder, spec: Spec) -> None:
-        super().__init__(builder, spec)
+    def __init__(self, builder: Builder, spec: Spec, points: Points, sheet: Sheet) -> None:
+        super().__init__(builder, spec, points, sheet)
         self.dots = {c: Table(builder, spec.real, spec.taps, self.block.size) for c in self.dotted}
 
-    def clear_dots(self, point: Value) -> None:
-        zero = self.builder.constant(0, self.spec.real, self.width)
+    def prepare(self, point: Value) -> None:
+        self.prefetcher.plane(self.field.at(0), point)
         for table in self.dots.values():
-            table.store(point, [zero] * self.spec.taps)
+            table.store(point, [self.zeros(self.width).value] * self.spec.taps)
 
     def load_dots(self, component: Component, point: Value) -> list[Value]:
         return [self.dots[component].at(t, point).load(self.width) for t in range(self.spec.taps)]
 
     def visit_taps(self, first: Value, count: Value) -> None:
-        builder = self.builder
-        with (
-            builder.loop(0, builder.integer("channels")) as channel,
-            builder.loop(0, count, self.width) as point,
-        ):
+        builder, channels = self.builder, self.sheet.channels
+        with builder.loop(0, channels) as channel, builder.loop(0, count, self.width) as point:
+            with builder.when(channel + 1 < channels):
+                self.prefetcher.plane(self.field.at(channel + 1), point)
+            for c in self.outputs:
+                self.arrays[RESULT + c.name].prefetch_points(channel, first + point, c.axes)
+            for c in self.dotted:
+                self.arrays[c.name].prefetch_points(channel, first + point, c.axes)
             self._visit_vector(channel, first, point, count - point)
 
     def _visit_vector(self, channel: Value, first: Value, point: Value, count: Value) -> None:
         builder, spec, block, width = self.builder, self.spec, self.block, self.width
-        field = self.arrays["field"]
-        plane = field.at(channel)
-        sums = {component: zeroed(builder, spec, width) for component in self.outputs}
+        plane = self.field.at(channel)
+        sums = {component: self.zeros(width) for component in self.outputs}
         given = {
-            c: total(
-                [self.arrays[c.name].load_points(channel, first + point, count, width, place)
-                 for place in c.places]
-            )
+            c: self.arrays[c.name].load_points(channel, first + point, count, c.places)
             for c in self.dotted
         }
 
@@ -162,41 +165,48 @@ class _OverPoints(_Reader):
         origin = (block.origins + point).load(width)
         for boxed in builder.either((origin >= 0).all()):
             if boxed:
-                for row in builder.each(spec.rows, unrolled=spec.rows <= _MOST_UNROLLED_ROWS):
-                    start = plane + block.row_offsets[row]
-                    if field.packing == "unit":
-                        rows = [start + block.origins[point + lane] for lane in range(width)]
-                        columns = lanes.load_columns(rows, spec.row_taps)
-                    else:
-                        step = field.stride("axis0")
-                        columns = [(start + step * t).gather(origin) for t in range(spec.row_taps)]
-                    for column, pixels in enumerate(columns):
-                        use(row * spec.row_taps + column, pixels.to(spec.real))
-            else:
-                with builder.when((origin >= EDGE).any()), builder.loop(0, spec.taps) as tap:
-                    offset = block.offsets.at(tap, point).load(width)
-                    use(tap, plane.gather(offset.clamp_min(0)).to(spec.real).where(offset >= 0, 0))
-                for variable in sums.values():
-                    variable.value = block.blanked(variable.value, origin)
+                for row in block.rows():
+                    pixels = self._load_row(plane + block.row_offsets[row], block.origins + point)
+                    for column, vector in enumerate(pixels):
+                        use(row * spec.row_taps + column, vector.to(spec.real))
+                continue
+            with builder.when((origin >= EDGE).any()), builder.loop(0, spec.taps) as tap:
+                offset = block.offsets.at(tap, point).load(width)
+                safe = builder.array(spec.offset, width)
+                safe.store(offset.clamp_min(0))
+                (vector,) = lanes.load_columns([plane + safe[lane] for lane in range(width)], 1)
+                use(tap, vector.to(spec.real).where(offset >= 0, 0))
+            for variable in sums.values():
+                variable.value = block.blanked(variable.value, origin)
 
-        for component, variable in sums.items():
-            for place in component.places:
-                destination = self.arrays[RESULT + component.name].at(channel, first + point, place)
-                lanes.store_first(destination, variable.value, count)
+        for c, variable in sums.items():
+            output = self.arrays[RESULT + c.name]
+            output.store_points(channel, first + point, count, c.places, variable.value)
+
+    def _load_row(self, start: Pointer, origins: Pointer) -> list[Value]:
+        rows = [start + origins[lane] for lane in range(self.width)]
+        if self.field.packing == "unit":
+            return lanes.load_columns(rows, self.spec.row_taps)
+        steps = [self.field.stride("axis0") * column for column in range(self.spec.row_taps)]
+        return [lanes.load_columns([row + step for row in rows], 1)[0] for step in steps]
 
 
 class _OverChannels(_Reader):
     """Lanes run over adjacent channels, one point after another."""
 
-    def __init__(self, builder: Builder, spec: Spec) -> None:
-        super().__init__(builder, spec)
+    def __init__(self, builder: Builder, spec: Spec, points: Points, sheet: Sheet) -> None:
+        super().__init__(builder, spec, points, sheet)
+        size = self.block.size
         # Here a point's dots are adjacent.
-        self.dots = {c: builder.array(spec.real, spec.taps * self.block.size) for c in self.dotted}
-        element = next(slot.element for slot in spec.slots if slot.name == "field")
-        self.zeros = builder.array(element, CHUNK_VECTORS * self.width)
-        self.zeros.clear(CHUNK_VECTORS * self.width)
+        self.dots = {c: builder.array(spec.real, spec.taps * size) for c in self.dotted}
+        self.given = {c: Channels(spec, self.arrays[c.name], c, sheet, size) for c in self.dotted}
+        self.results = {
+            c: Channels(spec, self.arrays[RESULT + c.name], c, sheet, size) for c in self.outputs
+        }
+        self.padding = builder.array(self.field.at(0).element, CHUNK_VECTORS * self.width)
+        self.padding.clear(CHUNK_VECTORS * self.width)
 
-    def clear_dots(self, point: Value) -> None:
+    def prepare(self, point: Value) -> None:
         for dots in self.dots.values():
             (dots + point * self.spec.taps).clear(self.width * self.spec.taps)
 
@@ -206,52 +216,56 @@ class _OverChannels(_Reader):
         return lanes.load_columns(rows, taps)
 
     def visit_taps(self, first: Value, count: Value) -> None:
+        for given in self.given.values():
+            given.before_loads(first, count)
         for channel, vectors in channel_chunks(self.builder, self.spec):
             with self.builder.loop(0, count) as point:
+                ahead = (point + POINTS_AHEAD).clamp_max(count - 1)
+                self.prefetcher.channels(self.field.at(channel), ahead, sum(vectors[-1]))
                 self._visit_point(channel, vectors, first, point)
+        for result in self.results.values():
+            result.after_stores(first, count)
 
     def _visit_point(
         self, channel: Value, vectors: list[tuple[int, int]], first: Value, point: Value
     ) -> None:
         builder, spec, block = self.builder, self.spec, self.block
-        chunk = self.arrays["field"].at(channel)
-        sums = {c: [zeroed(builder, spec, width) for _, width in vectors] for c in self.outputs}
+        chunk = self.field.at(channel)
+        sums = {c: [self.zeros(width) for _, width in vectors] for c in self.outputs}
         given = {
-            c: [
-                total([(self.arrays[c.name].at(channel, first + point, place) + start).load(width).to(spec.real)
-                       for place in c.places])
-                for start, width in vectors
-            ]
-            for c in self.dotted
+            c: [values.load(first, point, channel + start, width) for start, width in vectors]
+            for c, values in self.given.items()
         }
-        group = spec.taps if spec.taps <= 8 else spec.row_taps
-        groups = spec.taps // group
+
+        def use(first_tap: Index, sources: Sequence[Pointer]) -> None:
+            taps = [[(s + at).load(width).to(spec.real) for at, width in vectors] for s in sources]
+            for component, table in self.weights.items():
+                for tap, pixels in enumerate(taps):
+                    weight = table.at(first_tap + tap, point).load()
+                    for variable, vector in zip(sums[component], pixels, strict=True):
+                        variable.value += vector * weight
+            for component, dots in self.dots.items():
+                products = [lanes.multiply_and_fold(given[component], pixels) for pixels in taps]
+                (dots + point * spec.taps + first_tap).accumulate(lanes.sum_each(products))
+
+        def box_row(row: Index) -> list[Pointer]:
+            start = chunk + origin + block.row_offsets[row]
+            return [start + self.field.stride("axis0") * tap for tap in range(spec.row_taps)]
+
         origin = block.origins[point]
-        for reaches in builder.either(origin >= EDGE):
-            if not reaches:
-                for variables in sums.values():
-                    for variable in variables:
-                        variable.value = block.blanked(variable.value, origin)
-                continue
-            for index in builder.each(groups, unrolled=groups <= _MOST_UNROLLED_ROWS):
-                products: dict[Component, list[Value]] = {c: [] for c in self.dotted}
-                for tap in (index * group + member for member in range(group)):
-                    offset = block.offsets.at(tap, point).load()
-                    source = (chunk + offset).where(offset >= 0, self.zeros)
-                    pixels = [(source + start).load(width).to(spec.real) for start, width in vectors]
-                    for component, table in self.weights.items():
-                        weight = table.at(tap, point).load()
-                        for variable, vector in zip(sums[component], pixels, strict=True):
-                            variable.value += vector * weight
-                    for component, values in given.items():
-                        products[component].append(lanes.multiply_and_fold(values, pixels))
-                for component, dots in self.dots.items():
-                    (dots + point * spec.taps + index * group).accumulate(
-                        lanes.sum_each(products[component])
-                    )
+        for boxed in builder.either(origin >= 0):
+            if boxed and spec.taps <= 8:  # All sums across lanes then share their shuffles.
+                use(0, [source for row in range(spec.rows) for source in box_row(row)])
+            elif boxed:
+                for row in block.rows():
+                    use(row * spec.row_taps, box_row(row))
+            else:
+                with builder.when(origin >= EDGE), builder.loop(0, spec.taps, spec.row_taps) as tap:
+                    offsets = [block.offsets.at(tap + t, point).load() for t in range(spec.row_taps)]
+                    use(tap, [(chunk + at).where(at >= 0, self.padding) for at in offsets])
+                for variable in (variable for each in sums.values() for variable in each):
+                    variable.value = block.blanked(variable.value, origin)
 
         for component, variables in sums.items():
-            for place in component.places:
-                destination = self.arrays[RESULT + component.name].at(channel, first + point, place)
-                for (start, _), variable in zip(vectors, variables, strict=True):
-                    (destination + start).store(variable.value)
+            for (start, _), variable in zip(vectors, variables, strict=True):
+                self.results[component].store(first, point, channel + start, variable.value)

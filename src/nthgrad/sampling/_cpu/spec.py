@@ -14,6 +14,9 @@ RUN = 2048
 # With lanes over channels, this many vectors of them are held at once.
 CHUNK_VECTORS = 4
 
+# Tensors of points are fetched this many points early.
+STREAM_AHEAD = 512
+
 RESULT = "result "  # Marks the name of an output.
 
 
@@ -31,8 +34,13 @@ class Spec(NamedTuple):
     slots: tuple[Slot, ...]
     real: Element  # Of coordinates and sums.
     offset: Element  # Of positions inside one batch entry of the field.
-    last_chunk: int  # With lanes over channels: those left over by whole chunks.
+    # With lanes over channels: whether they fill any whole chunk, and how many are left over.
     whole_chunks: bool
+    last_chunk: int
+
+    @property
+    def over_channels(self) -> bool:
+        return self.whole_chunks or self.last_chunk > 0
 
     @property
     def inputs(self) -> list[str]:
@@ -64,18 +72,37 @@ class Spec(NamedTuple):
         ]
 
 
-class Array:
-    """One batch entry of a tensor argument, as rows (channels or coordinates) of points."""
+class Sheet(NamedTuple):
+    """A batch entry's group of channels: the unit that a kernel treats as one image."""
 
-    def __init__(self, builder: Builder, spec: Spec, name: str, entry: Value) -> None:
+    entry: Value
+    group: Value
+    channels: Value
+
+    @staticmethod
+    def numbered(builder: Builder, number: Value) -> "Sheet":
+        """Return a launch's sheet `number`. Its last group may be short."""
+        number += builder.integer("first sheet")
+        groups, length = builder.integer("groups"), builder.integer("group length")
+        group = number % groups
+        channels = (builder.integer("channels") - group * length).clamp_max(length)
+        return Sheet(number // groups, group, channels)
+
+
+class Array:
+    """One sheet of a tensor argument, as rows (channels or coordinates) of points."""
+
+    def __init__(self, builder: Builder, spec: Spec, name: str, sheet: Sheet) -> None:
         _, element, self.packing = next(slot for slot in spec.slots if slot.name == name)
-        self._builder, self._name, self._real, self._dims = builder, name, spec.real, spec.form.dims
-        self._start = builder.pointer(name, element) + entry * self.stride("batch")
+        self.builder, self._name, self._real, self._dims = builder, name, spec.real, spec.form.dims
+        self._width = builder.target.lanes(spec.real)
+        offset = sheet.entry * self.stride("batch") + sheet.group * self.stride("group")
+        self._start = builder.pointer(name, element) + (offset - self.stride("skipped"))
 
     def stride(self, axis: str) -> Index:
         if (axis, self.packing) in (("point", "unit"), ("axis0", "unit"), ("row", "interleaved")):
             return 1
-        return self._builder.integer(f"{self._name}.{axis}")
+        return self.builder.integer(f"{self._name}.{axis}")
 
     def at(self, row: Index, point: Index | None = None, place: Sequence[int] = ()) -> Pointer:
         pointer = self._start + row * self.stride("row")
@@ -83,19 +110,42 @@ class Array:
             pointer += index * self.stride(f"place{axis}")
         return pointer if point is None else pointer + point * self.stride("point")
 
-    def load_points(
-        self, row: Index, point: Value, count: Value, width: int, place: Sequence[int] = ()
-    ) -> Value:
-        source = self.at(row, point, place)
-        return lanes.load_first(source, count, width, self.stride("point")).to(self._real)
+    def prefetch_points(self, row: Index, point: Value, place: Sequence[int] = ()) -> None:
+        self.at(row, point + STREAM_AHEAD, place).prefetch(near=False)
 
-    def load_coordinates(self, point: Value, count: Value, width: int) -> list[Value]:
+    def load_points(
+        self, row: Index, point: Value, count: Value, places: Sequence[Sequence[int]] = ((),)
+    ) -> Value:
+        """Load a vector of the first `count` points, summed over `places`."""
+        width, step = self._width, self.stride("point")
+        sources = [self.at(row, point, place) for place in places]
+        return lanes.total([lanes.load_first(s, count, width, step).to(self._real) for s in sources])
+
+    def load_rows(
+        self, row: Index, point: Value, width: int | None, places: Sequence[Sequence[int]]
+    ) -> Value:
+        """Load `width` adjacent rows of one point, summed over `places`."""
+        return lanes.total([self.at(row, point, p).load(width).to(self._real) for p in places])
+
+    def store_points(
+        self, row: Index, point: Value, count: Value, places: Sequence[Sequence[int]], vector: Value
+    ) -> None:
+        for place in places:
+            lanes.store_first(self.at(row, point, place), vector, count)
+
+    def _prefetch_coordinates(self, point: Value) -> None:
+        for part in range(self._dims):
+            self.prefetch_points(part * self._width if self.packing == "interleaved" else part, point)
+
+    def load_coordinates(self, point: Value, count: Value) -> list[Value]:
+        self._prefetch_coordinates(point)
         if self.packing != "interleaved":
-            return [self.load_points(axis, point, count, width) for axis in range(self._dims)]
-        mixed = lanes.load_first(self.at(0, point), count * self._dims, width * self._dims)
+            return [self.load_points(axis, point, count) for axis in range(self._dims)]
+        mixed = lanes.load_first(self.at(0, point), count * self._dims, self._width * self._dims)
         return lanes.deinterleave(mixed.to(self._real), self._dims)
 
     def store_coordinates(self, point: Value, count: Value, vectors: Sequence[Value]) -> None:
+        self._prefetch_coordinates(point)
         if self.packing == "interleaved":
             lanes.store_first(self.at(0, point), lanes.interleave(vectors), count * self._dims)
         else:

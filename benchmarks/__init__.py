@@ -1,0 +1,1 @@
+"""Benchmarks against peers. Run them with `make bench`."""

@@ -1,0 +1,21 @@
+"""Run the benchmarks: all of them, or those whose names contain one of the given words."""
+
+import argparse
+
+import torch
+
+from benchmarks import sampling
+from nthgrad._jit.target import host
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("words", nargs="*", default=[""])
+parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+options = parser.parse_args()
+
+torch.set_num_threads(options.threads)
+print(
+    f"PyTorch {torch.__version__}, {options.threads} threads, {host().cpu}, "
+    f"{host().vector_bits}-bit vectors, float32\n"
+)
+for subject in (sampling,):
+    subject.run(lambda name: any(word in name for word in options.words))

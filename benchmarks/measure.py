@@ -1,0 +1,130 @@
+"""Timing, peak memory and tables."""
+
+import itertools
+import math
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+from torch import Tensor
+
+Job = Callable[[], object]
+Operator = Callable[..., Tensor]
+
+_ROUNDS = 5
+_SECONDS_PER_TURN = 0.1
+_SETTLE_SECONDS = 0.02  # For the previous contestant's idle threads to stop spinning.
+
+
+def best_times(jobs: Mapping[str, Job]) -> dict[str, float]:
+    """Return each job's best time in seconds. The jobs take turns, after one untimed call."""
+    for job in jobs.values():
+        job()
+    best = dict.fromkeys(jobs, math.inf)
+    for _, (name, job) in itertools.product(range(_ROUNDS), jobs.items()):
+        time.sleep(_SETTLE_SECONDS)
+        deadline = time.perf_counter() + _SECONDS_PER_TURN
+        while (start := time.perf_counter()) < deadline:
+            result = job()
+            best[name] = min(best[name], time.perf_counter() - start)
+            del result
+    return best
+
+
+def peak_bytes(job: Job) -> int:
+    """Return the most that `job` holds at once from PyTorch's allocator."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        job()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events))
+
+
+def total_bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def copy_job(touched_bytes: int) -> Job:
+    """Return a copy, between buffers that exist, that reads and writes this many bytes in all."""
+    source, destination = torch.ones(2, touched_bytes // 8)
+    return lambda: destination.copy_(source)
+
+
+def first_call_seconds(setup: str, call: str) -> float:
+    """Time `call` in a new process, once `setup` has run."""
+    program = f"""
+import time, torch, nthgrad
+{setup}
+start = time.perf_counter()
+{call}
+print(time.perf_counter() - start)
+"""
+    return float(subprocess.check_output([sys.executable, "-c", program]))
+
+
+class Passes:
+    """An operator's forward, step and second-order jobs on fixed inputs."""
+
+    def __init__(self, inputs: Sequence[Tensor], output: Tensor, coordinates: int = 1) -> None:
+        self._inputs = inputs
+        self._leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        self._coordinates = self._leaves[coordinates]
+        self._cotangent = torch.randn_like(output)
+        self._direction = torch.randn_like(self._coordinates)
+
+    def forward(self, operator: Operator) -> tuple[Tensor, ...]:
+        return (operator(*self._inputs),)
+
+    def step(self, operator: Operator) -> tuple[Tensor, ...]:
+        output = operator(*self._leaves)
+        return output, *torch.autograd.grad(output, self._leaves, self._cotangent)
+
+    def second(self, operator: Operator) -> tuple[Tensor, ...]:
+        output = operator(*self._leaves)
+        (slope,) = torch.autograd.grad(
+            output, self._coordinates, self._cotangent, create_graph=True
+        )
+        return output, slope, *torch.autograd.grad(slope, self._leaves, self._direction)
+
+    def given(self, name: str) -> list[Tensor]:
+        """Return the tensors that go into a pass."""
+        extra = [self._cotangent, self._direction]
+        return [*self._inputs, *extra[: ("forward", "step", "second").index(name)]]
+
+
+def require_agreement(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> None:
+    """Refuse to time two different computations.
+
+    A few points round into a neighbouring cell, where slopes differ, so this takes the mean.
+    """
+    for mine, other in zip(ours, theirs, strict=True):
+        gap = ((mine - other).abs().mean() / other.abs().mean()).item()
+        if not gap < 0.02:
+            raise AssertionError(f"the contestants' results differ by {gap:.2g} on average")
+
+
+def ratio(measured: float, target: float | None = None) -> str:
+    text = f"{measured:.1f}" if measured < 20 else f"{measured:.0f}"
+    if target is None:
+        return text
+    return f"{text} ({target:g})" if measured >= target else f"{text} (misses {target:g})"
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.3g}" if seconds < 0.1 else f"{seconds * 1e3:.0f}"
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(*header, box=box.MARKDOWN)
+    for row in rows:
+        table.add_row(*map(Text, row))
+    if table.row_count:
+        console = Console(width=160)
+        console.print(Text(title, "bold"))
+        console.print(table)
