@@ -60,7 +60,12 @@ class Launch:
     """
 
     def __init__(
-        self, kernel: Kernel, integers: Mapping[str, int], tasks: int, threads: int, sources: Mapping[str, str]
+        self,
+        kernel: Kernel,
+        integers: Mapping[str, int],
+        tasks: int,
+        threads: int,
+        sources: Mapping[str, str],
     ) -> None:
         self._address, self._tasks = kernel.address, tasks
         self._entry = _Entry(kernel.address)
@@ -69,7 +74,9 @@ class Launch:
         self._pack = struct.Struct(f"{len(kernel.arguments)}q").pack
         self._integers = [integers.get(name, 0) for name in kernel.arguments]
         self._addresses = [
-            (slot, sources.get(name, name)) for slot, name in enumerate(kernel.arguments) if name not in integers
+            (slot, sources.get(name, name))
+            for slot, name in enumerate(kernel.arguments)
+            if name not in integers
         ]
 
     def __call__(self, tensors: Mapping[str, Tensor]) -> None:

@@ -28,15 +28,17 @@ def check_tensors(
     return data, position
 
 
-def spatial_size(function: str, size: Sequence[int], dims: int, batch: int) -> tuple[int, ...]:
+def spatial_size(
+    function: str, size: Sequence[int], dims: int, batch: int, channels: int | None = None
+) -> tuple[int, ...]:
     """Read `size`, with or without the batch and channel lengths in front."""
     lengths = arguments.as_lengths(function, "size", size)
     if len(lengths) == dims:
         return lengths
-    if len(lengths) != dims + 2 or lengths[0] != batch:
-        spatial = ", ".join("DHW"[-dims:])
+    if len(lengths) != dims + 2 or lengths[0] != batch or channels not in (None, lengths[1]):
+        spatial, rows = ", ".join("DHW"[-dims:]), "C" if channels is None else channels
         raise ValueError(
-            f"{function}: size must be ({spatial}) or ({batch}, C, {spatial}), got {lengths}."
+            f"{function}: size must be ({spatial}) or ({batch}, {rows}, {spatial}), got {lengths}."
         )
     return lengths[2:]
 

@@ -130,8 +130,8 @@ def grid_splat(
         result = handle_torch_function(grid_splat, (values, grid), values, grid, size, *options)
         return cast(Tensor, result)
     values, grid = check_tensors("grid_splat", "values", values, "grid", grid)
-    batch, _, *points = values.shape
+    batch, channels, *points = values.shape
     check_shape("grid_splat", "grid", grid, (batch, *points, len(points)))
-    field = spatial_size("grid_splat", size, len(points), batch)
+    field = spatial_size("grid_splat", size, len(points), batch, channels)
     call = make_call("grid_splat", "grid", values, field, points, ("field",), options)
     return sample(call, {"position": grid, "value": values})[0]

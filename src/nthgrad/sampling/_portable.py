@@ -32,7 +32,7 @@ def run(call: Call[Form], operands: Operands) -> list[Tensor]:
     outputs = allocate(output_layouts(call, operands), operands["position"])
     sizes = Sizes.of(call)
     count = math.prod(sizes.points)
-    if not sizes.batch * count:
+    if not sizes.batch * sizes.channels * count:
         return [output.zero_() for output in outputs]
 
     dtype = working_dtype(call, [tensor.dtype for tensor in operands.values()])

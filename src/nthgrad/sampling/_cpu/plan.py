@@ -79,7 +79,7 @@ class _Plan:
             if addresses.find(call, name, given) is None
         }
         self._launches: list[Launch] = []
-        if batch * self._count:
+        if batch * channels * self._count:
             self._prepare(inputs | self._copies)
 
     def run(self, operands: Operands) -> list[Tensor]:
@@ -126,7 +126,9 @@ class _Plan:
         call, batch, channels = self._call, self._sizes.batch, self._sizes.channels
         given = {name: addresses.of(call, name, tensor) for name, tensor in inputs.items()}
         results = {
-            RESULT + name: addresses.of_buffer(call, name, self._buffers[RESULT + name], self._groups)
+            RESULT + name: addresses.of_buffer(
+                call, name, self._buffers[RESULT + name], self._groups
+            )
             for name in call.wanted
         }
         field_result = results.pop(RESULT + "field", None)
@@ -152,14 +154,24 @@ class _Plan:
         pixel_runs = -(-self._pixels // RUN)
         for start in range(0, batch * self._groups, wave):
             sheets = range(start, min(start + wave, batch * self._groups))
-            staged = addresses.staged(self._sizes.field, self._staged, self._groups, size, start, self._real)
+            staged = addresses.staged(
+                self._sizes.field, self._staged, self._groups, size, start, self._real
+            )
             if results:
                 planes = {PLANES: addresses.planes(inputs["field"]), "field": staged}
                 self._add(write_transpose, planes, len(sheets) * pixel_runs, start)
-                self._add(write_read, others | results | {"field": staged}, len(sheets) * self._runs, start)
+                self._add(
+                    write_read,
+                    others | results | {"field": staged},
+                    len(sheets) * self._runs,
+                    start,
+                )
             if field_result:
                 self._add_splat(others | {RESULT + "field": staged}, sheets)
-                planes = {RESULT + PLANES: addresses.planes(self._results["field"], RESULT + "field"), RESULT + "field": staged}
+                planes = {
+                    RESULT + PLANES: addresses.planes(self._results["field"], RESULT + "field"),
+                    RESULT + "field": staged,
+                }
                 self._add(write_transpose, planes, len(sheets) * pixel_runs, start)
 
     def _parts(self, sheets: int) -> int:
@@ -191,7 +203,7 @@ class _Plan:
             "channels": sizes.channels,
             "first sheet": first_sheet,
             "group length": length,
-            "groups": -(-sizes.channels // length) if length else 1,
+            "groups": -(-sizes.channels // length),
             "pixels": self._pixels,
             "pixel runs": -(-self._pixels // RUN),
             "points": self._count,

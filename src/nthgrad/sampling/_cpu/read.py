@@ -24,7 +24,9 @@ def write_read(builder: Builder, spec: Spec) -> None:
     points = Points(builder, spec)
     with builder.tasks() as task:
         sheet, run = Sheet.numbered(builder, task // runs), task % runs
-        reader = (_OverChannels if spec.over_channels else _OverPoints)(builder, spec, points, sheet)
+        reader = (_OverChannels if spec.over_channels else _OverPoints)(
+            builder, spec, points, sheet
+        )
         reader.run(run, (run * RUN + RUN).clamp_max(count))
 
 
@@ -261,7 +263,9 @@ class _OverChannels(_Reader):
                     use(row * spec.row_taps, box_row(row))
             else:
                 with builder.when(origin >= EDGE), builder.loop(0, spec.taps, spec.row_taps) as tap:
-                    offsets = [block.offsets.at(tap + t, point).load() for t in range(spec.row_taps)]
+                    offsets = [
+                        block.offsets.at(tap + t, point).load() for t in range(spec.row_taps)
+                    ]
                     use(tap, [(chunk + at).where(at >= 0, self.padding) for at in offsets])
                 for variable in (variable for each in sums.values() for variable in each):
                     variable.value = block.blanked(variable.value, origin)

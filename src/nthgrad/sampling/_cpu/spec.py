@@ -119,7 +119,9 @@ class Array:
         """Load a vector of the first `count` points, summed over `places`."""
         width, step = self._width, self.stride("point")
         sources = [self.at(row, point, place) for place in places]
-        return lanes.total([lanes.load_first(s, count, width, step).to(self._real) for s in sources])
+        return lanes.total(
+            [lanes.load_first(s, count, width, step).to(self._real) for s in sources]
+        )
 
     def load_rows(
         self, row: Index, point: Value, width: int | None, places: Sequence[Sequence[int]]
@@ -135,7 +137,9 @@ class Array:
 
     def _prefetch_coordinates(self, point: Value) -> None:
         for part in range(self._dims):
-            self.prefetch_points(part * self._width if self.packing == "interleaved" else part, point)
+            self.prefetch_points(
+                part * self._width if self.packing == "interleaved" else part, point
+            )
 
     def load_coordinates(self, point: Value, count: Value) -> list[Value]:
         self._prefetch_coordinates(point)

@@ -41,7 +41,9 @@ def write_splat(builder: Builder, spec: Spec) -> None:
     slabs, length = builder.integer("slabs"), builder.integer(f"size{spec.form.dims - 1}")
     with builder.tasks() as task:
         sheet, slab = Sheet.numbered(builder, task // slabs), task % slabs
-        splatter = (_OverChannels if spec.over_channels else _OverTaps)(builder, spec, points, sheet)
+        splatter = (_OverChannels if spec.over_channels else _OverTaps)(
+            builder, spec, points, sheet
+        )
         splatter.run((slab * length // slabs, (slab + 1) * length // slabs))
 
 
@@ -62,7 +64,10 @@ class _Splatter(ABC):
     def run(self, slab: tuple[Value, Value]) -> None:
         builder, spec, block = self.builder, self.spec, self.block
         cleared = Variable(slab[0])
-        with builder.loop(0, builder.integer("runs")) as run, builder.when(self._touches(run, slab)):
+        with (
+            builder.loop(0, builder.integer("runs")) as run,
+            builder.when(self._touches(run, slab)),
+        ):
             stop = (run * RUN + RUN).clamp_max(builder.integer("points"))
             self.points.seek(self.sheet, run * RUN)
             with builder.loop(run * RUN, stop, block.size) as first:
@@ -212,7 +217,10 @@ class _OverChannels(_Splatter):
                 for row in block.rows():
                     for column in range(spec.row_taps):
                         step = self.field.stride("axis0") * column
-                        add_to(chunk + origin + block.row_offsets[row] + step, row * spec.row_taps + column)
+                        add_to(
+                            chunk + origin + block.row_offsets[row] + step,
+                            row * spec.row_taps + column,
+                        )
                 continue
             with builder.loop(0, spec.taps) as tap:
                 offset = block.offsets.at(tap, point).load()

@@ -37,7 +37,9 @@ class Tile:
         ):
             # There are too many streams here for the processor to follow.
             for member in range(_ROWS_AT_ONCE):
-                self._planes.at(row + member, first + count + point, self._places[0]).prefetch(near=False)
+                self._planes.at(row + member, first + count + point, self._places[0]).prefetch(
+                    near=False
+                )
             corner = self.storage + point * self._channels + row
             yield row, point, [corner + lane * self._channels for lane in range(self._width)]
 
@@ -46,7 +48,10 @@ class Tile:
         for row, point, destinations in self._pieces(self._channels, first, count):
             vectors = [
                 self._planes.load_points(
-                    row + member, first + point, (count - point).where(row + member < channels, 0), self._places
+                    row + member,
+                    first + point,
+                    (count - point).where(row + member < channels, 0),
+                    self._places,
                 )
                 for member in range(_ROWS_AT_ONCE)
             ]

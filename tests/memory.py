@@ -1,0 +1,34 @@
+"""Tensors in awkward places."""
+
+import ctypes
+import mmap
+
+import torch
+
+
+def channels_last(tensor):
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def reversed_axes(tensor):
+    order = list(reversed(range(tensor.ndim)))
+    return tensor.permute(order).contiguous().permute(order)
+
+
+def spaced(tensor):
+    """Return a copy with NaN between its elements along every axis."""
+    room = tensor.new_full([2 * length + 1 for length in tensor.shape], torch.nan)
+    return room[(slice(1, None, 2),) * tensor.ndim].copy_(tensor)
+
+
+def guarded(shape, strides, dtype, *, at_end):
+    """Return a dense tensor that starts or ends at a page whose use crashes the process."""
+    count, page = torch.Size(shape).numel(), mmap.PAGESIZE
+    length = -(-count * dtype.itemsize // page) * page
+    region = mmap.mmap(-1, length + 2 * page)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(region))
+    for guard in (start, start + page + length):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard), page, 0) == 0
+    offset = page + (length - count * dtype.itemsize if at_end else 0)
+    flat = torch.frombuffer(region, dtype=dtype, count=count, offset=offset)
+    return flat.as_strided(shape, strides)
