@@ -11,7 +11,7 @@ test: $(VENV)/.has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-slow: $(VENV)/.has-test
 	$(BIN)/pytest -m slow
