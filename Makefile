@@ -17,7 +17,7 @@ test-slow: $(VENV)/.has-test
 	$(BIN)/pytest -m slow
 
 demo: $(VENV)/.has-demo
-	$(BIN)/python -m examples.register
+	$(BIN)/python -m examples.demo
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks

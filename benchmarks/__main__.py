@@ -1,6 +1,7 @@
 """Run the benchmarks: all of them, or those whose names contain one of the given words."""
 
 import argparse
+import os
 
 import torch
 
@@ -12,6 +13,7 @@ parser.add_argument("words", nargs="*", default=[""])
 parser.add_argument("--threads", type=int, default=torch.get_num_threads())
 options = parser.parse_args()
 
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The memory profiler logs each start and stop.
 torch.set_num_threads(options.threads)
 print(
     f"PyTorch {torch.__version__}, {options.threads} threads, {host().cpu}, "

@@ -22,6 +22,10 @@ def _affine_points(image: Tensor) -> Tensor:
     return F.affine_grid(_near_identity(image), list(image.shape), align_corners=False)
 
 
+def _clustered_points(image: Tensor) -> Tensor:
+    return torch.randn(len(image), 64, 64, 64, 3).tanh()
+
+
 def _uniform_points(image: Tensor) -> Tensor:
     return torch.rand(len(image), 512, 256, 2) * 2 - 1
 
@@ -51,8 +55,9 @@ class Workload:
 _IMAGE, _BRAIN = (8, 3, 345, 456), (1, 1, 160, 192, 160)
 _FEATURES, _TRIPLANE = (4, 64, 128, 128), (3, 32, 256, 256)
 _LAST = torch.channels_last
+_REPORTED = (None, None)
 WORKLOADS = [
-    Workload("volume", (1, 3, 128, 128, 128), (12, 8, 10), lambda _: torch.randn(1, 64, 64, 64, 3).tanh()),
+    Workload("volume", (1, 3, 128, 128, 128), (12, 8, 10), _clustered_points),
     Workload("registration", _BRAIN, (10, 7, 50)),
     Workload("image", _IMAGE, (2.5, 3, 10)),
     Workload("image, bicubic", _IMAGE, (2.5, 3, 20), mode="bicubic"),
@@ -63,10 +68,10 @@ WORKLOADS = [
     Workload("odd registration", (1, 1, 149, 181, 157), (10, 7)),
     Workload("odd image", (7, 3, 333, 471), (2.5, 3)),
     Workload("odd features", (3, 61, 131, 127), (3, 3.5)),
-    Workload("channels-last image", _IMAGE, (None, None), memory_format=_LAST),
-    Workload("channels-last features", _FEATURES, (None, None), memory_format=_LAST),
-    Workload("channels-last triplane", _TRIPLANE, (None, None), _uniform_points, memory_format=_LAST),
-]  # fmt: skip
+    Workload("channels-last image", _IMAGE, _REPORTED, memory_format=_LAST),
+    Workload("channels-last features", _FEATURES, _REPORTED, memory_format=_LAST),
+    Workload("channels-last triplane", _TRIPLANE, _REPORTED, _uniform_points, memory_format=_LAST),
+]
 
 
 def _forward_peers(workload: Workload, image: Tensor, position: Tensor) -> dict[str, measure.Job]:

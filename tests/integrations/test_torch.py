@@ -72,8 +72,9 @@ def test_patched_code_compiles():
 def test_a_compiler_first_used_under_the_patch_works_after_it():
     program = """
 import torch, nthgrad
+def model(x, g):
+    return torch.grid_sampler_2d(x, g, 0, 0, False) + torch.nn.functional.grid_sample(x, g)
 def run():
-    model = lambda x, g: torch.grid_sampler_2d(x, g, 0, 0, False) + torch.nn.functional.grid_sample(x, g, align_corners=False)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert compiled(torch.ones(1, 1, 2, 2), torch.zeros(1, 1, 1, 2)).item() == 2
 with nthgrad.patch():

@@ -62,7 +62,10 @@ def test_batched_gradients_keep_their_graph(backend, operator):
     def penalty_gradients(function, vectorize):
         leaves = tuple(argument.clone().requires_grad_() for argument in arguments)
         jacobians = torch.autograd.functional.jacobian(
-            lambda *given: as_tuple(function(*given))[-1].sum(1), leaves, True, vectorize=vectorize
+            lambda *given: as_tuple(function(*given))[-1].sum((0, 1, -1)),
+            leaves,
+            True,
+            vectorize=vectorize,
         )
         return torch.autograd.grad(sum(j.square().sum() for j in jacobians), leaves)
 

@@ -88,7 +88,7 @@ def test_splines_match_scipy(backend, dims, degree, padding):
     ],
 )
 def test_each_operator_and_its_gradients(backend, operator, dims, options):
-    ours, expected, arguments = case(operator, dims, options)
+    ours, expected, arguments = case(operator, dims, options, channels=2)
     assert_close(
         value_and_gradients(ours, *arguments),
         value_and_gradients(expected, *arguments),

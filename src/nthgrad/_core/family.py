@@ -108,15 +108,13 @@ class Family(ABC, Generic[Form]):
         return unpack
 
     def _transformed(self, call: Call[Form], operands: Operands) -> Sequence[Tensor]:
-        outputs: tuple[Tensor, ...] = _Gradients.apply(
-            _Node(self, call, (*operands,)), *operands.values()
-        )
-        return outputs
+        apply: Callable[..., Sequence[Tensor]] = _Gradients.apply
+        return apply(_Node(self, call, (*operands,)), *operands.values())
 
     def _legacy_batched(self, call: Call[Form], operands: Operands) -> Sequence[Tensor]:
         tensors, axes, size, rebatch = internals.unbatch_legacy([*operands.values()])
         outputs = _Node(self, call, (*operands,)).batch(tensors, axes, size)
-        return [rebatch(output, axis) for output, axis in outputs]
+        return [rebatch(_outermost(output, axis)) for output, axis in outputs]
 
     def _recorded(self, call: Call[Form], operands: Operands) -> Sequence[Tensor]:
         if internals.may_be_differentiated(operands.values()):
@@ -159,6 +157,12 @@ def fold_into_batch(
         folded[name] = tensor.reshape(size * batch, *tensor.shape[2:])
     outputs = family(call._replace(sizes=(size * batch, *others)), folded)
     return [(output.view(size, batch, *output.shape[1:]), 0) for output in outputs]
+
+
+def _outermost(tensor: Tensor, axis: int) -> Tensor:
+    """Move an axis to the front, in memory too: the older vmap's views need that."""
+    moved = tensor.permute(axis, *(other for other in range(tensor.ndim) if other != axis))
+    return moved.contiguous()
 
 
 _parse = functools.lru_cache(maxsize=1024)(ast.literal_eval)

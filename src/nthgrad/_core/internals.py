@@ -1,5 +1,6 @@
 """Every use of PyTorch's private API."""
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, cast
@@ -70,7 +71,7 @@ def nested_forward_mode() -> AbstractContextManager[None]:
 
 def primal(tensor: Tensor) -> Tensor:
     """Drop the tangent of the innermost forward-mode level, and keep those outside it."""
-    return forward_ad.unpack_dual(tensor, level=0).primal
+    return cast(Tensor, forward_ad.unpack_dual(tensor, level=0).primal)
 
 
 def gradient_is_used(node: object) -> bool:
@@ -84,9 +85,15 @@ def gradient_is_used(node: object) -> bool:
         return True
 
 
+def forget_compilers_view_of_torch() -> None:
+    """Make Dynamo look up PyTorch's functions again, after they were replaced or restored."""
+    if rules := sys.modules.get("torch._dynamo.trace_rules"):
+        rules.get_torch_obj_rule_map.cache_clear()
+
+
 def unbatch_legacy(
     tensors: Sequence[Tensor],
-) -> tuple[list[Tensor], list[int | None], int, Callable[[Tensor, int], Tensor]]:
+) -> tuple[list[Tensor], list[int | None], int, Callable[[Tensor], Tensor]]:
     """Peel one level of the older vmap, which `is_grads_batched` and `vectorize=True` use.
 
     Returns the tensors, their batch axes, the batch size, and a function that batches a result.
@@ -99,6 +106,6 @@ def unbatch_legacy(
                 [new if len(new) else old for new, old in zip(peeled, tensors, strict=True)],
                 [0 if len(new) else None for new in peeled],
                 size,
-                lambda result, axis: torch._add_batch_dim(result, axis, level),  # noqa: B023
+                lambda result: torch._add_batch_dim(result, 0, level),  # noqa: B023
             )
     raise ValueError("nthgrad: batched gradients need a batch of at least 1, got 0.")

@@ -21,6 +21,14 @@ def dense_strides(shape: Sequence[int], nesting: Sequence[int]) -> tuple[int, ..
     return tuple(strides)
 
 
+def is_channels_last(tensor: Tensor) -> bool:
+    """Whether the channels are adjacent in memory, and the tensor is not also contiguous."""
+    # The branch keeps the answer from being symbolic under `torch.compile`.
+    if tensor.stride(1) != 1 or tensor.shape[1] <= 1:
+        return False
+    return not tensor.is_contiguous()
+
+
 def flat_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
     """Return the one stride that walks these axes in order, or None where there is none."""
     axes = [(length, stride) for length, stride in zip(shape, strides, strict=True) if length != 1]

@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from nthgrad._core import internals
 from nthgrad.compat.torch import grid_sampler_2d, grid_sampler_3d
 from nthgrad.sampling._affine import affine_grid
 from nthgrad.sampling._grid import grid_sample
@@ -53,6 +54,7 @@ class Patch:
             if _active == {self}:
                 for (module, name), original in _originals.items():
                     setattr(module, name, original)
+                internals.forget_compilers_view_of_torch()
             _active.discard(self)
 
 
@@ -60,7 +62,8 @@ def patch() -> Patch:
     """Route `F.grid_sample`, `F.affine_grid` and `torch.grid_sampler_2d` and `_3d` to nthgrad.
 
     The patch holds for the whole process, until the `with` block ends or the result's `undo()`
-    is called. It does not reach TorchScript, C++ or `torch.ops.aten`.
+    is called. It does not reach C++ or `torch.ops.aten`, and TorchScript cannot compile
+    calls to the patched functions.
 
     >>> with nthgrad.patch():
     ...     torch.nn.functional.grid_sample is nthgrad.grid_sample

@@ -1,7 +1,6 @@
 """Affine grids."""
 
 from collections.abc import Sequence
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -31,9 +30,7 @@ def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None =
               [ 0.5000,  0.0000]]]])
     """
     if has_torch_function_unary(theta):
-        return cast(
-            Tensor, handle_torch_function(affine_grid, (theta,), theta, size, align_corners)
-        )
+        return handle_torch_function(affine_grid, (theta,), theta, size, align_corners)
     arguments.check_floating("affine_grid", "theta", theta)
     if theta.ndim != 3 or not 1 <= theta.shape[1] <= 3 or theta.shape[2] != theta.shape[1] + 1:
         raise ValueError(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from nthgrad._core import arguments, backends
 from nthgrad._core.family import Call
+from nthgrad._core.memory import is_channels_last
 from nthgrad.sampling._form import Form
 from nthgrad.sampling._stencil import MODES, PADDINGS
 
@@ -64,6 +65,6 @@ def make_call(
             f"{function}: {name} must have at least one pixel along each spatial axis, "
             f"got {tuple(field)}."
         )
-    channels_last = bool(data.stride(1) == 1 and channels > 1 and not data.is_contiguous())
+    channels_last = is_channels_last(data)
     form = Form(source, len(field), mode, padding, aligned, channels_last)
     return Call(form, (batch, channels, *field, *points), wanted, backends.choice.name)

@@ -1,7 +1,6 @@
 """Sampling and splatting at the points of a grid."""
 
 from collections.abc import Sequence
-from typing import cast
 
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
@@ -45,9 +44,7 @@ def grid_sample(
     """
     options = mode, padding_mode, align_corners
     if has_torch_function_variadic(input, grid):
-        return cast(
-            Tensor, handle_torch_function(grid_sample, (input, grid), input, grid, *options)
-        )
+        return handle_torch_function(grid_sample, (input, grid), input, grid, *options)
     return _sample_jet("grid_sample", input, grid, JET[:1], options)[0]
 
 
@@ -80,8 +77,7 @@ def grid_sample_jet(
     """
     options = mode, padding_mode, align_corners
     if has_torch_function_variadic(input, grid):
-        result = handle_torch_function(grid_sample_jet, (input, grid), input, grid, order, *options)
-        return cast("tuple[Tensor, ...]", result)
+        return handle_torch_function(grid_sample_jet, (input, grid), input, grid, order, *options)
     check_choice("grid_sample_jet", "order", order, (0, 1, 2))
     return tuple(_sample_jet("grid_sample_jet", input, grid, JET[: order + 1], options))
 
@@ -127,8 +123,7 @@ def grid_splat(
     """
     options = mode, padding_mode, align_corners
     if has_torch_function_variadic(values, grid):
-        result = handle_torch_function(grid_splat, (values, grid), values, grid, size, *options)
-        return cast(Tensor, result)
+        return handle_torch_function(grid_splat, (values, grid), values, grid, size, *options)
     values, grid = check_tensors("grid_splat", "values", values, "grid", grid)
     batch, channels, *points = values.shape
     check_shape("grid_splat", "grid", grid, (batch, *points, len(points)))

@@ -58,7 +58,7 @@ def run(call: Call[Form], operands: Operands) -> list[Tensor]:
                 for component in components([name], call.form.dims):
                     entry = piece.sample(component)
                     for place in component.places:
-                        result[:, points, :, *place] = entry
+                        result[:, points, :, *place].copy_(entry)
             elif name in totals:
                 totals[name] += piece.matrix_gradient(name)
             else:

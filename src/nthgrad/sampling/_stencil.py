@@ -168,7 +168,7 @@ def expand(
         for orders, coefficient in previous.items():
             for axis, scale in factor.items():
                 if orders[axis] < degree(mode):
-                    raised = (*orders[:axis], orders[axis] + 1, *orders[axis + 1 :])
+                    raised = tuple(order + (d == axis) for d, order in enumerate(orders))
                     term = scale * coefficient
                     terms[raised] = term + terms[raised] if raised in terms else term
     return terms

@@ -1,7 +1,6 @@
 """Warps that compute each point as they go, and never store a grid."""
 
 from collections.abc import Sequence
-from typing import cast
 
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
@@ -35,8 +34,7 @@ def warp_affine(
     """
     options = mode, padding_mode, align_corners
     if has_torch_function_variadic(input, theta):
-        result = handle_torch_function(warp_affine, (input, theta), input, theta, size, *options)
-        return cast(Tensor, result)
+        return handle_torch_function(warp_affine, (input, theta), input, theta, size, *options)
     input, theta = check_tensors("warp_affine", "input", input, "theta", theta)
     batch, _, *field = input.shape
     check_shape("warp_affine", "theta", theta, (batch, len(field), len(field) + 1))
@@ -67,7 +65,7 @@ def warp_flow(
     """
     options = mode, padding_mode, align_corners
     if has_torch_function_variadic(input, flow):
-        return cast(Tensor, handle_torch_function(warp_flow, (input, flow), input, flow, *options))
+        return handle_torch_function(warp_flow, (input, flow), input, flow, *options)
     input, flow = check_tensors("warp_flow", "input", input, "flow", flow)
     batch, _, *field = input.shape
     check_shape("warp_flow", "flow", flow, (batch, len(field), *field))

@@ -65,10 +65,14 @@ def of_buffer(call: Call[Form], name: str, buffer: Layout, groups: int) -> Addre
     return address._replace(strides=address.strides | {"group": strides[0] // groups})
 
 
-def planes(field: Layout, source: str = "field") -> Address | None:
-    """Address a field as rows of all its pixels, if one stride walks them."""
-    if (step := flat_stride(field.shape[2:], field.strides[2:])) is None:
-        return None
+def pixel_step(field: Layout) -> int | None:
+    return flat_stride(field.shape[2:], field.strides[2:])
+
+
+def planes(field: Layout, source: str) -> Address:
+    """Address a field that has a `pixel_step` as rows of all its pixels."""
+    step = pixel_step(field)
+    assert step is not None
     strides = {"batch": field.strides[0], "row": field.strides[1], "point": step}
     return Address(field.dtype, "unit" if step == 1 else "strided", strides, source=source)
 

@@ -30,6 +30,8 @@ _STAGED_BYTES = 1 << 19
 # Staging needs at least this many channels, and this many taps for each pixel.
 _STAGED_CHANNELS, _STAGED_TAPS = 8, 1
 
+_FIELD_RESULT = RESULT + "field"
+
 
 def run(call: Call[Form], operands: Operands) -> list[Tensor]:
     layouts = tuple([(name, t.shape, t.stride(), t.dtype) for name, t in operands.items()])
@@ -104,7 +106,7 @@ class _Plan:
             self._call.form.channels_last
             or self._sizes.channels < _STAGED_CHANNELS
             or taps < _STAGED_TAPS * self._pixels
-            or ("field" in inputs and addresses.planes(inputs["field"]) is None)
+            or ("field" in inputs and addresses.pixel_step(inputs["field"]) is None)
         ):
             return 0
         line = LINE_BYTES // self._real.itemsize
@@ -123,62 +125,61 @@ class _Plan:
         return result
 
     def _prepare(self, inputs: dict[str, Layout]) -> None:
-        call, batch, channels = self._call, self._sizes.batch, self._sizes.channels
-        given = {name: addresses.of(call, name, tensor) for name, tensor in inputs.items()}
+        call = self._call
+        given = {name: addresses.of(call, name, inputs[name]) for name in inputs if name != "field"}
         results = {
             RESULT + name: addresses.of_buffer(
                 call, name, self._buffers[RESULT + name], self._groups
             )
             for name in call.wanted
+            if name != "field"
         }
-        field_result = results.pop(RESULT + "field", None)
-        others = {name: address for name, address in given.items() if name != "field"}
-        if not self._staged:
-            if results:
-                self._add(write_read, given | results, batch * self._runs)
-            if field_result:
-                parts = self._parts(batch)
-                if call.form.channels_last or not _is_even(channels, parts):
-                    self._add_splat(others | {RESULT + "field": field_result}, range(batch))
-                else:
-                    length = -(-channels // parts)
-                    sheets = range(batch * -(-channels // length))
-                    self._add_splat(others | {RESULT + "field": field_result}, sheets, length)
+        if self._staged:
+            self._prepare_staged(inputs.get("field"), given, results)
             return
 
-        # Room for a last whole vector of pixels.
-        size = -(-self._pixels // self._lanes) * self._lanes * self._staged
-        each = max(1, _STAGED_BYTES // (size * self._real.itemsize))
-        wave = min(batch * self._groups, self._threads * each)
+        batch, channels = self._sizes.batch, self._sizes.channels
+        if results:
+            field = addresses.of(call, "field", inputs["field"])
+            self._add(write_read, given | results | {"field": field}, batch * self._runs)
+        if "field" in call.wanted:
+            parts = self._parts(batch)
+            by_channels = not call.form.channels_last and _is_even(channels, parts)
+            length = -(-channels // parts) if by_channels else channels
+            field = addresses.of(call, "field", self._buffers[_FIELD_RESULT])
+            sheets = range(batch * -(-channels // length))
+            self._add_splat(given | {_FIELD_RESULT: field}, sheets, length)
+
+    def _prepare_staged(
+        self, field: Layout | None, given: dict[str, Address], results: dict[str, Address]
+    ) -> None:
+        """Take the sheets in waves, through one buffer that stays in the cache."""
+        size = -(-self._pixels // self._lanes) * self._lanes * self._staged  # Whole vectors.
+        count = self._sizes.batch * self._groups
+        wave = min(count, self._threads * max(1, _STAGED_BYTES // (size * self._real.itemsize)))
         self._buffers["staged"] = Layout((wave * size,), (1,), self._real)
-        pixel_runs = -(-self._pixels // RUN)
-        for start in range(0, batch * self._groups, wave):
-            sheets = range(start, min(start + wave, batch * self._groups))
+        for start in range(0, count, wave):
+            sheets = range(start, min(start + wave, count))
+            pixel_runs = len(sheets) * -(-self._pixels // RUN)
             staged = addresses.staged(
                 self._sizes.field, self._staged, self._groups, size, start, self._real
             )
-            if results:
-                planes = {PLANES: addresses.planes(inputs["field"]), "field": staged}
-                self._add(write_transpose, planes, len(sheets) * pixel_runs, start)
-                self._add(
-                    write_read,
-                    others | results | {"field": staged},
-                    len(sheets) * self._runs,
-                    start,
-                )
-            if field_result:
-                self._add_splat(others | {RESULT + "field": staged}, sheets)
-                planes = {
-                    RESULT + PLANES: addresses.planes(self._results["field"], RESULT + "field"),
-                    RESULT + "field": staged,
-                }
-                self._add(write_transpose, planes, len(sheets) * pixel_runs, start)
+            if field and results:
+                tensors = {PLANES: addresses.planes(field, "field"), "field": staged}
+                self._add(write_transpose, tensors, pixel_runs, start)
+                tensors = given | results | {"field": staged}
+                self._add(write_read, tensors, len(sheets) * self._runs, start)
+            if "field" in self._results:
+                self._add_splat(given | {_FIELD_RESULT: staged}, sheets, self._staged)
+                planes = addresses.planes(self._results["field"], _FIELD_RESULT)
+                tensors = {RESULT + PLANES: planes, _FIELD_RESULT: staged}
+                self._add(write_transpose, tensors, pixel_runs, start)
 
     def _parts(self, sheets: int) -> int:
         """Return the fewest parts to cut each sheet into, for all threads to have work."""
         return next(p for p in range(1, self._threads + 1) if _is_even(sheets * p, self._threads))
 
-    def _add_splat(self, tensors: dict[str, Address], sheets: range, group_length: int = 0) -> None:
+    def _add_splat(self, tensors: dict[str, Address], sheets: range, group_length: int) -> None:
         slabs = min(self._parts(len(sheets)), self._sizes.field[0])
         if slabs > 1 and "extents" not in self._buffers:
             runs = self._sizes.batch * self._runs

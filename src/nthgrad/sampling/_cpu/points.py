@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nthgrad._jit.lanes import total
 from nthgrad._jit.builder import Builder, Variable
+from nthgrad._jit.lanes import total
 from nthgrad._jit.values import I64, Value
 from nthgrad.sampling import _stencil
 from nthgrad.sampling._cpu.spec import Array, Sheet, Spec

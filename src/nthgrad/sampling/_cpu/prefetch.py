@@ -34,8 +34,8 @@ class Prefetcher:
         block, spec = self._block, self._spec
         for scattered in self._builder.either(self._scattered.value > 0):
             if scattered and spec.rows <= MOST_UNROLLED_ROWS:
-                with self._builder.loop(0, block.width) as lane:
-                    self._rows(plane + block.origins[point + lane], near=False)
+                with self._builder.loop(0, block.width) as each:
+                    self._rows(plane + block.origins[point + each], near=False)
             elif not scattered and spec.form.dims == 2:
                 for lane in range(0, block.width, _LANE_STEP):
                     self._below(plane + block.origins[point + lane])

@@ -107,7 +107,7 @@ class _Reader(ABC):
                 continue
             present = lanes.first(count, self.width)
             for row, slope in zip(matrices[name], gradient, strict=True):
-                for entry, coordinate in zip(row, (*motion.lattice, 1), strict=True):
+                for entry, coordinate in zip(row, [*motion.lattice, slope.like(1)], strict=True):
                     entry.value += slope.where(present, 0) * coordinate
 
     @abstractmethod

@@ -1,0 +1,1 @@
+"""Programs that use nthgrad. Run one with `python -m examples.<name>`."""
