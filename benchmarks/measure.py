@@ -17,17 +17,16 @@ from torch import Tensor
 Job = Callable[[], object]
 Operator = Callable[..., Tensor]
 
-_ROUNDS = 5
 _SECONDS_PER_TURN = 0.1
 _SETTLE_SECONDS = 0.02  # For the previous contestant's idle threads to stop spinning.
 
 
-def best_times(jobs: Mapping[str, Job]) -> dict[str, float]:
+def best_times(jobs: Mapping[str, Job], rounds: int = 5) -> dict[str, float]:
     """Return each job's best time in seconds. The jobs take turns, after one untimed call."""
     for job in jobs.values():
         job()
     best = dict.fromkeys(jobs, math.inf)
-    for _, (name, job) in itertools.product(range(_ROUNDS), jobs.items()):
+    for _, (name, job) in itertools.product(range(rounds), jobs.items()):
         time.sleep(_SETTLE_SECONDS)
         deadline = time.perf_counter() + _SECONDS_PER_TURN
         while (start := time.perf_counter()) < deadline:
@@ -107,6 +106,18 @@ def require_agreement(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> None:
         gap = ((mine - other).abs().mean() / other.abs().mean()).item()
         if not gap < 0.02:
             raise AssertionError(f"the contestants' results differ by {gap:.2g} on average")
+
+
+def race(
+    run: Callable[[Operator], Sequence[Tensor]],
+    ours: Operator,
+    theirs: Operator,
+    target: float | None,
+) -> list[str]:
+    """Return two cells of a table: our time, and the peer's divided by it."""
+    require_agreement(run(ours), run(theirs))
+    mine, other = best_times({"ours": lambda: run(ours), "theirs": lambda: run(theirs)}).values()
+    return [milliseconds(mine), ratio(other / mine, target)]
 
 
 def ratio(measured: float, target: float | None = None) -> str:

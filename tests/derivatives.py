@@ -55,3 +55,18 @@ def value_and_gradients(function, *arguments):
     # Eighths are exact in every dtype.
     cotangents = [torch.randint(-8, 9, o.shape, generator=generator).to(o) / 8 for o in outputs]
     return *outputs, *torch.autograd.grad(outputs, leaves, cotangents, materialize_grads=True)
+
+
+def loss_of(function):
+    return lambda *arguments: sum(output.sin().sum() for output in as_tuple(function(*arguments)))
+
+
+def assert_matches_float64(ours, reference, arguments):
+    """Allow one rounding to the result's dtype, beside float32's error in positions and sums."""
+    got = value_and_gradients(ours, *arguments)
+    expected = value_and_gradients(reference, *(argument.double() for argument in arguments))
+    working = torch.finfo(torch.promote_types(arguments[0].dtype, torch.float32)).eps
+    for mine, exact in zip(got, expected, strict=True):
+        slack = 64 * working * max(1, exact.abs().max().item())
+        assert_close(mine.double(), exact, rtol=torch.finfo(mine.dtype).eps / 2, atol=slack)
+    assert got[0].dtype == arguments[0].dtype

@@ -1,9 +1,27 @@
 """Tensors in awkward places."""
 
 import ctypes
+import math
 import mmap
+import sys
 
+import pytest
 import torch
+
+HOSTILE = [
+    math.nan,
+    math.inf,
+    -math.inf,
+    3e38,
+    -3e38,
+    1e30,
+    -1e19,
+    2**31,
+    -(2**31),
+    1e9,
+    16777217,
+    1e-45,
+]
 
 
 def channels_last(tensor):
@@ -21,8 +39,14 @@ def spaced(tensor):
     return room[(slice(1, None, 2),) * tensor.ndim].copy_(tensor)
 
 
+def expanded(tensor):
+    return tensor[:1, :1].expand_as(tensor)
+
+
 def guarded(shape, strides, dtype, *, at_end):
     """Return a dense tensor that starts or ends at a page whose use crashes the process."""
+    if sys.platform == "win32":
+        pytest.skip("guard pages need mprotect")
     count, page = torch.Size(shape).numel(), mmap.PAGESIZE
     length = -(-count * dtype.itemsize // page) * page
     region = mmap.mmap(-1, length + 2 * page)

@@ -1,9 +1,11 @@
 """PyTorch operators that can be differentiated to any order."""
 
-from nthgrad import compat
+from nthgrad import compat, nn
 from nthgrad._core.backends import backend
 from nthgrad.integrations._torch import patch
+from nthgrad.integrations._transformers import patch_transformers
 from nthgrad.sampling._affine import affine_grid
+from nthgrad.sampling._deformable.function import ms_deform_attn
 from nthgrad.sampling._grid import grid_sample, grid_sample_jet, grid_splat
 from nthgrad.sampling._warp import warp_affine, warp_flow
 
@@ -16,7 +18,10 @@ __all__ = [
     "grid_sample",
     "grid_sample_jet",
     "grid_splat",
+    "ms_deform_attn",
+    "nn",
     "patch",
+    "patch_transformers",
     "warp_affine",
     "warp_flow",
 ]

@@ -12,7 +12,7 @@ PADDINGS = ["zeros", "border", "reflection", "circular"]
 
 
 def _kernel(mode, distance):
-    d = distance.abs()
+    d = torch.where(distance >= 0, distance, -distance)  # At zero, the slope from above.
     if mode == "bilinear":
         return 1 - d
     if mode == "bicubic":

@@ -9,24 +9,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import nthgrad
 from nthgrad._jit import target
-from nthgrad.sampling import _portable
-from tests.derivatives import value_and_gradients
-from tests.memory import channels_last, reversed_axes, spaced
+from nthgrad.sampling import _portable, _tensor_stencils
+from tests.derivatives import assert_matches_float64, value_and_gradients
+from tests.memory import channels_last, expanded, reversed_axes, spaced
 from tests.sampling.cases import OPERATORS, case, image_and_grid
 from tests.sampling.reference import MODES, PADDINGS, grid_sample
 
 HALVES = [torch.float16, torch.bfloat16]
-
-
-def assert_matches_float64(ours, reference, arguments):
-    """Allow one rounding to the result's dtype, beside float32's error in positions and sums."""
-    got = value_and_gradients(ours, *arguments)
-    expected = value_and_gradients(reference, *(argument.double() for argument in arguments))
-    working = torch.finfo(torch.promote_types(arguments[0].dtype, torch.float32)).eps
-    for mine, exact in zip(got, expected, strict=True):
-        slack = 64 * working * max(1, exact.abs().max().item())
-        assert_close(mine.double(), exact, rtol=torch.finfo(mine.dtype).eps / 2, atol=slack)
-    assert got[0].dtype == arguments[0].dtype
 
 
 @pytest.mark.parametrize("operator", ["grid_sample", "grid_splat", "warp_affine"])
@@ -85,13 +74,9 @@ def test_the_portable_back_end_needs_no_float64(monkeypatch):
 
 @pytest.mark.parametrize("operator", OPERATORS)
 def test_the_portable_back_end_in_pieces(monkeypatch, operator):
-    monkeypatch.setattr(_portable, "_PIECE_ELEMENTS", 500)
+    monkeypatch.setattr(_tensor_stencils, "_PIECE_ELEMENTS", 500)
     with nthgrad.backend("portable"):
         assert_matches_float64(*case(operator))
-
-
-def expanded(tensor):
-    return tensor[:1, :1].expand_as(tensor)
 
 
 @pytest.mark.parametrize("operator", ["grid_sample", "grid_splat", "warp_affine", "warp_flow"])

@@ -1,7 +1,6 @@
 """NaN, infinite and huge numbers, in coordinates and in pixels."""
 
 import math
-import sys
 from functools import partial
 
 import pytest
@@ -9,26 +8,11 @@ import torch
 from torch.testing import assert_close
 
 import nthgrad
-from nthgrad.sampling._cpu import plan
+from nthgrad._jit import plan
 from tests.derivatives import as_tuple, nested, value_and_gradients
-from tests.memory import channels_last, guarded
+from tests.memory import HOSTILE, channels_last, guarded
 from tests.sampling.cases import case, image_and_grid
 from tests.sampling.reference import MODES, PADDINGS
-
-HOSTILE = [
-    math.nan,
-    math.inf,
-    -math.inf,
-    3e38,
-    -3e38,
-    1e30,
-    -1e19,
-    2**31,
-    -(2**31),
-    1e9,
-    16777217,
-    1e-45,
-]
 
 
 def at_x(x, dims=2):
@@ -85,7 +69,6 @@ def test_an_infinite_pixel_does_not_leak_through_a_padded_tap(backend, channels,
     assert (output == 0.5).all()
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="guard pages need mprotect")
 @pytest.mark.parametrize("padding", PADDINGS)
 @pytest.mark.parametrize(
     ("operator", "dims", "mode", "channels", "layout"),

@@ -9,17 +9,13 @@ from torch.func import grad, hessian, jacfwd, jacrev, vmap
 from torch.testing import assert_close
 
 import nthgrad
-from tests.derivatives import as_tuple, value_and_gradients
+from tests.derivatives import as_tuple, loss_of, value_and_gradients
 from tests.memory import channels_last
 from tests.sampling.cases import OPERATORS, case, image_and_grid
 
 
 def small_case(operator):
     return case(operator, 2, ("bspline2",), channels=2, size=(3, 4), points=(1, 3))
-
-
-def loss_of(function):
-    return lambda *arguments: sum(output.sin().sum() for output in as_tuple(function(*arguments)))
 
 
 @pytest.mark.parametrize("operator", OPERATORS)

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Collection, Sequence
+from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -47,14 +48,14 @@ def check_coordinate_dtype(
         )
 
 
-def autocast_to_widest(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+def autocast_to_widest(*tensors: Tensor) -> Sequence[Tensor]:
     """Cast as autocast does for PyTorch's sampler: to the wider dtype, or float32 on the CPU."""
-    if not internals.autocast_is_on(first) or (first.dtype == second.dtype and not first.is_cpu):
-        return first, second
-    return (
-        first.float() if first.dtype in HALF_DTYPES else first,
-        second.float() if second.dtype in HALF_DTYPES else second,
-    )
+    first = tensors[0]
+    if not internals.autocast_is_on(first):
+        return tensors
+    if not first.is_cpu and all(tensor.dtype == first.dtype for tensor in tensors):
+        return tensors
+    return [tensor.float() if tensor.dtype in HALF_DTYPES else tensor for tensor in tensors]
 
 
 def check_shape(function: str, name: str, value: Tensor, shape: Sequence[int | str]) -> None:
@@ -100,3 +101,17 @@ def as_lengths(function: str, name: str, value: Sequence[int]) -> tuple[int, ...
     if any(length < 0 for length in lengths):
         raise ValueError(f"{function}: {name} must have no negative length, got {lengths}.")
     return lengths
+
+
+def concrete(length: int) -> int:
+    """Return a length as a plain integer. Compiled code is then specialised on it."""
+    return operator.index(length)
+
+
+def check_count(function: str, name: str, value: object) -> int:
+    """Require a whole number of 1 or more."""
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{function}: {name} must be an integer, got {value!r}.")
+    if value < 1:
+        raise ValueError(f"{function}: {name} must be at least 1, got {value}.")
+    return int(value)

@@ -149,12 +149,18 @@ def with_batch_axis(tensor: Tensor, has_one: bool, size: int) -> Tensor:
 def fold_into_batch(
     family: Family[Form], call: Call[Form], operands: Operands, batched: Collection[str], size: int
 ) -> list[tuple[Tensor, int]]:
-    """A batching rule for families whose first size is the length of every first axis."""
+    """A batching rule for families whose first size is the length of every first axis.
+
+    Integer operands describe the whole call, and pass through.
+    """
     batch, *others = call.sizes
-    folded = {}
+    folded = dict(operands)
     for name, tensor in operands.items():
-        tensor = with_batch_axis(tensor, name in batched, size)
-        folded[name] = tensor.reshape(size * batch, *tensor.shape[2:])
+        if tensor.is_floating_point():
+            tensor = with_batch_axis(tensor, name in batched, size)
+            folded[name] = tensor.reshape(size * batch, *tensor.shape[2:])
+        elif name in batched:
+            raise ValueError(f"nthgrad: {name} must be the same throughout a vmap, got a batch.")
     outputs = family(call._replace(sizes=(size * batch, *others)), folded)
     return [(output.view(size, batch, *output.shape[1:]), 0) for output in outputs]
 

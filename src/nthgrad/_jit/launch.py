@@ -65,7 +65,7 @@ class Launch:
         integers: Mapping[str, int],
         tasks: int,
         threads: int,
-        sources: Mapping[str, str],
+        sources: Mapping[str, str] | None = None,
     ) -> None:
         self._address, self._tasks = kernel.address, tasks
         self._entry = _Entry(kernel.address)
@@ -74,7 +74,7 @@ class Launch:
         self._pack = struct.Struct(f"{len(kernel.arguments)}q").pack
         self._integers = [integers.get(name, 0) for name in kernel.arguments]
         self._addresses = [
-            (slot, sources.get(name, name))
+            (slot, (sources or {}).get(name, name))
             for slot, name in enumerate(kernel.arguments)
             if name not in integers
         ]

@@ -288,6 +288,10 @@ class Pointer:
         arguments = f"ptr {self.ref}, i32 0, i32 {3 if near else 2}, i32 1"
         self.builder.append(f"call void @llvm.prefetch.p0({arguments})")
 
+    def prefetch_range(self, count: int) -> None:
+        for offset in range(0, count, LINE_BYTES * 8 // self.element.bits):
+            (self + offset).prefetch(near=False)
+
     def clear(self, count: Index) -> None:
         """Zero `count` elements."""
         length = self.builder.index(count) * (self.element.bits // 8)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._core.arguments import check_choice, check_device, check_floating, check_shape
-from nthgrad.sampling._grid import grid_sample, grid_splat
+from nthgrad.sampling._grid import grid_gradient, grid_sample, grid_splat
 
 __all__ = ["bilinear_sampler", "bilinear_sampler_backward"]
 
@@ -52,25 +52,15 @@ def bilinear_sampler_backward(
             buffers[name] = _check_like(function, f"{name}_grad", buffer, name, like, like.shape)
             _check_writable(function, f"{name}_grad", buffers[name])
 
+    options = "bilinear", "zeros", True
     with torch.no_grad():
         points, gradients = grid.permute(0, 2, 3, 1), {}
         if "data" in buffers:
-            gradients["data"] = grid_splat(out_grad, points, data.shape, align_corners=True)
+            gradients["data"] = grid_splat(out_grad, points, data.shape, *options)
         if "grid" in buffers:
-            gradients["grid"] = _grid_gradient(out_grad, data, points).permute(0, 3, 1, 2)
+            gradients["grid"] = grid_gradient(out_grad, data, points, options).permute(0, 3, 1, 2)
         for name, buffer in buffers.items():
             (buffer.add_ if requests[name] == "add" else buffer.copy_)(gradients[name])
-
-
-def _grid_gradient(out_grad: Tensor, data: Tensor, points: Tensor) -> Tensor:
-    with torch.inference_mode(False), torch.enable_grad():
-        # Autograd refuses tensors that were made in inference mode.
-        out_grad, data, points = (
-            tensor.clone() if tensor.is_inference() else tensor.detach()
-            for tensor in (out_grad, data, points)
-        )
-        output = grid_sample(data, points.requires_grad_(), align_corners=True)
-        return torch.autograd.grad(output, points, out_grad)[0]
 
 
 def _check(function: str, data: Tensor, grid: Tensor) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from nthgrad._core.family import Call, Family, Layout, Operands, fold_into_batch, with_batch_axis
 from nthgrad.sampling import _portable
 from nthgrad.sampling._cpu import plan
-from nthgrad.sampling._form import JET, Form, Sizes, direction_names, output_layouts
+from nthgrad.sampling._form import JET, Form, Sizes, output_layouts, perturbed
 
 
 class _Sampling(Family[Form]):
@@ -20,14 +20,12 @@ class _Sampling(Family[Form]):
     def along(
         self, operands: Operands, deltas: Operands
     ) -> Iterator[tuple[Operands, Collection[str]]]:
-        # T is linear in the jet as a whole, in the field and in each direction.
+        # T is linear in the jet as a whole.
         if jet := {name: delta for name, delta in deltas.items() if name in JET}:
             yield {name: value for name, value in operands.items() if name not in JET} | jet, JET
         for name, delta in deltas.items():
-            if name == "position":
-                yield operands | {f"direction{len(direction_names(operands))}": delta}, ()
-            elif name not in JET:
-                yield operands | {name: delta}, (name,)
+            if name not in JET:
+                yield perturbed(operands, name, delta)
 
     def batch(
         self, call: Call[Form], operands: Operands, batched: Collection[str], size: int

@@ -15,8 +15,9 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from nthgrad._core.family import Call, Layout
+from nthgrad._core.family import Call, Layout, Operands
 from nthgrad._core.memory import dense_strides
 
 JET = ("value", "gradient", "hessian")
@@ -76,6 +77,13 @@ def direction_names(names: Iterable[str]) -> list[str]:
     return [name for name in names if name.startswith("direction")]
 
 
+def perturbed(operands: Operands, name: str, delta: Tensor) -> tuple[Operands, tuple[str, ...]]:
+    """Return the term of ∇T · delta for one operand, and the names that it is constant in."""
+    if name == "position":
+        return operands | {f"direction{len(direction_names(operands))}": delta}, ()
+    return operands | {name: delta}, (name,)  # T is linear in this one.
+
+
 def is_positional(name: str) -> bool:
     """Whether this operand has the shape of `position`."""
     return name != "field" and name not in JET
@@ -100,7 +108,7 @@ def layout(call: Call[Form], name: str, dtype: torch.dtype) -> Layout:
     return Layout(shape, dense_strides(shape, (*range(end, len(shape)), 0, *inner)), dtype)
 
 
-def output_layouts(call: Call[Form], operands: Mapping[str, torch.Tensor | Layout]) -> list[Layout]:
+def output_layouts(call: Call[Form], operands: Mapping[str, Tensor | Layout]) -> list[Layout]:
     data = next(tensor for name, tensor in operands.items() if not is_positional(name))
     return [
         layout(call, name, (operands["position"] if is_positional(name) else data).dtype)
@@ -111,7 +119,10 @@ def output_layouts(call: Call[Form], operands: Mapping[str, torch.Tensor | Layou
 def working_dtype(call: Call[Form], dtypes: Iterable[torch.dtype]) -> torch.dtype:
     """Return the dtype of coordinates and sums."""
     sizes = Sizes.of(call)
-    indexed = sizes.field if call.form.source == "grid" else sizes.field + sizes.points
-    if torch.float64 in dtypes or max(indexed) > _LONGEST_FLOAT32_AXIS:
+    return dtype_for(dtypes, sizes.field + (() if call.form.source == "grid" else sizes.points))
+
+
+def dtype_for(dtypes: Iterable[torch.dtype], lengths: Iterable[int]) -> torch.dtype:
+    if torch.float64 in dtypes or max(lengths) > _LONGEST_FLOAT32_AXIS:
         return torch.float64
     return torch.float32

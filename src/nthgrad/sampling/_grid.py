@@ -82,19 +82,27 @@ def grid_sample_jet(
     return tuple(_sample_jet("grid_sample_jet", input, grid, JET[: order + 1], options))
 
 
+def grid_gradient(
+    cotangent: Tensor, input: Tensor, grid: Tensor, options: tuple[str, str, bool | None]
+) -> Tensor:
+    """Return `grid_sample`'s gradient in the grid, for a cotangent whose shape has been checked."""
+    return _sample_jet("grid_sample", input, grid, ("position",), options, value=cotangent)[0]
+
+
 def _sample_jet(
     function: str,
     input: Tensor,
     grid: Tensor,
     wanted: tuple[str, ...],
     options: tuple[str, str, bool | None],
+    **jet: Tensor,
 ) -> Sequence[Tensor]:
     input, grid = check_tensors(function, "input", input, "grid", grid)
     batch, _, *field = input.shape
     check_shape(function, "grid", grid, (batch, *_POINT_AXES[-len(field) :], len(field)))
     _, *points, _ = grid.shape
     call = make_call(function, "grid", input, field, points, wanted, options)
-    return sample(call, {"position": grid, "field": input})
+    return sample(call, {"position": grid, "field": input, **jet})
 
 
 def grid_splat(

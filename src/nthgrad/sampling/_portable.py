@@ -23,9 +23,7 @@ from nthgrad.sampling._form import (
     output_layouts,
     working_dtype,
 )
-
-# Points are taken in pieces, so that no temporary holds many more elements than this.
-_PIECE_ELEMENTS = 1 << 23
+from nthgrad.sampling._tensor_stencils import Stencils, pieces
 
 
 def run(call: Call[Form], operands: Operands) -> list[Tensor]:
@@ -47,9 +45,7 @@ def run(call: Call[Form], operands: Operands) -> list[Tensor]:
         if name == "field" or (is_positional(name) and call.form.source == "affine")
     }
     taps = len(_stencil.MODES[call.form.mode]) ** call.form.dims
-    step = max(1, _PIECE_ELEMENTS // (sizes.batch * taps * (sizes.channels + 4)))
-    for start in range(0, count, step):
-        points = slice(start, min(start + step, count))
+    for points in pieces(count, sizes.batch * taps, sizes.channels):
         piece = _Piece(call, inputs, points, dtype)
         for name, result in results.items():
             if name == "field":
@@ -58,7 +54,7 @@ def run(call: Call[Form], operands: Operands) -> list[Tensor]:
                 for component in components([name], call.form.dims):
                     entry = piece.sample(component)
                     for place in component.places:
-                        result[:, points, :, *place].copy_(entry)
+                        _at(result, place)[:, points] = entry
             elif name in totals:
                 totals[name] += piece.matrix_gradient(name)
             else:
@@ -78,13 +74,11 @@ def _arranged(call: Call[Form], name: str, tensor: Tensor) -> Tensor:
     return tensor.flatten(1, rank) if call.form.source == "grid" else tensor
 
 
-def _outer(per_axis: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Give each axis's taps a tensor axis of their own, x last, so that they broadcast."""
-    dims = len(per_axis)
-    return [
-        taps.unflatten(2, [-1 if other == axis else 1 for other in reversed(range(dims))])
-        for axis, taps in enumerate(per_axis)
-    ]
+def _at(jet: Tensor, place: Sequence[int]) -> Tensor:
+    """Return a view of one entry of a gradient or a Hessian."""
+    for index in place:
+        jet = jet.select(3, index)
+    return jet
 
 
 class _Piece:
@@ -103,23 +97,15 @@ class _Piece:
         ]
         position = self._vector("position")
         if form.source == "flow":
-            self._cells = [
+            cells = [
                 axis.at_pixel(index + flow, self._scalar(1))
                 for axis, index, flow in zip(axes, self._indices, position, strict=True)
             ]
         else:
-            self._cells = [axis.at_coordinate(x) for axis, x in zip(axes, position, strict=True)]
-        self._directions = {name: self._vector(name) for name in direction_names(inputs)}
-
-        pixels = [axis.pixels(cell.first) for axis, cell in zip(axes, self._cells, strict=True)]
-        self._pixels = _outer([torch.stack([i for i, _ in taps], -1).long() for taps in pixels])
-        counted = _outer([torch.stack([counts for _, counts in taps], -1) for taps in pixels])
-        defined = functools.reduce(torch.logical_and, [cell.defined for cell in self._cells])
-        self._counted = functools.reduce(torch.logical_and, counted).flatten(2) & defined[..., None]
-        self._entries = torch.arange(self._sizes.batch, device=self._device)
-        self._entries = self._entries.view(-1, 1, *[1] * form.dims)
-        self._reaches = self._counted.any(-1, keepdim=True)
-        self._blank = self._scalar(0).where(defined, math.nan)[..., None]
+            cells = [axis.at_coordinate(x) for axis, x in zip(axes, position, strict=True)]
+        directions = {name: self._vector(name) for name in direction_names(inputs)}
+        self._stencils = Stencils(form.mode, axes, cells, directions)
+        self._entries = torch.arange(self._sizes.batch, device=self._device).view(-1, 1, 1)
 
     def _scalar(self, number: float) -> Tensor:
         # Some devices divide by a Python number through its reciprocal, which rounds otherwise.
@@ -149,26 +135,10 @@ class _Piece:
             return [_stencil.apply_affine(row.unbind(1), self._lattice) for row in rows]
         return self._inputs[name][:, self._points].to(self._dtype).unbind(-1)
 
-    def _weights(self, axes: Sequence[int], without: str = "") -> Tensor:
-        """Return each tap's weight in the derivative along the directions and `axes`."""
-        mode = self._form.mode
-        directions = [vector for name, vector in self._directions.items() if name != without]
-        terms = _stencil.expand(mode, [cell.gain for cell in self._cells], directions, axes)
-        total = torch.zeros_like(self._counted, dtype=self._dtype)
-        zero = total.new_zeros(total.shape[:2])
-        for orders, coefficient in terms.items():
-            per_axis = [
-                torch.stack([zero + w for w in _stencil.weights(mode, cell.fraction, order)], -1)
-                for cell, order in zip(self._cells, orders, strict=True)
-            ]
-            product = functools.reduce(torch.mul, _outer(per_axis)).flatten(2)
-            total += (zero + coefficient)[..., None] * product
-        return total
-
     @functools.cached_property
     def _taps(self) -> Tensor:
-        taps = self._inputs["field"][self._entries, *reversed(self._pixels)].flatten(2, -2)
-        return taps.to(self._dtype).where(self._counted[..., None], 0)
+        taps = self._inputs["field"][self._entries, *self._stencils.pixels]
+        return self._stencils.masked(taps.to(self._dtype))
 
     @functools.cached_property
     def _jet(self) -> dict[Component, Tensor]:
@@ -176,7 +146,7 @@ class _Piece:
             component: functools.reduce(
                 torch.add,
                 [
-                    self._inputs[component.name][:, self._points, None, :, *place].to(self._dtype)
+                    _at(self._inputs[component.name], place)[:, self._points, None].to(self._dtype)
                     for place in component.places
                 ],
             )
@@ -185,42 +155,29 @@ class _Piece:
 
     @functools.cached_property
     def _dots(self) -> dict[Component, Tensor]:
-        return {component: (self._taps * value).sum(-1) for component, value in self._jet.items()}
-
-    def _vanishes(self, axes: Sequence[int], without: str = "") -> bool:
-        count = len(self._directions) - (without in self._directions)
-        return _stencil.vanishes(self._form.mode, self._form.dims, count, axes)
+        return {
+            component: (self._taps * value).sum(-1, keepdim=True)
+            for component, value in self._jet.items()
+        }
 
     def sample(self, component: Component) -> Tensor:
-        if self._vanishes(component.axes):
-            return self._blank
-        sums = (self._weights(component.axes)[..., None] * self._taps).sum(2)
-        return sums.where(self._reaches, self._blank)
+        return self._stencils.derivative(self._taps, component.axes)
 
     def point_gradient(self, name: str) -> Tensor:
         """Return the gradient in `position` or in a direction, point by point."""
-        gradient = self._blank.new_zeros(*self._blank.shape[:2], self._form.dims)
-        for axis in range(self._form.dims):
-            for component in self._jet:
-                if not self._vanishes(axes := (*component.axes, axis), name):
-                    gradient[..., axis] += (self._weights(axes, name) * self._dots[component]).sum(
-                        2
-                    )
-        return gradient.where(self._reaches, self._blank)
+        terms = [
+            self._stencils.gradient(dots, component.axes, name)
+            for component, dots in self._dots.items()
+        ]
+        return functools.reduce(torch.add, terms)
 
     def matrix_gradient(self, name: str) -> Tensor:
         lattice = torch.stack([*self._lattice, torch.ones_like(self._lattice[0])], -1)
         return (self.point_gradient(name)[..., None] * lattice[:, None]).sum(1)
 
     def splat(self, field: Tensor) -> None:
-        terms = [
-            self._weights(component.axes)[..., None] * value
-            for component, value in self._jet.items()
-            if not self._vanishes(component.axes)
-        ]
-        if terms:
-            shares = functools.reduce(torch.add, terms).where(self._counted[..., None], 0)
-            rows = self._entries
-            for index, size in zip(reversed(self._pixels), self._sizes.field, strict=True):
-                rows = rows * size + index
-            field.flatten(0, -2).index_add_(0, rows.flatten(), shares.flatten(0, 2))
+        rows = self._entries
+        for index, size in zip(self._stencils.pixels, self._sizes.field, strict=True):
+            rows = rows * size + index
+        for component, value in self._jet.items():
+            self._stencils.splat(field.flatten(0, -2), rows, value, component.axes)

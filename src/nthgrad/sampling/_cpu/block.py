@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from nthgrad._jit import lanes
 from nthgrad._jit.builder import Builder
 from nthgrad._jit.values import Element, Index, Pointer, Value
-from nthgrad.sampling._cpu.spec import CHUNK_VECTORS, Array, Spec
+from nthgrad.sampling._cpu.spec import Array, Spec
 from nthgrad.sampling._stencil import Axis, Cell
 
 # A point's origin is the offset of its first tap, if its taps are an unpadded box. Otherwise:
@@ -45,7 +45,7 @@ class Block:
     ) -> None:
         self._builder, self._spec, self._axes = builder, spec, axes
         self.width = builder.target.lanes(spec.real)
-        point_bytes = max(1, entries) * (spec.taps + spec.last_chunk) * spec.real.bits // 8
+        point_bytes = max(1, entries) * (spec.taps + spec.chunks.rest) * spec.real.bits // 8
         fitting = 1 << (_TABLE_BYTES // point_bytes).bit_length() >> 1
         self.size = min(_MOST_POINTS, max(16, fitting))
         self.origins = builder.array(spec.offset, self.size)
@@ -122,18 +122,3 @@ class Block:
         """Replace the results of points that read nothing: by zero, or NaN without a position."""
         blank = self._builder.constant(math.nan, result.element).where(origin.eq(UNDEFINED), 0)
         return result.where(origin >= EDGE, blank)
-
-
-def channel_chunks(builder: Builder, spec: Spec) -> Iterator[tuple[Value, list[tuple[int, int]]]]:
-    """Loop over chunks of channels. Yields a chunk's start, and each vector's start and width."""
-    width, whole_end = builder.target.lanes(spec.real), builder.index(0)
-
-    def vectors(length: int) -> list[tuple[int, int]]:
-        return [(start, min(width, length - start)) for start in range(0, length, width)]
-
-    if spec.whole_chunks:
-        whole_end = builder.integer("channels") - spec.last_chunk
-        with builder.loop(0, whole_end, CHUNK_VECTORS * width) as start:
-            yield start, vectors(CHUNK_VECTORS * width)
-    if spec.last_chunk:
-        yield whole_end, vectors(spec.last_chunk)

@@ -10,11 +10,13 @@ from collections.abc import Sequence
 
 from nthgrad._jit import lanes
 from nthgrad._jit.builder import Builder, Variable
+from nthgrad._jit.chunks import CHUNK_VECTORS, Spans
+from nthgrad._jit.plan import RESULT
 from nthgrad._jit.values import Index, Pointer, Value
-from nthgrad.sampling._cpu.block import EDGE, Block, Table, channel_chunks
+from nthgrad.sampling._cpu.block import EDGE, Block, Table
 from nthgrad.sampling._cpu.points import Motion, Points
 from nthgrad.sampling._cpu.prefetch import POINTS_AHEAD, Prefetcher
-from nthgrad.sampling._cpu.spec import CHUNK_VECTORS, RESULT, RUN, Array, Sheet, Spec
+from nthgrad.sampling._cpu.spec import RUN, Array, Sheet, Spec
 from nthgrad.sampling._cpu.staging import Channels
 from nthgrad.sampling._form import Component, components, is_positional
 
@@ -220,7 +222,9 @@ class _OverChannels(_Reader):
     def visit_taps(self, first: Value, count: Value) -> None:
         for given in self.given.values():
             given.before_loads(first, count)
-        for channel, vectors in channel_chunks(self.builder, self.spec):
+        for channel, vectors in self.spec.chunks.loop(
+            self.builder, self.sheet.channels, self.width
+        ):
             with self.builder.loop(0, count) as point:
                 ahead = (point + POINTS_AHEAD).clamp_max(count - 1)
                 self.prefetcher.channels(self.field.at(channel), ahead, sum(vectors[-1]))
@@ -228,9 +232,7 @@ class _OverChannels(_Reader):
         for result in self.results.values():
             result.after_stores(first, count)
 
-    def _visit_point(
-        self, channel: Value, vectors: list[tuple[int, int]], first: Value, point: Value
-    ) -> None:
+    def _visit_point(self, channel: Value, vectors: Spans, first: Value, point: Value) -> None:
         builder, spec, block = self.builder, self.spec, self.block
         chunk = self.field.at(channel)
         sums = {c: [self.zeros(width) for _, width in vectors] for c in self.outputs}

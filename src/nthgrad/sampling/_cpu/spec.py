@@ -5,19 +5,17 @@ from typing import NamedTuple
 
 from nthgrad._jit import lanes
 from nthgrad._jit.builder import Builder
+from nthgrad._jit.chunks import Chunks
+from nthgrad._jit.plan import RESULT
 from nthgrad._jit.values import Element, Index, Pointer, Value
 from nthgrad.sampling import _stencil
 from nthgrad.sampling._form import Component, Form, components, direction_names
 
 # A task of the reading kernel. Fixed, so that sums do not depend on the number of threads.
 RUN = 2048
-# With lanes over channels, this many vectors of them are held at once.
-CHUNK_VECTORS = 4
 
 # Tensors of points are fetched this many points early.
 STREAM_AHEAD = 512
-
-RESULT = "result "  # Marks the name of an output.
 
 
 class Slot(NamedTuple):
@@ -34,13 +32,11 @@ class Spec(NamedTuple):
     slots: tuple[Slot, ...]
     real: Element  # Of coordinates and sums.
     offset: Element  # Of positions inside one batch entry of the field.
-    # With lanes over channels: whether they fill any whole chunk, and how many are left over.
-    whole_chunks: bool
-    last_chunk: int
+    chunks: Chunks  # Of the channels, where lanes run over them.
 
     @property
     def over_channels(self) -> bool:
-        return self.whole_chunks or self.last_chunk > 0
+        return any(self.chunks)
 
     @property
     def inputs(self) -> list[str]:

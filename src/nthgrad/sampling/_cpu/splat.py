@@ -8,11 +8,12 @@ from abc import ABC, abstractmethod
 
 from nthgrad._jit import lanes
 from nthgrad._jit.builder import Builder, Variable
+from nthgrad._jit.plan import RESULT
 from nthgrad._jit.values import I32, I64, Index, Pointer, Value
-from nthgrad.sampling._cpu.block import EDGE, Block, Table, channel_chunks
+from nthgrad.sampling._cpu.block import EDGE, Block, Table
 from nthgrad.sampling._cpu.points import Points
 from nthgrad.sampling._cpu.prefetch import POINTS_AHEAD, Prefetcher
-from nthgrad.sampling._cpu.spec import RESULT, RUN, Array, Sheet, Spec
+from nthgrad.sampling._cpu.spec import RUN, Array, Sheet, Spec
 from nthgrad.sampling._cpu.staging import Channels
 
 
@@ -189,7 +190,7 @@ class _OverChannels(_Splatter):
         for values in jet:
             values.before_loads(first, count)
         chosen = self.choose(count, 1)
-        for channel, vectors in channel_chunks(builder, spec):
+        for channel, vectors in spec.chunks.loop(builder, self.sheet.channels, block.width):
             with builder.loop(0, chosen) as index:
                 ahead = self.chosen[(index + POINTS_AHEAD).clamp_max(chosen - 1)]
                 self.prefetcher.channels(self.field.at(channel), ahead, sum(vectors[-1]))

@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 
 from nthgrad._jit import lanes
 from nthgrad._jit.builder import Builder
+from nthgrad._jit.plan import RESULT
 from nthgrad._jit.values import Index, Pointer, Value
-from nthgrad.sampling._cpu.spec import RESULT, RUN, Array, Sheet, Spec
+from nthgrad.sampling._cpu.spec import RUN, Array, Sheet, Spec
 from nthgrad.sampling._form import Component
 
 PLANES = "planes"  # The name of the field, or of its gradient, as the caller sees it.
@@ -24,7 +25,7 @@ class Tile:
         self, spec: Spec, planes: Array, places: Sequence[Sequence[int]], storage: Pointer
     ) -> None:
         self._planes, self._places, self.storage = planes, places, storage
-        self._channels, self._width = spec.last_chunk, planes.builder.target.lanes(spec.real)
+        self._channels, self._width = spec.chunks.rest, planes.builder.target.lanes(spec.real)
 
     def _pieces(
         self, channels: Index, first: Value, count: Value
@@ -71,9 +72,9 @@ class Channels:
         self, spec: Spec, array: Array, component: Component, sheet: Sheet, size: int
     ) -> None:
         self._array, self._places, self._sheet = array, component.places, sheet
-        self._length, self._tile = spec.last_chunk, None
+        self._length, self._tile = spec.chunks.rest, None
         if array.packing != "interleaved":
-            storage = array.builder.array(spec.real, size * spec.last_chunk)
+            storage = array.builder.array(spec.real, size * spec.chunks.rest)
             self._tile = Tile(spec, array, self._places, storage)
 
     def before_loads(self, first: Value, count: Value) -> None:
@@ -107,6 +108,6 @@ def write_transpose(builder: Builder, spec: Spec) -> None:
         staged = Array(builder, spec, "field" if inward else RESULT + "field", sheet)
         stop = (start + RUN).clamp_max(pixels)
         with builder.loop(start, stop, _PIXELS_AT_ONCE) as first:
-            tile = Tile(spec, planes, [()], staged.at(0) + first * spec.last_chunk)
+            tile = Tile(spec, planes, [()], staged.at(0) + first * spec.chunks.rest)
             move = tile.read if inward else tile.write
             move(sheet.channels, first, (stop - first).clamp_max(_PIXELS_AT_ONCE))

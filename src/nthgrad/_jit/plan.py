@@ -1,0 +1,84 @@
+"""A call on the CPU back end, worked out once for each combination of layouts."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from nthgrad._core.family import Backend, Call, Form, Layout, Operands
+from nthgrad._core.memory import empty_cpu
+from nthgrad._jit import target
+from nthgrad._jit.launch import Launch, available_threads, reporting_failure
+
+RESULT = "result "  # Marks the name of an output among a kernel's tensors.
+
+
+class Plan:
+    """What to allocate and launch. A subclass fills it in."""
+
+    def __init__(self, results: dict[str, Layout]) -> None:
+        self.results = results
+        # An output's buffer may have a wider dtype, and partial sums along a second axis.
+        self.buffers = {RESULT + name: layout for name, layout in results.items()}
+        self.copies: dict[str, Layout] = {}  # Operands that the kernels cannot read in place.
+        self.constants: dict[str, Tensor] = {}
+        self.launches: list[Launch] = []  # With none, the outputs are zero.
+
+    def run(self, operands: Operands) -> list[Tensor]:
+        tensors = {name: empty_cpu(*buffer) for name, buffer in self.buffers.items()}
+        tensors |= operands
+        tensors |= self.constants
+        for name, packed in self.copies.items():
+            tensors[name] = empty_cpu(*packed).copy_(operands[name])
+        for launch in self.launches:
+            launch(tensors)
+        outputs = []
+        for name, result in self.results.items():
+            output = tensors[RESULT + name]
+            if not self.launches:
+                output.zero_()
+            if output.ndim != len(result.shape):
+                output = output.sum(1)
+            outputs.append(output if output.dtype == result.dtype else output.to(result.dtype))
+        return outputs
+
+
+def planned(
+    build: Callable[[Call[Form], dict[str, Layout], int, target.Target], Plan],
+    layout: Callable[..., Layout],
+) -> Backend[Form]:
+    """Return a back end that keeps the plans of `build(call, inputs, threads, processor)`.
+
+    `layout(call, name, dtype)` gives the shape that an operand must have.
+    """
+
+    @functools.lru_cache(maxsize=512)
+    def plan(call: Call[Form], described: tuple[tuple[str, Layout], ...], *machine: Any) -> Plan:
+        inputs = {name: Layout(*given) for name, given in described}
+        for name, (shape, _, dtype) in inputs.items():
+            if shape != (expected := layout(call, name, dtype).shape):
+                raise ValueError(f"nthgrad: {name} must have shape {expected}, got {tuple(shape)}.")
+        with reporting_failure():
+            return build(call, inputs, *machine)
+
+    def run(call: Call[Form], operands: Operands) -> list[Tensor]:
+        described = tuple([(name, (t.shape, t.stride(), t.dtype)) for name, t in operands.items()])
+        return plan(call, described, available_threads(), target.host()).run(operands)
+
+    return run
+
+
+def threads_for(work: int, available: int) -> int:
+    """Waking another thread costs about as much as 2¹⁵ multiply-adds from memory."""
+    return max(1, min(available, work >> 15))
+
+
+def is_even(items: int, parts: int) -> bool:
+    """Whether dealing out `items` leaves `parts` nearly as busy as each other."""
+    return items >= 0.85 * parts * -(-items // parts)
+
+
+def fewest_parts(items: int, threads: int) -> int:
+    """Return the fewest parts to cut each item into, for all threads to have like shares."""
+    return next(parts for parts in range(1, threads + 1) if is_even(items * parts, threads))

@@ -1,0 +1,8 @@
+"""The names and signatures of `mmcv.ops` in mmcv 2."""
+
+from nthgrad.compat._mmcv import (
+    MultiScaleDeformableAttnFunction,
+    multi_scale_deformable_attn_pytorch,
+)
+
+__all__ = ["MultiScaleDeformableAttnFunction", "multi_scale_deformable_attn_pytorch"]

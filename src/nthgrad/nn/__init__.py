@@ -1,0 +1,5 @@
+"""Modules built on nthgrad's operators."""
+
+from nthgrad.nn._attention import MSDeformAttn
+
+__all__ = ["MSDeformAttn"]

@@ -1,0 +1,104 @@
+"""What every kernel operator promises. A subclass gives `case`: (ours, reference, arguments)."""
+
+import pytest
+import torch
+from torch.func import grad, hessian, jacfwd, jacrev, vmap
+from torch.testing import assert_close
+
+from tests.derivatives import (
+    assert_matches_float64,
+    assert_same_derivatives,
+    loss_of,
+    sequences,
+    value_and_gradients,
+)
+from tests.memory import channels_last, expanded, reversed_axes, spaced
+
+
+class Contract:
+    @pytest.mark.parametrize("modes", [*sequences(2), "ffff", "rrrr", "frrf", "rffr"])
+    def test_nested_modes(self, backend, case, modes):
+        ours, reference, arguments = case
+        assert_same_derivatives(loss_of(ours), loss_of(reference), arguments, modes)
+
+    def test_vmap_equals_a_loop(self, backend, case):
+        ours, reference, arguments = case
+        everything = tuple(range(len(arguments)))
+        for batched in [everything, *zip(everything)]:
+            axes = tuple(-1 if place in batched else None for place in everything)
+            entries = [
+                [a if axis is None else a * scale for a, axis in zip(arguments, axes, strict=True)]
+                for scale in (1.0, 0.7, -0.4)
+            ]
+            stacked = [
+                versions[0] if axis is None else torch.stack(versions, axis)
+                for versions, axis in zip(zip(*entries, strict=True), axes, strict=True)
+            ]
+            expected = [(reference(*e), *grad(loss_of(reference), everything)(*e)) for e in entries]
+            got = vmap(lambda *a: (ours(*a), *grad(loss_of(ours), everything)(*a)), axes)(*stacked)
+            assert_close(got, (*map(torch.stack, zip(*expected, strict=True)),))
+
+    @pytest.mark.parametrize("transform", [jacfwd, jacrev])
+    def test_jacobians_of_jacobians(self, backend, case, transform):
+        ours, reference, arguments = case
+        everything = tuple(range(len(arguments)))
+        assert_close(
+            transform(transform(loss_of(ours), everything), everything)(*arguments),
+            hessian(loss_of(reference), everything)(*arguments),
+        )
+
+    def test_pytorchs_checks_with_batched_gradients(self, backend, case):
+        ours, _, arguments = case
+        leaves = [argument.requires_grad_() for argument in arguments]
+        options = {"check_batched_grad": True, "fast_mode": True}
+        forward = {"check_forward_ad": True, "check_batched_forward_grad": True}
+        assert torch.autograd.gradcheck(ours, leaves, **options, **forward)
+        assert torch.autograd.gradgradcheck(ours, leaves, check_fwd_over_rev=True, **options)
+
+    def test_batched_gradients_keep_their_graph(self, backend, case):
+        def penalty_gradients(function, vectorize):
+            leaves = tuple(argument.clone().requires_grad_() for argument in arguments)
+            jacobians = torch.autograd.functional.jacobian(
+                lambda *given: function(*given).sin().flatten()[:5],
+                leaves,
+                True,
+                vectorize=vectorize,
+            )
+            return torch.autograd.grad(sum(j.square().sum() for j in jacobians), leaves)
+
+        ours, reference, arguments = case
+        assert_close(penalty_gradients(ours, True), penalty_gradients(reference, False))
+
+    @pytest.mark.parametrize("dynamic", [False, True])
+    def test_compile(self, case, dynamic):
+        torch.compiler.reset()
+        ours, reference, arguments = case
+        compiled = torch.compile(ours, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+        assert_close(
+            value_and_gradients(compiled, *arguments), value_and_gradients(reference, *arguments)
+        )
+
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+    def test_dtypes(self, backend, case, dtype):
+        ours, reference, (data, *others) = case
+        assert_matches_float64(ours, reference, [data.to(dtype), *(t.to(dtype) for t in others)])
+        assert_matches_float64(ours, reference, [data.to(dtype), *(t.float() for t in others)])
+
+    @pytest.mark.parametrize("layout", [channels_last, reversed_axes, spaced, expanded])
+    def test_strides(self, backend, case, layout):
+        ours, reference, arguments = case
+        arguments = [layout(tensor) if tensor.ndim > 1 else spaced(tensor) for tensor in arguments]
+        assert_matches_float64(ours, reference, arguments)
+        output, pull = torch.func.vjp(ours, *arguments)
+        cotangent = layout(torch.randn(output.shape, dtype=output.dtype))
+        assert_close(pull(cotangent), torch.func.vjp(reference, *arguments)[1](cotangent))
+
+    def test_meta_tensors_get_the_real_layouts(self, backend, case):
+        ours, _, (data, *others) = case
+        arguments = channels_last(data), *others
+        real = value_and_gradients(ours, *arguments)
+        meta = value_and_gradients(ours, *(argument.to("meta") for argument in arguments))
+        assert all(tensor.is_meta for tensor in meta)
+        assert [(t.shape, t.stride(), t.dtype) for t in meta] == [
+            (t.shape, t.stride(), t.dtype) for t in real
+        ]
