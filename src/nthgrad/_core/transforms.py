@@ -1,0 +1,82 @@
+"""PyTorch's private API for code that calls a user's function under any transform."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils import _pytree
+
+_C: Any = torch._C
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+flatten: Callable[[Any], tuple[list[Any], Any]] = _pytree.tree_flatten
+unflatten: Callable[[Iterable[Any], Any], Any] = _pytree.tree_unflatten
+
+# Whether a `torch.func` transform is running, and whether a tensor belongs to one.
+active: Callable[[], bool] = _C._are_functorch_transforms_active
+is_wrapped: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
+is_legacy_batched: Callable[[Tensor], bool] = _C._functorch.is_legacy_batchedtensor
+
+
+def tangents_flow() -> bool:
+    return forward_ad._current_level >= 0 and bool(_C._is_fwd_grad_enabled())
+
+
+def derivatives_are_possible() -> bool:
+    return torch.is_grad_enabled() or tangents_flow()
+
+
+def without_tangents() -> Any:
+    return forward_ad._set_fwd_grad_enabled(False)
+
+
+def without_gradient_wrappers(tensor: Tensor) -> Tensor:
+    while _C._functorch.is_gradtrackingtensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def in_any_batch(mask: Tensor) -> Tensor:
+    """Return where `mask` holds for some entry of every `vmap` around it, as a plain tensor."""
+    axes = []
+    while is_wrapped(mask):
+        if _C._functorch.is_batchedtensor(mask):
+            axes.append(_C._functorch.maybe_get_bdim(mask))
+        mask = _C._functorch.get_unwrapped(mask)
+    for axis in reversed(axes):
+        mask = mask.any(axis)
+    return mask
+
+
+def graph_nodes(outputs: Iterable[Tensor], inputs: Iterable[Tensor] = ()) -> Iterator[Any]:
+    """Yield the autograd nodes behind `outputs`, stopping at `inputs`."""
+    seen: set[Any] = {None, *(tensor.grad_fn for tensor in inputs)}
+    pending: list[Any] = [tensor.grad_fn for tensor in outputs]
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            yield node
+            pending += [following for following, _ in node.next_functions]
+
+
+def refuses_derivative(node: Any) -> bool:
+    """Whether `once_differentiable` put this node in the graph."""
+    return bool(node.name() == "torch::autograd::Error")
+
+
+def uncompiled(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Make `function` a graph break, without importing Dynamo for programs that never use it."""
+    disabled: Callable[_Arguments, _Result] = torch._disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        if torch.compiler.is_compiling() or "torch._dynamo" in sys.modules:
+            return disabled(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return call

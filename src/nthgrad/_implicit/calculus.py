@@ -1,0 +1,109 @@
+"""Products with a callable's Jacobian, in whichever autograd system is running.
+
+Outside `torch.func` these use plain autograd, which also accepts old-style `Function`s.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nthgrad._core import transforms
+
+Pull = Callable[[Any], tuple[Tensor, ...]]
+
+_CHUNK = 128  # Products at a time: each holds a copy of the function's intermediates.
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """Return another tensor object with the same values and derivatives."""
+    return tensor.view_as(tensor) if tensor.layout == torch.strided else tensor.clone()
+
+
+def is_continuous(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def pullback(function: Callable[..., Any], *inputs: Tensor) -> tuple[Any, Pull]:
+    """Do as `torch.func.vjp` does, for a function that returns a tensor or a tuple of them."""
+    if transforms.active():
+        output, pull = torch.func.vjp(function, *inputs)[:2]
+        return output, pull
+    with torch.enable_grad():
+        # Aliases make these partial derivatives, even where one input depends on another.
+        leaves = [alias(tensor) for tensor in inputs]
+        leaves = [leaf if leaf.requires_grad else leaf.requires_grad_() for leaf in leaves]
+        output = function(*leaves)
+    outputs = _as_tuple(output)
+    used = [index for index, tensor in enumerate(outputs) if tensor.requires_grad]
+    # Autograd would skip such a node, as no path leads through it to the leaves.
+    if any(map(transforms.refuses_derivative, transforms.graph_nodes(outputs, leaves))):
+        raise NotImplementedError(
+            "nthgrad: this needs a second derivative of your function, which calls an "
+            "autograd.Function marked once_differentiable. Make its backward differentiable."
+        )
+
+    def plain_pull(cotangent: Any) -> tuple[Tensor, ...]:
+        cotangents = _as_tuple(cotangent)
+        gradients: Sequence[Tensor | None] = [None] * len(leaves)
+        if used:
+            gradients = torch.autograd.grad(
+                [outputs[index] for index in used],
+                leaves,
+                [cotangents[index] for index in used],
+                retain_graph=True,
+                create_graph=torch.is_grad_enabled(),
+                allow_unused=True,
+            )
+        return tuple(
+            torch.zeros_like(leaf) if gradient is None else gradient
+            for leaf, gradient in zip(leaves, gradients, strict=True)
+        )
+
+    return output, plain_pull
+
+
+def transpose(pull: Pull, output: Any) -> Pull:
+    """Turn u ↦ Jᵀu into v ↦ Jv. Unlike `torch.func.jvp`, this works inside a plain dual level."""
+    if isinstance(output, Tensor):
+        return pullback(pull, torch.zeros_like(output))[1]
+    return pullback(lambda *seeds: pull(seeds), *map(torch.zeros_like, output))[1]
+
+
+def pushforward(
+    function: Callable[..., Any], inputs: Sequence[Tensor], tangents: Sequence[Tensor]
+) -> tuple[Tensor, ...]:
+    """Return the derivative of each output of `function` along `tangents`."""
+    output, pull = pullback(function, *inputs)
+    return transpose(pull, output)(tuple(tangents))
+
+
+def restricted(
+    function: Callable[..., Any], arguments: Sequence[Any], free: Sequence[int]
+) -> Callable[..., Any]:
+    """Return `function` of the arguments at the positions `free`, with the others held."""
+
+    def call(*values: Tensor) -> Any:
+        given = dict(zip(free, values, strict=True))
+        return function(*(given.get(index, held) for index, held in enumerate(arguments)))
+
+    return call
+
+
+def for_each(function: Callable[[Tensor], Tensor], stack: Tensor) -> Tensor:
+    """Apply `function` to each entry along the first axis."""
+    if len(stack) == 1:
+        return function(stack[0]).unsqueeze(0)
+    if len(stack) > 3:
+        try:
+            chunk = _CHUNK if len(stack) > _CHUNK else None
+            results: Tensor = torch.func.vmap(function, chunk_size=chunk)(stack)
+            return results
+        except RuntimeError:  # Not all of a user's code can be batched. A real fault recurs below.
+            pass
+    return torch.stack([function(entry) for entry in stack])
+
+
+def _as_tuple(value: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return (value,) if isinstance(value, Tensor) else tuple(value)

@@ -1,0 +1,152 @@
+"""The Jacobian of a residual at plain tensors, and the linear solves that derivatives need."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nthgrad._implicit.calculus import Pull, for_each, pullback, transpose
+from nthgrad._implicit.closure import changed
+from nthgrad._implicit.values import Values
+from nthgrad._solvers import dense, krylov
+from nthgrad._solvers.control import Control
+from nthgrad._solvers.vectors import norm, probe
+
+DENSE_SIZE = 256  # Up to here a Jacobian is formed by default,
+DENSE_RESCUE_SIZE = 4096  # and up to here when a Krylov method has failed.
+
+
+class Rows:
+    """Views a tensor as real rows, one for each problem that its leading axes index."""
+
+    def __init__(self, like: Tensor, batch_dims: int) -> None:
+        self.batch_shape = like.shape[:batch_dims]
+        self._shape, self._is_complex = like.shape, like.is_complex()
+        self.count = math.prod(self.batch_shape)
+        self.size = math.prod(like.shape[batch_dims:]) * (1 + self._is_complex)
+
+    def pack(self, tensor: Tensor) -> Tensor:
+        stack = tensor.shape[: tensor.ndim - len(self._shape)]
+        if self._is_complex:
+            tensor = torch.view_as_real(tensor.resolve_conj())
+        return tensor.reshape(*stack, self.count, self.size)
+
+    def unpack(self, rows: Tensor) -> Tensor:
+        if self._is_complex:
+            rows = torch.complex(rows[..., 0::2], rows[..., 1::2])
+        return rows.reshape((*rows.shape[:-2], *self._shape))
+
+
+class Jacobian:
+    """The Jacobian of `function` at `y`. Its products take a stack of tensors like `y`."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor], y: Tensor) -> None:
+        self._output, self._pull = pullback(function, y)
+        self.is_constant = not self._output.requires_grad
+        self.value: Tensor = self._output.detach()
+
+    @functools.cached_property
+    def _push(self) -> Pull:
+        return transpose(self._pull, self._output)
+
+    def times(self, stack: Tensor, transposed: bool = False) -> Tensor:
+        if transposed:
+            return for_each(lambda u: self._pull(u)[0], stack)
+        push = self._push
+        return for_each(lambda v: push((v,))[0], stack)
+
+    def matrix(self, rows: Rows) -> Tensor:
+        """Return each problem's real Jacobian, `(count, size, size)`."""
+        identity = torch.eye(rows.size, dtype=self.value.real.dtype, device=self.value.device)
+        basis = rows.unpack(identity.unsqueeze(1).expand(-1, rows.count, -1))
+        return rows.pack(self.times(basis, transposed=True)).transpose(0, 1)
+
+
+class Linearization(Jacobian):
+    """A residual's Jacobian at its root, whose first `batch_dims` axes index separate problems."""
+
+    def __init__(self, residual: Callable[..., Tensor], point: Values) -> None:
+        self._point = point
+        self.y = point.expanded(0)
+        self.converged = point.expanded(2)
+        self.batch_dims = self.converged.ndim
+        super().__init__(self.lift(residual), self.y)
+
+    def lift(self, function: Callable[..., Any]) -> Callable[[Tensor], Any]:
+        """Bind `function(x, *tensors)` to the tensors of the residual, under every `vmap`."""
+        return self._point.lift(lambda x, _y, _remainder, _converged, *rest: function(x, *rest))
+
+    def require_unchanged(self, caller: str) -> None:
+        """Compare the residual with what it was, allowing for another order of rounding."""
+        drift = self.value - self._point.expanded(1)
+        if drift.any():
+            nudge = probe(self.y.shape, self.y) * (1 + self.y.abs())
+            scale = norm(self.times(nudge[None], transposed=True).flatten())
+            if norm(drift.flatten()) > torch.finfo(scale.dtype).eps ** 0.5 * scale:
+                raise changed(caller, "its value at the solution is different")
+
+
+# (Jacobian, stack of right-hand sides, transposed) ↦ stack of solutions
+LinearSolver = Callable[[Linearization, Tensor, bool], Tensor]
+
+
+def solve_linearized(
+    residual: Callable[..., Tensor],
+    linear: LinearSolver,
+    control: Control,
+    transposed: bool,
+    values: Values,
+) -> list[Tensor]:
+    """Solve for `values`: b, y, the residual at y, whether y converged, and the other tensors."""
+    point, shared = values.without_first()  # Right-hand sides along `shared` have one Jacobian.
+    front = list(range(len(shared)))
+    b = values.expanded(0).movedim(shared, front)
+    if not b.any():
+        return [torch.zeros_like(values.expanded(0))]
+    jacobian = Linearization(residual, point)
+    jacobian.require_unchanged(control.caller)
+    stack = b.reshape(-1, *jacobian.y.shape)
+    if not jacobian.converged.all() and stack[:, ~jacobian.converged].any():
+        control.refuse_derivative(jacobian.converged, jacobian.value)
+    if not (finite := stack.isfinite()).all():
+        # As in any other operator, these spread: loss scaling looks for them in the gradient.
+        spoiled = ~finite.reshape(*stack.shape[: 1 + jacobian.batch_dims], -1).all(-1)
+        spoiled = spoiled.reshape(*spoiled.shape, *[1] * (stack.ndim - spoiled.ndim))
+        u = linear(jacobian, stack.masked_fill(spoiled, 0), transposed)
+        u = u.masked_fill(spoiled, math.nan)
+    else:
+        u = linear(jacobian, stack, transposed)
+    return [u.reshape(b.shape).movedim(front, shared)]
+
+
+def general_solver(control: Control, symmetric: bool = False) -> LinearSolver:
+    """Return a solver that knows nothing of the Jacobian but its products."""
+
+    def solve(jacobian: Linearization, stack: Tensor, transposed: bool) -> Tensor:
+        rows = Rows(jacobian.y, jacobian.batch_dims)
+        b = rows.pack(stack)
+
+        def product(v: Tensor) -> Tensor:
+            return rows.pack(jacobian.times(rows.unpack(v), transposed or symmetric))
+
+        automatic = control.method is None
+        if control.method != "dense" and not (automatic and rows.size <= DENSE_SIZE):
+            outcome = krylov.solve(product, b, control, hermitian=symmetric)
+            can_rescue = automatic and rows.count * rows.size**2 <= DENSE_RESCUE_SIZE**2
+            if not can_rescue or outcome.converged.all():
+                control.conclude(outcome)
+                return rows.unpack(outcome.solution)
+        matrix = jacobian.matrix(rows)
+        # A problem with no right-hand side needs no solution, even if it is singular.
+        idle = ~b.any(-1).any(0)
+        if idle.any():
+            identity = torch.eye(rows.size, dtype=b.dtype, device=b.device)
+            matrix = torch.where(idle[:, None, None], identity, matrix)
+        u, singular = dense.solve(matrix.mT if transposed else matrix, b.permute(1, 2, 0))
+        control.require_regular(singular, "the Jacobian at the solution")
+        return rows.unpack(u.permute(2, 0, 1))
+
+    return solve

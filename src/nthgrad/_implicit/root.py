@@ -1,0 +1,156 @@
+"""The root primitive: derivatives of a y that solves F(y, θ) = 0, to any order.
+
+With J = ∂F/∂y, a tangent is −J⁻¹ (∂F/∂θ) δθ, and a cotangent g gives −(∂F/∂θ)ᵀ J⁻ᵀ g.
+Each needs the u with J u − b = 0 or Jᵀ u − b = 0. That is again a root, whose own Jacobian is
+J or Jᵀ, so no order runs out and one linear solver serves them all. Complex numbers count as
+pairs of real ones, so F need not be holomorphic.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
+
+from nthgrad._core import internals, transforms
+from nthgrad._implicit.calculus import alias, pullback, pushforward, restricted
+from nthgrad._implicit.linearization import LinearSolver, solve_linearized
+from nthgrad._implicit.values import compute
+from nthgrad._solvers.control import Control
+
+Residual = Callable[..., Tensor]
+
+
+@dataclass(frozen=True, slots=True)
+class _Equation:
+    residual: Residual  # (y, *θ) ↦ F
+    divide: Callable[..., Tensor]  # (transposed, b, y, *θ) ↦ J⁻¹ b or J⁻ᵀ b, differentiably
+
+    def batched(self, axes: Sequence[int | None]) -> "_Equation":
+        return _Equation(
+            torch.func.vmap(self.residual, (0, *axes)),
+            torch.func.vmap(self.divide, (None, 0, 0, *axes)),
+        )
+
+
+def wants_derivatives(tensor: Tensor) -> bool:
+    """Whether a solver must go on to `root`. An enclosing solver must always see the same calls."""
+    return transforms.derivatives_are_possible() or has_torch_function((tensor,))
+
+
+def root(
+    residual: Residual,
+    y: Tensor,
+    tensors: Sequence[Tensor],
+    *,
+    converged: Tensor,
+    linear: LinearSolver,
+    control: Control,
+) -> Tensor:
+    """Return `y`, with the derivatives that `residual(y, *tensors) = 0` implies.
+
+    Args:
+        residual: Uses no tensor but its arguments, and returns the shape and dtype of `y`.
+        y: The solution, from `compute`.
+        converged: Whether it is one. Covers the leading axes of `y` that index separate problems.
+        linear: Solves with the Jacobian, on plain tensors.
+        control: What to do when a derivative is asked of a problem that did not converge.
+    """
+    if not (transforms.active() or has_torch_function((y,))):  # noqa: SIM102
+        if not internals.may_be_differentiated(tensors):
+            return y
+    with torch.no_grad(), transforms.without_tangents():
+        remainder = residual(y, *tensors).detach()
+    job = functools.partial(solve_linearized, residual, linear, control)
+
+    def whole(y: Tensor, _remainder: Tensor, _converged: Tensor, *tensors: Tensor) -> Tensor:
+        return residual(y, *tensors)
+
+    def divide(transposed: bool, b: Tensor, *point: Tensor) -> Tensor:
+        def linearized(u: Tensor, b: Tensor, y: Tensor, *rest: Tensor) -> Tensor:
+            if transposed:
+                return pullback(lambda z: whole(z, *rest), y)[1](u)[0] - b
+            return pushforward(lambda z: whole(z, *rest), [y], [u])[0] - b
+
+        def divide_again(flipped: bool, c: Tensor, _u: Tensor, _b: Tensor, *at: Tensor) -> Tensor:
+            return divide(transposed != flipped, c, *at)
+
+        (u,) = compute(functools.partial(job, transposed), b, *point)
+        return _attach(_Equation(linearized, divide_again), u, b, *point)
+
+    return _attach(_Equation(whole, divide), y, remainder, converged, *tensors)
+
+
+def _attach(equation: _Equation, *tensors: Tensor) -> Tensor:
+    result: Tensor
+    if has_torch_function(tensors):  # An enclosing solver cannot see `Function.apply`.
+        result = handle_torch_function(_attach, tensors, equation, *tensors)
+    elif transforms.active():
+        result = _Root.apply(equation, *tensors)
+    elif internals.may_be_differentiated(tensors):
+        result = internals.record(_Root, equation, *tensors)  # type: ignore[assignment]
+    else:
+        result = tensors[0]
+    return result
+
+
+def _divide(equation: _Equation, transposed: bool, b: Tensor, point: Sequence[Tensor]) -> Tensor:
+    if not transforms.is_legacy_batched(b):
+        return equation.divide(transposed, b, *point)
+    # The older vmap would drop the Function's graph, so hand its batch to the newer one.
+    (stack,), _, _, rebatch = internals.unbatch_legacy([b])
+    wider = _Equation(
+        equation.residual, torch.func.vmap(equation.divide, (None, 0, *[None] * len(point)))
+    )
+    return rebatch(_divide(wider, transposed, stack, point).contiguous())
+
+
+class _Root(torch.autograd.Function):
+    @staticmethod
+    def forward(equation: _Equation, y: Tensor, *tensors: Tensor) -> Tensor:
+        return y.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.equation, _, *tensors = inputs
+        ctx.save_for_backward(output, *tensors)
+        ctx.save_for_forward(output, *tensors)
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    @transforms.uncompiled
+    def backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, ...]:
+        needed = ctx.needs_input_grad[1:]
+        free = [index for index in range(1, len(needed)) if needed[index]]
+        gradients = {}
+        if cotangent is not None and free:
+            point = [alias(tensor) for tensor in ctx.saved_tensors]  # Sheds finished transforms.
+            u = _divide(ctx.equation, True, -cotangent, point)
+            residual = restricted(ctx.equation.residual, point, free)
+            _, pull = pullback(residual, *(point[index] for index in free))
+            gradients = dict(zip(free, pull(u), strict=True))
+        return None, *map(gradients.get, range(len(needed)))
+
+    @staticmethod
+    @transforms.uncompiled
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Tensor:
+        given = {i: tangent for i, tangent in enumerate(tangents) if i and tangent is not None}
+        with internals.nested_forward_mode():
+            point = [internals.primal(t) for t in ctx.saved_tensors]
+            if not given:
+                return torch.zeros_like(point[0])
+            tracked = transforms.active() or any(t.requires_grad for t in (*point, *given.values()))
+            with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
+                residual = restricted(ctx.equation.residual, point, [*given])
+                (b,) = pushforward(residual, [point[i] for i in given], [*given.values()])
+                return _divide(ctx.equation, False, -b, point)
+
+    @staticmethod
+    def vmap(
+        info: Any, axes: tuple[int | None, ...], equation: _Equation, y: Tensor, *tensors: Tensor
+    ) -> tuple[Tensor, int]:
+        y = y.expand(info.batch_size, *y.shape) if axes[1] is None else y.movedim(axes[1], 0)
+        return _attach(equation.batched(axes[2:]), y, *tensors), 0

@@ -1,0 +1,102 @@
+"""Running a numerical algorithm on plain tensors, below autograd and every transform."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
+
+from nthgrad._core import transforms
+
+
+class Level(NamedTuple):
+    """One `vmap` around the call."""
+
+    size: int
+    batched: tuple[bool, ...]  # For each tensor.
+
+
+@dataclass(frozen=True)
+class Values:
+    """Plain tensors. Each has a leading axis for every level that batches it, outermost first."""
+
+    tensors: tuple[Tensor, ...]
+    levels: tuple[Level, ...] = ()
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(level.size for level in self.levels)
+
+    def expanded(self, index: int) -> Tensor:
+        """Return one tensor with an axis for every level."""
+        tensor = self.tensors[index]
+        for axis, level in enumerate(self.levels):
+            if not level.batched[index]:
+                tensor = tensor.unsqueeze(axis)
+        return tensor.expand((*self.sizes, *tensor.shape[len(self.levels) :]))
+
+    def lift(self, function: Callable[..., Any]) -> Callable[[Tensor], Any]:
+        """Turn `function(x, *tensors)` into a function of an x with an axis for every level."""
+        for level in reversed(self.levels):
+            axes = (0, *(0 if batched else None for batched in level.batched))
+            function = torch.func.vmap(function, axes)
+        return lambda x: function(x, *self.tensors)
+
+    def without_first(self) -> tuple["Values", list[int]]:
+        """Drop the first tensor, and the levels that batched it alone. Also return their axes."""
+        levels = [Level(size, batched[1:]) for size, batched in self.levels]
+        dropped = [axis for axis, level in enumerate(levels) if not any(level.batched)]
+        kept = tuple(level for level in levels if any(level.batched))
+        return Values(self.tensors[1:], kept), dropped
+
+
+Job = Callable[[Values], Sequence[Tensor]]
+
+
+def compute(job: Job, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """Run `job`, which may branch on data. Its results have an axis for every level.
+
+    They carry no derivatives: `attach` gives them those.
+    """
+    if has_torch_function(tensors):
+        results: tuple[Tensor, ...] = handle_torch_function(compute, tensors, job, *tensors)
+        return results
+    detached = [tensor.detach() for tensor in tensors]
+    if transforms.active():
+        results = _Compute.apply(job, *detached)
+        return results
+    return _run(job, detached)
+
+
+def _run(job: Job, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    # Newton's method needs autograd, which inference mode and its tensors refuse.
+    with torch.inference_mode(False), torch.no_grad(), transforms.without_tangents():
+        return tuple(job(Values(tuple(t.clone() if t.is_inference() else t for t in tensors))))
+
+
+def _inside(level: Level, job: Job, values: Values) -> Sequence[Tensor]:
+    return job(replace(values, levels=(*values.levels, level)))
+
+
+class _Compute(torch.autograd.Function):
+    @staticmethod
+    def forward(job: Job, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return _run(job, tensors)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        pass
+
+    @staticmethod
+    def vmap(
+        info: Any, axes: tuple[int | None, ...], job: Job, *tensors: Tensor
+    ) -> tuple[tuple[Tensor, ...], int]:
+        level = Level(info.batch_size, tuple(axis is not None for axis in axes[1:]))
+        moved = [
+            tensor if axis is None else tensor.movedim(axis, 0)
+            for tensor, axis in zip(tensors, axes[1:], strict=True)
+        ]
+        return compute(functools.partial(_inside, level, job), *moved), 0

@@ -1,0 +1,1 @@
+"""Plain numerical iterations. They find numbers, and never see a derivative of the result."""

@@ -1,0 +1,51 @@
+"""Checks on the tensors that solvers take."""
+
+import numbers
+
+import torch
+from torch import Tensor
+
+DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+
+
+def check_dtype(function: str, name: str, dtype: object) -> None:
+    if dtype not in DTYPES:
+        raise TypeError(
+            f"{function}: {name} must have dtype float32, float64, complex64 or complex128, "
+            f"got {dtype}."
+        )
+
+
+def check_tensor(function: str, name: str, value: object) -> Tensor:
+    """Require a real or complex tensor in single or double precision."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{function}: {name} must be a tensor, got {type(value).__name__}.")
+    check_dtype(function, name, value.dtype)
+    return value
+
+
+def check_callable(function: str, name: str, value: object) -> None:
+    if not callable(value):
+        raise TypeError(f"{function}: {name} must be callable, got {type(value).__name__}.")
+
+
+def check_params(function: str, params: object) -> None:
+    if not isinstance(params, (tuple, list)):
+        raise TypeError(
+            f"{function}: params must be a tuple or a list, got {type(params).__name__}. "
+            "Write a single one as (value,)."
+        )
+
+
+def check_integer(function: str, name: str, value: object, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{function}: {name} must be an integer, got {value!r}.")
+    if not low <= int(value) <= high:
+        raise ValueError(f"{function}: {name} must be from {low} to {high}, got {value}.")
+    return int(value)
+
+
+def check_finite(function: str, name: str, value: Tensor) -> None:
+    """For plain tensors only."""
+    if not value.isfinite().all():
+        raise ValueError(f"{function}: {name} must be finite, got a NaN or an infinity.")

@@ -1,0 +1,183 @@
+"""A solver's options, its progress, and what happens when it fails."""
+
+import math
+import numbers
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from nthgrad._core.arguments import check_choice
+
+
+class Status(NamedTuple):
+    """How a solve ended. Each field has an entry for each separate problem."""
+
+    converged: Tensor
+    iterations: Tensor
+    residual: Tensor
+
+
+class ConvergenceError(RuntimeError):
+    """A solve, or the linear solve behind a derivative, did not converge. See `status`."""
+
+    def __init__(self, message: str, status: Status | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class SingularError(torch.linalg.LinAlgError):  # type: ignore[misc,name-defined]
+    """A linear system has no unique solution, to working precision."""
+
+
+class ConvergenceWarning(UserWarning):
+    """What `ConvergenceError` would have said, under `on_failure="warn"`."""
+
+
+class Outcome(NamedTuple):
+    """What an iteration found: rows, and for each its verdict and its residual's norm."""
+
+    solution: Tensor
+    converged: Tensor
+    iterations: int
+    residual: Tensor
+
+    @property
+    def status(self) -> Status:
+        count = torch.full_like(self.converged, self.iterations, dtype=torch.int64)
+        return Status(self.converged, count, self.residual)
+
+
+def _is_real(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+_Rule = tuple[str, Callable[[Any], bool]]
+_COUNT: _Rule = "a positive integer", lambda v: isinstance(v, numbers.Integral) and v > 0
+_TOLERANCE: _Rule = "a number, at least 0", lambda v: _is_real(v) and v >= 0
+_POSITIVE: _Rule = "a positive number", lambda v: _is_real(v) and v > 0
+_FRACTION: _Rule = "a number in [0, 1)", lambda v: _is_real(v) and 0 <= v < 1
+_RULES: dict[str, _Rule] = {
+    **dict.fromkeys(("maxiter", "history", "restart", "block_size"), _COUNT),
+    **dict.fromkeys(("f_tol", "f_rtol", "x_tol", "x_rtol", "rtol", "atol"), _TOLERANCE),
+    **dict.fromkeys(("step", "beta", "eps"), _POSITIVE),
+    **dict.fromkeys(("momentum", "beta1", "beta2"), _FRACTION),
+    "alpha": ("a nonzero number", lambda v: _is_real(v) and v != 0),
+    "line_search": ("True or False", lambda v: isinstance(v, bool)),
+    "linear_solver": ("'dense' or 'krylov'", lambda v: v in ("dense", "krylov")),
+    "progress": ("True, False or a callable", lambda v: isinstance(v, bool) or callable(v)),
+    "on_failure": (
+        "'raise', 'warn' or a callable",
+        lambda v: v in ("raise", "warn") or callable(v),
+    ),
+}
+_FOR_EVERY_METHOD = ("progress", "on_failure")
+
+Methods = Mapping[str | None, Collection[str]]  # The options of each; None is the default method.
+
+
+@dataclass(frozen=True)
+class Control:
+    """A checked choice of method and options."""
+
+    caller: str
+    method: str | None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    advice: str = ""
+    is_derivative: bool = False
+
+    @classmethod
+    def read(
+        cls, caller: str, methods: Methods, method: Any, options: Mapping[str, Any], advice: str
+    ) -> "Control":
+        """Check the options. One that is None keeps its default."""
+        if method is not None:
+            check_choice(caller, "method", method, [name for name in methods if name])
+        known = (*methods[method], *_FOR_EVERY_METHOD)
+        for name, value in options.items():
+            if name not in known:
+                whose = "the default method" if method is None else f"method {method!r}"
+                raise TypeError(
+                    f"{caller}: {whose} has no option {name!r}. It takes {', '.join(known)}."
+                )
+            expected, accepts = _RULES[name]
+            if value is not None and not accepts(value):
+                raise ValueError(f"{caller}: {name} must be {expected}, got {value!r}.")
+        return cls(caller, method, {k: v for k, v in options.items() if v is not None}, advice)
+
+    def for_derivatives(self, methods: Methods, given: object) -> "Control":
+        """Read `derivative_options`, which inherit `on_failure`."""
+        if not isinstance(given, Mapping | None):
+            raise TypeError(
+                f"{self.caller}: derivative_options must be a dict, got {type(given).__name__}."
+            )
+        options = {"on_failure": self.get("on_failure"), **(given or {})}
+        method = options.pop("method", None)
+        advice = (
+            "The system may be singular or ill-conditioned. In derivative_options, try a larger "
+            "maxiter, a looser rtol or another method."
+        )
+        read = Control.read(f"{self.caller}: derivative_options", methods, method, options, advice)
+        return Control(self.caller, method, read.options, advice, is_derivative=True)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.options.get(name, default)
+
+    @property
+    def _subject(self) -> str:
+        if self.is_derivative:
+            return "the linear solve for a derivative"
+        return "the default method" if self.method is None else f"method {self.method!r}"
+
+    def report(self, iteration: int, residual: Tensor) -> None:
+        if progress := self.get("progress"):
+            worst = residual.max().item()
+            if callable(progress):
+                progress(iteration, worst)
+            else:
+                print(f"{self.caller}: iteration {iteration}, residual {worst:.3e}")
+
+    def conclude(self, outcome: Outcome) -> None:
+        """Fail, in the way that the caller chose, unless every problem converged."""
+        if outcome.converged.all():
+            return
+        failed = outcome.residual[~outcome.converged]
+        total = outcome.converged.numel()
+        share = f" for {len(failed)} of {total} problems" if total > 1 else ""
+        advice = self.advice
+        if not failed.isfinite().all():
+            advice = "It met a NaN or an infinity: check the inputs and the function's domain."
+        self._fail(
+            f"{self._subject} did not converge{share}: the residual is {failed.max():.3g} after "
+            f"{outcome.iterations} iterations. {advice}",
+            outcome.status,
+        )
+
+    def refuse_derivative(self, converged: Tensor, residual: Tensor) -> None:
+        sizes = torch.linalg.vector_norm(residual.reshape(*converged.shape, -1), dim=-1)
+        self._fail(
+            f"a result that did not converge has no derivative: its residual is {sizes.max():.3g}. "
+            "Leave it out of the loss, or set on_failure='warn' to accept an approximation.",
+            Outcome(residual, converged, 0, sizes).status,
+        )
+
+    def require_regular(self, singular: Tensor, what: str) -> None:
+        if singular.any():
+            consequence = "the derivative" if self.is_derivative else "the solution"
+            raise SingularError(
+                f"{self.caller}: {what} is singular to working precision, or not finite, so "
+                f"{consequence} is not determined. Remove redundant unknowns, regularise the "
+                "problem, or use float64."
+            )
+
+    def _fail(self, message: str, status: Status) -> None:
+        policy = self.get("on_failure", "raise")
+        if policy == "raise":
+            raise ConvergenceError(f"{self.caller}: {message}", status)
+        if policy == "warn":
+            warnings.warn(ConvergenceWarning(f"{self.caller}: {message}"), stacklevel=2)
+        else:
+            policy(status)

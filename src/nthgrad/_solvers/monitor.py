@@ -1,0 +1,148 @@
+"""What the nonlinear methods share: the problem's interface, and the decision to stop."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from nthgrad._solvers.control import Control, Outcome
+from nthgrad._solvers.vectors import default_tolerance, epsilon, largest, norm, quotient
+
+OPTIONS = ("maxiter", "f_tol", "f_rtol", "x_tol", "x_rtol")
+
+
+class Derivative(NamedTuple):
+    """The Jacobian at a point, as a product and as a matrix."""
+
+    product: Callable[[Tensor], Tensor]
+    matrix: Callable[[], Tensor]
+
+
+class Problem(Protocol):
+    """Separate equations f(y) = 0, one in each real row. To minimise, f is a gradient."""
+
+    def residual(self, y: Tensor) -> Tensor: ...
+
+    def objective(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the value, as a column, and the gradient."""
+
+    def derivative(self, y: Tensor) -> Derivative: ...
+
+
+def length(x: Tensor) -> Tensor:
+    """Return Euclidean norms, also where the squares leave the dtype's range."""
+    result = norm(x)
+    low, high = torch.aminmax(result)
+    if low.item() > 1e-15 and high.item() < 1e15:
+        return result
+    scale = largest(x)
+    return torch.where(scale > 0, scale * norm(x / scale), scale)
+
+
+class Monitor:
+    """Follows an iteration, keeps each row's best point, and decides when a row is done.
+
+    The default test is on the estimated error in y, so the scale of f does not matter.
+    """
+
+    def __init__(self, control: Control, y: Tensor, f: Tensor) -> None:
+        self.control = control
+        self.y, self.f, self.residual = y, f, length(f)
+        self.iterations = 0
+        self.converged = self.residual == 0
+        self.finished = self.converged | ~self.residual.isfinite()
+        self.best, self._least = y, self.residual
+        self._first = self.residual
+        self._reach = self._size = length(y)
+        self._slope = torch.zeros_like(self.residual)
+        self._idle = torch.zeros_like(self.residual)  # Iterations since the best point.
+        self._is_default = not any(name in control.options for name in OPTIONS[1:])
+        if not self._is_default:
+            self._settle(self._meets_tolerances(torch.full_like(self.residual, math.inf)))
+
+    def running(self, default_limit: int) -> bool:
+        limit = self.control.get("maxiter", default_limit)
+        return self.iterations < limit and not self.finished.all()
+
+    def measure_slope(self, problem: Problem) -> Tensor:
+        """Estimate the Jacobian along f by a difference. Returns the best scalar inverse of it."""
+        reach = self._size.masked_fill(self._size == 0, 1)
+        step = self.f * quotient(math.sqrt(epsilon(self.y)) * reach, self.residual)
+        change = problem.residual(self.y + step) - self.f
+        self._slope = quotient(length(change), length(step))
+        sign = 1 - 2 * ((step * change).sum(-1, keepdim=True) < 0).to(step.dtype)
+        return torch.where(self._slope > 0, sign / self._slope, 1)
+
+    def advance(self, y: Tensor, f: Tensor, error: Tensor | None = None) -> None:
+        """Move to `y`. Without an estimate of its `error`, the last step's secant gives one."""
+        if self.finished.any():
+            y, f = torch.where(self.finished, self.y, y), torch.where(self.finished, self.f, f)
+        residual, self._size = length(f), length(y)
+        if error is None:
+            moved = length(y - self.y)
+            telling = moved > 100 * epsilon(y) * self._size
+            self._slope = torch.where(telling, length(f - self.f) / moved, self._slope)
+            # The secant of a long step says little about the slope here.
+            error = torch.maximum(residual / self._slope, 1e-3 * moved)
+        self.y, self.f, self.residual = y, f, residual
+        self.iterations += 1
+        self.control.report(self.iterations, residual)
+
+        improved = residual < self._least
+        self.best = y if improved.all() else torch.where(improved, y, self.best)
+        self._least = torch.where(improved, residual, self._least)
+        self._idle = (self._idle + 1).masked_fill(improved, 0)
+        self._settle(self._meets_tolerances(error) | (residual == 0))
+        self.finished = self.finished | ~(residual < math.inf)
+        if (stalled := self._idle >= 8).any():
+            self.accept_rounding(stalled, error, 10 * default_tolerance(y))
+
+    def accept_rounding(self, stalled: Tensor, error: Tensor, rtol: float) -> None:
+        """Accept rows that cannot improve, if the error left is small enough to be rounding."""
+        if self._is_default:
+            floor = 100 * epsilon(self.y) * self._reach.clamp(min=1)
+            self._settle(stalled & (error <= rtol * self._size + floor))
+
+    def give_up(self, rows: Tensor) -> None:
+        self.finished = self.finished | rows
+
+    def stalled(self, patience: int) -> Tensor:
+        return self._idle >= patience
+
+    def restart(self, problem: Problem, y: Tensor) -> None:
+        """Let another method try the rows that have not converged, from `y`."""
+        self.y = torch.where(self.converged, self.best, y)
+        self.f = problem.residual(self.y)
+        self.residual, self._size = length(self.f), length(self.y)
+        self.finished = self.converged | ~self.residual.isfinite()
+        self._idle = torch.zeros_like(self._idle)
+
+    def outcome(self) -> Outcome:
+        return Outcome(
+            self.best, self.converged.squeeze(-1), self.iterations, self._least.squeeze(-1)
+        )
+
+    def _meets_tolerances(self, error: Tensor) -> Tensor:
+        if self._is_default:
+            # A root at zero has no size of its own, so the start lends it one.
+            bound = default_tolerance(error) * self._size + epsilon(error) ** 2 * self._reach
+            return error <= bound
+        met = self.residual < math.inf
+        for name, measured, unit in (
+            ("f_tol", self.residual, 1),
+            ("f_rtol", self.residual, self._first),
+            ("x_tol", error, 1),
+            ("x_rtol", error, self._size),
+        ):
+            if name in self.control.options:
+                met = met & (measured <= self.control.get(name) * unit)
+        return met
+
+    def _settle(self, rows: Tensor) -> None:
+        rows = rows & ~self.finished
+        if rows.any():
+            self.best = torch.where(rows, self.y, self.best)
+            self._least = torch.where(rows, self.residual, self._least)
+            self.converged, self.finished = self.converged | rows, self.finished | rows

@@ -1,0 +1,49 @@
+"""Small operations on stacks of vectors, which lie along the last axis."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def norm(x: Tensor) -> Tensor:
+    """Return the Euclidean norms, keeping the axis."""
+    result: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    return result
+
+
+def largest(x: Tensor) -> Tensor:
+    """Return the maximum norms, which neither overflow nor underflow, keeping the axis."""
+    return x.abs().amax(-1, keepdim=True)
+
+
+def dot(x: Tensor, y: Tensor) -> Tensor:
+    """Return xᴴy, keeping the axis."""
+    return (x.conj() * y).sum(-1, keepdim=True)
+
+
+def quotient(numerator: Tensor | float, denominator: Tensor) -> Tensor:
+    """Divide, with 0 where that fails: a problem that has finished must not spoil the others."""
+    return torch.nan_to_num(numerator / denominator, 0.0, 0.0, 0.0)
+
+
+def epsilon(like: Tensor) -> float:
+    return torch.finfo(like.dtype).eps
+
+
+def default_tolerance(like: Tensor) -> float:
+    """About 2e-12 in double precision and 6e-6 in single."""
+    return float(epsilon(like) ** 0.75)
+
+
+def probe(shape: Sequence[int], like: Tensor, seed: int = 0) -> Tensor:
+    """Return fixed numbers in (−1, 1) with no pattern, without touching a random generator.
+
+    Drawing from one is an error inside `vmap`.
+    """
+    prime = 2**31 - 1
+    state = torch.arange(math.prod(shape), device=like.device) + (12345 + 7654321 * seed) % prime
+    for _ in range(3):
+        state = (state % prime * 48271 % prime) ** 2 % prime + 1
+    return (state.to(like.dtype) * (2 / prime) - 1).reshape(tuple(shape))

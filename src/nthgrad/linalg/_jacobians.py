@@ -1,0 +1,114 @@
+"""Jacobians and Hessians as operators."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nthgrad._core import transforms
+from nthgrad._implicit.calculus import for_each, is_continuous, pullback, restricted, transpose
+from nthgrad._solvers import arguments
+from nthgrad.linalg._operator import LinearOperator
+
+Indices = int | Sequence[int] | None
+
+
+def jac(fcn: Callable[..., Tensor], params: Sequence[Any], idxs: Indices = None) -> Any:
+    """Return the Jacobians of `fcn(*params)`, as operators on flattened tensors.
+
+    `idxs` picks the parameters: an integer gives one operator, a sequence gives a list, and
+    None a list for every real or complex tensor. A complex `fcn` must be holomorphic.
+
+    >>> x = torch.tensor([1.0, 2.0])
+    >>> nthgrad.linalg.jac(lambda x: x * x.sum(), [x], 0).fullmatrix()
+    tensor([[4., 1.],
+            [2., 5.]])
+    """
+    return _operators("jac", fcn, params, idxs)
+
+
+def hess(fcn: Callable[..., Tensor], params: Sequence[Any], idxs: Indices = None) -> Any:
+    """Return the Hessians of the real number `fcn(*params)`, as `jac` returns Jacobians.
+
+    >>> nthgrad.linalg.hess(lambda x: (x**3).sum(), [torch.tensor([1.0, 2.0])], 0).mv(torch.ones(2))
+    tensor([ 6., 12.])
+    """
+    return _operators("hess", fcn, params, idxs)
+
+
+def _operators(name: str, fcn: Callable[..., Tensor], params: Sequence[Any], idxs: Indices) -> Any:
+    arguments.check_callable(name, "fcn", fcn)
+    arguments.check_params(name, params)
+    if idxs is None:
+        idxs = [
+            i
+            for i, value in enumerate(params)
+            if isinstance(value, Tensor) and is_continuous(value)
+        ]
+    chosen = []
+    for given in idxs if isinstance(idxs, Sequence) else [idxs]:
+        index = arguments.check_integer(name, "idxs", given, -len(params), len(params) - 1)
+        arguments.check_tensor(name, f"params[{index}]", params[index])
+        chosen.append(index % len(params))
+    operators = []
+    for index in chosen:
+        function, point = _checked(name, restricted(fcn, params, [index])), params[index]
+        result, _ = pullback(function, point)
+        if name == "hess" and (result.numel() != 1 or result.is_complex() or point.is_complex()):
+            raise ValueError(
+                f"hess: fcn must take real tensors to one real number, got {point.dtype} to "
+                f"{result.dtype} of shape {tuple(result.shape)}."
+            )
+        if name == "jac" and result.dtype != point.dtype:
+            raise TypeError(
+                f"jac: fcn must return the dtype of params[{index}], {point.dtype}, "
+                f"got {result.dtype}."
+            )
+        operators.append(_Derivative(function, point, result.numel(), is_hessian=name == "hess"))
+    return operators if isinstance(idxs, Sequence) else operators[0]
+
+
+def _checked(name: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda *given: arguments.check_tensor(name, "the result of fcn", function(*given))
+
+
+class _Derivative(LinearOperator):
+    """Each product evaluates the function anew, so that solvers see the tensors it uses."""
+
+    def __init__(
+        self, function: Callable[[Tensor], Tensor], point: Tensor, rows: int, is_hessian: bool
+    ) -> None:
+        shape = (point.numel() if is_hessian else rows, point.numel())
+        super().__init__(shape, is_hessian, point.dtype, point.device)
+        self._function, self._point = function, point
+
+    def _flat(self, z: Tensor) -> Tensor:
+        if not self.is_hermitian:
+            return self._function(z.reshape(self._point.shape)).reshape(-1)
+        value, pull = pullback(self._function, z.reshape(self._point.shape))
+        return pull(torch.ones_like(value))[0].reshape(-1)
+
+    def _mv(self, x: Tensor) -> Tensor:
+        return self._product(x, transposed=self.is_hermitian)
+
+    def _rmv(self, x: Tensor) -> Tensor:
+        return self._product(x, transposed=True)
+
+    def _product(self, x: Tensor, transposed: bool) -> Tensor:
+        point = self._point.reshape(-1)
+        output, pull = pullback(self._flat, point)
+        push = pull if transposed else transpose(pull, output)
+        tracked = torch.is_grad_enabled() and (
+            transforms.active() or point.requires_grad or x.requires_grad or _has_other_leaf(output)
+        )
+        with torch.set_grad_enabled(tracked):
+            stack = for_each(
+                lambda v: push(v if transposed else (v,))[0], x.reshape(-1, x.shape[-1])
+            )
+        return stack.reshape(*x.shape[:-1], -1)
+
+
+def _has_other_leaf(output: Tensor) -> bool:
+    """Whether the graph leads anywhere but to the one leaf that `pullback` made for itself."""
+    return sum(hasattr(node, "variable") for node in transforms.graph_nodes([output])) > 1

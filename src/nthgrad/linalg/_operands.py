@@ -1,0 +1,169 @@
+"""Checking the operators of a call, and turning them into pure functions of tensors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nthgrad._implicit.closure import Closure
+from nthgrad._solvers.arguments import check_tensor
+from nthgrad._solvers.vectors import dot, epsilon, norm, probe
+from nthgrad.linalg._operator import LinearOperator, Matrix, Product, adjoint_product
+
+SMALL = 64  # An operator with no more rows and columns is made dense by default.
+
+Lift = Callable[[Callable[..., Any]], Product]
+
+
+def as_operator(
+    function: str, name: str, value: object, like: LinearOperator | None = None
+) -> LinearOperator:
+    """Read an operator or a tensor. With `like`, require its size, precision and device."""
+    if not isinstance(value, (LinearOperator, Tensor)):
+        raise TypeError(
+            f"{function}: {name} must be a LinearOperator or a tensor, got {type(value).__name__}."
+        )
+    if isinstance(value, Tensor):
+        if check_tensor(function, name, value).ndim < 2:
+            raise ValueError(
+                f"{function}: {name} must have shape (..., rows, columns), got {tuple(value.shape)}."
+            )
+        value = LinearOperator.m(value)
+    if like is not None:
+        check_alike(function, name, value, like)
+        size = like.shape[-1]
+        if value.shape[-2:] != (size, size):
+            raise ValueError(
+                f"{function}: {name} must have shape (..., {size}, {size}), "
+                f"got {tuple(value.shape)}."
+            )
+    return value
+
+
+def check_alike(
+    function: str, name: str, value: LinearOperator | Tensor, A: LinearOperator
+) -> None:
+    if value.dtype.to_real() != A.dtype.to_real():
+        raise TypeError(
+            f"{function}: {name} must have the precision of A, {A.dtype}, got {value.dtype}."
+        )
+    if value.device != A.device:
+        raise ValueError(
+            f"{function}: {name} must be on the device of A, {A.device}, got {value.device}."
+        )
+
+
+def check_square(function: str, A: LinearOperator) -> None:
+    if A.shape[-1] != A.shape[-2]:
+        raise ValueError(f"{function}: A must be square, got shape {tuple(A.shape)}.")
+
+
+def is_dense(*operators: LinearOperator | None) -> bool:
+    """Whether dense matrices cost nothing to speak of."""
+    return all(A is None or isinstance(A, Matrix) or max(A.shape[-2:]) <= SMALL for A in operators)
+
+
+def asymmetry(product: Product, like: Tensor) -> float:
+    """Measure ‖A − Aᴴ‖ / ‖A‖ with two vectors. `like` has the shape of a plain operand."""
+    u, v = (probe((like.shape[-2],), like, seed).expand(like.shape[:-1]) for seed in (1, 2))
+    Au, Av = product(torch.stack([u, v], -1)).unbind(-1)
+    return float(((dot(u, Av) - dot(Au, v)).abs() / (norm(Au) + norm(Av))).nan_to_num(0).max())
+
+
+def require_hermitian(function: str, name: str, error: float, like: Tensor) -> None:
+    if error > epsilon(like) ** 0.5:
+        raise ValueError(
+            f"{function}: {name} must be Hermitian, but differs from its adjoint by {error:.2g} "
+            "of its size. Set is_hermitian=True on the operator to use its Hermitian part."
+        )
+
+
+class Operands:
+    """Named operators, as products that use no tensors but those in `tensors`.
+
+    Every product takes and returns matrices of the full batch shape. A missing operator is
+    the identity.
+    """
+
+    def __init__(self, caller: str, like: Tensor, **operators: LinearOperator | None) -> None:
+        self._operators = {name: A for name, A in operators.items() if A is not None}
+        self._closures = {
+            name: Closure(caller, A.mm)
+            for name, A in self._operators.items()
+            if not isinstance(A, Matrix)
+        }
+        self._matrices = {
+            name: A.matrix.to(like.dtype)
+            for name, A in self._operators.items()
+            if isinstance(A, Matrix)
+        }
+        self._is_later = False
+        self._observe(like)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._operators
+
+    def _observe(self, like: Tensor) -> None:
+        self.tensors: list[Tensor] = []
+        self._spans = {}
+        for name in self._operators:
+            start = len(self.tensors)
+            if name in self._closures:
+                self._closures[name].observe(like)
+                self.tensors += self._closures[name].tensors
+            else:
+                self.tensors.append(self._matrices[name])
+            self._spans[name] = slice(start, len(self.tensors))
+
+    def prepare_derivatives(self, like: Tensor) -> None:
+        """Observe the operand that the residual will have. This may change `tensors`."""
+        self._observe(like)
+        self._is_later = True
+        for closure in self._closures.values():
+            closure.require_substitution(like)
+
+    def times(self, name: str, x: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+        if name not in self._operators:
+            return x
+        own = tensors[self._spans[name]]
+        if name in self._matrices:
+            return own[0] @ x
+        closure = self._closures[name]
+        result: Tensor = (closure.later if self._is_later else closure.now)([x], own)
+        return result
+
+    def live(self, name: str, x: Tensor) -> Tensor:
+        """Return the product through the operator itself, for ordinary autograd to follow."""
+        return self._operators[name].mm(x) if name in self._operators else x
+
+    def adjoint_times(self, name: str, x: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+        if name not in self._operators:
+            return x
+        if name in self._matrices:
+            return tensors[self._spans[name]][0].mH @ x
+        return adjoint_product(lambda z: self.times(name, z, tensors), torch.zeros_like(x), x)
+
+    def hermitian_times(self, name: str, x: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+        """Return (A + Aᴴ) x / 2, whose derivatives in `tensors` are those of a Hermitian matrix."""
+        if name not in self._operators or (name in self._matrices and self.is_flagged(name)):
+            return self.times(name, x, tensors)
+        return (self.times(name, x, tensors) + self.adjoint_times(name, x, tensors)) / 2
+
+    def is_flagged(self, name: str) -> bool:
+        return name not in self._operators or self._operators[name].is_hermitian
+
+    def fast_hermitian(self, name: str, lift: Lift, like: Tensor, caller: str = "") -> Product:
+        """Return `hermitian_times` on plain tensors, skipping the adjoint where it adds nothing.
+
+        With a `caller`, an operator that is not flagged must be Hermitian.
+        """
+        if name not in self._operators:
+            return lambda x: x
+        product = lift(lambda x, *tensors: self.times(name, x, tensors))
+        error = asymmetry(product, like)
+        if caller and not self.is_flagged(name):
+            require_hermitian(caller, name, error, like)
+        if error <= 30 * epsilon(like):
+            return product
+        return lift(lambda x, *tensors: self.hermitian_times(name, x, tensors))

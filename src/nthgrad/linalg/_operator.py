@@ -1,0 +1,370 @@
+"""Matrices that are known by their products."""
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nthgrad._core import transforms
+from nthgrad._core.arguments import as_flag, as_lengths
+from nthgrad._implicit.calculus import for_each, pullback
+from nthgrad._solvers.arguments import check_callable, check_dtype, check_tensor
+
+Product = Callable[[Tensor], Tensor]
+
+
+def broadcast(function: str, **shapes: Sequence[int]) -> tuple[int, ...]:
+    """Broadcast batch shapes. PyTorch's own function imports SymPy."""
+    result = [1] * max(map(len, shapes.values()))
+    for shape in shapes.values():
+        for axis, length in enumerate(shape, -len(shape)):
+            if length != 1 and result[axis] not in (1, length):
+                listed = ", ".join(f"{tuple(s)} for {name}" for name, s in shapes.items())
+                raise ValueError(f"{function}: batch dimensions must broadcast, got {listed}.")
+            result[axis] = result[axis] if length == 1 else length
+    return tuple(result)
+
+
+def hermitian_part(matrix: Tensor) -> Tensor:
+    return (matrix + matrix.mH) / 2
+
+
+def adjoint_product(product: Product, zero: Tensor, x: Tensor) -> Tensor:
+    """Return Aᴴ x: the gradient of a linear map is its adjoint."""
+    image, pull = pullback(product, zero)
+    if not (image.requires_grad or transforms.active()):
+        raise NotImplementedError(
+            "LinearOperator: autograd cannot find this operator's adjoint. Write its product "
+            "with PyTorch operations, or give the adjoint's product too."
+        )
+    return pull(x.expand_as(image))[0]
+
+
+class LinearOperator:
+    """A batch of matrices of shape `(*batch, rows, columns)`, known by their products.
+
+    Make one with `m` or `from_function`, or subclass it and define `_mv(x)`, which acts on the
+    last axis of x and broadcasts over the others. `_rmv`, `_mm`, `_rmm` and `_fullmatrix` are
+    optional. The tensors that these use need no declaring. `is_hermitian=True` is trusted:
+    solvers and `fullmatrix` read the operator as (A + Aᴴ)/2.
+
+    >>> A = nthgrad.linalg.LinearOperator.from_function(lambda x: x.cumsum(-1), (3, 3))
+    >>> (A.H @ A).fullmatrix()
+    tensor([[3., 2., 1.],
+            [2., 2., 1.],
+            [1., 1., 1.]])
+    """
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        is_hermitian: bool = False,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__()
+        self._shape = torch.Size(as_lengths("LinearOperator", "shape", shape))
+        self._is_hermitian = as_flag("LinearOperator", "is_hermitian", is_hermitian)
+        self._dtype = torch.get_default_dtype() if dtype is None else dtype
+        check_dtype("LinearOperator", "the operator", self._dtype)
+        self._device = torch.empty(0, device=device).device
+        if len(shape) < 2 or (self._is_hermitian and shape[-1] != shape[-2]):
+            rows = "n, n" if self._is_hermitian else "rows, columns"
+            raise ValueError(f"LinearOperator: shape must be (*batch, {rows}), got {tuple(shape)}.")
+        if not (self._defines("_mv") or self._defines("_mm")):
+            raise TypeError(f"LinearOperator: {type(self).__name__} must define _mv or _mm.")
+
+    @staticmethod
+    def m(mat: Tensor, is_hermitian: bool | None = False) -> "LinearOperator":
+        """Wrap a tensor: dense `(*batch, rows, columns)`, or sparse `(rows, columns)`."""
+        check_tensor("LinearOperator.m", "mat", mat)
+        kind = Matrix if mat.layout == torch.strided else _Sparse
+        return kind(mat, as_flag("LinearOperator.m", "is_hermitian", is_hermitian))
+
+    @staticmethod
+    def from_function(
+        mv: Product,
+        shape: Sequence[int],
+        *,
+        rmv: Product | None = None,
+        is_hermitian: bool = False,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+        vectorized: bool = False,
+    ) -> "LinearOperator":
+        """Wrap the product `mv(x)`, and optionally the adjoint's, `rmv(x)`.
+
+        x is `(*batch, columns)`. Say `vectorized=True` if the functions broadcast over
+        more leading axes; that is faster than the `vmap` used otherwise.
+        """
+        check_callable("LinearOperator.from_function", "mv", mv)
+        if rmv is not None:
+            check_callable("LinearOperator.from_function", "rmv", rmv)
+        return _Function(mv, rmv, vectorized, shape, is_hermitian, dtype, device)
+
+    @property
+    def shape(self) -> torch.Size:
+        return self._shape
+
+    @property
+    def is_hermitian(self) -> bool:
+        return self._is_hermitian
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    def mv(self, x: Tensor) -> Tensor:
+        """Return A x for vectors `(..., columns)`."""
+        return self._apply("mv", self._mv, x, self.shape[-1], self.shape[-2], -1)
+
+    def mm(self, x: Tensor) -> Tensor:
+        """Return A X for matrices `(..., columns, k)`."""
+        return self._apply("mm", self._mm, x, self.shape[-1], self.shape[-2], -2)
+
+    def rmv(self, x: Tensor) -> Tensor:
+        """Return Aᴴ x for vectors `(..., rows)`."""
+        product = self._mv if self.is_hermitian else self._rmv
+        return self._apply("rmv", product, x, self.shape[-2], self.shape[-1], -1)
+
+    def rmm(self, x: Tensor) -> Tensor:
+        """Return Aᴴ X for matrices `(..., rows, k)`."""
+        product = self._mm if self.is_hermitian else self._rmm
+        return self._apply("rmm", product, x, self.shape[-2], self.shape[-1], -2)
+
+    def fullmatrix(self) -> Tensor:
+        """Return the dense matrices."""
+        matrix = self._fullmatrix().expand(self.shape)
+        return hermitian_part(matrix) if self.is_hermitian else matrix
+
+    @property
+    def H(self) -> "LinearOperator":
+        """The adjoint."""
+        if self.is_hermitian:
+            return self
+        if isinstance(self, Matrix):
+            return Matrix(self.matrix.mH, False)
+        shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])
+        return _Composite(self.rmm, self.mm, shape, False, self.dtype, self.device)
+
+    def matmul(self, b: "LinearOperator", is_hermitian: bool = False) -> "LinearOperator":
+        """Return the product with another operator."""
+        batch, dtype = self._combine("matmul", b, self.shape[-1:], -2)
+        if isinstance(self, Matrix) and isinstance(b, Matrix):
+            return Matrix(self.matrix.to(dtype) @ b.matrix.to(dtype), is_hermitian)
+        shape = (*batch, self.shape[-2], b.shape[-1])
+        products = lambda x: self.mm(b.mm(x)), lambda x: b.rmm(self.rmm(x))
+        return _Composite(*products, shape, is_hermitian, dtype, self.device)
+
+    def __matmul__(self, other: Any) -> Any:
+        if isinstance(other, Tensor):
+            return self.mv(other) if other.ndim == 1 else self.mm(other)
+        return self.matmul(other)
+
+    def __add__(self, b: "LinearOperator") -> "LinearOperator":
+        batch, dtype = self._combine("+", b, self.shape[-2:], -2)
+        is_hermitian = self.is_hermitian and b.is_hermitian
+        if isinstance(self, Matrix) and isinstance(b, Matrix):
+            return Matrix(self.matrix + b.matrix, is_hermitian)
+        products = lambda x: self.mm(x) + b.mm(x), lambda x: self.rmm(x) + b.rmm(x)
+        return _Composite(*products, (*batch, *self.shape[-2:]), is_hermitian, dtype, self.device)
+
+    def __sub__(self, b: "LinearOperator") -> "LinearOperator":
+        self._combine("-", b, self.shape[-2:], -2)
+        return self + -b
+
+    def __neg__(self) -> "LinearOperator":
+        return self * -1
+
+    def __mul__(self, factor: Any) -> "LinearOperator":
+        """Scale by a number, or by a tensor with no axes."""
+        if isinstance(factor, Tensor) and factor.ndim == 0:
+            is_complex = factor.is_complex()
+        elif isinstance(factor, numbers.Complex):
+            is_complex = not isinstance(factor, numbers.Real)
+        else:
+            got = tuple(factor.shape) if isinstance(factor, Tensor) else type(factor).__name__
+            raise TypeError(f"LinearOperator: a factor must be a number or 0-d tensor, got {got}.")
+        scalar: Any = factor
+        is_hermitian = self.is_hermitian and not is_complex
+        if isinstance(self, Matrix):
+            return Matrix(self.matrix * scalar, is_hermitian)
+        conjugate = scalar.conj() if isinstance(scalar, Tensor) else scalar.conjugate()
+        products = lambda x: self.mm(x) * scalar, lambda x: self.rmm(x) * conjugate
+        dtype = self.dtype.to_complex() if is_complex else self.dtype
+        return _Composite(*products, self.shape, is_hermitian, dtype, self.device)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Any) -> "LinearOperator":
+        return self * (1 / divisor)
+
+    def __repr__(self) -> str:
+        return (
+            f"LinearOperator(shape={tuple(self.shape)}, is_hermitian={self.is_hermitian}, "
+            f"dtype={self.dtype}, device='{self.device}')"
+        )
+
+    def _mv(self, x: Tensor) -> Tensor:
+        return self._mm(x.unsqueeze(-1)).squeeze(-1)
+
+    def _mm(self, x: Tensor) -> Tensor:
+        return self._by_columns(self._mv, x)
+
+    def _rmv(self, x: Tensor) -> Tensor:
+        if self._defines("_rmm"):
+            return self._rmm(x.unsqueeze(-1)).squeeze(-1)
+        batch = broadcast("LinearOperator.rmv", A=self.shape[:-2], x=x.shape[:-1])
+        zero = torch.zeros((*batch, self.shape[-1]), dtype=x.dtype, device=x.device)
+        return adjoint_product(self._mv, zero, x)
+
+    def _rmm(self, x: Tensor) -> Tensor:
+        return self._by_columns(self._rmv, x)
+
+    def _fullmatrix(self) -> Tensor:
+        rows, columns = self.shape[-2:]
+        identity = torch.eye(min(rows, columns), dtype=self.dtype, device=self.device)
+        return self.rmm(identity).mH if rows < columns else self.mm(identity)
+
+    def _by_columns(self, product: Product, x: Tensor) -> Tensor:
+        for _ in range(len(self.shape) - x.ndim):
+            x = x.unsqueeze(0)
+        return product(x.movedim(-1, 0)).movedim(0, -1)
+
+    def _defines(self, name: str) -> bool:
+        return getattr(type(self), name) is not getattr(LinearOperator, name)
+
+    def _apply(
+        self, name: str, product: Product, x: Tensor, length: int, new_length: int, axis: int
+    ) -> Tensor:
+        function = f"LinearOperator.{name}"
+        check_tensor(function, "x", x)
+        if x.ndim < -axis or x.shape[axis] != length:
+            expected = f"(..., {length}{'' if axis == -1 else ', k'})"
+            raise ValueError(f"{function}: x must have shape {expected}, got {tuple(x.shape)}.")
+        if len(self.shape) > 2:
+            broadcast(function, A=self.shape[:-2], x=x.shape[:axis])
+        if x.dtype == self.dtype:
+            result = product(x)
+        elif x.dtype.to_real() != self.dtype.to_real():
+            raise TypeError(
+                f"{function}: x must have the precision of {self.dtype}, got {x.dtype}."
+            )
+        elif x.is_complex():
+            result = torch.complex(product(x.real), product(x.imag))
+        else:
+            result = product(x.to(self.dtype))
+        if (
+            not isinstance(result, Tensor)
+            or result.ndim < x.ndim
+            or result.shape[axis] != new_length
+        ):
+            got = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
+            raise ValueError(
+                f"{function}: an operator of shape {tuple(self.shape)} must turn the axis of "
+                f"length {length} in {tuple(x.shape)} into one of {new_length}, got {got}."
+            )
+        if result.dtype != torch.promote_types(x.dtype, self.dtype):
+            raise TypeError(
+                f"{function}: the operator's dtype is {self.dtype}, but its product gave "
+                f"{result.dtype}. Pass the right dtype when you make it."
+            )
+        return result
+
+    def _combine(
+        self, name: str, b: object, lengths: Sequence[int], axis: int
+    ) -> tuple[tuple[int, ...], torch.dtype]:
+        function = f"LinearOperator {name}"
+        if not isinstance(b, LinearOperator):
+            raise TypeError(f"{function}: needs another LinearOperator, got {type(b).__name__}.")
+        if b.shape[axis:][: len(lengths)] != lengths:
+            raise ValueError(
+                f"{function}: shapes {tuple(self.shape)} and {tuple(b.shape)} do not fit."
+            )
+        batch = broadcast(function, left=self.shape[:-2], right=b.shape[:-2])
+        return batch, torch.promote_types(self.dtype, b.dtype)
+
+
+class Matrix(LinearOperator):
+    """A dense tensor."""
+
+    def __init__(self, matrix: Tensor, is_hermitian: bool) -> None:
+        super().__init__(matrix.shape, is_hermitian, matrix.dtype, matrix.device)
+        self._given = matrix
+
+    @property
+    def matrix(self) -> Tensor:
+        # Not kept: an operator may outlive an optimiser's step or a backward pass.
+        return hermitian_part(self._given) if self.is_hermitian else self._given
+
+    def _mv(self, x: Tensor) -> Tensor:
+        return (x.unsqueeze(-2) @ self.matrix.mT).squeeze(-2)
+
+    def _mm(self, x: Tensor) -> Tensor:
+        return self.matrix @ x
+
+    def _rmm(self, x: Tensor) -> Tensor:
+        return self.matrix.mH @ x
+
+    def _fullmatrix(self) -> Tensor:
+        return self._given
+
+
+class _Sparse(LinearOperator):
+    def __init__(self, matrix: Tensor, is_hermitian: bool) -> None:
+        if matrix.ndim != 2:
+            raise ValueError(
+                f"LinearOperator.m: a sparse mat must have 2 axes, got {tuple(matrix.shape)}."
+            )
+        super().__init__(matrix.shape, is_hermitian, matrix.dtype, matrix.device)
+        # PyTorch's sparse products have no second derivative and no batching rule.
+        self._entries = matrix.to_sparse_coo().coalesce()
+        self._rows, self._columns = self._entries.indices()
+        self._values = self._entries.values()
+
+    def _mv(self, x: Tensor) -> Tensor:
+        terms = x.index_select(-1, self._columns) * self._values
+        return terms.new_zeros((*x.shape[:-1], self.shape[0])).index_add(-1, self._rows, terms)
+
+
+class _Function(LinearOperator):
+    def __init__(self, mv: Product, rmv: Product | None, vectorized: bool, *rest: Any) -> None:
+        super().__init__(*rest)
+        self._forward, self._adjoint, self._vectorized = mv, rmv, vectorized
+
+    def _mv(self, x: Tensor) -> Tensor:
+        return self._each(self._forward, x)
+
+    def _rmv(self, x: Tensor) -> Tensor:
+        return super()._rmv(x) if self._adjoint is None else self._each(self._adjoint, x)
+
+    def _each(self, product: Product, x: Tensor) -> Tensor:
+        if self._vectorized:
+            return product(x)
+        own = self.shape[:-2]
+        whole = broadcast("LinearOperator", A=own, x=x.shape[:-1])
+        # Axes that the operator lacks, or has with length 1, go first and are mapped over.
+        padded = (1,) * (len(whole) - len(own)) + own
+        mapped = [axis for axis, length in enumerate(padded) if length == 1]
+        front = list(range(len(mapped)))
+        x = x.expand(*whole, x.shape[-1]).movedim(mapped, front)
+        result = for_each(product, x.reshape(-1, *own, x.shape[-1]))
+        return result.reshape(*x.shape[:-1], -1).movedim(front, mapped)
+
+
+class _Composite(LinearOperator):
+    def __init__(self, mm: Product, rmm: Product, *rest: Any) -> None:
+        super().__init__(*rest)
+        self._forward, self._adjoint = mm, rmm
+
+    def _mm(self, x: Tensor) -> Tensor:
+        return self._forward(x)
+
+    def _rmm(self, x: Tensor) -> Tensor:
+        return self._adjoint(x)

@@ -1,0 +1,262 @@
+"""Linear systems. The unknown is kept as rows, one for each column of X: each is a problem."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nthgrad._core.arguments import as_flag
+from nthgrad._core.transforms import uncompiled
+from nthgrad._implicit.calculus import for_each
+from nthgrad._implicit.linearization import Linearization, general_solver
+from nthgrad._implicit.root import root, wants_derivatives
+from nthgrad._implicit.values import Values, compute
+from nthgrad._solvers import dense, krylov
+from nthgrad._solvers.arguments import check_finite, check_tensor
+from nthgrad._solvers.control import Control, Outcome, Status
+from nthgrad._solvers.vectors import norm
+from nthgrad.linalg import _operands
+from nthgrad.linalg._operands import Lift, Operands, as_operator
+from nthgrad.linalg._operator import LinearOperator, Product, broadcast
+
+_ADVICE = (
+    "The system may be singular or ill-conditioned. Try a preconditioner, a larger maxiter, a "
+    "looser rtol or another method; 'cg' needs a definite Hermitian system."
+)
+
+
+@uncompiled
+def solve(
+    A: LinearOperator | Tensor,
+    B: Tensor,
+    E: Tensor | None = None,
+    M: LinearOperator | Tensor | None = None,
+    *,
+    method: str | None = None,
+    preconditioner: LinearOperator | Tensor | None = None,
+    return_status: bool = False,
+    derivative_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Any:
+    """Solve A X − M X diag(E) = B for X. Batch dimensions broadcast.
+
+    Differentiable to any order in B, E and every tensor that A and M use.
+
+    Args:
+        A: Shape `(..., n, n)`.
+        B: Shape `(..., n, k)`, or `(n,)` for one vector.
+        E: Shape `(..., k)`: a shift for each column. None means no shift.
+        M: Shape `(..., n, n)`. None means the identity.
+        method: "dense", "cg", "bicgstab" or "gmres". The default is "dense" for matrices and
+            small operators, else "cg" if the system is flagged Hermitian, else "gmres".
+        preconditioner: An approximate inverse of the system, for the iterative methods.
+        return_status: Return `(X, status)`, and do not raise when there is no solution.
+        derivative_options: Replace `method` and `options` in the solves behind derivatives.
+        **options: `rtol`, `atol`, `maxiter`, `restart`, `progress` and `on_failure`.
+
+    >>> nthgrad.linalg.solve(torch.tensor([[2.0, 0.0], [1.0, 1.0]]), torch.tensor([4.0, 3.0]))
+    tensor([2., 1.])
+    """
+    A = as_operator("solve", "A", A)
+    _operands.check_square("solve", A)
+    M = None if M is None else as_operator("solve", "M", M, A)
+    P = (
+        None
+        if preconditioner is None
+        else as_operator("solve", "preconditioner", preconditioner, A)
+    )
+    rows, shifts = _right_hand_side(A, B, E, M, P)
+    return_status = as_flag("solve", "return_status", return_status)
+    control = Control.read("solve", krylov.METHODS, method, options, _ADVICE)
+    if method == "dense" and P is not None:
+        raise ValueError("solve: method 'dense' takes no preconditioner.")
+    if derivative_options is None:
+        derivative_options = {"method": method, **options}
+    later = control.for_derivatives(krylov.METHODS, derivative_options)
+
+    if method == "dense" or (method is None and P is None and _operands.is_dense(A, M)):
+        y, status = _solve_dense(A, rows, shifts, M, control, later, return_status)
+    else:
+        y, status = _solve_iteratively(A, rows, shifts, M, P, control, later, return_status)
+    X = y.squeeze(-2) if B.ndim == 1 else y.mT
+    return (X, status) if return_status else X
+
+
+def _right_hand_side(
+    A: LinearOperator,
+    B: Tensor,
+    E: Tensor | None,
+    M: LinearOperator | None,
+    P: LinearOperator | None,
+) -> tuple[Tensor, Tensor | None]:
+    """Return the columns of B as rows, of the result's batch shape and dtype, and E as a column."""
+    _operands.check_alike("solve", "B", check_tensor("solve", "B", B), A)
+    size = A.shape[-1]
+    if B.ndim == 0 or B.shape[-2:][0] != size:
+        raise ValueError(
+            f"solve: B must have shape (..., {size}, k) or ({size},), got {tuple(B.shape)}."
+        )
+    rows = B.unsqueeze(0) if B.ndim == 1 else B.mT
+    given = {"A": A, "B": rows, "M": M, "preconditioner": P}
+    if E is not None:
+        _operands.check_alike("solve", "E", check_tensor("solve", "E", E), A)
+        if E.shape[-1:] != rows.shape[-2:-1]:
+            raise ValueError(
+                f"solve: E must have shape (..., {rows.shape[-2]}), a shift for each column of B, "
+                f"got {tuple(E.shape)}."
+            )
+        E = given["E"] = E.unsqueeze(-1)
+    elif M is not None:
+        raise ValueError("solve: M multiplies the shifts, so it needs E, got None.")
+    present = {name: value for name, value in given.items() if value is not None}
+    batch = broadcast("solve", **{name: value.shape[:-2] for name, value in present.items()})
+    dtype = functools.reduce(torch.promote_types, [value.dtype for value in present.values()])
+    return rows.to(dtype).expand(*batch, *rows.shape[-2:]), E
+
+
+def _divide(transposed: bool, b: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Solve for rows. `matrix` has an axis for them, of length 1 if they share it."""
+    matrix = matrix.mH if transposed else matrix
+    if matrix.shape[-3] == 1:
+        x, singular = dense.solve(matrix.squeeze(-3), b.mT)
+        return x.mT, singular.unsqueeze(-1).expand(b.shape[:-1])
+    x, singular = dense.solve(matrix, b.unsqueeze(-1))
+    return x.squeeze(-1), singular.expand(b.shape[:-1])
+
+
+def _dense_residual(y: Tensor, b: Tensor, matrix: Tensor) -> Tensor:
+    if matrix.shape[-3] == 1:
+        return y @ matrix.squeeze(-3).mT - b
+    return (matrix @ y.unsqueeze(-1)).squeeze(-1) - b
+
+
+def _solve_dense(
+    A: LinearOperator,
+    rows: Tensor,
+    shifts: Tensor | None,
+    M: LinearOperator | None,
+    control: Control,
+    later: Control,
+    return_status: bool,
+) -> tuple[Tensor, Status]:
+    matrix = A.fullmatrix().unsqueeze(-3).to(rows.dtype)
+    if shifts is not None:
+        identity = torch.eye(A.shape[-1], dtype=A.dtype, device=A.device)
+        metric = identity if M is None else M.fullmatrix().unsqueeze(-3)
+        matrix = matrix - shifts.unsqueeze(-1) * metric
+    name = "A" if shifts is None else "A − E M"
+
+    def job(values: Values) -> list[Tensor]:
+        b = values.expanded(0)
+        if not b.numel():
+            return [b.clone(), *_nothing_to_solve(b).status]
+        y, singular = values.lift(lambda b, _, matrix: _divide(False, b, matrix))(b)
+        if not return_status:
+            check_finite("solve", name, values.tensors[1])
+            check_finite("solve", "B", values.tensors[0])
+            control.require_regular(singular, name)
+        residual = norm(values.lift(_dense_residual)(y)).squeeze(-1)
+        converged = ~singular & residual.isfinite()
+        return [
+            y.masked_fill(~converged.unsqueeze(-1), 0),
+            *Outcome(y, converged, 1, residual).status,
+        ]
+
+    def linear(jacobian: Linearization, stack: Tensor, transposed: bool) -> Tensor:
+        divide = jacobian.lift(lambda b, _, matrix: _divide(transposed, b, matrix)[0])
+        return for_each(divide, stack).masked_fill(~jacobian.converged.unsqueeze(-1), 0)
+
+    y, *verdict = compute(job, rows, matrix)
+    if wants_derivatives(y):
+        y = root(
+            _dense_residual, y, [rows, matrix], converged=verdict[0], linear=linear, control=later
+        )
+    return y, Status(*verdict)
+
+
+def _nothing_to_solve(b: Tensor) -> Outcome:
+    return Outcome(b, b.new_ones(b.shape[:-1], dtype=torch.bool), 0, b.real.new_zeros(b.shape[:-1]))
+
+
+def _solve_iteratively(
+    A: LinearOperator,
+    rows: Tensor,
+    shifts: Tensor | None,
+    M: LinearOperator | None,
+    P: LinearOperator | None,
+    control: Control,
+    later: Control,
+    return_status: bool,
+) -> tuple[Tensor, Status]:
+    operands = Operands("solve", rows.mT, A=A, M=M, P=P)
+    is_shifted = shifts is not None
+    shifts = rows.real.new_zeros(1, 1) if shifts is None else shifts
+    is_hermitian = A.is_hermitian and operands.is_flagged("M") and not shifts.is_complex()
+
+    def residual(y: Tensor, b: Tensor, shifts: Tensor, *tensors: Tensor) -> Tensor:
+        def times(name: str) -> Tensor:
+            product = operands.hermitian_times if operands.is_flagged(name) else operands.times
+            return product(name, y.mT, tensors).mT
+
+        return times("A") - shifts * times("M") - b if is_shifted else times("A") - b
+
+    def system(lift: Lift, like: Tensor, transposed: bool) -> tuple[Product, Product]:
+        """Return the products of the system and of the preconditioner, on plain rows."""
+
+        def lift_operator(function: Callable[..., Tensor]) -> Product:
+            return lift(lambda x, _b, _shifts, *tensors: function(x, *tensors))
+
+        def product(name: str) -> Product:
+            if name not in operands:
+                return lambda y: y
+            if name != "P" and operands.is_flagged(name):
+                columns = operands.fast_hermitian(name, lift_operator, like.mT)
+            else:
+                flip = transposed and not operands.is_flagged(name)
+                times = operands.adjoint_times if flip else operands.times
+                columns = lift_operator(lambda x, *tensors: times(name, x, tensors))
+            return lambda y: columns(y.mT).mT
+
+        times_A, times_M, times_P = product("A"), product("M"), product("P")
+        if not is_shifted:
+            return times_A, times_P
+        shift = lift(lambda y, _b, shifts, *_: shifts.expand(*y.shape[:-1], 1))(like)
+        shift = shift.conj() if transposed else shift
+        return lambda y: times_A(y) - shift * times_M(y), times_P
+
+    def job(values: Values) -> list[Tensor]:
+        b = values.expanded(0)
+        if not b.numel():
+            return [b.clone(), *_nothing_to_solve(b).status]
+        if not return_status:
+            check_finite("solve", "B", b)
+        product, precondition = system(values.lift, b, False)
+        outcome = krylov.solve(
+            product, b, control, hermitian=is_hermitian, precondition=precondition
+        )
+        if not return_status:
+            control.conclude(outcome)
+        return [outcome.solution, *outcome.status]
+
+    def linear(jacobian: Linearization, stack: Tensor, transposed: bool) -> Tensor:
+        if later.method == "dense":
+            return general_solver(later)(jacobian, stack, transposed)
+        product, precondition = system(jacobian.lift, jacobian.y, transposed)
+        outcome = krylov.solve(
+            functools.partial(for_each, product),
+            stack,
+            later,
+            hermitian=is_hermitian,
+            precondition=functools.partial(for_each, precondition) if P else precondition,
+        )
+        later.conclude(outcome)
+        return outcome.solution
+
+    y, *verdict = compute(job, rows, shifts, *operands.tensors)
+    if wants_derivatives(y):
+        operands.prepare_derivatives(y.mT)
+        tensors = [rows, shifts, *operands.tensors]
+        y = root(residual, y, tensors, converged=verdict[0], linear=linear, control=later)
+    return y, Status(*verdict)

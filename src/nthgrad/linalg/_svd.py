@@ -1,0 +1,142 @@
+"""Singular triplets. Their derivatives are those of eigenpairs of H = [[0, A], [Aᴴ, 0]].
+
+H has the eigenvalues ±σ with the vectors (u, ±v)/√2. Unlike AᴴA, it keeps small σ accurate.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nthgrad._core.arguments import as_flag, check_choice
+from nthgrad._core.transforms import uncompiled
+from nthgrad._implicit.values import Values, compute
+from nthgrad._solvers import eigen
+from nthgrad._solvers.arguments import check_finite, check_integer
+from nthgrad._solvers.control import Status
+from nthgrad._solvers.vectors import epsilon, largest
+from nthgrad.linalg import _operands, _symeig
+from nthgrad.linalg._operands import Operands, as_operator
+from nthgrad.linalg._operator import LinearOperator, Matrix
+from nthgrad.linalg._subspace import Spectrum, eigenpairs
+
+_UNDEFINED = (
+    "a singular value of zero has no derivative, like |x| at 0: leave it out with k. Or else "
+    + _symeig.TOO_MANY_COPIES
+)
+
+
+@uncompiled
+def svd(
+    A: LinearOperator | Tensor,
+    k: int | None = None,
+    mode: str = "uppest",
+    *,
+    method: str | None = None,
+    cluster_tol: float | None = None,
+    return_blocks: bool = False,
+    return_status: bool = False,
+    derivative_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Any:
+    """Return `k` singular triplets of A, `(..., m, n)`, from the "uppest" or "lowest" end.
+
+    Differentiable to any order where the singular values are not zero. Repeated ones, and the
+    other arguments, are as in `symeig`; the blocks are Uᴴ A V.
+
+    Returns:
+        U `(..., m, k)`, falling singular values `(..., k)` and Vᴴ `(..., k, n)`.
+
+    >>> nthgrad.linalg.svd(torch.tensor([[3.0, 0.0, 0.0], [0.0, 0.0, 4.0]]))[1]
+    tensor([4., 3.])
+    """
+    A = as_operator("svd", "A", A)
+    rows, rank = A.shape[-2], min(A.shape[-2:])
+    count = check_integer("svd", "k", rank if k is None else k, 1, rank)
+    check_choice("svd", "mode", mode, _symeig.MODES)
+    tolerance = _symeig.read_cluster_tol("svd", cluster_tol, A.dtype)
+    return_blocks = as_flag("svd", "return_blocks", return_blocks)
+    return_status = as_flag("svd", "return_status", return_status)
+    control, later = _symeig.read_options("svd", method, options, derivative_options)
+    is_lowest = mode == "lowest"
+
+    def zeros(size: int) -> Tensor:
+        return torch.zeros((*A.shape[:-2], size, 1), dtype=A.dtype, device=A.device)
+
+    def dense_job(values: Values) -> list[Tensor]:
+        check_finite("svd", "A", values.tensors[0])
+        U, sigma, Vh = torch.linalg.svd(values.expanded(0), full_matrices=False)
+        known = _spectrum(U, sigma, Vh.mH, largest(sigma), tolerance, is_lowest)
+        return [*known, *_symeig.exact_status(sigma)]
+
+    if _symeig.goes_dense(method, _operands.is_dense(A), rank, count) or 0 in A.shape:
+        A = Matrix(A.fullmatrix(), False)
+        found = compute(dense_job, A.matrix)
+    else:
+        is_wide = rows < A.shape[-1]
+        tall = A.H if is_wide else A
+        down, up = (
+            Operands("svd", zeros(rank), A=tall),
+            Operands("svd", zeros(max(A.shape[-2:])), A=tall.H),
+        )
+        split = len(down.tensors)
+
+        def job(values: Values) -> list[Tensor]:
+            times = values.lift(lambda x, _, *tensors: down.times("A", x, tensors[:split]))
+            back = values.lift(lambda x, _, *tensors: up.times("A", x, tensors[split:]))
+            sign, like = (1 if is_lowest else -1), values.expanded(0).mT
+            pairs = eigen.lowest(
+                lambda x: sign * back(times(x.mT)).mT,
+                None,
+                lambda x: x,
+                like,
+                count,
+                tolerance,
+                control,
+            )
+            if not return_status:
+                control.conclude(pairs.outcome)
+            basis = pairs.outcome.solution.mT
+            U, sigma, turn = torch.linalg.svd(times(basis), full_matrices=False)
+            U, V = (basis @ turn.mH, U) if is_wide else (U, basis @ turn.mH)
+            known = _spectrum(U, sigma, V, pairs.scale.sqrt(), tolerance, is_lowest)
+            is_cut = (known.labels == known.labels[..., count - 1 : count]) & ~pairs.is_whole[
+                ..., None
+            ]
+            return [*known._replace(undefined=known.undefined | is_cut), *pairs.outcome.status]
+
+        found = compute(job, zeros(rank), *down.tensors, *up.tensors)
+    spectrum, status = Spectrum(*found[:5]), Status(*found[5:])
+    operands = Operands("svd", zeros(sum(A.shape[-2:])), A=_Augmented(A))
+    sigma, X, blocks = eigenpairs(operands, spectrum, count, status.converged, later, _UNDEFINED)
+    if is_lowest:
+        sigma, X, blocks = sigma.flip(-1), X.flip(-1), blocks.flip(-1, -2)
+    U, V = (math.sqrt(2) * X).split([rows, A.shape[-1]], -2)
+    return (U, blocks if return_blocks else sigma, V.mH, *([status] if return_status else []))
+
+
+def _spectrum(
+    U: Tensor, sigma: Tensor, V: Tensor, scale: Tensor, tolerance: float, is_lowest: bool
+) -> Spectrum:
+    """Return the pairs of H: those for σ from the wanted end, then those for −σ."""
+    if is_lowest:
+        U, sigma, V = U.flip(-1), sigma.flip(-1), V.flip(-1)
+    vectors = torch.cat([torch.cat([U, U], -1), torch.cat([V, -V], -1)], -2) / math.sqrt(2)
+    labels = eigen.cluster_labels(sigma, tolerance * scale)
+    labels = torch.cat([labels, labels + sigma.shape[-1]], -1)
+    values = torch.cat([sigma, -sigma], -1)
+    is_zero = values.abs() <= 10 * epsilon(sigma) * scale
+    return Spectrum(values, vectors, vectors.clone(), labels, is_zero)
+
+
+class _Augmented(LinearOperator):
+    def __init__(self, A: LinearOperator) -> None:
+        size = sum(A.shape[-2:])
+        super().__init__((*A.shape[:-2], size, size), True, A.dtype, A.device)
+        self._A = A
+
+    def _mm(self, x: Tensor) -> Tensor:
+        u, v = x.split(list(self._A.shape[-2:]), -2)
+        return torch.cat([self._A.mm(v), self._A.rmm(u)], -2)

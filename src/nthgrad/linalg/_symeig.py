@@ -1,0 +1,238 @@
+"""Hermitian eigenproblems: finding the pairs. `_subspace` gives them their derivatives."""
+
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nthgrad._core.arguments import as_flag, check_choice
+from nthgrad._core.transforms import uncompiled
+from nthgrad._implicit.values import Values, compute
+from nthgrad._solvers import eigen, krylov
+from nthgrad._solvers.arguments import check_finite, check_integer
+from nthgrad._solvers.control import Control, Outcome, Status
+from nthgrad._solvers.vectors import largest
+from nthgrad.linalg import _operands
+from nthgrad.linalg._operands import Operands, as_operator
+from nthgrad.linalg._operator import LinearOperator, Matrix, Product, broadcast, hermitian_part
+from nthgrad.linalg._subspace import Spectrum, eigenpairs
+
+MODES = ("lowest", "uppest", "uppermost")
+TOO_MANY_COPIES = (
+    "a wanted value is repeated more often than the iterative method follows, and a derivative "
+    "needs every copy. Use a larger block_size, or method='dense'."
+)
+_ADVICE = "Try a preconditioner, a larger maxiter or block_size, a looser rtol, or method='dense'."
+
+
+def read_options(
+    caller: str, method: str | None, options: Mapping[str, Any], derivative_options: object
+) -> tuple[Control, Control]:
+    control = Control.read(caller, eigen.METHODS, method, options, _ADVICE)
+    return control, control.for_derivatives(krylov.METHODS, derivative_options)
+
+
+def read_cluster_tol(caller: str, value: Any, dtype: torch.dtype) -> float:
+    if value is None:
+        return float(torch.finfo(dtype).eps ** (2 / 3))
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < 1:
+        raise ValueError(f"{caller}: cluster_tol must be a number in [0, 1), got {value!r}.")
+    return float(value)
+
+
+def goes_dense(method: str | None, is_cheap: bool, size: int, count: int) -> bool:
+    """A caller who wants a third of the vectors asks for as much memory as the matrix takes."""
+    return method == "dense" or (method is None and is_cheap) or not eigen.fits(size, count)
+
+
+def exact_status(values: Tensor) -> Status:
+    zero = values.new_zeros(values.shape[:-1])
+    return Outcome(values, zero == 0, 1, zero).status
+
+
+def check_hermitian_matrix(caller: str, name: str, matrix: Tensor, is_flagged: bool) -> None:
+    """For plain tensors."""
+    check_finite(caller, name, matrix)
+    if not is_flagged and matrix.numel():
+        error = torch.linalg.matrix_norm(matrix - matrix.mH) / torch.linalg.matrix_norm(matrix)
+        _operands.require_hermitian(caller, name, float(error.nan_to_num(0).max()), matrix)
+
+
+@uncompiled
+def symeig(
+    A: LinearOperator | Tensor,
+    neig: int | None = None,
+    mode: str = "lowest",
+    M: LinearOperator | Tensor | None = None,
+    *,
+    method: str | None = None,
+    cluster_tol: float | None = None,
+    preconditioner: LinearOperator | Tensor | None = None,
+    return_blocks: bool = False,
+    return_status: bool = False,
+    derivative_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Any:
+    """Solve A X = M X diag(λ) for Hermitian A and positive definite M.
+
+    Differentiable to any order. At repeated eigenvalues that holds for losses of a cluster's
+    projector, its eigenvalue sum and its block; other losses have no derivative there.
+
+    Args:
+        A: Shape `(..., n, n)`, flagged Hermitian or Hermitian within rounding.
+        neig: How many pairs. None means all.
+        mode: "lowest" or "uppest": the end of the spectrum.
+        M: Shape `(..., n, n)`. None means the identity.
+        method: "dense", "lobpcg" or "davidson". The default is "dense" for matrices and small
+            operators, else "lobpcg".
+        cluster_tol: Neighbours this close, relative to the largest eigenvalue, are repeated.
+        preconditioner: A definite approximate inverse of A − λ M, for the iterative methods.
+        return_blocks: Return Xᴴ A X, `(..., neig, neig)`, in place of its diagonal.
+        return_status: Return a status too, and do not raise when there is no convergence.
+        derivative_options: `method` and options for the linear solves behind derivatives.
+        **options: `rtol`, `atol`, `maxiter`, `block_size`, `progress` and `on_failure`.
+
+    Returns:
+        Rising eigenvalues `(..., neig)`, and M-orthonormal eigenvectors `(..., n, neig)` whose
+        first large entry is positive.
+
+    >>> nthgrad.linalg.symeig(torch.tensor([[2.0, 1.0], [1.0, 2.0]]), 1)
+    (tensor([1.]), tensor([[ 0.7071],
+            [-0.7071]]))
+    """
+    A = as_operator("symeig", "A", A)
+    _operands.check_square("symeig", A)
+    M = None if M is None else as_operator("symeig", "M", M, A)
+    P = (
+        None
+        if preconditioner is None
+        else as_operator("symeig", "preconditioner", preconditioner, A)
+    )
+    size = A.shape[-1]
+    count = check_integer("symeig", "neig", size if neig is None else neig, 1, size)
+    check_choice("symeig", "mode", mode, MODES)
+    tolerance = read_cluster_tol("symeig", cluster_tol, A.dtype)
+    return_blocks = as_flag("symeig", "return_blocks", return_blocks)
+    return_status = as_flag("symeig", "return_status", return_status)
+    control, later = read_options("symeig", method, options, derivative_options)
+    if method == "dense" and P is not None:
+        raise ValueError("symeig: method 'dense' takes no preconditioner.")
+    given = {name: B for name, B in (("A", A), ("M", M), ("preconditioner", P)) if B is not None}
+    batch = broadcast("symeig", **{name: B.shape[:-2] for name, B in given.items()})
+    is_complex = any(B.dtype.is_complex for B in given.values())
+    like = torch.zeros(
+        (*batch, size, 1), dtype=A.dtype.to_complex() if is_complex else A.dtype, device=A.device
+    )
+    sign = 1 if mode == "lowest" else -1
+
+    if goes_dense(method, P is None and _operands.is_dense(A, M), size, count) or 0 in batch:
+        operands, found = _dense_spectrum(A, M, like, sign, tolerance)
+    else:
+        operands = Operands("symeig", like, A=A, M=M, P=P)
+
+        def job(values: Values) -> list[Tensor]:
+            return _iterate(operands, values, count, sign, tolerance, control, return_status)
+
+        found = compute(job, like, *operands.tensors)
+    spectrum, status = Spectrum(*found[:5]), Status(*found[5:])
+    values, X, blocks = eigenpairs(
+        operands, spectrum, count, status.converged, later, TOO_MANY_COPIES
+    )
+    if sign < 0:
+        values, X, blocks = values.flip(-1), X.flip(-1), blocks.flip(-1, -2)
+    return (blocks if return_blocks else values, X, *([status] if return_status else []))
+
+
+def lsymeig(
+    A: LinearOperator | Tensor,
+    neig: int | None = None,
+    M: LinearOperator | Tensor | None = None,
+    **options: Any,
+) -> Any:
+    """Return `symeig`'s lowest pairs."""
+    return symeig(A, neig, "lowest", M, **options)
+
+
+def usymeig(
+    A: LinearOperator | Tensor,
+    neig: int | None = None,
+    M: LinearOperator | Tensor | None = None,
+    **options: Any,
+) -> Any:
+    """Return `symeig`'s uppermost pairs, still in rising order."""
+    return symeig(A, neig, "uppest", M, **options)
+
+
+def _dense_spectrum(
+    A: LinearOperator, M: LinearOperator | None, like: Tensor, sign: int, tolerance: float
+) -> tuple[Operands, tuple[Tensor, ...]]:
+    given = {"A": A} if M is None else {"A": A, "M": M}
+    matrices = [B.fullmatrix().to(like.dtype) for B in given.values()]
+    shape = (*like.shape[:-1], A.shape[-1])
+
+    def job(values: Values) -> list[Tensor]:
+        for (name, B), matrix in zip(given.items(), values.tensors, strict=True):
+            check_hermitian_matrix("symeig", name, matrix, B.is_hermitian)
+        matrix = hermitian_part(values.expanded(0))
+        if M is None:
+            eigenvalues, vectors = torch.linalg.eigh(matrix)
+            weighted = vectors
+        else:
+            factor, info = torch.linalg.cholesky_ex(hermitian_part(values.expanded(1)))
+            eigen.require_definite("symeig", info)
+            half = torch.linalg.solve_triangular(factor, matrix, upper=False)
+            reduced = torch.linalg.solve_triangular(factor, half.mH, upper=False)
+            eigenvalues, basis = torch.linalg.eigh(reduced)
+            vectors = torch.linalg.solve_triangular(factor.mH, basis, upper=True)
+            weighted = factor @ basis
+        if sign < 0:
+            eigenvalues, vectors, weighted = (t.flip(-1) for t in (eigenvalues, vectors, weighted))
+        labels = eigen.cluster_labels(eigenvalues, tolerance * largest(eigenvalues))
+        return [
+            eigenvalues,
+            vectors,
+            weighted.clone(),
+            labels,
+            labels < 0,
+            *exact_status(eigenvalues),
+        ]
+
+    found = compute(job, *(matrix.expand(shape) for matrix in matrices))
+    operators = {name: Matrix(m, True) for name, m in zip(given, matrices, strict=True)}
+    return Operands("symeig", like, **operators), found
+
+
+def _iterate(
+    operands: Operands,
+    values: Values,
+    count: int,
+    sign: int,
+    tolerance: float,
+    control: Control,
+    return_status: bool,
+) -> list[Tensor]:
+    like = values.expanded(0)
+
+    def lift(function: Callable[..., Tensor]) -> Product:
+        return values.lift(lambda x, _, *tensors: function(x, *tensors))
+
+    times_A, times_M = (operands.fast_hermitian(name, lift, like, "symeig") for name in "AM")
+    times_P = lift(lambda x, *tensors: operands.times("P", x, tensors))
+    pairs = eigen.lowest(
+        (lambda x: times_A(x.mT).mT) if sign > 0 else (lambda x: -times_A(x.mT).mT),
+        (lambda x: times_M(x.mT).mT) if "M" in operands else None,
+        (lambda x: times_P(x.mT).mT) if "P" in operands else (lambda x: x),
+        like.mT,
+        count,
+        tolerance,
+        control,
+    )
+    if not return_status:
+        control.conclude(pairs.outcome)
+    vectors = pairs.outcome.solution.mT
+    labels = eigen.cluster_labels(pairs.values, tolerance * pairs.scale)
+    undefined = (labels == labels[..., count - 1 : count]) & ~pairs.is_whole.unsqueeze(-1)
+    weighted = times_M(vectors).clone()
+    return [sign * pairs.values, vectors, weighted, labels, undefined, *pairs.outcome.status]

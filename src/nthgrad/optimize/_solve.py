@@ -1,0 +1,160 @@
+"""From a user's function to a residual, its root, and the root's derivatives."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nthgrad._core.arguments import as_flag
+from nthgrad._implicit.calculus import pullback
+from nthgrad._implicit.closure import Closure
+from nthgrad._implicit.linearization import Jacobian, Rows, general_solver
+from nthgrad._implicit.root import root, wants_derivatives
+from nthgrad._implicit.values import Values, compute
+from nthgrad._solvers import arguments, krylov
+from nthgrad._solvers.control import Control, Outcome, Status
+from nthgrad._solvers.monitor import Derivative, Monitor
+from nthgrad.optimize._methods import Method
+
+Function = Callable[[Tensor], Tensor]
+
+_ADVICE = (
+    "Check that a solution exists, then try a closer y0, a larger maxiter, a looser f_tol or "
+    "another method. With return_status=True you get the best point found."
+)
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What is sought: a root, a fixed point or a minimum."""
+
+    name: str
+    methods: Mapping[str | None, Method]
+    residual: Callable[[Function, Tensor], Tensor]
+    is_minimum: bool = False
+
+
+def value_and_gradient(function: Function, y: Tensor) -> tuple[Tensor, Tensor]:
+    value, pull = pullback(function, y)
+    return value, pull(torch.ones_like(value))[0]
+
+
+class _Problem:
+    """A function on plain tensors, as the real rows that the methods iterate on."""
+
+    def __init__(self, kind: Kind, function: Function, rows: Rows) -> None:
+        self._kind, self._function, self._rows = kind, function, rows
+        self._residual = partial(kind.residual, function)
+
+    def residual(self, y: Tensor) -> Tensor:
+        if self._kind.is_minimum:
+            return self.objective(y)[1]
+        return self._rows.pack(self._residual(self._rows.unpack(y)))
+
+    def objective(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        value, gradient = value_and_gradient(self._function, self._rows.unpack(y))
+        if not value.requires_grad:
+            raise self._not_differentiable("Write it with PyTorch operations.")
+        value = value.detach().reshape(-1, 1).to(y.dtype)
+        # Outside the domain, as of a logarithm, the gradient alone can look fine.
+        return value, self._rows.pack(gradient) + 0 * value
+
+    def derivative(self, y: Tensor) -> Derivative:
+        rows, is_minimum = self._rows, self._kind.is_minimum
+        jacobian = Jacobian(self._residual, rows.unpack(y))
+        if jacobian.is_constant and not is_minimum:
+            raise self._not_differentiable("Method 'broyden1' needs no derivative.")
+        return Derivative(
+            lambda v: rows.pack(jacobian.times(rows.unpack(v)[None], is_minimum)[0]),
+            lambda: jacobian.matrix(rows),
+        )
+
+    def _not_differentiable(self, remedy: str) -> ValueError:
+        return ValueError(
+            f"{self._kind.name}: fcn must be differentiable in y, but autograd finds no path "
+            f"from y to its result. {remedy}"
+        )
+
+
+def _check_result(kind: Kind, result: object, y0: Tensor, batch_dims: int) -> None:
+    if not isinstance(result, Tensor):
+        raise TypeError(f"{kind.name}: fcn must return a tensor, got {type(result).__name__}.")
+    shape = tuple(result.shape)
+    if kind.is_minimum:
+        batch = tuple(y0.shape[:batch_dims])
+        if shape[:batch_dims] != batch or result.shape[batch_dims:].numel() != 1:
+            expected = f"shape {batch}, a value for each problem" if batch else "one value"
+            raise ValueError(f"{kind.name}: fcn must return {expected}, got shape {shape}.")
+        if not result.is_floating_point():
+            raise TypeError(f"{kind.name}: fcn must return real values, got {result.dtype}.")
+    elif shape != y0.shape:
+        raise ValueError(
+            f"{kind.name}: fcn must return the shape of y0, {tuple(y0.shape)}, got {shape}."
+        )
+    elif result.dtype != y0.dtype:
+        raise TypeError(
+            f"{kind.name}: fcn must return the dtype of y0, {y0.dtype}, got {result.dtype}."
+        )
+
+
+def solve(
+    kind: Kind,
+    fcn: Callable[..., Tensor],
+    y0: Tensor,
+    params: Sequence[Any],
+    method: str | None,
+    batch_dims: int,
+    return_status: bool,
+    derivative_options: Mapping[str, Any] | None,
+    options: Mapping[str, Any],
+) -> Any:
+    name = kind.name
+    arguments.check_callable(name, "fcn", fcn)
+    arguments.check_tensor(name, "y0", y0)
+    arguments.check_params(name, params)
+    arguments.check_integer(name, "batch_dims", batch_dims, 0, y0.ndim)
+    return_status = as_flag(name, "return_status", return_status)
+    offered = {key: entry.options for key, entry in kind.methods.items()}
+    control = Control.read(name, offered, method, options, _ADVICE)
+    for_derivatives = control.for_derivatives(krylov.METHODS, derivative_options)
+    closure = Closure(name, fcn, params)
+    _check_result(kind, closure.observe(y0), y0, batch_dims)
+
+    def job(values: Values) -> list[Tensor]:
+        start = values.expanded(0)
+        rows = Rows(start, len(values.levels) + batch_dims)
+        function = values.lift(lambda y, _, *tensors: closure.now([y], tensors))
+        problem, y = _Problem(kind, function, rows), rows.pack(start).clone()
+        if y.numel():
+            monitor = Monitor(control, y, problem.residual(y))
+            if not return_status:
+                arguments.check_finite(name, "y0", y)
+                arguments.check_finite(name, "fcn(y0)", monitor.f)
+            kind.methods[method].run(problem, monitor)
+            outcome = monitor.outcome()
+        else:
+            outcome = Outcome(y, y.new_ones(len(y), dtype=torch.bool), 0, y.new_zeros(len(y)))
+        if not return_status:
+            control.conclude(outcome)
+        return [
+            rows.unpack(outcome.solution),
+            *(t.reshape(rows.batch_shape) for t in outcome.status),
+        ]
+
+    y, *verdict = compute(job, y0, *closure.tensors)
+    status = Status(*verdict)
+    if wants_derivatives(y):
+        closure.observe(y)  # The branch taken at the solution may use other tensors.
+        closure.require_substitution(y)
+        y = root(
+            lambda y, *tensors: kind.residual(lambda z: closure.later([z], tensors), y),
+            y,
+            closure.tensors,
+            converged=status.converged,
+            linear=general_solver(for_derivatives, symmetric=kind.is_minimum),
+            control=for_derivatives,
+        )
+    return (y, status) if return_status else y
