@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= 2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: test test-slow demo bench
+.PHONY: test test-slow demo discriminator bench
 .PRECIOUS: $(VENV)/.has-%
 
 test: $(VENV)/.has-test
@@ -18,6 +18,9 @@ test-slow: $(VENV)/.has-test
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python -m examples.demo
+
+discriminator: $(VENV)/.has-demo
+	$(BIN)/python -m examples.discriminator
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks

@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from benchmarks import attention, sampling
+from benchmarks import attention, filtering, sampling
 from nthgrad._jit.target import host
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -19,5 +19,5 @@ print(
     f"PyTorch {torch.__version__}, {options.threads} threads, {host().cpu}, "
     f"{host().vector_bits}-bit vectors, float32\n"
 )
-for subject in (sampling, attention):
+for subject in (sampling, attention, filtering):
     subject.run(lambda name: any(word in name for word in options.words))

@@ -2,6 +2,9 @@
 
 from nthgrad import compat, nn
 from nthgrad._core.backends import backend
+from nthgrad.filtering._activation.function import bias_act
+from nthgrad.filtering._filtered_lrelu import filtered_lrelu
+from nthgrad.filtering._fir.function import downsample2d, filter2d, upfirdn2d, upsample2d
 from nthgrad.integrations._torch import patch
 from nthgrad.integrations._transformers import patch_transformers
 from nthgrad.sampling._affine import affine_grid
@@ -14,7 +17,11 @@ __version__ = "0.1.0"
 __all__ = [
     "affine_grid",
     "backend",
+    "bias_act",
     "compat",
+    "downsample2d",
+    "filter2d",
+    "filtered_lrelu",
     "grid_sample",
     "grid_sample_jet",
     "grid_splat",
@@ -22,6 +29,8 @@ __all__ = [
     "nn",
     "patch",
     "patch_transformers",
+    "upfirdn2d",
+    "upsample2d",
     "warp_affine",
     "warp_flow",
 ]

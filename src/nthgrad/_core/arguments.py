@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Collection, Sequence
-from numbers import Integral
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor
@@ -36,9 +36,7 @@ def check_device(function: str, name: str, value: Tensor, owner: str, like: Tens
         )
 
 
-def check_coordinate_dtype(
-    function: str, name: str, value: Tensor, owner: str, like: Tensor
-) -> None:
+def check_dtype_beside(function: str, name: str, value: Tensor, owner: str, like: Tensor) -> None:
     """Require the dtype of `like`, or float32 beside half precision."""
     halved = like.dtype in HALF_DTYPES
     if value.dtype != like.dtype and not (halved and value.dtype == torch.float32):
@@ -87,10 +85,10 @@ def as_flag(function: str, name: str, value: object) -> bool:
     return bool(value)
 
 
-def as_lengths(function: str, name: str, value: Sequence[int]) -> tuple[int, ...]:
-    """Read a sequence of axis lengths, leaving symbolic ones symbolic."""
+def as_integers(function: str, name: str, value: Sequence[int]) -> tuple[int, ...]:
+    """Read a sequence of integers, leaving symbolic ones symbolic."""
     try:
-        lengths = tuple(
+        return tuple(
             item if isinstance(item, (int, torch.SymInt)) else operator.index(item)
             for item in value
         )
@@ -98,9 +96,20 @@ def as_lengths(function: str, name: str, value: Sequence[int]) -> tuple[int, ...
         raise TypeError(
             f"{function}: {name} must be a sequence of integers, got {value!r}."
         ) from None
+
+
+def as_lengths(function: str, name: str, value: Sequence[int]) -> tuple[int, ...]:
+    lengths = as_integers(function, name, value)
     if any(length < 0 for length in lengths):
         raise ValueError(f"{function}: {name} must have no negative length, got {lengths}.")
     return lengths
+
+
+def as_real(function: str, name: str, value: object) -> float:
+    """Read a plain number. A tensor is refused, since it would get no derivative."""
+    if not isinstance(value, (int, float, Real)):
+        raise TypeError(f"{function}: {name} must be a number, got {type(value).__name__}.")
+    return float(value)
 
 
 def concrete(length: int) -> int:

@@ -64,14 +64,26 @@ class Family(ABC, Generic[Form]):
     ) -> Iterator[tuple[Operands, Collection[str]]]:
         """Yield each term of ∇T · deltas: its operands, and the names it no longer depends on."""
 
-    @abstractmethod
     def batch(
         self, call: Call[Form], operands: Operands, batched: Collection[str], size: int
     ) -> list[tuple[Tensor, int]]:
         """Run `call` for each entry along the first axis of the `batched` operands.
 
-        Returns each output with the place of that axis.
+        Returns each output with the place of that axis. The entries join the call's first size,
+        which is every operand's first axis; integer operands describe the whole call.
         """
+        batch, *others = call.sizes
+        folded = dict(operands)
+        for name, tensor in operands.items():
+            if tensor.is_floating_point():
+                tensor = with_batch_axis(tensor, name in batched, size)
+                folded[name] = tensor.reshape(size * batch, *tensor.shape[2:])
+            elif name in batched:
+                raise ValueError(
+                    f"nthgrad: {name} must be the same throughout a vmap, got a batch."
+                )
+        outputs = self(call._replace(sizes=(size * batch, *others)), folded)
+        return [(output.view(size, batch, *output.shape[1:]), 0) for output in outputs]
 
     def __init__(self, kernels: dict[str, Backend[Form]]) -> None:
         self._kernels = kernels
@@ -144,25 +156,6 @@ def allocate(layouts: Sequence[Layout], like: Tensor) -> list[Tensor]:
 
 def with_batch_axis(tensor: Tensor, has_one: bool, size: int) -> Tensor:
     return tensor if has_one else tensor.expand(size, *tensor.shape)
-
-
-def fold_into_batch(
-    family: Family[Form], call: Call[Form], operands: Operands, batched: Collection[str], size: int
-) -> list[tuple[Tensor, int]]:
-    """A batching rule for families whose first size is the length of every first axis.
-
-    Integer operands describe the whole call, and pass through.
-    """
-    batch, *others = call.sizes
-    folded = dict(operands)
-    for name, tensor in operands.items():
-        if tensor.is_floating_point():
-            tensor = with_batch_axis(tensor, name in batched, size)
-            folded[name] = tensor.reshape(size * batch, *tensor.shape[2:])
-        elif name in batched:
-            raise ValueError(f"nthgrad: {name} must be the same throughout a vmap, got a batch.")
-    outputs = family(call._replace(sizes=(size * batch, *others)), folded)
-    return [(output.view(size, batch, *output.shape[1:]), 0) for output in outputs]
 
 
 def _outermost(tensor: Tensor, axis: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from nthgrad._jit.target import Target
 from nthgrad._jit.values import I64, Element, Index, Operand, Pointer, Value
@@ -64,13 +64,15 @@ class Builder:
     def emit(self, element: Element, lanes: int | None, instruction: str) -> Value:
         return Value(self, element, lanes, self.assign(instruction))
 
-    def declare(self, declaration: str) -> None:
-        self._declarations[declaration] = None
+    def _call(self, callee: str, arguments: Sequence[Value]) -> str:
+        self._declarations[f"{callee}({', '.join(argument.type for argument in arguments)})"] = None
+        return f"call {callee}({', '.join(map(str, arguments))})"
 
     def call(self, name: str, element: Element, lanes: int | None, *arguments: Value) -> Value:
-        callee = f"{element.of(lanes)} @{name}"
-        self.declare(f"{callee}({', '.join(argument.type for argument in arguments)})")
-        return self.emit(element, lanes, f"call {callee}({', '.join(map(str, arguments))})")
+        return self.emit(element, lanes, self._call(f"{element.of(lanes)} @{name}", arguments))
+
+    def call_void(self, name: str, *arguments: Value) -> None:
+        self.append(self._call(f"void @{name}", arguments))
 
     def constant(self, number: float, element: Element, lanes: int | None = None) -> Value:
         if lanes is None:
@@ -159,3 +161,8 @@ class Builder:
         """Loop over the tasks that this thread was given."""
         with self.loop(Value(self, I64, None, "%begin"), Value(self, I64, None, "%end")) as task:
             yield task
+
+    def share(self, task: Value, count: Value) -> AbstractContextManager[Value]:
+        """Loop over one task's share of `count` items. The argument "tasks" is their number."""
+        tasks = self.integer("tasks")
+        return self.loop(task * count // tasks, (task + 1) * count // tasks)

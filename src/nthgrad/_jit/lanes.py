@@ -67,7 +67,7 @@ def _pad(vector: Value, lanes: int) -> Value:
 
 def first(count: Value, lanes: int) -> Value:
     """Return a mask of the first `count` lanes."""
-    return count.builder.vector(range(lanes), I32) < count.clamp_max(lanes).to(I32)
+    return count.builder.vector(range(lanes), I32) < count.clamp_min(0).clamp_max(lanes).to(I32)
 
 
 def _pieces(columns: int, block: int) -> Iterator[tuple[int, int]]:
@@ -136,32 +136,37 @@ def store_columns(rows: Sequence[Pointer], columns: Sequence[Value]) -> None:
                 (rows[row] + start).store(piece)
 
 
+def load_between(source: Pointer, low: Value, high: Value, lanes: int) -> Value:
+    """Read the lanes from `low` up to `high`, and touch no others. The rest are zero."""
+    result = source.builder.array(source.element, lanes)
+    for whole in source.builder.either((low <= 0) & (high >= lanes)):
+        mask = first(high, lanes) & ~first(low, lanes)
+        result.store(source.load(lanes) if whole else source.load_masked(mask))
+    return result.load(lanes)
+
+
 def load_first(source: Pointer, count: Value, lanes: int, stride: Index = 1) -> Value:
     """Read the first `count` of `lanes` strided elements, and nothing after. The rest are zero."""
     builder = source.builder
+    if isinstance(stride, int) and stride == 1:
+        return load_between(source, builder.index(0), count, lanes)
     spare, result = (builder.array(source.element, lanes) for _ in range(2))
     for whole in builder.either(count >= lanes):
-        if not whole:
+        if whole:
+            result.store(concatenate([source[stride * lane] for lane in range(lanes)]))
+        else:
             spare.clear(lanes)
             with builder.loop(0, count) as lane:
                 spare[lane] = source[lane * stride]
             result.store(spare.load(lanes))
-        elif isinstance(stride, int) and stride == 1:
-            result.store(source.load(lanes))
-        else:
-            result.store(concatenate([source[stride * lane] for lane in range(lanes)]))
     return result.load(lanes)
 
 
 def store_first(destination: Pointer, vector: Value, count: Value) -> None:
     """Write the first `count` lanes, and nothing after."""
-    builder = destination.builder
     vector = vector.to(destination.element)
-    for whole in builder.either(count >= vector.width):
+    for whole in destination.builder.either(count >= vector.width):
         if whole:
             destination.store(vector)
         else:
-            spare = builder.array(destination.element, vector.width)
-            spare.store(vector)
-            with builder.loop(0, count) as lane:
-                destination[lane] = spare[lane]
+            destination.store_masked(vector, first(count, vector.width))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
@@ -41,6 +41,7 @@ F16 = Element("f16", "i16", 16, True)
 BF16 = Element("bf16", "i16", 16, True)
 F32 = Element("f32", "float", 32, True)
 F64 = Element("f64", "double", 64, True)
+_ADDRESS = Element("p0", "ptr", 64, False)
 LINE_BYTES = 64
 ELEMENTS = {torch.float16: F16, torch.bfloat16: BF16, torch.float32: F32, torch.float64: F64}
 
@@ -249,6 +250,7 @@ class Value:
 
 Operand: TypeAlias = Value | float
 Index: TypeAlias = Value | int
+T = TypeVar("T", torch.Tensor, Value)  # What a formula computes with.
 
 
 class Pointer:
@@ -279,14 +281,33 @@ class Pointer:
         stored = value.to(self.element)
         self.builder.append(f"store {stored}, ptr {self.ref}, align {self.element.bits // 8}")
 
+    def load_masked(self, mask: Value) -> Value:
+        """Load the lanes that `mask` selects, and touch no others. The rest are zero."""
+        builder, element, lanes = self.builder, self.element, mask.width
+        zeros = Value(builder, element, lanes, "zeroinitializer")
+        name, arguments = self._masked("load", mask)
+        return builder.call(name, element, lanes, *arguments, zeros)
+
+    def store_masked(self, vector: Value, mask: Value) -> None:
+        name, arguments = self._masked("store", mask)
+        self.builder.call_void(name, vector.to(self.element), *arguments)
+
+    def _masked(self, verb: str, mask: Value) -> tuple[str, list[Value]]:
+        stored = "i16" if self.element.ir == "i16" else self.element.name
+        alignment = self.builder.constant(self.element.bits // 8, I32)
+        return f"llvm.masked.{verb}.v{mask.width}{stored}.p0", [self._address, alignment, mask]
+
+    @property
+    def _address(self) -> Value:
+        return Value(self.builder, _ADDRESS, None, self.ref)
+
     def accumulate(self, value: Value) -> None:
         self.store(self.load(value.lanes) + value)
 
     def prefetch(self, *, near: bool = True) -> None:
         """Start to fetch this address, which need not be valid, to the first or second cache."""
-        self.builder.declare("void @llvm.prefetch.p0(ptr, i32, i32, i32)")
-        arguments = f"ptr {self.ref}, i32 0, i32 {3 if near else 2}, i32 1"
-        self.builder.append(f"call void @llvm.prefetch.p0({arguments})")
+        options = [self.builder.constant(option, I32) for option in (0, 3 if near else 2, 1)]
+        self.builder.call_void("llvm.prefetch.p0", self._address, *options)
 
     def prefetch_range(self, count: int) -> None:
         for offset in range(0, count, LINE_BYTES * 8 // self.element.bits):
@@ -295,8 +316,10 @@ class Pointer:
     def clear(self, count: Index) -> None:
         """Zero `count` elements."""
         length = self.builder.index(count) * (self.element.bits // 8)
-        self.builder.declare("void @llvm.memset.p0.i64(ptr, i8, i64, i1)")
-        self.builder.append(f"call void @llvm.memset.p0.i64(ptr {self.ref}, i8 0, {length}, i1 0)")
+        byte, volatile = (
+            self.builder.constant(0, e) for e in (Element("i8", "i8", 8, False), BOOL)
+        )
+        self.builder.call_void("llvm.memset.p0.i64", self._address, byte, length, volatile)
 
     def __getitem__(self, offset: Index) -> Value:
         return (self + offset).load()

@@ -1,10 +1,13 @@
 """What both major versions of mmcv have in common."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from nthgrad._core.arguments import HALF_DTYPES
 from nthgrad.compat.deformable_detr import ms_deform_attn_core_pytorch
+from nthgrad.filtering._activation.function import bias_act
 from nthgrad.sampling._deformable.function import Shapes, Starts, ms_deform_attn
 
 multi_scale_deformable_attn_pytorch = ms_deform_attn_core_pytorch
@@ -24,11 +27,21 @@ class MultiScaleDeformableAttnFunction:
 
         Where mmcv would round the locations and weights to half precision, they get float32.
         """
-        dtype = torch.float32 if value.dtype in HALF_DTYPES else value.dtype
         return ms_deform_attn(
             value,
             value_spatial_shapes,
-            sampling_locations.to(dtype),
-            attention_weights.to(dtype),
+            _beside(value, sampling_locations),
+            _beside(value, attention_weights),
             level_start_index=value_level_start_index,
         )
+
+
+def fused_bias_leakyrelu(
+    input: Tensor, bias: Tensor, negative_slope: float = 0.2, scale: float = math.sqrt(2)
+) -> Tensor:
+    """Add `bias` to each channel, apply a leaky ReLU and scale."""
+    return bias_act(input, _beside(input, bias), 1, "lrelu", negative_slope, scale)
+
+
+def _beside(data: Tensor, other: Tensor) -> Tensor:
+    return other.to(torch.float32 if data.dtype in HALF_DTYPES else data.dtype)

@@ -1,5 +1,6 @@
 """Modules built on nthgrad's operators."""
 
+from nthgrad.nn._activation import FusedBiasLeakyReLU
 from nthgrad.nn._attention import MSDeformAttn
 
-__all__ = ["MSDeformAttn"]
+__all__ = ["FusedBiasLeakyReLU", "MSDeformAttn"]

@@ -25,7 +25,7 @@ def check_tensors(
             f"got {tuple(data.shape)}."
         )
     data, position = arguments.autocast_to_widest(data, position)
-    arguments.check_coordinate_dtype(function, position_name, position, name, data)
+    arguments.check_dtype_beside(function, position_name, position, name, data)
     return data, position
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 
 from torch import Tensor
 
-from nthgrad._core.family import Call, Family, Layout, Operands, fold_into_batch, with_batch_axis
+from nthgrad._core.family import Call, Family, Layout, Operands, with_batch_axis
 from nthgrad.sampling import _portable
 from nthgrad.sampling._cpu import plan
 from nthgrad.sampling._form import JET, Form, Sizes, output_layouts, perturbed
@@ -31,7 +31,7 @@ class _Sampling(Family[Form]):
         self, call: Call[Form], operands: Operands, batched: Collection[str], size: int
     ) -> list[tuple[Tensor, int]]:
         if call.form.source != "grid" or "field" in batched or "field" in call.wanted:
-            return fold_into_batch(self, call, operands, batched, size)
+            return super().batch(call, operands, batched, size)
 
         # The entries share a field, so they become more points, and it is not copied.
         def first_point_axis(name: str) -> int:

@@ -6,13 +6,10 @@ and agree on a point's cell. Pixel indices are whole numbers held as floats.
 
 import math
 from collections.abc import Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
-from torch import Tensor
+from nthgrad._jit.values import T
 
-from nthgrad._jit.values import Value
-
-T = TypeVar("T", Tensor, Value)
 Orders = tuple[int, ...]  # How often each axis is differentiated, x first.
 
 _A = -0.75  # Keys' cubic convolution, with PyTorch's parameter.

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 
 from torch import Tensor
 
-from nthgrad._core.family import Call, Family, Layout, Operands, fold_into_batch, with_batch_axis
+from nthgrad._core.family import Call, Family, Layout, Operands, with_batch_axis
 from nthgrad.sampling._deformable import cpu_plan, portable
 from nthgrad.sampling._deformable.form import SHAPES, STARTS, Form, output_layouts
 from nthgrad.sampling._form import perturbed
@@ -28,7 +28,7 @@ class _Attention(Family[Form]):
         self, call: Call[Form], operands: Operands, batched: Collection[str], size: int
     ) -> list[tuple[Tensor, int]]:
         if any(name in _SHARED for name in (*batched, *call.wanted)):
-            return fold_into_batch(self, call, operands, batched, size)
+            return super().batch(call, operands, batched, size)
 
         # The entries share a field, so they become more queries, and it is not copied.
         batch, queries, *others = call.sizes

@@ -24,7 +24,8 @@ from torch import Tensor
 
 from nthgrad._core.family import Call, Layout, Operands
 from nthgrad._core.memory import dense_strides
-from nthgrad.sampling._stencil import Axis, Cell, T
+from nthgrad._jit.values import T
+from nthgrad.sampling._stencil import Axis, Cell
 
 SHAPES, STARTS = "spatial_shapes", "level_start_index"
 Levels = Sequence[tuple[int, ...]]

@@ -101,8 +101,8 @@ def _read(
         arguments.check_floating(_NAME, name, tensor)
         arguments.check_device(_NAME, name, tensor, "value", value)
     value, locations, weights = arguments.autocast_to_widest(value, locations, weights)
-    arguments.check_coordinate_dtype(_NAME, names[1], locations, "value", value)
-    arguments.check_coordinate_dtype(_NAME, names[2], weights, "value", value)
+    arguments.check_dtype_beside(_NAME, names[1], locations, "value", value)
+    arguments.check_dtype_beside(_NAME, names[2], weights, "value", value)
     arguments.check_choice(_NAME, "method", method, ("default", "discrete"))
     arguments.check_shape(_NAME, "value", value, ("N", "S", "heads", "channels"))
     batch, pixels, heads, channels = value.shape

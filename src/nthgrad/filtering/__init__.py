@@ -1,0 +1,1 @@
+"""FIR resampling and fused activations. The public names are exported by `nthgrad`."""

@@ -1,0 +1,170 @@
+"""Tiles and tables of taps for the FIR form's CPU kernels."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import torch
+
+from nthgrad._core.family import Call, Layout
+from nthgrad._jit.compiler import compiled
+from nthgrad._jit.launch import Launch
+from nthgrad._jit.plan import RESULT, Plan, planned, threads_for
+from nthgrad._jit.target import Target
+from nthgrad._jit.values import ELEMENTS
+from nthgrad.filtering._fir import cpu_kernels
+from nthgrad.filtering._fir.cpu_kernels import MOST_WAYS, VECTORS, Side, Spec
+from nthgrad.filtering._fir.form import Axis, Form, Resampling, Tap, layout, working_dtype
+
+_TILE_ELEMENTS = 8192  # Over all phases of the source and the target.
+_ROW_ELEMENTS = 1024
+
+
+class _Cover(NamedTuple):
+    """How tiles cover one axis. Lengths count in blocks, which hold one pixel of every phase."""
+
+    axis: Axis
+    taps: list[Tap]  # With shifts counted from `origin`.
+    origin: int
+    halo: int
+    blocks: int
+    tile: int
+
+    @staticmethod
+    def of(axis: Axis, correlate: bool, room: int) -> "_Cover":
+        taps = axis.live_taps(correlate)
+        origin = min((tap.shift for tap in taps), default=0)
+        taps = [tap._replace(shift=tap.shift - origin) for tap in taps]
+        halo = max((tap.shift for tap in taps), default=0) // axis.stride
+        blocks = -(-axis.target // axis.phases)
+        tiles = max(1, round(blocks / max(1, room, 3 * halo)))
+        return _Cover(axis, taps, origin, halo, blocks, -(-blocks // tiles))
+
+    def integers(self, name: str) -> dict[str, int]:
+        return {
+            f"{name} blocks": self.blocks,
+            f"{name} tile": self.tile,
+            f"{name} count": -(-self.blocks // self.tile),
+            f"source.{name} length": self.axis.source,
+            f"source.{name} phases": self.axis.stride,
+            f"source.{name} origin": self.origin,
+            f"source.{name} halo": self.halo,
+            f"target.{name} length": self.axis.target,
+            f"target.{name} phases": self.axis.phases,
+            f"target.{name} origin": 0,
+            f"target.{name} halo": 0,
+        }
+
+
+class _Plan(Plan):
+    def __init__(
+        self, call: Call[Form], inputs: dict[str, Layout], threads: int, processor: Target
+    ) -> None:
+        super().__init__({name: layout(call, name) for name in call.wanted})
+        self._call, self._processor, self._real = call, processor, working_dtype(call.form)
+        _, _, rows, columns, _ = Resampling.of(call)
+        if not math.prod((*call.sizes[:3], rows.source, columns.source)):
+            return
+
+        self._unit = call.sizes[2] if call.form.channels_last else 1  # Elements in a pixel.
+        self.copies = {
+            name: layout(call, name, given.dtype)
+            for name, given in inputs.items()
+            if name != "filter" and not self._has_dense_rows(given)
+        }
+        pixels = max(rows.source * columns.source, rows.target * columns.target)
+        self._threads = threads_for(math.prod(call.sizes[:3]) * pixels, threads)
+        for name in call.wanted:
+            self._add(name, inputs | self.copies)
+
+    def _has_dense_rows(self, image: Layout) -> bool:
+        (*_, width), (_, _, channel, _, pixel) = image.shape, image.strides
+        return (width == 1 or pixel == self._unit) and (self._unit == 1 or channel == 1)
+
+    def _add(self, wanted: str, inputs: dict[str, Layout]) -> None:
+        view, (groups, batch, channels) = Resampling.of(self._call, wanted), self._call.sizes[:3]
+        sources = {"source": view.source, "target": view.target}
+        sources |= {name: f"{wanted} {name}" for name in ("taps", "bounds")}
+        filter = inputs["filter"]
+        if wanted == "filter":
+            write, filter = cpu_kernels.write_correlate, self.results[wanted]
+            sources["partials"] = RESULT + wanted
+            size, shape = filter.strides[0], (groups, self._threads, *filter.shape[1:])
+            strides = (self._threads * size, *filter.strides)
+            self.buffers[RESULT + wanted] = Layout(shape, strides, torch.float64)
+        else:
+            write, sources["target"] = cpu_kernels.write_resample, RESULT + wanted
+
+        integers = self._tiling(view, filter, sources)
+        integers |= {
+            "groups": groups,
+            "entry count": batch,
+            "channel count": channels // self._unit,
+        }
+        integers |= {"tasks": self._threads, "unit": self._unit}
+        integers |= {"filter.0": filter.strides[0], "filter size": math.prod(filter.shape[1:])}
+        counts = [integers[f"{axis} count"] for axis in ("x", "y", "channel", "entry")]
+        integers["tiles"] = groups * math.prod(counts)
+        sides = []
+        for side in ("source", "target"):
+            image = (inputs | self.buffers)[sources[side]]
+            names = [f"{side}.{axis}" for axis in ("group", "entry", "channel", "row")]
+            integers |= dict(zip(names, image.strides, strict=False))
+            tile_rows = integers["y tile"] * integers[f"{side}.y phases"]
+            integers[f"{side}.ahead"] = image.strides[3] * tile_rows  # What to prefetch.
+            phases = integers[f"{side}.x phases"]
+            shuffled = phases <= (MOST_WAYS if self._unit == 1 else 1)
+            sides.append(Side(ELEMENTS[image.dtype], phases if shuffled else 0))
+        spec = Spec(sides[0], sides[1], ELEMENTS[filter.dtype], ELEMENTS[self._real])
+        kernel = compiled(write, spec, self._processor)
+        self.launches.append(Launch(kernel, integers, self._threads, self._threads, sources))
+
+    def _tiling(self, view: Resampling, filter: Layout, names: dict[str, str]) -> dict[str, int]:
+        """Lay out the scratch memory, make the tables of taps, and return their integers."""
+        _, _, rows, columns, correlate = view
+        arrays, phases = rows.stride * columns.stride, rows.phases * columns.phases
+        x = _Cover.of(columns, correlate, _ROW_ELEMENTS // self._unit)
+        pitch = (x.tile + x.halo) * self._unit
+        y = _Cover.of(rows, correlate, _TILE_ELEMENTS // (arrays + phases) // pitch)
+        # Whole vectors run past the end of each array, and whole steps past the last one.
+        width = self._processor.lanes(ELEMENTS[self._real])
+        source_size, target_size = (
+            (height * pitch // width + 2) * width for height in (y.tile + y.halo, y.tile)
+        )
+        by_phase: list[list[tuple[int, int]]] = [[] for _ in range(phases)]
+        for down, across in itertools.product(y.taps, x.taps):
+            row, row_phase = divmod(down.shift, rows.stride)
+            column, column_phase = divmod(across.shift, columns.stride)
+            array = (row_phase * columns.stride + column_phase) * source_size
+            place = down.place * filter.strides[1] + across.place * filter.strides[2]
+            entry = array + row * pitch + column * self._unit, place
+            by_phase[down.phase * columns.phases + across.phase].append(entry)
+        taps = [entry for entries in by_phase for entry in entries]
+        bounds = [0, *itertools.accumulate(map(len, by_phase))]
+        for name, table in (("taps", taps), ("bounds", bounds)):
+            self.constants[names[name]] = torch.tensor(table, dtype=torch.int64, device="cpu")
+
+        target_start = arrays * source_size
+        weights = target_start + phases * target_size + VECTORS * width
+        size = weights + (len(taps) // width + 1) * width
+        if (
+            self._threads * size
+            > self.buffers.get("scratch", Layout((0,), (), self._real)).shape[0]
+        ):
+            self.buffers["scratch"] = Layout((self._threads * size,), (1,), self._real)
+        return {
+            **x.integers("x"),
+            **y.integers("y"),
+            "pitch": pitch,
+            "phase count": phases,
+            "tap count": len(taps),
+            "scratch size": size,
+            "source.scratch": 0,
+            "source.phase size": source_size,
+            "target.scratch": target_start,
+            "target.phase size": target_size,
+            "weights": weights,
+        }
+
+
+run = planned(_Plan, layout)
