@@ -41,6 +41,17 @@ def without_gradient_wrappers(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def current_level() -> int:
+    return int(_C._functorch.maybe_current_level() or 0)
+
+
+def unwrapped_to(tensor: Tensor, level: int) -> Tensor:
+    """Remove the wrappers of the transforms that began after `level`."""
+    while _C._functorch.maybe_get_level(tensor) > level:
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def in_any_batch(mask: Tensor) -> Tensor:
     """Return where `mask` holds for some entry of every `vmap` around it, as a plain tensor."""
     axes = []
@@ -51,6 +62,17 @@ def in_any_batch(mask: Tensor) -> Tensor:
     for axis in reversed(axes):
         mask = mask.any(axis)
     return mask
+
+
+def map_first_axis(function: Callable[[Tensor], Tensor], stack: Tensor) -> Tensor:
+    """Do as `torch.func.vmap` does for one tensor, at a fraction of its cost."""
+    level = _C._functorch._vmap_increment_nesting(len(stack), "error")
+    try:
+        result = function(_C._functorch._add_batch_dim(stack, 0, level))
+        results: Tensor = _C._functorch._remove_batch_dim(result, level, len(stack), 0)
+        return results
+    finally:
+        _C._functorch._vmap_decrement_nesting()
 
 
 def graph_nodes(outputs: Iterable[Tensor], inputs: Iterable[Tensor] = ()) -> Iterator[Any]:

@@ -13,6 +13,10 @@ from nthgrad._core import transforms
 
 Pull = Callable[[Any], tuple[Tensor, ...]]
 
+ONCE_DIFFERENTIABLE = (
+    "nthgrad: this needs a second derivative of your function, which calls an autograd.Function "
+    "marked once_differentiable. Make its backward differentiable."
+)
 _CHUNK = 128  # Products at a time: each holds a copy of the function's intermediates.
 
 
@@ -39,10 +43,7 @@ def pullback(function: Callable[..., Any], *inputs: Tensor) -> tuple[Any, Pull]:
     used = [index for index, tensor in enumerate(outputs) if tensor.requires_grad]
     # Autograd would skip such a node, as no path leads through it to the leaves.
     if any(map(transforms.refuses_derivative, transforms.graph_nodes(outputs, leaves))):
-        raise NotImplementedError(
-            "nthgrad: this needs a second derivative of your function, which calls an "
-            "autograd.Function marked once_differentiable. Make its backward differentiable."
-        )
+        raise NotImplementedError(ONCE_DIFFERENTIABLE)
 
     def plain_pull(cotangent: Any) -> tuple[Tensor, ...]:
         cotangents = _as_tuple(cotangent)
@@ -95,11 +96,11 @@ def for_each(function: Callable[[Tensor], Tensor], stack: Tensor) -> Tensor:
     """Apply `function` to each entry along the first axis."""
     if len(stack) == 1:
         return function(stack[0]).unsqueeze(0)
-    if len(stack) > 3:
+    if len(stack) > 2:
         try:
-            chunk = _CHUNK if len(stack) > _CHUNK else None
-            results: Tensor = torch.func.vmap(function, chunk_size=chunk)(stack)
-            return results
+            if len(stack) <= _CHUNK:
+                return transforms.map_first_axis(function, stack)
+            return torch.cat([transforms.map_first_axis(function, c) for c in stack.split(_CHUNK)])
         except RuntimeError:  # Not all of a user's code can be batched. A real fault recurs below.
             pass
     return torch.stack([function(entry) for entry in stack])

@@ -49,6 +49,7 @@ class Closure:
         self._shapes: list[torch.Size] = []
         self._tracked: list[bool] = []
         self._calls_autograd = False
+        self._is_constant = False  # Whether no derivative reached the observed result.
         self._intact = True  # Whether the function still refers to the tensors it captured.
 
     @property
@@ -58,21 +59,32 @@ class Closure:
     def observe(self, *arguments: Tensor) -> Any:
         """Find the tensors that the function uses at these arguments. Returns its result."""
         # A tensor from `from_numpy` or `torch.func` looks captured too, but is new each time.
+        buried: dict[int, Tensor] = {}
         for _ in range(2):
             earlier = {id(use.tensor): use for use in self._uses}
             watch, result = self._discover(arguments)
-            self._uses = watch.uses
-            self._captured = [use.tensor for use in watch.uses if id(use.tensor) in earlier]
-            if len(self._captured) == len(watch.uses):
+            # Inside another solver these may be stale tensors, which that one replaces.
+            if buried.keys() & watch.buried.keys() and not has_torch_function(arguments):
+                raise self._hidden()
+            self._uses, buried = watch.uses, watch.buried
+            outside = {id(use.tensor): use.tensor for use in watch.uses}
+            self._captured = [tensor for key, tensor in outside.items() if key in earlier]
+            if len(self._captured) == len(outside):
                 break
         self._places = {id(tensor): index for index, tensor in enumerate(self._captured)}
         self._signatures = [_signature(use) for use in self._uses]
         self._numbers, self._shapes = watch.numbers, [tensor.shape for tensor in arguments]
         self._tracked = [tensor.requires_grad for tensor in self.tensors]
+        is_plain = not (
+            transforms.active() or transforms.tangents_flow() or has_torch_function(arguments)
+        )
+        self._is_constant = is_plain and isinstance(result, Tensor) and not result.requires_grad
         return result
 
     def require_substitution(self, argument: Tensor) -> None:
         """Raise if a derivative reaches the result by a way that no stand-in can replace."""
+        if self._is_constant:
+            return
 
         def job(values: Values) -> list[Tensor]:
             evaluate = values.lift(lambda x, _, *tensors: self.later([x], tensors))
@@ -110,7 +122,7 @@ class Closure:
     def later(self, arguments: Sequence[Tensor], tensors: Sequence[Tensor]) -> Any:
         """Evaluate on the observed branch, even if the function's variables were since rebound.
 
-        Loops and `functional_call` rebind them, so stand-ins go by order of first use.
+        Loops and `functional_call` rebind them, so stand-ins go by order of use.
         """
         if self._needs_no_watch(tensors):
             return self._call(arguments, tensors[: len(self._params)])
@@ -170,11 +182,10 @@ class Closure:
     def _discover(self, arguments: Sequence[Tensor]) -> tuple[Watch, Any]:
         self._tracked = [tensor.requires_grad for tensor in self._params]
         detached = [tensor.detach() for tensor in arguments], [t.detach() for t in self._params]
-        with torch.no_grad():
-            try:
-                return self._replay(*detached, lambda _, __, use: use.tensor, discovering=True)
-            except CallsAutograd:
-                self._calls_autograd = True
+        try:
+            return self._replay(*detached, lambda _, __, use: use.tensor, discovering=True)
+        except CallsAutograd:
+            self._calls_autograd = True
         return self._discover(arguments)
 
     def _replay(

@@ -122,7 +122,9 @@ def solve_linearized(
     return [u.reshape(b.shape).movedim(front, shared)]
 
 
-def general_solver(control: Control, symmetric: bool = False) -> LinearSolver:
+def general_solver(
+    control: Control, symmetric: bool = False, near_identity: bool = False
+) -> LinearSolver:
     """Return a solver that knows nothing of the Jacobian but its products."""
 
     def solve(jacobian: Linearization, stack: Tensor, transposed: bool) -> Tensor:
@@ -134,7 +136,9 @@ def general_solver(control: Control, symmetric: bool = False) -> LinearSolver:
 
         automatic = control.method is None
         if control.method != "dense" and not (automatic and rows.size <= DENSE_SIZE):
-            outcome = krylov.solve(product, b, control, hermitian=symmetric)
+            outcome = krylov.solve(
+                product, b, control, hermitian=symmetric, near_identity=near_identity
+            )
             can_rescue = automatic and rows.count * rows.size**2 <= DENSE_RESCUE_SIZE**2
             if not can_rescue or outcome.converged.all():
                 control.conclude(outcome)

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from nthgrad._core import internals, transforms
-from nthgrad._implicit.calculus import alias, pullback, pushforward, restricted
+from nthgrad._implicit.calculus import ONCE_DIFFERENTIABLE, alias, pullback, pushforward, restricted
 from nthgrad._implicit.linearization import LinearSolver, solve_linearized
 from nthgrad._implicit.values import compute
 from nthgrad._solvers.control import Control
@@ -49,6 +49,7 @@ def root(
     converged: Tensor,
     linear: LinearSolver,
     control: Control,
+    remainder: Tensor | None = None,
 ) -> Tensor:
     """Return `y`, with the derivatives that `residual(y, *tensors) = 0` implies.
 
@@ -58,12 +59,14 @@ def root(
         converged: Whether it is one. Covers the leading axes of `y` that index separate problems.
         linear: Solves with the Jacobian, on plain tensors.
         control: What to do when a derivative is asked of a problem that did not converge.
+        remainder: The residual at `y`, if the caller has it.
     """
     if not (transforms.active() or has_torch_function((y,))):  # noqa: SIM102
         if not internals.may_be_differentiated(tensors):
             return y
-    with torch.no_grad(), transforms.without_tangents():
-        remainder = residual(y, *tensors).detach()
+    if remainder is None:
+        with torch.no_grad(), transforms.without_tangents():
+            remainder = residual(y, *tensors)
     job = functools.partial(solve_linearized, residual, linear, control)
 
     def whole(y: Tensor, _remainder: Tensor, _converged: Tensor, *tensors: Tensor) -> Tensor:
@@ -81,7 +84,7 @@ def root(
         (u,) = compute(functools.partial(job, transposed), b, *point)
         return _attach(_Equation(linearized, divide_again), u, b, *point)
 
-    return _attach(_Equation(whole, divide), y, remainder, converged, *tensors)
+    return _attach(_Equation(whole, divide), y, remainder.detach(), converged, *tensors)
 
 
 def _attach(equation: _Equation, *tensors: Tensor) -> Tensor:
@@ -108,6 +111,18 @@ def _divide(equation: _Equation, transposed: bool, b: Tensor, point: Sequence[Te
     return rebatch(_divide(wider, transposed, stack, point).contiguous())
 
 
+class _Final(torch.autograd.Function):
+    """Ties a gradient that has lost its graph to its sources, so that going on raises."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *sources: Tensor) -> Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> None:
+        raise NotImplementedError(ONCE_DIFFERENTIABLE)
+
+
 class _Root(torch.autograd.Function):
     @staticmethod
     def forward(equation: _Equation, y: Tensor, *tensors: Tensor) -> Tensor:
@@ -132,6 +147,10 @@ class _Root(torch.autograd.Function):
             residual = restricted(ctx.equation.residual, point, free)
             _, pull = pullback(residual, *(point[index] for index in free))
             gradients = dict(zip(free, pull(u), strict=True))
+            if torch.is_grad_enabled() and not transforms.active():
+                nodes = transforms.graph_nodes(gradients.values(), [u, *point])
+                if any(map(transforms.refuses_derivative, nodes)):
+                    gradients = {i: _Final.apply(g, u, point[0]) for i, g in gradients.items()}
         return None, *map(gradients.get, range(len(needed)))
 
     @staticmethod

@@ -66,8 +66,7 @@ def compute(job: Job, *tensors: Tensor) -> tuple[Tensor, ...]:
         return results
     detached = [tensor.detach() for tensor in tensors]
     if transforms.active():
-        results = _Compute.apply(job, *detached)
-        return results
+        return tuple(_Compute.apply(job, *detached))
     return _run(job, detached)
 
 

@@ -1,4 +1,4 @@
-"""Watching one call of a user's function: which tensors it takes from outside, and replacing them."""
+"""Watching one call of a user's function, to find and replace the tensors from outside it."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -7,11 +7,17 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from nthgrad._core import transforms
 from nthgrad._implicit.calculus import alias
 
 _STARTS_TRACKING = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 _DETACHES = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
 _COPIES = (Tensor.clone, torch.clone)
+# Questions about a tensor, which code asks more or less often depending on the autograd mode.
+_QUESTIONS = {
+    *("shape", "size", "ndim", "dim", "numel", "__len__", "dtype", "device", "layout"),
+    *("requires_grad", "grad_fn", "is_complex", "is_floating_point"),
+}
 
 
 class CallsAutograd(Exception):
@@ -19,14 +25,14 @@ class CallsAutograd(Exception):
 
 
 class Use(NamedTuple):
-    """The first use of a tensor that no visible operation of this call made."""
+    """A use of a tensor that no visible operation of this call made."""
 
     tensor: Tensor
     operation: str
 
 
 class Watch(TorchFunctionMode):
-    """Lists outside tensors by first use. `choose(position, use)` gives each one's stand-in."""
+    """Lists the uses of outside tensors. `choose(position, use)` gives each one's stand-in."""
 
     def __init__(
         self, given: Iterable[Tensor], choose: Callable[[int, Use], Tensor], tracked: bool | None
@@ -37,20 +43,33 @@ class Watch(TorchFunctionMode):
         self.numbers: list[complex] = []  # The Python numbers that operations were given.
         self._choose = choose
         self._tracked = tracked
-        # Holding each tensor keeps its id unique.
-        self._seen = {id(tensor): (tensor, tensor) for tensor in given}
+        self._level = transforms.current_level()
+        # These hold the tensors, which keeps their ids unique.
+        self._made = {id(tensor): (tensor, tensor) for tensor in given}
+        self._outside: dict[int, Tensor] = {}  # The latest stand-ins.
+        self.buried: dict[int, Tensor] = {}  # Outside tensors in an inner transform's wrappers.
         self._detached_from: dict[int, Tensor] = {}
 
     def made(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._seen and all(use.tensor is not tensor for use in self.uses)
+        return id(tensor) in self._made
+
+    def _tensor_stand_in(self, tensor: Tensor, operation: Any) -> Tensor:
+        if id(tensor) in self._made:
+            return self._made[id(tensor)][1]
+        name = getattr(operation, "__name__", "")
+        name = getattr(operation.__self__, "__name__", "") if name == "__get__" else name
+        if name not in _QUESTIONS or id(tensor) not in self._outside:
+            use = Use(tensor, name)
+            self._outside[id(tensor)] = self._choose(len(self.uses), use)
+            self.uses.append(use)
+            core = transforms.unwrapped_to(tensor, self._level)
+            if core is not tensor and transforms.is_wrapped(core) and not self.made(core):
+                self.buried[id(core)] = core
+        return self._outside[id(tensor)]
 
     def stand_in(self, value: Any, operation: Any = None) -> Any:
         if isinstance(value, Tensor):
-            if id(value) not in self._seen:
-                use = Use(value, getattr(operation, "__name__", ""))
-                self._seen[id(value)] = (value, self._choose(len(self.uses), use))
-                self.uses.append(use)
-            return self._seen[id(value)][1]
+            return self._tensor_stand_in(value, operation)
         kind = type(value)
         if kind is tuple or kind is list:
             return kind([self.stand_in(item, operation) for item in value])
@@ -76,13 +95,17 @@ class Watch(TorchFunctionMode):
             if func is torch.autograd.grad:
                 kwargs |= {"create_graph": True, "retain_graph": True}
             elif all((*args[1:], *kwargs.values())) and self._keep_tracking(args[0], replaced[0]):
-                return self._note(self._seen[id(args[0])][1])
+                return self._note(self.stand_in(args[0], func))
         elif func is Tensor.backward or func is torch.autograd.backward:
             raise RuntimeError(
                 "nthgrad: a function given to a solver must not call backward(), whose results "
                 "cannot be differentiated. Use torch.autograd.grad or torch.func.grad."
             )
-        result = self._note(func(*replaced, **kwargs))
+        result = func(*replaced, **kwargs)
+        if id(result) in self._outside and not func.__name__.endswith("_"):
+            with torch.enable_grad():  # `to` and `contiguous` return their input, or its stand-in.
+                result = alias(result)
+        self._note(result)
         if self._tracked and replaced:
             if func in _DETACHES:
                 self._detached_from[id(result)] = replaced[0]
@@ -95,13 +118,14 @@ class Watch(TorchFunctionMode):
         source = self._detached_from.get(id(tensor))
         if source is not None and source.requires_grad:
             with torch.enable_grad():
-                self._seen[id(written)] = (written, alias(source))
+                self._made[id(written)] = (written, alias(source))
             return True
         return tensor.requires_grad
 
     def _note(self, result: Any) -> Any:
         if isinstance(result, Tensor):
-            self._seen.setdefault(id(result), (result, result))
+            if id(result) not in self._outside:
+                self._made.setdefault(id(result), (result, result))
         elif isinstance(result, (tuple, list)):
             for item in result:
                 self._note(item)

@@ -88,6 +88,7 @@ class Control:
     options: Mapping[str, Any] = field(default_factory=dict)
     advice: str = ""
     is_derivative: bool = False
+    double_tolerance: float = 1e-10
 
     @classmethod
     def read(
@@ -125,6 +126,10 @@ class Control:
 
     def get(self, name: str, default: Any = None) -> Any:
         return self.options.get(name, default)
+
+    def default_tolerance(self, like: Tensor) -> float:
+        """Relative to the solution. Iterations that converge fast end well below it."""
+        return self.double_tolerance if like.dtype.to_real() == torch.float64 else 5e-6
 
     @property
     def _subject(self) -> str:

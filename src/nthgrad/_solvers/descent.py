@@ -6,9 +6,9 @@ from collections import deque
 import torch
 from torch import Tensor
 
-from nthgrad._solvers.monitor import Monitor, Problem, length
+from nthgrad._solvers.monitor import Monitor, Problem
 from nthgrad._solvers.search import reduce_objective
-from nthgrad._solvers.vectors import dot, epsilon, quotient
+from nthgrad._solvers.vectors import dot, epsilon, length, quotient
 
 _ITERATIONS = 20_000
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._solvers.control import Control, Methods, Outcome
-from nthgrad._solvers.vectors import default_tolerance, epsilon, largest, norm, probe, quotient
+from nthgrad._solvers.vectors import epsilon, largest, norm, probe, quotient
 
 Product = Callable[[Tensor], Tensor]
 
@@ -94,7 +94,8 @@ def lowest(
     widest = min(size // 3, count + _EXTRA_MEMBERS + control.get("block_size", 0))
     width = min(widest, max(count + 1, control.get("block_size", count + _GUARDS)))
     depth = 8 if control.method == "davidson" else 3
-    default = max(10 * epsilon(like), min(default_tolerance(like), 1e-9))
+    # An eigenvector's error is the residual over a gap, which is far below the operator's size.
+    default = epsilon(like) * (100 if epsilon(like) < 1e-10 else 10)
     rtol, limit = control.get("rtol", default), control.get("maxiter", max(2000, 5 * size))
 
     def fresh(rows: int, seed: int) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nthgrad._solvers.control import Control, Methods, Outcome
 from nthgrad._solvers.vectors import (
-    default_tolerance,
+    FAST_RATE,
     dot,
     epsilon,
     largest,
@@ -43,6 +43,7 @@ def solve(
     control: Control,
     *,
     hermitian: bool = False,
+    near_identity: bool = False,
     precondition: Product = lambda x: x,
 ) -> Outcome:
     """Solve product(x) = b. By default GMRES takes over when another method gets nowhere."""
@@ -51,11 +52,11 @@ def solve(
     scale = scale.masked_fill(scale == 0, 1)
     b = b / scale  # Squares of tiny cotangents would underflow.
     length = norm(b)
-    target = (control.get("rtol", default_tolerance(b)) * length).maximum(
+    target = (control.get("rtol", control.default_tolerance(b)) * length).maximum(
         control.get("atol", 0.0) / scale
     )
     budget = control.get("maxiter", max(1000, 10 * size))
-    method = control.method or ("cg" if hermitian else "gmres")
+    method = control.method or ("cg" if hermitian else "neumann" if near_identity else "gmres")
     restart = min(size, control.get("restart", _RESTART))
     longest = restart if control.get("restart") else min(size, _BASIS_ENTRIES // max(b.numel(), 1))
 
@@ -67,13 +68,16 @@ def solve(
         if method == "gmres":
             cycle = _gmres(product, precondition, r, step, goal, min(restart, budget - iterations))
         else:
-            method_cycle = _cg if method == "cg" else _bicgstab
+            method_cycle = {"cg": _cg, "bicgstab": _bicgstab, "neumann": _neumann}[method]
             count = min(budget - iterations, max(100, 4 * size))
             cycle = method_cycle(product, precondition, r, step, goal, count)
         for estimate in cycle:
             iterations += 1
             if control.get("progress"):
                 control.report(iterations, estimate * scale)
+        if method == "neumann" and (estimate <= target).all():  # This recurrence cannot drift.
+            x, residual, converged = step, estimate, estimate <= target
+            break
         trial = b - product(x + step)
         if not (trial_residual := norm(trial)).isfinite().all() and not product(b).isfinite().all():
             residual = torch.where(trial_residual.isfinite(), residual, trial_residual)
@@ -84,6 +88,9 @@ def solve(
         x, r = torch.where(better, x + step, x), torch.where(better, trial, r)
         residual = torch.where(better, trial_residual, residual)
         converged |= residual <= target
+        if method == "neumann":
+            method = "gmres"
+            continue
         if not (slow & ~converged).any():
             continue
         if "rtol" not in control.options:
@@ -101,6 +108,18 @@ def _is_rounding(product: Product, x: Tensor, residual: Tensor, length: Tensor) 
     """Whether the residual is all that rounding x leaves, and still far below b."""
     noise = epsilon(x) * norm(product(x * probe(x.shape[-1:], x)))
     return (residual <= 30 * noise) & (residual <= epsilon(x) ** 0.25 * length)
+
+
+def _neumann(product: Product, _: Product, r: Tensor, x: Tensor, goal: Tensor, count: int) -> Cycle:
+    """Sum the series for (1 − G)⁻¹ while its terms shrink fast."""
+    excess = (norm(r) / goal).max().item()
+    for _iteration in range(count):
+        x += r
+        r = r - product(r)
+        yield (estimate := norm(r))
+        previous, excess = excess, (estimate / goal).max().item()
+        if not 1 < excess < FAST_RATE * previous:
+            return
 
 
 def _cg(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._solvers.control import Control, Outcome
-from nthgrad._solvers.vectors import default_tolerance, epsilon, largest, norm, quotient
+from nthgrad._solvers.vectors import epsilon, length, quotient
 
 OPTIONS = ("maxiter", "f_tol", "f_rtol", "x_tol", "x_rtol")
 
@@ -31,16 +31,6 @@ class Problem(Protocol):
     def derivative(self, y: Tensor) -> Derivative: ...
 
 
-def length(x: Tensor) -> Tensor:
-    """Return Euclidean norms, also where the squares leave the dtype's range."""
-    result = norm(x)
-    low, high = torch.aminmax(result)
-    if low.item() > 1e-15 and high.item() < 1e15:
-        return result
-    scale = largest(x)
-    return torch.where(scale > 0, scale * norm(x / scale), scale)
-
-
 class Monitor:
     """Follows an iteration, keeps each row's best point, and decides when a row is done.
 
@@ -52,14 +42,14 @@ class Monitor:
         self.y, self.f, self.residual = y, f, length(f)
         self.iterations = 0
         self.converged = self.residual == 0
-        self.finished = self.converged | ~self.residual.isfinite()
+        self.finished = self.converged | ~(self.residual < math.inf)
         self.best, self._least = y, self.residual
+        self.has_default_tolerance = not any(name in control.options for name in OPTIONS[1:])
         self._first = self.residual
         self._reach = self._size = length(y)
-        self._slope = torch.zeros_like(self.residual)
-        self._idle = torch.zeros_like(self.residual)  # Iterations since the best point.
-        self._is_default = not any(name in control.options for name in OPTIONS[1:])
-        if not self._is_default:
+        self._floor = epsilon(y) ** 2 * self._reach  # A root at zero has no size of its own.
+        self._slope = self._best_iteration = torch.zeros_like(self.residual)
+        if not self.has_default_tolerance:
             self._settle(self._meets_tolerances(torch.full_like(self.residual, math.inf)))
 
     def running(self, default_limit: int) -> bool:
@@ -75,7 +65,9 @@ class Monitor:
         sign = 1 - 2 * ((step * change).sum(-1, keepdim=True) < 0).to(step.dtype)
         return torch.where(self._slope > 0, sign / self._slope, 1)
 
-    def advance(self, y: Tensor, f: Tensor, error: Tensor | None = None) -> None:
+    def advance(
+        self, y: Tensor, f: Tensor, error: Tensor | None = None, is_reported: bool = False
+    ) -> None:
         """Move to `y`. Without an estimate of its `error`, the last step's secant gives one."""
         if self.finished.any():
             y, f = torch.where(self.finished, self.y, y), torch.where(self.finished, self.f, f)
@@ -88,28 +80,47 @@ class Monitor:
             error = torch.maximum(residual / self._slope, 1e-3 * moved)
         self.y, self.f, self.residual = y, f, residual
         self.iterations += 1
-        self.control.report(self.iterations, residual)
+        if not is_reported:
+            self.control.report(self.iterations, residual)
 
         improved = residual < self._least
-        self.best = y if improved.all() else torch.where(improved, y, self.best)
-        self._least = torch.where(improved, residual, self._least)
-        self._idle = (self._idle + 1).masked_fill(improved, 0)
+        if improved.all():
+            self.best, self._least = y, residual
+            self._best_iteration = torch.full_like(residual, self.iterations)
+        else:
+            self.best = torch.where(improved, y, self.best)
+            self._least = torch.where(improved, residual, self._least)
+            self._best_iteration = self._best_iteration.masked_fill(improved, self.iterations)
+            self.give_up(~(residual < math.inf))
+            self.accept_rounding(self.stalled(8), error, 10 * self.control.default_tolerance(y))
         self._settle(self._meets_tolerances(error) | (residual == 0))
-        self.finished = self.finished | ~(residual < math.inf)
-        if (stalled := self._idle >= 8).any():
-            self.accept_rounding(stalled, error, 10 * default_tolerance(y))
+
+    def is_negligible(self, error: Tensor) -> Tensor:
+        return error <= torch.add(
+            self._floor, self._size, alpha=self.control.default_tolerance(error)
+        )
+
+    def polish(self, step: Tensor) -> None:
+        """Finish the rows in which Newton's next `step` is negligible."""
+        if self.has_default_tolerance:
+            self._settle(self.is_negligible(length(step)), self.y + step)
 
     def accept_rounding(self, stalled: Tensor, error: Tensor, rtol: float) -> None:
         """Accept rows that cannot improve, if the error left is small enough to be rounding."""
-        if self._is_default:
+        if self.has_default_tolerance and stalled.any():
             floor = 100 * epsilon(self.y) * self._reach.clamp(min=1)
             self._settle(stalled & (error <= rtol * self._size + floor))
+
+    def accept_near_zero(self, stalled: Tensor, error: Tensor) -> None:
+        """Accept rows that hardly improve, if the error is negligible beside the start."""
+        if self.has_default_tolerance:
+            self._settle(stalled & (error <= self.control.default_tolerance(error) * self._reach))
 
     def give_up(self, rows: Tensor) -> None:
         self.finished = self.finished | rows
 
     def stalled(self, patience: int) -> Tensor:
-        return self._idle >= patience
+        return self._best_iteration <= self.iterations - patience
 
     def restart(self, problem: Problem, y: Tensor) -> None:
         """Let another method try the rows that have not converged, from `y`."""
@@ -117,7 +128,7 @@ class Monitor:
         self.f = problem.residual(self.y)
         self.residual, self._size = length(self.f), length(self.y)
         self.finished = self.converged | ~self.residual.isfinite()
-        self._idle = torch.zeros_like(self._idle)
+        self._best_iteration = torch.full_like(self.residual, self.iterations)
 
     def outcome(self) -> Outcome:
         return Outcome(
@@ -125,10 +136,8 @@ class Monitor:
         )
 
     def _meets_tolerances(self, error: Tensor) -> Tensor:
-        if self._is_default:
-            # A root at zero has no size of its own, so the start lends it one.
-            bound = default_tolerance(error) * self._size + epsilon(error) ** 2 * self._reach
-            return error <= bound
+        if self.has_default_tolerance:
+            return self.is_negligible(error)
         met = self.residual < math.inf
         for name, measured, unit in (
             ("f_tol", self.residual, 1),
@@ -140,9 +149,9 @@ class Monitor:
                 met = met & (measured <= self.control.get(name) * unit)
         return met
 
-    def _settle(self, rows: Tensor) -> None:
+    def _settle(self, rows: Tensor, y: Tensor | None = None) -> None:
         rows = rows & ~self.finished
         if rows.any():
-            self.best = torch.where(rows, self.y, self.best)
+            self.best = torch.where(rows, self.y if y is None else y, self.best)
             self._least = torch.where(rows, self.residual, self._least)
             self.converged, self.finished = self.converged | rows, self.finished | rows

@@ -7,14 +7,15 @@ from torch import Tensor
 
 from nthgrad._solvers import krylov
 from nthgrad._solvers.control import Control
-from nthgrad._solvers.monitor import Derivative, Monitor, Problem, length
+from nthgrad._solvers.monitor import Derivative, Monitor, Problem
 from nthgrad._solvers.search import Trial, reduce_objective, reduce_residual, stay_finite
-from nthgrad._solvers.vectors import default_tolerance, dot, epsilon, largest, norm, probe, quotient
+from nthgrad._solvers.vectors import dot, epsilon, largest, length, norm, probe, quotient
 
 _DENSE_SIZE = 256
 _DENSE_RESCUE_ENTRIES = 2048**2
 _ITERATIONS = 500
 _FREE_STEPS = 12
+_CRAWL = 0.98
 
 
 def _is_dense(monitor: Monitor) -> bool:
@@ -23,17 +24,14 @@ def _is_dense(monitor: Monitor) -> bool:
 
 
 def find_root(problem: Problem, monitor: Monitor) -> None:
-    """Newton steps, shortened until ‖f‖ falls; where none does, Levenberg–Marquardt steps.
-
-    Both crawl towards a local minimum of ‖f‖ that is no root. A run of whole steps leaves it.
-    """
+    """Newton steps, shortened until ‖f‖ falls; where none does, Levenberg–Marquardt steps."""
     is_dense, limit = _is_dense(monitor), monitor.iterations + _ITERATIONS
+    patience = 250 if is_dense else 30
     may_rescue = (
         "linear_solver" not in monitor.control.options
         and monitor.y.numel() * monitor.y.shape[-1] <= _DENSE_RESCUE_ENTRIES
     )
-    crawling = free = torch.zeros_like(monitor.residual)
-    forcing = 1e-2
+    escape, forcing = _Escape(problem, monitor), 1e-2
     while monitor.running(limit):
         derivative, matrix = problem.derivative(monitor.y), None
         if not is_dense:
@@ -42,32 +40,57 @@ def find_root(problem: Problem, monitor: Monitor) -> None:
         if is_dense:
             matrix = derivative.matrix()
             step = torch.linalg.solve_ex(matrix, -monitor.f).result
-            solved = (step.sum(-1, keepdim=True) + matrix.sum((-1, -2)).unsqueeze(-1)).isfinite()
+            solved = largest(matrix.flatten(-2)) + largest(step) < math.inf
             step = torch.where(solved, step, 0)
         error = torch.where(solved, length(step), math.inf)
-        size = length(monitor.y)
-        tiny = error <= math.sqrt(epsilon(step)) * size
-        trial = reduce_residual(problem, monitor, step, 1 if tiny.all() else 8)
-        if not trial.accepted.all():
-            monitor.accept_rounding(~trial.accepted, error, math.sqrt(epsilon(step)))
-            if matrix is not None and not (trial.accepted | monitor.finished).all():
-                trial = trial.or_else(_damped_step(problem, monitor, matrix))
+        is_last = monitor.is_negligible(error)
+        trial = reduce_residual(problem, monitor, step, 1 if is_last.all() else 8)
         progress = trial.merit / monitor.residual
-        crawling = (crawling + 1) * ~(progress < 0.98)
-        leaving = ((crawling >= 6) | ~trial.accepted) & (free <= 0) & ~monitor.finished
-        free = torch.where(leaving, _FREE_STEPS, free - 1)
-        y, f = trial.y, trial.f
-        if (unchecked := (free > 0) & ~monitor.finished).any():
-            # With no Newton step to take, any direction leaves a point of symmetry.
-            nudge = 0.1 * size.clamp(min=1) * probe(step.shape[-1:], step, monitor.iterations)
-            far_y, far_f = stay_finite(
-                problem, monitor, torch.where(step.any(-1, True), step, nudge)
-            )
-            y, f = torch.where(unchecked, far_y, y), torch.where(unchecked, far_f, f)
-            crawling = crawling * ~unchecked
-        monitor.advance(y, f, error)
-        monitor.give_up(monitor.stalled(10 * _FREE_STEPS) | (tiny & monitor.stalled(5)))
-        forcing = min(1e-2, max(progress.nan_to_num(1).max().item() ** 2, 1e-4))
+        worst = progress.masked_fill(monitor.finished | is_last, 0).max().item()
+        if worst < _CRAWL and escape.is_idle:
+            monitor.advance(trial.y, trial.f, error)
+            forcing = min(1e-2, max(worst**2, 1e-4))
+            if matrix is not None and 0 < worst < 1e-4:  # The last Jacobian can confirm the end.
+                monitor.polish(torch.linalg.solve_ex(matrix, -monitor.f).result)
+            continue
+        monitor.accept_rounding(~trial.accepted, error, math.sqrt(epsilon(step)))
+        tiny = error <= math.sqrt(epsilon(step)) * length(monitor.y)
+        if matrix is not None and not (trial.accepted | monitor.finished | tiny).all():
+            trial = trial.or_else(_damped_step(problem, monitor, matrix))
+        monitor.advance(*escape.choose(trial, step, ~tiny), error)
+        monitor.give_up(monitor.stalled(patience) | (tiny & monitor.stalled(5)))
+
+
+class _Escape:
+    """Descent crawls into a local minimum of ‖f‖ that is no root.
+
+    A run of whole Newton steps usually leaves it. Failing that, start again near y0.
+    """
+
+    def __init__(self, problem: Problem, monitor: Monitor) -> None:
+        self._problem, self._monitor, self._start = problem, monitor, monitor.y
+        self._crawled = self._free_steps = self._runs = torch.zeros_like(monitor.residual)
+        self.is_idle = True
+
+    def choose(self, trial: Trial, step: Tensor, allowed: Tensor) -> tuple[Tensor, Tensor]:
+        monitor, allowed = self._monitor, allowed & ~self._monitor.finished
+        self._crawled = (self._crawled + 1) * ~(trial.merit < _CRAWL * monitor.residual)
+        leaves = ((self._crawled >= 6) | ~trial.accepted) & (self._free_steps <= 0) & allowed
+        self._runs = self._runs + leaves
+        restarts = leaves & ((self._runs % 2 == 0) | ~step.any(-1, keepdim=True))
+        self._free_steps = torch.where(leaves & ~restarts, _FREE_STEPS, self._free_steps - 1)
+        leaps = restarts | ((self._free_steps > 0) & allowed)
+        self._crawled = self._crawled * ~leaps
+        self.is_idle = not (leaps | (self._crawled > 0)).any()
+        if not leaps.any():
+            return trial.y, trial.f
+        spread = largest(self._start)
+        offset = spread.masked_fill(spread == 0, 1) * probe(
+            step.shape[-1:], step, monitor.iterations
+        )
+        step = torch.where(restarts, self._start + offset - monitor.y, step)
+        y, f = stay_finite(self._problem, monitor, step)
+        return torch.where(leaps, y, trial.y), torch.where(leaps, f, trial.f)
 
 
 def _krylov_step(derivative: Derivative, monitor: Monitor, rtol: float) -> tuple[Tensor, Tensor]:
@@ -96,12 +119,16 @@ def find_minimum(problem: Problem, monitor: Monitor) -> None:
     """Newton steps on a Hessian made positive, so that they lead down and away from saddles."""
     is_dense, limit = _is_dense(monitor), monitor.iterations + 4 * _ITERATIONS
     value, _ = problem.objective(monitor.y)
+    crawled = torch.zeros_like(value)
     while monitor.running(limit):
         derivative = problem.derivative(monitor.y)
         step = (_dense_descent if is_dense else _truncated_descent)(derivative, monitor)
         error = length(step)
         trial = reduce_objective(problem, monitor, value, step, None)
         monitor.accept_rounding(~trial.accepted, error, math.sqrt(epsilon(step)))
+        # At a flat minimum, rounding in the Hessian ends progress before the step is negligible.
+        crawled = (crawled + 1) * (length(trial.f) > 0.9 * monitor.residual)
+        monitor.accept_near_zero(crawled >= 10, error)
         value = trial.merit
         monitor.advance(trial.y, trial.f, error)
         monitor.give_up(~trial.accepted)
@@ -119,7 +146,7 @@ def _dense_descent(derivative: Derivative, monitor: Monitor) -> Tensor:
     top = largest(values)
     along = -weights / values.abs().maximum(10 * epsilon(top) * top).masked_fill(top == 0, 1)
     # The gradient can have no part along the way down from a saddle.
-    saddle = values[..., :1] < -(default_tolerance(top) ** 0.5) * top
+    saddle = values[..., :1] < -(monitor.control.default_tolerance(top) ** 0.5) * top
     first = along[..., :1]
     least = 0.01 * torch.maximum(norm(along), 1e-3 * norm(monitor.y * units))
     along[..., :1] = torch.where(saddle & (first.abs() < least), least.copysign(first), first)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nthgrad._solvers.monitor import Monitor, Problem, length
-from nthgrad._solvers.vectors import dot, epsilon
+from nthgrad._solvers.monitor import Monitor, Problem
+from nthgrad._solvers.vectors import dot, epsilon, length
 
 _SUFFICIENT = 1e-4
 

@@ -1,11 +1,13 @@
 """Root finders that need no derivative: Broyden's two, linear mixing and Anderson acceleration."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from nthgrad._solvers.monitor import Monitor, Problem, length
+from nthgrad._solvers.monitor import Monitor, Problem
 from nthgrad._solvers.search import reduce_residual, stay_finite
-from nthgrad._solvers.vectors import dot, epsilon, quotient
+from nthgrad._solvers.vectors import FAST_RATE, dot, epsilon, length, norm, quotient
 
 _ITERATIONS = 2000
 _PATIENCE = 200
@@ -85,6 +87,25 @@ def linear_mixing(problem: Problem, monitor: Monitor) -> None:
     inverse = _first_inverse(problem, monitor)
     while monitor.running(_ITERATIONS):
         _move(problem, monitor, -inverse * monitor.f)
+
+
+def contract(problem: Problem, monitor: Monitor) -> None:
+    """Iterate y ← g(y) for as long as that gains so much that bookkeeping would not pay."""
+    y, f, relative, rate = monitor.y, monitor.f, math.inf, 0.0
+    limit = monitor.control.get("maxiter", _ITERATIONS) - 1
+    tolerance = monitor.control.default_tolerance(y)
+    while monitor.iterations < limit and relative > tolerance * (1 - rate):
+        new_f = problem.residual(new_y := y - f)
+        residual = norm(new_f)
+        new_relative = (residual / norm(new_y)).max().item()
+        if not 0 < new_relative < FAST_RATE * relative:
+            break
+        monitor.iterations += relative < math.inf
+        y, f, relative, rate = new_y, new_f, new_relative, new_relative / relative
+        monitor.control.report(monitor.iterations + 1, residual)
+    if relative < math.inf:
+        # One step shows no rate, and a contraction's error is ‖f‖ / (1 − rate).
+        monitor.advance(y, f, length(f) / (1 - rate) if rate else None, is_reported=True)
 
 
 def anderson(

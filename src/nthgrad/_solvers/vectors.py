@@ -6,6 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+# Plain iteration that shrinks the residual by this factor beats any costlier method.
+FAST_RATE = 0.6
+
 
 def norm(x: Tensor) -> Tensor:
     """Return the Euclidean norms, keeping the axis."""
@@ -16,6 +19,16 @@ def norm(x: Tensor) -> Tensor:
 def largest(x: Tensor) -> Tensor:
     """Return the maximum norms, which neither overflow nor underflow, keeping the axis."""
     return x.abs().amax(-1, keepdim=True)
+
+
+def length(x: Tensor) -> Tensor:
+    """Return Euclidean norms, also where the squares leave the dtype's range."""
+    result = norm(x)
+    low, high = (result, result) if result.numel() == 1 else torch.aminmax(result)
+    if low.item() > 1e-15 and high.item() < 1e15:
+        return result
+    scale = largest(x)
+    return torch.where(scale > 0, scale * norm(x / scale), scale)
 
 
 def dot(x: Tensor, y: Tensor) -> Tensor:
@@ -30,11 +43,6 @@ def quotient(numerator: Tensor | float, denominator: Tensor) -> Tensor:
 
 def epsilon(like: Tensor) -> float:
     return torch.finfo(like.dtype).eps
-
-
-def default_tolerance(like: Tensor) -> float:
-    """About 2e-12 in double precision and 6e-6 in single."""
-    return float(epsilon(like) ** 0.75)
 
 
 def probe(shape: Sequence[int], like: Tensor, seed: int = 0) -> Tensor:

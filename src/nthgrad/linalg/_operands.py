@@ -27,7 +27,7 @@ def as_operator(
     if isinstance(value, Tensor):
         if check_tensor(function, name, value).ndim < 2:
             raise ValueError(
-                f"{function}: {name} must have shape (..., rows, columns), got {tuple(value.shape)}."
+                f"{function}: {name} must have shape (..., m, n), got {tuple(value.shape)}."
             )
         value = LinearOperator.m(value)
     if like is not None:

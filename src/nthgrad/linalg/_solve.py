@@ -16,7 +16,7 @@ from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers import dense, krylov
 from nthgrad._solvers.arguments import check_finite, check_tensor
 from nthgrad._solvers.control import Control, Outcome, Status
-from nthgrad._solvers.vectors import norm
+from nthgrad._solvers.vectors import length
 from nthgrad.linalg import _operands
 from nthgrad.linalg._operands import Lift, Operands, as_operator
 from nthgrad.linalg._operator import LinearOperator, Product, broadcast
@@ -153,12 +153,12 @@ def _solve_dense(
         if not b.numel():
             return [b.clone(), *_nothing_to_solve(b).status]
         y, singular = values.lift(lambda b, _, matrix: _divide(False, b, matrix))(b)
+        converged = ~singular & y.isfinite().all(-1)
         if not return_status:
             check_finite("solve", name, values.tensors[1])
             check_finite("solve", "B", values.tensors[0])
-            control.require_regular(singular, name)
-        residual = norm(values.lift(_dense_residual)(y)).squeeze(-1)
-        converged = ~singular & residual.isfinite()
+            control.require_regular(~converged, name)
+        residual = length(values.lift(_dense_residual)(y)).squeeze(-1)
         return [
             y.masked_fill(~converged.unsqueeze(-1), 0),
             *Outcome(y, converged, 1, residual).status,

@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -31,7 +32,8 @@ def read_options(
     caller: str, method: str | None, options: Mapping[str, Any], derivative_options: object
 ) -> tuple[Control, Control]:
     control = Control.read(caller, eigen.METHODS, method, options, _ADVICE)
-    return control, control.for_derivatives(krylov.METHODS, derivative_options)
+    later = control.for_derivatives(krylov.METHODS, derivative_options)
+    return control, replace(later, double_tolerance=1e-13)  # As accurate as the pairs.
 
 
 def read_cluster_tol(caller: str, value: Any, dtype: torch.dtype) -> float:

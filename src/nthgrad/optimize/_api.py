@@ -10,8 +10,10 @@ from nthgrad.optimize import _methods
 from nthgrad.optimize._solve import Kind, solve, value_and_gradient
 
 _ROOT = Kind("rootfinder", _methods.ROOT, lambda f, y: f(y))
-_EQUILIBRIUM = Kind("equilibrium", _methods.EQUILIBRIUM, lambda f, y: y - f(y))
-_MINIMUM = Kind("minimize", _methods.MINIMUM, lambda f, y: value_and_gradient(f, y)[1], True)
+_EQUILIBRIUM = Kind("equilibrium", _methods.EQUILIBRIUM, lambda f, y: y - f(y), is_fixed_point=True)
+_MINIMUM = Kind(
+    "minimize", _methods.MINIMUM, lambda f, y: value_and_gradient(f, y)[1], is_minimum=True
+)
 
 
 @uncompiled

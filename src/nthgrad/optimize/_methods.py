@@ -20,7 +20,10 @@ class Method(NamedTuple):
 
 
 def _anderson_then_newton(problem: Problem, monitor: Monitor) -> None:
-    secant.anderson(problem, monitor, is_fixed_point=True, patience=12, iterations=300)
+    if monitor.has_default_tolerance and not monitor.finished.any():
+        secant.contract(problem, monitor)
+    if not monitor.finished.all():
+        secant.anderson(problem, monitor, is_fixed_point=True, patience=12, iterations=300)
     if not monitor.converged.all():
         monitor.restart(problem, monitor.best)
         newton.find_root(problem, monitor)

@@ -1,7 +1,7 @@
 """From a user's function to a residual, its root, and the root's derivatives."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from nthgrad._core.arguments import as_flag
 from nthgrad._implicit.calculus import pullback
 from nthgrad._implicit.closure import Closure
-from nthgrad._implicit.linearization import Jacobian, Rows, general_solver
+from nthgrad._implicit.linearization import DENSE_SIZE, Jacobian, Rows, general_solver
 from nthgrad._implicit.root import root, wants_derivatives
 from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers import arguments, krylov
@@ -35,6 +35,7 @@ class Kind:
     methods: Mapping[str | None, Method]
     residual: Callable[[Function, Tensor], Tensor]
     is_minimum: bool = False
+    is_fixed_point: bool = False
 
 
 def value_and_gradient(function: Function, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -120,6 +121,11 @@ def solve(
     offered = {key: entry.options for key, entry in kind.methods.items()}
     control = Control.read(name, offered, method, options, _ADVICE)
     for_derivatives = control.for_derivatives(krylov.METHODS, derivative_options)
+    if kind.is_fixed_point and y0.shape[batch_dims:].numel() > DENSE_SIZE:
+        # Such layers converge linearly, so each further digit costs as much as the first.
+        control, for_derivatives = (
+            replace(c, double_tolerance=3e-8) for c in (control, for_derivatives)
+        )
     closure = Closure(name, fcn, params)
     _check_result(kind, closure.observe(y0), y0, batch_dims)
 
@@ -147,14 +153,15 @@ def solve(
     y, *verdict = compute(job, y0, *closure.tensors)
     status = Status(*verdict)
     if wants_derivatives(y):
-        closure.observe(y)  # The branch taken at the solution may use other tensors.
+        result = closure.observe(y)  # The branch taken at the solution may use other tensors.
         closure.require_substitution(y)
         y = root(
             lambda y, *tensors: kind.residual(lambda z: closure.later([z], tensors), y),
             y,
             closure.tensors,
             converged=status.converged,
-            linear=general_solver(for_derivatives, symmetric=kind.is_minimum),
+            linear=general_solver(for_derivatives, kind.is_minimum, kind.is_fixed_point),
             control=for_derivatives,
+            remainder=None if kind.is_minimum else kind.residual(lambda _: result, y),
         )
     return (y, status) if return_status else y

@@ -1,0 +1,119 @@
+"""`xitorch.linalg`."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from nthgrad import linalg
+from nthgrad._solvers import eigen
+from nthgrad.compat.xitorch import _options
+from nthgrad.compat.xitorch._operator import LinearOperator, flagged, unwrapped
+from nthgrad.compat.xitorch._options import runtime_errors
+
+__all__ = ["lsymeig", "solve", "svd", "symeig", "usymeig"]
+
+Options = Mapping[str, Any] | None
+
+_EIGEN_METHODS = {"exacteig": "dense", "custom_exacteig": "dense", "davidson": "davidson"}
+
+
+@runtime_errors
+def solve(
+    A: LinearOperator,
+    B: Tensor,
+    E: Tensor | None = None,
+    M: LinearOperator | None = None,
+    bck_options: Options = None,
+    method: str | None = None,
+    **fwd_options: Any,
+) -> Tensor:
+    """See `nthgrad.linalg.solve`."""
+    method, options = _options.read("solve", _options.SOLVE_METHODS, method, fwd_options)
+    if E is None and M is not None:
+        warnings.warn("solve: M is ignored, because there is no E.", stacklevel=3)
+        M = None
+    given = [options[name] for name in ("precond_r", "precond", "precond_l") if name in options]
+    preconditioner = None
+    for operator in map(unwrapped, given if method != "dense" else ()):
+        preconditioner = operator if preconditioner is None else preconditioner @ operator
+    X: Tensor = linalg.solve(
+        unwrapped(A),
+        B,
+        E,
+        unwrapped(M),
+        preconditioner=preconditioner,
+        derivative_options=_options.for_derivatives("solve", bck_options),
+        **_options.for_linear_solve(method, options),
+    )
+    return X
+
+
+@runtime_errors
+def symeig(
+    A: LinearOperator,
+    neig: int | None = None,
+    mode: str = "lowest",
+    M: LinearOperator | None = None,
+    bck_options: Options = None,
+    method: str | None = None,
+    **fwd_options: Any,
+) -> tuple[Tensor, Tensor]:
+    """See `nthgrad.linalg.symeig`."""
+    options = _eigen_options("symeig", method, fwd_options, bck_options)
+    values, vectors = linalg.symeig(flagged(A), neig, mode.lower(), flagged(M), **options)
+    return values, vectors
+
+
+def lsymeig(
+    A: LinearOperator,
+    neig: int | None = None,
+    M: LinearOperator | None = None,
+    bck_options: Options = None,
+    method: str | None = None,
+    **fwd_options: Any,
+) -> tuple[Tensor, Tensor]:
+    """Return `symeig`'s lowest pairs."""
+    return symeig(A, neig, "lowest", M, bck_options, method, **fwd_options)
+
+
+def usymeig(
+    A: LinearOperator,
+    neig: int | None = None,
+    M: LinearOperator | None = None,
+    bck_options: Options = None,
+    method: str | None = None,
+    **fwd_options: Any,
+) -> tuple[Tensor, Tensor]:
+    """Return `symeig`'s uppermost pairs."""
+    return symeig(A, neig, "uppest", M, bck_options, method, **fwd_options)
+
+
+@runtime_errors
+def svd(
+    A: LinearOperator,
+    k: int | None = None,
+    mode: str = "uppest",
+    bck_options: Options = None,
+    method: str | None = None,
+    **fwd_options: Any,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """See `nthgrad.linalg.svd`. As in xitorch, the singular values rise."""
+    options = _eigen_options("svd", method, fwd_options, bck_options)
+    U, sigma, Vh = linalg.svd(unwrapped(A), k, mode.lower(), **options)
+    return U.flip(-1), sigma.flip(-1), Vh.flip(-2)
+
+
+def _eigen_options(
+    caller: str, method: str | None, fwd_options: Options, bck_options: Options
+) -> dict[str, Any]:
+    method, options = _options.read(caller, _EIGEN_METHODS, method, fwd_options)
+    if "min_eps" in options:
+        options["atol"] = options["min_eps"]
+    return {
+        "method": method,
+        "cluster_tol": (bck_options or {}).get("degen_rtol"),
+        "derivative_options": _options.for_derivatives(caller, bck_options),
+        **_options.accepted(options, eigen.METHODS[method]),
+    }

@@ -1,0 +1,145 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from nthgrad.linalg import LinearOperator, hess, jac, solve, symeig
+from tests.derivatives import assert_same_derivatives
+
+DOUBLE, COMPLEX = torch.float64, torch.complex128
+
+
+class Subclass(LinearOperator):
+    def __init__(self, matrix):
+        super().__init__(matrix.shape, dtype=matrix.dtype)
+        self.matrix = matrix
+
+    def _mv(self, x):
+        return (self.matrix * x.unsqueeze(-2)).sum(-1)
+
+
+def from_function(matrix):
+    def mv(x):
+        assert x.shape == (*matrix.shape[:-2], matrix.shape[-1])
+        return (matrix @ x.unsqueeze(-1)).squeeze(-1)
+
+    return LinearOperator.from_function(mv, matrix.shape, dtype=matrix.dtype)
+
+
+each_kind = pytest.mark.parametrize("make", [LinearOperator.m, Subclass, from_function])
+
+
+@each_kind
+@pytest.mark.parametrize("dtype", [DOUBLE, COMPLEX])
+@pytest.mark.parametrize(("own", "other"), [((), ()), ((), (2,)), ((2, 1), (5,)), ((3,), ())])
+def test_products_broadcast(make, dtype, own, other):
+    matrix = torch.randn(*own, 3, 4, dtype=dtype)
+    A = make(matrix)
+    x, y = torch.randn(*other, 4, 4, dtype=COMPLEX), torch.randn(*other, 3, 2, dtype=DOUBLE)
+    assert_close(A.mm(x), matrix.to(COMPLEX) @ x)
+    assert_close(A.mv(x[..., 0]), (matrix.to(COMPLEX) @ x)[..., 0])
+    assert_close(A.rmm(y), matrix.mH @ y.to(dtype))
+    assert_close(A.rmv(y[..., 0]), (matrix.mH @ y.to(dtype))[..., 0])
+    assert_close(A.fullmatrix(), matrix)
+    assert not A.rmm(y).requires_grad
+
+
+@each_kind
+def test_algebra(make):
+    def expression(a, b, c, adjoint):
+        return (adjoint(a) @ b * 2j - c * (adjoint(b) @ a)) / 3 + -(adjoint(a) @ a)
+
+    def ours(a, b, c):
+        return expression(make(a), make(b), c, lambda A: A.H).H.fullmatrix()
+
+    inputs = [torch.randn(shape, dtype=COMPLEX) for shape in ((2, 3, 4), (3, 4), ())]
+    assert_same_derivatives(ours, lambda *x: expression(*x, torch.adjoint).mH, inputs, "rf")
+
+
+def test_a_hermitian_flag_means_the_hermitian_part():
+    matrix = torch.randn(3, 3, dtype=COMPLEX)
+    A = LinearOperator.m(matrix, is_hermitian=True)
+    assert_close(A.mm(torch.eye(3, dtype=DOUBLE)), (matrix + matrix.mH) / 2)
+    assert (A + 2 * A).is_hermitian
+    assert not (1j * A).is_hermitian
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_sparse_matrices(layout):
+    matrix = (torch.rand(80, 80, dtype=DOUBLE) < 0.05) + 8 * torch.eye(80, dtype=DOUBLE)
+    b = torch.randn(80, dtype=DOUBLE)
+    sparse = matrix.to_sparse(layout=layout).requires_grad_()
+    (slope,) = torch.autograd.grad(solve(sparse, b).sum(), sparse)
+    expected = torch.func.grad(lambda A: torch.linalg.solve(A, b).sum())(matrix)
+    assert_close(slope.to_dense(), expected * (matrix != 0))
+
+
+def model(x, weight, power):
+    return (weight @ x.flatten()).sin() ** power
+
+
+@pytest.mark.parametrize("modes", ["", "r", "f", "rr", "fr"])
+def test_jacobians_and_hessians(modes):
+    inputs = [torch.randn(shape, dtype=DOUBLE) for shape in ((2, 2), (3, 4), (4,), (3,))]
+
+    def ours(x, weight, v, u):
+        J, by_weight = jac(model, (x, weight, 2))
+        H = hess(lambda x: model(x, weight, 2).sum(), [x], 0)
+        return J.mv(v), J.rmv(u), by_weight.fullmatrix(), H.mv(v), H.fullmatrix()
+
+    def theirs(x, weight, v, u):
+        J, by_weight = (j.flatten(1) for j in torch.func.jacrev(model, (0, 1))(x, weight, 2))
+        H = torch.func.hessian(lambda x: model(x, weight, 2).sum())(x).reshape(4, 4)
+        return J @ v, u @ J, by_weight, H @ v, H
+
+    assert_same_derivatives(ours, theirs, inputs, modes)
+    assert not any(result.requires_grad for result in ours(*inputs))
+
+
+def test_solvers_differentiate_through_a_hessian_operator():
+    def energy(x, c):
+        return (c * x.cosh()).sum() + x.diff().square().sum()
+
+    def run(x, c, make, **options):
+        H = make(lambda x: energy(x, c), x)
+        krylov = {"method": "cg", "rtol": 1e-14} if options else {}
+        return solve(H, c, **krylov), symeig(H, 1, **options)[1]
+
+    def ours(x, c):
+        return run(x, c, lambda f, x: hess(f, [x], 0), method="lobpcg")
+
+    def dense(x, c):
+        return run(x, c, lambda f, x: torch.func.hessian(f)(x))
+
+    inputs = 1 + torch.rand(2, 9, dtype=DOUBLE)
+    assert_same_derivatives(ours, dense, inputs, "fr")
+    leaves = [tensor.clone().requires_grad_() for tensor in inputs]
+    assert_close(*(torch.autograd.grad(sum(f(*leaves)).sum(), leaves) for f in (ours, dense)))
+
+
+EYE = LinearOperator.m(torch.eye(2))
+
+
+@pytest.mark.parametrize(
+    ("error", "message", "call"),
+    [
+        (ValueError, r"\(\*batch, rows, columns\)", lambda: LinearOperator.m(torch.ones(2))),
+        (ValueError, r"\(\*batch, n, n\)", lambda: LinearOperator.m(torch.ones(2, 3), True)),
+        (TypeError, "must define _mv", lambda: LinearOperator((2, 2))),
+        (ValueError, r"shape \(..., 2\), got \(3,\)", lambda: EYE.mv(torch.ones(3))),
+        (TypeError, "precision", lambda: EYE.mv(torch.ones(2).double())),
+        (ValueError, "do not fit", lambda: EYE + LinearOperator.m(torch.eye(3))),
+        (TypeError, "needs another LinearOperator", lambda: EYE - 1),
+        (TypeError, "a factor must be", lambda: EYE * torch.ones(2)),
+        (
+            ValueError,
+            "into one of 2",
+            lambda: LinearOperator.from_function(torch.diff, (2, 2)).fullmatrix(),
+        ),
+        (ValueError, "one real number", lambda: hess(torch.sin, [torch.ones(2)])),
+        (ValueError, "idxs must be from", lambda: jac(torch.sin, [torch.ones(2)], 1)),
+    ],
+)
+def test_bad_input(error, message, call):
+    with pytest.raises(error, match=message):
+        call()
