@@ -134,6 +134,27 @@ def test_singular_systems(dtype):
                 solve(A, b, method=method)
 
 
+def test_an_absolute_tolerance_does_not_swallow_a_small_cotangent():
+    slope = grad(lambda b: 1e-12 * solve(2 * torch.eye(2), b, method="cg", atol=1e-4).sum())
+    assert_close(1e12 * slope(torch.ones(2)), torch.full((2,), 0.5))
+
+
+def test_autocast_leaves_solvers_in_full_precision():
+    A, b = with_spectrum([1, 2, 3.0]).float(), torch.randn(3, requires_grad=True)
+    with torch.autocast("cpu"):
+        solve(A, b).sum().backward()
+    assert_close(b.grad, A.inverse().sum(0))
+
+
+def test_inference_mode():
+    with torch.inference_mode():
+        d = torch.arange(3.0, 103)
+        A = LinearOperator.from_function(lambda x: d * x, (100, 100))
+        assert_close(solve(A, d), d / d, rtol=1e-3, atol=0)
+        assert_close(linalg.svd(A, 1)[1], d[-1:])
+        assert_close(linalg.hess(lambda x: (x**3).sum(), [d], 0).mv(d), 6 * d * d)
+
+
 def test_a_nan_in_an_operator():
     with pytest.raises(linalg.ConvergenceError, match="met a NaN"):
         solve(Tridiagonal(torch.full((100,), torch.nan)), torch.ones(100))

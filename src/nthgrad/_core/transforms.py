@@ -6,9 +6,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, _compile
+from torch._functorch.utils import unwrap_dead_wrappers
 from torch.autograd import forward_ad
 from torch.utils import _pytree
+
+from nthgrad._core import internals
 
 _C: Any = torch._C
 _Arguments = ParamSpec("_Arguments")
@@ -21,6 +24,13 @@ unflatten: Callable[[Iterable[Any], Any], Any] = _pytree.tree_unflatten
 active: Callable[[], bool] = _C._are_functorch_transforms_active
 is_wrapped: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 is_legacy_batched: Callable[[Tensor], bool] = _C._functorch.is_legacy_batchedtensor
+
+
+def apply(function: Any, *arguments: object) -> Any:
+    """Call an `autograd.Function`, by the quickest way that is right."""
+    if active():
+        return function.apply(*arguments)
+    return internals.record(function, *unwrap_dead_wrappers(arguments))
 
 
 def tangents_flow() -> bool:
@@ -91,14 +101,22 @@ def refuses_derivative(node: Any) -> bool:
     return bool(node.name() == "torch::autograd::Error")
 
 
-def uncompiled(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Make `function` a graph break, without importing Dynamo for programs that never use it."""
-    disabled: Callable[_Arguments, _Result] = torch._disable_dynamo(function)
+def isolated(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Run `function` without autocast, and as a graph break.
+
+    Programs that never compile do not pay for importing Dynamo.
+    """
+
+    def in_full_precision(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        with _C._DisableAutocast():
+            return function(*args, **kwargs)
+
+    uncompiled: Callable[_Arguments, _Result] = _compile._disable_dynamo(in_full_precision)
 
     @functools.wraps(function)
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         if torch.compiler.is_compiling() or "torch._dynamo" in sys.modules:
-            return disabled(*args, **kwargs)
-        return function(*args, **kwargs)
+            return uncompiled(*args, **kwargs)
+        return in_full_precision(*args, **kwargs)
 
     return call

@@ -29,9 +29,14 @@ def is_continuous(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
+def is_functional() -> bool:
+    """Whether plain autograd is out of reach, so that `pullback` goes through `torch.func`."""
+    return transforms.active() or torch.is_inference_mode_enabled()
+
+
 def pullback(function: Callable[..., Any], *inputs: Tensor) -> tuple[Any, Pull]:
     """Do as `torch.func.vjp` does, for a function that returns a tensor or a tuple of them."""
-    if transforms.active():
+    if is_functional():
         output, pull = torch.func.vjp(function, *inputs)[:2]
         return output, pull
     with torch.enable_grad():

@@ -27,7 +27,7 @@ def expansion(expand: Expand, *tensors: Tensor) -> tuple[Tensor, ...]:
         peeled, axes, _, rebatch = internals.unbatch_legacy(tensors)
         results = tuple(rebatch(t.contiguous()) for t in expansion(_batched(expand, axes), *peeled))
     else:
-        results = _Expansion.apply(expand, *tensors)
+        results = transforms.apply(_Expansion, expand, *tensors)
     return results
 
 
@@ -72,7 +72,7 @@ class _Expansion(torch.autograd.Function):
         ctx.layouts = [(tensor.shape, tensor.dtype) for tensor in output]
 
     @staticmethod
-    @transforms.uncompiled
+    @transforms.isolated
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         tensors = [alias(tensor) for tensor in ctx.saved_tensors]
         seeds = [
@@ -86,7 +86,7 @@ class _Expansion(torch.autograd.Function):
         return None, *map(gradients.get, range(len(tensors)))
 
     @staticmethod
-    @transforms.uncompiled
+    @transforms.isolated
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
         given = {index: tangent for index, tangent in enumerate(tangents) if tangent is not None}
         with internals.nested_forward_mode():

@@ -61,9 +61,9 @@ def root(
         control: What to do when a derivative is asked of a problem that did not converge.
         remainder: The residual at `y`, if the caller has it.
     """
-    if not (transforms.active() or has_torch_function((y,))):  # noqa: SIM102
-        if not internals.may_be_differentiated(tensors):
-            return y
+    is_plain = not (transforms.active() or has_torch_function((y,)))
+    if is_plain and not internals.may_be_differentiated(tensors):
+        return y
     if remainder is None:
         with torch.no_grad(), transforms.without_tangents():
             remainder = residual(y, *tensors)
@@ -91,10 +91,8 @@ def _attach(equation: _Equation, *tensors: Tensor) -> Tensor:
     result: Tensor
     if has_torch_function(tensors):  # An enclosing solver cannot see `Function.apply`.
         result = handle_torch_function(_attach, tensors, equation, *tensors)
-    elif transforms.active():
-        result = _Root.apply(equation, *tensors)
-    elif internals.may_be_differentiated(tensors):
-        result = internals.record(_Root, equation, *tensors)  # type: ignore[assignment]
+    elif transforms.active() or internals.may_be_differentiated(tensors):
+        result = transforms.apply(_Root, equation, *tensors)
     else:
         result = tensors[0]
     return result
@@ -136,7 +134,7 @@ class _Root(torch.autograd.Function):
         ctx.set_materialize_grads(False)
 
     @staticmethod
-    @transforms.uncompiled
+    @transforms.isolated
     def backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, ...]:
         needed = ctx.needs_input_grad[1:]
         free = [index for index in range(1, len(needed)) if needed[index]]
@@ -150,11 +148,13 @@ class _Root(torch.autograd.Function):
             if torch.is_grad_enabled() and not transforms.active():
                 nodes = transforms.graph_nodes(gradients.values(), [u, *point])
                 if any(map(transforms.refuses_derivative, nodes)):
-                    gradients = {i: _Final.apply(g, u, point[0]) for i, g in gradients.items()}
+                    gradients = {
+                        i: transforms.apply(_Final, g, u, point[0]) for i, g in gradients.items()
+                    }
         return None, *map(gradients.get, range(len(needed)))
 
     @staticmethod
-    @transforms.uncompiled
+    @transforms.isolated
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Tensor:
         given = {i: tangent for i, tangent in enumerate(tangents) if i and tangent is not None}
         with internals.nested_forward_mode():

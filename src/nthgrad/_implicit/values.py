@@ -66,7 +66,7 @@ def compute(job: Job, *tensors: Tensor) -> tuple[Tensor, ...]:
         return results
     detached = [tensor.detach() for tensor in tensors]
     if transforms.active():
-        return tuple(_Compute.apply(job, *detached))
+        return tuple(transforms.apply(_Compute, job, *detached))
     return _run(job, detached)
 
 

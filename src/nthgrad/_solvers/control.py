@@ -56,7 +56,7 @@ def _is_real(value: object) -> bool:
 
 
 _Rule = tuple[str, Callable[[Any], bool]]
-_COUNT: _Rule = "a positive integer", lambda v: isinstance(v, numbers.Integral) and v > 0
+_COUNT: _Rule = "a positive integer", lambda v: isinstance(v, numbers.Integral) and int(v) > 0
 _TOLERANCE: _Rule = "a number, at least 0", lambda v: _is_real(v) and v >= 0
 _POSITIVE: _Rule = "a positive number", lambda v: _is_real(v) and v > 0
 _FRACTION: _Rule = "a number in [0, 1)", lambda v: _is_real(v) and 0 <= v < 1

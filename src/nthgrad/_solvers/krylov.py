@@ -107,7 +107,7 @@ def solve(
 def _is_rounding(product: Product, x: Tensor, residual: Tensor, length: Tensor) -> Tensor:
     """Whether the residual is all that rounding x leaves, and still far below b."""
     noise = epsilon(x) * norm(product(x * probe(x.shape[-1:], x)))
-    return (residual <= 30 * noise) & (residual <= epsilon(x) ** 0.25 * length)
+    return residual <= torch.minimum(30 * noise, epsilon(x) ** 0.25 * length)
 
 
 def _neumann(product: Product, _: Product, r: Tensor, x: Tensor, goal: Tensor, count: int) -> Cycle:

@@ -18,7 +18,8 @@ class _Inverse:
 
     def __init__(self, scale: Tensor, like: Tensor, history: int) -> None:
         self._scale, self._history, self._count = scale, history, 0
-        self._left, self._right = like.new_zeros(2, len(like), history, like.shape[-1])
+        self._left = like.new_zeros(len(like), history, like.shape[-1])
+        self._right = torch.zeros_like(self._left)
 
     def times(self, v: Tensor, transposed: bool = False) -> Tensor:
         left, right = self._left[:, : self._count], self._right[:, : self._count]

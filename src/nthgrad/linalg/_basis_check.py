@@ -35,7 +35,7 @@ def _watch(state: _State, *tensors: Tensor) -> tuple[Tensor, Tensor]:
     if has_torch_function(tensors):
         results = handle_torch_function(_watch, tensors, state, *tensors)
     else:
-        results = _Watch.apply(state, *tensors)
+        results = transforms.apply(_Watch, state, *tensors)
     return results
 
 

@@ -75,11 +75,8 @@ def _by_interpolation(f: Function, points: Tensor) -> tuple[Tensor, Tensor]:
     angles = (torch.arange(count, dtype=points.dtype, device=points.device) + 0.5) * math.pi / count
     nodes = (centre + radius * angles.cos()).flatten(-2)
     if f(nodes[..., :1]).is_complex():
-        parts = [
-            _derivative(lambda x, i=i: torch.view_as_real(f(x))[..., i], order, nodes)
-            for i in (0, 1)
-        ]  # type: ignore[misc]
-        samples = torch.complex(*parts)
+        real = _derivative(lambda x: f(x).real, order, nodes)
+        samples = torch.complex(real, _derivative(lambda x: f(x).imag, order, nodes))
     else:
         samples = _derivative(f, order, nodes)
     samples = samples.unflatten(-1, (-1, count)) / math.factorial(order)

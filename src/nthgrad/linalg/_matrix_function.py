@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._core.arguments import check_choice
-from nthgrad._core.transforms import uncompiled
+from nthgrad._core.transforms import isolated
 from nthgrad._implicit.closure import Closure
 from nthgrad._implicit.expansion import StandIn, expansion
 from nthgrad._implicit.linearization import Linearization
@@ -30,7 +30,7 @@ _NAMED = {"sqrt": torch.sqrt, "log": torch.log, "exp": torch.exp}
 _TABLE_ENTRIES = 2**25
 
 
-@uncompiled
+@isolated
 def matrix_function(A: LinearOperator | Tensor, f: str | Callable[[Tensor], Tensor]) -> Tensor:
     """Return Q f(λ) Qᴴ for Hermitian A = Q diag(λ) Qᴴ, of shape `(..., n, n)`.
 

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._core import transforms
 from nthgrad._core.arguments import as_flag, as_lengths
-from nthgrad._implicit.calculus import for_each, pullback
+from nthgrad._implicit.calculus import for_each, is_functional, pullback
 from nthgrad._solvers.arguments import check_callable, check_dtype, check_tensor
 
 Product = Callable[[Tensor], Tensor]
@@ -34,7 +33,7 @@ def hermitian_part(matrix: Tensor) -> Tensor:
 def adjoint_product(product: Product, zero: Tensor, x: Tensor) -> Tensor:
     """Return Aᴴ x: the gradient of a linear map is its adjoint."""
     image, pull = pullback(product, zero)
-    if not (image.requires_grad or transforms.active()):
+    if not (image.requires_grad or is_functional()):
         raise NotImplementedError(
             "LinearOperator: autograd cannot find this operator's adjoint. Write its product "
             "with PyTorch operations, or give the adjoint's product too."
@@ -203,7 +202,7 @@ class LinearOperator:
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: Any) -> "LinearOperator":
-        return self * (1 / divisor)
+        return self.__mul__(1 / divisor)
 
     def __repr__(self) -> str:
         return (
@@ -324,13 +323,14 @@ class _Sparse(LinearOperator):
             )
         super().__init__(matrix.shape, is_hermitian, matrix.dtype, matrix.device)
         # PyTorch's sparse products have no second derivative and no batching rule.
-        self._entries = matrix.to_sparse_coo().coalesce()
-        self._rows, self._columns = self._entries.indices()
-        self._values = self._entries.values()
+        entries = matrix.to_sparse_coo().coalesce()
+        self._rows, self._columns = entries.indices()
+        self._values = entries.values()
 
     def _mv(self, x: Tensor) -> Tensor:
         terms = x.index_select(-1, self._columns) * self._values
-        return terms.new_zeros((*x.shape[:-1], self.shape[0])).index_add(-1, self._rows, terms)
+        zero: Tensor = terms.new_zeros((*x.shape[:-1], self.shape[0]))
+        return zero.index_add(-1, self._rows, terms)
 
 
 class _Function(LinearOperator):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._core.arguments import as_flag
-from nthgrad._core.transforms import uncompiled
+from nthgrad._core.transforms import isolated
 from nthgrad._implicit.calculus import for_each
 from nthgrad._implicit.linearization import Linearization, general_solver
 from nthgrad._implicit.root import root, wants_derivatives
@@ -27,7 +27,7 @@ _ADVICE = (
 )
 
 
-@uncompiled
+@isolated
 def solve(
     A: LinearOperator | Tensor,
     B: Tensor,
@@ -73,7 +73,8 @@ def solve(
     if method == "dense" and P is not None:
         raise ValueError("solve: method 'dense' takes no preconditioner.")
     if derivative_options is None:
-        derivative_options = {"method": method, **options}
+        # A cotangent has a scale of its own, so an absolute tolerance does not carry over.
+        derivative_options = {"method": method} | {k: v for k, v in options.items() if k != "atol"}
     later = control.for_derivatives(krylov.METHODS, derivative_options)
 
     if method == "dense" or (method is None and P is None and _operands.is_dense(A, M)):
@@ -99,7 +100,12 @@ def _right_hand_side(
             f"solve: B must have shape (..., {size}, k) or ({size},), got {tuple(B.shape)}."
         )
     rows = B.unsqueeze(0) if B.ndim == 1 else B.mT
-    given = {"A": A, "B": rows, "M": M, "preconditioner": P}
+    given: dict[str, LinearOperator | Tensor | None] = {
+        "A": A,
+        "B": rows,
+        "M": M,
+        "preconditioner": P,
+    }
     if E is not None:
         _operands.check_alike("solve", "E", check_tensor("solve", "E", E), A)
         if E.shape[-1:] != rows.shape[-2:-1]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._core.arguments import as_flag, check_choice
-from nthgrad._core.transforms import uncompiled
+from nthgrad._core.transforms import isolated
 from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers import eigen
 from nthgrad._solvers.arguments import check_finite, check_integer
@@ -28,7 +28,7 @@ _UNDEFINED = (
 )
 
 
-@uncompiled
+@isolated
 def svd(
     A: LinearOperator | Tensor,
     k: int | None = None,

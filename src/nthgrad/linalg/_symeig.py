@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._core.arguments import as_flag, check_choice
-from nthgrad._core.transforms import uncompiled
+from nthgrad._core.transforms import isolated
 from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers import eigen, krylov
 from nthgrad._solvers.arguments import check_finite, check_integer
@@ -62,7 +62,7 @@ def check_hermitian_matrix(caller: str, name: str, matrix: Tensor, is_flagged: b
         _operands.require_hermitian(caller, name, float(error.nan_to_num(0).max()), matrix)
 
 
-@uncompiled
+@isolated
 def symeig(
     A: LinearOperator | Tensor,
     neig: int | None = None,

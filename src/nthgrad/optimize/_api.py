@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from nthgrad._core.transforms import uncompiled
+from nthgrad._core.transforms import isolated
 from nthgrad.optimize import _methods
 from nthgrad.optimize._solve import Kind, solve, value_and_gradient
 
@@ -16,7 +16,7 @@ _MINIMUM = Kind(
 )
 
 
-@uncompiled
+@isolated
 def rootfinder(
     fcn: Callable[..., Tensor],
     y0: Tensor,
@@ -54,7 +54,7 @@ def rootfinder(
     )
 
 
-@uncompiled
+@isolated
 def equilibrium(
     fcn: Callable[..., Tensor],
     y0: Tensor,
@@ -87,7 +87,7 @@ def equilibrium(
     )
 
 
-@uncompiled
+@isolated
 def minimize(
     fcn: Callable[..., Tensor],
     y0: Tensor,
