@@ -1,0 +1,99 @@
+"""The checker beside `torch.autograd.gradcheck`, on the corpus and on large tensors."""
+
+import contextlib
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.autograd import gradcheck, gradgradcheck
+
+from benchmarks import checker_builtins
+from benchmarks.corpus.awkward import AWKWARD
+from benchmarks.corpus.entry import Entry
+from benchmarks.corpus.faults import FAULTS
+from benchmarks.measure import print_table, ratio
+from nthgrad import check
+
+SEEDS = range(10)
+
+
+def run_ours(entry: Entry, seed: int) -> check.Report:
+    torch.manual_seed(seed)
+    fn, *inputs = entry.build()
+    return check.derivatives(fn, tuple(inputs), seed=seed)
+
+
+def _gradcheck_objects(entry: Entry, seed: int, fast_mode: bool) -> bool:
+    """Run both orders, and forward mode where there is one. A mode's absence is no alarm."""
+    torch.manual_seed(seed)
+    fn, *inputs = entry.build()
+    for tensor in inputs:
+        if isinstance(tensor, Tensor):
+            tensor.requires_grad_()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            gradcheck(fn, inputs, fast_mode=fast_mode)
+            gradgradcheck(fn, inputs, fast_mode=fast_mode)
+            with contextlib.suppress(NotImplementedError):
+                gradcheck(fn, inputs, fast_mode=fast_mode, check_forward_ad=True)
+    except RuntimeError as error:
+        return not any(words in str(error) for words in ("jvp function", "not implemented"))
+    return False
+
+
+def score(seeds: range) -> None:
+    """Count runs, one for each operator and seed."""
+    counts: dict[str, Counter[str]] = {}
+    for label, entry in (FAULTS | AWKWARD).items():
+        kind = "found" if entry.cause else "false alarms"
+        for seed in seeds:
+            report = run_ours(entry, seed)
+            if report.verdict != ("fail" if entry.cause else "pass"):
+                print(f"{label}, seed {seed}: {report.verdict}")
+            ours = counts.setdefault("nthgrad.check", Counter())
+            ours[kind] += report.verdict == "fail"
+            ours["inconclusive"] += report.verdict == "inconclusive"
+            ours["named"] += any(failure.cause == entry.cause for failure in report.failures[:1])
+            for name, fast_mode in (("gradcheck", False), ("gradcheck, fast_mode", True)):
+                objects = _gradcheck_objects(entry, seed, fast_mode)
+                counts.setdefault(name, Counter())[kind] += objects
+    faulty, correct = len(FAULTS) * len(seeds), len(AWKWARD) * len(seeds)
+    columns = ["found", "named", "false alarms", "inconclusive"]
+    print_table(
+        f"{len(FAULTS)} faulty and {len(AWKWARD)} correct operators, {len(seeds)} seeds",
+        ["", f"found, of {faulty}", "cause named", f"false alarms, of {correct}", "inconclusive"],
+        [[name, *(str(count[column]) for column in columns)] for name, count in counts.items()],
+    )
+
+
+def _seconds(job: Callable[..., object], size: int) -> float:
+    x = torch.randn(size, dtype=torch.float64, requires_grad=True)
+    start = time.perf_counter()
+    job(torch.sin, x)
+    return time.perf_counter() - start
+
+
+def scale() -> None:
+    jobs = (check.gradcheck, gradcheck, check.derivatives)
+    for job in jobs:
+        _seconds(job, 2)
+    rows = []
+    for size in (10, 3000, 1_000_000):
+        ours, whole = _seconds(check.gradcheck, size), _seconds(check.derivatives, size)
+        # The peer's two Jacobians of a million elements would take 16 TB.
+        speed_up = ratio(_seconds(gradcheck, size) / ours) if size < 10_000 else "out of memory"
+        calls = check.derivatives(torch.sin, torch.randn(size, dtype=torch.float64)).calls
+        rows.append([str(size), f"{ours:.2g}", speed_up, f"{whole:.2g}", str(calls)])
+    header = ["elements", "reverse, s", "× gradcheck", "all six chains, s", "calls"]
+    print_table("Checking sin in float64", header, rows)
+
+
+def run(wanted: Callable[[str], bool]) -> None:
+    if wanted("checker corpus"):
+        score(SEEDS)
+    if wanted("checker scale"):
+        scale()
+    checker_builtins.run(wanted)

@@ -1,0 +1,41 @@
+"""A check written down, for the command line to run."""
+
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from nthgrad.check import _arguments
+from nthgrad.check._subject import Function
+
+
+@dataclass(frozen=True)
+class Case:
+    """An operator with its inputs. `nthgrad check FILE` runs every case that the file defines.
+
+    Args:
+        fn: As in `derivatives`, as are `inputs`, `modes`, `require` and `rtol`.
+        reference: What `fn` must agree with, in float64 on the CPU. None means `fn` itself.
+        order: Used unless the command gives `--order`.
+        name: None takes the variable's name.
+
+    >>> softmax = nthgrad.check.Case(torch.softmax, (torch.randn(3, 5), -1))
+    """
+
+    fn: Function
+    inputs: Any
+    _: KW_ONLY
+    reference: Function | None = None
+    order: int = 2
+    modes: str | Iterable[str] = _arguments.MODES
+    require: str | Iterable[str] = ()
+    rtol: float | None = None
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        _arguments.check_callable("Case", "fn", self.fn)
+        if self.reference is not None:
+            _arguments.check_callable("Case", "reference", self.reference)
+        _arguments.check_integer("Case", "order", self.order, 1, _arguments.MAX_ORDER)
+        _arguments.check_tolerance("Case", "rtol", self.rtol)
+        chains = _arguments.chains(_arguments.as_modes("Case", self.modes), self.order)
+        _arguments.as_required("Case", self.require, chains)

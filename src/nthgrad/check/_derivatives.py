@@ -1,0 +1,305 @@
+"""Checking an operator's derivatives, in every chain of modes."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from nthgrad.check import _arguments, _causes, _reproducer
+from nthgrad.check._arguments import MODES, REVERSE, Chain, chain_name
+from nthgrad.check._causes import Finding
+from nthgrad.check._contracts import Contracts
+from nthgrad.check._evidence import LIMIT
+from nthgrad.check._maps import Map, Tensors, as_real, coarsest, is_refusal, summary
+from nthgrad.check._parity import parity
+from nthgrad.check._randomness import Stream
+from nthgrad.check._report import ChainResult, Failure, Report, Status, worst
+from nthgrad.check._slopes import Outcome, Slopes
+from nthgrad.check._subject import Function, Subject, is_inexact, name_of
+
+
+def derivatives(
+    fn: Function,
+    inputs: Any,
+    order: int = 2,
+    *,
+    device: str | torch.device | None = None,
+    dtype: torch.dtype | None = None,
+    modes: str | Iterable[str] = MODES,
+    require: str | Iterable[str] = (),
+    rtol: float | None = None,
+    seed: int = 0,
+) -> Report:
+    """Check the derivatives of `fn` against differences of its own values.
+
+    Reverse mode, forward mode and all their mixes are checked up to `order`, at the given
+    point and at one nearby. The caller's tensors and random state are left as they were.
+
+    Args:
+        fn: A function or a module. Its result may be nested.
+        inputs: A tuple of positional arguments, a dict of keyword arguments, or one tensor.
+            Those tensors are differentiated that require gradients, or all floating-point
+            ones if none does. So are the trainable parameters of modules.
+        order: From 1 to 6.
+        device: Where to run. If it is absent, the verdict is "skipped".
+        dtype: The precision to run in. For both, None leaves the inputs as they are.
+        modes: "reverse", "forward" or both.
+        require: The chains that fail if they are unsupported: "all", a mode for that mode
+            alone at every order, or names such as "forward over reverse".
+        rtol: A relative error to accept, for a derivative that is approximate by design.
+            None means 1e-5 in float64 and 1e-3 in float32.
+        seed: Selects the random directions, and the random numbers that `fn` draws.
+
+    >>> report = nthgrad.check.derivatives(torch.sin, torch.randn(5, dtype=torch.float64))
+    >>> report.verdict, report.sensitivity < 1e-4
+    ('pass', True)
+    """
+    function = "derivatives"
+    _arguments.check_callable(function, "fn", fn)
+    _arguments.check_integer(function, "order", order, 1, _arguments.MAX_ORDER)
+    _arguments.check_tolerance(function, "rtol", rtol)
+    _arguments.check_seed(function, seed)
+    chains = _arguments.chains(_arguments.as_modes(function, modes), order)
+    required = _arguments.as_required(function, require, chains)
+    _arguments.check_dtype(function, "dtype", dtype)
+    device = _arguments.as_device(function, "device", device)
+    if reason := _arguments.why_absent(device, dtype):
+        return Report("derivatives", name_of(fn), "skipped", order, seed, notes=(reason,))
+    subject = Subject(function, fn, inputs, seed, device, dtype)
+    return check_chains(subject, chains, required, rtol)
+
+
+def check_chains(
+    subject: Subject,
+    chains: list[Chain],
+    required: set[Chain],
+    rtol: float | None,
+    cotangents: Tensors | None = None,
+) -> Report:
+    order = max(map(len, chains))
+    function, fn, seed = subject.function, subject.fn, subject.seed
+    if not subject.point:
+        raise ValueError(
+            f"{function}: inputs must hold a floating-point or complex tensor with elements, "
+            "or fn must have parameters; got neither."
+        )
+    run = _Run(subject, chains, rtol, cotangents)
+    if run.doubtful and coarsest(subject.point).eps > 1e-10:
+        run.settle_in_float64()
+    for chain in sorted(required):
+        if run.results[chain].status == "unsupported":
+            run.fail(chain, Finding(_causes.REQUIRED, run.results[chain].detail))
+
+    reproducer = None
+    if run.failures:
+        options: dict[str, Any] = {"order": order, "modes": run.modes, "rtol": rtol, "seed": seed}
+        options["require"] = sorted(map(chain_name, required))
+        options |= {"device": subject.device, "dtype": subject.dtype}
+        reproducer = _reproducer.describe("derivatives", name_of(fn), subject, options)
+        reproducer["point"] = run.point
+    return Report(
+        "derivatives",
+        name_of(fn),
+        "fail" if run.failures else worst(r.status for r in run.results.values()) or "inconclusive",
+        order,
+        seed,
+        tuple(run.results.values()),
+        tuple(sorted(run.failures, key=lambda failure: failure.order)),
+        notes=tuple(dict.fromkeys(run.notes)),
+        calls=subject.calls,
+        _reproducer=reproducer,
+    )
+
+
+class _Run:
+    """A walk down the tree of chains, which stops below any that fails or is unsupported."""
+
+    def __init__(
+        self, subject: Subject, chains: list[Chain], rtol: float | None, cotangents: Tensors | None
+    ) -> None:
+        self.subject, self.rtol, self.cotangents = subject, rtol, cotangents
+        self.modes = tuple(mode for mode in MODES if any(mode in chain for chain in chains))
+        self.stream = Stream(subject.seed)
+        self.failures: list[Failure] = []
+        self.notes: list[str] = []
+        self.solver_rtol = 0.0  # Once a solver shows, it is behind every later derivative too.
+        self.point: dict[str, torch.Tensor] = {}  # Of the first failure, with its cotangents.
+        self.results = {
+            chain: ChainResult(len(chain), chain_name(chain), "skipped") for chain in chains
+        }
+        with subject.as_map() as root:
+            if not root.outputs:
+                self.notes.append("The function returns no floating-point tensor with elements.")
+                return
+            self._check_cotangents(root)
+            self.random = subject.is_random(root)
+            contracts = Contracts(root, self.stream, self.notes, random=self.random)
+            finding = self._written_constant() or next(filter(None, contracts.of_values()), None)
+            if finding:
+                self.failures.append(Failure(0, "value", *finding))
+                self._mark_below((), "skipped", "the value fails")
+            else:
+                self._visit(root.over_reals(), contracts)
+
+    @property
+    def doubtful(self) -> bool:
+        """Whether rounding may have made the verdict, or hidden a whole derivative."""
+        if self.failures:  # Only those found by differences have heat maps.
+            return all(failure.heat_map for failure in self.failures)
+        return any(
+            result.status == "inconclusive" or (result.order == 1 and result.sensitivity == 0)
+            for result in self.results.values()
+        )
+
+    def fail(self, chain: Chain, finding: Finding) -> None:
+        self.failures.append(Failure(len(chain), chain_name(chain), *finding))
+        self._mark(chain, "fail", finding.cause)
+
+    def _check_cotangents(self, root: Map) -> None:
+        if self.cotangents is not None:
+            expected = [tuple(value.shape) for value in root.values]
+            if (got := [tuple(cotangent.shape) for cotangent in self.cotangents]) != expected:
+                raise ValueError(
+                    f"gradgradcheck: grad_outputs must have the shapes {expected}, got {got}."
+                )
+
+    def _modes_after(self, chain: Chain) -> list[str]:
+        return [mode for mode in MODES if (*chain, mode) in self.results]
+
+    def _written_constant(self) -> Finding | None:
+        for name, tensor in self.subject.changed_constants():
+            if not is_inexact(tensor):
+                return Finding(_causes.MUTATED, f"The forward writes to {name}.", name)
+            # Running statistics are written on purpose.
+            self.notes.append(f"The function writes to {name}. Each call was given a copy.")
+        for name in sorted(self.subject.ignored):
+            self.notes.append(f"{name} is declared not differentiable, and is not checked.")
+        if self.random:
+            self.notes.append("The function is random. Each call started from the same seed.")
+        if self.subject.in_place:
+            self.notes.append("The function works in place. Each call was given copies.")
+        return None
+
+    def _mark(self, chain: Chain, status: Status, detail: str = "", **figures: Any) -> None:
+        self.results[chain] = ChainResult(len(chain), chain_name(chain), status, detail, **figures)
+
+    def _mark_below(self, chain: Chain, status: Status, detail: str) -> None:
+        for other in self.results:
+            if len(other) > len(chain) and other[: len(chain)] == chain:
+                self._mark(other, status, detail)
+
+    def _visit(self, map: Map, contracts: Contracts) -> None:
+        slopes = Slopes(map, self._modes_after(map.chain), self.stream, self.rtol, self.notes)
+        for outcome in slopes.outcomes.values():
+            outcome.solver_rtol = self.solver_rtol
+        outcomes = slopes.check(contracts)
+        self.solver_rtol = max(outcome.solver_rtol for outcome in outcomes.values())
+        for mode, outcome in outcomes.items():
+            self._record(map, (*map.chain, mode), outcome)
+        for mode in slopes.open_modes:
+            if self._modes_after((*map.chain, mode)):
+                self._descend(map.derivative(mode, self._seeds(map, mode)))
+
+    def _seeds(self, map: Map, mode: str) -> list[torch.Tensor]:
+        sources = map.values if mode == REVERSE else map.point
+        if self.cotangents is not None and not map.chain:
+            pairs = zip(self.cotangents, sources, strict=True)
+            return [as_real(given.detach()).to(like) for given, like in pairs]
+        if (
+            sum(source.numel() for source in sources) == 1
+        ):  # Then reports show the plain derivative.
+            return [torch.ones_like(sources[0])]
+        return [self.stream.like(source) * source.isfinite() for source in sources]
+
+    def _descend(self, map: Map) -> None:
+        try:
+            map.values  # noqa: B018  Differentiable derivatives may be refused outright.
+        except Exception as error:
+            for mode in self._modes_after(map.chain):
+                chain = (*map.chain, mode)
+                if is_refusal(error, chain):
+                    self._record(map, chain, Outcome(refusal=summary(error)))
+                else:
+                    self._record(map, chain, Outcome(Finding(_causes.RAISES, summary(error))))
+        else:
+            self._visit(map, Contracts(map, self.stream, self.notes, random=self.random))
+
+    def _record(self, map: Map, chain: Chain, outcome: Outcome) -> None:
+        if outcome.finding:
+            self.fail(chain, outcome.finding)
+            self._mark_below(chain, "skipped", f"{chain_name(chain)} fails")
+            self._keep_point(map, outcome.point or map.point)
+        elif outcome.refusal:
+            self._mark(chain, "unsupported", outcome.refusal)
+            self._mark_below(chain, "unsupported", f"needs {chain_name(chain)}")
+        elif outcome.doubts:
+            others = f" and {len(outcome.doubts) - 1} more" if len(outcome.doubts) > 1 else ""
+            self._mark(chain, "inconclusive", f"too noisy to tell: {outcome.doubts[0]}{others}")
+        else:
+            self._mark(
+                chain,
+                "pass",
+                "" if outcome.sensitivity else "zero, to within rounding",
+                sensitivity=outcome.sensitivity or 0.0,
+                element_sensitivity=outcome.element_sensitivity or 0.0,
+            )
+            if outcome.solver_rtol:
+                self.notes.append(
+                    "The values jump as a solver's do, so its tolerance limits what can be seen."
+                )
+
+    def _keep_point(self, map: Map, point: Tensors) -> None:
+        if not self.point:
+            pairs = zip(map.inputs, point, strict=True)
+            self.point = {slot.name: tensor.detach().cpu().clone() for slot, tensor in pairs}
+
+    def settle_in_float64(self) -> None:
+        """Take the differences again in float64, and compare the two dtypes' derivatives."""
+        subject = self.subject
+        fn, inputs, seed = subject.fn, subject.inputs, subject.seed
+        widened = Subject(subject.function, fn, inputs, seed, "cpu", torch.float64, subject.dtype)
+        try:
+            precise = _Run(widened, [*self.results], self.rtol, self.cotangents)
+        except Exception:  # The operator has no float64 on the CPU.
+            return
+        subject.calls += widened.calls
+        if precise.failures:
+            # An operator that is written for one dtype may break contracts in another.
+            if not self.failures and all(failure.heat_map for failure in precise.failures):
+                self.notes.append("The fault was found with the inputs in float64.")
+                self.failures, self.point = precise.failures, precise.point
+                self.results = precise.results
+            return
+        compared = parity(
+            fn,
+            fn,
+            inputs,
+            max(map(len, self.results)),
+            device=subject.device,
+            dtype=subject.dtype,
+            modes=self.modes,
+            reference_device="cpu",
+            reference_dtype=torch.float64,
+            seed=seed,
+        )
+        subject.calls += compared.calls
+        gaps = {row.chain: row.sensitivity for row in compared.chains if row.status == "pass"}
+        for chain, own in self.results.items():
+            result, gap = precise.results[chain], gaps.get(own.chain)
+            if own.status == "pass" or (
+                len(chain) > 1 and self.results[chain[:-1]].status == "fail"
+            ):
+                continue
+            if result.status == "unsupported" and own.status == "skipped":
+                self.results[chain] = result
+            elif result.status == "pass" and gap is not None and gap <= LIMIT:
+                self.failures = [failure for failure in self.failures if failure.chain != own.chain]
+                self.results[chain] = dataclasses.replace(
+                    result,
+                    detail="checked in float64, and compared with that",
+                    sensitivity=(result.sensitivity or 0.0) + gap,
+                    element_sensitivity=(result.element_sensitivity or 0.0) + gap,
+                )
+            elif own.status == "skipped" and not self.failures:
+                self._mark(chain, "inconclusive", "too noisy to tell")

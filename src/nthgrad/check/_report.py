@@ -1,0 +1,187 @@
+"""What a check found."""
+
+import dataclasses
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+Verdict = Literal["pass", "fail", "inconclusive", "skipped"]
+Status = Literal["pass", "fail", "inconclusive", "skipped", "unsupported"]
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    """Errors over a tensor's last two axes, in tiles, as multiples of the tolerance."""
+
+    title: str
+    cells: tuple[tuple[float, ...], ...]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """One fault: where it is, both values, and the likely cause."""
+
+    order: int
+    chain: str
+    cause: str  # One of a fixed list of phrases, for programs.
+    detail: str  # A sentence, for people.
+    input: str | None = None
+    input_index: tuple[int, ...] | None = None
+    output: str | None = None
+    output_index: tuple[int, ...] | None = None
+    actual: float | None = None  # What the operator gave.
+    expected: float | None = None
+    heat_map: HeatMap | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class ChainResult:
+    """The outcome for one chain of modes, such as "forward over reverse"."""
+
+    order: int
+    chain: str
+    status: Status
+    detail: str = ""
+    sensitivity: float | None = None  # The smallest relative error that would have been seen,
+    element_sensitivity: float | None = None  # and the same for an error in one output element.
+
+
+@dataclass(frozen=True)
+class Element:
+    """One element of a compared tensor."""
+
+    index: tuple[int, ...]
+    actual: float
+    expected: float
+    part: str = ""  # "real" or "imag" in a complex tensor.
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """How one output or derivative of the candidate differs from the reference's."""
+
+    order: int
+    chain: str
+    name: str
+    count: int
+    mismatches: int
+    kink_mismatches: int  # Explained by rounding across a kink, and not among `mismatches`.
+    max_abs_error: float
+    max_rel_error: float
+    max_error_at_zero: float
+    worst: tuple[Element, ...] = ()
+    heat_map: HeatMap | None = field(default=None, repr=False)
+
+
+class _Document:
+    """Printing and saving, which single reports and sweeps share."""
+
+    def __rich__(self) -> Any:
+        from nthgrad.check import _text
+
+        return _text.render(self)
+
+    def __str__(self) -> str:
+        from nthgrad.check import _text
+
+        return _text.as_string(self)
+
+    def to_json(self) -> str:
+        """Return the versioned JSON that `load` reads."""
+        from nthgrad.check import _json
+
+        return _json.dumps(self)
+
+    def to_html(self) -> str:
+        """Return one page, with heat maps, that needs no other file."""
+        from nthgrad.check import _html
+
+        return _html.render(self)
+
+    def save_json(self, path: PathLike) -> None:
+        Path(path).write_text(self.to_json(), encoding="utf-8")
+
+    def save_html(self, path: PathLike) -> None:
+        Path(path).write_text(self.to_html(), encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class Report(_Document):
+    """The result of `derivatives` or `parity`. It prints as tables, and is true for a pass."""
+
+    kind: Literal["derivatives", "parity"]
+    name: str
+    verdict: Verdict
+    order: int
+    seed: int
+    chains: tuple[ChainResult, ...] = ()
+    failures: tuple[Failure, ...] = ()
+    comparisons: tuple[Comparison, ...] = ()
+    notes: tuple[str, ...] = ()
+    calls: int = 0
+    _reproducer: dict[str, Any] | None = field(default=None, repr=False, compare=False)
+
+    def __bool__(self) -> bool:
+        return self.verdict == "pass"
+
+    @property
+    def sensitivity(self) -> float | None:
+        """The smallest relative error in a derivative that every passing chain would have seen."""
+        passed = [chain.sensitivity for chain in self.chains if chain.status == "pass"]
+        return max((value for value in passed if value is not None), default=None)
+
+    @property
+    def unsupported(self) -> tuple[str, ...]:
+        """The chains of modes that the operator does not offer."""
+        return tuple(chain.chain for chain in self.chains if chain.status == "unsupported")
+
+    @property
+    def has_reproducer(self) -> bool:
+        """True for a failure, unless it was loaded from JSON."""
+        return self._reproducer is not None
+
+    def save_reproducer(self, path: PathLike) -> None:
+        """Save a failed check for `replay`, or for `torch.load(path, weights_only=True)`."""
+        if self._reproducer is None:
+            raise ValueError(
+                "save_reproducer: the report must be a failure fresh from a check, got "
+                f"{'one without tensors' if self.verdict == 'fail' else repr(self.verdict)}."
+            )
+        failures = [
+            dataclasses.asdict(dataclasses.replace(failure, heat_map=None))
+            for failure in self.failures
+        ]
+        torch.save({**self._reproducer, "failures": failures}, path)
+
+
+@dataclass(frozen=True)
+class SweepRow:
+    options: dict[str, str]
+    report: Report
+
+
+@dataclass(frozen=True)
+class SweepReport(_Document):
+    """Many reports, which print as one table. It is true for a pass."""
+
+    name: str
+    rows: tuple[SweepRow, ...]
+
+    def __bool__(self) -> bool:
+        return self.verdict == "pass"
+
+    @property
+    def verdict(self) -> Verdict:
+        """The worst verdict of any row, or "skipped" if no row ran."""
+        return worst(row.report.verdict for row in self.rows) or "skipped"
+
+
+def worst(statuses: Iterable[Status]) -> Verdict | None:
+    present = set(statuses)
+    ranking: tuple[Verdict, ...] = ("fail", "inconclusive", "pass")
+    return next((verdict for verdict in ranking if verdict in present), None)

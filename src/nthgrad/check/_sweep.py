@@ -1,0 +1,86 @@
+"""Running a check over a product of shapes and options."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from nthgrad.check import _arguments, _randomness
+from nthgrad.check._report import Report, SweepReport, SweepRow
+from nthgrad.check._subject import name_of
+
+MAX_CELLS = 100_000
+
+
+def sweep(
+    check: Callable[..., Report], /, *, progress: bool = True, **axes: Iterable[Any]
+) -> SweepReport:
+    """Call `check` with every combination of `axes`, and gather the reports into one table.
+
+    Each call starts from the same global random state, so any row can be run again alone.
+    The caller's random state is kept.
+
+    Args:
+        check: Takes one keyword per axis, and returns what `derivatives` or `parity` does.
+        progress: Whether to show a progress bar, if the error stream is a terminal.
+        axes: The values of each keyword, with at most 100,000 combinations.
+
+    >>> def check(shape, dim):
+    ...     return nthgrad.check.derivatives(torch.softmax, (torch.randn(shape), dim), order=1)
+    >>> table = nthgrad.check.sweep(check, shape=[(5,), (2, 3)], dim=[0, -1])
+    >>> table.verdict, len(table.rows)
+    ('pass', 4)
+    """
+    _arguments.check_callable("sweep", "check", check)
+    values = {name: _read_axis(name, axis) for name, axis in axes.items()}
+    if (count := math.prod(map(len, values.values()))) > MAX_CELLS:
+        raise ValueError(
+            f"sweep: the axes must have at most {MAX_CELLS} combinations, got {count}."
+        )
+    cells = [dict(zip(values, cell, strict=True)) for cell in itertools.product(*values.values())]
+    return run_cells(name_of(check).replace("<lambda>", "sweep"), check, cells, progress)
+
+
+def _read_axis(name: str, axis: Iterable[Any]) -> list[Any]:
+    if isinstance(axis, (str, bytes, torch.Tensor)) or not isinstance(axis, Iterable):
+        raise TypeError(f"sweep: {name} must be a list of values, got {axis!r}.")
+    values = list(itertools.islice(axis, MAX_CELLS + 1))
+    if not values:
+        raise ValueError(f"sweep: {name} must have at least one value, got none.")
+    return values
+
+
+def run_cells(
+    name: str, check: Callable[..., Report], cells: Sequence[Mapping[str, Any]], progress: bool
+) -> SweepReport:
+    from rich.console import Console
+    from rich.progress import track
+
+    console = Console(stderr=True)
+    hidden = not (progress and (console.is_terminal or console.is_jupyter))
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    devices = [] if accelerator is None else [accelerator]
+    rows = []
+    for cell in track(cells, "Checking", console=console, transient=True, disable=hidden):
+        options = {key: _label(value) for key, value in cell.items()}
+        with _randomness.globals_kept(devices):
+            _randomness.seed_globals(0, devices)
+            try:
+                report = check(**cell)
+            except Exception as error:
+                error.add_note(f"In the sweep at {options}.")
+                raise
+        if not isinstance(report, Report):
+            raise TypeError(f"sweep: check must return a Report, got {type(report).__name__}.")
+        rows.append(SweepRow(options, report))
+    return SweepReport(name, tuple(rows))
+
+
+def _label(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"tensor {tuple(value.shape)}"
+    if isinstance(value, torch.dtype):
+        return str(value).removeprefix("torch.")
+    return name_of(value) if callable(value) else str(value)

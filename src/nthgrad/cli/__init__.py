@@ -1,0 +1,5 @@
+"""The `nthgrad` command."""
+
+from nthgrad.cli._app import app
+
+__all__ = ["app"]

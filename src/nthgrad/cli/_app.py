@@ -1,0 +1,113 @@
+"""The commands and their options."""
+
+import enum
+import os
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from rich.console import Console
+
+from nthgrad.check import _arguments, _text
+from nthgrad.check._assertions import save_temporary_reproducer
+from nthgrad.cli import _catalogue, _info, _plan, _user_cases
+
+app = typer.Typer(
+    help="PyTorch operators that can be differentiated to any order, and their checker.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+class Precision(enum.StrEnum):
+    float64 = "float64"
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+
+
+def _read_device(name: str) -> torch.device | None:
+    try:
+        return _arguments.as_device("check", "device", name)
+    except ValueError:
+        message = f"expected a device such as cpu, cuda:0 or mps, got {name!r}"
+        raise typer.BadParameter(message, param_hint="--device") from None
+
+
+def _writable(path: Path | None) -> Path | None:
+    if path is not None and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise typer.BadParameter(f"expected a file in a writable folder, got {str(path)!r}")
+    return path
+
+
+@app.command()
+def check(
+    target: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[FILE_OR_MODULE[:NAME]]",
+            help="Where your nthgrad.check.Case objects are. Without it, the library's own.",
+            show_default=False,
+        ),
+    ] = None,
+    device: Annotated[
+        list[str] | None, typer.Option(help="Such as cpu, cuda:0 or mps. May be repeated.")
+    ] = None,
+    dtype: Annotated[list[Precision] | None, typer.Option(help="May be repeated.")] = None,
+    order: Annotated[
+        int | None,
+        typer.Option(min=1, max=_arguments.MAX_ORDER, help="Replaces each case's own order."),
+    ] = None,
+    seed: Annotated[
+        int, typer.Option(min=0, max=2**32 - 1, help="For random inputs and directions.")
+    ] = 0,
+    only: Annotated[
+        str, typer.Option(help="Run the cases whose names contain this.", show_default=False)
+    ] = "",
+    json: Annotated[
+        Path | None,
+        typer.Option(dir_okay=False, writable=True, callback=_writable, help="Save as JSON."),
+    ] = None,
+    html: Annotated[
+        Path | None,
+        typer.Option(dir_okay=False, writable=True, callback=_writable, help="Save as one page."),
+    ] = None,
+) -> None:
+    """Check operators' derivatives, and their agreement with float64 on the CPU.
+
+    Exits with 1 if a check fails or is inconclusive, and with 2 for wrong usage.
+    """
+    devices = [_read_device(name) for name in device or ()]
+    dtypes = [getattr(torch, name) for name in dtype or ()]
+    try:
+        cases = _catalogue.cases(seed) if target is None else _user_cases.load(target, seed)
+    except _user_cases.LoadError as error:
+        raise typer.BadParameter(str(error), param_hint="FILE_OR_MODULE") from None
+    chosen = {name: case for name, case in cases.items() if only in name}
+    if not chosen:
+        message = f"expected part of one of {', '.join(map(repr, cases))}, got {only!r}"
+        raise typer.BadParameter(message, param_hint="--only")
+
+    report = _plan.run(target, chosen, devices, dtypes, order, seed)
+    console = Console()
+    if not console.is_terminal:
+        console.width = 160
+    console.print(report)
+    for row in report.rows:
+        if row.report.has_reproducer:
+            path = save_temporary_reproducer(row.report)
+            console.print(_text.text(f"Reproducer for {row.options['case']}: {path}"))
+    if json is not None:
+        report.save_json(json)
+    if html is not None:
+        report.save_html(html)
+    raise typer.Exit(0 if report.verdict in ("pass", "skipped") else 1)
+
+
+@app.command()
+def info() -> None:
+    """Print versions, devices and back ends."""
+    for name, value in _info.facts().items():
+        typer.echo(f"{name:<12}{value}")

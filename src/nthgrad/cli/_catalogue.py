@@ -1,0 +1,108 @@
+"""The library's own operators, as cases. A new operator adds one entry."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import nthgrad
+from nthgrad import linalg, optimize
+from nthgrad._core.arguments import HALF_DTYPES
+from nthgrad.check import Case, _randomness
+
+Builder = Callable[[], tuple[Any, ...]]  # Returns the operator, then its arguments.
+
+
+def _normal(*shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.float64)
+
+
+def _uniform(low: float, high: float, *shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float64).uniform_(low, high)
+
+
+def _image() -> Tensor:
+    return _normal(2, 3, 5, 6)
+
+
+def _grid() -> Tensor:
+    return _uniform(-1.2, 1.2, 2, 3, 4, 2)
+
+
+def _theta() -> Tensor:
+    return torch.eye(2, 3) + 0.2 * _normal(2, 2, 3)
+
+
+def _spread_matrix() -> Tensor:
+    """Return a matrix whose eigenvalues and singular values lie near 1, 2 and 3."""
+    return torch.arange(1.0, 4.0).diag() + _uniform(-0.1, 0.1, 3, 3)
+
+
+def _symmetric(operator: Callable[..., Any], **options: Any) -> Callable[[Tensor], Any]:
+    return lambda matrix: operator((matrix + matrix.mT) / 2, **options)
+
+
+def _from_zero(solver: Callable[..., Any], fcn: Callable[..., Tensor]) -> Callable[[Tensor], Any]:
+    return lambda a: solver(fcn, torch.zeros_like(a), (a,))
+
+
+_KERNELS: dict[str, Builder] = {
+    "grid_sample": lambda: (nthgrad.grid_sample, _image(), _grid()),
+    "grid_sample_jet": lambda: (
+        partial(nthgrad.grid_sample_jet, mode="bicubic", padding_mode="reflection"),
+        _normal(2, 2, 6),
+        _uniform(-1.2, 1.2, 2, 5, 1),
+    ),
+    "grid_splat": lambda: (nthgrad.grid_splat, _normal(2, 3, 3, 4), _grid(), (5, 6)),
+    "affine_grid": lambda: (nthgrad.affine_grid, _theta(), (4, 5)),
+    "warp_affine": lambda: (nthgrad.warp_affine, _image(), _theta()),
+    "warp_flow": lambda: (nthgrad.warp_flow, _normal(2, 2, 7), _normal(2, 1, 7)),
+    "ms_deform_attn": lambda: (
+        nthgrad.ms_deform_attn,
+        _normal(1, 16, 2, 4),
+        [(3, 4), (2, 2)],
+        _uniform(-0.1, 1.1, 1, 3, 2, 2, 2, 2),
+        _uniform(0, 1, 1, 3, 2, 2, 2),
+    ),
+    "upfirdn2d": lambda: (nthgrad.upfirdn2d, _image(), _normal(3, 4), 2, 1, 1),
+    "bias_act": lambda: (nthgrad.bias_act, _image(), _normal(3), 1, "swish"),
+    "filtered_lrelu": lambda: (
+        partial(nthgrad.filtered_lrelu, up=2, down=2, padding=2),
+        _normal(1, 2, 4, 4),
+        _normal(4),
+        _normal(4),
+        _normal(2),
+    ),
+}
+
+# These need float32 at least.
+_SOLVERS: dict[str, Builder] = {
+    "rootfinder": lambda: (_from_zero(optimize.rootfinder, lambda y, a: y**3 + y - a), _normal(3)),
+    "equilibrium": lambda: (
+        _from_zero(optimize.equilibrium, lambda y, a: torch.tanh(a + y.flip(0) / 2)),
+        _normal(3),
+    ),
+    "minimize": lambda: (
+        _from_zero(optimize.minimize, lambda y, a: (y.cosh() - a * y).sum()),
+        _normal(3),
+    ),
+    "solve": lambda: (linalg.solve, _spread_matrix(), _normal(3, 2)),
+    "symeig": lambda: (_symmetric(linalg.symeig, neig=2), _spread_matrix()),
+    "svd": lambda: (partial(linalg.svd, k=2), _spread_matrix()),
+    "matrix_function": lambda: (_symmetric(linalg.matrix_function, f="sqrt"), _spread_matrix()),
+}
+
+
+def cases(seed: int) -> dict[str, Case]:
+    built = {}
+    for name, build in (_KERNELS | _SOLVERS).items():
+        _randomness.seed_globals(seed)
+        operator, *inputs = build()
+        built[name] = Case(operator, tuple(inputs), require="all")
+    return built
+
+
+def why_skipped(name: str, dtype: torch.dtype | None) -> str | None:
+    return "It needs float32 at least." if name in _SOLVERS and dtype in HALF_DTYPES else None

@@ -1,0 +1,114 @@
+import subprocess
+import sys
+import tempfile
+import types
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import nthgrad
+from nthgrad import check, linalg, optimize
+from nthgrad.cli import _catalogue, app
+
+CASES = """
+import torch
+from nthgrad.check import Case
+
+good = Case(torch.square, torch.randn(4), reference=lambda x: x * x)
+bad = Case(lambda x: x * x.detach(), torch.randn(4))
+broken = Case(lambda x: x.missing, torch.randn(4))
+
+def several():
+    for size in (1, 2):
+        x = torch.randn(size)
+        yield Case(torch.sin, x, name=f"sine {size}", require="forward over reverse")
+"""
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_with_cases(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    # As an editor on Windows saves it.
+    (tmp_path / "my_cases.py").write_text(CASES, encoding="utf-8-sig", newline="\r\n")
+    (tmp_path / "raising.py").write_text("1 / 0")
+    (tmp_path / "empty.py").write_text("")
+
+
+def run(line):
+    return CliRunner().invoke(app, line.split())
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "words"),
+    [
+        ("my_cases.py:good", 0, "2 pass"),
+        ("my_cases:good --dtype float32 --dtype float16", 0, "4 pass"),
+        ("my_cases.py:several --order 1", 0, "sine 2"),
+        ("my_cases.py:good --device cuda:99", 0, "no cuda:99 device"),
+        ("my_cases.py:bad", 1, "constant factor"),
+        ("my_cases.py", 1, "AttributeError"),
+        ("my_cases.py:absent", 2, "has no 'absent'"),
+        ("absent.py", 2, "expected a Python file"),
+        ("absent_module", 2, "ModuleNotFoundError"),
+        ("raising.py", 2, "ZeroDivisionError"),
+        ("empty.py", 2, "Case objects"),
+        ("--order 0", 2, "--order"),
+        ("--dtype int8", 2, "--dtype"),
+        ("--device gpu", 2, "--device"),
+        ("--json absent/report.json", 2, "writable folder"),
+        ("--only nothing", 2, "--only"),
+    ],
+)
+def test_exit_status(line, status, words):
+    result = run(f"check {line}")
+    assert result.exit_code == status, result.output
+    assert words in " ".join(result.output.replace("│", " ").split())
+
+
+def test_reports_and_reproducers_are_saved(tmp_path):
+    result = run("check my_cases.py --seed 7 --order 1 --json out.json --html out.html")
+    report = check.load("out.json")
+    assert [row.report.verdict for row in report.rows] == ["pass", "pass", "fail", "fail"]
+    assert {(row.report.seed, row.report.order) for row in report.rows} == {(7, 1)}
+    assert "constant factor" in (tmp_path / "out.html").read_text("utf-8")
+    (reproducer,) = tmp_path.glob("nthgrad-*.pt")
+    assert str(reproducer) in result.output
+    assert check.replay(reproducer, lambda x: x * x)
+
+
+def test_part_of_the_catalogue_runs():
+    assert run("check --only affine_grid --json out.json").exit_code == 0
+    options = [row.options for row in check.load("out.json").rows]
+    assert {
+        "case": "affine_grid",
+        "check": "parity",
+        "device": "cpu",
+        "dtype": "float32",
+    } in options
+    assert "It needs float32" in run("check --only rootfinder --dtype float16").output
+
+
+def test_every_operator_is_in_the_catalogue():
+    not_operators = {"backend", "patch", "patch_transformers", "jac", "hess"}
+    shorthands = {"filter2d", "upsample2d", "downsample2d", "lsymeig", "usymeig"}
+    public = {
+        name
+        for module in (nthgrad, linalg, optimize)
+        for name in module.__all__
+        if isinstance(getattr(module, name), types.FunctionType)
+    }
+    assert public - not_operators - shorthands <= set(_catalogue.cases(0))
+
+
+@pytest.mark.slow
+def test_the_whole_catalogue_passes():
+    result = run("check")
+    assert result.exit_code == 0, result.output
+
+
+def test_info_through_the_module():
+    output = subprocess.check_output([sys.executable, "-m", "nthgrad", "info"], text=True)
+    assert all(word in output for word in (nthgrad.__version__, torch.__version__, "portable"))
