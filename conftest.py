@@ -1,3 +1,6 @@
+import dataclasses
+import os
+
 import pytest
 import torch
 from hypothesis import settings
@@ -8,14 +11,38 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    if config.option.markexpr != "gpu":
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.
+
+
+def pytest_ignore_collect(collection_path, config):
+    # A GPU machine need not have the other tests' dependencies.
+    if config.option.markexpr == "gpu" and collection_path.is_file():
+        return collection_path.parent.name != "gpu"
+    return None
+
+
 @pytest.fixture(autouse=True)
 def _seed_and_doctest_names(doctest_namespace):
     torch.manual_seed(0)
     doctest_namespace.update(torch=torch, nthgrad=nthgrad)
 
 
-@pytest.fixture(params=["cpu", "portable"])
+@pytest.fixture(scope="session")
+def interpreter():
+    builder = pytest.importorskip("triton.runtime.interpreter").interpreter_builder
+    # These checks only ever fire in debug mode, yet take most of the interpreter's time.
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
+@pytest.fixture(params=["cpu", "portable", "triton"])
 def backend(request):
+    if request.param == "triton":
+        request.getfixturevalue("interpreter")
+        modes = request.node.callspec.params.get("modes", "")
+        if len(modes) > 3 or request.node.get_closest_marker("large"):
+            pytest.skip("the interpreter is too slow for large sizes, and past order 3")
     with nthgrad.backend(request.param):
         yield request.param
 

@@ -26,19 +26,27 @@ WORKLOADS: dict[
 ACTIVATION = "filter, bias and leaky ReLU"
 
 
-def contestants(name: str, scale: int = 1) -> tuple[list[Tensor], Operator, Operator]:
+def contestants(
+    name: str, scale: int = 1, device: str = "cpu"
+) -> tuple[list[Tensor], Operator, Operator]:
     """Return the inputs, at `scale` times the batch, with our operator and the plain one."""
     torch.manual_seed(0)
     if name == ACTIVATION:
         inputs = [torch.randn(_MAPS[0] * scale, *_MAPS[1:]), torch.randn(_MAPS[1])]
+        inputs = [tensor.to(device) for tensor in inputs]
         return inputs, partial(nthgrad.bias_act, act="lrelu"), plain_operators.bias_lrelu
     (batch, *shape), up, down, sides, _ = WORKLOADS[name]
     image, taps = torch.randn(batch * scale, *shape), torch.tensor([1.0, 3.0, 3.0, 1.0])
     if "channels-last" in name:
         image = image.contiguous(memory_format=torch.channels_last)
-    options = {"filter": taps.outer(taps) / 64, "up": up, "down": down, "padding": sides * 2}
+    options = {
+        "filter": taps.outer(taps).to(device) / 64,
+        "up": up,
+        "down": down,
+        "padding": sides * 2,
+    }
     return (
-        [image],
+        [image.to(device)],
         partial(nthgrad.upfirdn2d, **options),
         partial(plain_operators.upfirdn2d, **options),
     )

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import nthgrad
-from benchmarks import measure, sampling_peers
+from benchmarks import measure
 from benchmarks.measure import Operator, Passes, milliseconds, print_table, ratio
 
 
@@ -75,6 +75,8 @@ WORKLOADS = [
 
 
 def _forward_peers(workload: Workload, image: Tensor, position: Tensor) -> dict[str, measure.Job]:
+    from benchmarks import sampling_peers  # The GPU benchmark does without these libraries.
+
     peers = {}
     if workload.position is not _near_identity:
         if image.is_contiguous():

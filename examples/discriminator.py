@@ -1,6 +1,6 @@
 """Train a small StyleGAN2-style discriminator with an R1 penalty.
 
-It learns to tell patches of real photographs, from scikit-image, from blurred ones. The penalty
+It learns to tell patches of real photographs, from scikit-image, from noisy ones. The penalty
 is on a gradient, so each step takes second derivatives of the blur and the activation.
 """
 
@@ -82,7 +82,7 @@ def draw_batch(photographs: list[Tensor]) -> tuple[Tensor, Tensor]:
         top, left = (torch.randint(length - _PATCH, ()) for length in photograph.shape[1:])
         patches.append(photograph[:, top : top + _PATCH, left : left + _PATCH])
     real = torch.stack(patches)
-    return real, nthgrad.upsample2d(nthgrad.downsample2d(real, _BLUR, padding=2), _BLUR, padding=-2)
+    return real, real + 0.3 * torch.randn_like(real)
 
 
 def main() -> None:
@@ -93,7 +93,7 @@ def main() -> None:
     pictures = data.astronaut(), data.chelsea(), data.coffee()
     photographs = [torch.tensor(picture).permute(2, 0, 1) / 127.5 - 1 for picture in pictures]
     model = Discriminator()
-    optimiser = torch.optim.Adam(model.parameters(), lr=0.01, betas=(0.0, 0.99))
+    optimiser = torch.optim.Adam(model.parameters(), lr=0.03, betas=(0.0, 0.99))
     history = []
     for _ in track(range(150), "Training"):
         history.append(backpropagate(model, *draw_batch(photographs), FUSED))
@@ -108,7 +108,7 @@ def main() -> None:
         for o in (FUSED, plain_operators)
     )
     print(
-        f"One step: {ours * 1e3:.0f} ms; in plain PyTorch {plain * 1e3:.0f} ms ({plain / ours:.1f}×)"
+        f"One step: {ours * 1e3:.0f} ms; plain PyTorch {plain * 1e3:.0f} ms ({plain / ours:.1f}×)"
     )
 
 

@@ -16,7 +16,7 @@ from tests.memory import channels_last, expanded, reversed_axes, spaced
 
 
 class Contract:
-    @pytest.mark.parametrize("modes", [*sequences(2), "ffff", "rrrr", "frrf", "rffr"])
+    @pytest.mark.parametrize("modes", [*sequences(2), "fff", "rrr", "ffff", "rrrr", "frrf", "rffr"])
     def test_nested_modes(self, backend, case, modes):
         ours, reference, arguments = case
         assert_same_derivatives(loss_of(ours), loss_of(reference), arguments, modes)

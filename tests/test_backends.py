@@ -1,9 +1,13 @@
+import functools
+import sys
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import nthgrad
+from nthgrad._core import backends
 from nthgrad._jit import target
 from nthgrad.sampling._family import sample
 
@@ -69,3 +73,41 @@ def test_a_failing_back_end_names_the_way_out(monkeypatch):
         nthgrad.grid_sample(*arguments)
     with nthgrad.backend("portable"):
         assert nthgrad.grid_sample(*arguments).item() == 1
+
+
+class TestWithoutTriton:
+    @pytest.fixture(autouse=True)
+    def missing(self, monkeypatch):
+        monkeypatch.setitem(sys.modules, "triton", None)
+        for name in ("_require_triton", "_default_for_cuda"):
+            monkeypatch.setattr(
+                backends, name, functools.cache(getattr(backends, name).__wrapped__)
+            )
+
+    def test_the_default_warns_once_and_is_portable(self):
+        on_gpu = types.SimpleNamespace(is_cpu=False, is_cuda=True)
+        with pytest.warns(RuntimeWarning, match="'triton' cannot run") as caught:
+            assert [backends.resolve("auto", on_gpu) for _ in range(2)] == ["portable"] * 2
+        assert len(caught) == 1
+
+    def test_asking_for_it_raises(self):
+        with (
+            pytest.raises(RuntimeError, match=r"'triton' back end.*'portable'"),
+            nthgrad.backend("triton"),
+        ):
+            call()
+
+
+def test_triton_without_a_c_compiler_is_unavailable(interpreter, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(backends, "triton_interprets", lambda: False)
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CC", raising=False)
+    with pytest.raises(FileNotFoundError, match="C compiler"):
+        backends._require_triton.__wrapped__()
+
+
+def test_triton_refuses_cpu_tensors_outside_its_interpreter(interpreter, monkeypatch):
+    monkeypatch.setattr(backends, "triton_interprets", lambda: False)
+    with pytest.raises(ValueError, match="TRITON_INTERPRET=1, got cpu"), nthgrad.backend("triton"):
+        call()

@@ -65,6 +65,7 @@ def test_the_comparison_notices_a_dropped_term():
         assert_same_derivatives(first_order_only, reference, arguments, "rr")
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("operator", OPERATORS)
 def test_plain_autograd_to_order_four(backend, operator):
     def penalties(function, arguments):

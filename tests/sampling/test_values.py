@@ -121,6 +121,7 @@ def test_affine_operators_match_pytorch(backend, size, aligned):
     )
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
 @pytest.mark.parametrize("padding", PADDINGS)
 def test_zero_flow_returns_the_input_exactly(backend, mode, padding):

@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
+from nthgrad._jit.numbers import I64, Element
 from nthgrad._jit.target import Target
-from nthgrad._jit.values import I64, Element, Index, Operand, Pointer, Value
+from nthgrad._jit.values import Index, Operand, Pointer, Value
 
 
 class Variable:

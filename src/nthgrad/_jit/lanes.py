@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from nthgrad._jit.values import I32, Index, Pointer, Value
+from nthgrad._jit.numbers import I32
+from nthgrad._jit.values import Index, Pointer, Value
 
 # Shuffles are cheapest inside blocks of this many bits.
 _BLOCK_BITS = 128

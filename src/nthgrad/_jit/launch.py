@@ -4,13 +4,13 @@ import ctypes
 import functools
 import os
 import struct
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from nthgrad._core.backends import reporting_failure
 from nthgrad._jit.compiler import Kernel
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p)
@@ -39,18 +39,6 @@ def _parallel_for() -> Callable[[int, int, int, int, bytes], int]:
     function = ctypes.CDLL(str(path)).torch_parallel_for
     function.argtypes = (*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_char_p)
     return function
-
-
-@contextmanager
-def reporting_failure() -> Iterator[None]:
-    """Name the way out when kernels cannot be prepared on this machine."""
-    try:
-        yield
-    except Exception as error:
-        raise RuntimeError(
-            f"nthgrad: the 'cpu' back end failed ({type(error).__name__}: {error}). "
-            "Run the call inside `with nthgrad.backend('portable'):` instead."
-        ) from error
 
 
 class Launch:
@@ -86,5 +74,5 @@ class Launch:
         if self._pool is None:
             self._entry(0, self._tasks, self._pack(*arguments))
         elif self._pool(0, self._tasks, self._grain, self._address, self._pack(*arguments)):
-            with reporting_failure():
+            with reporting_failure("cpu"):
                 raise RuntimeError("PyTorch's thread pool reported an error")

@@ -1,15 +1,17 @@
-"""A call on the CPU back end, worked out once for each combination of layouts."""
+"""A call on a tuned back end, worked out once for each combination of layouts."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from nthgrad._core.family import Backend, Call, Form, Layout, Operands
+from nthgrad._core.backends import reporting_failure
+from nthgrad._core.family import Backend, Call, Form, Layout, Operands, allocate
 from nthgrad._core.memory import empty_cpu
 from nthgrad._jit import target
-from nthgrad._jit.launch import Launch, available_threads, reporting_failure
+from nthgrad._jit.launch import available_threads
 
 RESULT = "result "  # Marks the name of an output among a kernel's tensors.
 
@@ -23,14 +25,16 @@ class Plan:
         self.buffers = {RESULT + name: layout for name, layout in results.items()}
         self.copies: dict[str, Layout] = {}  # Operands that the kernels cannot read in place.
         self.constants: dict[str, Tensor] = {}
-        self.launches: list[Launch] = []  # With none, the outputs are zero.
+        self.launches: list[Callable[[Operands], object]] = []  # With none, the outputs are zero.
 
     def run(self, operands: Operands) -> list[Tensor]:
-        tensors = {name: empty_cpu(*buffer) for name, buffer in self.buffers.items()}
+        like = next(iter(operands.values()))
+        empty = empty_cpu if like.is_cpu else lambda *layout: allocate([Layout(*layout)], like)[0]
+        tensors = {name: empty(*buffer) for name, buffer in self.buffers.items()}
         tensors |= operands
         tensors |= self.constants
         for name, packed in self.copies.items():
-            tensors[name] = empty_cpu(*packed).copy_(operands[name])
+            tensors[name] = empty(*packed).copy_(operands[name])
         for launch in self.launches:
             launch(tensors)
         outputs = []
@@ -45,28 +49,38 @@ class Plan:
 
 
 def planned(
-    build: Callable[[Call[Form], dict[str, Layout], int, target.Target], Plan],
-    layout: Callable[..., Layout],
+    build: Callable[..., Plan],
+    layout: Callable[[Call[Form], str, torch.dtype], Layout],
+    backend: str = "cpu",
 ) -> Backend[Form]:
-    """Return a back end that keeps the plans of `build(call, inputs, threads, processor)`.
+    """Return a back end that keeps the plans of `build(call, inputs, *settings)`.
 
-    `layout(call, name, dtype)` gives the shape that an operand must have.
+    The settings are the threads and the processor for "cpu", and for "triton" whether results
+    must repeat. `layout(call, name, dtype)` gives the shape that an operand must have.
     """
 
     @functools.lru_cache(maxsize=512)
-    def plan(call: Call[Form], described: tuple[tuple[str, Layout], ...], *machine: Any) -> Plan:
+    def plan(call: Call[Form], described: tuple[tuple[str, Any], ...], *settings: object) -> Plan:
         inputs = {name: Layout(*given) for name, given in described}
         for name, (shape, _, dtype) in inputs.items():
             if shape != (expected := layout(call, name, dtype).shape):
                 raise ValueError(f"nthgrad: {name} must have shape {expected}, got {tuple(shape)}.")
-        with reporting_failure():
-            return build(call, inputs, *machine)
+        with reporting_failure(backend):
+            return build(call, inputs, *settings)
 
     def run(call: Call[Form], operands: Operands) -> list[Tensor]:
         described = tuple([(name, (t.shape, t.stride(), t.dtype)) for name, t in operands.items()])
-        return plan(call, described, available_threads(), target.host()).run(operands)
+        if backend == "cpu":
+            return plan(call, described, available_threads(), target.host()).run(operands)
+        return plan(call, described, torch.are_deterministic_algorithms_enabled()).run(operands)
 
     return run
+
+
+def with_parts(result: Layout, parts: int, dtype: torch.dtype) -> Layout:
+    """Return a dense result's buffer for this many partial sums."""
+    (first, *shape), (step, *strides) = result.shape, result.strides
+    return Layout((first, parts, *shape), (parts * step, step, *strides), dtype)
 
 
 def threads_for(work: int, available: int) -> int:

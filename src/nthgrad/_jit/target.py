@@ -3,7 +3,7 @@
 import functools
 from typing import NamedTuple
 
-from nthgrad._jit.values import Element
+from nthgrad._jit.numbers import Element
 
 
 class Target(NamedTuple):

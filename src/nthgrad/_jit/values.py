@@ -1,55 +1,42 @@
-"""Scalars and vectors of a kernel under construction. Each operation appends LLVM code.
-
-Methods are named after PyTorch's, so that one formula serves tensors and kernels alike.
-"""
+"""Scalars and vectors of a kernel under construction. Each operation appends LLVM code."""
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, TypeAlias
 
-import torch
+from nthgrad._jit.numbers import BF16, BOOL, F16, F32, I32, I64, Element, Number
 
 if TYPE_CHECKING:
     from nthgrad._jit.builder import Builder
 
 
-class Element(NamedTuple):
-    """The type of one lane. The two half-precision types are only loaded, stored and converted."""
-
-    name: str
-    ir: str
-    bits: int
-    floating: bool
-
-    def of(self, lanes: int | None) -> str:
-        return self.ir if lanes is None else f"<{lanes} x {self.ir}>"
-
-    def literal(self, number: float) -> str:
-        if not self.floating:
-            return str(int(number))
-        if self.bits == 32:  # LLVM spells a float as the double of the same value.
-            (number,) = struct.unpack("f", struct.pack("f", number))
-        return "0x" + struct.pack(">d", number).hex()
-
-
-BOOL = Element("i1", "i1", 1, False)
-I32 = Element("i32", "i32", 32, False)
-I64 = Element("i64", "i64", 64, False)
-F16 = Element("f16", "i16", 16, True)
-BF16 = Element("bf16", "i16", 16, True)
-F32 = Element("f32", "float", 32, True)
-F64 = Element("f64", "double", 64, True)
-_ADDRESS = Element("p0", "ptr", 64, False)
 LINE_BYTES = 64
-ELEMENTS = {torch.float16: F16, torch.bfloat16: BF16, torch.float32: F32, torch.float64: F64}
+_ADDRESS = Element("p0", "ptr", 64, False)
+# On floats, and on integers.
+_OPCODES = {
+    "+": ("fadd", "add"),
+    "-": ("fsub", "sub"),
+    "*": ("fmul", "mul"),
+    "/": ("fdiv", ""),
+    "//": ("", "udiv"),
+    "%": ("", "urem"),
+    "&": ("", "and"),
+    "|": ("", "or"),
+    "^": ("", "xor"),
+    "<<": ("", "shl"),
+    ">>": ("", "lshr"),
+    "<": ("olt", "slt"),
+    "<=": ("ole", "sle"),
+    ">": ("ogt", "sgt"),
+    ">=": ("oge", "sge"),
+    "==": ("oeq", "eq"),
+    "!=": ("une", "ne"),
+}
 
 
-class Value:
+class Value(Number):
     """A scalar (`lanes` is None) or a vector. Scalars and Python numbers broadcast."""
-
-    __slots__ = ("builder", "element", "lanes", "ref")
 
     def __init__(self, builder: Builder, element: Element, lanes: int | None, ref: str) -> None:
         self.builder, self.element, self.lanes, self.ref = builder, element, lanes, ref
@@ -65,9 +52,6 @@ class Value:
     def __str__(self) -> str:
         return f"{self.type} {self.ref}"
 
-    def __bool__(self) -> bool:
-        raise TypeError("a kernel value is known only at run time; branch with Builder.when")
-
     def _emit(self, instruction: str, element: Element | None = None) -> Value:
         return self.builder.emit(element or self.element, self.lanes, instruction)
 
@@ -81,88 +65,27 @@ class Value:
         right = self.like(other)
         return right.like(self), right
 
-    def _binary(self, other: Operand, on_floats: str, on_integers: str) -> Value:
+    def _binary(self, symbol: str, other: Operand) -> Value:
         left, right = self._pair(other)
+        on_floats, on_integers = _OPCODES[symbol]
         opcode = on_floats + self.builder.float_flags if self.element.floating else on_integers
         return left._emit(f"{opcode} {left}, {right.ref}")
 
-    def __add__(self, other: Operand) -> Value:
-        return self._binary(other, "fadd", "add")
-
-    def __sub__(self, other: Operand) -> Value:
-        return self._binary(other, "fsub", "sub")
-
-    def __rsub__(self, other: Operand) -> Value:
-        return self.like(other) - self
-
-    def __mul__(self, other: Operand) -> Value:
-        return self._binary(other, "fmul", "mul")
-
-    def __truediv__(self, other: Operand) -> Value:
-        return self._binary(other, "fdiv", "")
-
-    def __floordiv__(self, other: Index) -> Value:
-        """Divide integers that are not negative."""
-        return self._binary(other, "", "udiv")
-
-    def __mod__(self, other: Index) -> Value:
-        return self._binary(other, "", "urem")
-
-    def __and__(self, other: Index) -> Value:
-        return self._binary(other, "", "and")
-
-    def __or__(self, other: Index) -> Value:
-        return self._binary(other, "", "or")
-
-    def __lshift__(self, other: Index) -> Value:
-        return self._binary(other, "", "shl")
-
-    def __rshift__(self, other: Index) -> Value:
-        return self._binary(other, "", "lshr")
+    def _compare(self, symbol: str, other: Operand) -> Value:
+        left, right = self._pair(other)
+        on_floats, on_integers = _OPCODES[symbol]
+        opcode = f"fcmp {on_floats}" if self.element.floating else f"icmp {on_integers}"
+        return left._emit(f"{opcode} {left}, {right.ref}", BOOL)
 
     def __invert__(self) -> Value:
-        return self._binary(-1, "", "xor")
+        return self._binary("^", -1)
 
     def __neg__(self) -> Value:
         return self._emit(f"fneg {self}") if self.element.floating else 0 - self
 
-    __radd__ = __add__
-    __rmul__ = __mul__
-
-    def _compare(self, other: Operand, on_floats: str, on_integers: str) -> Value:
-        left, right = self._pair(other)
-        opcode = f"fcmp {on_floats}" if self.element.floating else f"icmp {on_integers}"
-        return left._emit(f"{opcode} {left}, {right.ref}", BOOL)
-
-    def __lt__(self, other: Operand) -> Value:
-        return self._compare(other, "olt", "slt")
-
-    def __le__(self, other: Operand) -> Value:
-        return self._compare(other, "ole", "sle")
-
-    def __gt__(self, other: Operand) -> Value:
-        return self._compare(other, "ogt", "sgt")
-
-    def __ge__(self, other: Operand) -> Value:
-        return self._compare(other, "oge", "sge")
-
-    def eq(self, other: Operand) -> Value:
-        return self._compare(other, "oeq", "eq")
-
-    def ne(self, other: Operand) -> Value:
-        return self._compare(other, "une", "ne")
-
     def where(self, condition: Value, other: Operand) -> Value:
-        """Return this value where `condition` holds, and `other` elsewhere."""
         left, right = condition.like(self)._pair(other)
         return left._emit(f"select {condition}, {left}, {right}")
-
-    def clamp_min(self, low: Operand) -> Value:
-        """Unlike PyTorch's clamps, these turn NaN into the bound."""
-        return self.where(self > low, low)
-
-    def clamp_max(self, high: Operand) -> Value:
-        return self.where(self < high, high)
 
     def _intrinsic(self, name: str, lanes: int | None) -> Value:
         suffix = f"v{self.lanes}" * bool(self.lanes) + self.element.name
@@ -250,7 +173,6 @@ class Value:
 
 Operand: TypeAlias = Value | float
 Index: TypeAlias = Value | int
-T = TypeVar("T", torch.Tensor, Value)  # What a formula computes with.
 
 
 class Pointer:

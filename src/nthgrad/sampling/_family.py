@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from torch import Tensor
 
 from nthgrad._core.family import Call, Family, Layout, Operands, with_batch_axis
-from nthgrad.sampling import _portable
+from nthgrad.sampling import _portable, _triton
 from nthgrad.sampling._cpu import plan
 from nthgrad.sampling._form import JET, Form, Sizes, output_layouts, perturbed
 
@@ -48,4 +48,4 @@ class _Sampling(Family[Form]):
         return list(zip(outputs, map(first_point_axis, call.wanted), strict=True))
 
 
-sample = _Sampling({"cpu": plan.run, "portable": _portable.run})
+sample = _Sampling({"cpu": plan.run, "triton": _triton.run, "portable": _portable.run})

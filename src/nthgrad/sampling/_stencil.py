@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
-from nthgrad._jit.values import T
+from nthgrad._jit.formulas import T
 
 Orders = tuple[int, ...]  # How often each axis is differentiated, x first.
 

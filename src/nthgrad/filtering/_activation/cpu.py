@@ -6,15 +6,22 @@ from typing import NamedTuple
 import torch
 
 from nthgrad._core.family import Call, Layout
-from nthgrad._core.memory import flat_stride
 from nthgrad._jit import elementary, lanes
 from nthgrad._jit.builder import Builder, Variable
 from nthgrad._jit.compiler import compiled
 from nthgrad._jit.launch import Launch
-from nthgrad._jit.plan import RESULT, Plan, planned, threads_for
+from nthgrad._jit.numbers import ELEMENTS, F64, Element
+from nthgrad._jit.plan import RESULT, Plan, planned, threads_for, with_parts
 from nthgrad._jit.target import Target
-from nthgrad._jit.values import ELEMENTS, F64, Element, Pointer, Value
-from nthgrad.filtering._activation.form import Form, gradients, is_bias, layout, output_layouts
+from nthgrad._jit.values import Pointer, Value
+from nthgrad.filtering._activation.form import (
+    Form,
+    gradients,
+    is_bias,
+    layout,
+    output_layouts,
+    scattered,
+)
 from nthgrad.filtering._activation.formulas import Activation
 
 _PIECE = 2048  # Short enough to sum in the working dtype.
@@ -94,14 +101,9 @@ class _Plan(Plan):
             return
 
         threads = threads_for(math.prod(call.sizes), threads)
-        self.copies = {
-            name: layout(call, name, dtype)
-            for name, (shape, strides, dtype) in inputs.items()
-            if flat_stride(shape[1:], strides[1:]) != 1
-        }
+        self.copies = scattered(call, inputs)
         for name in filter(is_bias, call.wanted):
-            shape, strides = (groups, threads, channels), (threads * channels, channels, 1)
-            self.buffers[RESULT + name] = Layout(shape, strides, torch.float64)
+            self.buffers[RESULT + name] = with_parts(self.results[name], threads, torch.float64)
         numbers = call.form.floats()
         self.constants["numbers"] = torch.tensor(numbers, dtype=torch.float64, device="cpu")
 

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from nthgrad._core.family import Call, Layout
-from nthgrad._core.memory import dense_strides
-from nthgrad._jit.values import T
+from nthgrad._core.memory import dense_strides, flat_stride
+from nthgrad._jit.formulas import T
 from nthgrad.filtering._activation.formulas import Activation
 
 
@@ -62,6 +62,15 @@ def gradients(
 def layout(call: Call[Form], name: str, dtype: torch.dtype) -> Layout:
     shape = call.sizes[::2] if is_bias(name) else call.sizes
     return Layout(shape, dense_strides(shape, range(len(shape))), dtype)
+
+
+def scattered(call: Call[Form], inputs: Mapping[str, Layout]) -> dict[str, Layout]:
+    """Return a dense layout for each operand whose groups are not contiguous."""
+    return {
+        name: layout(call, name, dtype)
+        for name, (shape, strides, dtype) in inputs.items()
+        if flat_stride(shape[1:], strides[1:]) != 1
+    }
 
 
 def output_layouts(call: Call[Form], operands: Mapping[str, Tensor | Layout]) -> list[Layout]:

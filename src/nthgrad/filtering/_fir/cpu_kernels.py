@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from nthgrad._jit import lanes
 from nthgrad._jit.builder import Builder, Variable
-from nthgrad._jit.values import F64, I64, Element, Index, Pointer, Value
+from nthgrad._jit.numbers import F64, I64, Element
+from nthgrad._jit.values import Index, Pointer, Value
 
 VECTORS = 8  # Summed at once, to hide the multiply-add's latency.
 MOST_WAYS = 4  # More phases than this are not worth a shuffle.

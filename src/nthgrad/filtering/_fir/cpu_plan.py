@@ -9,9 +9,9 @@ import torch
 from nthgrad._core.family import Call, Layout
 from nthgrad._jit.compiler import compiled
 from nthgrad._jit.launch import Launch
-from nthgrad._jit.plan import RESULT, Plan, planned, threads_for
+from nthgrad._jit.numbers import ELEMENTS
+from nthgrad._jit.plan import RESULT, Plan, planned, threads_for, with_parts
 from nthgrad._jit.target import Target
-from nthgrad._jit.values import ELEMENTS
 from nthgrad.filtering._fir import cpu_kernels
 from nthgrad.filtering._fir.cpu_kernels import MOST_WAYS, VECTORS, Side, Spec
 from nthgrad.filtering._fir.form import Axis, Form, Resampling, Tap, layout, working_dtype
@@ -89,9 +89,7 @@ class _Plan(Plan):
         if wanted == "filter":
             write, filter = cpu_kernels.write_correlate, self.results[wanted]
             sources["partials"] = RESULT + wanted
-            size, shape = filter.strides[0], (groups, self._threads, *filter.shape[1:])
-            strides = (self._threads * size, *filter.strides)
-            self.buffers[RESULT + wanted] = Layout(shape, strides, torch.float64)
+            self.buffers[RESULT + wanted] = with_parts(filter, self._threads, torch.float64)
         else:
             write, sources["target"] = cpu_kernels.write_resample, RESULT + wanted
 

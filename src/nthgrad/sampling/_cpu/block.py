@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 
 from nthgrad._jit import lanes
 from nthgrad._jit.builder import Builder
-from nthgrad._jit.values import Element, Index, Pointer, Value
+from nthgrad._jit.numbers import Element
+from nthgrad._jit.values import Index, Pointer, Value
 from nthgrad.sampling._cpu.spec import Array, Spec
 from nthgrad.sampling._stencil import Axis, Cell
 

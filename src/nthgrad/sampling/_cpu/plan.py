@@ -11,8 +11,9 @@ from nthgrad._jit.builder import Builder
 from nthgrad._jit.chunks import Chunks
 from nthgrad._jit.compiler import compiled
 from nthgrad._jit.launch import Launch
-from nthgrad._jit.plan import RESULT, Plan, fewest_parts, is_even, planned, threads_for
-from nthgrad._jit.values import ELEMENTS, I32, I64, LINE_BYTES
+from nthgrad._jit.numbers import ELEMENTS, I32, I64
+from nthgrad._jit.plan import RESULT, Plan, fewest_parts, is_even, planned, threads_for, with_parts
+from nthgrad._jit.values import LINE_BYTES
 from nthgrad.sampling._cpu import addresses
 from nthgrad.sampling._cpu.addresses import Address
 from nthgrad.sampling._cpu.read import write_read
@@ -75,8 +76,7 @@ class _Plan(Plan):
         affine = self._call.form.source == "affine"
         if is_positional(name) and (affine or self._groups > 1):
             parts = self._groups * self._runs if affine else self._groups
-            (batch, *shape), (step, *strides) = result.shape, result.strides
-            return Layout((batch, parts, *shape), (parts * step, step, *strides), self._real)
+            return with_parts(result, parts, self._real)
         return result
 
     def _prepare(self, inputs: dict[str, Layout]) -> None:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from nthgrad._jit.builder import Builder, Variable
 from nthgrad._jit.lanes import total
-from nthgrad._jit.values import I64, Value
+from nthgrad._jit.numbers import I64
+from nthgrad._jit.values import Value
 from nthgrad.sampling import _stencil
 from nthgrad.sampling._cpu.spec import Array, Sheet, Spec
 from nthgrad.sampling._form import direction_names

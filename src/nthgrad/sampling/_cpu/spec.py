@@ -6,8 +6,9 @@ from typing import NamedTuple
 from nthgrad._jit import lanes
 from nthgrad._jit.builder import Builder
 from nthgrad._jit.chunks import Chunks
+from nthgrad._jit.numbers import Element
 from nthgrad._jit.plan import RESULT
-from nthgrad._jit.values import Element, Index, Pointer, Value
+from nthgrad._jit.values import Index, Pointer, Value
 from nthgrad.sampling import _stencil
 from nthgrad.sampling._form import Component, Form, components, direction_names
 

@@ -8,8 +8,9 @@ from abc import ABC, abstractmethod
 
 from nthgrad._jit import lanes
 from nthgrad._jit.builder import Builder, Variable
+from nthgrad._jit.numbers import I32, I64
 from nthgrad._jit.plan import RESULT
-from nthgrad._jit.values import I32, I64, Index, Pointer, Value
+from nthgrad._jit.values import Index, Pointer, Value
 from nthgrad.sampling._cpu.block import EDGE, Block, Table
 from nthgrad.sampling._cpu.points import Points
 from nthgrad.sampling._cpu.prefetch import POINTS_AHEAD, Prefetcher

@@ -13,8 +13,9 @@ from typing import NamedTuple
 from nthgrad._jit import lanes
 from nthgrad._jit.builder import Builder, Variable
 from nthgrad._jit.chunks import CHUNK_VECTORS, Chunks, Spans
+from nthgrad._jit.numbers import I64, Element
 from nthgrad._jit.plan import RESULT
-from nthgrad._jit.values import I64, Element, Index, Pointer, Value
+from nthgrad._jit.values import Index, Pointer, Value
 from nthgrad.sampling import _stencil
 from nthgrad.sampling._cpu.block import Table
 from nthgrad.sampling._cpu.points import Motion

@@ -12,9 +12,9 @@ from nthgrad._jit.builder import Builder
 from nthgrad._jit.chunks import Chunks
 from nthgrad._jit.compiler import compiled
 from nthgrad._jit.launch import Launch
+from nthgrad._jit.numbers import ELEMENTS, I32, I64
 from nthgrad._jit.plan import RESULT, Plan, fewest_parts, planned, threads_for
 from nthgrad._jit.target import Target
-from nthgrad._jit.values import ELEMENTS, I32, I64
 from nthgrad.sampling._deformable import form as attention
 from nthgrad.sampling._deformable.cpu_kernels import (
     QUERY_RUN,

@@ -24,7 +24,7 @@ from torch import Tensor
 
 from nthgrad._core.family import Call, Layout, Operands
 from nthgrad._core.memory import dense_strides
-from nthgrad._jit.values import T
+from nthgrad._jit.formulas import T
 from nthgrad.sampling._stencil import Axis, Cell
 
 SHAPES, STARTS = "spatial_shapes", "level_start_index"
@@ -66,6 +66,8 @@ def layout(call: Call[Form], name: str, dtype: torch.dtype) -> Layout:
         "field": (batch, pixels, heads, channels),
         "value": (batch, queries, heads, channels),
         "weight": points,
+        SHAPES: (len(call.form.counts), call.form.dims),
+        STARTS: (len(call.form.counts),),
     }.get(name, (*points, call.form.dims))
     return Layout(shape, dense_strides(shape, range(len(shape))), dtype)
 

@@ -1,0 +1,165 @@
+"""The FIR form's Triton kernels. A lane takes one column of a few rows of the target."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from nthgrad._core.family import Call, Layout
+from nthgrad._jit.numbers import ELEMENTS, Element
+from nthgrad._jit.plan import RESULT, Plan, planned, with_parts
+from nthgrad._jit.triton_launch import Launch
+from nthgrad._jit.triton_source import Program, Tile, Total
+from nthgrad.filtering._fir.form import Axis, Form, Resampling, layout, working_dtype
+
+_LANES = 256
+_ROWS = 4  # Neighbouring rows share their loads.
+_MOST_UNROLLED_TAPS = 64
+
+
+class _Spec(NamedTuple):
+    view: Resampling  # Without its lengths.
+    real: Element
+    channels_last: bool
+    rows: int  # For each lane; 0 takes one row, in a loop over its taps.
+
+
+class _Lanes:
+    def __init__(self, program: Program, spec: _Spec) -> None:
+        self._program, self._spec, blocks = program, spec, program.integer("blocks")
+        self.group, self.block = program.number() // blocks, program.number() % blocks
+        flat = self.block * _LANES + program.lanes((_LANES,), 0)
+        self.present, self.place = flat < program.integer("lanes"), {}
+        for axis in ("channel", "x", "y") if spec.channels_last else ("x", "y", "channel"):
+            count = program.integer(f"{axis} count")
+            self.place[axis], flat = flat % count, flat // count
+        self._entry = flat
+
+    def pixel(self, name: str, side: str, y: Tile, x: Tile) -> tuple[Tile, Tile]:
+        """Return a pixel's offset, and whether it exists."""
+        program = self._program
+        offset = self.group * program.integer(f"{name}.0")
+        for axis, index in ((1, self._entry), (2, self.place["channel"]), (4, x), (3, y)):
+            offset += index * program.integer(f"{name}.{axis}")
+        across = (x >= 0) & (x < program.integer(f"{side} width"))
+        return offset, self.present & across & (y >= 0) & (y < program.integer(f"{side} height"))
+
+    def source(self, y: Tile, x: Tile, live: Tile | None) -> Tile:
+        name = self._spec.view.source
+        offset, exists = self.pixel(name, "source", y, x)
+        mask = exists if live is None else exists & live
+        return self._program.load(name, offset, mask).to(self._spec.real)
+
+    def taps(
+        self, axis: Axis, target: Tile, *, unrolled: bool
+    ) -> Iterator[tuple[Tile, Tile, Tile]]:
+        """Yield the taps of a pixel's phase: (place in the filter, source index, whether live)."""
+        # The first source is ⌈(target · down − pad) / up⌉, found without dividing a negative.
+        whole, rest = divmod(axis.pad, axis.up)
+        reach = target * axis.down + (axis.up - 1 - rest)
+        first = reach // axis.up - whole
+        phase = axis.up - 1 - reach % axis.up if axis.up > 1 else target.like(0)
+
+        def tap(step: Tile | int) -> tuple[Tile, Tile, Tile]:
+            t = phase + step * axis.up
+            place = t if self._spec.view.correlate else axis.taps - 1 - t
+            return place, first + step, t < axis.taps
+
+        count = -(-axis.taps // axis.up)
+        if unrolled:
+            yield from map(tap, range(count))
+        else:
+            with self._program.loop(count) as step:
+                yield tap(step)
+
+
+def write_resample(program: Program, spec: _Spec) -> None:
+    lanes, (_, target, rows, columns, correlate) = _Lanes(program, spec), spec.view
+    y, count = lanes.place["y"], spec.rows or 1
+    sums = [Total(program, spec.real, (_LANES,)) for _ in range(count)]
+
+    def weight(down: Tile | int, across: Tile, live: Tile) -> Tile:
+        offset = lanes.group * program.integer("filter.0") + program.integer("filter.1") * down
+        return program.load("filter", offset + across * program.integer("filter.2"), live)
+
+    for across, x, live in lanes.taps(columns, lanes.place["x"], unrolled=spec.rows > 0):
+        if not spec.rows:
+            for down, row, both in lanes.taps(rows, y, unrolled=False):
+                both &= live
+                sums[0].add(weight(down, across, both).to(spec.real) * lanes.source(row, x, both))
+            continue
+        blocks, pixels = count // rows.phases, {}
+        for place, phase, shift in rows.live_taps(correlate):
+            factor = weight(place, across, live).to(spec.real)
+            for block in range(blocks):
+                if (step := block * rows.stride + shift) not in pixels:
+                    pixels[step] = lanes.source(y * (blocks * rows.stride) + step, x, live)
+                sums[block * rows.phases + phase].add(factor * pixels[step])
+    for number, total in enumerate(sums):
+        offset, exists = lanes.pixel(
+            RESULT + target, "target", y * count + number, lanes.place["x"]
+        )
+        program.store(RESULT + target, offset, total.value, exists)
+
+
+def write_correlate(program: Program, spec: _Spec) -> None:
+    """The filter's gradient, as one partial sum for each program."""
+    lanes, (_, target, rows, columns, correlate) = _Lanes(program, spec), spec.view
+    y, x, name = lanes.place["y"], lanes.place["x"], RESULT + "filter"
+    given = program.load(target, *lanes.pixel(target, "target", y, x)).to(spec.real)
+    with program.loop(rows.taps) as down, program.loop(columns.taps) as across:
+        offset, sources, live = program.lanes((1,), 0), [], lanes.present
+        for number, (axis, at, tap) in enumerate([(rows, y, down), (columns, x, across)], 2):
+            spread = at * axis.down + tap - axis.pad
+            live &= (spread >= 0) & (spread % axis.up).eq(0)
+            sources.append(spread // axis.up)
+            offset += (tap if correlate else axis.taps - 1 - tap) * program.integer(
+                f"{name}.{number}"
+            )
+        offset += lanes.group * program.integer(f"{name}.0") + lanes.block * program.integer(
+            f"{name}.1"
+        )
+        products = given * lanes.source(sources[0], sources[1], live)
+        program.store(name, offset, products.where(live, 0).sum(0))
+
+
+class _Plan(Plan):
+    def __init__(self, call: Call[Form], inputs: dict[str, Layout], deterministic: bool) -> None:
+        super().__init__({name: layout(call, name) for name in call.wanted})
+        if math.prod(layout(call, "input").shape):
+            self.launches += [self._launch(call, name, inputs) for name in call.wanted]
+
+    def _launch(self, call: Call[Form], wanted: str, inputs: dict[str, Layout]) -> Launch:
+        view, (groups, batch, channels) = Resampling.of(call, wanted), call.sizes[:3]
+        rows, columns, real = view.rows, view.columns, working_dtype(call.form)
+        taps = rows.taps * -(-columns.taps // columns.up)
+        unrolled = wanted != "filter" and rows.phases <= _ROWS and taps <= _MOST_UNROLLED_TAPS
+        each = _ROWS // rows.phases * rows.phases if unrolled else 0
+        bands = -(-rows.target // (each or 1))
+        lanes = batch * channels * bands * columns.target
+        blocks = -(-lanes // _LANES)
+        if wanted == "filter":
+            self.buffers[RESULT + wanted] = with_parts(self.results[wanted], blocks, real)
+        integers = {
+            "blocks": blocks,
+            "lanes": lanes,
+            "channel count": channels,
+            "x count": columns.target,
+            "y count": bands,
+            "source height": rows.source,
+            "source width": columns.source,
+            "target height": rows.target,
+            "target width": columns.target,
+            # Not an argument, but it decides the width of the integers.
+            "reach": max(
+                (axis.target + _ROWS) * axis.down + abs(axis.pad) for axis in (rows, columns)
+            ),
+        }
+        rows, columns = (axis._replace(source=0, target=0) for axis in (rows, columns))
+        view = view._replace(rows=rows, columns=columns)
+        spec = _Spec(view, ELEMENTS[real], call.form.channels_last, each)
+        tensors = inputs | {RESULT + wanted: self.buffers[RESULT + wanted]}
+        write = write_correlate if wanted == "filter" else write_resample
+        return Launch(write, spec, tensors, integers, groups * blocks)
+
+
+run = planned(_Plan, layout, "triton")
