@@ -122,6 +122,9 @@ def test_a_large_equilibrium_matches_unrolling(method, dtype):
 
     def solved(W):
         options = {"derivative_options": {"method": method}}
+        if dtype == DOUBLE:  # The default for a large equilibrium is only 3e-8.
+            options["x_rtol"] = 1e-10
+            options["derivative_options"] |= {} if method == "dense" else {"rtol": 1e-10}
         return equilibrium(lambda z: torch.tanh(z @ W + x), torch.zeros_like(x), **options)
 
     def unrolled(W):
@@ -134,7 +137,7 @@ def test_a_large_equilibrium_matches_unrolling(method, dtype):
         return torch.func.jvp(grad(lambda W: function(W).sin().sum()), (W,), (W.T,))[1]
 
     expected = curvature(unrolled)
-    tolerance = (1e-4 if dtype == torch.float32 else 1e-7) * expected.abs().max()
+    tolerance = (1e-4 if dtype == torch.float32 else 1e-8) * expected.abs().max()
     assert_close(curvature(solved), expected, rtol=0, atol=tolerance)
 
 
