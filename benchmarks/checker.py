@@ -39,7 +39,7 @@ def _gradcheck_objects(entry: Entry, seed: int, fast_mode: bool) -> bool:
             gradgradcheck(fn, inputs, fast_mode=fast_mode)
             with contextlib.suppress(NotImplementedError):
                 gradcheck(fn, inputs, fast_mode=fast_mode, check_forward_ad=True)
-    except RuntimeError as error:
+    except (RuntimeError, IndexError) as error:  # The second, from writing its own message.
         return not any(words in str(error) for words in ("jvp function", "not implemented"))
     return False
 

@@ -53,19 +53,10 @@ def try_suspect(
 ) -> Fault | Cleared:
     weights, floor = line.pick(*suspect), measured.floor
     actual = line.claimed(mode, weights)
-    gap = abs(actual - float(measured.slope[suspect.element]))
-    distance = max(1e-10, 16 * line.eps)
-    for _ in range(6):
-        point = jittered(line.point, stream, distance)
-        step = distance * float(stream.signed([1]))
-        moved = wide(point[line.input]).add_(line.direction, alpha=step)
-        point[line.input] = shaped(moved, point[line.input])
-        try:
-            neighbour = dataclasses.replace(line, point=point).claimed(mode, weights)
-        except Exception:  # Outside the domain.
-            continue
-        if abs(neighbour - actual) > gap / 4:
-            return Cleared(at_kink=True)
+    if _is_unsteady(
+        Fault(line, suspect, actual, float(measured.slope[suspect.element])), mode, stream, 6
+    ):
+        return Cleared(at_kink=True)
     outcome = _judge(line, suspect, actual, rtol, floor)
     if isinstance(outcome, Cleared):
         return outcome
@@ -77,9 +68,30 @@ def try_suspect(
     ):
         return Cleared(rtol=4 * gap / size)
     narrow, actual = _narrowed(line, mode, suspect, rtol, floor)
-    if narrow is line:
-        return outcome
-    return _judge(narrow, suspect, actual, rtol, floor)
+    if narrow is not line:
+        outcome = _judge(narrow, suspect, actual, rtol, floor)
+    # At a tie, each neighbour agrees by chance as often as one time in two.
+    if isinstance(outcome, Fault) and _is_unsteady(outcome, mode, stream, 24):
+        return Cleared(at_kink=True)
+    return outcome
+
+
+def _is_unsteady(fault: Fault, mode: str, stream: Stream, neighbours: int) -> bool:
+    """Whether the claimed slope moves, within the last few bits, by much of its supposed error."""
+    line = fault.line
+    distance = max(1e-10, 16 * line.eps)
+    for _ in range(neighbours):
+        point = jittered(line.point, stream, distance)
+        step = distance * float(stream.uniform([1], -1.0))
+        moved = wide(point[line.input]).add_(line.direction, alpha=step)
+        point[line.input] = shaped(moved, point[line.input])
+        try:
+            claim = dataclasses.replace(line, point=point).claimed(mode, line.pick(*fault.suspect))
+        except Exception:  # Outside the domain.
+            continue
+        if abs(claim - fault.actual) > abs(fault.actual - fault.expected) / 4:
+            return True
+    return False
 
 
 def _judge(

@@ -45,6 +45,8 @@ def run(
             if target is None:
                 # Both modes run the same kernels, and `derivatives` has checked their rules.
                 options["modes"] = "reverse"
+                if not (order or dtypes) and dtype != torch.float64:
+                    depth = 1  # Compiling every kernel for a second dtype would double the time.
             return parity(
                 entry.fn,
                 entry.reference or entry.fn,
