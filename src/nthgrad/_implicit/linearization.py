@@ -111,9 +111,9 @@ def solve_linearized(
     stack = b.reshape(-1, *jacobian.y.shape)
     if not jacobian.converged.all() and stack[:, ~jacobian.converged].any():
         control.refuse_derivative(jacobian.converged, jacobian.value)
-    if not (finite := stack.isfinite()).all():
+    if not stack.sum().isfinite():
         # As in any other operator, these spread: loss scaling looks for them in the gradient.
-        spoiled = ~finite.reshape(*stack.shape[: 1 + jacobian.batch_dims], -1).all(-1)
+        spoiled = ~stack.isfinite().reshape(*stack.shape[: 1 + jacobian.batch_dims], -1).all(-1)
         spoiled = spoiled.reshape(*spoiled.shape, *[1] * (stack.ndim - spoiled.ndim))
         u = linear(jacobian, stack.masked_fill(spoiled, 0), transposed)
         u = u.masked_fill(spoiled, math.nan)

@@ -47,5 +47,6 @@ def check_integer(function: str, name: str, value: object, low: int, high: int) 
 
 def check_finite(function: str, name: str, value: Tensor) -> None:
     """For plain tensors only."""
-    if not value.isfinite().all():
+    # A sum is much the quicker test, but can overflow.
+    if not (value.sum().isfinite() or value.isfinite().all()):
         raise ValueError(f"{function}: {name} must be finite, got a NaN or an infinity.")

@@ -112,10 +112,10 @@ def _is_rounding(product: Product, x: Tensor, residual: Tensor, length: Tensor) 
 
 def _neumann(product: Product, _: Product, r: Tensor, x: Tensor, goal: Tensor, count: int) -> Cycle:
     """Sum the series for (1 − G)⁻¹ while its terms shrink fast."""
-    excess = (norm(r) / goal).max().item()
+    excess, r = (norm(r) / goal).max().item(), r.clone()
     for _iteration in range(count):
         x += r
-        r = r - product(r)
+        r -= product(r)
         yield (estimate := norm(r))
         previous, excess = excess, (estimate / goal).max().item()
         if not 1 < excess < FAST_RATE * previous:

@@ -98,7 +98,9 @@ def contract(problem: Problem, monitor: Monitor) -> None:
     while monitor.iterations < limit and relative > tolerance * (1 - rate):
         new_f = problem.residual(new_y := y - f)
         residual = norm(new_f)
-        new_relative = (residual / norm(new_y)).max().item()
+        if relative > 1e-2:  # After that, y hardly changes in size.
+            size = norm(new_y)
+        new_relative = (residual / size).max().item()
         if not 0 < new_relative < FAST_RATE * relative:
             break
         monitor.iterations += relative < math.inf

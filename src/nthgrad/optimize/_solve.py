@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function
 
 from nthgrad._core.arguments import as_flag
-from nthgrad._implicit.calculus import pullback
+from nthgrad._implicit.calculus import is_functional, pullback
 from nthgrad._implicit.closure import Closure
 from nthgrad._implicit.linearization import DENSE_SIZE, Jacobian, Rows, general_solver
 from nthgrad._implicit.root import root, wants_derivatives
@@ -127,7 +128,10 @@ def solve(
             replace(c, double_tolerance=3e-8) for c in (control, for_derivatives)
         )
     closure = Closure(name, fcn, params)
-    _check_result(kind, closure.observe(y0), y0, batch_dims)
+    first = closure.observe(y0)
+    _check_result(kind, first, y0, batch_dims)
+    # Outside transforms and other solvers, that evaluation is already the plain one.
+    is_reusable = not (kind.is_minimum or is_functional() or has_torch_function((y0,)))
 
     def job(values: Values) -> list[Tensor]:
         start = values.expanded(0)
@@ -135,7 +139,11 @@ def solve(
         function = values.lift(lambda y, _, *tensors: closure.now([y], tensors))
         problem, y = _Problem(kind, function, rows), rows.pack(start).clone()
         if y.numel():
-            monitor = Monitor(control, y, problem.residual(y))
+            if is_reusable:
+                f = rows.pack(kind.residual(lambda _: first.detach(), start))
+            else:
+                f = problem.residual(y)
+            monitor = Monitor(control, y, f)
             if not return_status:
                 arguments.check_finite(name, "y0", y)
                 arguments.check_finite(name, "fcn(y0)", monitor.f)
