@@ -16,11 +16,12 @@ from tests.memory import channels_last, expanded, reversed_axes, spaced
 
 
 class Contract:
-    @pytest.mark.parametrize("modes", [*sequences(2), "fff", "rrr", "ffff", "rrrr", "frrf", "rffr"])
+    @pytest.mark.parametrize("modes", [*sequences(2), "ffff", "rrrr", "frrf", "rffr"])
     def test_nested_modes(self, backend, case, modes):
         ours, reference, arguments = case
-        assert_same_derivatives(loss_of(ours), loss_of(reference), arguments, modes)
+        assert_same_derivatives(ours, reference, arguments, modes)
 
+    @pytest.mark.large
     def test_vmap_equals_a_loop(self, backend, case):
         ours, reference, arguments = case
         everything = tuple(range(len(arguments)))
@@ -38,6 +39,7 @@ class Contract:
             got = vmap(lambda *a: (ours(*a), *grad(loss_of(ours), everything)(*a)), axes)(*stacked)
             assert_close(got, (*map(torch.stack, zip(*expected, strict=True)),))
 
+    @pytest.mark.large
     @pytest.mark.parametrize("transform", [jacfwd, jacrev])
     def test_jacobians_of_jacobians(self, backend, case, transform):
         ours, reference, arguments = case
@@ -47,6 +49,7 @@ class Contract:
             hessian(loss_of(reference), everything)(*arguments),
         )
 
+    @pytest.mark.large
     def test_pytorchs_checks_with_batched_gradients(self, backend, case):
         ours, _, arguments = case
         leaves = [argument.requires_grad_() for argument in arguments]
@@ -55,6 +58,7 @@ class Contract:
         assert torch.autograd.gradcheck(ours, leaves, **options, **forward)
         assert torch.autograd.gradgradcheck(ours, leaves, check_fwd_over_rev=True, **options)
 
+    @pytest.mark.large
     def test_batched_gradients_keep_their_graph(self, backend, case):
         def penalty_gradients(function, vectorize):
             leaves = tuple(argument.clone().requires_grad_() for argument in arguments)

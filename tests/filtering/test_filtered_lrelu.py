@@ -17,7 +17,12 @@ def composed(x, filter_up, filter_down, bias, flip_filter):
 
 
 @pytest.mark.parametrize(
-    ("modes", "flip_filter"), [("", False), ("", True), ("rr", False), ("ff", True)]
+    ("modes", "flip_filter"),
+    [
+        ("", False),
+        ("", True),
+        *(pytest.param(*deep, marks=pytest.mark.large) for deep in [("rr", False), ("ff", True)]),
+    ],
 )
 def test_it_is_the_composition_in_all_four_tensors(backend, modes, flip_filter):
     arguments = [

@@ -109,6 +109,19 @@ def test_other_vector_widths(monkeypatch, bits):
     assert_matches_float64(ours, expected, (image.bfloat16(), filter.float()))
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"up": (3, 4), "down": (2, 1), "padding": (-2, 5, -3, 1), "flip_filter": True},
+        {"up": (1, 5), "down": (3, 2), "padding": (7, 0, -1, 9)},
+        {"up": (2, 3), "down": (2, 3), "padding": (1, 1, 2, 2), "gain": -2},
+    ],
+    ids=str,
+)
+def test_awkward_factors_and_crops(backend, options):
+    assert_matches_float64(*case((1, 2, 5, 9), (3, 4), **options))
+
+
 def test_inserted_zeros_and_dropped_samples_take_no_part(backend):
     # An infinite tap that met an inserted zero would give NaN.
     taps = torch.tensor([[1.0, math.inf]])

@@ -14,6 +14,7 @@ from tests.derivatives import (
     as_tuple,
     assert_matches_float64,
     assert_same_derivatives,
+    loss_of,
     value_and_gradients,
 )
 from tests.gpu.cases import CASES, make
@@ -60,6 +61,17 @@ def test_values_and_gradients(device, name):
 def test_order_three(device, name, modes):
     ours, reference, arguments = CASES[name][0]()
     assert_same_derivatives(on(device, ours), reference, arguments, modes)
+
+
+@pytest.mark.parametrize("name", ["bilinear", "attention", "up by 2", "tanh"])
+def test_vmap_over_the_second_tensor(device, name):
+    def batched(function):
+        axes = (None, 0, *[None] * len(others))
+        return torch.func.vmap(torch.func.grad(loss_of(function), (0, 1)), axes)
+
+    ours, reference, (data, second, *others) = CASES[name][0]()
+    arguments = data, torch.stack([second, second * 0.9]), *others
+    assert_close(on(device, batched(ours))(*arguments), batched(reference)(*arguments))
 
 
 @pytest.mark.parametrize("padding", PADDINGS)

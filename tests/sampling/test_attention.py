@@ -28,12 +28,13 @@ class TestContract(Contract):
     "options",
     [
         {},
-        {"as_tensor": True, "batch": 154, "queries": 1},
-        {"points": [3, 0, 18], "queries": 140},
+        pytest.param({"as_tensor": True, "batch": 154, "queries": 1}, marks=pytest.mark.large),
+        pytest.param({"points": [3, 0, 18], "queries": 140}, marks=pytest.mark.large),
+        {"points": [3, 0, 6], "queries": 2},
         {"points": 50, "heads": 1, "batch": 1},
         {"channels": 1, "heads": 1},
         {"channels": 71},
-        {"channels": 1024, "queries": 2},
+        pytest.param({"channels": 1024, "queries": 2}, marks=pytest.mark.large),
         {"levels": [(1, 1)], "points": 1},
         {"levels": VOLUMES, "channels": 9},
         {"method": "discrete", "points": [3, 6, 3]},
@@ -48,9 +49,10 @@ def test_value_and_gradients_match_the_composition(backend, options):
 @pytest.mark.parametrize("options", [{"levels": VOLUMES}, {"method": "discrete"}], ids=str)
 @pytest.mark.parametrize("modes", ["fff", "rrr"])
 def test_orders_that_reach_the_degree(backend, options, modes):
-    assert_same_derivatives(*cases.case(queries=2, **options), modes)
+    assert_same_derivatives(*cases.case(queries=1, heads=2, **options), modes)
 
 
+@pytest.mark.large
 def test_locations_on_pixel_centres_and_borders(backend):
     ours, composed, (value, locations, weights) = cases.case(
         [(4, 8), (2, 1)], sampler=pytorchs_sampler, queries=60

@@ -24,7 +24,9 @@ def test_other_operators_to_order_four(backend, operator, modes):
 
 
 @pytest.mark.parametrize("operator", OPERATORS)
-@pytest.mark.parametrize("modes", sequences(2))
+@pytest.mark.parametrize(
+    "modes", ["fr", "rr", *(pytest.param(m, marks=pytest.mark.large) for m in ("ff", "rf"))]
+)
 def test_mixed_partials_to_order_two(backend, operator, modes):
     assert_same_derivatives(*case(operator, 2, ("bspline2", "border", True)), modes)
 
@@ -96,6 +98,7 @@ def test_dual_tensors_nest_with_backward(backend):
     )
 
 
+@pytest.mark.large
 def test_pytorchs_finite_differences_agree(backend):
     ours, _, arguments = case(
         "grid_sample", 2, ("bspline2",), channels=1, size=(3, 4), points=(1, 3)

@@ -26,7 +26,9 @@ def test_far_outside_is_zero(backend, dims, x):
     assert not any(result.any() for result in results)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "mode", [*MODES[:2], *(pytest.param(m, marks=pytest.mark.large) for m in MODES[2:])]
+)
 @pytest.mark.parametrize("padding", PADDINGS)
 def test_a_point_without_a_position(backend, mode, padding):
     image, grid = image_and_grid()

@@ -20,6 +20,7 @@ def small_case(operator):
 
 @pytest.mark.parametrize("operator", OPERATORS)
 @pytest.mark.parametrize("axes", [(0, 0), (None, 2), (1, None)])
+@pytest.mark.large
 def test_vmap_equals_a_loop(backend, operator, axes):
     ours, reference, arguments = small_case(operator)
     entries = [
@@ -38,12 +39,14 @@ def test_vmap_equals_a_loop(backend, operator, axes):
 @pytest.mark.parametrize("operator", ["grid_sample", "grid_splat", "warp_affine", "warp_flow"])
 @pytest.mark.parametrize("outer", [jacfwd, jacrev])
 @pytest.mark.parametrize("inner", [jacfwd, jacrev])
+@pytest.mark.large
 def test_jacobians_of_jacobians(backend, operator, outer, inner):
     ours, reference, arguments = small_case(operator)
     got = outer(inner(loss_of(ours), (0, 1)), (0, 1))(*arguments)
     assert_close(got, hessian(loss_of(reference), (0, 1))(*arguments))
 
 
+@pytest.mark.large
 def test_jacobians_outside_vmap(backend):
     ours, reference, (image, grid) = small_case("grid_sample")
 
@@ -54,6 +57,7 @@ def test_jacobians_outside_vmap(backend):
 
 
 @pytest.mark.parametrize("operator", OPERATORS)
+@pytest.mark.large
 def test_batched_gradients_keep_their_graph(backend, operator):
     def penalty_gradients(function, vectorize):
         leaves = tuple(argument.clone().requires_grad_() for argument in arguments)

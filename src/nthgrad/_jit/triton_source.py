@@ -18,6 +18,7 @@ _TYPES = {
     F32: "tl.float32",
     F64: "tl.float64",
 }
+_MUTABLE = "total_"
 
 
 class Tile(Number):
@@ -88,7 +89,7 @@ class Total:
 
     def __init__(self, program: Program, element: Element, shape: Sequence[int]) -> None:
         self._program = program
-        self.value = program.emit(element, f"tl.full({list(shape)}, 0, {_TYPES[element]})")
+        self.value = program.variable(element, f"tl.full({list(shape)}, 0, {_TYPES[element]})")
 
     def add(self, term: Tile) -> None:
         self._program.append(f"{self.value} += {term}")
@@ -106,6 +107,7 @@ class Program:
         self.pointers: dict[str, str] = {}
         self.integers: dict[tuple[str, int], str] = {}
         self._numbers, self._depth = itertools.count(), 1
+        self._known: dict[str, Tile] = {}
         self._invariants: dict[str, str] = {}
         self._lines: list[str] = []
 
@@ -118,10 +120,16 @@ class Program:
     def append(self, line: str) -> None:
         self._lines.append("    " * self._depth + line)
 
-    def emit(self, element: Element, expression: str) -> Tile:
-        tile = Tile(self, element, f"v{next(self._numbers)}")
-        self.append(f"{tile} = {expression}")
+    def variable(self, element: Element, initial: str, prefix: str = _MUTABLE) -> Tile:
+        tile = Tile(self, element, f"{prefix}{next(self._numbers)}")
+        self.append(f"{tile} = {initial}")
         return tile
+
+    def emit(self, element: Element, expression: str) -> Tile:
+        """Repeated expressions share a line, which spares the compiler and the interpreter."""
+        if expression not in self._known or _MUTABLE in expression:
+            self._known[expression] = self.variable(element, expression, "v")
+        return self._known[expression]
 
     def _invariant(self, element: Element, expression: str) -> Tile:
         name = self._invariants.setdefault(expression, f"c{len(self._invariants)}")
@@ -151,12 +159,14 @@ class Program:
     @contextmanager
     def loop(self, stop: Tile | int, step: int = 1) -> Iterator[Tile]:
         # Triton 3.6's interpreter cannot take `range` of an argument under a recent NumPy.
-        counter = self.emit(self.index, str(self.constant(0, self.index)))
+        counter = self.variable(self.index, str(self.constant(0, self.index)), "turn")
         self.append(f"while {counter} < {stop}:")
         self._depth += 1
+        outside = dict(self._known)
         yield counter
         self.append(f"{counter} += {step}")
         self._depth -= 1
+        self._known = outside
 
     def _address(self, name: str, offset: Tile) -> str:
         return f"{self.pointers.setdefault(name, _identifier(name))} + {offset}"
