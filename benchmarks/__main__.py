@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from benchmarks import attention, filtering, sampling
+from benchmarks import attention, checker, filtering, sampling, solvers
 from nthgrad._jit.target import host
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -17,7 +17,7 @@ os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The memory profiler logs each 
 torch.set_num_threads(options.threads)
 print(
     f"PyTorch {torch.__version__}, {options.threads} threads, {host().cpu}, "
-    f"{host().vector_bits}-bit vectors, float32\n"
+    f"{host().vector_bits}-bit vectors\n"
 )
-for subject in (sampling, attention, filtering):
+for subject in (sampling, attention, filtering, solvers, checker):
     subject.run(lambda name: any(word in name for word in options.words))

@@ -1,6 +1,6 @@
 """PyTorch operators that can be differentiated to any order."""
 
-from nthgrad import compat, nn
+from nthgrad import check, compat, linalg, nn, optimize
 from nthgrad._core.backends import backend
 from nthgrad.filtering._activation.function import bias_act
 from nthgrad.filtering._filtered_lrelu import filtered_lrelu
@@ -18,6 +18,7 @@ __all__ = [
     "affine_grid",
     "backend",
     "bias_act",
+    "check",
     "compat",
     "downsample2d",
     "filter2d",
@@ -25,8 +26,10 @@ __all__ = [
     "grid_sample",
     "grid_sample_jet",
     "grid_splat",
+    "linalg",
     "ms_deform_attn",
     "nn",
+    "optimize",
     "patch",
     "patch_transformers",
     "upfirdn2d",
