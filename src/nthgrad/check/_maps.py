@@ -175,6 +175,11 @@ def _paired(slots: Sequence[Slot], tensors: Tensors) -> list[Slot]:
     return [dataclasses.replace(slot, paired=tensor.is_complex()) for slot, tensor in pairs]
 
 
+def dense(tensor: Tensor) -> Tensor:
+    # In PyTorch 2.14, `to_dense` of a dense tensor drops nested tangents.
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()
+
+
 def gradients(
     outputs: Tensors, inputs: Tensors, cotangents: Sparse, **options: bool
 ) -> list[Tensor]:
@@ -187,7 +192,7 @@ def gradients(
     if roots:
         found = torch.autograd.grad(roots, inputs, [*live.values()], allow_unused=True, **options)
     return [
-        torch.zeros_like(tensor) if gradient is None else gradient.to_dense()
+        torch.zeros_like(tensor) if gradient is None else dense(gradient)
         for tensor, gradient in zip(inputs, found, strict=True)
     ]
 

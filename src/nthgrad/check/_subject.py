@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from nthgrad._core import inspection
 from nthgrad.check import _randomness, _tree
-from nthgrad.check._maps import Map, Slot, Tensors
+from nthgrad.check._maps import Map, Slot, Tensors, dense
 
 Function = Callable[..., Any]
 
@@ -170,7 +170,7 @@ class Subject:
         else:
             result = run()
         self.results = [
-            (name, plain_tensor(leaf).to_dense() if isinstance(leaf, Tensor) else leaf)
+            (name, dense(plain_tensor(leaf)) if isinstance(leaf, Tensor) else leaf)
             for name, leaf in _tree.leaves(result, "output")
         ]
         return list(self._outputs().values())
