@@ -3,6 +3,7 @@
 Outside `torch.func` these use plain autograd, which also accepts old-style `Function`s.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,11 +35,19 @@ def is_functional() -> bool:
     return transforms.active() or torch.is_inference_mode_enabled()
 
 
+def _outside_inference_mode(function: Callable[..., Any], *arguments: Any) -> Any:
+    # In inference mode, PyTorch 2.11's `vjp` gives zeros.
+    if not torch.is_inference_mode_enabled():
+        return function(*arguments)
+    with torch.inference_mode(False), torch.no_grad():
+        return function(*arguments)
+
+
 def pullback(function: Callable[..., Any], *inputs: Tensor) -> tuple[Any, Pull]:
     """Do as `torch.func.vjp` does, for a function that returns a tensor or a tuple of them."""
     if is_functional():
-        output, pull = torch.func.vjp(function, *inputs)[:2]
-        return output, pull
+        output, pull = _outside_inference_mode(torch.func.vjp, function, *inputs)[:2]
+        return output, functools.partial(_outside_inference_mode, pull)
     with torch.enable_grad():
         # Aliases make these partial derivatives, even where one input depends on another.
         leaves = [alias(tensor) for tensor in inputs]
