@@ -21,7 +21,7 @@ FUSED = SimpleNamespace(
 )
 _TAPS = torch.tensor([1.0, 3.0, 3.0, 1.0]) / 8
 _BLUR = _TAPS.outer(_TAPS)
-_PATCH, _BATCH, _R1_WEIGHT = 64, 16, 0.1
+_PATCH, _BATCH, _R1_WEIGHT = 32, 16, 0.1
 
 
 class Layer(nn.Module):
@@ -82,7 +82,7 @@ def draw_batch(photographs: list[Tensor]) -> tuple[Tensor, Tensor]:
         top, left = (torch.randint(length - _PATCH, ()) for length in photograph.shape[1:])
         patches.append(photograph[:, top : top + _PATCH, left : left + _PATCH])
     real = torch.stack(patches)
-    return real, real + 0.3 * torch.randn_like(real)
+    return real, real + 0.5 * torch.randn_like(real)
 
 
 def main() -> None:
@@ -93,9 +93,9 @@ def main() -> None:
     pictures = data.astronaut(), data.chelsea(), data.coffee()
     photographs = [torch.tensor(picture).permute(2, 0, 1) / 127.5 - 1 for picture in pictures]
     model = Discriminator()
-    optimiser = torch.optim.Adam(model.parameters(), lr=0.03, betas=(0.0, 0.99))
+    optimiser = torch.optim.Adam(model.parameters(), lr=0.01, betas=(0.0, 0.99))
     history = []
-    for _ in track(range(150), "Training"):
+    for _ in track(range(500), "Training"):
         history.append(backpropagate(model, *draw_batch(photographs), FUSED))
         optimiser.step()
     for name, steps in (("First", history[:10]), ("Last", history[-10:])):
