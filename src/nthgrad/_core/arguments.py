@@ -76,6 +76,11 @@ def check_choice(function: str, name: str, value: object, choices: Collection[ob
         raise ValueError(f"{function}: {name} must be one of {listed}, got {value!r}.")
 
 
+def check_callable(function: str, name: str, value: object) -> None:
+    if not callable(value):
+        raise TypeError(f"{function}: {name} must be callable, got {type(value).__name__}.")
+
+
 def as_flag(function: str, name: str, value: object) -> bool:
     """Read a boolean option, for which None means False."""
     if value is None:

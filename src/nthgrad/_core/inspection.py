@@ -9,19 +9,9 @@ from torch import Tensor
 from torch._vmap_internals import _vmap
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from nthgrad._core import transforms
+
 _C: Any = torch._C
-
-
-def graph_nodes(tensors: Iterable[Tensor]) -> set[Any]:
-    """Return every node of the autograd graph behind `tensors`."""
-    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
-    seen = set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending.extend(following for following, _ in node.next_functions)
-    return seen
 
 
 def is_once_differentiable(tensors: Iterable[Tensor]) -> bool:
@@ -29,7 +19,7 @@ def is_once_differentiable(tensors: Iterable[Tensor]) -> bool:
 
     The mark cuts the graph, so `autograd.grad` never reaches the node that would raise.
     """
-    return any(node.name() == "torch::autograd::Error" for node in graph_nodes(tensors))
+    return any(map(transforms.refuses_derivative, transforms.graph_nodes(tensors)))
 
 
 @contextmanager

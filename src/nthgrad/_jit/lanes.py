@@ -2,15 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from nthgrad._jit.numbers import I32
+from nthgrad._jit.numbers import I32, total
 from nthgrad._jit.values import Index, Pointer, Value
 
 # Shuffles are cheapest inside blocks of this many bits.
 _BLOCK_BITS = 128
-
-
-def total(values: Sequence[Value]) -> Value:
-    return sum(values[1:], values[0])
 
 
 def concatenate(parts: Sequence[Value]) -> Value:

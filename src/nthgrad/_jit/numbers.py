@@ -3,9 +3,12 @@
 Methods are named after PyTorch's, so that one formula serves tensors and kernels alike.
 """
 
+import functools
+import operator
 import struct
 from abc import ABC, abstractmethod
-from typing import NamedTuple, Self
+from collections.abc import Sequence
+from typing import NamedTuple, Self, TypeVar
 
 import torch
 
@@ -124,3 +127,10 @@ class Number(ABC):
 
     def clamp_max(self, high: Self | float) -> Self:
         return self.where(self < high, high)
+
+
+_Term = TypeVar("_Term", bound=Number)
+
+
+def total(terms: Sequence[_Term]) -> _Term:
+    return functools.reduce(operator.add, terms)

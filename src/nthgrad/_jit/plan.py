@@ -14,6 +14,7 @@ from nthgrad._jit import target
 from nthgrad._jit.launch import available_threads
 
 RESULT = "result "  # Marks the name of an output among a kernel's tensors.
+FIELD_RESULT = RESULT + "field"
 
 
 class Plan:

@@ -11,22 +11,21 @@ import torch
 
 from nthgrad._core.family import Layout, Operands
 from nthgrad._jit.numbers import F32, F64, I32, I64
-from nthgrad._jit.plan import RESULT, Plan
+from nthgrad._jit.plan import FIELD_RESULT, Plan
 from nthgrad._jit.triton_source import Program, Tile
 
-FIELD = RESULT + "field"
 # Passes. Only the first of a call computes its other outputs.
 ATOMIC, MEASURE, FIXED = "atomic", "measure", "fixed"
 
 
 def scatter(program: Program, phase: str, offset: Tile, term: Tile, mask: Tile) -> None:
     if phase == ATOMIC:
-        program.atomic("add", FIELD, offset, term, mask)
+        program.atomic("add", FIELD_RESULT, offset, term, mask)
         return
     finite = term.abs() < math.inf
     if phase == MEASURE:
         # Sums of infinities and NaN come out alike in any order.
-        program.atomic("add", FIELD, offset, term, mask & ~finite)
+        program.atomic("add", FIELD_RESULT, offset, term, mask & ~finite)
         bits = term.abs().view(I32 if term.element == F32 else I64)
         program.atomic("max", "largest", offset, bits, mask & finite)
         return
@@ -49,11 +48,11 @@ def add_passes(
     deterministic: bool,
 ) -> None:
     """Add `launch(phase, outputs, integers)` to the plan, as often as its field needs."""
-    if FIELD not in plan.buffers:
+    if FIELD_RESULT not in plan.buffers:
         plan.launches.append(launch(ATOMIC, plan.buffers, {}))
         return
-    field = plan.buffers[FIELD] = plan.buffers[FIELD]._replace(dtype=real)
-    sums = {FIELD: field}
+    field = plan.buffers[FIELD_RESULT] = plan.buffers[FIELD_RESULT]._replace(dtype=real)
+    sums = {FIELD_RESULT: field}
     if deterministic:
         narrow = real == torch.float32
         sums["largest"] = field._replace(dtype=torch.int32 if narrow else torch.int64)
@@ -72,6 +71,6 @@ def add_passes(
         total = tensors["high"].to(real)
         if "low" in sums:
             total.add_(tensors["low"].to(real), alpha=2.0**-bits)
-        tensors[FIELD].addcmul_(total.mul_(2.0**-bits), tensors["largest"].view(real))
+        tensors[FIELD_RESULT].addcmul_(total.mul_(2.0**-bits), tensors["largest"].view(real))
 
     plan.launches += [launch(FIXED, sums, {"fraction bits": bits}), finish]

@@ -24,11 +24,6 @@ def check_tensor(function: str, name: str, value: object) -> Tensor:
     return value
 
 
-def check_callable(function: str, name: str, value: object) -> None:
-    if not callable(value):
-        raise TypeError(f"{function}: {name} must be callable, got {type(value).__name__}.")
-
-
 def check_params(function: str, params: object) -> None:
     if not isinstance(params, (tuple, list)):
         raise TypeError(

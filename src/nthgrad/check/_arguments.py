@@ -37,11 +37,6 @@ def check_seed(function: str, seed: object) -> None:
     check_integer(function, "seed", seed, 0, 2**32 - 1)
 
 
-def check_callable(function: str, name: str, value: object) -> None:
-    if not callable(value):
-        raise TypeError(f"{function}: {name} must be callable, got {type(value).__name__}.")
-
-
 def check_tolerance(function: str, name: str, value: object) -> None:
     if value is not None and not (isinstance(value, Real) and 0 <= float(value) < math.inf):
         raise ValueError(f"{function}: {name} must be a finite number from 0 up, got {value!r}.")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.autograd.gradcheck import GradcheckError
 
+from nthgrad._core.arguments import check_callable
 from nthgrad.check import _arguments, _reproducer
 from nthgrad.check._derivatives import derivatives
 from nthgrad.check._parity import parity
@@ -71,7 +72,7 @@ def replay(
         reference: For a failure of `parity`. None means `fn`.
         options: Replace the saved ones. `accumulate` is never saved.
     """
-    _arguments.check_callable("replay", "fn", fn)
+    check_callable("replay", "fn", fn)
     saved = _reproducer.read(path)
     if saved["unsaved"]:
         raise ValueError(

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from nthgrad._core.arguments import check_callable
 from nthgrad.check import _arguments
 from nthgrad.check._subject import Function
 
@@ -32,9 +33,9 @@ class Case:
     name: str | None = None
 
     def __post_init__(self) -> None:
-        _arguments.check_callable("Case", "fn", self.fn)
+        check_callable("Case", "fn", self.fn)
         if self.reference is not None:
-            _arguments.check_callable("Case", "reference", self.reference)
+            check_callable("Case", "reference", self.reference)
         _arguments.check_integer("Case", "order", self.order, 1, _arguments.MAX_ORDER)
         _arguments.check_tolerance("Case", "rtol", self.rtol)
         chains = _arguments.chains(_arguments.as_modes("Case", self.modes), self.order)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from nthgrad._core.arguments import check_callable
 from nthgrad.check import _arguments, _causes, _reproducer
 from nthgrad.check._arguments import MODES, REVERSE, Chain, chain_name
 from nthgrad.check._causes import Finding
@@ -56,7 +57,7 @@ def derivatives(
     ('pass', True)
     """
     function = "derivatives"
-    _arguments.check_callable(function, "fn", fn)
+    check_callable(function, "fn", fn)
     _arguments.check_integer(function, "order", order, 1, _arguments.MAX_ORDER)
     _arguments.check_tolerance(function, "rtol", rtol)
     _arguments.check_seed(function, seed)

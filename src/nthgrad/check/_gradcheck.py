@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from nthgrad._core import inspection
+from nthgrad._core.arguments import check_callable
 from nthgrad.check import _arguments, _causes, _reproducer
 from nthgrad.check._arguments import FORWARD, REVERSE, Chain, chain_name
 from nthgrad.check._assertions import require_pass
@@ -108,7 +109,7 @@ def _check(
     cotangents: Tensors | None = None,
 ) -> bool:
     __tracebackhide__ = True
-    _arguments.check_callable(function, "func", func)
+    check_callable(function, "func", func)
     _arguments.check_tolerance(function, "rtol", rtol)
     arguments = tuple(inputs) if type(inputs) in (tuple, list) else (inputs,)
     report = check_chains(

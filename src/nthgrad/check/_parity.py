@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from nthgrad._core import backends
-from nthgrad._core.arguments import as_flag, check_choice
+from nthgrad._core.arguments import as_flag, check_callable, check_choice
 from nthgrad.check import _arguments, _reproducer
 from nthgrad.check._agreement import Agreement
 from nthgrad.check._arguments import MODES
@@ -64,9 +64,9 @@ def parity(
     """
     function = "parity"
     for name, value in (("candidate", candidate), ("reference", reference)):
-        _arguments.check_callable(function, name, value)
+        check_callable(function, name, value)
     if accumulate is not None:
-        _arguments.check_callable(function, "accumulate", accumulate)
+        check_callable(function, "accumulate", accumulate)
     _arguments.check_integer(function, "order", order, 0, _arguments.MAX_ORDER)
     _arguments.check_tolerance(function, "rtol", rtol)
     _arguments.check_tolerance(function, "atol", atol)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nthgrad._core import inspection
+from nthgrad._core import inspection, transforms
 from nthgrad.check import _randomness, _tree
 from nthgrad.check._maps import Map, Slot, Tensors, dense
 
@@ -195,7 +195,7 @@ class Subject:
             torch.enable_grad(),
         ):
             with inspection.declared_constants() as constants:
-                nodes = inspection.graph_nodes(self._first_call(root))
+                nodes = set(transforms.graph_nodes(self._first_call(root)))
             self.ignored = {
                 name
                 for name, output in self._outputs().items()

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from nthgrad.check import _arguments, _randomness
+from nthgrad._core.arguments import check_callable
+from nthgrad.check import _randomness
 from nthgrad.check._report import Report, SweepReport, SweepRow
 from nthgrad.check._subject import name_of
 
@@ -33,7 +34,7 @@ def sweep(
     >>> table.verdict, len(table.rows)
     ('pass', 4)
     """
-    _arguments.check_callable("sweep", "check", check)
+    check_callable("sweep", "check", check)
     values = {name: _read_axis(name, axis) for name, axis in axes.items()}
     if (count := math.prod(map(len, values.values()))) > MAX_CELLS:
         raise ValueError(

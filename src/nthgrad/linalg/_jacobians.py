@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._core import transforms
+from nthgrad._core.arguments import check_callable
 from nthgrad._implicit.calculus import for_each, is_continuous, pullback, restricted, transpose
 from nthgrad._solvers import arguments
 from nthgrad.linalg._operator import LinearOperator
@@ -38,7 +39,7 @@ def hess(fcn: Callable[..., Tensor], params: Sequence[Any], idxs: Indices = None
 
 
 def _operators(name: str, fcn: Callable[..., Tensor], params: Sequence[Any], idxs: Indices) -> Any:
-    arguments.check_callable(name, "fcn", fcn)
+    check_callable(name, "fcn", fcn)
     arguments.check_params(name, params)
     if idxs is None:
         idxs = [

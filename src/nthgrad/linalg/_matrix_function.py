@@ -11,14 +11,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from nthgrad._core.arguments import check_choice
+from nthgrad._core.arguments import check_callable, check_choice
 from nthgrad._core.transforms import isolated
 from nthgrad._implicit.closure import Closure
 from nthgrad._implicit.expansion import StandIn, expansion
 from nthgrad._implicit.linearization import Linearization
 from nthgrad._implicit.root import root, wants_derivatives
 from nthgrad._implicit.values import Values, compute
-from nthgrad._solvers.arguments import check_callable
 from nthgrad._solvers.control import Control, SingularError
 from nthgrad._solvers.vectors import epsilon, largest
 from nthgrad.linalg import _divided_differences, _operands

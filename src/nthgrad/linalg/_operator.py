@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._core.arguments import as_flag, as_lengths
+from nthgrad._core.arguments import as_flag, as_lengths, check_callable
 from nthgrad._implicit.calculus import for_each, is_functional, pullback
-from nthgrad._solvers.arguments import check_callable, check_dtype, check_tensor
+from nthgrad._solvers.arguments import check_dtype, check_tensor
 
 Product = Callable[[Tensor], Tensor]
 

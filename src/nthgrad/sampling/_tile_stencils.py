@@ -4,6 +4,7 @@ import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from nthgrad._jit.numbers import total
 from nthgrad._jit.triton_source import Program, Tile, Total
 from nthgrad.sampling import _stencil
 from nthgrad.sampling._stencil import Orders
@@ -11,10 +12,6 @@ from nthgrad.sampling._stencil import Orders
 Terms = Mapping[Orders, Tile | float]
 
 _MOST_UNROLLED_TAPS = 16
-
-
-def total(terms: Sequence[Tile]) -> Tile:
-    return functools.reduce(operator.add, terms)
 
 
 def combine(terms: Terms, partials: Mapping[Orders, Tile]) -> Tile | None:

@@ -11,10 +11,9 @@ from typing import NamedTuple
 from nthgrad._core.family import Call, Layout
 from nthgrad._core.memory import flat_stride
 from nthgrad._jit import triton_scatter
-from nthgrad._jit.numbers import ELEMENTS, Element
-from nthgrad._jit.plan import RESULT, Plan, planned, with_parts
+from nthgrad._jit.numbers import ELEMENTS, Element, total
+from nthgrad._jit.plan import FIELD_RESULT, RESULT, Plan, planned, with_parts
 from nthgrad._jit.triton_launch import Launch, common_multiple
-from nthgrad._jit.triton_scatter import FIELD
 from nthgrad._jit.triton_source import Program, Tile, Total
 from nthgrad.sampling import _stencil
 from nthgrad.sampling._form import (
@@ -29,7 +28,7 @@ from nthgrad.sampling._form import (
     output_layouts,
     working_dtype,
 )
-from nthgrad.sampling._tile_stencils import Stencils, combine, total
+from nthgrad.sampling._tile_stencils import Stencils, combine
 
 
 class _Spec(NamedTuple):
@@ -133,7 +132,7 @@ class _Sampler:
                 return program.load("field", offset, mask & exists).to(spec.real)
 
             def add(indices: Sequence[Tile], share: Tile, mask: Tile) -> None:
-                offset = self._offset(FIELD, channel, *indices[::-1])
+                offset = self._offset(FIELD_RESULT, channel, *indices[::-1])
                 triton_scatter.scatter(program, spec.phase, offset, share, mask & exists)
 
             partials = stencils.partials(needed, load, spec.shape)

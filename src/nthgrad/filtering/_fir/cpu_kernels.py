@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from nthgrad._jit import lanes
 from nthgrad._jit.builder import Builder, Variable
-from nthgrad._jit.numbers import F64, I64, Element
+from nthgrad._jit.numbers import F64, I64, Element, total
 from nthgrad._jit.values import Index, Pointer, Value
 
 VECTORS = 8  # Summed at once, to hide the multiply-add's latency.
@@ -42,10 +42,10 @@ def write_resample(builder: Builder, spec: Spec) -> None:
                 sums = [Variable(builder.constant(0, spec.real, width)) for _ in range(VECTORS)]
                 with builder.loop(first, end) as tap:
                     shifted, weight = tile.shifted(tap) + start, weights[tap]
-                    for vector, total in enumerate(sums):
-                        total.value += (shifted + vector * width).load(width) * weight
-                for vector, total in enumerate(sums):
-                    (phase + start + vector * width).store(total.value)
+                    for vector, running in enumerate(sums):
+                        running.value += (shifted + vector * width).load(width) * weight
+                for vector, running in enumerate(sums):
+                    (phase + start + vector * width).store(running.value)
         tile.target.write()
 
 
@@ -64,16 +64,16 @@ def write_correlate(builder: Builder, spec: Spec) -> None:
         tile.target.read()
         for phase, first, end in tile.phases():
             with builder.loop(first, end) as tap:
-                total = Variable(builder.constant(0, spec.real, width))
+                running = Variable(builder.constant(0, spec.real, width))
                 with builder.loop(0, tile.length, width) as start:
                     given = (phase + start).load(width)
                     # The margins are zero, and must not meet an infinite pixel or stale memory.
                     counts = given.ne(0) & lanes.first(tile.length - start, width)
-                    total.value += (given * (tile.shifted(tap) + start).load(width)).where(
+                    running.value += (given * (tile.shifted(tap) + start).load(width)).where(
                         counts, 0
                     )
                 entry = partial(tile.group, tile.task) + tile.filter_offset(tap)
-                entry.accumulate(lanes.sum_each([total.value])[0].to(F64))
+                entry.accumulate(lanes.sum_each([running.value])[0].to(F64))
 
 
 def _tiles(builder: Builder, spec: Spec) -> Iterator["_Tile"]:
@@ -133,7 +133,7 @@ class _Window:
         self._start, self._real = scratch + self._integer("scratch"), scratch.element
         self._width = builder.target.lanes(self._real)
         steps = [place[axis] * self._integer(axis) for axis in ("group", "entry", "channel")]
-        self._image = builder.pointer(name, side.element) + lanes.total(steps)
+        self._image = builder.pointer(name, side.element) + total(steps)
         self._origin = {
             axis: corner[axis] * self._integer(f"{axis} phases") + self._integer(f"{axis} origin")
             for axis in "yx"

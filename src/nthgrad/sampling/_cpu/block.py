@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from nthgrad._jit import lanes
 from nthgrad._jit.builder import Builder
-from nthgrad._jit.numbers import Element
+from nthgrad._jit.numbers import Element, total
 from nthgrad._jit.values import Index, Pointer, Value
 from nthgrad.sampling._cpu.spec import Array, Spec
 from nthgrad.sampling._stencil import Axis, Cell
@@ -90,7 +90,7 @@ class Block:
             boxed &= (cell.first >= low) & (cell.first <= high - spec.row_taps)
         for all_boxed in self._builder.either(boxed.all()):
             firsts = [cell.first if all_boxed else cell.first.where(boxed, 0) for cell in cells]
-            origin = lanes.total([*map(self._offset, firsts, self.strides)])
+            origin = total([*map(self._offset, firsts, self.strides)])
             if not all_boxed:
                 origin = origin.where(boxed, self._place_taps(point, cells, defined, slab))
             (self.origins + point).store(origin)

@@ -12,7 +12,16 @@ from nthgrad._jit.chunks import Chunks
 from nthgrad._jit.compiler import compiled
 from nthgrad._jit.launch import Launch
 from nthgrad._jit.numbers import ELEMENTS, I32, I64
-from nthgrad._jit.plan import RESULT, Plan, fewest_parts, is_even, planned, threads_for, with_parts
+from nthgrad._jit.plan import (
+    FIELD_RESULT,
+    RESULT,
+    Plan,
+    fewest_parts,
+    is_even,
+    planned,
+    threads_for,
+    with_parts,
+)
 from nthgrad._jit.values import LINE_BYTES
 from nthgrad.sampling._cpu import addresses
 from nthgrad.sampling._cpu.addresses import Address
@@ -27,8 +36,6 @@ from nthgrad.sampling._stencil import MODES
 _STAGED_BYTES = 1 << 19
 # Staging needs at least this many channels, and this many taps for each pixel.
 _STAGED_CHANNELS, _STAGED_TAPS = 8, 1
-
-_FIELD_RESULT = RESULT + "field"
 
 
 class _Plan(Plan):
@@ -101,9 +108,9 @@ class _Plan(Plan):
             parts = fewest_parts(batch, self._threads)
             by_channels = not call.form.channels_last and is_even(channels, parts)
             length = -(-channels // parts) if by_channels else channels
-            field = addresses.of(call, "field", self.buffers[_FIELD_RESULT])
+            field = addresses.of(call, "field", self.buffers[FIELD_RESULT])
             sheets = range(batch * -(-channels // length))
-            self._add_splat(given | {_FIELD_RESULT: field}, sheets, length)
+            self._add_splat(given | {FIELD_RESULT: field}, sheets, length)
 
     def _prepare_staged(
         self, field: Layout | None, given: dict[str, Address], results: dict[str, Address]
@@ -125,9 +132,9 @@ class _Plan(Plan):
                 tensors = given | results | {"field": staged}
                 self._add(write_read, tensors, len(sheets) * self._runs, start)
             if "field" in self.results:
-                self._add_splat(given | {_FIELD_RESULT: staged}, sheets, self._staged)
-                planes = addresses.planes(self.results["field"], _FIELD_RESULT)
-                tensors = {RESULT + PLANES: planes, _FIELD_RESULT: staged}
+                self._add_splat(given | {FIELD_RESULT: staged}, sheets, self._staged)
+                planes = addresses.planes(self.results["field"], FIELD_RESULT)
+                tensors = {RESULT + PLANES: planes, FIELD_RESULT: staged}
                 self._add(write_transpose, tensors, pixel_runs, start)
 
     def _add_splat(self, tensors: dict[str, Address], sheets: range, group_length: int) -> None:

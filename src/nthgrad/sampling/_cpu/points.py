@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nthgrad._jit.builder import Builder, Variable
-from nthgrad._jit.lanes import total
-from nthgrad._jit.numbers import I64
+from nthgrad._jit.numbers import I64, total
 from nthgrad._jit.values import Value
 from nthgrad.sampling import _stencil
 from nthgrad.sampling._cpu.spec import Array, Sheet, Spec

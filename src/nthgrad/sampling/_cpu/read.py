@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from nthgrad._jit import lanes
 from nthgrad._jit.builder import Builder, Variable
 from nthgrad._jit.chunks import CHUNK_VECTORS, Spans
+from nthgrad._jit.numbers import total
 from nthgrad._jit.plan import RESULT
 from nthgrad._jit.values import Index, Pointer, Value
 from nthgrad.sampling._cpu.block import EDGE, Block, Table
@@ -103,7 +104,7 @@ class _Reader(ABC):
                     for term in motion.derivative(taps, (*component.axes, axis), name)
                 ]
                 zero = motion.fractions[0].like(0)
-                gradient.append(self.block.blanked(lanes.total(terms or [zero]), origin))
+                gradient.append(self.block.blanked(total(terms or [zero]), origin))
             if name not in matrices:
                 self.arrays[RESULT + name].store_coordinates(first + point, count, gradient)
                 continue

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from nthgrad._jit import lanes
 from nthgrad._jit.builder import Builder
 from nthgrad._jit.chunks import Chunks
-from nthgrad._jit.numbers import Element
+from nthgrad._jit.numbers import Element, total
 from nthgrad._jit.plan import RESULT
 from nthgrad._jit.values import Index, Pointer, Value
 from nthgrad.sampling import _stencil
@@ -116,15 +116,13 @@ class Array:
         """Load a vector of the first `count` points, summed over `places`."""
         width, step = self._width, self.stride("point")
         sources = [self.at(row, point, place) for place in places]
-        return lanes.total(
-            [lanes.load_first(s, count, width, step).to(self._real) for s in sources]
-        )
+        return total([lanes.load_first(s, count, width, step).to(self._real) for s in sources])
 
     def load_rows(
         self, row: Index, point: Value, width: int | None, places: Sequence[Sequence[int]]
     ) -> Value:
         """Load `width` adjacent rows of one point, summed over `places`."""
-        return lanes.total([self.at(row, point, p).load(width).to(self._real) for p in places])
+        return total([self.at(row, point, p).load(width).to(self._real) for p in places])
 
     def store_points(
         self, row: Index, point: Value, count: Value, places: Sequence[Sequence[int]], vector: Value

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from nthgrad._jit import lanes
 from nthgrad._jit.builder import Builder, Variable
 from nthgrad._jit.chunks import CHUNK_VECTORS, Chunks, Spans
-from nthgrad._jit.numbers import I64, Element
+from nthgrad._jit.numbers import I64, Element, total
 from nthgrad._jit.plan import RESULT
 from nthgrad._jit.values import Index, Pointer, Value
 from nthgrad.sampling import _stencil
@@ -200,7 +200,7 @@ class _Head:
                                 self.vanishes
                             ):  # The weights are zero or NaN; pixels may be infinite.
                                 pixels = tuple(vector.like(0) for vector in pixels)
-                            variable.value += lanes.total([*map(operator.mul, pixels, weights)])
+                            variable.value += total([*map(operator.mul, pixels, weights)])
                     if self._dotted:
                         products = [lanes.multiply_and_fold(given, pixels) for pixels in taps]
                         (self._dots + slot * self._taps).accumulate(lanes.sum_each(products))
@@ -221,7 +221,7 @@ class _Head:
         (weight,) = self._load("weight", query, point, length, 1)
 
         def derivative(axes: Sequence[int], without: str) -> Value:
-            return lanes.total(motion.derivative(dots, axes, without) or [weight.like(0)])
+            return total(motion.derivative(dots, axes, without) or [weight.like(0)])
 
         for name in self._dotted:
             if name == "weight":

@@ -13,7 +13,7 @@ from nthgrad._jit.chunks import Chunks
 from nthgrad._jit.compiler import compiled
 from nthgrad._jit.launch import Launch
 from nthgrad._jit.numbers import ELEMENTS, I32, I64
-from nthgrad._jit.plan import RESULT, Plan, fewest_parts, planned, threads_for
+from nthgrad._jit.plan import FIELD_RESULT, Plan, fewest_parts, planned, threads_for
 from nthgrad._jit.target import Target
 from nthgrad.sampling._deformable import form as attention
 from nthgrad.sampling._deformable.cpu_kernels import (
@@ -24,8 +24,6 @@ from nthgrad.sampling._deformable.cpu_kernels import (
 )
 from nthgrad.sampling._deformable.form import Form, Sizes
 from nthgrad.sampling._form import dtype_for
-
-_FIELD_RESULT = RESULT + "field"
 
 
 class _Plan(Plan):
@@ -49,17 +47,17 @@ class _Plan(Plan):
         }
         inputs = inputs | self.copies
         if "field" in call.wanted:
-            self.buffers[_FIELD_RESULT] = self.results["field"]._replace(dtype=self._real)
+            self.buffers[FIELD_RESULT] = self.results["field"]._replace(dtype=self._real)
         step = max(inputs["field"].strides[1], heads * channels)
         self._narrow = Sizes.of(call).pixels * step < 1 << 31
         self._describe_points()
 
-        if results := {name: b for name, b in self.buffers.items() if name != _FIELD_RESULT}:
+        if results := {name: b for name, b in self.buffers.items() if name != FIELD_RESULT}:
             runs = -(-queries // QUERY_RUN)
             self._add(write_attend, inputs | results, batch * heads * runs, runs=runs)
         if "field" in call.wanted:
             parts = self._divide_levels(fewest_parts(batch * heads, self._threads))
-            tensors = inputs | {_FIELD_RESULT: self.buffers[_FIELD_RESULT]}
+            tensors = inputs | {FIELD_RESULT: self.buffers[FIELD_RESULT]}
             self._add(write_attend_splat, tensors, batch * heads * parts, parts=parts)
 
     def _describe_points(self) -> None:

@@ -11,15 +11,14 @@ from torch import Tensor
 
 from nthgrad._core.family import Call, Layout, Operands
 from nthgrad._jit import triton_scatter
-from nthgrad._jit.numbers import ELEMENTS, I64, Element
-from nthgrad._jit.plan import RESULT, Plan, planned, with_parts
+from nthgrad._jit.numbers import ELEMENTS, I64, Element, total
+from nthgrad._jit.plan import FIELD_RESULT, RESULT, Plan, planned, with_parts
 from nthgrad._jit.triton_launch import Launch, common_multiple
-from nthgrad._jit.triton_scatter import FIELD
 from nthgrad._jit.triton_source import Program, Tile, Total
 from nthgrad.sampling._deformable import form as attention
 from nthgrad.sampling._deformable.form import SHAPES, STARTS, Form, Sizes
 from nthgrad.sampling._form import direction_names, dtype_for
-from nthgrad.sampling._tile_stencils import Stencils, combine, total
+from nthgrad.sampling._tile_stencils import Stencils, combine
 
 _DATA = ("field", "value")  # The tensors that have channels.
 
@@ -110,7 +109,7 @@ def write_attend(program: Program, spec: _Spec) -> None:
             ) & in_channels
 
         def add(indices: Sequence[Tile], share: Tile, mask: Tile) -> None:
-            at, mask = tap(FIELD, indices, mask)
+            at, mask = tap(FIELD_RESULT, indices, mask)
             triton_scatter.scatter(program, spec.phase, at, share, mask)
 
         axes = range(form.dims)
