@@ -122,10 +122,19 @@ def concrete(length: int) -> int:
     return operator.index(length)
 
 
-def check_count(function: str, name: str, value: object) -> int:
-    """Require a whole number of 1 or more."""
+def check_integer(
+    function: str, name: str, value: object, low: int, high: int | None = None
+) -> int:
+    """Require a whole number from `low` to `high`, both included."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{function}: {name} must be an integer, got {value!r}.")
-    if value < 1:
-        raise ValueError(f"{function}: {name} must be at least 1, got {value}.")
-    return int(value)
+    number = int(value)
+    if number < low or (high is not None and number > high):
+        expected = f"at least {low}" if high is None else f"from {low} to {high}"
+        raise ValueError(f"{function}: {name} must be {expected}, got {number}.")
+    return number
+
+
+def check_count(function: str, name: str, value: object) -> int:
+    """Require a whole number of 1 or more."""
+    return check_integer(function, name, value, 1)

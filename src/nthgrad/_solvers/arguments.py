@@ -1,9 +1,9 @@
 """Checks on the tensors that solvers take."""
 
-import numbers
-
 import torch
 from torch import Tensor
+
+from nthgrad._core.arguments import check_integer as check_integer
 
 DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
@@ -30,14 +30,6 @@ def check_params(function: str, params: object) -> None:
             f"{function}: params must be a tuple or a list, got {type(params).__name__}. "
             "Write a single one as (value,)."
         )
-
-
-def check_integer(function: str, name: str, value: object, low: int, high: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{function}: {name} must be an integer, got {value!r}.")
-    if not low <= int(value) <= high:
-        raise ValueError(f"{function}: {name} must be from {low} to {high}, got {value}.")
-    return int(value)
 
 
 def check_finite(function: str, name: str, value: Tensor) -> None:

@@ -7,11 +7,12 @@ from numbers import Real
 
 import torch
 
-from nthgrad._core.arguments import check_choice
+from nthgrad._core.arguments import check_choice, check_integer
 
 REVERSE, FORWARD = "reverse", "forward"
 MODES = (REVERSE, FORWARD)
 MAX_ORDER = 6  # Each order doubles the number of chains.
+MAX_SEED = 2**32 - 1
 
 Chain = tuple[str, ...]  # Modes in the order of their application.
 
@@ -26,15 +27,12 @@ def chains(modes: Iterable[str], order: int) -> list[Chain]:
     return [chain for n in range(1, order + 1) for chain in itertools.product(modes, repeat=n)]
 
 
-def check_integer(function: str, name: str, value: object, lowest: int, highest: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"{function}: {name} must be an integer, got {value!r}.")
-    if not lowest <= value <= highest:
-        raise ValueError(f"{function}: {name} must be from {lowest} to {highest}, got {value}.")
+def check_order(function: str, order: object, lowest: int = 1) -> int:
+    return check_integer(function, "order", order, lowest, MAX_ORDER)
 
 
-def check_seed(function: str, seed: object) -> None:
-    check_integer(function, "seed", seed, 0, 2**32 - 1)
+def check_seed(function: str, seed: object) -> int:
+    return check_integer(function, "seed", seed, 0, MAX_SEED)
 
 
 def check_tolerance(function: str, name: str, value: object) -> None:

@@ -36,7 +36,7 @@ class Case:
         check_callable("Case", "fn", self.fn)
         if self.reference is not None:
             check_callable("Case", "reference", self.reference)
-        _arguments.check_integer("Case", "order", self.order, 1, _arguments.MAX_ORDER)
+        _arguments.check_order("Case", self.order)
         _arguments.check_tolerance("Case", "rtol", self.rtol)
         chains = _arguments.chains(_arguments.as_modes("Case", self.modes), self.order)
         _arguments.as_required("Case", self.require, chains)

@@ -58,9 +58,9 @@ def derivatives(
     """
     function = "derivatives"
     check_callable(function, "fn", fn)
-    _arguments.check_integer(function, "order", order, 1, _arguments.MAX_ORDER)
+    order = _arguments.check_order(function, order)
     _arguments.check_tolerance(function, "rtol", rtol)
-    _arguments.check_seed(function, seed)
+    seed = _arguments.check_seed(function, seed)
     chains = _arguments.chains(_arguments.as_modes(function, modes), order)
     required = _arguments.as_required(function, require, chains)
     _arguments.check_dtype(function, "dtype", dtype)

@@ -67,10 +67,10 @@ def parity(
         check_callable(function, name, value)
     if accumulate is not None:
         check_callable(function, "accumulate", accumulate)
-    _arguments.check_integer(function, "order", order, 0, _arguments.MAX_ORDER)
+    order = _arguments.check_order(function, order, lowest=0)
     _arguments.check_tolerance(function, "rtol", rtol)
     _arguments.check_tolerance(function, "atol", atol)
-    _arguments.check_seed(function, seed)
+    seed = _arguments.check_seed(function, seed)
     compile = as_flag(function, "compile", compile)
     modes = _arguments.as_modes(function, modes)
     required = _arguments.as_required(function, require, _arguments.chains(modes, order))

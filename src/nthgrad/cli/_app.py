@@ -61,7 +61,7 @@ def check(
         typer.Option(min=1, max=_arguments.MAX_ORDER, help="Replaces each case's own order."),
     ] = None,
     seed: Annotated[
-        int, typer.Option(min=0, max=2**32 - 1, help="For random inputs and directions.")
+        int, typer.Option(min=0, max=_arguments.MAX_SEED, help="For random inputs and directions.")
     ] = 0,
     only: Annotated[
         str, typer.Option(help="Run the cases whose names contain this.", show_default=False)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._core import transforms
-from nthgrad._core.arguments import check_callable
+from nthgrad._core.arguments import check_callable, check_integer
 from nthgrad._implicit.calculus import for_each, is_continuous, pullback, restricted, transpose
 from nthgrad._solvers import arguments
 from nthgrad.linalg._operator import LinearOperator
@@ -49,7 +49,7 @@ def _operators(name: str, fcn: Callable[..., Tensor], params: Sequence[Any], idx
         ]
     chosen = []
     for given in idxs if isinstance(idxs, Sequence) else [idxs]:
-        index = arguments.check_integer(name, "idxs", given, -len(params), len(params) - 1)
+        index = check_integer(name, "idxs", given, -len(params), len(params) - 1)
         arguments.check_tensor(name, f"params[{index}]", params[index])
         chosen.append(index % len(params))
     operators = []

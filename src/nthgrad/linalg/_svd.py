@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._core.arguments import as_flag, check_choice
+from nthgrad._core.arguments import as_flag, check_choice, check_integer
 from nthgrad._core.transforms import isolated
 from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers import eigen
-from nthgrad._solvers.arguments import check_finite, check_integer
+from nthgrad._solvers.arguments import check_finite
 from nthgrad._solvers.control import Status
 from nthgrad._solvers.vectors import epsilon, largest
 from nthgrad.linalg import _operands, _symeig

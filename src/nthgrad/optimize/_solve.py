@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function
 
-from nthgrad._core.arguments import as_flag, check_callable
+from nthgrad._core.arguments import as_flag, check_callable, check_integer
 from nthgrad._implicit.calculus import is_functional, pullback
 from nthgrad._implicit.closure import Closure
 from nthgrad._implicit.linearization import DENSE_SIZE, Jacobian, Rows, general_solver
@@ -117,7 +117,7 @@ def solve(
     check_callable(name, "fcn", fcn)
     arguments.check_tensor(name, "y0", y0)
     arguments.check_params(name, params)
-    arguments.check_integer(name, "batch_dims", batch_dims, 0, y0.ndim)
+    check_integer(name, "batch_dims", batch_dims, 0, y0.ndim)
     return_status = as_flag(name, "return_status", return_status)
     offered = {key: entry.options for key, entry in kind.methods.items()}
     control = Control.read(name, offered, method, options, _ADVICE)
