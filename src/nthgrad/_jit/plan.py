@@ -15,6 +15,8 @@ from nthgrad._jit.launch import available_threads
 
 RESULT = "result "  # Marks the name of an output among a kernel's tensors.
 FIELD_RESULT = RESULT + "field"
+# Waking another thread costs about as much as this many multiply-adds from memory.
+_THREAD_WORK = 1 << 15
 
 
 class Plan:
@@ -85,8 +87,7 @@ def with_parts(result: Layout, parts: int, dtype: torch.dtype) -> Layout:
 
 
 def threads_for(work: int, available: int) -> int:
-    """Waking another thread costs about as much as 2¹⁵ multiply-adds from memory."""
-    return max(1, min(available, work >> 15))
+    return max(1, min(available, work // _THREAD_WORK))
 
 
 def is_even(items: int, parts: int) -> bool:

@@ -1,0 +1,58 @@
+"""Fuzz the CPU kernels against the portable back end. `SUBJECT --seed N --trials 1` repeats one."""
+
+import argparse
+import itertools
+import multiprocessing
+import sys
+import time
+import traceback
+
+from tests.fuzz.trials import SUBJECTS, trial
+
+_SECONDS_PER_SHARE = 20
+
+
+def _work(subject, seed, last, seconds, spent, failures):
+    """Run trials from `seed` on. If a guard page ends the process, `seed` names the culprit."""
+    start = time.process_time()
+    while seed.value < last and time.process_time() - start < seconds:
+        try:
+            trial(subject, seed.value)
+        except Exception:
+            print(f"FAILED {subject} --seed {seed.value}\n{traceback.format_exc(-2)}", flush=True)
+            failures.value += 1
+        seed.value += 1
+    spent.value += time.process_time() - start
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.fuzz.run", description=__doc__)
+    parser.add_argument("subjects", nargs="*", default=[*SUBJECTS])
+    parser.add_argument("--minutes", type=float, default=60, help="of processor time, in all")
+    parser.add_argument("--seed", type=int, default=0, help="each subject's first")
+    parser.add_argument("--trials", type=int, default=2**30, help="the most for each subject")
+    options = parser.parse_args()
+
+    context = multiprocessing.get_context("spawn")
+    seeds = {subject: context.Value("q", options.seed) for subject in options.subjects}
+    spent, failures, counts = context.Value("d"), context.Value("q"), {}
+    last, limit = options.seed + options.trials, 60 * options.minutes
+    for subject in itertools.cycle(options.subjects):
+        if spent.value >= limit or all(seed.value >= last for seed in seeds.values()):
+            break
+        seconds = min(_SECONDS_PER_SHARE * SUBJECTS[subject], limit - spent.value)
+        arguments = subject, seeds[subject], last, seconds, spent, failures
+        worker = context.Process(target=_work, args=arguments)
+        worker.start()
+        worker.join()
+        if worker.exitcode:
+            print(f"CRASHED {subject} --seed {seeds[subject].value} (status {worker.exitcode})")
+            seeds[subject].value += 1
+            failures.value += 1
+        counts[subject] = seeds[subject].value - options.seed
+        print(f"{spent.value / 60:.1f} min, {failures.value} failures, {counts}", flush=True)
+    return bool(failures.value)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

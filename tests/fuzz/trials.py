@@ -1,0 +1,31 @@
+"""One seeded trial of a subject's CPU kernels, under random threads and vector widths."""
+
+import importlib
+import random
+from functools import partial
+from unittest import mock
+
+import torch
+
+from nthgrad._jit import plan, target
+from tests.fuzz import draws
+
+# Each is a module here with a `case(rng)`, and its share of a long run.
+SUBJECTS = {"sampling": 5, "attention": 2, "resampling": 2, "activation": 1}
+
+
+def trial(subject, seed):
+    case = importlib.import_module(f"tests.fuzz.{subject}").case
+    rng = random.Random(f"{subject} {seed}")
+    torch.manual_seed(seed)
+    processor = target.host()
+    if rng.random() < 0.3:
+        processor = processor._replace(vector_bits=rng.choice([128, 256, 512]))
+    threads = rng.choice([1, 2, 3, 4, 7, 16])
+    with (
+        mock.patch.object(target, "host", lambda: processor),
+        mock.patch.object(plan, "available_threads", lambda: threads),
+        mock.patch.object(plan, "_THREAD_WORK", 16),  # Small calls are divided like large ones.
+        mock.patch.object(plan, "empty_cpu", partial(draws.poisoned, rng)),
+    ):
+        case(rng)
