@@ -42,6 +42,10 @@ def _named_tensors(value: object, name: str, seen: tuple[int, ...]) -> Iterator[
             yield from _named_tensors(child, child_name, (*seen, id(value)))
 
 
+def named_tensors(owner: object) -> list[tuple[str, Tensor]]:
+    return [(name[1:], tensor) for name, tensor in _named_tensors(owner, "", ())]
+
+
 class EditableModule:
     """A class that can list the tensors that each of its methods uses."""
 
@@ -62,7 +66,7 @@ class EditableModule:
             raise RuntimeError(f"assertparams: method must be bound to this object, got {method}.")
         closure = Closure("assertparams", functools.partial(method, *args, **kwargs))
         closure.observe()
-        names = {id(tensor): name[1:] for name, tensor in _named_tensors(self, "", ())}
+        names = {id(tensor): name for name, tensor in named_tensors(self)}
         used = {id(tensor) for tensor in closure.tensors} & names.keys()
         listed = {id(self._look_up(name)): name for name in self.getparamnames(method.__name__)}
         for problem, found in (

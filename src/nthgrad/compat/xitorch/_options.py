@@ -39,7 +39,8 @@ _KNOWN = {
 }
 _OUR_MESSAGES = (
     *("rootfinder:", "equilibrium:", "minimize:", "solve:", "symeig:", "svd:", "jac:", "hess:"),
-    *("LinearOperator", "get_bcasted_dims:"),
+    *("LinearOperator", "get_bcasted_dims:", "SQuad:", "Interp1D:"),
+    *("quad:", "solve_ivp:", "mcquad:"),
 )
 
 
