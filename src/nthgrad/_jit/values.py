@@ -101,6 +101,9 @@ class Value(Number):
     def abs(self) -> Value:
         return self._intrinsic("fabs", self.lanes)
 
+    def sqrt(self) -> Value:
+        return self._intrinsic("sqrt", self.lanes)
+
     def min(self) -> Value:
         """Return the least lane of an integer vector."""
         return self._intrinsic("vector.reduce.smin", None)
