@@ -30,12 +30,19 @@ def case(rng):
         most = min(most, int(2000 ** (1 / (1 + order + len(modes)))))
     size = [draws.length(rng, most) for _ in range(dims)]
     points = [draws.maybe_empty(rng, draws.length(rng, most)) for _ in range(dims)]
+    nearly_identity = rng.random() < 0.4
+    if nearly_identity:  # Neighbouring points then read neighbouring pixels.
+        points = [length + rng.choice([0, 0, 1]) for length in size]
 
     data = torch.randn(batch, channels, *(points if operator == "grid_splat" else size))
+    spread = 0.05 if nearly_identity else rng.random()
+    theta = torch.eye(dims, dims + 1) + spread * torch.randn(batch, dims, dims + 1)
     if operator == "warp_affine":
-        position = torch.eye(dims, dims + 1) + rng.random() * torch.randn(batch, dims, dims + 1)
+        position = theta
     elif operator == "warp_flow":
-        position = 4 * _coordinates(rng, (batch, dims, *size))
+        position = 4 * spread * _coordinates(rng, (batch, dims, *size)) + rng.randint(-3, 3)
+    elif nearly_identity:
+        position = nthgrad.affine_grid(theta, points)
     else:
         position = _coordinates(rng, (batch, *points, dims))
     position = draws.with_hostile(rng, position.to(position_dtype))

@@ -23,8 +23,8 @@ def trial(subject, seed):
         processor = processor._replace(vector_bits=rng.choice([128, 256, 512]))
     threads = rng.choice([1, 2, 3, 4, 7, 16])
     with (
-        mock.patch.object(target, "host", lambda: processor),
-        mock.patch.object(plan, "available_threads", lambda: threads),
+        mock.patch.object(target, "host", return_value=processor),
+        mock.patch.object(plan, "available_threads", return_value=threads),
         mock.patch.object(plan, "_THREAD_WORK", 16),  # Small calls are divided like large ones.
         mock.patch.object(plan, "empty_cpu", partial(draws.poisoned, rng)),
     ):

@@ -26,15 +26,29 @@ def resize(vector: Value, lanes: int) -> Value:
     return vector.shuffle([lane if lane < vector.width else 0 for lane in range(lanes)])
 
 
-def interleave(vectors: Sequence[Value]) -> Value:
-    """Return lane 0 of every vector, then lane 1 of every vector, and so on."""
+def _pick(vectors: Sequence[Value], picks: Sequence[int]) -> Value:
+    """Shuffle lanes out of several vectors. LLVM would take a longer vector apart lane by lane."""
+    lanes = vectors[0].width
+    first, *others = sorted({pick // lanes for pick in picks})
+    result, held = vectors[first], [pick % lanes for pick in picks]
+    for part in others:
+        taken = zip(picks, held, strict=True)
+        merged = [lanes + pick % lanes if pick // lanes == part else old for pick, old in taken]
+        result, held = result.shuffle(merged, vectors[part]), [*range(lanes)]
+    return result if others else result.shuffle(held)
+
+
+def interleave(vectors: Sequence[Value]) -> list[Value]:
+    """Return lane 0 of every vector, then lane 1, and so on, cut into as many vectors."""
     lanes = vectors[0].width
     picks = [part * lanes + lane for lane in range(lanes) for part in range(len(vectors))]
-    return concatenate(vectors).shuffle(picks)
+    return [_pick(vectors, picks[start : start + lanes]) for start in range(0, len(picks), lanes)]
 
 
-def deinterleave(vector: Value, parts: int) -> list[Value]:
-    return [vector.shuffle(range(part, vector.width, parts)) for part in range(parts)]
+def deinterleave(vectors: Sequence[Value]) -> list[Value]:
+    """The inverse of `interleave`."""
+    parts, lanes = len(vectors), vectors[0].width
+    return [_pick(vectors, range(part, parts * lanes, parts)) for part in range(parts)]
 
 
 def sum_each(vectors: Sequence[Value]) -> Value:
@@ -45,7 +59,7 @@ def sum_each(vectors: Sequence[Value]) -> Value:
         folded = [vector.shuffle(low) + vector.shuffle(high) for vector in folded]
     total = concatenate(folded)
     while total.width > len(vectors):
-        even, odd = deinterleave(total, 2)
+        even, odd = (total.shuffle(range(parity, total.width, 2)) for parity in (0, 1))
         total = even + odd
     return total
 
@@ -133,20 +147,31 @@ def store_columns(rows: Sequence[Pointer], columns: Sequence[Value]) -> None:
                 (rows[row] + start).store(piece)
 
 
-def load_between(source: Pointer, low: Value, high: Value, lanes: int) -> Value:
-    """Read the lanes from `low` up to `high`, and touch no others. The rest are zero."""
-    result = source.builder.array(source.element, lanes)
-    for whole in source.builder.either((low <= 0) & (high >= lanes)):
-        mask = first(high, lanes) & ~first(low, lanes)
-        result.store(source.load(lanes) if whole else source.load_masked(mask))
-    return result.load(lanes)
+def load_interleaved(
+    source: Pointer, low: Value, high: Value, lanes: int, parts: int
+) -> list[Value]:
+    """Deal the elements from `low` up to `high` to `parts` vectors, and touch no others.
+
+    The other lanes are zero.
+    """
+    pieces = {
+        at: source.builder.array(source.element, lanes) for at in range(0, lanes * parts, lanes)
+    }
+    for whole in source.builder.either((low <= 0) & (high >= lanes * parts)):
+        for at, piece in pieces.items():
+            if whole:
+                piece.store((source + at).load(lanes))
+            else:
+                mask = first(high - at, lanes) & ~first(low - at, lanes)
+                piece.store((source + at).load_masked(mask))
+    return deinterleave([piece.load(lanes) for piece in pieces.values()])
 
 
 def load_first(source: Pointer, count: Value, lanes: int, stride: Index = 1) -> Value:
     """Read the first `count` of `lanes` strided elements, and nothing after. The rest are zero."""
     builder = source.builder
     if isinstance(stride, int) and stride == 1:
-        return load_between(source, builder.index(0), count, lanes)
+        return load_interleaved(source, builder.index(0), count, lanes, 1)[0]
     spare, result = (builder.array(source.element, lanes) for _ in range(2))
     for whole in builder.either(count >= lanes):
         if whole:
@@ -159,11 +184,22 @@ def load_first(source: Pointer, count: Value, lanes: int, stride: Index = 1) -> 
     return result.load(lanes)
 
 
+def store_interleaved(destination: Pointer, vectors: Sequence[Value], count: Index) -> None:
+    """Write the first `count` elements of the interleaved vectors, and nothing after."""
+    lanes, mixed = vectors[0].width, interleave(vectors)
+    pieces = {part * lanes: piece.to(destination.element) for part, piece in enumerate(mixed)}
+    if isinstance(count, int):
+        for at in range(0, count, lanes):
+            (destination + at).store(resize(pieces[at], min(lanes, count - at)))
+        return
+    for whole in destination.builder.either(count >= lanes * len(pieces)):
+        for at, piece in pieces.items():
+            if whole:
+                (destination + at).store(piece)
+            else:
+                (destination + at).store_masked(piece, first(count - at, lanes))
+
+
 def store_first(destination: Pointer, vector: Value, count: Value) -> None:
     """Write the first `count` lanes, and nothing after."""
-    vector = vector.to(destination.element)
-    for whole in destination.builder.either(count >= vector.width):
-        if whole:
-            destination.store(vector)
-        else:
-            destination.store_masked(vector, first(count, vector.width))
+    store_interleaved(destination, [vector], count)

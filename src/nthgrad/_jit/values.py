@@ -117,12 +117,6 @@ class Value(Number):
     def all(self) -> Value:
         return self._intrinsic("vector.reduce.and", None)
 
-    def count(self) -> Value:
-        """Return how many lanes of a mask are true."""
-        packed = Element(f"i{self.width}", f"i{self.width}", self.width, False)
-        bits = self.builder.emit(packed, None, f"bitcast {self} to {packed.ir}")
-        return bits._cast("zext", I32)._intrinsic("ctpop", None)
-
     def view(self, element: Element) -> Value:
         """Reinterpret each lane's bits."""
         return self._cast("bitcast", element)

@@ -56,6 +56,8 @@ class Axis(Generic[T]):
         self._period: T = size if padding == "circular" else (self._span * 2).clamp_min(1)
         # PyTorch pads the short stencils by moving the point, and the long ones tap by tap.
         self._moves_point = self.taps <= 2 and padding in ("border", "reflection")
+        # Whether a tap outside does not count, rather than reading another pixel.
+        self.drops_taps = padding == "zeros" or self._moves_point
 
     def at_coordinate(self, coordinate: T) -> Cell[T]:
         """Locate a coordinate that runs from −1 to 1 across the axis."""

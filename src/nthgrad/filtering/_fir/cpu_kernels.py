@@ -195,11 +195,10 @@ class _Window:
         if self._name == "target":
             self._start.clear(self._integer("phase size") * builder.integer("phase count"))
         for address, low, high, places in self._vectors(span):
-            vector = lanes.load_between(address, low, high, self._width * ways).to(self._real)
-            for place, part in zip(places, lanes.deinterleave(vector, ways), strict=True):
+            parts = lanes.load_interleaved(address, low, high, self._width, ways)
+            for place, part in zip(places, parts, strict=True):
                 place.store(part)
 
     def write(self) -> None:
         for address, _, high, places in self._vectors(self._extent["x"]):
-            vector = lanes.interleave([place.load(self._width) for place in places])
-            lanes.store_first(address, vector, high)
+            lanes.store_interleaved(address, [place.load(self._width) for place in places], high)

@@ -3,6 +3,7 @@
 Even a slight rotation cuts across an image's rows, which the processor does not foresee.
 """
 
+from nthgrad._jit import masks
 from nthgrad._jit.builder import Builder, Variable
 from nthgrad._jit.values import LINE_BYTES, Pointer, Value
 from nthgrad.sampling._cpu.block import MOST_UNROLLED_ROWS, Block
@@ -26,7 +27,7 @@ class Prefetcher:
             origin = block.origins.load(block.width)
             gaps = origin - origin.shuffle([0, *range(block.width - 1)])
             nearby = block.strides[0] * _NEARBY_PIXELS
-            jumps = ((gaps > nearby) | (gaps < -nearby)).count()
+            jumps = masks.count(masks.pack((gaps > nearby) | (gaps < -nearby)))
             self._scattered.value = (jumps * 2 >= block.width).to(self._scattered.value.element)
 
     def plane(self, plane: Pointer, point: Value) -> None:

@@ -140,13 +140,14 @@ class Array:
         self._prefetch_coordinates(point)
         if self.packing != "interleaved":
             return [self.load_points(axis, point, count) for axis in range(self._dims)]
-        mixed = lanes.load_first(self.at(0, point), count * self._dims, self._width * self._dims)
-        return lanes.deinterleave(mixed.to(self._real), self._dims)
+        span = self.builder.index(0), count * self._dims
+        parts = lanes.load_interleaved(self.at(0, point), *span, self._width, self._dims)
+        return [part.to(self._real) for part in parts]
 
     def store_coordinates(self, point: Value, count: Value, vectors: Sequence[Value]) -> None:
         self._prefetch_coordinates(point)
         if self.packing == "interleaved":
-            lanes.store_first(self.at(0, point), lanes.interleave(vectors), count * self._dims)
+            lanes.store_interleaved(self.at(0, point), vectors, count * self._dims)
         else:
             for axis, vector in enumerate(vectors):
                 lanes.store_first(self.at(axis, point), vector, count)

@@ -5,10 +5,11 @@ receives its terms in one order, however the work is divided.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from nthgrad._jit import lanes
 from nthgrad._jit.builder import Builder, Variable
-from nthgrad._jit.numbers import I32, I64
+from nthgrad._jit.numbers import I32, I64, total
 from nthgrad._jit.plan import RESULT
 from nthgrad._jit.values import Index, Pointer, Value
 from nthgrad.sampling._cpu.block import EDGE, Block, Table
@@ -16,6 +17,8 @@ from nthgrad.sampling._cpu.points import Points
 from nthgrad.sampling._cpu.prefetch import POINTS_AHEAD, Prefetcher
 from nthgrad.sampling._cpu.spec import RUN, Array, Sheet, Spec
 from nthgrad.sampling._cpu.staging import Channels
+from nthgrad.sampling._cpu.streaks import Streaks, if_long
+from nthgrad.sampling._stencil import Cell
 
 
 def write_extents(builder: Builder, spec: Spec) -> None:
@@ -79,7 +82,9 @@ class _Splatter(ABC):
                     cells, motion = self.points.locate(first + point, count - point)
                     block.place(point, count - point, cells, slab)
                     self.prefetcher.survey(point)
-                    self.prepare(point, [motion.tap_weights(c.axes) for c in self.weights])
+                    for component, table in self.weights.items():
+                        table.store(point, motion.tap_weights(component.axes))
+                    self.prepare(point, count - point, cells)
                     reach.value = reach.value.clamp_min(self.points.axes[-1].reach(cells[-1].first))
                 end = reach.value.clamp_max(slab[1].to(spec.real)).to(spec.offset).max()
                 self._clear(cleared, end.to(I64))
@@ -113,9 +118,8 @@ class _Splatter(ABC):
             chosen.value += (self.block.origins[point] >= EDGE).to(I64)
         return chosen.value
 
-    @abstractmethod
-    def prepare(self, point: Value, weights: list[list[Value]]) -> None:
-        """Keep the weights of a vector of points that has just been placed."""
+    def prepare(self, point: Value, count: Value, cells: Sequence[Cell[Value]]) -> None:  # noqa: B027
+        """Get ready to add a vector of points that has just been placed."""
 
     @abstractmethod
     def add(self, first: Value, count: Value) -> None:
@@ -126,31 +130,69 @@ class _OverTaps(_Splatter):
     """Lanes run over the adjacent taps of a row, one channel after another."""
 
     # Neighbours' rows overlap in part, and a load stalls on a recent store that it only partly
-    # covers. So points are taken this far apart.
-    _STEP = 8
+    # covers. So points, or vectors of them, are taken this far apart.
+    _STEP, _VECTOR_STEP = 8, 4
+
+    def __init__(self, builder: Builder, spec: Spec, points: Points, sheet: Sheet) -> None:
+        super().__init__(builder, spec, points, sheet)
+        self.streaks = Streaks.of(spec, self.block, self.field, points.axes)
+        self.row_weights = [
+            Table(builder, spec.real, spec.taps, self.block.size) for _ in self.weights
+        ]
 
     def _row(self, table: Table, row: Index, point: Value) -> Pointer:
         # A row's slots are pooled, and hold each point's weights side by side.
         return table.at(row * self.spec.row_taps, point * self.spec.row_taps)
 
-    def prepare(self, point: Value, weights: list[list[Value]]) -> None:
+    def prepare(self, point: Value, count: Value, cells: Sequence[Cell[Value]]) -> None:
         self.prefetcher.plane(self.field.at(0), point)
-        taps = self.spec.row_taps
-        for table, vectors in zip(self.weights.values(), weights, strict=True):
-            for row in range(self.spec.rows):
-                self._row(table, row, point).store(lanes.interleave(vectors[row * taps :][:taps]))
+        if self.streaks:
+            self.streaks.find(point, count, cells)
 
     def add(self, first: Value, count: Value) -> None:
-        builder, channels = self.builder, self.sheet.channels
-        chosen = self.choose(count, self._STEP)
-        with builder.loop(0, channels) as channel:
-            with builder.loop(0, count, self.block.width) as point:
-                for c in self.weights:
-                    self.arrays[c.name].prefetch_points(channel, first + point, c.axes)
-                with builder.when(channel + 1 < channels):
-                    self.prefetcher.plane(self.field.at(channel + 1), point)
-            with builder.loop(0, chosen) as index:
-                self._add_point(channel, first, self.chosen[index].to(I64))
+        builder, channels, width = self.builder, self.sheet.channels, self.block.width
+        for streaks in if_long(self.streaks):
+            if not streaks:
+                self._pool_rows(count)
+                chosen = self.choose(count, self._STEP)
+            with builder.loop(0, channels) as channel:
+                with builder.loop(0, count, width) as point:
+                    for c in self.weights:
+                        self.arrays[c.name].prefetch_points(channel, first + point, c.axes)
+                    with builder.when(channel + 1 < channels):
+                        self.prefetcher.plane(self.field.at(channel + 1), point)
+                if streaks:
+                    step = self._VECTOR_STEP * width
+                    with builder.loop(0, step, width) as at, builder.loop(at, count, step) as point:
+                        self._add_vector(streaks, channel, first, point, count - point)
+                else:
+                    with builder.loop(0, chosen) as index:
+                        self._add_point(channel, first, self.chosen[index].to(I64))
+
+    def _add_vector(
+        self, streaks: Streaks, channel: Value, first: Value, point: Value, count: Value
+    ) -> None:
+        width = self.block.width
+        origin = (self.block.origins + point).load(width)
+        with self.builder.when((origin >= EDGE).any()):
+            given = [
+                (table, self.arrays[c.name].load_points(channel, first + point, count, c.places))
+                for c, table in self.weights.items()
+            ]
+            shares = [
+                total([table.at(tap, point).load(width) * value for table, value in given])
+                for tap in range(self.spec.taps)
+            ]
+            for boxed in self.builder.either((origin >= 0).all()):
+                streaks.add(self.field.at(channel), point, shares, boxed=boxed)
+
+    def _pool_rows(self, count: Value) -> None:
+        taps, width = self.spec.row_taps, self.block.width
+        with self.builder.loop(0, count, width) as point:
+            for table, pooled in zip(self.weights.values(), self.row_weights, strict=True):
+                for row in self.block.rows():
+                    weights = [table.at(row * taps + t, point).load(width) for t in range(taps)]
+                    lanes.store_interleaved(self._row(pooled, row, point), weights, taps * width)
 
     def _add_point(self, channel: Value, first: Value, point: Value) -> None:
         builder, spec, block = self.builder, self.spec, self.block
@@ -162,7 +204,7 @@ class _OverTaps(_Splatter):
         def add_to(offset: Value, row: Index, column: int, width: int | None) -> None:
             destination = self.field.at(channel) + offset
             pixels = destination.load(width)
-            for table, value in zip(self.weights.values(), given, strict=True):
+            for table, value in zip(self.row_weights, given, strict=True):
                 pixels += (self._row(table, row, point) + column).load(width) * value
             destination.store(pixels)
 
@@ -180,10 +222,6 @@ class _OverTaps(_Splatter):
 
 class _OverChannels(_Splatter):
     """Lanes run over adjacent channels, one point after another."""
-
-    def prepare(self, point: Value, weights: list[list[Value]]) -> None:
-        for table, vectors in zip(self.weights.values(), weights, strict=True):
-            table.store(point, vectors)
 
     def add(self, first: Value, count: Value) -> None:
         builder, spec, block = self.builder, self.spec, self.block

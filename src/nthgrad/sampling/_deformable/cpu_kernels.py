@@ -122,8 +122,9 @@ class _Head:
     def _load(self, name: str, query: Value, point: Index, length: int, parts: int) -> list[Value]:
         source = self.row(name, query) + point * parts
         self._prefetch_row(name, query, point * parts, length * parts)
-        mixed = lanes.resize(source.load(length * parts), self._width * parts)
-        return lanes.deinterleave(mixed.to(self._spec.real), parts)
+        span = self._builder.index(0), self._builder.index(length * parts)
+        vectors = lanes.load_interleaved(source, *span, self._width, parts)
+        return [vector.to(self._spec.real) for vector in vectors]
 
     def _prefetch_row(self, name: str, query: Value, start: Index, length: int) -> None:
         (self.row(name, query + 2 * self._block_queries) + start).prefetch_range(length)
@@ -228,10 +229,10 @@ class _Head:
                 parts = [derivative((), name)]
             else:
                 parts = [derivative((axis,), name) * weight for axis in range(self._spec.form.dims)]
-            mixed = lanes.interleave([part.where(defined, math.nan) for part in parts])
+            parts = [part.where(defined, math.nan) for part in parts]
             self._prefetch_row(RESULT + name, query, point * len(parts), length * len(parts))
             destination = self.row(RESULT + name, query) + point * len(parts)
-            destination.store(lanes.resize(mixed, length * len(parts)))
+            lanes.store_interleaved(destination, parts, length * len(parts))
 
     def splat(self, first: Value, count: Value, first_point: Value, end_point: Value) -> None:
         for channel, spans in self.chunks():
