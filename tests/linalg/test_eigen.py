@@ -269,6 +269,7 @@ SKEWED = EYE + torch.ones(30, 30).triu()
         ("NaN", functools.partial(symeig, EYE / 0, 1)),
         ("NaN", functools.partial(svd, EYE / 0, 1)),
         ("neig must be from 1 to 30, got 31", functools.partial(symeig, EYE, 31)),
+        ("A must have rows and columns", functools.partial(svd, EYE[:0])),
         ("mode must be one of", functools.partial(svd, EYE, 1, "top")),
         (r"M must have shape \(..., 30, 30\)", functools.partial(symeig, EYE, M=EYE[:2, :2])),
         ("cluster_tol must be", functools.partial(symeig, EYE, cluster_tol=-1)),

@@ -179,6 +179,7 @@ EYE = torch.eye(2)
         (ValueError, r"B must have shape \(..., 2, k\)", lambda: solve(EYE, EYE[:1])),
         (TypeError, "B must have the precision of A", lambda: solve(EYE, EYE.double())),
         (ValueError, "a shift for each column", lambda: solve(EYE, EYE, torch.ones(3))),
+        (TypeError, "B must be a dense tensor", lambda: solve(EYE, EYE.to_sparse())),
         (ValueError, "needs E", lambda: solve(EYE, EYE, M=EYE)),
         (ValueError, "must broadcast", lambda: solve(EYE.expand(3, 2, 2), EYE.expand(2, 2, 2))),
         (ValueError, "A must be finite", lambda: solve(EYE / 0, EYE)),

@@ -187,6 +187,9 @@ def test_empty_problems():
         (ValueError, "one of 'newton'.*got 'hybr'", lambda: rootfinder(abs, ONES, method="hybr")),
         (TypeError, "no option 'tol'. It takes maxiter", lambda: rootfinder(abs, ONES, tol=1)),
         (ValueError, "maxiter must be a positive", lambda: minimize(sum, ONES, maxiter=0)),
+        (TypeError, "maxiter must be a positive", lambda: minimize(sum, ONES, maxiter=True)),
+        (TypeError, "f_tol must be a finite", lambda: minimize(sum, ONES, f_tol="1e-3")),
+        (TypeError, "y0 must be a dense tensor", lambda: rootfinder(abs, ONES.to_sparse())),
         (
             TypeError,
             "derivative_options.*'f'",
@@ -218,3 +221,16 @@ nthgrad.linalg.symeig(a.cumsum(0).diag())[1].sum().backward()
 print({"torch._dynamo", "scipy"} & sys.modules.keys())
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+def test_a_step_lost_in_rounding_ends_the_line_search():
+    for a in torch.randn(20, 3, dtype=DOUBLE):
+        points = []
+
+        def objective(y, a=a, points=points):
+            points.append(y)
+            return (y.cosh() - a * y).sum()
+
+        with torch.no_grad():
+            assert_close(minimize(objective, 0 * a), a.asinh())
+        assert len(points) < 30

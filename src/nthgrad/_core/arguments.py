@@ -13,19 +13,25 @@ HALF_DTYPES = (torch.float16, torch.bfloat16)
 FLOAT_DTYPES = (torch.float32, torch.float64, *HALF_DTYPES)
 
 
-def check_floating(function: str, name: str, value: object) -> Tensor:
-    """Require a dense tensor of a supported floating-point dtype."""
+def check_dense(function: str, name: str, value: object) -> Tensor:
+    """Require a tensor that is neither sparse nor nested."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{function}: {name} must be a tensor, got {type(value).__name__}.")
-    if value.dtype not in FLOAT_DTYPES:
-        raise TypeError(
-            f"{function}: {name} must have dtype float64, float32, bfloat16 or float16, "
-            f"got {value.dtype}."
-        )
     if value.layout != torch.strided or value.is_nested:
         kind = "a nested tensor" if value.is_nested else value.layout
         raise TypeError(f"{function}: {name} must be a dense tensor, got {kind}.")
     return value
+
+
+def check_floating(function: str, name: str, value: object) -> Tensor:
+    """Require a dense tensor of a supported floating-point dtype."""
+    tensor = check_dense(function, name, value)
+    if tensor.dtype not in FLOAT_DTYPES:
+        raise TypeError(
+            f"{function}: {name} must have dtype float64, float32, bfloat16 or float16, "
+            f"got {tensor.dtype}."
+        )
+    return tensor
 
 
 def check_device(function: str, name: str, value: Tensor, owner: str, like: Tensor) -> None:

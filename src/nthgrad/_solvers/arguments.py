@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from nthgrad._core.arguments import check_dense
 from nthgrad._core.arguments import check_integer as check_integer
 
 DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
@@ -17,11 +18,10 @@ def check_dtype(function: str, name: str, dtype: object) -> None:
 
 
 def check_tensor(function: str, name: str, value: object) -> Tensor:
-    """Require a real or complex tensor in single or double precision."""
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{function}: {name} must be a tensor, got {type(value).__name__}.")
-    check_dtype(function, name, value.dtype)
-    return value
+    """Require a dense real or complex tensor in single or double precision."""
+    tensor = check_dense(function, name, value)
+    check_dtype(function, name, tensor.dtype)
+    return tensor
 
 
 def check_params(function: str, params: object) -> None:

@@ -1,10 +1,10 @@
 """A solver's options, its progress, and what happens when it fails."""
 
 import math
-import numbers
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,13 @@ from nthgrad._core.arguments import check_choice
 
 
 class Status(NamedTuple):
-    """How a solve ended. Each field has an entry for each separate problem."""
+    """How a solve ended. Each field has an entry for each separate problem.
+
+    Attributes:
+        converged: Whether the tolerance was met.
+        iterations: How many the call took, which is as many as its slowest problem needed.
+        residual: The norm of what remains of the equation.
+    """
 
     converged: Tensor
     iterations: Tensor
@@ -22,7 +28,12 @@ class Status(NamedTuple):
 
 
 class ConvergenceError(RuntimeError):
-    """A solve, or the linear solve behind a derivative, did not converge. See `status`."""
+    """A solve, or the linear solve behind a derivative, did not converge.
+
+    Args:
+        message: What failed, and what to try.
+        status: How each problem ended. The error keeps it as an attribute.
+    """
 
     def __init__(self, message: str, status: Status | None = None) -> None:
         super().__init__(message)
@@ -51,32 +62,49 @@ class Outcome(NamedTuple):
         return Status(self.converged, count, self.residual)
 
 
-def _is_real(value: object) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+class _Rule(NamedTuple):
+    """What an option may be."""
+
+    expected: str
+    types: tuple[Any, ...]
+    accepts: Callable[[Any], bool] = lambda _: True
+
+    def check(self, caller: str, name: str, value: object) -> None:
+        message = f"{caller}: {name} must be {self.expected}, got {value!r}."
+        if not isinstance(value, self.types) or (type(value) is bool and bool not in self.types):
+            raise TypeError(message)
+        if not self.accepts(value):
+            raise ValueError(message)
 
 
-_Rule = tuple[str, Callable[[Any], bool]]
-_COUNT: _Rule = "a positive integer", lambda v: isinstance(v, numbers.Integral) and int(v) > 0
-_TOLERANCE: _Rule = "a number, at least 0", lambda v: _is_real(v) and v >= 0
-_POSITIVE: _Rule = "a positive number", lambda v: _is_real(v) and v > 0
-_FRACTION: _Rule = "a number in [0, 1)", lambda v: _is_real(v) and 0 <= v < 1
-_RULES: dict[str, _Rule] = {
+_COUNT = _Rule("a positive integer", (Integral,), lambda v: v > 0)
+_TOLERANCE = _Rule("a finite number, at least 0", (Real,), lambda v: 0 <= v < math.inf)
+_POSITIVE = _Rule("a positive number", (Real,), lambda v: 0 < v < math.inf)
+_FRACTION = _Rule("a number in [0, 1)", (Real,), lambda v: 0 <= v < 1)
+_RULES = {
     **dict.fromkeys(("maxiter", "history", "restart", "block_size"), _COUNT),
     **dict.fromkeys(("f_tol", "f_rtol", "x_tol", "x_rtol", "rtol", "atol"), _TOLERANCE),
     **dict.fromkeys(("step", "beta", "eps"), _POSITIVE),
-    **dict.fromkeys(("momentum", "beta1", "beta2"), _FRACTION),
-    "alpha": ("a nonzero number", lambda v: _is_real(v) and v != 0),
-    "line_search": ("True or False", lambda v: isinstance(v, bool)),
-    "linear_solver": ("'dense' or 'krylov'", lambda v: v in ("dense", "krylov")),
-    "progress": ("True, False or a callable", lambda v: isinstance(v, bool) or callable(v)),
-    "on_failure": (
+    **dict.fromkeys(("momentum", "beta1", "beta2", "cluster_tol"), _FRACTION),
+    "alpha": _Rule("a nonzero number", (Real,), lambda v: 0 < abs(v) < math.inf),
+    "line_search": _Rule("True or False", (bool,)),
+    "linear_solver": _Rule("'dense' or 'krylov'", (str,), lambda v: v in ("dense", "krylov")),
+    "progress": _Rule("True, False or a callable", (bool, Callable)),
+    "on_failure": _Rule(
         "'raise', 'warn' or a callable",
+        (str, Callable),
         lambda v: v in ("raise", "warn") or callable(v),
     ),
 }
 _FOR_EVERY_METHOD = ("progress", "on_failure")
 
 Methods = Mapping[str | None, Collection[str]]  # The options of each; None is the default method.
+
+
+def check_option(caller: str, name: str, value: object) -> None:
+    """Require what the option `name` may be in every solver. None stands for its default."""
+    if value is not None:
+        _RULES[name].check(caller, name, value)
 
 
 @dataclass(frozen=True)
@@ -104,9 +132,7 @@ class Control:
                 raise TypeError(
                     f"{caller}: {whose} has no option {name!r}. It takes {', '.join(known)}."
                 )
-            expected, accepts = _RULES[name]
-            if value is not None and not accepts(value):
-                raise ValueError(f"{caller}: {name} must be {expected}, got {value!r}.")
+            check_option(caller, name, value)
         return cls(caller, method, {k: v for k, v in options.items() if v is not None}, advice)
 
     def for_derivatives(self, methods: Methods, given: object) -> "Control":

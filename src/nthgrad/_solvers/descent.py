@@ -13,6 +13,15 @@ from nthgrad._solvers.vectors import dot, epsilon, length, quotient
 _ITERATIONS = 20_000
 
 
+def _descend(problem: Problem, monitor: Monitor, value: Tensor, step: Tensor) -> Tensor:
+    """Move to a lower objective along `step`, and return it. Rows that find none are finished."""
+    trial = reduce_objective(problem, monitor, value, step, 0.9)
+    monitor.accept_rounding(~trial.accepted, length(step), math.sqrt(epsilon(step)))
+    monitor.give_up(~trial.accepted)
+    monitor.advance(trial.y, trial.f)
+    return trial.merit
+
+
 def lbfgs(problem: Problem, monitor: Monitor, iterations: int = _ITERATIONS) -> None:
     value, _ = problem.objective(monitor.y)
     longest = quotient(length(monitor.y).clamp(min=1), monitor.residual)
@@ -27,11 +36,7 @@ def lbfgs(problem: Problem, monitor: Monitor, iterations: int = _ITERATIONS) -> 
         step = scale * step
         for (dy, df, rho), weight in zip(pairs, reversed(weights), strict=True):
             step = torch.addcmul(step, weight - rho * dot(df, step), dy)
-        trial = reduce_objective(problem, monitor, value, step, 0.9)
-        monitor.accept_rounding(~trial.accepted, length(step), math.sqrt(epsilon(step)))
-        monitor.give_up(~trial.accepted)
-        value = trial.merit
-        monitor.advance(trial.y, trial.f)
+        value = _descend(problem, monitor, value, step)
         unit = length(monitor.y - y)
         dy, df = quotient(monitor.y - y, unit), quotient(monitor.f - f, unit)
         curvature = dot(dy, df)
@@ -53,11 +58,7 @@ def gradient_descent(problem: Problem, monitor: Monitor) -> None:
         y, f = monitor.y, monitor.f
         direction = momentum * velocity - scale * f
         direction = torch.where(dot(direction, f) < 0, direction, -scale * f)
-        trial = reduce_objective(problem, monitor, value, direction, 0.9)
-        monitor.accept_rounding(~trial.accepted, length(direction), math.sqrt(epsilon(y)))
-        monitor.give_up(~trial.accepted)
-        value = trial.merit
-        monitor.advance(trial.y, trial.f)
+        value = _descend(problem, monitor, value, direction)
         velocity, df = monitor.y - y, monitor.f - f
         secant = quotient(dot(velocity, df), dot(df, df))  # Barzilai and Borwein's step.
         scale = torch.where(secant > 0, secant, scale)

@@ -4,16 +4,13 @@ Both extend an M-orthonormal basis by preconditioned residuals, and restart from
 and the previous Ritz vectors. LOBPCG restarts at every step. Vectors are rows here.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from nthgrad._solvers.control import Control, Methods, Outcome
-from nthgrad._solvers.vectors import epsilon, largest, norm, probe, quotient
-
-Product = Callable[[Tensor], Tensor]
+from nthgrad._solvers.vectors import Product, epsilon, largest, norm, probe, quotient
 
 _OPTIONS = ("rtol", "atol", "maxiter", "block_size")
 METHODS: Methods = {None: _OPTIONS, "dense": (), "lobpcg": _OPTIONS, "davidson": _OPTIONS}
@@ -31,6 +28,11 @@ class Pairs(NamedTuple):
 def cluster_labels(values: Tensor, gap: Tensor) -> Tensor:
     """Number the runs of sorted values that lie within `gap` of a neighbour."""
     return (values.diff(prepend=values[..., :1]).abs() > gap).cumsum(-1)
+
+
+def cut_cluster(labels: Tensor, count: int, is_whole: Tensor) -> Tensor:
+    """Mark the members of the last wanted value's cluster, where some of it was not found."""
+    return (labels == labels[..., count - 1 : count]) & ~is_whole.unsqueeze(-1)
 
 
 def fits(size: int, count: int) -> bool:

@@ -5,7 +5,7 @@ is recomputed, so a recurrence that has drifted cannot claim convergence.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch import Tensor
 from nthgrad._solvers.control import Control, Methods, Outcome
 from nthgrad._solvers.vectors import (
     FAST_RATE,
+    Product,
     dot,
     epsilon,
     largest,
@@ -21,7 +22,6 @@ from nthgrad._solvers.vectors import (
     quotient,
 )
 
-Product = Callable[[Tensor], Tensor]
 # Adds to x in place, and yields its estimate of the residual's norm after each iteration.
 Cycle = Iterator[Tensor]
 

@@ -74,6 +74,10 @@ def reduce_objective(
         if done.all():
             break
         steep = lower | ((merit <= value + noise) & (new_slope < 0) & (curvature is not None))
+        # A step that is lost in the rounding of y gains nothing by being shorter.
+        done = done | (~steep & (y == monitor.y).all(-1, keepdim=True))
+        if done.all():
+            break
         low, high = torch.where(steep, t, low), torch.where(steep, high, t)
         parabola = (-0.5 * slope * t / (merit - value - slope * t)).nan_to_num(0.1).clamp(0.1, 0.5)
         inside = torch.where(low > 0, 0.5 * (low + high), parabola * t)

@@ -1,10 +1,12 @@
 """Small operations on stacks of vectors, which lie along the last axis."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+
+Product = Callable[[Tensor], Tensor]  # Applies a linear map.
 
 # Plain iteration that shrinks the residual by this factor beats any costlier method.
 FAST_RATE = 0.6

@@ -22,7 +22,6 @@ from nthgrad._solvers.control import Control, SingularError
 from nthgrad._solvers.vectors import epsilon, largest
 from nthgrad.linalg import _divided_differences, _operands
 from nthgrad.linalg._operator import LinearOperator, hermitian_part
-from nthgrad.linalg._symeig import check_hermitian_matrix
 
 _NAME = "matrix_function"
 _NAMED = {"sqrt": torch.sqrt, "log": torch.log, "exp": torch.exp}
@@ -45,8 +44,7 @@ def matrix_function(A: LinearOperator | Tensor, f: str | Callable[[Tensor], Tens
     tensor([[2.0000, 1.0000],
             [1.0000, 2.0000]])
     """
-    A = _operands.as_operator(_NAME, "A", A)
-    _operands.check_square(_NAME, A)
+    A = _operands.as_square(_NAME, A)
     if isinstance(f, str):
         check_choice(_NAME, "f", f, _NAMED)
         f = _NAMED[f]
@@ -56,7 +54,7 @@ def matrix_function(A: LinearOperator | Tensor, f: str | Callable[[Tensor], Tens
         return given.clone()
 
     def decompose(values: Values) -> tuple[Tensor, Tensor]:
-        check_hermitian_matrix(_NAME, "A", values.tensors[0], is_flagged)
+        _operands.check_hermitian_matrix(_NAME, "A", values.tensors[0], is_flagged)
         eigenvalues, Q = torch.linalg.eigh(hermitian_part(values.expanded(0)))
         if f is torch.sqrt:  # Rounding can push the zeros of a semidefinite matrix below zero.
             noise = Q.shape[-1] * epsilon(Q) * largest(eigenvalues)

@@ -7,38 +7,59 @@ import torch
 from torch import Tensor
 
 from nthgrad._implicit.closure import Closure
-from nthgrad._solvers.arguments import check_tensor
-from nthgrad._solvers.vectors import dot, epsilon, norm, probe
-from nthgrad.linalg._operator import LinearOperator, Matrix, Product, adjoint_product
+from nthgrad._solvers.arguments import check_finite
+from nthgrad._solvers.vectors import Product, dot, epsilon, norm, probe
+from nthgrad.linalg._operator import LinearOperator, Matrix, adjoint_product, check_matrix
 
 SMALL = 64  # An operator with no more rows and columns is made dense by default.
 
 Lift = Callable[[Callable[..., Any]], Product]
 
 
-def as_operator(
-    function: str, name: str, value: object, like: LinearOperator | None = None
-) -> LinearOperator:
-    """Read an operator or a tensor. With `like`, require its size, precision and device."""
-    if not isinstance(value, (LinearOperator, Tensor)):
+def as_operator(function: str, name: str, value: object) -> LinearOperator:
+    """Read an operator or a tensor."""
+    if isinstance(value, LinearOperator):
+        return value
+    if not isinstance(value, Tensor):
         raise TypeError(
             f"{function}: {name} must be a LinearOperator or a tensor, got {type(value).__name__}."
         )
-    if isinstance(value, Tensor):
-        if check_tensor(function, name, value).ndim < 2:
-            raise ValueError(
-                f"{function}: {name} must have shape (..., m, n), got {tuple(value.shape)}."
-            )
-        value = LinearOperator.m(value)
-    if like is not None:
-        check_alike(function, name, value, like)
-        size = like.shape[-1]
-        if value.shape[-2:] != (size, size):
-            raise ValueError(
-                f"{function}: {name} must have shape (..., {size}, {size}), "
-                f"got {tuple(value.shape)}."
-            )
-    return value
+    if check_matrix(function, name, value).ndim < 2:
+        raise ValueError(
+            f"{function}: {name} must have shape (..., m, n), got {tuple(value.shape)}."
+        )
+    return LinearOperator.m(value)
+
+
+def as_square(function: str, value: object) -> LinearOperator:
+    A = as_operator(function, "A", value)
+    if A.shape[-1] != A.shape[-2]:
+        raise ValueError(f"{function}: A must be square, got shape {tuple(A.shape)}.")
+    return A
+
+
+def as_companion(
+    function: str, name: str, value: object, A: LinearOperator
+) -> LinearOperator | None:
+    """Read an optional operator, of the size, precision and device of A."""
+    if value is None:
+        return None
+    operator, size = as_operator(function, name, value), A.shape[-1]
+    check_alike(function, name, operator, A)
+    if operator.shape[-2:] != (size, size):
+        raise ValueError(
+            f"{function}: {name} must have shape (..., {size}, {size}), "
+            f"got {tuple(operator.shape)}."
+        )
+    return operator
+
+
+def as_preconditioner(
+    function: str, value: object, A: LinearOperator, method: str | None
+) -> LinearOperator | None:
+    if method == "dense" and value is not None:
+        raise ValueError(f"{function}: method 'dense' takes no preconditioner.")
+    return as_companion(function, "preconditioner", value, A)
 
 
 def check_alike(
@@ -54,29 +75,32 @@ def check_alike(
         )
 
 
-def check_square(function: str, A: LinearOperator) -> None:
-    if A.shape[-1] != A.shape[-2]:
-        raise ValueError(f"{function}: A must be square, got shape {tuple(A.shape)}.")
-
-
 def is_dense(*operators: LinearOperator | None) -> bool:
     """Whether dense matrices cost nothing to speak of."""
     return all(A is None or isinstance(A, Matrix) or max(A.shape[-2:]) <= SMALL for A in operators)
 
 
-def asymmetry(product: Product, like: Tensor) -> float:
+def _asymmetry(product: Product, like: Tensor) -> float:
     """Measure ‖A − Aᴴ‖ / ‖A‖ with two vectors. `like` has the shape of a plain operand."""
     u, v = (probe((like.shape[-2],), like, seed).expand(like.shape[:-1]) for seed in (1, 2))
     Au, Av = product(torch.stack([u, v], -1)).unbind(-1)
     return float(((dot(u, Av) - dot(Au, v)).abs() / (norm(Au) + norm(Av))).nan_to_num(0).max())
 
 
-def require_hermitian(function: str, name: str, error: float, like: Tensor) -> None:
+def _require_hermitian(function: str, name: str, error: float, like: Tensor) -> None:
     if error > epsilon(like) ** 0.5:
         raise ValueError(
             f"{function}: {name} must be Hermitian, but differs from its adjoint by {error:.2g} "
             "of its size. Set is_hermitian=True on the operator to use its Hermitian part."
         )
+
+
+def check_hermitian_matrix(function: str, name: str, matrix: Tensor, is_flagged: bool) -> None:
+    """For plain tensors."""
+    check_finite(function, name, matrix)
+    if not is_flagged and matrix.numel():
+        error = torch.linalg.matrix_norm(matrix - matrix.mH) / torch.linalg.matrix_norm(matrix)
+        _require_hermitian(function, name, float(error.nan_to_num(0).max()), matrix)
 
 
 class Operands:
@@ -146,7 +170,7 @@ class Operands:
 
     def hermitian_times(self, name: str, x: Tensor, tensors: Sequence[Tensor]) -> Tensor:
         """Return (A + Aᴴ) x / 2, whose derivatives in `tensors` are those of a Hermitian matrix."""
-        if name not in self._operators or (name in self._matrices and self.is_flagged(name)):
+        if name not in self._operators or self._operators[name]._is_own_adjoint():
             return self.times(name, x, tensors)
         return (self.times(name, x, tensors) + self.adjoint_times(name, x, tensors)) / 2
 
@@ -161,9 +185,9 @@ class Operands:
         if name not in self._operators:
             return lambda x: x
         product = lift(lambda x, *tensors: self.times(name, x, tensors))
-        error = asymmetry(product, like)
+        error = _asymmetry(product, like)
         if caller and not self.is_flagged(name):
-            require_hermitian(caller, name, error, like)
+            _require_hermitian(caller, name, error, like)
         if error <= 30 * epsilon(like):
             return product
         return lift(lambda x, *tensors: self.hermitian_times(name, x, tensors))

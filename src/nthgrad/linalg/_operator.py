@@ -1,7 +1,7 @@
 """Matrices that are known by their products."""
 
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,7 @@ from torch import Tensor
 from nthgrad._core.arguments import as_flag, as_lengths, check_callable
 from nthgrad._implicit.calculus import for_each, is_functional, pullback
 from nthgrad._solvers.arguments import check_dtype, check_tensor
-
-Product = Callable[[Tensor], Tensor]
+from nthgrad._solvers.vectors import Product
 
 
 def broadcast(function: str, **shapes: Sequence[int]) -> tuple[int, ...]:
@@ -24,6 +23,14 @@ def broadcast(function: str, **shapes: Sequence[int]) -> tuple[int, ...]:
                 raise ValueError(f"{function}: batch dimensions must broadcast, got {listed}.")
             result[axis] = result[axis] if length == 1 else length
     return tuple(result)
+
+
+def check_matrix(function: str, name: str, value: object) -> Tensor:
+    """Require what `check_tensor` does, or a sparse tensor of those dtypes."""
+    if isinstance(value, Tensor) and value.layout != torch.strided and not value.is_nested:
+        check_dtype(function, name, value.dtype)
+        return value
+    return check_tensor(function, name, value)
 
 
 def hermitian_part(matrix: Tensor) -> Tensor:
@@ -77,8 +84,11 @@ class LinearOperator:
 
     @staticmethod
     def m(mat: Tensor, is_hermitian: bool | None = False) -> "LinearOperator":
-        """Wrap a tensor: dense `(*batch, rows, columns)`, or sparse `(rows, columns)`."""
-        check_tensor("LinearOperator.m", "mat", mat)
+        """Wrap a tensor: dense `(*batch, rows, columns)`, or sparse `(rows, columns)`.
+
+        A sparse tensor's entries are read once, so wrap it again after it changes.
+        """
+        check_matrix("LinearOperator.m", "mat", mat)
         kind = Matrix if mat.layout == torch.strided else _Sparse
         return kind(mat, as_flag("LinearOperator.m", "is_hermitian", is_hermitian))
 
@@ -98,25 +108,31 @@ class LinearOperator:
         x is `(*batch, columns)`. Say `vectorized=True` if the functions broadcast over
         more leading axes; that is faster than the `vmap` used otherwise.
         """
-        check_callable("LinearOperator.from_function", "mv", mv)
+        function = "LinearOperator.from_function"
+        check_callable(function, "mv", mv)
         if rmv is not None:
-            check_callable("LinearOperator.from_function", "rmv", rmv)
+            check_callable(function, "rmv", rmv)
+        vectorized = as_flag(function, "vectorized", vectorized)
         return _Function(mv, rmv, vectorized, shape, is_hermitian, dtype, device)
 
     @property
     def shape(self) -> torch.Size:
+        """`(*batch, rows, columns)`."""
         return self._shape
 
     @property
     def is_hermitian(self) -> bool:
+        """Whether the operator is flagged as its own adjoint."""
         return self._is_hermitian
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype of the matrices."""
         return self._dtype
 
     @property
     def device(self) -> torch.device:
+        """Where the products run."""
         return self._device
 
     def mv(self, x: Tensor) -> Tensor:
@@ -210,6 +226,10 @@ class LinearOperator:
             f"dtype={self.dtype}, device='{self.device}')"
         )
 
+    def _is_own_adjoint(self) -> bool:
+        """Whether the product is Hermitian by construction, and so are its derivatives."""
+        return False
+
     def _mv(self, x: Tensor) -> Tensor:
         return self._mm(x.unsqueeze(-1)).squeeze(-1)
 
@@ -301,6 +321,9 @@ class Matrix(LinearOperator):
     def matrix(self) -> Tensor:
         # Not kept: an operator may outlive an optimiser's step or a backward pass.
         return hermitian_part(self._given) if self.is_hermitian else self._given
+
+    def _is_own_adjoint(self) -> bool:
+        return self.is_hermitian
 
     def _mv(self, x: Tensor) -> Tensor:
         return (x.unsqueeze(-2) @ self.matrix.mT).squeeze(-2)

@@ -16,10 +16,10 @@ from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers import dense, krylov
 from nthgrad._solvers.arguments import check_finite, check_tensor
 from nthgrad._solvers.control import Control, Outcome, Status
-from nthgrad._solvers.vectors import length
+from nthgrad._solvers.vectors import Product, length
 from nthgrad.linalg import _operands
-from nthgrad.linalg._operands import Lift, Operands, as_operator
-from nthgrad.linalg._operator import LinearOperator, Product, broadcast
+from nthgrad.linalg._operands import Lift, Operands
+from nthgrad.linalg._operator import LinearOperator, broadcast
 
 _ADVICE = (
     "The system may be singular or ill-conditioned. Try a preconditioner, a larger maxiter, a "
@@ -59,19 +59,12 @@ def solve(
     >>> nthgrad.linalg.solve(torch.tensor([[2.0, 0.0], [1.0, 1.0]]), torch.tensor([4.0, 3.0]))
     tensor([2., 1.])
     """
-    A = as_operator("solve", "A", A)
-    _operands.check_square("solve", A)
-    M = None if M is None else as_operator("solve", "M", M, A)
-    P = (
-        None
-        if preconditioner is None
-        else as_operator("solve", "preconditioner", preconditioner, A)
-    )
+    A = _operands.as_square("solve", A)
+    M = _operands.as_companion("solve", "M", M, A)
+    P = _operands.as_preconditioner("solve", preconditioner, A, method)
     rows, shifts = _right_hand_side(A, B, E, M, P)
     return_status = as_flag("solve", "return_status", return_status)
     control = Control.read("solve", krylov.METHODS, method, options, _ADVICE)
-    if method == "dense" and P is not None:
-        raise ValueError("solve: method 'dense' takes no preconditioner.")
     if derivative_options is None:
         # A cotangent has a scale of its own, so an absolute tolerance does not carry over.
         derivative_options = {"method": method} | {k: v for k, v in options.items() if k != "atol"}

@@ -19,10 +19,10 @@ from nthgrad._implicit.linearization import Linearization
 from nthgrad._implicit.root import root, wants_derivatives
 from nthgrad._solvers import dense, krylov
 from nthgrad._solvers.control import Control, SingularError
-from nthgrad._solvers.vectors import epsilon, norm
+from nthgrad._solvers.vectors import Product, epsilon, norm
 from nthgrad.linalg._basis_check import watch_basis
 from nthgrad.linalg._operands import Operands
-from nthgrad.linalg._operator import Product, hermitian_part
+from nthgrad.linalg._operator import hermitian_part
 
 _PIVOT_SHARE = 0.7309  # No ratio that a symmetric problem is likely to have between two entries.
 

@@ -3,6 +3,7 @@
 H has the eigenvalues ±σ with the vectors (u, ±v)/√2. Unlike AᴴA, it keeps small σ accurate.
 """
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -10,21 +11,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._core.arguments import as_flag, check_choice, check_integer
+from nthgrad._core.arguments import as_flag, check_choice
 from nthgrad._core.transforms import isolated
 from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers import eigen
 from nthgrad._solvers.arguments import check_finite
-from nthgrad._solvers.control import Status
+from nthgrad._solvers.control import Control, Status
 from nthgrad._solvers.vectors import epsilon, largest
-from nthgrad.linalg import _operands, _symeig
+from nthgrad.linalg import _operands
 from nthgrad.linalg._operands import Operands, as_operator
 from nthgrad.linalg._operator import LinearOperator, Matrix
+from nthgrad.linalg._spectral_options import (
+    MODES,
+    TOO_MANY_COPIES,
+    exact_status,
+    goes_dense,
+    read_cluster_tol,
+    read_count,
+    read_options,
+)
 from nthgrad.linalg._subspace import Spectrum, eigenpairs
 
 _UNDEFINED = (
     "a singular value of zero has no derivative, like |x| at 0: leave it out with k. Or else "
-    + _symeig.TOO_MANY_COPIES
+    + TOO_MANY_COPIES
 )
 
 
@@ -54,67 +64,71 @@ def svd(
     """
     A = as_operator("svd", "A", A)
     rows, rank = A.shape[-2], min(A.shape[-2:])
-    count = check_integer("svd", "k", rank if k is None else k, 1, rank)
-    check_choice("svd", "mode", mode, _symeig.MODES)
-    tolerance = _symeig.read_cluster_tol("svd", cluster_tol, A.dtype)
+    count = read_count("svd", "k", k, A)
+    check_choice("svd", "mode", mode, MODES)
+    tolerance = read_cluster_tol("svd", cluster_tol, A.dtype)
     return_blocks = as_flag("svd", "return_blocks", return_blocks)
     return_status = as_flag("svd", "return_status", return_status)
-    control, later = _symeig.read_options("svd", method, options, derivative_options)
+    control, later = read_options("svd", method, options, derivative_options)
     is_lowest = mode == "lowest"
-
-    def zeros(size: int) -> Tensor:
-        return torch.zeros((*A.shape[:-2], size, 1), dtype=A.dtype, device=A.device)
-
-    def dense_job(values: Values) -> list[Tensor]:
-        check_finite("svd", "A", values.tensors[0])
-        U, sigma, Vh = torch.linalg.svd(values.expanded(0), full_matrices=False)
-        known = _spectrum(U, sigma, Vh.mH, largest(sigma), tolerance, is_lowest)
-        return [*known, *_symeig.exact_status(sigma)]
-
-    if _symeig.goes_dense(method, _operands.is_dense(A), rank, count) or 0 in A.shape:
+    if goes_dense(method, _operands.is_dense(A), rank, count) or 0 in A.shape:
         A = Matrix(A.fullmatrix(), False)
-        found = compute(dense_job, A.matrix)
+        found = compute(functools.partial(_decompose, tolerance, is_lowest), A.matrix)
     else:
-        is_wide = rows < A.shape[-1]
-        tall = A.H if is_wide else A
-        down, up = (
-            Operands("svd", zeros(rank), A=tall),
-            Operands("svd", zeros(max(A.shape[-2:])), A=tall.H),
-        )
-        split = len(down.tensors)
-
-        def job(values: Values) -> list[Tensor]:
-            times = values.lift(lambda x, _, *tensors: down.times("A", x, tensors[:split]))
-            back = values.lift(lambda x, _, *tensors: up.times("A", x, tensors[split:]))
-            sign, like = (1 if is_lowest else -1), values.expanded(0).mT
-            pairs = eigen.lowest(
-                lambda x: sign * back(times(x.mT)).mT,
-                None,
-                lambda x: x,
-                like,
-                count,
-                tolerance,
-                control,
-            )
-            if not return_status:
-                control.conclude(pairs.outcome)
-            basis = pairs.outcome.solution.mT
-            U, sigma, turn = torch.linalg.svd(times(basis), full_matrices=False)
-            U, V = (basis @ turn.mH, U) if is_wide else (U, basis @ turn.mH)
-            known = _spectrum(U, sigma, V, pairs.scale.sqrt(), tolerance, is_lowest)
-            is_cut = (known.labels == known.labels[..., count - 1 : count]) & ~pairs.is_whole[
-                ..., None
-            ]
-            return [*known._replace(undefined=known.undefined | is_cut), *pairs.outcome.status]
-
-        found = compute(job, zeros(rank), *down.tensors, *up.tensors)
+        found = _iterate(A, count, is_lowest, tolerance, control, return_status)
     spectrum, status = Spectrum(*found[:5]), Status(*found[5:])
-    operands = Operands("svd", zeros(sum(A.shape[-2:])), A=_Augmented(A))
+    operands = Operands("svd", _zeros(A, sum(A.shape[-2:])), A=_Augmented(A))
     sigma, X, blocks = eigenpairs(operands, spectrum, count, status.converged, later, _UNDEFINED)
     if is_lowest:
         sigma, X, blocks = sigma.flip(-1), X.flip(-1), blocks.flip(-1, -2)
     U, V = (math.sqrt(2) * X).split([rows, A.shape[-1]], -2)
     return (U, blocks if return_blocks else sigma, V.mH, *([status] if return_status else []))
+
+
+def _zeros(A: LinearOperator, size: int) -> Tensor:
+    return torch.zeros((*A.shape[:-2], size, 1), dtype=A.dtype, device=A.device)
+
+
+def _decompose(tolerance: float, is_lowest: bool, values: Values) -> list[Tensor]:
+    check_finite("svd", "A", values.tensors[0])
+    U, sigma, Vh = torch.linalg.svd(values.expanded(0), full_matrices=False)
+    return [*_spectrum(U, sigma, Vh.mH, largest(sigma), tolerance, is_lowest), *exact_status(sigma)]
+
+
+def _iterate(
+    A: LinearOperator,
+    count: int,
+    is_lowest: bool,
+    tolerance: float,
+    control: Control,
+    return_status: bool,
+) -> tuple[Tensor, ...]:
+    """Find eigenvectors of the smaller of AᴴA and A Aᴴ, and decompose A on their span."""
+    is_wide = A.shape[-2] < A.shape[-1]
+    tall = A.H if is_wide else A
+    short = _zeros(A, tall.shape[-1])
+    down, up = Operands("svd", short, A=tall), Operands("svd", _zeros(A, tall.shape[-2]), A=tall.H)
+    split, sign = len(down.tensors), 1 if is_lowest else -1
+
+    def job(values: Values) -> list[Tensor]:
+        times = values.lift(lambda x, _, *tensors: down.times("A", x, tensors[:split]))
+        back = values.lift(lambda x, _, *tensors: up.times("A", x, tensors[split:]))
+
+        def gram(x: Tensor) -> Any:
+            return sign * back(times(x.mT)).mT
+
+        like = values.expanded(0).mT
+        pairs = eigen.lowest(gram, None, lambda x: x, like, count, tolerance, control)
+        if not return_status:
+            control.conclude(pairs.outcome)
+        basis = pairs.outcome.solution.mT
+        U, sigma, turn = torch.linalg.svd(times(basis), full_matrices=False)
+        U, V = (basis @ turn.mH, U) if is_wide else (U, basis @ turn.mH)
+        known = _spectrum(U, sigma, V, pairs.scale.sqrt(), tolerance, is_lowest)
+        is_cut = eigen.cut_cluster(known.labels, count, pairs.is_whole)
+        return [*known._replace(undefined=known.undefined | is_cut), *pairs.outcome.status]
+
+    return compute(job, short, *down.tensors, *up.tensors)
 
 
 def _spectrum(
@@ -132,10 +146,15 @@ def _spectrum(
 
 
 class _Augmented(LinearOperator):
+    """H, which is never formed: for a tall A it would be far larger."""
+
     def __init__(self, A: LinearOperator) -> None:
         size = sum(A.shape[-2:])
         super().__init__((*A.shape[:-2], size, size), True, A.dtype, A.device)
         self._A = A
+
+    def _is_own_adjoint(self) -> bool:
+        return isinstance(self._A, Matrix)
 
     def _mm(self, x: Tensor) -> Tensor:
         u, v = x.split(list(self._A.shape[-2:]), -2)

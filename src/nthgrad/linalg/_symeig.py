@@ -1,65 +1,30 @@
 """Hermitian eigenproblems: finding the pairs. `_subspace` gives them their derivatives."""
 
-import numbers
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nthgrad._core.arguments import as_flag, check_choice, check_integer
+from nthgrad._core.arguments import as_flag, check_choice
 from nthgrad._core.transforms import isolated
 from nthgrad._implicit.values import Values, compute
-from nthgrad._solvers import eigen, krylov
-from nthgrad._solvers.arguments import check_finite
-from nthgrad._solvers.control import Control, Outcome, Status
-from nthgrad._solvers.vectors import largest
+from nthgrad._solvers import eigen
+from nthgrad._solvers.control import Control, Status
+from nthgrad._solvers.vectors import Product, largest
 from nthgrad.linalg import _operands
-from nthgrad.linalg._operands import Operands, as_operator
-from nthgrad.linalg._operator import LinearOperator, Matrix, Product, broadcast, hermitian_part
-from nthgrad.linalg._subspace import Spectrum, eigenpairs
-
-MODES = ("lowest", "uppest", "uppermost")
-TOO_MANY_COPIES = (
-    "a wanted value is repeated more often than the iterative method follows, and a derivative "
-    "needs every copy. Use a larger block_size, or method='dense'."
+from nthgrad.linalg._operands import Operands
+from nthgrad.linalg._operator import LinearOperator, Matrix, broadcast, hermitian_part
+from nthgrad.linalg._spectral_options import (
+    MODES,
+    TOO_MANY_COPIES,
+    exact_status,
+    goes_dense,
+    read_cluster_tol,
+    read_count,
+    read_options,
 )
-_ADVICE = "Try a preconditioner, a larger maxiter or block_size, a looser rtol, or method='dense'."
-
-
-def read_options(
-    caller: str, method: str | None, options: Mapping[str, Any], derivative_options: object
-) -> tuple[Control, Control]:
-    control = Control.read(caller, eigen.METHODS, method, options, _ADVICE)
-    later = control.for_derivatives(krylov.METHODS, derivative_options)
-    return control, replace(later, double_tolerance=1e-13)  # As accurate as the pairs.
-
-
-def read_cluster_tol(caller: str, value: Any, dtype: torch.dtype) -> float:
-    if value is None:
-        return float(torch.finfo(dtype).eps ** (2 / 3))
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) < 1:
-        raise ValueError(f"{caller}: cluster_tol must be a number in [0, 1), got {value!r}.")
-    return float(value)
-
-
-def goes_dense(method: str | None, is_cheap: bool, size: int, count: int) -> bool:
-    """A caller who wants a third of the vectors asks for as much memory as the matrix takes."""
-    return method == "dense" or (method is None and is_cheap) or not eigen.fits(size, count)
-
-
-def exact_status(values: Tensor) -> Status:
-    zero = values.new_zeros(values.shape[:-1])
-    return Outcome(values, zero == 0, 1, zero).status
-
-
-def check_hermitian_matrix(caller: str, name: str, matrix: Tensor, is_flagged: bool) -> None:
-    """For plain tensors."""
-    check_finite(caller, name, matrix)
-    if not is_flagged and matrix.numel():
-        error = torch.linalg.matrix_norm(matrix - matrix.mH) / torch.linalg.matrix_norm(matrix)
-        _operands.require_hermitian(caller, name, float(error.nan_to_num(0).max()), matrix)
+from nthgrad.linalg._subspace import Spectrum, eigenpairs
 
 
 @isolated
@@ -104,23 +69,15 @@ def symeig(
     (tensor([1.]), tensor([[ 0.7071],
             [-0.7071]]))
     """
-    A = as_operator("symeig", "A", A)
-    _operands.check_square("symeig", A)
-    M = None if M is None else as_operator("symeig", "M", M, A)
-    P = (
-        None
-        if preconditioner is None
-        else as_operator("symeig", "preconditioner", preconditioner, A)
-    )
-    size = A.shape[-1]
-    count = check_integer("symeig", "neig", size if neig is None else neig, 1, size)
+    A = _operands.as_square("symeig", A)
+    M = _operands.as_companion("symeig", "M", M, A)
+    P = _operands.as_preconditioner("symeig", preconditioner, A, method)
+    size, count = A.shape[-1], read_count("symeig", "neig", neig, A)
     check_choice("symeig", "mode", mode, MODES)
     tolerance = read_cluster_tol("symeig", cluster_tol, A.dtype)
     return_blocks = as_flag("symeig", "return_blocks", return_blocks)
     return_status = as_flag("symeig", "return_status", return_status)
     control, later = read_options("symeig", method, options, derivative_options)
-    if method == "dense" and P is not None:
-        raise ValueError("symeig: method 'dense' takes no preconditioner.")
     given = {name: B for name, B in (("A", A), ("M", M), ("preconditioner", P)) if B is not None}
     batch = broadcast("symeig", **{name: B.shape[:-2] for name, B in given.items()})
     is_complex = any(B.dtype.is_complex for B in given.values())
@@ -176,7 +133,7 @@ def _dense_spectrum(
 
     def job(values: Values) -> list[Tensor]:
         for (name, B), matrix in zip(given.items(), values.tensors, strict=True):
-            check_hermitian_matrix("symeig", name, matrix, B.is_hermitian)
+            _operands.check_hermitian_matrix("symeig", name, matrix, B.is_hermitian)
         matrix = hermitian_part(values.expanded(0))
         if M is None:
             eigenvalues, vectors = torch.linalg.eigh(matrix)
@@ -235,6 +192,6 @@ def _iterate(
         control.conclude(pairs.outcome)
     vectors = pairs.outcome.solution.mT
     labels = eigen.cluster_labels(pairs.values, tolerance * pairs.scale)
-    undefined = (labels == labels[..., count - 1 : count]) & ~pairs.is_whole.unsqueeze(-1)
+    undefined = eigen.cut_cluster(labels, count, pairs.is_whole)
     weighted = times_M(vectors).clone()
     return [sign * pairs.values, vectors, weighted, labels, undefined, *pairs.outcome.status]
