@@ -1,4 +1,5 @@
 import math
+import operator
 
 import pytest
 import torch
@@ -153,6 +154,7 @@ def test_an_absent_device_is_skipped():
         ({"modes": ()}, ValueError, "modes must be one of"),
         ({"order": 1, "require": "forward over reverse"}, ValueError, "require must be one of"),
         ({"rtol": math.nan}, ValueError, "rtol must be a finite number"),
+        ({"rtol": "1e-3"}, TypeError, "rtol must be a finite number"),
         ({"seed": -1}, ValueError, "seed must be from 0"),
         ({"dtype": torch.int32}, TypeError, "dtype must be a floating-point dtype"),
         ({"device": "gpu"}, ValueError, "device must name a device"),
@@ -161,3 +163,11 @@ def test_an_absent_device_is_skipped():
 def test_bad_arguments_are_refused_before_any_call(options, error, words):
     with pytest.raises(error, match=words):
         check.derivatives(**{"fn": lambda x: 1 / 0, "inputs": normal(2), **options})
+
+
+@pytest.mark.parametrize(
+    "mistake", [lambda: None * 2, lambda: None < 2, lambda: operator.setitem((), 0, 1)]
+)
+def test_a_mistake_in_python_is_no_refusal(mistake):
+    report = check.derivatives(custom(torch.sin, lambda g, x: mistake()), normal(2), order=1)
+    assert report.failures[0].cause == "raises an error"

@@ -5,6 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -51,6 +52,8 @@ def test_other_files_are_refused(tmp_path, content):
     (tmp_path / "file").write_text(content)
     with pytest.raises(ValueError, match="path must hold a saved report"):
         check.load(tmp_path / "file")
+    with pytest.raises(ValueError, match="path must hold a reproducer"):
+        check.replay(tmp_path / "file", torch.sin)
 
 
 def test_the_page_has_heat_maps_and_needs_no_other_file():
@@ -95,6 +98,22 @@ def test_a_replay_uses_the_saved_parameters(tmp_path):
     report = check.derivatives(model(), normal(2))
     report.save_reproducer(tmp_path / "failure.pt")
     assert check.replay(tmp_path / "failure.pt", model()) == report
+
+
+def test_numpys_numbers_leave_a_reproducer_loadable(tmp_path):
+    report = check.derivatives(
+        DOUBLED, normal(2), np.int64(1), rtol=np.float32(0.01), seed=np.int8(3)
+    )
+    report.save_reproducer(tmp_path / "failure.pt")
+    assert check.replay(tmp_path / "failure.pt", DOUBLED) == report
+
+
+def test_a_replay_repeats_a_batched_check():
+    unbatchable = custom(torch.sum, lambda g, x: torch.full_like(x, g.item()))
+    with pytest.raises(check.CheckError) as caught:
+        check.gradcheck(unbatchable, normal(2), check_batched_grad=True)
+    assert check.replay(caught.value.reproducer, unbatchable).failures[0].chain == "batched reverse"
+    assert check.replay(caught.value.reproducer, torch.sum)
 
 
 def test_assert_parity():

@@ -169,3 +169,15 @@ def test_scalars_empty_tensors_and_random_masks():
 def test_a_seed_repeats_its_report():
     x = normal(5)
     assert check.derivatives(sine(2), x, seed=3) == check.derivatives(sine(2), x, seed=3)
+
+
+def test_an_empty_dict_means_no_keywords():
+    class Constant(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.randn(3, dtype=torch.float64))
+
+        def forward(self):
+            return self.weight.sin()
+
+    assert check.derivatives(Constant(), {}, order=1).verdict == "pass"

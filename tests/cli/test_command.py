@@ -23,6 +23,9 @@ def several():
     for size in (1, 2):
         x = torch.randn(size)
         yield Case(torch.sin, x, name=f"sine {size}", require="forward over reverse")
+
+def without_forward():
+    return Case(lambda x: torch.cdist(x, x + 1), torch.randn(2, 2), order=1, require=iter(["all"]))
 """
 
 
@@ -60,6 +63,8 @@ def run(line):
         ("--device gpu", 2, "--device"),
         ("--json absent/report.json", 2, "writable folder"),
         ("--only nothing", 2, "--only"),
+        ("--jobs 0", 2, "--jobs"),
+        ("my_cases.py:without_forward", 1, "required but unsupported"),
     ],
 )
 def test_exit_status(line, status, words):
@@ -77,6 +82,15 @@ def test_reports_and_reproducers_are_saved(tmp_path):
     (reproducer,) = tmp_path.glob("nthgrad-*.pt")
     assert str(reproducer) in result.output
     assert check.replay(reproducer, lambda x: x * x)
+
+
+def test_workers_give_the_same_report_and_reproducers():
+    run("check my_cases.py --order 1 --json here.json")
+    result = run("check my_cases.py --order 1 --json workers.json --jobs 2")
+    assert result.exit_code == 1
+    assert check.load("workers.json") == check.load("here.json")
+    reproducer = result.output.split("Reproducer for bad: ")[1].splitlines()[0]
+    assert check.replay(reproducer, lambda x: x * x.detach()).verdict == "fail"
 
 
 def test_part_of_the_catalogue_runs():
@@ -107,6 +121,10 @@ def test_every_operator_is_in_the_catalogue():
 def test_the_whole_catalogue_passes():
     result = run("check")
     assert result.exit_code == 0, result.output
+
+
+def test_version():
+    assert run("--version").output == f"nthgrad {nthgrad.__version__}\n"
 
 
 def test_info_through_the_module():

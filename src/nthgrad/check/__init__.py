@@ -1,19 +1,35 @@
 """Check any PyTorch operator's derivatives, and its agreement across devices."""
 
-from nthgrad.check._assertions import CheckError, assert_derivatives, assert_parity, replay
+from nthgrad.check._assertions import CheckError, assert_derivatives, assert_parity
 from nthgrad.check._case import Case
 from nthgrad.check._derivatives import derivatives
 from nthgrad.check._gradcheck import gradcheck, gradgradcheck
 from nthgrad.check._json import load
 from nthgrad.check._parity import parity
-from nthgrad.check._report import Report, SweepReport
+from nthgrad.check._replay import replay
+from nthgrad.check._report import (
+    ChainResult,
+    Comparison,
+    Element,
+    Failure,
+    HeatMap,
+    Report,
+    SweepReport,
+    SweepRow,
+)
 from nthgrad.check._sweep import sweep
 
 __all__ = [
     "Case",
+    "ChainResult",
     "CheckError",
+    "Comparison",
+    "Element",
+    "Failure",
+    "HeatMap",
     "Report",
     "SweepReport",
+    "SweepRow",
     "assert_derivatives",
     "assert_parity",
     "derivatives",

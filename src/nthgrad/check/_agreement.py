@@ -1,5 +1,6 @@
 """The walk that `parity` takes over outputs, chains of modes and gradient buffers."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nthgrad._implicit.calculus import is_continuous
 from nthgrad.check import _arguments, _causes
 from nthgrad.check._arguments import REVERSE, Chain, chain_name
 from nthgrad.check._causes import Finding
@@ -15,7 +17,7 @@ from nthgrad.check._lines import bands
 from nthgrad.check._maps import Map, Tensors, coarsest, is_refusal, shaped, summary, typical, wide
 from nthgrad.check._randomness import Stream
 from nthgrad.check._report import ChainResult, Comparison, Failure, Status
-from nthgrad.check._subject import Subject, cast, is_inexact
+from nthgrad.check._subject import Subject, cast
 
 Pair = tuple[Map, Map]  # The candidate, then the reference.
 
@@ -253,8 +255,8 @@ class Agreement:
                 plain = Difference("", actual[index], fresh[index], self.eps, None, None)
                 if (plain.error <= 100 * plain.allowed)[wide(fresh[index]) != 0].all():
                     detail = "The buffer holds the fresh gradient, and its old content is lost."
-                    self.failures[position] = Failure(
-                        **{**vars(failure), "cause": _causes.OVERWRITE, "detail": detail}
+                    self.failures[position] = dataclasses.replace(
+                        failure, cause=_causes.OVERWRITE, detail=detail
                     )
                     self.results[-1] = ChainResult(1, chain, "fail", _causes.OVERWRITE)
 
@@ -288,5 +290,5 @@ def _has_elements(leaf: Any) -> bool:
 def _describe(leaf: Any) -> str:
     if not isinstance(leaf, Tensor):
         return repr(leaf) if isinstance(leaf, str | None) else type(leaf).__name__
-    kind = "complex" if leaf.is_complex() else "real" if is_inexact(leaf) else "integer"
+    kind = "complex" if leaf.is_complex() else "real" if is_continuous(leaf) else "integer"
     return f"{kind} {tuple(leaf.shape)}"

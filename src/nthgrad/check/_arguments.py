@@ -1,13 +1,12 @@
 """Checks on the checker's own arguments."""
 
 import itertools
-import math
 from collections.abc import Iterable
-from numbers import Real
 
 import torch
 
 from nthgrad._core.arguments import check_choice, check_integer
+from nthgrad._solvers.control import check_option
 
 REVERSE, FORWARD = "reverse", "forward"
 MODES = (REVERSE, FORWARD)
@@ -35,19 +34,20 @@ def check_seed(function: str, seed: object) -> int:
     return check_integer(function, "seed", seed, 0, MAX_SEED)
 
 
-def check_tolerance(function: str, name: str, value: object) -> None:
-    if value is not None and not (isinstance(value, Real) and 0 <= float(value) < math.inf):
-        raise ValueError(f"{function}: {name} must be a finite number from 0 up, got {value!r}.")
+def as_tolerance(function: str, name: str, value: float | None) -> float | None:
+    """Return a plain number, which a reproducer can hold."""
+    check_option(function, name, value)
+    return None if value is None else float(value)
 
 
-def _as_names(function: str, name: str, value: str | Iterable[str]) -> tuple[str, ...]:
+def as_names(function: str, name: str, value: str | Iterable[str]) -> tuple[str, ...]:
     if not isinstance(value, Iterable):
         raise TypeError(f"{function}: {name} must be a name or several, got {value!r}.")
     return (value,) if isinstance(value, str) else tuple(value)
 
 
 def as_modes(function: str, value: str | Iterable[str]) -> tuple[str, ...]:
-    names = _as_names(function, "modes", value)
+    names = as_names(function, "modes", value)
     for name in names or [None]:
         check_choice(function, "each of modes", name, MODES)
     return tuple(mode for mode in MODES if mode in names)
@@ -61,7 +61,7 @@ def as_required(function: str, value: str | Iterable[str], among: list[Chain]) -
             choices[mode] = {chain for chain in among if set(chain) == {mode}}
     choices["all"] = set(among)
     required: set[Chain] = set()
-    for name in _as_names(function, "require", value):
+    for name in as_names(function, "require", value):
         check_choice(function, "each of require", name, choices)
         required |= choices[name]
     return required

@@ -1,25 +1,26 @@
-"""Checks that raise, for test suites, and the replay of what they save."""
+"""Checks that raise, for test suites."""
 
 import tempfile
-from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.autograd.gradcheck import GradcheckError
 
-from nthgrad._core.arguments import check_callable
-from nthgrad.check import _arguments, _reproducer
 from nthgrad.check._derivatives import derivatives
 from nthgrad.check._parity import parity
-from nthgrad.check._report import PathLike, Report
-from nthgrad.check._subject import Function, Subject
+from nthgrad.check._report import Report
+from nthgrad.check._subject import Function
 
 
 class CheckError(AssertionError, GradcheckError):
-    """A check did not pass. Handlers written for PyTorch's `gradcheck` catch it too."""
+    """A check did not pass. Handlers written for PyTorch's `gradcheck` catch it too.
+
+    Attributes:
+        report: What the check found.
+        reproducer: The path of the file for `replay`, if the verdict is "fail".
+    """
 
     report: Report
-    reproducer: str | None  # The path of the saved file, after a failure.
+    reproducer: str | None
 
 
 def save_temporary_reproducer(report: Report) -> str:
@@ -59,37 +60,3 @@ def assert_parity(
     """
     __tracebackhide__ = True
     return require_pass(parity(candidate, reference, inputs, order, **options))
-
-
-def replay(
-    path: PathLike, fn: Function, reference: Function | None = None, **options: Any
-) -> Report:
-    """Run a saved failure again, with its inputs, parameters, options and seed.
-
-    Args:
-        path: A reproducer.
-        fn: The function, or the candidate. Reproducers hold no code.
-        reference: For a failure of `parity`. None means `fn`.
-        options: Replace the saved ones. `accumulate` is never saved.
-    """
-    check_callable("replay", "fn", fn)
-    saved = _reproducer.read(path)
-    if saved["unsaved"]:
-        raise ValueError(
-            "replay: the inputs must be tensors, numbers, strings, tuples, lists and dicts, got "
-            f"{', '.join(saved['unsaved'])}. Rebuild them from the file's 'tensors' entry."
-        )
-    for name, tensor in saved["tensors"].items():
-        if not _arguments.why_absent(device := torch.device(saved["devices"][name]), None):
-            tensor.data = tensor.data.to(device)
-    check: Callable[..., Report] = derivatives if saved["kind"] == "derivatives" else parity
-    functions = [fn] if check is derivatives else [fn, reference or fn]
-    state = Subject("replay", fn, (), 0).state
-    swapped = {name: tensor.data for name, tensor in state.items() if name in saved["tensors"]}
-    try:
-        for name in swapped:
-            state[name].data = saved["tensors"][name].data
-        return check(*functions, saved["inputs"], **saved["options"] | options)
-    finally:
-        for name, content in swapped.items():
-            state[name].data = content

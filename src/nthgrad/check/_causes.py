@@ -1,4 +1,4 @@
-"""The likely causes that a failure can name. Programs may compare `Failure.cause` with these."""
+"""The likely causes that a failure can name. Programs and saved reports rely on the words."""
 
 from typing import NamedTuple
 

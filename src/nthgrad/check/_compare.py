@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from nthgrad._implicit.calculus import is_continuous
 from nthgrad.check import _causes, _heat, _patterns
 from nthgrad.check._maps import Slot, as_real, largest, typical, wide
 from nthgrad.check._report import Comparison, Element
@@ -34,7 +35,7 @@ class Difference:
         self.actual, self.expected = wide(actual), wide(expected)
         self._fixed = rtol is not None or atol is not None
         self.error = (self.actual - self.expected).abs_()
-        exact = not (expected.is_floating_point() or expected.is_complex())
+        exact = not is_continuous(expected)
         if exact:  # float64 cannot tell large integers apart.
             self.error += (actual.cpu() != expected.cpu()).flatten() & (self.error == 0)
         elif not self.error.isfinite().all():
@@ -146,5 +147,5 @@ class Difference:
                 return _causes.SWAPPED, f"The candidate is right with {words} swapped."
         for interior in _patterns.interiors(self.shape, self.slot.paired):
             if not (mismatches * interior).any():
-                return _causes.BORDER, "The candidate is right away from the border."
+                return _causes.BORDER, "The candidate is right except at the border."
         return _causes.VALUE, f"{int(mismatches.sum())} of {len(actual)} elements differ."

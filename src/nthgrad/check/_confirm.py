@@ -32,7 +32,6 @@ class Cleared(NamedTuple):
     at_kink: bool = False  # The claimed slope jumps around the point.
     on_stair: bool = False  # The function is a staircase, and the claim is that of a tread.
     rtol: float = 0.0  # The function's values jump by enough to explain this much.
-
     atol: float = 0.0  # It rounds numbers far larger than its result, which explains this much.
 
 

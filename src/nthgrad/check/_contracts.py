@@ -8,6 +8,8 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,6 +35,7 @@ from nthgrad.check._maps import (
 from nthgrad.check._randomness import Stream
 
 Findings = Iterator[Finding | None]
+Layout = Callable[[Tensor], Tensor]
 
 
 def _permuted(tensor: Tensor) -> Tensor:
@@ -54,12 +57,27 @@ def _expanded(tensor: Tensor) -> Tensor:
     return buffer.as_strided(tensor.shape, [0] * tensor.ndim)
 
 
-_LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
+_LAYOUTS: dict[str, Layout] = {
     "transposed": _permuted,
     "channels-last": _channels_last,
     "sliced with a step": _gapped,
     "contiguous": Tensor.contiguous,
 }
+
+
+def _other_layouts(tensors: Tensors) -> dict[str, Layout]:
+    """Leave out the layouts that would repeat a run, as transposing vectors does."""
+
+    def placement(layout: Layout) -> list[tuple[Any, ...]]:
+        laid = [layout(tensor.clone()) for tensor in tensors]
+        return [(tensor.storage_offset(), *tensor.stride()) for tensor in laid]
+
+    seen, layouts = [placement(lambda tensor: tensor)], {}
+    for name, layout in _LAYOUTS.items():
+        if (new := placement(layout)) not in seen:
+            seen.append(new)
+            layouts[name] = layout
+    return layouts
 
 
 def _located(slot: Slot, tensor: Tensor, flat: int) -> tuple[str, tuple[int, ...]]:
@@ -161,9 +179,9 @@ def _drift(run: Callable[[], Tensors], yardstick: _Yardstick) -> Finding | None:
 
 class Contracts:
     def __init__(self, map: Map, stream: Stream, notes: list[str], *, random: bool) -> None:
-        self.map, self.stream, self.notes = map, stream, notes
+        self.map, self.stream, self.notes, self.random = map, stream, notes, random
         # Random numbers are laid down in the order of memory, so another layout gets others.
-        self.input_layouts = {} if random else _LAYOUTS
+        self.input_layouts = {} if random else _other_layouts(map.point)
         self.elsewhere = jittered(map.point, stream, 0.2)
 
     def of_values(self) -> Findings:
@@ -252,7 +270,7 @@ class Contracts:
     def _cotangent_layouts(self, cotangents: dict[int, Tensor], yardstick: _Yardstick) -> Findings:
         map = self.map
 
-        def pull(layout: Callable[[Tensor], Tensor]) -> Tensors:
+        def pull(layout: Layout) -> Tensors:
             leaves = map.leaves(map.point)
             laid = {index: layout(cotangent) for index, cotangent in cotangents.items()}
             return gradients(map.call(leaves, False), leaves, laid)
@@ -262,7 +280,10 @@ class Contracts:
             parts = pull(_expanded), pull(lambda c: _expanded(c).contiguous()), yardstick.results
             return [a - b + c for a, b, c in zip(*parts, strict=True)]
 
-        runs = {name: lambda layout=layout: pull(layout) for name, layout in _LAYOUTS.items()}
+        layouts = _other_layouts([*cotangents.values()])
+        runs: dict[str, Callable[[], Tensors]] = {
+            name: partial(pull, layout) for name, layout in layouts.items()
+        }
         for name, run in {**runs, "expanded, as after sum()": pull_expanded}.items():
             try:
                 found = run()
@@ -310,7 +331,9 @@ class Contracts:
 
     def _expanded_inputs(self) -> Findings:
         map = self.map
-        for index in range(len(map.point) if self.input_layouts and not map.chain else 0):
+        if self.random or map.chain:
+            return
+        for index in range(len(map.point)):
             expanded = _expanded(map.point[index])
             point = replaced(map.point, {index: expanded.contiguous()})
             constant = Map(map.call, point, map.inputs, map.outputs)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from nthgrad._core.arguments import check_callable
+from nthgrad._implicit.calculus import is_continuous
 from nthgrad.check import _arguments, _causes, _reproducer
 from nthgrad.check._arguments import MODES, REVERSE, Chain, chain_name
 from nthgrad.check._causes import Finding
@@ -17,7 +18,7 @@ from nthgrad.check._parity import parity
 from nthgrad.check._randomness import Stream
 from nthgrad.check._report import ChainResult, Failure, Report, Status, worst
 from nthgrad.check._slopes import Outcome, Slopes
-from nthgrad.check._subject import Function, Subject, is_inexact, name_of
+from nthgrad.check._subject import Function, Subject, name_of
 
 
 def derivatives(
@@ -27,7 +28,7 @@ def derivatives(
     *,
     device: str | torch.device | None = None,
     dtype: torch.dtype | None = None,
-    modes: str | Iterable[str] = MODES,
+    modes: str | Iterable[str] = ("reverse", "forward"),
     require: str | Iterable[str] = (),
     rtol: float | None = None,
     seed: int = 0,
@@ -59,7 +60,7 @@ def derivatives(
     function = "derivatives"
     check_callable(function, "fn", fn)
     order = _arguments.check_order(function, order)
-    _arguments.check_tolerance(function, "rtol", rtol)
+    rtol = _arguments.as_tolerance(function, "rtol", rtol)
     seed = _arguments.check_seed(function, seed)
     chains = _arguments.chains(_arguments.as_modes(function, modes), order)
     required = _arguments.as_required(function, require, chains)
@@ -170,7 +171,7 @@ class _Run:
 
     def _written_constant(self) -> Finding | None:
         for name, tensor in self.subject.changed_constants():
-            if not is_inexact(tensor):
+            if not is_continuous(tensor):
                 return Finding(_causes.MUTATED, f"The forward writes to {name}.", name)
             # Running statistics are written on purpose.
             self.notes.append(f"The function writes to {name}. Each call was given a copy.")
@@ -207,10 +208,8 @@ class _Run:
         if self.cotangents is not None and not map.chain:
             pairs = zip(self.cotangents, sources, strict=True)
             return [as_real(given.detach()).to(like) for given, like in pairs]
-        if (
-            sum(source.numel() for source in sources) == 1
-        ):  # Then reports show the plain derivative.
-            return [torch.ones_like(sources[0])]
+        if sum(source.numel() for source in sources) == 1:
+            return [torch.ones_like(sources[0])]  # Then reports show the plain derivative.
         return [self.stream.like(source) * source.isfinite() for source in sources]
 
     def _descend(self, map: Map) -> None:

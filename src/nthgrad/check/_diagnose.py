@@ -164,7 +164,7 @@ class Diagnosis:
             for interior in interiors(shape, self.slots[side].paired):
                 if self._is_right_within(side, interior):
                     return _causes.BORDER, (
-                        f"The derivative is right away from the border of {self.slots[side].name}."
+                        f"The derivative is right except at the border of {self.slots[side].name}."
                     )
         return None
 

@@ -1,20 +1,16 @@
 """PyTorch's `gradcheck` and `gradgradcheck`, by this checker's method."""
 
-import dataclasses
 from typing import Any
 
 import torch
 
-from nthgrad._core import inspection
 from nthgrad._core.arguments import check_callable
-from nthgrad.check import _arguments, _causes, _reproducer
-from nthgrad.check._arguments import FORWARD, REVERSE, Chain, chain_name
+from nthgrad.check import _arguments
+from nthgrad.check._arguments import FORWARD, REVERSE, Chain
 from nthgrad.check._assertions import require_pass
-from nthgrad.check._compare import Difference
+from nthgrad.check._batched import with_batched
 from nthgrad.check._derivatives import check_chains
-from nthgrad.check._maps import Map, Tensors, coarsest, gradients, summary
-from nthgrad.check._randomness import Stream
-from nthgrad.check._report import ChainResult, Failure, Report
+from nthgrad.check._maps import Tensors
 from nthgrad.check._subject import Function, Subject
 
 
@@ -110,7 +106,7 @@ def _check(
 ) -> bool:
     __tracebackhide__ = True
     check_callable(function, "func", func)
-    _arguments.check_tolerance(function, "rtol", rtol)
+    rtol = _arguments.as_tolerance(function, "rtol", rtol)
     arguments = tuple(inputs) if type(inputs) in (tuple, list) else (inputs,)
     report = check_chains(
         Subject(function, func, arguments, 0), chains, set(chains), rtol, cotangents
@@ -119,53 +115,5 @@ def _check(
         return True  # No output is differentiable, which PyTorch accepts.
     for chain in vmapped:
         if report:
-            report = _with_batched(report, Subject(function, func, arguments, 0), chain)
+            report = with_batched(report, Subject(function, func, arguments, 0), chain)
     return bool(require_pass(report) if raise_exception else report)
-
-
-def _with_batched(report: Report, subject: Subject, chain: Chain) -> Report:
-    """Add a check that a batch of cotangents or tangents gives what a loop over them does."""
-    stream = Stream(0)
-    with subject.as_map() as map:
-        for mode in chain[:-1]:
-            map = map.derivative(mode, [stream.like(value) for value in map.values])
-        try:
-            cause, detail = _causes.VALUE, _batched_difference(map, chain[-1], stream)
-        except RuntimeError as error:
-            cause, detail = _causes.RAISES, summary(error)
-    if not detail:
-        return report
-    name = f"batched {chain_name(chain)}"
-    return dataclasses.replace(
-        report,
-        verdict="fail",
-        chains=(*report.chains, ChainResult(len(chain), name, "fail", cause)),
-        failures=(Failure(len(chain), name, cause, detail),),
-        _reproducer=_reproducer.describe(
-            "derivatives", report.name, subject, {"order": len(chain)}
-        ),
-    )
-
-
-def _batched_difference(map: Map, mode: str, stream: Stream) -> str | None:
-    sources, apply = (map.values, map.pull) if mode == REVERSE else (map.point, map.push)
-    seeds = [torch.stack([stream.like(source) for _ in range(2)]) for source in sources]
-    looped = [apply(map.point, {i: seed[n] for i, seed in enumerate(seeds)}) for n in range(2)]
-    if mode == REVERSE:
-        leaves = map.leaves(map.point)
-        outputs = map.call(leaves, False)
-        batched = gradients(outputs, leaves, dict(enumerate(seeds)), is_grads_batched=True)
-    else:
-        primals = map.leaves(map.point)
-        push = inspection.legacy_vmap(
-            lambda *each: (*map.tangents(primals, dict(enumerate(each)), False),)
-        )
-        batched = list(push(*seeds))
-    eps = coarsest([*map.point, *map.values]).eps
-    slots = map.derivative_slots(mode)[1]
-    for slot, actual, *parts in zip(slots, batched, *looped, strict=True):
-        expected = torch.stack(parts)
-        atol = eps**0.5 * max(float(expected.abs().nan_to_num(0.0, 0.0).max()), 1.0)
-        if Difference(slot.name, actual.expand_as(expected), expected, eps, 0.0, atol).mismatched:
-            return f"{slot.name} differs between a batch and a loop."
-    return None

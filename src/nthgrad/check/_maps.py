@@ -26,13 +26,16 @@ _REFUSAL = re.compile(
     r"|no autograd formula|can't call numpy\(\)|donated buffers|not differentiable",
     re.IGNORECASE,
 )
+# Python's own words for a plain mistake, such as arithmetic on None.
+_MISTAKE = re.compile(r"unsupported (operand|format)|not supported between|object does not support")
 
 
 def is_refusal(error: Exception, chain: Chain) -> bool:
     """Whether `error` says that a mode is not offered, as opposed to being broken."""
     # Above order 1, PyTorch's forward mode turns operators away in many words, its own included.
-    mixed = len(chain) > 1 and FORWARD in chain
-    return mixed or isinstance(error, NotImplementedError) or bool(_REFUSAL.search(str(error)))
+    if (len(chain) > 1 and FORWARD in chain) or isinstance(error, NotImplementedError):
+        return True
+    return bool(_REFUSAL.search(str(error)) and not _MISTAKE.search(str(error)))
 
 
 def summary(error: BaseException) -> str:

@@ -10,7 +10,6 @@ from nthgrad._core import backends
 from nthgrad._core.arguments import as_flag, check_callable, check_choice
 from nthgrad.check import _arguments, _reproducer
 from nthgrad.check._agreement import Agreement
-from nthgrad.check._arguments import MODES
 from nthgrad.check._report import Report, worst
 from nthgrad.check._subject import Function, Subject, name_of
 
@@ -30,7 +29,7 @@ def parity(
     reference_device: Device = None,
     reference_dtype: torch.dtype | None = None,
     reference_backend: str | None = None,
-    modes: str | Iterable[str] = MODES,
+    modes: str | Iterable[str] = ("reverse", "forward"),
     require: str | Iterable[str] = (),
     accumulate: Callable[..., object] | None = None,
     rtol: float | None = None,
@@ -49,9 +48,9 @@ def parity(
         dtype: The candidate's precision. None leaves the inputs as they are.
         backend: The candidate's back end, as in `nthgrad.backend`.
         compile: Whether the candidate runs under `torch.compile`.
-        reference_device: Likewise for the reference,
-        reference_dtype: as is this,
-        reference_backend: and this.
+        reference_device: Where the reference runs.
+        reference_dtype: The reference's precision.
+        reference_backend: The reference's back end.
         accumulate: The candidate's own way to add gradients into buffers, if it has one. It is
             called with a cotangent per output, the arguments, and a buffer per gradient.
             Adding into `.grad` is always checked.
@@ -68,8 +67,8 @@ def parity(
     if accumulate is not None:
         check_callable(function, "accumulate", accumulate)
     order = _arguments.check_order(function, order, lowest=0)
-    _arguments.check_tolerance(function, "rtol", rtol)
-    _arguments.check_tolerance(function, "atol", atol)
+    rtol = _arguments.as_tolerance(function, "rtol", rtol)
+    atol = _arguments.as_tolerance(function, "atol", atol)
     seed = _arguments.check_seed(function, seed)
     compile = as_flag(function, "compile", compile)
     modes = _arguments.as_modes(function, modes)

@@ -16,7 +16,12 @@ PathLike = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class HeatMap:
-    """Errors over a tensor's last two axes, in tiles, as multiples of the tolerance."""
+    """Errors over a tensor's last two axes, in tiles, as multiples of the tolerance.
+
+    Attributes:
+        title: The tensor or derivative shown.
+        cells: The rows of tiles.
+    """
 
     title: str
     cells: tuple[tuple[float, ...], ...]
@@ -24,53 +29,97 @@ class HeatMap:
 
 @dataclass(frozen=True)
 class Failure:
-    """One fault: where it is, both values, and the likely cause."""
+    """One fault: where it is, both values, and the likely cause.
+
+    Attributes:
+        order: Of the derivative; 0 for the value.
+        chain: Such as "forward over reverse".
+        cause: One of a fixed list of phrases, for programs.
+        detail: A sentence, for people.
+        input: The name of the input, where one is at fault.
+        input_index: Its element.
+        output: The name of the output.
+        output_index: Its element.
+        actual: What the operator gave.
+        expected: What was measured, or what the reference gave.
+        heat_map: The error over the output's elements.
+    """
 
     order: int
     chain: str
-    cause: str  # One of a fixed list of phrases, for programs.
-    detail: str  # A sentence, for people.
+    cause: str
+    detail: str
     input: str | None = None
     input_index: tuple[int, ...] | None = None
     output: str | None = None
     output_index: tuple[int, ...] | None = None
-    actual: float | None = None  # What the operator gave.
+    actual: float | None = None
     expected: float | None = None
     heat_map: HeatMap | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
 class ChainResult:
-    """The outcome for one chain of modes, such as "forward over reverse"."""
+    """The outcome for one chain of modes, such as "forward over reverse".
+
+    Attributes:
+        order: The number of modes in the chain.
+        chain: Its name.
+        status: A verdict, or "unsupported".
+        detail: The reason, in a few words.
+        sensitivity: The smallest relative error that would have been seen.
+        element_sensitivity: The same, for an error in one output element.
+    """
 
     order: int
     chain: str
     status: Status
     detail: str = ""
-    sensitivity: float | None = None  # The smallest relative error that would have been seen,
-    element_sensitivity: float | None = None  # and the same for an error in one output element.
+    sensitivity: float | None = None
+    element_sensitivity: float | None = None
 
 
 @dataclass(frozen=True)
 class Element:
-    """One element of a compared tensor."""
+    """One element of a compared tensor.
+
+    Attributes:
+        index: Its place.
+        actual: The candidate's value.
+        expected: The reference's value.
+        part: "real" or "imag" in a complex tensor.
+    """
 
     index: tuple[int, ...]
     actual: float
     expected: float
-    part: str = ""  # "real" or "imag" in a complex tensor.
+    part: str = ""
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """How one output or derivative of the candidate differs from the reference's."""
+    """How one output or derivative of the candidate differs from the reference's.
+
+    Attributes:
+        order: Of the derivative; 0 for an output.
+        chain: The modes that gave it.
+        name: The tensor's name.
+        count: How many real numbers it has.
+        mismatches: How many lie beyond the tolerance.
+        kink_mismatches: How many more do so because rounding took them across a kink.
+        max_abs_error: The largest error, apart from those at kinks.
+        max_rel_error: The same, relative to the reference where that is not zero.
+        max_error_at_zero: The same, where the reference is zero.
+        worst: Up to five elements that use the most of their tolerance.
+        heat_map: The error over the tensor's elements.
+    """
 
     order: int
     chain: str
     name: str
     count: int
     mismatches: int
-    kink_mismatches: int  # Explained by rounding across a kink, and not among `mismatches`.
+    kink_mismatches: int
     max_abs_error: float
     max_rel_error: float
     max_error_at_zero: float
@@ -104,15 +153,30 @@ class _Document:
         return _html.render(self)
 
     def save_json(self, path: PathLike) -> None:
+        """Write `to_json()` to a file."""
         Path(path).write_text(self.to_json(), encoding="utf-8")
 
     def save_html(self, path: PathLike) -> None:
+        """Write `to_html()` to a file."""
         Path(path).write_text(self.to_html(), encoding="utf-8")
 
 
 @dataclass(frozen=True)
 class Report(_Document):
-    """The result of `derivatives` or `parity`. It prints as tables, and is true for a pass."""
+    """The result of `derivatives` or `parity`. It prints as tables, and is true for a pass.
+
+    Attributes:
+        kind: Which of the two made it.
+        name: What was checked.
+        verdict: "pass", "fail", "inconclusive" or "skipped".
+        order: The highest order asked for.
+        seed: The seed that repeats the check.
+        chains: A result for each chain of modes.
+        failures: The faults, lowest order first.
+        comparisons: For `parity`, a row for each output and derivative.
+        notes: What was left out or accepted, and why.
+        calls: How often the function, or the candidate, was called.
+    """
 
     kind: Literal["derivatives", "parity"]
     name: str
@@ -161,13 +225,25 @@ class Report(_Document):
 
 @dataclass(frozen=True)
 class SweepRow:
+    """One combination in a sweep.
+
+    Attributes:
+        options: Each axis's value, as text.
+        report: What the check returned.
+    """
+
     options: dict[str, str]
     report: Report
 
 
 @dataclass(frozen=True)
 class SweepReport(_Document):
-    """Many reports, which print as one table. It is true for a pass."""
+    """Many reports, which print as one table. It is true for a pass.
+
+    Attributes:
+        name: What was swept.
+        rows: One for each combination.
+    """
 
     name: str
     rows: tuple[SweepRow, ...]

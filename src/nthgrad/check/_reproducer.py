@@ -1,6 +1,9 @@
 """Failed checks as files of tensors and plain values, which load without running any code."""
 
+import pickle
+import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -48,7 +51,10 @@ def describe(kind: str, name: str, subject: Subject, options: Mapping[str, Any])
 
 
 def read(path: PathLike) -> dict[str, Any]:
-    saved = torch.load(path, weights_only=True)
+    saved = None
+    with open(path, "rb") as file, suppress(RuntimeError, pickle.UnpicklingError):
+        if zipfile.is_zipfile(file):
+            saved = torch.load(path, weights_only=True)
     if not isinstance(saved, dict) or saved.get("format") != FORMAT:
         raise ValueError(f"replay: path must hold a reproducer, got another file, {path}.")
     if saved["version"] > VERSION:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nthgrad.check import _causes, _kinks, _ladder, _singular
+from nthgrad.check._arguments import REVERSE
 from nthgrad.check._causes import Finding
 from nthgrad.check._confirm import Cleared, Fault, try_suspect
 from nthgrad.check._contracts import Contracts
@@ -133,8 +134,8 @@ class Slopes:
     def _uphill(self, line: Line) -> Tensor:
         """Return a direction along the gradient's signs, in which a sum changes the most."""
         signs = self.stream.signed(line.direction.shape)
-        if "reverse" in self.open_modes:
-            with self._errors_recorded("reverse"):
+        if REVERSE in self.open_modes:
+            with self._errors_recorded(REVERSE):
                 weights = {i: self.stream.signed([v.numel()]) for i, v in enumerate(line.values)}
                 gradient = line.gradient(weights).nan_to_num(0.0)
                 return signs.copysign(gradient.where(gradient != 0, signs))

@@ -11,19 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from nthgrad._core import inspection, transforms
+from nthgrad._implicit.calculus import is_continuous
 from nthgrad.check import _randomness, _tree
 from nthgrad.check._maps import Map, Slot, Tensors, dense
 
 Function = Callable[..., Any]
 
 
-def is_inexact(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
-
-
 def cast(tensor: Tensor, device: torch.device | str | None, dtype: torch.dtype | None) -> Tensor:
     """Move `tensor`, and give it the precision of `dtype` if it is real or complex."""
-    if dtype is not None and is_inexact(tensor):
+    if dtype is not None and is_continuous(tensor):
         precision = dtype.to_real()
         widened = torch.promote_types(precision, torch.float32).to_complex()
         target = widened if tensor.is_complex() else precision
@@ -73,18 +70,29 @@ class Subject:
         self.ignored: set[str] = set()  # Outputs that are not differentiable by design.
         self.fn, self.seed, self.calls, self.in_place = fn, seed, 0, False
         self.function, self.inputs, self.device, self.dtype = function, inputs, device, dtype
-        self.keywords: dict[str, Any] = dict(inputs) if isinstance(inputs, Mapping) else {}
-        several = type(inputs) in (tuple, list)
-        self.arguments = tuple(inputs) if several else () if self.keywords else (inputs,)
-        labelled = [*zip(_labels(fn, len(self.arguments)), self.arguments, strict=True)]
+        self.arguments, self.keywords = _read_inputs(inputs)
+        labelled = dict(zip(_labels(fn, len(self.arguments)), self.arguments, strict=True))
         found = [
             leaf
-            for item in [*labelled, *self.keywords.items()]
-            for leaf in _tree.leaves(*item[::-1])
+            for name, value in (labelled | self.keywords).items()
+            for leaf in _tree.leaves(value, name)
         ]
-        given = [(name, leaf) for name, leaf in found if isinstance(leaf, Tensor)]
-        modules = [(f"{name}.", leaf) for name, leaf in found if isinstance(leaf, nn.Module)]
-        inner = fn.func if isinstance(fn, partial) else fn
+        self._find_state(
+            [(f"{name}.", leaf) for name, leaf in found if isinstance(leaf, nn.Module)]
+        )
+        self._find_variables([(name, leaf) for name, leaf in found if isinstance(leaf, Tensor)])
+        self._held = {}
+        with torch.inference_mode(False):
+            for key, tensor in self._originals.items():
+                rounded = cast(plain_tensor(tensor).detach(), None, rounding)
+                self._held[key] = cast(cast(rounded, None, tensor.dtype), device, dtype).clone()
+        self.devices = {tensor.device for tensor in self._held.values()}
+        self._copies: dict[int, Tensor] = {}
+        self.results: list[tuple[str, Any]] = []  # Every leaf of the latest result.
+
+    def _find_state(self, modules: list[tuple[str, nn.Module]]) -> None:
+        """Find the tensors of these modules, and of the one that `fn` is or belongs to."""
+        inner = self.fn.func if isinstance(self.fn, partial) else self.fn
         if isinstance(owner := getattr(inner, "__self__", inner), nn.Module):
             modules.append(("", owner))
         self._caller = _Caller([module for _, module in modules])
@@ -94,8 +102,9 @@ class Subject:
             _, position, name = path.split(".", 2)
             self.state[modules[int(position)][0] + name] = tensor
 
+    def _find_variables(self, given: list[tuple[str, Tensor]]) -> None:
         marked = any(tensor.requires_grad for _, tensor in given)
-        chosen = {id(t) for _, t in given if not marked and is_inexact(t) and not _is_sparse(t)}
+        chosen = {id(t) for _, t in given if not marked and is_continuous(t) and not _is_sparse(t)}
         self.names: dict[int, str] = {}
         self._originals: dict[int, Tensor] = {}
         for name, tensor in [*given, *self.state.items()]:
@@ -107,16 +116,6 @@ class Subject:
             for key, tensor in self._originals.items()
             if (tensor.requires_grad or key in chosen) and tensor.numel()
         ]
-        self._held = {}
-        with torch.inference_mode(False):
-            for key, tensor in self._originals.items():
-                rounded = cast(
-                    cast(plain_tensor(tensor).detach(), None, rounding), None, tensor.dtype
-                )
-                self._held[key] = cast(rounded, device, dtype).clone()
-        self.devices = {tensor.device for tensor in self._held.values()}
-        self._copies: dict[int, Tensor] = {}
-        self.results: list[tuple[str, Any]] = []  # Every leaf of the latest result.
 
     def _check(self, name: str, tensor: Tensor) -> None:
         if tensor.is_meta or tensor.is_nested or (_is_sparse(tensor) and tensor.requires_grad):
@@ -248,7 +247,7 @@ class Subject:
 
 
 def is_differentiable(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor) and is_inexact(leaf) and leaf.numel() > 0
+    return isinstance(leaf, Tensor) and is_continuous(leaf) and leaf.numel() > 0
 
 
 def same_values(first: Tensor, second: Tensor) -> bool:
@@ -271,6 +270,13 @@ def _typed_like(tensor: Tensor, original: Tensor) -> Tensor:
     typed = tensor.as_subclass(type(original))
     vars(typed).update(vars(original))
     return typed
+
+
+def _read_inputs(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Return the positional arguments and the keywords."""
+    if isinstance(inputs, Mapping):
+        return (), dict(inputs)
+    return tuple(inputs) if type(inputs) in (tuple, list) else (inputs,), {}
 
 
 def _labels(fn: Function, count: int) -> list[str]:

@@ -2,17 +2,19 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 import torch
 
-from nthgrad._core.arguments import check_callable
+from nthgrad._core.arguments import as_flag, check_callable
 from nthgrad.check import _randomness
 from nthgrad.check._report import Report, SweepReport, SweepRow
 from nthgrad.check._subject import name_of
 
 MAX_CELLS = 100_000
+
+_Item = TypeVar("_Item")
 
 
 def sweep(
@@ -26,7 +28,7 @@ def sweep(
     Args:
         check: Takes one keyword per axis, and returns what `derivatives` or `parity` does.
         progress: Whether to show a progress bar, if the error stream is a terminal.
-        axes: The values of each keyword, with at most 100,000 combinations.
+        **axes: The values of each keyword, with at most 100,000 combinations.
 
     >>> def check(shape, dim):
     ...     return nthgrad.check.derivatives(torch.softmax, (torch.randn(shape), dim), order=1)
@@ -35,13 +37,15 @@ def sweep(
     ('pass', 4)
     """
     check_callable("sweep", "check", check)
+    progress = as_flag("sweep", "progress", progress)
     values = {name: _read_axis(name, axis) for name, axis in axes.items()}
     if (count := math.prod(map(len, values.values()))) > MAX_CELLS:
         raise ValueError(
             f"sweep: the axes must have at most {MAX_CELLS} combinations, got {count}."
         )
     cells = [dict(zip(values, cell, strict=True)) for cell in itertools.product(*values.values())]
-    return run_cells(name_of(check).replace("<lambda>", "sweep"), check, cells, progress)
+    rows = [run_cell(check, cell) for cell in (tracked(cells, count) if progress else cells)]
+    return SweepReport(name_of(check).replace("<lambda>", "sweep"), tuple(rows))
 
 
 def _read_axis(name: str, axis: Iterable[Any]) -> list[Any]:
@@ -53,30 +57,31 @@ def _read_axis(name: str, axis: Iterable[Any]) -> list[Any]:
     return values
 
 
-def run_cells(
-    name: str, check: Callable[..., Report], cells: Sequence[Mapping[str, Any]], progress: bool
-) -> SweepReport:
+def tracked(items: Iterable[_Item], count: int) -> Iterable[_Item]:
+    """Show a progress bar over `items`, if the error stream is a terminal."""
     from rich.console import Console
     from rich.progress import track
 
     console = Console(stderr=True)
-    hidden = not (progress and (console.is_terminal or console.is_jupyter))
+    hidden = not (console.is_terminal or console.is_jupyter)
+    return track(items, "Checking", count, console=console, transient=True, disable=hidden)
+
+
+def run_cell(check: Callable[..., Report], cell: Mapping[str, Any]) -> SweepRow:
+    """Call `check` from a fixed random state, and restore the caller's."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     devices = [] if accelerator is None else [accelerator]
-    rows = []
-    for cell in track(cells, "Checking", console=console, transient=True, disable=hidden):
-        options = {key: _label(value) for key, value in cell.items()}
-        with _randomness.globals_kept(devices):
-            _randomness.seed_globals(0, devices)
-            try:
-                report = check(**cell)
-            except Exception as error:
-                error.add_note(f"In the sweep at {options}.")
-                raise
-        if not isinstance(report, Report):
-            raise TypeError(f"sweep: check must return a Report, got {type(report).__name__}.")
-        rows.append(SweepRow(options, report))
-    return SweepReport(name, tuple(rows))
+    options = {key: _label(value) for key, value in cell.items()}
+    with _randomness.globals_kept(devices):
+        _randomness.seed_globals(0, devices)
+        try:
+            report = check(**cell)
+        except Exception as error:
+            error.add_note(f"In the sweep at {options}.")
+            raise
+    if not isinstance(report, Report):
+        raise TypeError(f"sweep: check must return a Report, got {type(report).__name__}.")
+    return SweepRow(options, report)
 
 
 def _label(value: Any) -> str:

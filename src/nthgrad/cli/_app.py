@@ -9,9 +9,15 @@ import torch
 import typer
 from rich.console import Console
 
-from nthgrad.check import _arguments, _text
+import nthgrad
+from nthgrad.check import SweepReport, _arguments, _text
 from nthgrad.check._assertions import save_temporary_reproducer
-from nthgrad.cli import _catalogue, _info, _plan, _user_cases
+from nthgrad.cli import _info, _workers
+from nthgrad.cli._plan import Plan
+from nthgrad.cli._user_cases import LoadError
+
+_DEFAULT_JOBS = 4  # Each imports PyTorch, and holds a few hundred megabytes.
+_MAX_JOBS = 61  # The most that Python's pool takes on Windows.
 
 app = typer.Typer(
     help="PyTorch operators that can be differentiated to any order, and their checker.",
@@ -42,6 +48,21 @@ def _writable(path: Path | None) -> Path | None:
     return path
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"nthgrad {nthgrad.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def check(
     target: Annotated[
@@ -66,6 +87,14 @@ def check(
     only: Annotated[
         str, typer.Option(help="Run the cases whose names contain this.", show_default=False)
     ] = "",
+    jobs: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=_MAX_JOBS,
+            help=f"Processes to use: up to {_DEFAULT_JOBS} for the library, and 1 for your cases.",
+        ),
+    ] = None,
     json: Annotated[
         Path | None,
         typer.Option(dir_okay=False, writable=True, callback=_writable, help="Save as JSON."),
@@ -80,17 +109,19 @@ def check(
     Exits with 1 if a check fails or is inconclusive, and with 2 for wrong usage.
     """
     devices = [_read_device(name) for name in device or ()]
-    dtypes = [getattr(torch, name) for name in dtype or ()]
+    plan = Plan(target, devices, [getattr(torch, name) for name in dtype or ()], order, seed)
     try:
-        cases = _catalogue.cases(seed) if target is None else _user_cases.load(target, seed)
-    except _user_cases.LoadError as error:
+        cases = plan.cases()
+    except LoadError as error:
         raise typer.BadParameter(str(error), param_hint="FILE_OR_MODULE") from None
     chosen = {name: case for name, case in cases.items() if only in name}
     if not chosen:
         message = f"expected part of one of {', '.join(map(repr, cases))}, got {only!r}"
         raise typer.BadParameter(message, param_hint="--only")
 
-    report = _plan.run(target, chosen, devices, dtypes, order, seed)
+    if jobs is None:
+        jobs = min(torch.get_num_threads(), _DEFAULT_JOBS) if target is None else 1
+    report = SweepReport(target or "nthgrad's operators", _workers.run(plan, chosen, jobs))
     console = Console()
     if not console.is_terminal:
         console.width = 160

@@ -1,6 +1,6 @@
 """The library's own operators, as cases. A new operator adds one entry."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -94,6 +94,9 @@ _SOLVERS: dict[str, Builder] = {
     "matrix_function": lambda: (_symmetric(linalg.matrix_function, f="sqrt"), _spread_matrix()),
 }
 
+# These use kernels that another case compiles, so they run in its process.
+_RUNS_WITH = {"grid_splat": "grid_sample", "filtered_lrelu": "upfirdn2d", "bias_act": "upfirdn2d"}
+
 
 def cases(seed: int) -> dict[str, Case]:
     built = {}
@@ -102,6 +105,13 @@ def cases(seed: int) -> dict[str, Case]:
         operator, *inputs = build()
         built[name] = Case(operator, tuple(inputs), require="all")
     return built
+
+
+def batches(names: Iterable[str]) -> list[list[str]]:
+    grouped: dict[str, list[str]] = {}
+    for name in names:
+        grouped.setdefault(_RUNS_WITH.get(name, name), []).append(name)
+    return list(grouped.values())
 
 
 def why_skipped(name: str, dtype: torch.dtype | None) -> str | None:

@@ -1,95 +1,101 @@
 """Which checks the command runs on each case."""
 
+import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
 
-from nthgrad.check import Case, Report, SweepReport, _arguments, _causes, derivatives, parity
+from nthgrad.check import Case, Failure, Report, SweepRow, _arguments, _causes, derivatives, parity
 from nthgrad.check._maps import summary
-from nthgrad.check._report import Failure
-from nthgrad.check._sweep import run_cells
-from nthgrad.cli import _catalogue, _info
+from nthgrad.check._sweep import run_cell
+from nthgrad.cli import _catalogue, _info, _user_cases
 
-Devices = Sequence[torch.device | None]
-Dtypes = Sequence[torch.dtype | None]
+Kind = Literal["derivatives", "parity"]
+Cell = tuple[Kind, torch.device | None, torch.dtype | None]
 
 
-def run(
-    target: str | None,
-    cases: Mapping[str, Case],
-    devices: Devices,
-    dtypes: Dtypes,
-    order: int | None,
-    seed: int,
-) -> SweepReport:
-    """Run the user's cases, or with no `target` the library's."""
+@dataclass(frozen=True)
+class Plan:
+    """The command's options. With no `target`, the cases are the library's."""
 
-    def run_cell(
-        case: str, check: str, device: torch.device | None = None, dtype: torch.dtype | None = None
-    ) -> Report:
-        entry = cases[case]
-        depth = order or entry.order
-        options: dict[str, Any] = {"device": device, "dtype": dtype, "seed": seed}
-        options["modes"] = entry.modes
-        kind: Any = check
-        if target is None and (reason := _catalogue.why_skipped(case, dtype)):
-            return Report(kind, case, "skipped", depth, seed, notes=(reason,))
+    target: str | None
+    devices: Sequence[torch.device | None]
+    dtypes: Sequence[torch.dtype]
+    order: int | None
+    seed: int
+
+    def cases(self) -> dict[str, Case]:
+        if self.target is None:
+            return _catalogue.cases(self.seed)
+        return _user_cases.load(self.target, self.seed)
+
+    def run(self, name: str, case: Case) -> list[SweepRow]:
+        cells = self._library_cells() if self.target is None else self._user_cells(case)
+        rows = []
+        for kind, device, dtype in cells:
+            cell = {"case": name, "check": kind, "device": device, "dtype": dtype}
+            given = {key: value for key, value in cell.items() if value is not None}
+            rows.append(run_cell(functools.partial(self._check, case), given))
+        return rows
+
+    def _library_cells(self) -> Iterator[Cell]:
+        """Differences are taken in the widest dtype, and `parity` carries that to the others."""
+        dtypes = self.dtypes or [torch.float64, torch.float32]
+        for device in self.devices or _info.devices():
+            usable = [dtype for dtype in dtypes if not _arguments.why_absent(device, dtype)]
+            yield "derivatives", device, min(usable or dtypes, key=lambda d: torch.finfo(d).eps)
+            for dtype in dtypes:
+                yield "parity", device, dtype
+
+    def _user_cells(self, case: Case) -> Iterator[Cell]:
+        """Inputs stay as they are unless the command moves them: a kernel may run nowhere else."""
+        dtypes: Sequence[torch.dtype | None] = self.dtypes
+        for device, dtype in itertools.product(self.devices or [None], dtypes or [None]):
+            yield "derivatives", device, dtype
+            if case.reference is not None or self.devices or self.dtypes:
+                yield "parity", device, dtype
+
+    def _check(self, entry: Case, case: str, check: Kind, **place: Any) -> Report:
+        order = self.order or entry.order
+        if self.target is None and (reason := _catalogue.why_skipped(case, place["dtype"])):
+            return Report(check, case, "skipped", order, self.seed, notes=(reason,))
         try:
-            if check == "derivatives":
-                require = _within(entry, depth)
-                return derivatives(
-                    entry.fn, entry.inputs, depth, require=require, rtol=entry.rtol, **options
-                )
-            if target is None:
-                # Both modes run the same kernels, and `derivatives` has checked their rules.
-                options["modes"] = "reverse"
-                if not (order or dtypes) and dtype != torch.float64:
-                    depth = 1  # Compiling every kernel for a second dtype would double the time.
-            return parity(
-                entry.fn,
-                entry.reference or entry.fn,
-                entry.inputs,
-                depth,
-                reference_device="cpu",
-                reference_dtype=torch.float64,
-                reference_backend="portable" if target is None else None,
-                **options,
-            )
+            run = self._derivatives if check == "derivatives" else self._parity
+            return run(entry, order, **place)
         except Exception as error:  # One broken case must not hide the others.
             failure = Failure(0, "value", _causes.RAISES, summary(error))
-            return Report(kind, case, "fail", depth, seed, failures=(failure,))
+            return Report(check, case, "fail", order, self.seed, failures=(failure,))
 
-    plan = _library_cells if target is None else _user_cells
-    cells = [
-        {key: value for key, value in {"case": name, **cell}.items() if value is not None}
-        for name, case in cases.items()
-        for cell in plan(case, devices, dtypes)
-    ]
-    return run_cells(target or "nthgrad's operators", run_cell, cells, progress=True)
+    def _derivatives(self, case: Case, order: int, **place: Any) -> Report:
+        names = _arguments.as_names("Case", "require", case.require)
+        return derivatives(
+            case.fn,
+            case.inputs,
+            order,
+            modes=case.modes,
+            require=[name for name in names if name.count(" over ") < order],
+            rtol=case.rtol,
+            seed=self.seed,
+            **place,
+        )
 
-
-def _within(case: Case, order: int) -> list[str]:
-    """Return what the case requires, less the chains above `order`."""
-    names = [case.require] if isinstance(case.require, str) else case.require
-    return [name for name in names if name.count(" over ") < order]
-
-
-def _library_cells(case: Case, devices: Devices, dtypes: Dtypes) -> Iterator[dict[str, Any]]:
-    """Differences are taken in the widest dtype, and `parity` carries that to the others."""
-    for device in devices or _info.devices():
-        chosen = dtypes or [torch.float64, torch.float32]
-        usable = [dtype for dtype in chosen if not _arguments.why_absent(device, dtype)] or chosen
-        widest = min(usable, key=lambda dtype: torch.finfo(dtype or torch.float64).eps)
-        yield {"check": "derivatives", "device": device, "dtype": widest}
-        for dtype in chosen:
-            yield {"check": "parity", "device": device, "dtype": dtype}
-
-
-def _user_cells(case: Case, devices: Devices, dtypes: Dtypes) -> Iterator[dict[str, Any]]:
-    """Inputs stay as they are unless the command moves them: a kernel may run nowhere else."""
-    for device, dtype in itertools.product(devices or [None], dtypes or [None]):
-        yield {"check": "derivatives", "device": device, "dtype": dtype}
-        if case.reference is not None or devices or dtypes:
-            yield {"check": "parity", "device": device, "dtype": dtype}
+    def _parity(self, case: Case, order: int, **place: Any) -> Report:
+        is_ours = self.target is None
+        if is_ours and not (self.order or self.dtypes) and place["dtype"] != torch.float64:
+            order = 1  # Compiling every kernel for a second dtype would double the time.
+        return parity(
+            case.fn,
+            case.fn if case.reference is None else case.reference,
+            case.inputs,
+            order,
+            # Both modes run the same kernels, and `derivatives` has checked their rules.
+            modes="reverse" if is_ours else case.modes,
+            reference_device="cpu",
+            reference_dtype=torch.float64,
+            reference_backend="portable" if is_ours else None,
+            seed=self.seed,
+            **place,
+        )
