@@ -35,6 +35,11 @@ def _theta() -> Tensor:
     return torch.eye(2, 3) + 0.2 * _normal(2, 2, 3)
 
 
+def _small() -> Tensor:
+    """Return parameters whose solution lies a few Newton steps from zero."""
+    return _uniform(0.2, 0.5, 3)
+
+
 def _spread_matrix() -> Tensor:
     """Return a matrix whose eigenvalues and singular values lie near 1, 2 and 3."""
     return torch.arange(1.0, 4.0).diag() + _uniform(-0.1, 0.1, 3, 3)
@@ -79,14 +84,14 @@ _KERNELS: dict[str, Builder] = {
 
 # These need float32 at least.
 _SOLVERS: dict[str, Builder] = {
-    "rootfinder": lambda: (_from_zero(optimize.rootfinder, lambda y, a: y**3 + y - a), _normal(3)),
+    "rootfinder": lambda: (_from_zero(optimize.rootfinder, lambda y, a: y**3 + y - a), _small()),
     "equilibrium": lambda: (
         _from_zero(optimize.equilibrium, lambda y, a: torch.tanh(a + y.flip(0) / 2)),
         _normal(3),
     ),
     "minimize": lambda: (
         _from_zero(optimize.minimize, lambda y, a: (y.cosh() - a * y).sum()),
-        _normal(3),
+        _small(),
     ),
     "solve": lambda: (linalg.solve, _spread_matrix(), _normal(3, 2)),
     "symeig": lambda: (_symmetric(linalg.symeig, neig=2), _spread_matrix()),
