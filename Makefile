@@ -3,18 +3,33 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= 2.13.0
 BIN := $(VENV)/bin
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: test test-slow demo discriminator bench
+.PHONY: test pytest test-versions test-slow fuzz docs demo discriminator bench
 .PRECIOUS: $(VENV)/.has-%
 
 test: $(VENV)/.has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(PYTEST)
+
+pytest: $(VENV)/.has-test
+	$(PYTEST)
+
+# The oldest and the newest supported PyTorch, the first with the oldest llvmlite.
+test-versions:
+	$(MAKE) pytest VENV=.venv-oldest TORCH=2.11.0 PINS=llvmlite==0.45.1
+	$(MAKE) pytest VENV=.venv-newest TORCH=2.14.1
 
 test-slow: $(VENV)/.has-test
 	$(BIN)/pytest -m slow
+
+fuzz: $(VENV)/.has-test
+	OMP_WAIT_POLICY=passive $(BIN)/python -m tests.fuzz.run
+
+docs: $(VENV)/.has-test
+	$(BIN)/mkdocs build --strict
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python -m examples.demo
@@ -27,7 +42,7 @@ bench: $(VENV)/.has-bench
 
 $(VENV)/.torch-$(TORCH):
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==$(TORCH)
+	$(BIN)/pip install --quiet torch==$(TORCH) $(PINS)
 	touch $@
 
 $(VENV)/.has-%: pyproject.toml $(VENV)/.torch-$(TORCH)
