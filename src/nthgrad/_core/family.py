@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._core import backends, internals
+from nthgrad._core.shards import is_distributed
 
 Form = TypeVar("Form", bound=tuple[Any, ...])
 Operands = dict[str, Tensor]
@@ -85,8 +86,11 @@ class Family(ABC, Generic[Form]):
         outputs = self(call._replace(sizes=(size * batch, *others)), folded)
         return [(output.view(size, batch, *output.shape[1:]), 0) for output in outputs]
 
-    def __init__(self, kernels: dict[str, Backend[Form]]) -> None:
-        self._kernels = kernels
+    def __init__(
+        self, kernels: dict[str, Backend[Form]], standard: Backend[Form] | None = None
+    ) -> None:
+        """`standard` computes a call with operators that ONNX has, and at symbolic sizes."""
+        self._kernels, self._standard = kernels, standard
         _LIBRARY.define(f"{self.name}(Tensor[] operands, str header, SymInt[] sizes) -> Tensor[]")
         self._operator = getattr(torch.ops.nthgrad, self.name).default
         for key, kernel in {
@@ -100,7 +104,11 @@ class Family(ABC, Generic[Form]):
 
     def __call__(self, call: Call[Form], operands: Operands) -> Sequence[Tensor]:
         # The dispatcher would reach the same places, at several times a small kernel's cost.
-        if torch.compiler.is_dynamo_compiling() or not internals.are_plain(operands.values()):
+        if torch.compiler.is_dynamo_compiling():
+            return self._dispatch(call, operands)
+        if not internals.are_plain(operands.values()):
+            if internals.needs_standard_operators():
+                return self._lowered(call, operands)
             return self._dispatch(call, operands)
         if internals.may_be_differentiated(operands.values()):
             return internals.record(_Gradients, _Node(self, call, (*operands,)), *operands.values())
@@ -110,6 +118,14 @@ class Family(ABC, Generic[Form]):
         header = str((tuple(call.form), tuple(operands), call.wanted, call.backend))
         outputs: list[Tensor] = self._operator(list(operands.values()), header, call.sizes)
         return outputs
+
+    def _lowered(self, call: Call[Form], operands: Operands) -> Sequence[Tensor]:
+        if self._standard is None:
+            raise NotImplementedError(
+                f"nthgrad: the operator {self.name!r} has no form in ONNX or TorchScript. "
+                "Use torch.export."
+            )
+        return self._standard(call, operands)
 
     def _unpacking(self, kernel: Backend[Form]) -> Callable[..., list[Tensor]]:
         def unpack(tensors: list[Tensor], header: str, sizes: list[int]) -> list[Tensor]:
@@ -129,6 +145,10 @@ class Family(ABC, Generic[Form]):
         return [rebatch(_outermost(output, axis)) for output, axis in outputs]
 
     def _recorded(self, call: Call[Form], operands: Operands) -> Sequence[Tensor]:
+        if internals.needs_standard_operators() and not internals.are_plain(operands.values()):
+            # A graph that already holds this operator, whose later views rely on its strides.
+            pairs = zip(self._allocate(call, operands), self._lowered(call, operands), strict=True)
+            return [output.copy_(result) for output, result in pairs]
         if internals.may_be_differentiated(operands.values()):
             return internals.record(_Gradients, _Node(self, call, (*operands,)), *operands.values())
         return self._unrecorded(call, operands)
@@ -136,6 +156,11 @@ class Family(ABC, Generic[Form]):
     def _unrecorded(self, call: Call[Form], operands: Operands) -> Sequence[Tensor]:
         if internals.are_plain(operands.values()):
             return self._run(call, operands)
+        if is_distributed(*operands.values()):
+            raise NotImplementedError(
+                "nthgrad: this call cannot take a DTensor. Sampling, attention and filtering do, "
+                "outside torch.func; elsewhere, pass its to_local() or full_tensor()."
+            )
         with internals.below_autograd():
             return self._dispatch(call, operands)
 
@@ -152,6 +177,17 @@ def allocate(layouts: Sequence[Layout], like: Tensor) -> list[Tensor]:
     return [
         like.new_empty_strided(shape, strides, dtype=dtype) for shape, strides, dtype in layouts
     ]
+
+
+def require_plain_call(
+    call: Call[Any], operands: Operands, known: Collection[str], wanted: Collection[str]
+) -> None:
+    """Refuse the members of a family that only derivatives call: they have no standard form."""
+    if not (set(operands) <= set(known) and set(call.wanted) <= set(wanted)):
+        raise NotImplementedError(
+            "nthgrad: an operator's derivative has no form in ONNX or TorchScript. "
+            "For slopes in the grid, export grid_sample_jet."
+        )
 
 
 def with_batch_axis(tensor: Tensor, has_one: bool, size: int) -> Tensor:

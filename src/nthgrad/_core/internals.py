@@ -42,6 +42,12 @@ def are_plain(tensors: Iterable[Tensor]) -> bool:
     return not keys & _SPECIAL_KEYS
 
 
+def needs_standard_operators() -> bool:
+    """Whether the running trace is for ONNX or TorchScript, whose runtimes lack our kernels."""
+    onnx = sys.modules.get("torch.onnx")
+    return bool(_C._is_tracing() or (onnx and onnx.is_in_onnx_export()))
+
+
 def may_be_differentiated(tensors: Iterable[Tensor]) -> bool:
     if forward_ad._current_level >= 0:
         return True

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from nthgrad._core.arguments import check_count, check_floating, check_shape
+from nthgrad._core.shards import replicated_like
 from nthgrad.sampling._deformable.function import Shapes, Starts, ms_deform_attn
 
 _NAME = "MSDeformAttn"
@@ -96,7 +97,7 @@ class MSDeformAttn(nn.Module):
         if reference_points.shape[-1] == 2:
             shapes = torch.as_tensor(input_spatial_shapes, device=query.device)
             check_shape(_NAME, "input_spatial_shapes", shapes, (self.n_levels, 2))
-            locations = anchors + offsets / shapes.flip(1)[:, None]
+            locations = anchors + offsets / replicated_like(shapes, offsets).flip(1)[:, None]
         else:
             locations = anchors[..., :2] + offsets * anchors[..., 2:] * (0.5 / self.n_points)
         attended = ms_deform_attn(

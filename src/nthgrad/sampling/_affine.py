@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from nthgrad._core import arguments, internals
+from nthgrad._core.shards import is_distributed, on_shards
 from nthgrad.sampling._arguments import spatial_size
 from nthgrad.sampling._stencil import apply_affine, lattice_coordinate
 
@@ -41,15 +42,33 @@ def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None =
     lengths = spatial_size("affine_grid", size, dims, batch)
     align = arguments.as_flag("affine_grid", "align_corners", align_corners)
 
-    # Broadcast sums instead of a matrix product, which autocast and TF32 would round.
     matrix = theta.to(torch.promote_types(theta.dtype, torch.float32))
-    lattice = []
-    for axis, length in enumerate(reversed(lengths)):
-        index = torch.arange(length, dtype=matrix.dtype, device=matrix.device)
-        coordinate = lattice_coordinate(
-            index, index.new_full((), length), index.new_full((), align)
+    dtype = matrix.dtype if internals.autocast_is_on(theta) else theta.dtype
+
+    def run(matrix: Tensor) -> list[Tensor]:
+        return [affine_points(matrix, lengths, align).to(dtype)]
+
+    if is_distributed(matrix):
+        return on_shards("affine_grid", run, {"theta": (matrix, "n")}, ["n"])[0]
+    return run(matrix)[0]
+
+
+def affine_points(theta: Tensor, lengths: Sequence[int], aligned: bool) -> Tensor:
+    # Broadcast sums instead of a matrix product, which autocast and TF32 would round.
+    lattice = [
+        lattice_coordinate(
+            index[..., None], index.new_full((), length), index.new_full((), int(aligned))
         )
-        lattice.append(coordinate.view(length, *[1] * (axis + 1)))
-    columns = matrix.contiguous().view(batch, *[1] * dims, dims, dims + 1).unbind(-1)
-    grid = apply_affine(columns, lattice)
-    return grid if internals.autocast_is_on(theta) else grid.to(theta.dtype)
+        for index, length in zip(pixel_indices(lengths, theta), reversed(lengths), strict=True)
+    ]
+    batch, *matrix = theta.shape
+    columns = theta.contiguous().view(batch, *[1] * len(lengths), *matrix).unbind(-1)
+    return apply_affine(columns, lattice)
+
+
+def pixel_indices(lengths: Sequence[int], like: Tensor) -> list[Tensor]:
+    """Return the indices along each axis, x first, shaped to broadcast to `lengths`."""
+    return [
+        torch.arange(length, dtype=like.dtype, device=like.device).view(length, *[1] * axis)
+        for axis, length in enumerate(reversed(lengths))
+    ]

@@ -1,13 +1,16 @@
-"""The derivative and batching rules of the sampling form."""
+"""The derivative, batching and sharding rules of the sampling form."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from torch import Tensor
 
 from nthgrad._core.family import Call, Family, Layout, Operands, with_batch_axis
-from nthgrad.sampling import _portable, _triton
+from nthgrad._core.shards import is_distributed, on_shards
+from nthgrad.sampling import _portable, _standard, _triton
 from nthgrad.sampling._cpu import plan
-from nthgrad.sampling._form import JET, Form, Sizes, output_layouts, perturbed
+from nthgrad.sampling._form import JET, Form, Sizes, is_positional, output_layouts, perturbed
+
+_POSITION_NAMES = {"grid": "grid", "affine": "theta", "flow": "flow"}
 
 
 class _Sampling(Family[Form]):
@@ -48,4 +51,27 @@ class _Sampling(Family[Form]):
         return list(zip(outputs, map(first_point_axis, call.wanted), strict=True))
 
 
-sample = _Sampling({"cpu": plan.run, "triton": _triton.run, "portable": _portable.run})
+sample = _Sampling(
+    {"cpu": plan.run, "triton": _triton.run, "portable": _portable.run}, _standard.run
+)
+
+
+def evaluate(function: str, call: Call[Form], operands: Operands) -> Sequence[Tensor]:
+    """Run the checked call of a public function. Its operands may be DTensors."""
+    if not is_distributed(*operands.values()):
+        return sample(call, operands)
+    sizes, source = Sizes.of(call), call.form.source
+    points = "ijk"[: len(sizes.points)] if source == "grid" else ""
+    labels = {"field": "nc", "position": "n" + points} | dict.fromkeys(JET, "nc" + points)
+    public = {"field": "input", "value": "values", "position": _POSITION_NAMES[source]}
+    names = sorted(operands, key=is_positional)  # The data's sharding comes first.
+
+    def run(*parts: Tensor) -> Sequence[Tensor]:
+        data, position = parts[0], parts[-1]
+        local = sizes._replace(batch=data.shape[0], channels=data.shape[1])
+        local = local._replace(points=position.shape[1:-1]) if points else local
+        given = {"position": position} | dict(zip(names, parts, strict=True))
+        return sample(call._replace(sizes=local.flat()), given)
+
+    inputs = {public[name]: (operands[name], labels[name]) for name in names}
+    return on_shards(function, run, inputs, [labels[name] for name in call.wanted])

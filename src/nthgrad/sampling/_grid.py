@@ -7,7 +7,7 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from nthgrad._core.arguments import check_choice, check_shape
 from nthgrad.sampling._arguments import check_tensors, make_call, spatial_size
-from nthgrad.sampling._family import sample
+from nthgrad.sampling._family import evaluate
 from nthgrad.sampling._form import JET
 
 _POINT_AXES = ("D_out", "H_out", "W_out")
@@ -102,7 +102,7 @@ def _sample_jet(
     check_shape(function, "grid", grid, (batch, *_POINT_AXES[-len(field) :], len(field)))
     _, *points, _ = grid.shape
     call = make_call(function, "grid", input, field, points, wanted, options)
-    return sample(call, {"position": grid, "field": input, **jet})
+    return evaluate(function, call, {"position": grid, "field": input, **jet})
 
 
 def grid_splat(
@@ -137,4 +137,4 @@ def grid_splat(
     check_shape("grid_splat", "grid", grid, (batch, *points, len(points)))
     field = spatial_size("grid_splat", size, len(points), batch, channels)
     call = make_call("grid_splat", "grid", values, field, points, ("field",), options)
-    return sample(call, {"position": grid, "value": values})[0]
+    return evaluate("grid_splat", call, {"position": grid, "value": values})[0]

@@ -7,7 +7,7 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from nthgrad._core.arguments import check_shape
 from nthgrad.sampling._arguments import check_tensors, make_call, spatial_size
-from nthgrad.sampling._family import sample
+from nthgrad.sampling._family import evaluate
 
 
 def warp_affine(
@@ -40,7 +40,7 @@ def warp_affine(
     check_shape("warp_affine", "theta", theta, (batch, len(field), len(field) + 1))
     points = field if size is None else spatial_size("warp_affine", size, len(field), batch)
     call = make_call("warp_affine", "affine", input, field, points, ("value",), options)
-    return sample(call, {"position": theta, "field": input})[0]
+    return evaluate("warp_affine", call, {"position": theta, "field": input})[0]
 
 
 def warp_flow(
@@ -70,4 +70,4 @@ def warp_flow(
     batch, _, *field = input.shape
     check_shape("warp_flow", "flow", flow, (batch, len(field), *field))
     call = make_call("warp_flow", "flow", input, field, field, ("value",), options)
-    return sample(call, {"position": flow, "field": input})[0]
+    return evaluate("warp_flow", call, {"position": flow, "field": input})[0]

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from nthgrad._core.family import Call, Family, Layout, Operands
-from nthgrad.filtering._activation import cpu, portable, triton
+from nthgrad.filtering._activation import cpu, portable, standard, triton
 from nthgrad.filtering._activation.form import Form, directions, factor_of, output_layouts
 
 
@@ -27,4 +27,6 @@ class _Activation(Family[Form]):
                 yield others | parts, (factor, f"input{factor}", f"bias{factor}")
 
 
-activate = _Activation({"cpu": cpu.run, "triton": triton.run, "portable": portable.run})
+activate = _Activation(
+    {"cpu": cpu.run, "triton": triton.run, "portable": portable.run}, standard.run
+)

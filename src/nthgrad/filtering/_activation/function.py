@@ -1,6 +1,7 @@
 """The public function of the fused activation."""
 
 import math
+import string
 
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
@@ -8,6 +9,7 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 from nthgrad._core import arguments, backends, internals
 from nthgrad._core.family import Call
 from nthgrad._core.memory import is_channels_last
+from nthgrad._core.shards import is_distributed, on_shards
 from nthgrad.filtering._activation.family import activate
 from nthgrad.filtering._activation.form import Form
 from nthgrad.filtering._activation.formulas import ACTIVATIONS
@@ -85,6 +87,8 @@ def read_activation(
 
 
 def activate_tensor(input: Tensor, bias: Tensor | None, dim: int, form: Form) -> Tensor:
+    if is_distributed(input, bias):
+        return _activate_on_shards(input, bias, dim, form)
     # The kernels take elements in the order of memory.
     order = list(range(input.ndim))
     if channels_last := input.ndim > 2 and is_channels_last(input):
@@ -102,4 +106,14 @@ def activate_tensor(input: Tensor, bias: Tensor | None, dim: int, form: Form) ->
     operands = {"input": input.reshape(sizes)} | ({} if bias is None else {"bias": bias[None]})
     (output,) = activate(Call(form, sizes, ("value",), backends.choice.name), operands)
     output = output.view(input.shape)
-    return output.permute(0, -1, *range(1, input.ndim - 1)) if channels_last else output
+    last = input.ndim - 1
+    return output.permute(0, last, *range(1, last)) if channels_last else output
+
+
+def _activate_on_shards(input: Tensor, bias: Tensor | None, dim: int, form: Form) -> Tensor:
+    def run(part: Tensor, bias_part: Tensor | None = None) -> list[Tensor]:
+        return [activate_tensor(part, bias_part, dim, form)]
+
+    labels = string.ascii_letters[: input.ndim]
+    inputs = {"input": (input, labels)} | ({} if bias is None else {"bias": (bias, labels[dim])})
+    return on_shards("bias_act", run, inputs, [labels])[0]

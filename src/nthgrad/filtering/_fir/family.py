@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from nthgrad._core.family import Call, Family, Layout, Operands
-from nthgrad.filtering._fir import cpu_plan, portable, triton
+from nthgrad.filtering._fir import cpu_plan, portable, standard, triton
 from nthgrad.filtering._fir.form import Form, layout
 
 
@@ -20,4 +20,6 @@ class _Resampling(Family[Form]):
         return ((operands | {name: delta}, (name,)) for name, delta in deltas.items())
 
 
-resample = _Resampling({"cpu": cpu_plan.run, "triton": triton.run, "portable": portable.run})
+resample = _Resampling(
+    {"cpu": cpu_plan.run, "triton": triton.run, "portable": portable.run}, standard.run
+)

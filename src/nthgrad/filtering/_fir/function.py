@@ -9,6 +9,7 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 from nthgrad._core import arguments, backends
 from nthgrad._core.family import Call
 from nthgrad._core.memory import is_channels_last
+from nthgrad._core.shards import is_distributed, on_shards
 from nthgrad.filtering._fir.family import resample
 from nthgrad.filtering._fir.form import Axis, Form
 
@@ -136,7 +137,19 @@ def resample_image(
     rows, columns = read_axes(function, input.shape[2:], taps, up, down, padding, centred=centred)
     correlate = arguments.as_flag(function, "flip_filter", flip_filter)
     gain = arguments.as_real(function, "gain", gain) * (rows.up * columns.up if centred else 1)
+    if not is_distributed(input, filter):
+        return _resample(input, filter, rows, columns, correlate, gain)
 
+    def run(image: Tensor, weights: Tensor | None = None) -> list[Tensor]:
+        return [_resample(image, weights, rows, columns, correlate, gain)]
+
+    inputs = {"input": (input, "nc")} | ({} if filter is None else {"filter": (filter, "")})
+    return on_shards(function, run, inputs, ["nc"])[0]
+
+
+def _resample(
+    input: Tensor, filter: Tensor | None, rows: Axis, columns: Axis, correlate: bool, gain: float
+) -> Tensor:
     real = torch.promote_types(input.dtype, torch.float32)
     filter = input.new_ones((1, 1), dtype=real) if filter is None else filter.to(real)
     scaled = filter if gain == 1 else filter * gain
@@ -150,7 +163,7 @@ def resample_image(
 
     if filter.ndim == 2:
         return run(input, scaled, input.dtype, rows, columns)
-    if taps[0] <= _SHORT_FILTER * min(rows.up, columns.up):
+    if rows.taps <= _SHORT_FILTER * min(rows.up, columns.up):
         return run(input, scaled[:, None] * filter, input.dtype, rows, columns)
     across = run(input, filter[None], real, _unchanged(rows.source), columns)
     return run(across, scaled[:, None], input.dtype, rows, _unchanged(columns.target))

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from torch import Tensor
 
 from nthgrad._core.family import Call, Family, Layout, Operands, with_batch_axis
-from nthgrad.sampling._deformable import cpu_plan, portable, triton
+from nthgrad.sampling._deformable import cpu_plan, portable, standard, triton
 from nthgrad.sampling._deformable.form import SHAPES, STARTS, Form, output_layouts
 from nthgrad.sampling._form import perturbed
 
@@ -40,4 +40,6 @@ class _Attention(Family[Form]):
         return [(output.view(batch, size, queries, *output.shape[2:]), 1) for output in outputs]
 
 
-attend = _Attention({"cpu": cpu_plan.run, "triton": triton.run, "portable": portable.run})
+attend = _Attention(
+    {"cpu": cpu_plan.run, "triton": triton.run, "portable": portable.run}, standard.run
+)

@@ -8,6 +8,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from nthgrad._core import arguments, backends
 from nthgrad._core.family import Call, Operands
+from nthgrad._core.shards import is_distributed, on_shards
 from nthgrad.sampling._deformable.family import attend
 from nthgrad.sampling._deformable.form import SHAPES, STARTS, Form, check_levels, check_starts
 
@@ -16,6 +17,8 @@ Starts = Tensor | Sequence[int] | None
 
 _NAME = "ms_deform_attn"
 _MOST_POINTS = 1024  # A query's taps are held on the stack.
+_PUBLIC_NAMES = {"field": "value", "position": "sampling_locations", "weight": "attention_weights"}
+_LABELS = {"field": "n", "position": "nq", "weight": "nq"}  # Batch and queries can be sharded.
 
 
 def ms_deform_attn(
@@ -64,7 +67,9 @@ def ms_deform_attn(
             level_start_index=level_start_index,
         )
     call, operands = _read(*given, num_points_list, method, level_start_index)
-    return attend(call, operands)[0].flatten(2)
+    if is_distributed(*operands.values()):
+        return _attend_on_shards(call, operands)
+    return _attend(call, operands)[0].flatten(2)
 
 
 def ms_deform_attn_gradients(
@@ -82,9 +87,28 @@ def ms_deform_attn_gradients(
     arguments.check_device(_NAME, "grad_output", cotangent, "value", value)
     arguments.check_shape(_NAME, "grad_output", cotangent, (batch, queries, heads * channels))
     operands["value"] = cotangent.unflatten(2, (heads, channels))
-    gradients = attend(call._replace(wanted=("field", "position", "weight")), operands)
+    gradients = _attend(call._replace(wanted=("field", "position", "weight")), operands)
     owners = value, locations, weights
     return [g.view(owner.shape).to(owner.dtype) for g, owner in zip(gradients, owners, strict=True)]
+
+
+def _attend(call: Call[Form], operands: Operands) -> Sequence[Tensor]:
+    """Join the levels' points into one axis, as the family takes them."""
+    position, weight = operands["position"].flatten(3, -2), operands["weight"].flatten(3)
+    return attend(call, operands | {"position": position, "weight": weight})
+
+
+def _attend_on_shards(call: Call[Form], operands: Operands) -> Tensor:
+    def run(*parts: Tensor) -> list[Tensor]:
+        local = dict(zip(operands, parts, strict=True))
+        sizes = (*local["weight"].shape[:2], *call.sizes[2:])
+        return [_attend(call._replace(sizes=sizes), local)[0].flatten(2)]
+
+    inputs = {
+        _PUBLIC_NAMES.get(name, name): (tensor, _LABELS.get(name, ""))
+        for name, tensor in operands.items()
+    }
+    return on_shards(_NAME, run, inputs, ["nq"])[0]
 
 
 def _read(
@@ -96,7 +120,7 @@ def _read(
     method: str,
     starts: Starts,
 ) -> tuple[Call[Form], Operands]:
-    names = ("value", "sampling_locations", "attention_weights")
+    names = tuple(_PUBLIC_NAMES.values())
     for name, tensor in zip(names, (value, locations, weights), strict=True):
         arguments.check_floating(_NAME, name, tensor)
         arguments.check_device(_NAME, name, tensor, "value", value)
@@ -121,7 +145,6 @@ def _read(
     arguments.check_shape(_NAME, names[2], weights, locations.shape[:-1])
     if counts is None:
         counts = (locations.shape[4],) * levels
-        locations, weights = locations.flatten(3, 4), weights.flatten(3)
     if sum(counts) > _MOST_POINTS:
         raise ValueError(
             f"{_NAME}: {names[1]} must have at most {_MOST_POINTS} points for each query and "
