@@ -143,3 +143,13 @@ EYE = LinearOperator.m(torch.eye(2))
 def test_bad_input(error, message, call):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_products_with_no_vectors():
+    def longer(x):
+        return torch.cat([x, x[:1]])
+
+    for A in (LinearOperator.from_function(longer, (3, 2)), jac(longer, [torch.ones(2)], 0)):
+        assert A.mm(torch.ones(2, 0)).shape == (3, 0)
+        assert A.mv(torch.ones(0, 2)).shape == (0, 3)
+        assert A.rmm(torch.ones(3, 0)).shape == (2, 0)

@@ -234,3 +234,10 @@ def test_a_step_lost_in_rounding_ends_the_line_search():
         with torch.no_grad():
             assert_close(minimize(objective, 0 * a), a.asinh())
         assert len(points) < 30
+
+
+@pytest.mark.parametrize("method", ["lbfgs", "broyden1", "anderson"])
+@pytest.mark.parametrize("history", [np.int64(3), 10**12])
+def test_any_whole_number_serves_as_a_history(method, history):
+    y = minimize(lambda y: (y.cosh() - y).sum(), ONES, method=method, history=history)
+    assert_close(y, ONES.asinh())

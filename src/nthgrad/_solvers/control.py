@@ -69,12 +69,15 @@ class _Rule(NamedTuple):
     types: tuple[Any, ...]
     accepts: Callable[[Any], bool] = lambda _: True
 
-    def check(self, caller: str, name: str, value: object) -> None:
+    def read(self, caller: str, name: str, value: Any) -> Any:
         message = f"{caller}: {name} must be {self.expected}, got {value!r}."
         if not isinstance(value, self.types) or (type(value) is bool and bool not in self.types):
             raise TypeError(message)
         if not self.accepts(value):
             raise ValueError(message)
+        return (
+            int(value) if Integral in self.types else float(value) if Real in self.types else value
+        )
 
 
 _COUNT = _Rule("a positive integer", (Integral,), lambda v: v > 0)
@@ -101,10 +104,12 @@ _FOR_EVERY_METHOD = ("progress", "on_failure")
 Methods = Mapping[str | None, Collection[str]]  # The options of each; None is the default method.
 
 
-def check_option(caller: str, name: str, value: object) -> None:
-    """Require what the option `name` may be in every solver. None stands for its default."""
-    if value is not None:
-        _RULES[name].check(caller, name, value)
+def check_option(caller: str, name: str, value: object) -> Any:
+    """Require what the option `name` may be in every solver. None stands for its default.
+
+    Returns the value, with a number as Python's own.
+    """
+    return None if value is None else _RULES[name].read(caller, name, value)
 
 
 @dataclass(frozen=True)
@@ -126,14 +131,14 @@ class Control:
         if method is not None:
             check_choice(caller, "method", method, [name for name in methods if name])
         known = (*methods[method], *_FOR_EVERY_METHOD)
-        for name, value in options.items():
+        for name in options:
             if name not in known:
                 whose = "the default method" if method is None else f"method {method!r}"
                 raise TypeError(
                     f"{caller}: {whose} has no option {name!r}. It takes {', '.join(known)}."
                 )
-            check_option(caller, name, value)
-        return cls(caller, method, {k: v for k, v in options.items() if v is not None}, advice)
+        given = {k: check_option(caller, k, v) for k, v in options.items() if v is not None}
+        return cls(caller, method, given, advice)
 
     def for_derivatives(self, methods: Methods, given: object) -> "Control":
         """Read `derivative_options`, which inherit `on_failure`."""

@@ -71,7 +71,7 @@ def _move(problem: Problem, monitor: Monitor, step: Tensor) -> None:
 
 def broyden(problem: Problem, monitor: Monitor, *, first: bool) -> None:
     """Each step corrects H ≈ J⁻¹ so that H Δf = Δy, by the least change to J (`first`) or to H."""
-    history = monitor.control.get("history", 64)
+    history = min(monitor.control.get("history", 64), monitor.control.get("maxiter", _ITERATIONS))
     inverse = _Inverse(_first_inverse(problem, monitor), monitor.y, history)
     while monitor.running(_ITERATIONS):
         y, f = monitor.y, monitor.f

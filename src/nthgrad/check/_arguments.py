@@ -36,8 +36,8 @@ def check_seed(function: str, seed: object) -> int:
 
 def as_tolerance(function: str, name: str, value: float | None) -> float | None:
     """Return a plain number, which a reproducer can hold."""
-    check_option(function, name, value)
-    return None if value is None else float(value)
+    tolerance: float | None = check_option(function, name, value)
+    return tolerance
 
 
 def as_names(function: str, name: str, value: str | Iterable[str]) -> tuple[str, ...]:

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from nthgrad._core import transforms
 from nthgrad._core.arguments import check_callable, check_integer
-from nthgrad._implicit.calculus import for_each, is_continuous, pullback, restricted, transpose
+from nthgrad._implicit.calculus import is_continuous, pullback, restricted, transpose
 from nthgrad._solvers import arguments
-from nthgrad.linalg._operator import LinearOperator
+from nthgrad.linalg._operator import LinearOperator, map_product
 
 Indices = int | Sequence[int] | None
 
@@ -104,10 +104,10 @@ class _Derivative(LinearOperator):
             transforms.active() or point.requires_grad or x.requires_grad or _has_other_leaf(output)
         )
         with torch.set_grad_enabled(tracked):
-            stack = for_each(
+            stack = map_product(
                 lambda v: push(v if transposed else (v,))[0], x.reshape(-1, x.shape[-1])
             )
-        return stack.reshape(*x.shape[:-1], -1)
+        return stack.reshape(*x.shape[:-1], stack.shape[-1])
 
 
 def _has_other_leaf(output: Tensor) -> bool:

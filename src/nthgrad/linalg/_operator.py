@@ -48,6 +48,11 @@ def adjoint_product(product: Product, zero: Tensor, x: Tensor) -> Tensor:
     return pull(x.expand_as(image))[0]
 
 
+def map_product(product: Product, stack: Tensor) -> Tensor:
+    """Apply `product` to each entry along the first axis, of which there may be none."""
+    return for_each(product, stack) if len(stack) else product(stack.sum(0)).unsqueeze(0)[:0]
+
+
 class LinearOperator:
     """A batch of matrices of shape `(*batch, rows, columns)`, known by their products.
 
@@ -377,8 +382,8 @@ class _Function(LinearOperator):
         mapped = [axis for axis, length in enumerate(padded) if length == 1]
         front = list(range(len(mapped)))
         x = x.expand(*whole, x.shape[-1]).movedim(mapped, front)
-        result = for_each(product, x.reshape(-1, *own, x.shape[-1]))
-        return result.reshape(*x.shape[:-1], -1).movedim(front, mapped)
+        result = map_product(product, x.reshape(-1, *own, x.shape[-1]))
+        return result.reshape(*x.shape[:-1], result.shape[-1]).movedim(front, mapped)
 
 
 class _Composite(LinearOperator):
