@@ -45,6 +45,11 @@ def without_tangents() -> Any:
     return forward_ad._set_fwd_grad_enabled(False)
 
 
+def outside_legacy_vmap() -> Any:
+    """Allow random numbers, which the older vmap refuses even where nothing is batched."""
+    return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C._dispatch_key_parse("VmapMode")))
+
+
 def without_gradient_wrappers(tensor: Tensor) -> Tensor:
     while _C._functorch.is_gradtrackingtensor(tensor):
         tensor = _C._functorch.get_unwrapped(tensor)
@@ -74,12 +79,13 @@ def in_any_batch(mask: Tensor) -> Tensor:
     return mask
 
 
-def map_first_axis(function: Callable[[Tensor], Tensor], stack: Tensor) -> Tensor:
-    """Do as `torch.func.vmap` does for one tensor, at a fraction of its cost."""
-    level = _C._functorch._vmap_increment_nesting(len(stack), "error")
+def map_first_axis(function: Callable[..., Tensor], *stacks: Tensor) -> Tensor:
+    """Do as `torch.func.vmap` does for one result, at a fraction of its cost."""
+    size = len(stacks[0])
+    level = _C._functorch._vmap_increment_nesting(size, "error")
     try:
-        result = function(_C._functorch._add_batch_dim(stack, 0, level))
-        results: Tensor = _C._functorch._remove_batch_dim(result, level, len(stack), 0)
+        result = function(*(_C._functorch._add_batch_dim(stack, 0, level) for stack in stacks))
+        results: Tensor = _C._functorch._remove_batch_dim(result, level, size, 0)
         return results
     finally:
         _C._functorch._vmap_decrement_nesting()
@@ -99,6 +105,12 @@ def graph_nodes(outputs: Iterable[Tensor], inputs: Iterable[Tensor] = ()) -> Ite
 def refuses_derivative(node: Any) -> bool:
     """Whether `once_differentiable` put this node in the graph."""
     return bool(node.name() == "torch::autograd::Error")
+
+
+def is_once_differentiable(node: Any) -> bool:
+    backward = getattr(getattr(node, "_forward_cls", None), "backward", None)
+    name = getattr(getattr(backward, "__code__", None), "co_qualname", "")
+    return name.startswith("once_differentiable.")
 
 
 def isolated(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:

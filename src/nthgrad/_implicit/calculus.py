@@ -30,6 +30,16 @@ def is_continuous(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
+def batch_first(tensor: Tensor, axis: int | None, size: int) -> Tensor:
+    return tensor.expand(size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
+
+
+def recording_if_needed(*tensors: Tensor) -> Any:
+    """Keep `pullback`'s own leaves out of a result that no gradient can flow through."""
+    tracked = transforms.active() or any(tensor.requires_grad for tensor in tensors)
+    return torch.set_grad_enabled(tracked and torch.is_grad_enabled())
+
+
 def is_functional() -> bool:
     """Whether plain autograd is out of reach, so that `pullback` goes through `torch.func`."""
     return transforms.active() or torch.is_inference_mode_enabled()
@@ -56,11 +66,15 @@ def pullback(function: Callable[..., Any], *inputs: Tensor) -> tuple[Any, Pull]:
     outputs = _as_tuple(output)
     used = [index for index, tensor in enumerate(outputs) if tensor.requires_grad]
     # Autograd would skip such a node, as no path leads through it to the leaves.
-    if any(map(transforms.refuses_derivative, transforms.graph_nodes(outputs, leaves))):
+    nodes = list(transforms.graph_nodes(outputs, leaves))
+    if any(map(transforms.refuses_derivative, nodes)):
         raise NotImplementedError(ONCE_DIFFERENTIABLE)
 
     def plain_pull(cotangent: Any) -> tuple[Tensor, ...]:
         cotangents = _as_tuple(cotangent)
+        if torch.is_grad_enabled() and any(map(transforms.is_once_differentiable, nodes)):
+            # Such a Function leaves its refusal in the graph only behind a tracked cotangent.
+            cotangents = tuple(c + torch.zeros((), requires_grad=True) for c in cotangents)
         gradients: Sequence[Tensor | None] = [None] * len(leaves)
         if used:
             gradients = torch.autograd.grad(
@@ -90,8 +104,15 @@ def pushforward(
     function: Callable[..., Any], inputs: Sequence[Tensor], tangents: Sequence[Tensor]
 ) -> tuple[Tensor, ...]:
     """Return the derivative of each output of `function` along `tangents`."""
+    return with_tangents(function, inputs, tangents)[1]
+
+
+def with_tangents(
+    function: Callable[..., Any], inputs: Sequence[Tensor], tangents: Sequence[Tensor]
+) -> tuple[Any, tuple[Tensor, ...]]:
+    """Return the value of `function`, and what `pushforward` does."""
     output, pull = pullback(function, *inputs)
-    return transpose(pull, output)(tuple(tangents))
+    return output, transpose(pull, output)(tuple(tangents))
 
 
 def restricted(

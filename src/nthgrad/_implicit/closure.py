@@ -49,8 +49,10 @@ class Closure:
         self._shapes: list[torch.Size] = []
         self._tracked: list[bool] = []
         self._calls_autograd = False
+        self._reads_values = False
         self._is_constant = False  # Whether no derivative reached the observed result.
         self._intact = True  # Whether the function still refers to the tensors it captured.
+        self._is_rebound = False  # Whether it is known to refer to others in their places.
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -75,19 +77,21 @@ class Closure:
         self._signatures = [_signature(use) for use in self._uses]
         self._numbers, self._shapes = watch.numbers, [tensor.shape for tensor in arguments]
         self._tracked = [tensor.requires_grad for tensor in self.tensors]
+        self._reads_values = watch.reads_values
         is_plain = not (
             transforms.active() or transforms.tangents_flow() or has_torch_function(arguments)
         )
         self._is_constant = is_plain and isinstance(result, Tensor) and not result.requires_grad
         return result
 
-    def require_substitution(self, argument: Tensor) -> None:
+    def require_substitution(self, *arguments: Tensor) -> None:
         """Raise if a derivative reaches the result by a way that no stand-in can replace."""
         if self._is_constant:
             return
+        count = len(arguments)
 
         def job(values: Values) -> list[Tensor]:
-            evaluate = values.lift(lambda x, _, *tensors: self.later([x], tensors))
+            evaluate = values.lift(lambda _, *given: self.later(given[:count], given[count:]))
             with torch.enable_grad(), internals.nested_forward_mode():
                 try:
                     result = evaluate(values.expanded(0))
@@ -96,15 +100,11 @@ class Closure:
                     if not any(word in str(error) for word in ("escaped", "INTERNAL ASSERT")):
                         raise
                     raise self._hidden() from error
-                if (
-                    result.requires_grad
-                    or transforms.is_wrapped(result)
-                    or forward_ad.unpack_dual(result).tangent is not None
-                ):
+                if any(map(_carries_derivative, transforms.flatten(result)[0])):
                     raise self._hidden()
-            return [result]
+            return []
 
-        compute(job, argument, *self.tensors)
+        compute(job, *arguments, *self.tensors)
 
     def _hidden(self) -> RuntimeError:
         return RuntimeError(
@@ -130,15 +130,14 @@ class Closure:
             watch, result = self._replay(arguments, tensors, self._by_position)
             if len(watch.uses) != len(self._uses):
                 raise _Misplaced
-            self._intact = all(
-                new.tensor is old.tensor or id(old.tensor) not in self._places
-                for new, old in zip(watch.uses, self._uses, strict=True)
-            )
+            self._intact = self._refers_to_observed(watch)
+            self._is_rebound = not self._intact
         except _Misplaced:  # What is visible differs between autograd and `torch.func`.
             self._intact = False
             watch, result = self._replay(arguments, tensors, self._by_identity)
             used = {id(use.tensor) for use in watch.uses}
-            if any(is_continuous(t) and id(t) not in used for t in self._captured):
+            observed = (use.tensor for use in self._uses if id(use.tensor) in self._places)
+            if any(is_continuous(tensor) and id(tensor) not in used for tensor in observed):
                 raise changed(self.caller, "it uses other tensors") from None
         comparable = [tensor.shape for tensor in arguments] == self._shapes
         if comparable and len(watch.numbers) == len(self._numbers):
@@ -146,6 +145,12 @@ class Closure:
                 if abs(new - old) > 1e-12 * abs(old):
                     raise changed(self.caller, f"a number in it went from {old} to {new}")
         return result
+
+    def _refers_to_observed(self, watch: Watch) -> bool:
+        return all(
+            new.tensor is old.tensor or id(old.tensor) not in self._places
+            for new, old in zip(watch.uses, self._uses, strict=True)
+        )
 
     def _needs_no_watch(self, tensors: Sequence[Tensor]) -> bool:
         """Whether only values matter, and the function already refers to these."""
@@ -223,6 +228,14 @@ class Closure:
 
 def _signature(use: Use) -> tuple[Any, ...]:
     return use.operation, use.tensor.shape, use.tensor.dtype
+
+
+def _carries_derivative(tensor: Tensor) -> bool:
+    return (
+        tensor.requires_grad
+        or transforms.is_wrapped(tensor)
+        or forward_ad.unpack_dual(tensor).tangent is not None
+    )
 
 
 def _carries_gradient(result: Any, inputs: Sequence[Tensor], watch: Watch) -> bool:

@@ -16,7 +16,15 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from nthgrad._core import internals, transforms
-from nthgrad._implicit.calculus import ONCE_DIFFERENTIABLE, alias, pullback, pushforward, restricted
+from nthgrad._implicit.calculus import (
+    ONCE_DIFFERENTIABLE,
+    alias,
+    batch_first,
+    pullback,
+    pushforward,
+    recording_if_needed,
+    restricted,
+)
 from nthgrad._implicit.linearization import LinearSolver, solve_linearized
 from nthgrad._implicit.values import compute
 from nthgrad._solvers.control import Control
@@ -161,8 +169,7 @@ class _Root(torch.autograd.Function):
             point = [internals.primal(t) for t in ctx.saved_tensors]
             if not given:
                 return torch.zeros_like(point[0])
-            tracked = transforms.active() or any(t.requires_grad for t in (*point, *given.values()))
-            with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
+            with recording_if_needed(*point, *given.values()):
                 residual = restricted(ctx.equation.residual, point, [*given])
                 (b,) = pushforward(residual, [point[i] for i in given], [*given.values()])
                 return _divide(ctx.equation, False, -b, point)
@@ -171,5 +178,5 @@ class _Root(torch.autograd.Function):
     def vmap(
         info: Any, axes: tuple[int | None, ...], equation: _Equation, y: Tensor, *tensors: Tensor
     ) -> tuple[Tensor, int]:
-        y = y.expand(info.batch_size, *y.shape) if axes[1] is None else y.movedim(axes[1], 0)
+        y = batch_first(y, axes[1], info.batch_size)
         return _attach(equation.batched(axes[2:]), y, *tensors), 0

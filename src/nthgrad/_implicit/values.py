@@ -1,7 +1,7 @@
 """Running a numerical algorithm on plain tensors, below autograd and every transform."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -38,12 +38,15 @@ class Values:
                 tensor = tensor.unsqueeze(axis)
         return tensor.expand((*self.sizes, *tensor.shape[len(self.levels) :]))
 
-    def lift(self, function: Callable[..., Any]) -> Callable[[Tensor], Any]:
-        """Turn `function(x, *tensors)` into a function of an x with an axis for every level."""
+    def lift(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Turn `function(x, *tensors)` into a function of an x with an axis for every level.
+
+        Keyword arguments pass through, the same for every entry.
+        """
         for level in reversed(self.levels):
             axes = (0, *(0 if batched else None for batched in level.batched))
             function = torch.func.vmap(function, axes)
-        return lambda x: function(x, *self.tensors)
+        return lambda x, **shared: function(x, *self.tensors, **shared)
 
     def without_first(self) -> tuple["Values", list[int]]:
         """Drop the first tensor, and the levels that batched it alone. Also return their axes."""
@@ -52,8 +55,43 @@ class Values:
         kept = tuple(level for level in levels if any(level.batched))
         return Values(self.tensors[1:], kept), dropped
 
+    def is_batched(self, index: int) -> bool:
+        return any(level.batched[index] for level in self.levels)
+
+    def varying(self, replacements: Mapping[int, Tensor]) -> "Values":
+        """Replace some tensors by ones that have an axis for every level."""
+        levels = (
+            Level(size, tuple(flag or i in replacements for i, flag in enumerate(batched)))
+            for size, batched in self.levels
+        )
+        return Values(
+            tuple(replacements.get(*pair) for pair in enumerate(self.tensors)), (*levels,)
+        )
+
+    def entries(self) -> Iterator["Values"]:
+        """Yield each entry of the outermost level."""
+        (size, batched), *rest = self.levels
+        for entry in range(size):
+            pairs = zip(self.tensors, batched, strict=True)
+            yield Values(tuple(t[entry] if varies else t for t, varies in pairs), tuple(rest))
+
 
 Job = Callable[[Values], Sequence[Tensor]]
+
+
+def entry_by_entry(job: Job, values: Values) -> list[Tensor]:
+    results = [job(entry) for entry in values.entries()]
+    return [torch.stack(parts) for parts in zip(*results, strict=True)]
+
+
+def together_or_apart(job: Job, values: Values) -> Sequence[Tensor]:
+    """Run `job` on a whole batch or, if the user's code cannot be batched, on each entry."""
+    try:
+        return job(values)
+    except RuntimeError:  # A real fault recurs below.
+        if not values.levels:
+            raise
+    return entry_by_entry(functools.partial(together_or_apart, job), values)
 
 
 def compute(job: Job, *tensors: Tensor) -> tuple[Tensor, ...]:

@@ -18,6 +18,12 @@ _QUESTIONS = {
     *("shape", "size", "ndim", "dim", "numel", "__len__", "dtype", "device", "layout"),
     *("requires_grad", "grad_fn", "is_complex", "is_floating_point"),
 }
+# Operations through which a tensor's values can steer Python.
+_READS = {
+    *("__bool__", "__int__", "__index__", "__float__", "__complex__", "__contains__", "__array__"),
+    *("item", "tolist", "numpy", "equal", "allclose", "is_nonzero"),
+    *("nonzero", "argwhere", "masked_select", "unique"),
+}
 
 
 class CallsAutograd(Exception):
@@ -41,6 +47,7 @@ class Watch(TorchFunctionMode):
         super().__init__()
         self.uses: list[Use] = []
         self.numbers: list[complex] = []  # The Python numbers that operations were given.
+        self.reads_values = False
         self._choose = choose
         self._tracked = tracked
         self._level = transforms.current_level()
@@ -87,6 +94,7 @@ class Watch(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        self.reads_values |= getattr(func, "__name__", "") in _READS
         replaced = self.stand_in(args, func)
         kwargs = self.stand_in(kwargs, func) if kwargs else {}
         if func is torch.autograd.grad or func in _STARTS_TRACKING:

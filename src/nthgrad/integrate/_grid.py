@@ -1,0 +1,115 @@
+"""ODE methods with fixed steps. A derivative is that of the steps themselves."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from nthgrad._implicit.expansion import StandIn, expansion
+from nthgrad._implicit.values import Values, compute
+from nthgrad._solvers.runge_kutta import FIXED, Stalled, fixed_step
+from nthgrad.integrate._flow import report, require_valid
+from nthgrad.integrate._settings import Settings
+
+_SLACK = 1e-4  # An interval that is a whole number of steps, to rounding, gets no more.
+
+
+@dataclass(frozen=True)
+class Grid:
+    settings: Settings
+    times: Tensor  # At the ends of all steps.
+    is_output: Sequence[bool]  # For each step's end.
+
+    @classmethod
+    def through(cls, ts: Tensor, y0: Tensor, settings: Settings) -> "Grid":
+        """Divide each interval of `ts` into equal steps of at most `max_step`."""
+        max_step, found = settings.get("max_step"), []
+
+        def job(values: Values) -> list[Tensor]:
+            require_valid(*values.tensors)
+            if max_step and len(ts) > 1:
+                gaps = values.tensors[0].diff().abs().reshape(-1, len(ts) - 1).amax(0)
+                found.append((gaps / max_step - _SLACK).ceil().clamp_min(1))
+                limit = settings.get("maxiter", 1_000_000)
+                if (total := found[0].sum()) > limit:
+                    raise ValueError(
+                        f"solve_ivp: max_step={max_step} needs {total:.3g} steps, and maxiter "
+                        f"allows {limit}. Raise either."
+                    )
+            return []
+
+        compute(job, ts, y0)
+        if not found:
+            return cls(settings, ts, [True] * (len(ts) - 1))
+        counts = [int(count) for count in found[0].tolist()]
+        steps = [(i, (part + 1) / count) for i, count in enumerate(counts) for part in range(count)]
+        index = torch.tensor([i for i, _ in steps], device=ts.device)
+        share = torch.tensor([share for _, share in steps], dtype=ts.dtype, device=ts.device)
+        times = torch.cat([ts[:1], (1 - share) * ts[index] + share * ts[index + 1]])
+        return cls(settings, times, [share == 1 for _, share in steps])
+
+    def solve(self, field: Callable[[Tensor, Tensor], Tensor], y0: Tensor) -> Tensor:
+        """Return the states at the output times, with autograd through every step."""
+        return torch.stack([y0, *self._march(field, self.times, y0, self.is_output)[:-1]])
+
+    def solve_with_checkpoints(
+        self,
+        field: Callable[..., Tensor],
+        y0: Tensor,
+        require_unchanged: Callable[[], None],
+        theta: Sequence[Tensor],
+    ) -> Tensor:
+        """Keep the states between about √n runs of √n steps. A derivative repeats one run."""
+
+        def expand(is_output: Sequence[bool], _order: int) -> StandIn:
+            require_unchanged()
+
+            def run(y: Tensor, times: Tensor, *theta: Tensor) -> tuple[Tensor, ...]:
+                *outputs, y = self._march(lambda *at: field(*at, *theta), times, y, is_output)
+                return (torch.stack(outputs), y) if outputs else (y,)
+
+            return run
+
+        count = len(self.is_output)
+        stacks, y = [y0[None]], y0
+        for start, stop in itertools.pairwise([*range(0, count, math.isqrt(count) + 1), count]):
+            run = partial(expand, self.is_output[start:stop])
+            *outputs, y = expansion(run, y, self.times[start : stop + 1], *theta)
+            stacks += outputs
+        return torch.cat(stacks)
+
+    def require_finite(self, ts: Tensor, states: Tensor) -> None:
+        def job(values: Values) -> list[Tensor]:
+            spoiled = ~values.expanded(1).isfinite().all(-1).reshape(-1, len(ts))
+            if spoiled.any():
+                index, entry = spoiled.T.nonzero()[0].tolist()
+                time = values.expanded(0).reshape(-1, len(ts))[entry, index - 1].item()
+                steps = [0, *(i + 1 for i, kept in enumerate(self.is_output) if kept)][index - 1]
+                reason = (
+                    "the next output has a NaN or an infinity. The solution blows up, or the "
+                    "steps are too long: set max_step."
+                )
+                report(self.settings, Stalled(time, steps, math.inf, reason))
+            return []
+
+        compute(job, ts, states)
+
+    def _march(
+        self,
+        field: Callable[[Tensor, Tensor], Tensor],
+        times: Tensor,
+        y: Tensor,
+        is_output: Sequence[bool],
+    ) -> list[Tensor]:
+        """Return the outputs, and then the last state."""
+        tableau, outputs = FIXED[str(self.settings.method)], []
+        starts, lengths = times[:-1].to(y.dtype).unbind(), times.diff().to(y.dtype).unbind()
+        for t, h, kept in zip(starts, lengths, is_output, strict=True):
+            y = fixed_step(tableau, field, t, h, y)
+            if kept:
+                outputs.append(y)
+        return [*outputs, y]

@@ -1,0 +1,143 @@
+"""An adaptive integral, whose every derivative is another one.
+
+d ∫ₐᵇ f(x, θ) dx = ∫ₐᵇ (∂f/∂θ) dθ dx + f(b, θ) db − f(a, θ) da.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from nthgrad._implicit.calculus import for_each, pullback, pushforward, restricted
+from nthgrad._implicit.packing import Packing
+from nthgrad._implicit.rule import Point, Seeds, attach
+from nthgrad._implicit.values import Values, compute, together_or_apart
+from nthgrad._solvers.control import Outcome
+from nthgrad._solvers.quadrature import Accuracy, Domain, Integrand, gauss_kronrod
+from nthgrad._solvers.tanh_sinh import tanh_sinh
+from nthgrad.integrate._settings import Settings, failed_status
+
+METHODS = {"gauss_kronrod": gauss_kronrod, "tanh_sinh": tanh_sinh}
+
+_ADVICE = {
+    "gauss_kronrod": "For a singular end, use method='tanh_sinh'. Otherwise split the interval at "
+    "any singularity, or try a larger maxiter or a looser rtol or atol.",
+    "tanh_sinh": "Split the interval at any kink or singularity, move a singular end to 0, or try "
+    "method='gauss_kronrod', a larger maxiter or a looser rtol or atol.",
+}
+_LIMITS = 2  # The inputs are a, b, and then the integrand's tensors.
+
+
+def within(a: Tensor, b: Tensor) -> Tensor:
+    """Return an unremarkable point between the limits."""
+    a, b = a.detach(), b.detach()
+    start = torch.where(a.isfinite(), a, b.nan_to_num(0, 0, 0) + a.sign())
+    stop = torch.where(b.isfinite(), b, a.nan_to_num(0, 0, 0) + b.sign())
+    return 0.4142 * start + 0.5858 * stop
+
+
+@dataclass(frozen=True)
+class Integral:
+    integrand: Callable[..., Tensor]  # (x, *θ) ↦ a real vector
+    size: int
+    epsilon: float
+    settings: Settings
+    require_unchanged: Callable[[], None]
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        (value,) = compute(partial(together_or_apart, self._job), *inputs)
+        return attach(self, value, inputs)
+
+    def push(self, inputs: Sequence[Tensor], tangents: Seeds) -> Tensor:
+        self.require_unchanged()
+        terms = [self._slope(inputs, end) * tangents[end] for end in (0, 1) if end in tangents]
+        if free := [place for place in tangents if place >= _LIMITS]:
+
+            def integrand(x: Tensor, *given: Tensor) -> Tensor:
+                theta, seeds = given[: -len(free)], given[-len(free) :]
+                return pushforward(*self._in_tensors(x, theta, free), seeds)[0]
+
+            derivative = replace(self, integrand=integrand, settings=self.settings.derived)
+            terms.append(derivative(*inputs, *(tangents[place] for place in free)))
+        return sum(terms[1:], terms[0])
+
+    def pull(self, point: Point, cotangent: Tensor, free: Sequence[int]) -> Seeds:
+        self.require_unchanged()
+        inputs = point.inputs
+        found = {end: (self._slope(inputs, end) * cotangent).sum() for end in (0, 1) if end in free}
+        if free := [place for place in free if place >= _LIMITS]:
+            packing = Packing([inputs[place] for place in free], cotangent.dtype)
+
+            def integrand(x: Tensor, *given: Tensor) -> Tensor:
+                function, variables = self._in_tensors(x, given[:-1], free)
+                return packing.pack(pullback(function, *variables)[1](given[-1]))
+
+            epsilon = max(self.epsilon, packing.epsilon)
+            derivative = replace(
+                self,
+                integrand=integrand,
+                size=packing.size,
+                epsilon=epsilon,
+                settings=self.settings.derived,
+            )
+            found |= zip(free, packing.unpack(derivative(*inputs, cotangent)), strict=True)
+        return found
+
+    def _in_tensors(
+        self, x: Tensor, theta: Sequence[Tensor], free: Sequence[int]
+    ) -> tuple[Callable[..., Tensor], list[Tensor]]:
+        """Return the integrand at x as a function of the `free` inputs, and their values."""
+        places = [place - _LIMITS for place in free]
+        return restricted(partial(self.integrand, x), theta, places), [theta[i] for i in places]
+
+    def _slope(self, inputs: Sequence[Tensor], end: int) -> Tensor:
+        """Return the derivative in one limit: ±f there, or 0 if that limit is infinite."""
+        is_finite = inputs[end].isfinite()
+        x = torch.where(is_finite, inputs[end], within(*inputs[:_LIMITS]))
+        f = torch.where(is_finite, self.integrand(x, *inputs[_LIMITS:]), 0)
+
+        def require_finite(values: Values) -> list[Tensor]:
+            if not values.tensors[0].isfinite().all():
+                self.settings.derived.fail(
+                    f"needs the integrand at the limit {'ab'[end]}, where it is not finite. "
+                    "Substitute a variable whose singular end is a constant.",
+                    failed_status(0, torch.inf),
+                )
+            return []
+
+        compute(require_finite, f)
+        return f if end else -f
+
+    def _job(self, values: Values) -> list[Tensor]:
+        a, b = values.expanded(0), values.expanded(1)
+        if a.isnan().any() or b.isnan().any():
+            raise ValueError("quad: a and b must be numbers or infinities, got a NaN.")
+        if not self.size or (a == b).all():
+            return [a.new_zeros((*a.shape, self.size))]
+        lifted = values.lift(lambda x, _a, _b, *theta: self.integrand(x, *theta))
+
+        def function(x: Tensor) -> Tensor:
+            return for_each(lifted, x.reshape(-1, *a.shape)).reshape(*x.shape, self.size)
+
+        settings, method = self.settings, str(self.settings.method)
+        usual = 1e-10 if self.epsilon < 1e-10 else 1e-5
+        atol = settings.get("atol")
+        accuracy = Accuracy(self.epsilon, settings.get("rtol", 0 if atol else usual), atol)
+        integrand = Integrand(function, Domain(a.flatten(), b.flatten()), self.size)
+        limit = {"maxiter": settings.get("maxiter")} if "maxiter" in settings.options else {}
+        outcome = METHODS[method](integrand, accuracy, **limit)
+        if not outcome.converged.all():
+            settings.fail(_shortfall(outcome, integrand.evaluations, method), outcome.status)
+        return [outcome.solution.reshape(*a.shape, self.size)]
+
+
+def _shortfall(outcome: Outcome, evaluations: int, method: str) -> str:
+    if not outcome.solution.isfinite().all():
+        return "met a NaN or an infinity: check the integrand's domain, and that it is integrable."
+    error = outcome.residual[~outcome.converged].max()
+    return (
+        f"did not meet its tolerance: the estimated error is {error:.2g} after {evaluations} "
+        f"evaluations. The integral may diverge. {_ADVICE[method]}"
+    )

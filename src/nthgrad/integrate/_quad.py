@@ -1,0 +1,171 @@
+"""`quad`: its arguments, and the fixed Gauss–Legendre rule."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nthgrad._core import transforms
+from nthgrad._core.arguments import check_callable, check_dense
+from nthgrad._implicit.calculus import for_each, is_continuous
+from nthgrad._implicit.packing import widest_real
+from nthgrad._implicit.roaming import RoamingClosure
+from nthgrad._solvers import arguments
+from nthgrad._solvers.control import Status
+from nthgrad._solvers.quadrature import gauss_legendre
+from nthgrad.integrate._integral import METHODS, Integral, within
+from nthgrad.integrate._results import Results
+from nthgrad.integrate._settings import ADAPTIVE_OPTIONS, Settings
+
+_METHODS = {**dict.fromkeys(METHODS, ADAPTIVE_OPTIONS), "leggauss": ("n",)}
+
+
+@transforms.isolated
+def quad(
+    fcn: Callable[..., Any],
+    a: Tensor | float,
+    b: Tensor | float,
+    params: Sequence[Any] = (),
+    *,
+    method: str | None = None,
+    n: int | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    maxiter: int | None = None,
+    on_failure: str | Callable[[Status], object] | None = None,
+    derivative_options: Mapping[str, Any] | None = None,
+) -> Any:
+    """Integrate `fcn(x, *params)` over x from `a` to `b`.
+
+    Differentiable to any order, in the limits, in every tensor in `params` and in every tensor
+    that `fcn` uses otherwise. With an adaptive method, each derivative meets the tolerance too.
+    A jump or kink whose position depends on a tensor must be a limit: split the integral there.
+
+    Args:
+        fcn: A pure callable. It gets one real x, shaped as the limits, and returns a tensor or
+            a tuple of tensors, real or complex.
+        a: The lower limit: a number or a one-element tensor. It may be infinite.
+        b: The upper limit, likewise. It may be below `a`.
+        params: More arguments for `fcn`, tensors or not.
+        method: "gauss_kronrod" (adaptive, the default), "tanh_sinh" (adaptive, for singular
+            ends) or "leggauss" (a fixed rule, the default if `n` is given).
+        n: The nodes of "leggauss": 100 by default.
+        rtol: The error allowed in each element, relative to it. By default 1e-10 in double
+            precision and 1e-5 in single, or 0 if only `atol` is given.
+        atol: An absolute error that is also enough.
+        maxiter: The most bisections (2,000), or halvings of the step of "tanh_sinh" (10).
+        on_failure: If the tolerance is not met: "raise" (the default) for a `ConvergenceError`,
+            "warn", or a callable that gets the `Status`.
+        derivative_options: A `method` and options that differ for the derivatives' integrals.
+
+    Returns:
+        The integral, in the form of `fcn`'s result.
+
+    >>> k = torch.tensor(2.0, dtype=torch.float64, requires_grad=True)
+    >>> area = nthgrad.integrate.quad(lambda x: torch.exp(-k * x), 0, torch.inf)
+    >>> round(area.item(), 9), round(torch.autograd.grad(area, k)[0].item(), 9)
+    (0.5, -0.25)
+    """
+    check_callable("quad", "fcn", fcn)
+    arguments.check_params("quad", params)
+    if method is None:
+        method = "gauss_kronrod" if n is None else "leggauss"
+    options = {"rtol": rtol, "atol": atol, "maxiter": maxiter, "on_failure": on_failure}
+    settings = Settings.of(
+        "quad", _METHODS, method, n=n, **options, derivative_options=derivative_options
+    )
+    limits = _read_limit("a", a), _read_limit("b", b)
+    shape = max((limit.shape for limit in limits if isinstance(limit, Tensor)), default=(), key=len)
+    closure, inside, results = _observe(fcn, params, limits, shape)
+    low, high = (_as_scalar(limit, results.packing.dtype, inside.device) for limit in limits)
+
+    def point(x: Tensor) -> Tensor:
+        return x.to(inside.dtype).reshape(shape)
+
+    if method == "leggauss":
+        x, weights = _fixed_rule(low, high, settings.get("n", 100))
+        f = for_each(lambda x: results.pack(closure.directly(point(x))), x)
+        return results.unpack((weights[:, None] * f).sum(0))
+    integral = Integral(
+        lambda x, *tensors: results.pack(closure.anywhere([point(x)], tensors)),
+        results.packing.size,
+        results.packing.epsilon,
+        settings,
+        closure.require_unchanged,
+    )
+    return results.unpack(closure.explore(lambda tensors: integral(low, high, *tensors), inside))
+
+
+def _read_limit(name: str, limit: object) -> Tensor | float:
+    if isinstance(limit, Real):
+        if math.isnan(limit):
+            raise ValueError(f"quad: {name} must be a number or an infinity, got a NaN.")
+        return float(limit)
+    if not isinstance(limit, Tensor):
+        raise TypeError(f"quad: {name} must be a number or a tensor, got {type(limit).__name__}.")
+    check_dense("quad", name, limit)
+    if limit.numel() != 1:
+        raise ValueError(
+            f"quad: {name} must have one element, got shape {tuple(limit.shape)}. "
+            "For many limits, use torch.func.vmap."
+        )
+    if is_continuous(limit) and limit.dtype not in (torch.float32, torch.float64):
+        raise TypeError(f"quad: {name} must have dtype float32 or float64, got {limit.dtype}.")
+    return limit
+
+
+def _as_scalar(limit: Tensor | float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if isinstance(limit, Tensor):
+        return limit.to(device, dtype).reshape(())
+    return torch.tensor(limit, dtype=dtype, device=device)
+
+
+def _observe(
+    fcn: Callable[..., Any],
+    params: Sequence[Any],
+    limits: Sequence[Tensor | float],
+    shape: Sequence[int],
+) -> tuple[RoamingClosure, Tensor, Results]:
+    """Call the function at a point, in the widest dtype among the limits and its own result.
+
+    Limits that are numbers say nothing of dtype or device, so the function's tensors do.
+    """
+    owner = getattr(fcn, "__self__", fcn)
+    own = [
+        *transforms.flatten(params)[0],
+        *(owner.parameters() if isinstance(owner, nn.Module) else ()),
+    ]
+    given, own = (
+        [t for t in group if isinstance(t, Tensor) and t.dtype in arguments.DTYPES]
+        for group in (limits, own)
+    )
+    hints = given or own or [torch.empty(())]
+    dtype, device = widest_real(hints), hints[0].device
+    for _ in range(2):
+        inside = within(*(_as_scalar(limit, dtype, device) for limit in limits)).reshape(shape)
+        closure = RoamingClosure("quad", fcn, params)
+        results = Results("quad", "fcn's result", closure.observe(inside), inside)
+        found = results.packing.dtype, results.leaves[0].device
+        if found == (dtype, device):
+            break
+        dtype, device = found
+    return closure, inside, results
+
+
+def _fixed_rule(a: Tensor, b: Tensor, n: int) -> tuple[Tensor, Tensor]:
+    """Return nodes and weights, in differentiable operations. Infinite ranges use x = tan(u)."""
+    nodes, weights = (
+        torch.tensor(array.tolist(), dtype=a.dtype, device=a.device) for array in gauss_legendre(n)
+    )
+    limits = torch.stack([a, b])
+    is_infinite = limits.isinf()
+    is_mapped, finite = is_infinite.any(), torch.where(is_infinite, 0, limits)
+    angles = torch.where(is_infinite, limits.detach().atan(), finite.atan())
+    low, high = torch.where(is_mapped, angles, finite).unbind()
+    half = (high - low) / 2
+    u = low + half * (1 + nodes)
+    tangent = torch.where(is_mapped, u, 0).tan()
+    return torch.where(is_mapped, tangent, u), weights * half * (1 + tangent * tangent)
