@@ -152,8 +152,13 @@ def test_a_generators_own_log_derivative_is_used():
             a = 1 / self.theta
             return (a + order).lgamma() - a.lgamma() - (a + order) * t.log1p()
 
+    class Changed(Direct):
+        def forward(self, t):
+            return Frank.phi(t, self.theta)
+
     phi, y = Direct(2.0), points(200)
     assert_close(Copula(phi).log_pdf(y), phi.log_pdf(y, phi.theta))
+    assert_close(Copula(Changed(2.0)).log_pdf(y[:2]), Frank.log_pdf(y[:2], phi.theta))
 
 
 def test_a_float32_generator_that_refuses_float64():

@@ -13,6 +13,8 @@ from nthgrad.copula import Copula, DiracPhi, MixExpPhi, PhiInv, sample
 from tests.copula.families import FAMILIES, Clayton, Frank, Gumbel, exact_mixture, points
 from tests.interpolate.samples import CountElements
 
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
 DOUBLE = torch.float64
 TIGHT = {"rtol": 1e-12, "atol": 1e-12}
 
@@ -80,6 +82,12 @@ def test_an_inverse_outside_float64_is_nan_with_a_warning(level):
     with pytest.warns(RuntimeWarning, match="outside the range"):
         values = Copula(Gumbel(200.0))(torch.tensor([[level], [0.4]], dtype=DOUBLE))
     assert_close(values, torch.tensor([math.nan, 0.4], dtype=DOUBLE), equal_nan=True)
+
+
+def test_cancellation_in_a_generators_derivatives_warns():
+    copula = Copula(lambda t: -torch.expm1(-t) / t)  # Its rate is uniform on [0, 1].
+    with pytest.warns(RuntimeWarning, match="cancellation"):
+        copula.log_pdf(1 - 0.05 * points(5, 10))
 
 
 def paths(phi):

@@ -4,7 +4,7 @@ from scipy import integrate
 from scipy.interpolate import CubicSpline
 from torch.testing import assert_close
 
-from nthgrad.integrate._squad import SQuad
+from nthgrad.integrate import SQuad
 from tests.derivatives import assert_same_derivatives, value_and_gradients
 from tests.interpolate.samples import (
     ENDS,

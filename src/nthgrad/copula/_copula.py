@@ -51,7 +51,7 @@ class Copula(nn.Module):
         super().__init__()
         check_callable(_NAME, "phi", phi)
         self.phi = phi
-        self.register_load_state_dict_pre_hook(_drop_second_copy)
+        self.register_load_state_dict_pre_hook(_drop_second_copy)  # type: ignore[no-untyped-call]
 
     @property
     def phi_inv(self) -> PhiInv:

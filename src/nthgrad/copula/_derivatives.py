@@ -43,20 +43,30 @@ def working_dtype(caller: str, phi: Phi, dtype: torch.dtype, device: torch.devic
 
 def log_ratio(phi: Phi, t: Tensor, y: Tensor) -> Tensor:
     """Return log(φ(t) / y), as accurately as φ allows."""
-    if hasattr(phi, "log_derivative"):
+    if _knows_its_derivatives(phi):
         return log_derivative(phi, t, 0) - y.log()
     return (phi(t.reshape(-1)).reshape(t.shape) / y).log()
 
 
 def log_derivative(phi: Phi, t: Tensor, order: int) -> Tensor:
     flat = t.reshape(-1)
-    if hasattr(phi, "log_derivative"):
-        result: Tensor = phi.log_derivative(flat, order)
+    if _knows_its_derivatives(phi):
+        result: Tensor = phi.log_derivative(flat, order)  # type: ignore[attr-defined]
     elif order == 0:
         result = phi(flat).log()
     else:
         result = _from_values(phi, flat, order)
     return result.reshape(t.shape)
+
+
+def _knows_its_derivatives(phi: Phi) -> bool:
+    """An inherited `log_derivative` does not describe a subclass's own `forward`."""
+    for kind in type(phi).__mro__:
+        if "log_derivative" in vars(kind):
+            return True
+        if vars(kind).keys() & {"forward", "__call__"}:
+            break
+    return "log_derivative" in getattr(phi, "__dict__", ())
 
 
 def _from_values(phi: Phi, t: Tensor, order: int) -> Tensor:
@@ -75,6 +85,17 @@ def _from_values(phi: Phi, t: Tensor, order: int) -> Tensor:
         stretch = (value / first).detach().nan_to_num(1, 1).clamp(min=1)
         h = torch.where(faint, h * stretch, h)
         last = _terms(phi, t, h, order)[2]
+    if order > 2:  # Another step rounds differently, which shows cancellation.
+        again = _terms(phi, t.detach(), 0.9 * h, order)[2].detach() / 0.9**order
+        if anywhere(
+            (again - last.detach()).abs() > limits.eps**0.5 * last.abs() + limits.tiny**0.9
+        ):
+            warnings.warn(
+                f"Copula: phi's derivative of order {order} loses over half of its digits to "
+                f"cancellation at a point. {_REMEDY}",
+                RuntimeWarning,
+                stacklevel=2,
+            )
     if anywhere(last < 0):
         raise ValueError(
             f"Copula: phi must be completely monotone, but its derivative of order {order} has the "

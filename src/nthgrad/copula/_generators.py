@@ -105,7 +105,8 @@ class DiracPhi(_Mixture):
         # The state is log(E[Rʲ exp(−R t)] / j!), by j and by node. A layer adds a rate to R,
         # which convolves along j.
         degrees = torch.arange(order + 1, dtype=t.dtype, device=t.device)[:, None]
-        t, state = t.unsqueeze(-1), None
+        t = t.unsqueeze(-1)
+        state: Tensor | None = None
         for layer, (raw, logits) in enumerate(zip(self.shift_raw, self.lc_raw, strict=True), 1):
             shift, wanted = raw.to(t.dtype), degrees[-1:] if layer == self.depth else degrees
             if state is None:

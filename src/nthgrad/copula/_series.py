@@ -153,7 +153,9 @@ def _plain_power(x: Series, a: Any) -> Any:
 
 def _power(x: Any, a: Any) -> Any:
     if isinstance(a, Series):
-        return (a * (math.log(x) if isinstance(x, (int, float)) else x.log())).exp()
+        return _exponential(
+            _RULES["mul"](a, math.log(x) if isinstance(x, (int, float)) else x.log())
+        )
     if isinstance(a, (int, float)) and a in range(1, 9):
         return functools.reduce(operator.mul, [x] * int(a))
     unit, size = _normalised(x)
@@ -183,7 +185,7 @@ def _exponential(x: Series) -> Series:
 
 
 def _softplus(x: Any) -> Any:
-    positive = _where(x.value > 0, x, 0)
+    positive: Any = _where(x.value > 0, x, 0)
     return positive + (x - 2 * positive).exp().log1p()
 
 

@@ -24,7 +24,7 @@ class SQuad:
         bc_type: The spline's ends, as in `Interp1D`. The default is "natural", and "not-a-knot"
             is more accurate for most smooth functions.
 
-    >>> from nthgrad.integrate._squad import SQuad
+    >>> from nthgrad.integrate import SQuad
     >>> x = torch.tensor([0.0, 1.0, 3.0])
     >>> SQuad(x, "simpson").cumsum(3 * x**2)
     tensor([ 0.,  1., 27.])

@@ -65,7 +65,7 @@ def slopes(caller: str, x: Tensor, y: Tensor, boundary: Boundary) -> Tensor:
     """Return the first derivative at each position. `boundary` is from `read_boundary`."""
     h = x[..., 1:] - x[..., :-1]
     d = (y[..., 1:] - y[..., :-1]) / h
-    if boundary == "periodic":
+    if isinstance(boundary, str):
         check_periodic(caller, y)
         return _periodic_slopes(h, d)
     start, stop = boundary
