@@ -1,7 +1,8 @@
 """xitorch's `LinearOperator`."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from nthgrad._core import transforms
 from nthgrad._solvers.vectors import epsilon, probe
 from nthgrad.compat.xitorch._modules import EditableModule
 from nthgrad.compat.xitorch._options import runtime_errors
+from nthgrad.compat.xitorch._paths import named_tensors
+from nthgrad.compat.xitorch.debug.modes import is_debug_enabled
 from nthgrad.linalg._operator import Matrix, broadcast
 
 
@@ -63,25 +66,26 @@ class LinearOperator(linalg.LinearOperator, EditableModule):
     @property
     def H(self) -> "LinearOperator":
         adjoint = linalg.LinearOperator.H.fget(unwrapped(self))  # type: ignore[attr-defined]
-        return Wrapped(adjoint, self.is_hermitian)
+        return Wrapped(adjoint, self.is_hermitian, self)
 
     @runtime_errors
     def matmul(self, b: linalg.LinearOperator, is_hermitian: bool = False) -> "LinearOperator":
         product = linalg.LinearOperator.matmul(unwrapped(self), unwrapped(b), is_hermitian)
-        return Wrapped(product, is_hermitian)
+        return Wrapped(product, is_hermitian, self, b)
 
     @runtime_errors
     def __add__(self, b: linalg.LinearOperator) -> "LinearOperator":
         total = linalg.LinearOperator.__add__(unwrapped(self), unwrapped(b))
         if isinstance(total, Matrix) and not total.is_hermitian:
             return LinearOperator.m(total.matrix)
-        return Wrapped(total, self.is_hermitian and b.is_hermitian)
+        return Wrapped(total, self.is_hermitian and b.is_hermitian, self, b)
 
     __sub__ = runtime_errors(linalg.LinearOperator.__sub__)
 
     def __mul__(self, factor: Any) -> "LinearOperator":
         scaled = linalg.LinearOperator.__mul__(unwrapped(self), factor)
-        return Wrapped(scaled, self.is_hermitian and not torch.as_tensor(factor).is_complex())
+        is_real = not torch.as_tensor(factor).is_complex()
+        return Wrapped(scaled, self.is_hermitian and is_real, self)
 
     __rmul__ = __mul__
 
@@ -92,6 +96,28 @@ class LinearOperator(linalg.LinearOperator, EditableModule):
         if methodname not in ("mv", "rmv", "mm", "rmm", "fullmatrix"):
             raise KeyError(f"LinearOperator has no method {methodname!r} that uses tensors.")
         return self._getparamnames(prefix=prefix)
+
+    def getlinopparams(self) -> list[Tensor]:
+        return self.getuniqueparams("mm")
+
+    @contextmanager
+    def uselinopparams(self, *params: Tensor) -> Iterator["LinearOperator"]:
+        """Use `params` in place of `getlinopparams()` inside the block."""
+        original = self.getlinopparams()
+        self.setuniqueparams("mm", *params)
+        try:
+            yield self
+        finally:
+            self.setuniqueparams("mm", *original)
+
+    is_mv_implemented = property(lambda self: True)
+    is_mm_implemented = property(lambda self: self._defines("_mm"))
+    is_rmv_implemented = property(lambda self: self._defines("_rmv"))
+    is_rmm_implemented = property(lambda self: self._defines("_rmm"))
+    is_fullmatrix_implemented = property(lambda self: self._defines("_fullmatrix"))
+    is_getparamnames_implemented = property(
+        lambda self: type(self)._getparamnames is not LinearOperator._getparamnames
+    )
 
     def scipy_linalg_op(self) -> Any:
         """Return this operator as SciPy's, on NumPy arrays."""
@@ -110,7 +136,7 @@ class LinearOperator(linalg.LinearOperator, EditableModule):
 
     def check(self, warn: bool | None = None) -> None:
         """Raise `AssertionError` unless the products are linear, broadcast and agree."""
-        if warn is not False:
+        if not is_debug_enabled() if warn is None else warn:
             warnings.warn("LinearOperator.check is slow: leave it out of real runs.", stacklevel=2)
         matrix = self._fullmatrix().detach().expand(self.shape)
         tolerance = epsilon(matrix) ** 0.5 * float(matrix.abs().sum(-1).max())
@@ -131,9 +157,20 @@ class LinearOperator(linalg.LinearOperator, EditableModule):
 class Wrapped(LinearOperator):
     """A native operator with xitorch's methods. Solvers take it out again."""
 
-    def __init__(self, inner: linalg.LinearOperator, is_hermitian: bool) -> None:
+    def __init__(self, inner: linalg.LinearOperator, is_hermitian: bool, *parts: Any) -> None:
+        """`parts` are the operators that `inner` calls."""
         super().__init__(inner.shape, is_hermitian, inner.dtype, inner.device, True)
-        self.inner = inner
+        self.inner, self.parts = inner, parts
+
+    def _getparamnames(self, prefix: str = "") -> list[str]:
+        if isinstance(self.inner, Matrix) or not self.parts:
+            return [f"{prefix}inner.{name}" for name, _ in named_tensors(self.inner)]
+        return [
+            name
+            for index, part in enumerate(self.parts)
+            if isinstance(part, LinearOperator)
+            for name in part._getparamnames(f"{prefix}parts[{index}].")
+        ]
 
     def _mm(self, x: Tensor) -> Tensor:
         return self.inner.mm(x)

@@ -9,6 +9,8 @@ from nthgrad._solvers import krylov
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
+Method = str | Callable[..., Any] | None
+
 SOLVE_METHODS = {
     "exactsolve": "dense",
     "custom_exactsolve": "dense",
@@ -59,14 +61,19 @@ def runtime_errors(function: Callable[_Arguments, _Result]) -> Callable[_Argumen
     return call
 
 
-def read(
-    caller: str, methods: Mapping[str, str | None], method: Any, given: Mapping[str, Any] | None
-) -> tuple[str | None, dict[str, Any]]:
-    """Merge both generations of options. Returns nthgrad's method, and renamed options."""
+def split(method: Any, given: Mapping[str, Any] | None) -> tuple[Any, dict[str, Any]]:
+    """Merge both generations of options, and take the method out of them."""
     options = dict(given or {})
     options = {**(options.pop("fwd_options", None) or {}), **options}
     inner_method = options.pop("method", None)
-    method = inner_method if method is None else method
+    return inner_method if method is None else method, options
+
+
+def read(
+    caller: str, methods: Mapping[str, str | None], method: Any, given: Mapping[str, Any] | None
+) -> tuple[str | None, dict[str, Any]]:
+    """Return nthgrad's method, and the options under nthgrad's names."""
+    method, options = split(method, given)
     if method is not None and not (isinstance(method, str) and method.lower() in methods):
         listed = ", ".join(map(repr, methods))
         raise RuntimeError(f"{caller}: method must be one of {listed}, got {method!r}.")
@@ -96,4 +103,6 @@ def for_linear_solve(method: str | None, options: Mapping[str, Any]) -> dict[str
 
 
 def for_derivatives(caller: str, bck_options: Mapping[str, Any] | None) -> dict[str, Any]:
+    if callable(split(None, bck_options)[0]):  # Its options are its own.
+        bck_options = None
     return for_linear_solve(*read(caller, SOLVE_METHODS, None, bck_options))

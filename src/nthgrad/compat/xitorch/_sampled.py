@@ -1,18 +1,17 @@
 """xitorch's classes on samples: `SQuad` and `Interp1D`."""
 
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nthgrad import interpolate
-from nthgrad.compat.xitorch._modules import EditableModule, named_tensors
-from nthgrad.compat.xitorch._options import runtime_errors
+from nthgrad.compat.xitorch._modules import EditableModule
+from nthgrad.compat.xitorch._options import Method, runtime_errors, split
+from nthgrad.compat.xitorch._paths import named_tensors
 from nthgrad.integrate import _squad
-
-Method = str | Callable[..., Any] | None
 
 
 class _Rule(_squad.SQuad, EditableModule):
@@ -32,11 +31,9 @@ class _Interpolant(interpolate.Interp1D, EditableModule):
 def _read(
     caller: str, method: Method, options: Mapping[str, Any], known: Collection[str]
 ) -> tuple[Any, dict[str, Any]]:
-    """Merge both generations of options. Only a spline has a use for `bc_type`."""
-    options = dict(options)
-    options = {**(options.pop("fwd_options", None) or {}), **options}
-    inner_method = options.pop("method", None)
-    method = method or inner_method or "cspline"
+    """Only a spline has a use for `bc_type`."""
+    method, options = split(method, options)
+    method = method or "cspline"
     if callable(method):
         return method, options
     for name in options.keys() - known:

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from nthgrad import linalg
 from nthgrad._solvers import eigen
-from nthgrad.compat.xitorch import _options
+from nthgrad.compat.xitorch import _custom, _options
 from nthgrad.compat.xitorch._operator import LinearOperator, flagged, unwrapped
 from nthgrad.compat.xitorch._options import runtime_errors
+from nthgrad.compat.xitorch.debug.modes import is_debug_enabled
 
 __all__ = ["lsymeig", "solve", "svd", "symeig", "usymeig"]
 
@@ -26,14 +27,19 @@ def solve(
     E: Tensor | None = None,
     M: LinearOperator | None = None,
     bck_options: Options = None,
-    method: str | None = None,
+    method: _options.Method = None,
     **fwd_options: Any,
 ) -> Tensor:
     """See `nthgrad.linalg.solve`."""
-    method, options = _options.read("solve", _options.SOLVE_METHODS, method, fwd_options)
+    _check_in_debug_mode(A, M)
     if E is None and M is not None:
         warnings.warn("solve: M is ignored, because there is no E.", stacklevel=3)
         M = None
+    later = _options.for_derivatives("solve", bck_options)
+    chosen, options = _options.split(method, fwd_options)
+    if callable(chosen):
+        return _custom.solve(chosen, (A, B, E, M), options, later)
+    method, options = _options.read("solve", _options.SOLVE_METHODS, chosen, options)
     given = [options[name] for name in ("precond_r", "precond", "precond_l") if name in options]
     preconditioner = None
     for operator in map(unwrapped, given if method != "dense" else ()):
@@ -44,7 +50,7 @@ def solve(
         E,
         unwrapped(M),
         preconditioner=preconditioner,
-        derivative_options=_options.for_derivatives("solve", bck_options),
+        derivative_options=later,
         **_options.for_linear_solve(method, options),
     )
     return X
@@ -57,11 +63,16 @@ def symeig(
     mode: str = "lowest",
     M: LinearOperator | None = None,
     bck_options: Options = None,
-    method: str | None = None,
+    method: _options.Method = None,
     **fwd_options: Any,
 ) -> tuple[Tensor, Tensor]:
     """See `nthgrad.linalg.symeig`."""
-    options = _eigen_options("symeig", method, fwd_options, bck_options)
+    _check_in_debug_mode(A, M)
+    chosen, options = _options.split(method, fwd_options)
+    if callable(chosen):
+        later = _eigen_options("symeig", None, None, bck_options)
+        return _custom.symeig(chosen, (A, neig, mode.lower(), M), options, later)
+    options = _eigen_options("symeig", chosen, options, bck_options)
     values, vectors = linalg.symeig(flagged(A), neig, mode.lower(), flagged(M), **options)
     return values, vectors
 
@@ -71,7 +82,7 @@ def lsymeig(
     neig: int | None = None,
     M: LinearOperator | None = None,
     bck_options: Options = None,
-    method: str | None = None,
+    method: _options.Method = None,
     **fwd_options: Any,
 ) -> tuple[Tensor, Tensor]:
     """Return `symeig`'s lowest pairs."""
@@ -83,7 +94,7 @@ def usymeig(
     neig: int | None = None,
     M: LinearOperator | None = None,
     bck_options: Options = None,
-    method: str | None = None,
+    method: _options.Method = None,
     **fwd_options: Any,
 ) -> tuple[Tensor, Tensor]:
     """Return `symeig`'s uppermost pairs."""
@@ -96,13 +107,23 @@ def svd(
     k: int | None = None,
     mode: str = "uppest",
     bck_options: Options = None,
-    method: str | None = None,
+    method: _options.Method = None,
     **fwd_options: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """See `nthgrad.linalg.svd`. As in xitorch, the singular values rise."""
-    options = _eigen_options("svd", method, fwd_options, bck_options)
+    _check_in_debug_mode(A)
+    chosen, options = _options.split(method, fwd_options)
+    if callable(chosen):
+        return _custom.svd(lambda G: symeig(G, k, mode, None, bck_options, chosen, **options), A)
+    options = _eigen_options("svd", chosen, options, bck_options)
     U, sigma, Vh = linalg.svd(unwrapped(A), k, mode.lower(), **options)
     return U.flip(-1), sigma.flip(-1), Vh.flip(-2)
+
+
+def _check_in_debug_mode(*operators: LinearOperator | None) -> None:
+    for operator in operators:
+        if is_debug_enabled() and isinstance(operator, LinearOperator):
+            operator.check()
 
 
 def _eigen_options(

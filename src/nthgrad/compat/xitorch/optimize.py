@@ -6,13 +6,19 @@ from typing import Any
 from torch import Tensor
 
 from nthgrad import optimize
-from nthgrad.compat.xitorch import _options
+from nthgrad.compat.xitorch import _custom, _options
+from nthgrad.compat.xitorch._modules import check_in_debug_mode
 from nthgrad.compat.xitorch._options import runtime_errors
 from nthgrad.optimize import _methods
 
 __all__ = ["equilibrium", "minimize", "rootfinder"]
 
 _TOLERANCES = {"f_tol", "f_rtol", "x_tol", "x_rtol"}
+_OFFERED = {
+    "rootfinder": _methods.ROOT,
+    "equilibrium": _methods.EQUILIBRIUM,
+    "minimize": _methods.MINIMUM,
+}
 
 
 @runtime_errors
@@ -21,13 +27,11 @@ def rootfinder(
     y0: Tensor,
     params: Sequence[Any] = (),
     bck_options: Mapping[str, Any] | None = None,
-    method: str | None = None,
+    method: _options.Method = None,
     **fwd_options: Any,
 ) -> Tensor:
     """See `nthgrad.optimize.rootfinder`."""
-    options = _translate("rootfinder", _methods.ROOT, method, fwd_options, bck_options)
-    y: Tensor = optimize.rootfinder(fcn, y0, params, **options)
-    return y
+    return _solve("rootfinder", fcn, y0, params, bck_options, *_options.split(method, fwd_options))
 
 
 @runtime_errors
@@ -36,13 +40,11 @@ def equilibrium(
     y0: Tensor,
     params: Sequence[Any] = (),
     bck_options: Mapping[str, Any] | None = None,
-    method: str | None = None,
+    method: _options.Method = None,
     **fwd_options: Any,
 ) -> Tensor:
     """See `nthgrad.optimize.equilibrium`."""
-    options = _translate("equilibrium", _methods.EQUILIBRIUM, method, fwd_options, bck_options)
-    y: Tensor = optimize.equilibrium(fcn, y0, params, **options)
-    return y
+    return _solve("equilibrium", fcn, y0, params, bck_options, *_options.split(method, fwd_options))
 
 
 @runtime_errors
@@ -51,22 +53,35 @@ def minimize(
     y0: Tensor,
     params: Sequence[Any] = (),
     bck_options: Mapping[str, Any] | None = None,
-    method: str | None = None,
+    method: _options.Method = None,
     **fwd_options: Any,
 ) -> Tensor:
     """See `nthgrad.optimize.minimize`."""
-    options = _translate("minimize", _methods.MINIMUM, method, fwd_options, bck_options)
-    y: Tensor = optimize.minimize(fcn, y0, params, **options)
+    return _solve("minimize", fcn, y0, params, bck_options, *_options.split(method, fwd_options))
+
+
+def _solve(
+    caller: str,
+    fcn: Callable[..., Tensor],
+    y0: Tensor,
+    params: Sequence[Any],
+    bck_options: Mapping[str, Any] | None,
+    method: _options.Method,
+    given: Mapping[str, Any],
+) -> Tensor:
+    check_in_debug_mode(fcn, y0, *params)
+    if callable(method):
+        y0 = _custom.run(method, _custom.objective(caller, fcn), y0, params, **given)
+        options: dict[str, Any] = {"on_failure": "warn"}
+    else:
+        options = _translate(caller, method, given)
+    later = _options.for_derivatives(caller, bck_options)
+    y: Tensor = getattr(optimize, caller)(fcn, y0, params, derivative_options=later, **options)
     return y
 
 
-def _translate(
-    caller: str,
-    offered: Mapping[str | None, _methods.Method],
-    method: str | None,
-    fwd_options: Mapping[str, Any],
-    bck_options: Mapping[str, Any] | None,
-) -> dict[str, Any]:
+def _translate(caller: str, method: str | None, fwd_options: Mapping[str, Any]) -> dict[str, Any]:
+    offered = _OFFERED[caller]
     names = {"lbfgs": "broyden1", "anderson_acc": "anderson", **{n: n for n in offered if n}}
     method, options = _options.read(caller, names, method, fwd_options)
     if "min_eps" in options:
@@ -81,8 +96,4 @@ def _translate(
     elif options.keys() & _TOLERANCES:
         options = {"f_tol": 1e-6, "x_tol": 1e-6, **options}
     method = method or "broyden1"
-    return {
-        "method": method,
-        "derivative_options": _options.for_derivatives(caller, bck_options),
-        **_options.accepted(options, offered[method].options),
-    }
+    return {"method": method, **_options.accepted(options, offered[method].options)}
