@@ -1,4 +1,4 @@
-"""Warps near the identity, whose taps the CPU kernels load and store a stretch at a time."""
+"""Warps near the identity, whose taps the CPU kernels splat a stretch at a time."""
 
 import math
 from functools import partial

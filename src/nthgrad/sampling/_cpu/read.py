@@ -6,7 +6,7 @@ the dots into gradients in the position and directions.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from nthgrad._jit import lanes
 from nthgrad._jit.builder import Builder, Variable
@@ -19,9 +19,7 @@ from nthgrad.sampling._cpu.points import Motion, Points
 from nthgrad.sampling._cpu.prefetch import POINTS_AHEAD, Prefetcher
 from nthgrad.sampling._cpu.spec import RUN, Array, Sheet, Spec
 from nthgrad.sampling._cpu.staging import Channels
-from nthgrad.sampling._cpu.streaks import Streaks, if_long
 from nthgrad.sampling._form import Component, components, is_positional
-from nthgrad.sampling._stencil import Cell
 
 
 def write_read(builder: Builder, spec: Spec) -> None:
@@ -74,7 +72,7 @@ class _Reader(ABC):
                 if self.moved:
                     saved = Table(builder, spec.real, len(motion.flat()), block.size)
                     saved.store(point, motion.flat())
-                self.prepare(point, count - point, cells)
+                self.prepare(point)
             if self.outputs or self.dotted:
                 self.visit_taps(first, count)
             if self.moved:
@@ -116,7 +114,7 @@ class _Reader(ABC):
                     entry.value += slope.where(present, 0) * coordinate
 
     @abstractmethod
-    def prepare(self, point: Value, count: Value, cells: Sequence[Cell[Value]]) -> None:
+    def prepare(self, point: Value) -> None:
         """Get ready to visit a vector of points that has just been placed."""
 
     @abstractmethod
@@ -134,12 +132,9 @@ class _OverPoints(_Reader):
     def __init__(self, builder: Builder, spec: Spec, points: Points, sheet: Sheet) -> None:
         super().__init__(builder, spec, points, sheet)
         self.dots = {c: Table(builder, spec.real, spec.taps, self.block.size) for c in self.dotted}
-        self.streaks = Streaks.of(spec, self.block, self.field, points.axes)
 
-    def prepare(self, point: Value, count: Value, cells: Sequence[Cell[Value]]) -> None:
+    def prepare(self, point: Value) -> None:
         self.prefetcher.plane(self.field.at(0), point)
-        if self.streaks:
-            self.streaks.find(point, count, cells)
         for table in self.dots.values():
             table.store(point, [self.zeros(self.width).value] * self.spec.taps)
 
@@ -158,7 +153,7 @@ class _OverPoints(_Reader):
             self._visit_vector(channel, first, point, count - point)
 
     def _visit_vector(self, channel: Value, first: Value, point: Value, count: Value) -> None:
-        block, width = self.block, self.width
+        builder, spec, block, width = self.builder, self.spec, self.block, self.width
         plane = self.field.at(channel)
         sums = {component: self.zeros(width) for component in self.outputs}
         given = {
@@ -173,39 +168,25 @@ class _OverPoints(_Reader):
                 table.at(tap, point).accumulate(given[component] * pixels)
 
         origin = (block.origins + point).load(width)
-        for streaks in if_long(self.streaks):
-            for boxed in self.builder.either((origin >= 0).all()):
-                if streaks:
-                    taps = streaks.load(plane, point, boxed=boxed)
-                else:
-                    taps = (self._load_boxes if boxed else self._load_taps)(plane, point)
-                for tap, pixels in taps:
-                    use(tap, pixels)
-                for variable in () if boxed else sums.values():
-                    variable.value = block.blanked(variable.value, origin)
+        for boxed in builder.either((origin >= 0).all()):
+            if boxed:
+                for row in block.rows():
+                    pixels = self._load_row(plane + block.row_offsets[row], block.origins + point)
+                    for column, vector in enumerate(pixels):
+                        use(row * spec.row_taps + column, vector.to(spec.real))
+                continue
+            with builder.when((origin >= EDGE).any()), builder.loop(0, spec.taps) as tap:
+                offset = block.offsets.at(tap, point).load(width)
+                safe = builder.array(spec.offset, width)
+                safe.store(offset.clamp_min(0))
+                (vector,) = lanes.load_columns([plane + safe[lane] for lane in range(width)], 1)
+                use(tap, vector.to(spec.real).where(offset >= 0, 0))
+            for variable in sums.values():
+                variable.value = block.blanked(variable.value, origin)
 
         for c, variable in sums.items():
             output = self.arrays[RESULT + c.name]
             output.store_points(channel, first + point, count, c.places, variable.value)
-
-    def _load_boxes(self, plane: Pointer, point: Value) -> Iterator[tuple[Index, Value]]:
-        """Loop over taps and their pixels, for a vector of points that are all boxed."""
-        block = self.block
-        for row in block.rows():
-            pixels = self._load_row(plane + block.row_offsets[row], block.origins + point)
-            for column, vector in enumerate(pixels):
-                yield row * self.spec.row_taps + column, vector.to(self.spec.real)
-
-    def _load_taps(self, plane: Pointer, point: Value) -> Iterator[tuple[Index, Value]]:
-        """The same for any points."""
-        builder, spec, block, width = self.builder, self.spec, self.block, self.width
-        origin = (block.origins + point).load(width)
-        with builder.when((origin >= EDGE).any()), builder.loop(0, spec.taps) as tap:
-            offset = block.offsets.at(tap, point).load(width)
-            safe = builder.array(spec.offset, width)
-            safe.store(offset.clamp_min(0))
-            (vector,) = lanes.load_columns([plane + safe[lane] for lane in range(width)], 1)
-            yield tap, vector.to(spec.real).where(offset >= 0, 0)
 
     def _load_row(self, start: Pointer, origins: Pointer) -> list[Value]:
         rows = [start + origins[lane] for lane in range(self.width)]
@@ -230,7 +211,7 @@ class _OverChannels(_Reader):
         self.padding = builder.array(self.field.at(0).element, CHUNK_VECTORS * self.width)
         self.padding.clear(CHUNK_VECTORS * self.width)
 
-    def prepare(self, point: Value, count: Value, cells: Sequence[Cell[Value]]) -> None:
+    def prepare(self, point: Value) -> None:
         for dots in self.dots.values():
             (dots + point * self.spec.taps).clear(self.width * self.spec.taps)
 

@@ -1,7 +1,8 @@
 """Streaks: consecutive points whose cells are consecutive pixels of one row.
 
-A warp near the identity has two or three in a vector of points. A tap of a whole streak is one
-masked load or store, where other points need one each.
+A warp near the identity has two or three in a vector of points. Splatting adds a row of taps for
+a whole streak with one masked store, where other points need one each. Reading does not use
+them: it is as fast point by point, with no branch to mispredict.
 """
 
 import functools
@@ -11,14 +12,14 @@ from collections.abc import Iterator, Sequence
 from nthgrad._jit import lanes, masks
 from nthgrad._jit.builder import Builder, Variable
 from nthgrad._jit.numbers import I32, I64, total
-from nthgrad._jit.values import Index, Pointer, Value
+from nthgrad._jit.values import Pointer, Value
 from nthgrad.sampling._cpu.block import Block
 from nthgrad.sampling._cpu.spec import Array, Spec
 from nthgrad.sampling._stencil import Axis, Cell
 
 _MOST_TAPS = 16  # Each stays in a register.
 _LONGEST_ROW = 4
-_SHORTEST_MEAN = 3  # Shorter streaks are no faster than single points.
+_SHORTEST_MEAN = 4  # Shorter streaks are no faster than single points.
 
 
 class Streaks:
@@ -30,7 +31,7 @@ class Streaks:
         self.builder, self._spec, self._block, self._axes = builder, spec, block, axes
         self._shifts = builder.array(spec.offset, block.size)  # A cell's offset, less its lane.
         self._starts = builder.array(I32, block.size)  # At a vector's first point, a bit a lane.
-        self.credit = Variable(builder.constant(0, I32))
+        self.credit = Variable(builder.constant(0, I32))  # Negative where they are too short.
 
     @staticmethod
     def of(spec: Spec, block: Block, field: Array, axes: Sequence[Axis[Value]]) -> "Streaks | None":
@@ -41,7 +42,12 @@ class Streaks:
         return None
 
     def find(self, point: Value, count: Value, cells: Sequence[Cell[Value]]) -> None:
-        """Mark the streaks in a vector of points."""
+        """Mark the streaks in a vector of points, unless the block's are already too short."""
+        self.credit.value = self.credit.value.where(point > 0, 0)
+        with self.builder.when(self.credit.value >= -self._block.width):
+            self._mark(point, count, cells)
+
+    def _mark(self, point: Value, count: Value, cells: Sequence[Cell[Value]]) -> None:
         builder, spec, width = self.builder, self._spec, self._block.width
         inside = lanes.first(count, width)
         for cell, axis in zip(cells, self._axes, strict=True):
@@ -54,8 +60,7 @@ class Streaks:
         starts = present & ~follows
         (self._shifts + point).store(shift)
         self._starts[point] = starts
-        credit = masks.count(present) - masks.count(starts) * _SHORTEST_MEAN
-        self.credit.value = self.credit.value.where(point > 0, 0) + credit
+        self.credit.value += masks.count(present) - masks.count(starts) * _SHORTEST_MEAN
 
     def _each(self, point: Value) -> Iterator[tuple[list[Value], Value]]:
         """Loop over a vector's streaks: the offset of lane 0 in each row, and the lanes' bits."""
@@ -69,24 +74,6 @@ class Streaks:
             # Summed before widening, since a cell outside may have an offset that wrapped round.
             yield [shift + block.row_offsets[row] for row in range(self._spec.rows)], span
 
-    def _counted(self, point: Value) -> list[Value]:
-        """Return the lanes that count for each tap, in a vector that is not all boxed."""
-        offsets, width = self._block.offsets, self._block.width
-        return [offsets.at(tap, point).load(width) >= 0 for tap in range(self._spec.taps)]
-
-    def load(self, plane: Pointer, point: Value, *, boxed: bool) -> Iterator[tuple[Index, Value]]:
-        """Return each tap with its pixels for a vector of points: zero where it does not count."""
-        spec, width = self._spec, self._block.width
-        pixels = [Variable(self.builder.constant(0, spec.real, width)) for _ in range(spec.taps)]
-        for rows, span in self._each(point):
-            within = masks.unpack(span, width)
-            kept = [within] * spec.taps if boxed else [within & c for c in self._counted(point)]
-            for tap, (vector, counts) in enumerate(zip(pixels, kept, strict=True)):
-                row, column = divmod(tap, spec.row_taps)
-                loaded = (plane + rows[row] + column).load_masked(counts).to(spec.real)
-                vector.value = loaded.where(counts, vector.value)
-        return enumerate([vector.value for vector in pixels])
-
     def add(self, plane: Pointer, point: Value, shares: Sequence[Value], *, boxed: bool) -> None:
         """Add each tap's share of a vector of points to its pixels.
 
@@ -97,7 +84,8 @@ class Streaks:
         if boxed:
             counted = [self.builder.constant(-1, I32)] * len(shares)
         else:
-            kept = self._counted(point)
+            offsets = self._block.offsets
+            kept = [offsets.at(tap, point).load(width) >= 0 for tap in range(len(shares))]
             shares = [share.where(counts, 0) for share, counts in zip(shares, kept, strict=True)]
             counted = [masks.pack(counts) for counts in kept]
         turned = [
