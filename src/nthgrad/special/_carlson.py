@@ -87,7 +87,9 @@ _INTEGRALS: dict[str, tuple[tuple[float, ...], Callable[[Machine, Point], Series
     "elliprf": ((0.5, 0.5, 0.5), lambda machine, at: duplication.rf(machine, at.stop, at.roots)),
     "elliprd": (
         (0.5, 0.5, 1.5),
-        lambda machine, at: duplication.rf_and_rd(machine, at.stop, at.roots)[1],
+        lambda machine, at: duplication.rf_and_rd(
+            machine, at.stop, at.roots, at.arguments[2].square
+        )[1],
     ),
     "elliprj": (
         (0.5, 0.5, 0.5, 1),
@@ -118,8 +120,10 @@ def _rg(machine: Machine, point: Point) -> Lanes:
     """2 RG = z RF + (z − x)(y − z) RD / 3 + √(xy / z), all positive with z in the middle."""
     low, high, (y, b) = _largest_last(*point.arguments)
     (x, a), (z, c) = _sorted(low, high)
-    rf, rd = duplication.rf_and_rd(machine, point.stop, (a, b, c))
-    return (z * rf + rd * (z - x) * (y - z) * (1 / 3) + a / c * b).value * 0.5
+    scale, (a, b, c) = duplication.scaled(machine, (a, b, c))  # RD may be out of range, and RG not.
+    x, y, z = (square * scale * scale for square in (x, y, z))
+    rf, rd = duplication.rf_and_rd(machine, point.stop, (a, b, c), z)
+    return (z * rf + rd * (z - x) * (y - z) * (1 / 3) + a / c * b).value * 0.5 / scale
 
 
 def _partials_of_rg(
@@ -130,7 +134,8 @@ def _partials_of_rg(
     RG's own formula has terms in the root of a small argument, which cancel in its derivatives.
     This one cancels little if z is the smallest of the arguments being differentiated.
     """
-    halves, results = (0.5, 0.5, 0.5), {}
+    halves = 0.5, 0.5, 0.5
+    results: dict[Index, Lanes] = {}
     # With two zeros RF has a pole, and RG is half the root of the third argument.
     root = (arguments[0] + arguments[1] + arguments[2]).sqrt()
     if (0, 0, 0) in wanted:

@@ -1,6 +1,7 @@
 """The derivative rule of the elliptic form, and the way to it from a public call."""
 
 from collections.abc import Callable, Collection, Iterator
+from numbers import Real
 from typing import TypeAlias
 
 import torch
@@ -42,7 +43,7 @@ _elliptic = _Elliptic({"cpu": cpu.run, "triton": portable.run, "portable": porta
 
 def _check(function: str, name: str, value: object) -> None:
     if not isinstance(value, Tensor):
-        if not isinstance(value, (int, float, complex, torch.SymInt, torch.SymFloat)):
+        if not isinstance(value, (int, float, complex, Real, torch.SymInt, torch.SymFloat)):
             raise TypeError(
                 f"{function}: {name} must be a tensor or a Python number, "
                 f"got {type(value).__name__}."
@@ -54,7 +55,7 @@ def _check(function: str, name: str, value: object) -> None:
 
 
 def _result_dtype(given: Collection[Input]) -> torch.dtype:
-    """Promote as PyTorch does: tensors with axes outrank those without, and they outrank numbers."""
+    """Promote as PyTorch does: tensors with axes come first, then those without, then numbers."""
     floats = [
         v for v in given if isinstance(v, Tensor) and (v.is_floating_point() or v.is_complex())
     ]
@@ -67,12 +68,14 @@ def _result_dtype(given: Collection[Input]) -> torch.dtype:
     return dtype
 
 
-def _device(function: str, tensors: dict[str, Tensor]) -> torch.device | None:
+def _device(function: str, tensors: dict[str, Tensor]) -> torch.device:
     """A CPU tensor with no axes goes with any device, as in PyTorch."""
     placed = [(name, t) for name, t in tensors.items() if t.ndim or not t.is_cpu]
     for name, tensor in placed[1:]:
         arguments.check_device(function, name, tensor, *placed[0])
-    return placed[0][1].device if placed else torch.device("cpu") if tensors else None
+    if placed:
+        return placed[0][1].device
+    return torch.device("cpu") if tensors else torch.empty(()).device
 
 
 def _check_broadcast(function: str, tensors: dict[str, Tensor]) -> None:
@@ -98,10 +101,11 @@ def evaluate(public: Callable[..., Tensor], *given: Input) -> Tensor:
     dtype, device = _result_dtype(given), _device(function, tensors)
 
     working = torch.promote_types(dtype, torch.float32)
+    widest = torch.promote_types(dtype, torch.float64)  # So that a number can overflow to infinity.
     converted = [
-        value.to(device=device, dtype=working)
+        value.to(device, working)
         if isinstance(value, Tensor)
-        else torch.scalar_tensor(value, dtype=working, device=device)
+        else torch.scalar_tensor(value * 1.0, dtype=widest, device="cpu").to(device, working)
         for value in given
     ]
     broadcast = torch.broadcast_tensors(*converted)

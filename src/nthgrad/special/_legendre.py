@@ -61,16 +61,18 @@ class _Arc(NamedTuple):
 
 def _second_kind(machine: Machine, arc: _Arc) -> Lanes:
     """Of E's three forms, take the one whose terms are positive: RD's last is the middle one."""
-    point, (s, c, m, _) = arc.point(machine, False, [_VALUE]), arc
-    x, y, one = point.roots
+    point, (s, _, m, _) = arc.point(machine, False, [_VALUE]), arc
+    x, y, one = point.arguments
     below, above = machine.real(m) <= 0, machine.real(m) > 1
-    if machine.is_complex:  # The other forms divide by c or by √y.
-        below, above = below | (x.value * y.value).eq(0), above & (c.abs() >= y.value.abs())
+    if machine.is_complex:  # The first form cancels only near m = 1.
+        below = ((m - 1).abs() > 0.5) | y.root.value.eq(0)
+        above = below
     middle = one.where(below, x.where(above, y))
-    others = y.where(above & ~below, x), y.where(below, one)
-    rf, rd = (part.value for part in duplication.rf_and_rd(machine, point.stop, (*others, middle)))
+    others = y.where(above & ~below, x).root, y.where(below, one).root
+    both = duplication.rf_and_rd(machine, point.stop, (*others, middle.root), middle.square)
+    rf, rd = (series.value for series in both)
     third = s * s * rd * (1 / 3)
-    ratio = others[0].value / middle.value
+    ratio = others[0].value / middle.root.value
     between = (1 - m) * (rf + m * third) + m * ratio
     result = (rf - m * third).where(below, ((m - 1) * third + ratio).where(above, between))
     result = result.where(~point.pole, 1).where(~point.infinite, math.inf)
@@ -86,7 +88,8 @@ def _third_kind(machine: Machine, arc: _Arc, point: Point) -> Series:
     (x, a), (y, b), (one, _), (p, r) = point.arguments
     stop, square = point.stop, arc.s * arc.s
     # The gaps are formed from m and n, not by subtraction.
-    below_y, below_p = -(y - y.value) + arc.m * square, -(p - p.value) + arc.n * square
+    below_y: Series = -(y - y.value) + arc.m * square
+    below_p: Series = -(p - p.value) + arc.n * square
     if machine.is_complex:
         rf, rj = carlson.rf_and_rj(machine, stop, point.arguments, point.negative)
         return rf + rj * below_p * (1 / 3)
@@ -121,7 +124,8 @@ def _in_parameters(machine: Machine, kind: str, arc: _Arc, wanted: Sequence[Inde
     if kind == "k":
         series = duplication.rf(machine, point.stop, point.roots)
     elif kind == "d":
-        series = duplication.rf_and_rd(machine, point.stop, point.roots)[1] * (1 / 3)
+        one = point.arguments[2].square
+        series = duplication.rf_and_rd(machine, point.stop, point.roots, one)[1] * (1 / 3)
     else:
         series = _third_kind(machine, arc, point)
     # A step in m is a relative step of −s² / y in y, and likewise for n and p.

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
@@ -14,6 +15,7 @@ from nthgrad.special._series import Index, Lanes, Machine, Series, Space, State,
 
 # How many products of coefficients are formed at once. On the CPU they should stay in cache.
 _CPU_BATCH, _DEVICE_BATCH = 1 << 17, 1 << 24
+_CIRCLE = 48  # Points. At 0.4 of the way to a singularity, the error is near 0.4⁴⁸.
 
 
 class _Products(NamedTuple):
@@ -148,6 +150,21 @@ class _Tensors(Machine):
         if not condition.any():
             return otherwise
         return [new.where(condition, old) for new, old in zip(compute(), otherwise, strict=True)]
+
+    def mean_on_circle(
+        self, condition: Tensor, compute: Callable[..., Series], inputs: State, otherwise: Series
+    ) -> Series:
+        if not condition.any():
+            return otherwise
+        assert isinstance(otherwise, _Stacked)
+        lanes = condition.nonzero()[:, 0].repeat_interleave(_CIRCLE)
+        steps = torch.arange(len(lanes), device=lanes.device) % _CIRCLE
+        circle = (steps.double() * (1j * math.tau / _CIRCLE)).exp()
+        copies = [_Stacked(series.rows[:, lanes], series.tables) for series in inputs]
+        result = compute(_Tensors(circle, self.single), circle, *copies)
+        assert isinstance(result, _Stacked)
+        mean = result.rows.unflatten(1, (-1, _CIRCLE)).mean(2)
+        return _Stacked(otherwise.rows.masked_scatter(condition, mean), result.tables)
 
     def exponent(self, x: Tensor) -> Tensor:
         size = x.abs()

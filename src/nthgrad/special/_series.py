@@ -132,6 +132,12 @@ class Machine(ABC):
     def where(self, condition: Lanes, compute: Callable[[], State], otherwise: State) -> State:
         """Select `compute()` where `condition` holds. It does not run if no lane needs it."""
 
+    def mean_on_circle(
+        self, condition: Lanes, compute: Callable[..., Series], inputs: State, otherwise: Series
+    ) -> Series:
+        """Where `condition` holds, average `compute(machine, w, *inputs)` over |w| = 1."""
+        raise NotImplementedError("only a complex machine has a circle")
+
     @abstractmethod
     def exponent(self, x: Lanes) -> Lanes:
         """Return ⌊log₂|x|⌋, within ±1022."""
