@@ -51,7 +51,10 @@ def needs_standard_operators() -> bool:
 def may_be_differentiated(tensors: Iterable[Tensor]) -> bool:
     if forward_ad._current_level >= 0:
         return True
-    return torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])  # noqa: C419
+    for tensor in tensors:
+        if tensor.requires_grad:
+            return torch.is_grad_enabled()
+    return False
 
 
 def autocast_is_on(tensor: Tensor) -> bool:

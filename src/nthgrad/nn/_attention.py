@@ -97,7 +97,7 @@ class MSDeformAttn(nn.Module):
         if reference_points.shape[-1] == 2:
             shapes = torch.as_tensor(input_spatial_shapes, device=query.device)
             check_shape(_NAME, "input_spatial_shapes", shapes, (self.n_levels, 2))
-            locations = anchors + offsets / replicated_like(shapes, offsets).flip(1)[:, None]
+            locations = anchors + offsets / replicated_like(shapes.flip(1)[:, None], offsets)
         else:
             locations = anchors[..., :2] + offsets * anchors[..., 2:] * (0.5 / self.n_points)
         attended = ms_deform_attn(

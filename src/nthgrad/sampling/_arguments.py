@@ -58,7 +58,7 @@ def make_call(
     arguments.check_choice(function, "mode", mode, MODES)
     arguments.check_choice(function, "padding_mode", padding, PADDINGS)
     aligned = arguments.as_flag(function, "align_corners", align_corners)
-    batch, channels = data.shape[:2]
+    batch, channels, *_ = data.shape  # Quicker than a slice.
     if 0 in field and batch * math.prod(points) != 0:
         name = "size" if wanted == ("field",) else "input"
         raise ValueError(
