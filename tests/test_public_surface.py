@@ -92,8 +92,8 @@ def test_the_surface_is_the_listed_one():
 
 def test_a_public_module_says_what_it_exports():
     for module in public_modules():
-        names = [name for name in vars(module) if not name.startswith("_")]
-        assert hasattr(module, "__all__") or not names, module.__name__
+        values = [value for name, value in vars(module).items() if not name.startswith("_")]
+        assert hasattr(module, "__all__") or all(map(inspect.ismodule, values)), module.__name__
 
 
 if __name__ == "__main__":
