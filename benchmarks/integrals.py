@@ -67,6 +67,11 @@ def _populations(count: int) -> Contest:
     return _lotka_volterra(y0=(1 + torch.rand(count, 2)).tolist())
 
 
+def _mapped_populations(count: int) -> Contest:
+    inputs, ours, peers, exact = _populations(count)
+    return inputs, torch.func.vmap(ours, (0, None), 1), peers, exact
+
+
 def _neural() -> Contest:
     y0, first, second = (torch.randn(shape).double() for shape in ((64, 8), (8, 64), (64, 8)))
     return _ode(_network, 2.0, 5, y0, first / math.sqrt(8), second / 4)
@@ -91,8 +96,9 @@ WORKLOADS = [
         partial(_lotka_volterra, 13.0, 37, (10.0, 5.0), (1.1, 0.4, 0.4, 0.1)),
         1.5,
     ),
-    ("ode: 9 populations at once", partial(_populations, 9), 1.5),
-    ("ode: 100 populations at once", partial(_populations, 100), None),
+    ("ode: 9 populations as one state", partial(_populations, 9), 1.5),
+    ("ode: 100 populations, ours by vmap", partial(_mapped_populations, 100), 1.5),
+    ("ode: 100 populations as one state", partial(_populations, 100), None),
     ("ode: network 8-64-8, batch 64", _neural, None),
     ("integral: 4 damped cosines", _integral, None),
 ]

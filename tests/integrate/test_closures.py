@@ -1,7 +1,9 @@
 """What a function may be, for every integrator that follows its tensors."""
 
 import functools
+import gc
 import math
+import weakref
 
 import numpy as np
 import pytest
@@ -207,6 +209,21 @@ def test_old_style_functions(area):
     assert_close(slope, 2 * A)
     with pytest.raises(RuntimeError, match="once_differentiable"):
         torch.autograd.grad(slope.sum(), a)
+
+
+@pytest.mark.parametrize("solver", [*CAPTURING.values(), lambda f: rootfinder(f, A)])
+def test_no_cycle_keeps_a_captured_tensor_alive(solver):
+    def step():
+        captured = 2 * A.clone().requires_grad_()
+        solver(lambda x: x - captured).sum().backward()
+        return weakref.ref(captured)
+
+    step()  # A first call's imports leave cycles of their own.
+    gc.disable()
+    try:
+        assert step()() is None
+    finally:
+        gc.enable()
 
 
 @every_integrator

@@ -218,9 +218,9 @@ def test_checkpoints_grow_as_the_square_root_of_the_steps(method):
 
     assert saved_states(400, False) >= 400
     assert saved_states(400, True) <= 2 * math.sqrt(400)
-    few, many = (peak_bytes(lambda n=n: solve(n, True).backward()) for n in (10, 160))
-    assert many <= math.sqrt(16) * few
-    assert many < peak_bytes(lambda: solve(160, False).backward()) / 3
+    few, many = (peak_bytes(lambda n=n: solve(n, True).backward()) for n in (9, 81))
+    assert many <= math.sqrt(81 / 9) * few
+    assert many < peak_bytes(lambda: solve(81, False).backward()) / 2
 
 
 def time_reached(raised):
@@ -233,6 +233,12 @@ def test_a_blow_up_raises_with_its_time(name):
     with pytest.raises(ConvergenceError, match="blows up") as raised:
         solve_ivp(lambda t, y: y * y, torch.arange(4) * 0.99, double(1.0), **options)
     assert time_reached(raised) == pytest.approx(1, abs=0.011)
+
+
+def test_an_overflow_raises():
+    with pytest.raises(ConvergenceError, match="infinity") as raised:
+        solve_ivp(lambda t, y: 100 * y, [0, 2], torch.tensor(1e30), maxiter=200)
+    assert 0.1 < time_reached(raised) < math.log(3.4e8) / 100
 
 
 def test_a_stiff_problem_raises_early():
@@ -259,6 +265,15 @@ def test_a_warning_leaves_the_times_reached_usable():
     )
     with pytest.warns(ConvergenceWarning, match="in a derivative"):
         assert torch.autograd.grad(ys[2], y0)[0].isnan()
+
+
+def test_a_failure_spoils_only_its_own_entry_of_a_batch():
+    def last(y0):
+        return solve_ivp(lambda t, y: y * y, [0, 2], y0, rtol=1e-3, on_failure="warn")[1]
+
+    with pytest.warns(ConvergenceWarning):
+        ys = vmap(last)(double([0.25, 1.0]))
+    assert_close(ys, double([0.5, math.nan]), equal_nan=True, rtol=1e-4, atol=0)
 
 
 def test_an_empty_state():

@@ -112,6 +112,14 @@ def test_an_easy_value_with_hard_derivatives(method, transform, scale):
     assert curvature == pytest.approx(scale * math.sin(90) / 45, 1e-10, 0)
 
 
+@pytest.mark.parametrize(
+    ("centre", "width", "reach"), [(500, 1, INF), (0, 1, 1e6), (0.37, 1e-4, 1)]
+)
+def test_a_peak_between_the_first_nodes_is_sought(centre, width, reach):
+    area = quad(lambda x: torch.exp(-(((x - centre) / width) ** 2)), double(-reach), reach)
+    assert area.item() == pytest.approx(width * math.pi**0.5, 1e-9)
+
+
 @pytest.mark.parametrize("method", ADAPTIVE)
 def test_integrals_that_vanish(method):
     assert quad(torch.sin, double(-3.0), 3, method=method).abs() < 1e-14
@@ -178,6 +186,23 @@ def test_a_derivative_in_a_singular_limit_is_right_or_raises():
     assert_close(grad(semicircle)(b.detach()), double(2.0))
     with pytest.raises(ConvergenceError):
         grad(grad(semicircle))(b.detach())
+
+
+def test_a_guarded_singular_limit_raises():
+    with pytest.raises(ConvergenceError, match="limit a"):
+        grad(lambda a: quad(lambda x: torch.where(x > 0, x.rsqrt(), 0), a, 1))(double(0.0))
+
+
+@pytest.mark.parametrize("method", ADAPTIVE)
+def test_a_jump_and_a_kink_at_a_limit(method):
+    def split(c):
+        def f(x):
+            return torch.where(x < c, 3 * x, 0) + (x - c).abs()
+
+        return quad(f, 0, c, method=method) + quad(f, c, 1, method=method)
+
+    found = [t.item() for t in repeated_gradients(split, 0.25, 2)]
+    assert found == pytest.approx([2 * 0.25**2 + 0.75**2 / 2, 0.25, 5], 1e-10)
 
 
 @pytest.mark.parametrize("method", ADAPTIVE)

@@ -31,8 +31,7 @@ class RoamingClosure(Closure):
         self._found: dict[int, Tensor] | None = None  # New tensors, while exploring.
         self._is_differentiable = False
         self._has_one_branch = True  # As far as its uses of tensors show.
-        self._repeat: Callable[[], list[Tensor]] | None = None
-        self._expected: list[Tensor] = []
+        self._witness: tuple[Values, list[Tensor]] | None = None  # A point, and the result there.
 
     def directly(self, *arguments: Tensor) -> Any:
         """Evaluate with its own tensors, for autograd to follow."""
@@ -60,7 +59,7 @@ class RoamingClosure(Closure):
             self._captured += found.values()
             self._tracked += [tensor.requires_grad for tensor in found.values()]
         if self._is_differentiable:
-            self._remember(observed)
+            compute(self._remember, *observed, *self.tensors)
         return result
 
     def anywhere(self, arguments: Sequence[Tensor], tensors: Sequence[Tensor]) -> Any:
@@ -85,16 +84,16 @@ class RoamingClosure(Closure):
 
     def require_unchanged(self) -> None:
         """Evaluate at the observed point again, allowing for another order of rounding."""
-        if self._repeat is None:
+        if self._witness is None:
             return
-        repeat = self._repeat
+        point, expected = self._witness
 
         def job(_: Values) -> list[Tensor]:
             self._intact = False  # This call is then watched.
-            results = repeat()
+            results = self._at_observed(point)
             if self._is_rebound and not self._has_one_branch:
                 raise changed(self.caller, "it uses other tensors")
-            for new, old in zip(results, self._expected, strict=True):
+            for new, old in zip(results, expected, strict=True):
                 if is_continuous(old) and old.numel():
                     slack = torch.finfo(old.dtype).eps ** 0.5 * old.abs().nan_to_num(0, 0).amax()
                     if ((new - old).abs() > slack).any():
@@ -103,18 +102,14 @@ class RoamingClosure(Closure):
 
         compute(job, torch.empty(0))
 
-    def _remember(self, observed: Sequence[Tensor]) -> None:
-        count = len(observed)
+    def _remember(self, point: Values) -> list[Tensor]:
+        self._witness = point, self._at_observed(point)
+        return []
 
-        def job(values: Values) -> list[Tensor]:
-            lifted = values.lift(
-                lambda _, *given: transforms.flatten(self.later(given[:count], given[count:]))[0]
-            )
-            start = values.expanded(0)
-            self._repeat, self._expected = lambda: lifted(start), lifted(start)
-            return []
-
-        compute(job, *observed, *self.tensors)
+    def _at_observed(self, point: Values) -> list[Tensor]:
+        count = len(self._shapes)
+        lifted = point.lift(lambda _, *given: self.later(given[:count], given[count:]))
+        return transforms.flatten(lifted(point.expanded(0)))[0]
 
     def _on_any_branch(self, arguments: Sequence[Tensor], tensors: Sequence[Tensor]) -> Any:
         strangers: dict[int, Tensor] = {}

@@ -80,19 +80,29 @@ def root(
     def whole(y: Tensor, _remainder: Tensor, _converged: Tensor, *tensors: Tensor) -> Tensor:
         return residual(y, *tensors)
 
-    def divide(transposed: bool, b: Tensor, *point: Tensor) -> Tensor:
-        def linearized(u: Tensor, b: Tensor, y: Tensor, *rest: Tensor) -> Tensor:
-            if transposed:
-                return pullback(lambda z: whole(z, *rest), y)[1](u)[0] - b
-            return pushforward(lambda z: whole(z, *rest), [y], [u])[0] - b
+    equation = _Equation(whole, functools.partial(_solve_linear, whole, job))
+    return _attach(equation, y, remainder.detach(), converged, *tensors)
 
-        def divide_again(flipped: bool, c: Tensor, _u: Tensor, _b: Tensor, *at: Tensor) -> Tensor:
-            return divide(transposed != flipped, c, *at)
 
-        (u,) = compute(functools.partial(job, transposed), b, *point)
-        return _attach(_Equation(linearized, divide_again), u, b, *point)
+def _solve_linear(
+    residual: Residual,
+    job: Callable[..., list[Tensor]],
+    transposed: bool,
+    b: Tensor,
+    *point: Tensor,
+) -> Tensor:
+    """Return J⁻¹ b or J⁻ᵀ b, as the root of a linear equation."""
 
-    return _attach(_Equation(whole, divide), y, remainder.detach(), converged, *tensors)
+    def linearized(u: Tensor, b: Tensor, y: Tensor, *rest: Tensor) -> Tensor:
+        if transposed:
+            return pullback(lambda z: residual(z, *rest), y)[1](u)[0] - b
+        return pushforward(lambda z: residual(z, *rest), [y], [u])[0] - b
+
+    def divide(flipped: bool, c: Tensor, _u: Tensor, _b: Tensor, *at: Tensor) -> Tensor:
+        return _solve_linear(residual, job, transposed != flipped, c, *at)
+
+    (u,) = compute(functools.partial(job, transposed), b, *point)
+    return _attach(_Equation(linearized, divide), u, b, *point)
 
 
 def _attach(equation: _Equation, *tensors: Tensor) -> Tensor:

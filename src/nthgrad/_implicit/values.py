@@ -68,6 +68,11 @@ class Values:
             tuple(replacements.get(*pair) for pair in enumerate(self.tensors)), (*levels,)
         )
 
+    def require_single(self) -> None:
+        """Make `together_or_apart` go on entry by entry, so that a failure spoils only its own."""
+        if self.levels:
+            raise RuntimeError("nthgrad: an entry of the batch has failed.")
+
     def entries(self) -> Iterator["Values"]:
         """Yield each entry of the outermost level."""
         (size, batched), *rest = self.levels

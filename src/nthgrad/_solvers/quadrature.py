@@ -1,6 +1,7 @@
 """Gaussian rules, and adaptive Gauss–Kronrod quadrature on plain tensors."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +20,14 @@ Array = NDArray[np.float64]
 _GAUSS_POINTS = 10
 _ENTRIES_AT_ONCE = 2**21
 _PATIENCE = 2000  # Evaluations, after which an error at the level of noise is accepted.
+# The first pieces, as distances from either end. If f is 0 at all their nodes, a peak may lie
+# between them: the second set looks everywhere, and most closely at the ends and the middle.
+_QUARTERS = [0, 0.25, 0.5]
+_SEARCH = sorted(
+    {i / 32 for i in range(17)}
+    | {2.0**-k for k in range(6, 26)}
+    | {0.5 - 16.0**-k for k in (2, 3, 4, 5)}
+)
 
 
 @functools.lru_cache(maxsize=32)
@@ -161,13 +170,17 @@ def gauss_kronrod(integrand: Integrand, accuracy: Accuracy, maxiter: int = 2000)
         )
         return torch.cat(sums), torch.cat(merged)
 
-    quarters = [[side, centre, 0.125] for side in (0, 1) for centre in (0.125, 0.375)]
-    pieces = integrand.domain.ends.new_tensor(quarters)
-    sums, _ = estimate(pieces)
+    for cuts in (_QUARTERS, _SEARCH):
+        spans = [((low + high) / 2, (high - low) / 2) for low, high in itertools.pairwise(cuts)]
+        pieces = integrand.domain.ends.new_tensor([(s, *span) for s in (0, 1) for span in spans])
+        sums, _ = estimate(pieces)
+        if sums.any():
+            break
+    searched = integrand.evaluations
     bisections = rounds_not_finite = 0
     while True:
         value, error, magnitude = sums.sum(0)
-        allowed = accuracy.allowed(value, magnitude, integrand.evaluations)
+        allowed = accuracy.allowed(value, magnitude, integrand.evaluations - searched)
         result = outcome(value, error, allowed, bisections)
         # A node on a removable singularity is gone after a bisection. Other NaNs stay.
         is_finite = sums.isfinite().flatten(1).all(1)

@@ -16,6 +16,7 @@ Field = Callable[[float, Tensor], Tensor]  # (t, y) ↦ dy/dt
 
 _SAFETY = 0.7
 _WINDOW = 1000  # Steps between looks at the rate of progress.
+_STIFF = "The problem may be stiff, which explicit methods cannot follow. If not, raise maxiter."
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,7 @@ class Stepper:
         self.stepping, tableau = stepping, stepping.tableau
         self.h = 0.0  # The next step's length, or 0 before the first.
         self.steps = 0
+        self._last_nan = -math.inf  # The count of steps when one last met a NaN.
         self._marks: list[float] = []  # The progress after each window of steps.
         self._slopes = like.new_empty(len(tableau.error), len(like))
         self._stages = [
@@ -176,6 +178,7 @@ class Stepper:
                 s, y, size, ceiling = stop, state, new_size, math.inf
             else:
                 self.h, ceiling = proposal, 1.0
+                self._last_nan = self._last_nan if math.isfinite(ratio) else self.steps
 
     def _first_step(self, size: Tensor, slope: Tensor) -> float:
         stepping = self.stepping
@@ -189,22 +192,19 @@ class Stepper:
 
     def _require_progress(self, s: float, end: float, ratio: float) -> None:
         stepping, marks, reason = self.stepping, self._marks, ""
-        stiff = (
-            "The problem may be stiff, which explicit methods cannot follow; else raise maxiter."
-        )
         if self.h < min(end - s, max(4 * math.ulp(s), 1e-30 * stepping.max_step)):
-            reason = (
-                "the step size vanished. The solution blows up there, or fcn is singular."
-                if math.isfinite(ratio)
-                else "it met a NaN or an infinity. The solution blows up, or leaves fcn's domain."
-            )
+            reason = "the step size vanished. The solution blows up there, or fcn is singular."
         elif self.steps >= stepping.maxiter:
-            reason = f"it has taken maxiter={stepping.maxiter} steps. {stiff}"
+            reason = f"it has used up maxiter. {_STIFF}"
         elif self.steps >= _WINDOW * (len(marks) + 1):
             marks.append(s)
             if len(marks) > 2 and (latest := s - marks[-2]) < 1.1 * (marks[-2] - marks[-3]):
                 needed = _WINDOW * (end - s) / latest
-                if needed > 10 * stepping.maxiter:
-                    reason = f"at this rate it needs {needed:.1g} more steps. {stiff}"
+                if needed > 2 * stepping.maxiter:
+                    reason = f"at this rate it needs {needed:.1g} more steps. {_STIFF}"
         if reason:
+            if self.steps - self._last_nan < 10:
+                reason = (
+                    "it met a NaN or an infinity. The solution blows up, or leaves fcn's domain."
+                )
             raise Stalled(stepping.sign * s, self.steps, ratio, reason)

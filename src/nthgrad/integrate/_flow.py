@@ -73,6 +73,7 @@ class Flow:
                     require_valid(part.tensors[_TIMES], part.tensors[_START])
                 states, record, stall = self._solve(part, records and part is values)
                 if stall:
+                    part.require_single()
                     report(self.settings, stall)
                 kept[:] = record
                 return [states]
@@ -102,7 +103,7 @@ class Flow:
 
         joint = replace(self, field=field, settings=self.settings.derived)
         seeds = (tangents[place] for place in moved)
-        states, changes = joint(ts, torch.cat([y0, start]), *theta, *seeds).split(n, -1)
+        states, changes = joint(ts, torch.cat([y0, start]), *theta, *seeds).chunk(2, -1)
         if shifts is None:
             return changes
         return changes + self._slopes(ts, states, theta) * shifts[:, None]
@@ -112,19 +113,22 @@ class Flow:
         inputs = point.inputs
         covered = [_START, *(place for place in free if place > _START)]
         packing = Packing([inputs[place] for place in covered], cotangent.dtype)
-
-        def gradient(*given: Tensor) -> Tensor:
-            (row,) = compute(partial(self._gradient_job, covered, packing, point.kept), *given)
-            return attach(rule, row, given)
-
-        rule = Transposed(self, covered, packing, gradient)
-        found = dict(zip(covered, packing.unpack(gradient(cotangent, *inputs)), strict=True))
+        gradient = self._gradient(covered, packing, point.kept, cotangent, *inputs)
+        found = dict(zip(covered, packing.unpack(gradient), strict=True))
         if _TIMES in free:
             ts, _, *theta = inputs
             first = cotangent[0] - found[_START]
             weights = torch.cat([first[None], cotangent[1:]])
             found[_TIMES] = (self._slopes(ts, point.output, theta) * weights).sum(-1).to(ts.dtype)
         return {place: found[place] for place in free}
+
+    def _gradient(
+        self, covered: Sequence[int], packing: Packing, kept: Sequence[Tensor], *given: Tensor
+    ) -> Tensor:
+        """Map a cotangent and the inputs to the packed gradient in the `covered` inputs."""
+        (row,) = compute(partial(self._gradient_job, covered, packing, kept), *given)
+        again = partial(self._gradient, covered, packing, kept)
+        return attach(Transposed(self, covered, packing, again), row, given)
 
     def _slopes(self, ts: Tensor, states: Tensor, theta: Sequence[Tensor]) -> Tensor:
         rows = torch.cat([ts.to(states.dtype)[:, None], states], -1)
@@ -133,14 +137,14 @@ class Flow:
     def _stepping(self, settings: Settings, ts: Tensor) -> tuple[Stepping, list[float]]:
         """Return how to step, and the output times as progress."""
         times = ts.tolist()
-        sign = 1.0 if times[-1] >= times[0] else -1.0
+        sign, span = 1.0 if times[-1] >= times[0] else -1.0, abs(times[-1] - times[0])
         usual, least = (1e-7, 1e-300) if self.epsilon < 1e-10 else (1e-5, 1e-37)
         rtol = settings.get("rtol", usual)
         stepping = Stepping(
             ADAPTIVE[str(settings.method)],
             rtol,
             max(settings.get("atol", (rtol or usual) / 100), least),
-            settings.get("max_step", _LONGEST_STEP * abs(times[-1] - times[0])),
+            min(settings.get("max_step", _LONGEST_STEP * span), span),
             settings.get("maxiter", 100_000),
             sign,
         )
@@ -215,6 +219,7 @@ class Flow:
             return sweep.run(stretches, progress[0])
         except Stalled as stall:
             failure = stall
+        point.require_single()
         report(settings, failure)
         return nothing + math.nan
 

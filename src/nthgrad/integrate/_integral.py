@@ -93,13 +93,23 @@ class Integral:
         return restricted(partial(self.integrand, x), theta, places), [theta[i] for i in places]
 
     def _slope(self, inputs: Sequence[Tensor], end: int) -> Tensor:
-        """Return the derivative in one limit: ±f there, or 0 if that limit is infinite."""
-        is_finite = inputs[end].isfinite()
-        x = torch.where(is_finite, inputs[end], within(*inputs[:_LIMITS]))
-        f = torch.where(is_finite, self.integrand(x, *inputs[_LIMITS:]), 0)
+        """Return the derivative in one limit: ±f as x nears it, or 0 if that limit is infinite.
 
-        def require_finite(values: Values) -> list[Tensor]:
-            if not values.tensors[0].isfinite().all():
+        One step of rounding inside, f is on the right side of a jump or a kink at the limit. Where
+        it is still moving there, as a root does, its value at the limit itself is the right one.
+        """
+        limit, other, theta = inputs[end], inputs[1 - end], inputs[_LIMITS:]
+        is_finite, far = limit.isfinite(), within(limit, other)
+        step = torch.nextafter(limit.detach(), other.detach()) - limit.detach()
+        x = torch.where(is_finite, torch.stack([limit, limit + step, limit + 16 * step, far]), far)
+        f = torch.where(is_finite, for_each(lambda x: self.integrand(x, *theta), x), 0)
+        at, near, further, typical = f.detach().unbind()
+        size = torch.maximum(near.abs(), typical.abs().nan_to_num(0, 0))
+        is_steady = (near - further).abs() <= 1000 * self.epsilon * size
+        approaches = (near - at).abs() <= (further - at).abs() + 1000 * self.epsilon
+
+        def require_limit(values: Values) -> list[Tensor]:
+            if not values.tensors[0].all():
                 self.settings.derived.fail(
                     f"needs the integrand at the limit {'ab'[end]}, where it is not finite. "
                     "Substitute a variable whose singular end is a constant.",
@@ -107,8 +117,9 @@ class Integral:
                 )
             return []
 
-        compute(require_finite, f)
-        return f if end else -f
+        compute(require_limit, at.isfinite() & (is_steady | approaches))
+        value = torch.where(is_steady, f[1], f[0])
+        return value if end else -value
 
     def _job(self, values: Values) -> list[Tensor]:
         a, b = values.expanded(0), values.expanded(1)
@@ -129,6 +140,7 @@ class Integral:
         limit = {"maxiter": settings.get("maxiter")} if "maxiter" in settings.options else {}
         outcome = METHODS[method](integrand, accuracy, **limit)
         if not outcome.converged.all():
+            values.require_single()
             settings.fail(_shortfall(outcome, integrand.evaluations, method), outcome.status)
         return [outcome.solution.reshape(*a.shape, self.size)]
 
