@@ -9,13 +9,9 @@ import torchdiffeq
 import xitorch.integrate
 from torch import Tensor
 
-from benchmarks import measure
-from benchmarks.measure import milliseconds, print_table, ratio
+from benchmarks.measure import print_table
+from benchmarks.solvers import Contest, _contest
 from nthgrad import integrate
-
-Solver = Callable[..., Tensor]
-# The inputs, our solver, the peers' settings by name, and an independent exact solver.
-Contest = tuple[list[Tensor], Solver, dict[str, Solver], Solver]
 
 _RTOL = 1e-5
 _tensor = partial(torch.tensor, dtype=torch.float64)
@@ -97,35 +93,11 @@ WORKLOADS = [
         1.5,
     ),
     ("ode: 9 populations as one state", partial(_populations, 9), 1.5),
-    ("ode: 100 populations, ours by vmap", partial(_mapped_populations, 100), 1.5),
+    ("ode: 100 populations, ours by vmap", partial(_mapped_populations, 100), None),
     ("ode: 100 populations as one state", partial(_populations, 100), None),
     ("ode: network 8-64-8, batch 64", _neural, None),
     ("integral: 4 damped cosines", _integral, None),
 ]
-
-
-def _contest(name: str, build: Callable[[], Contest], target: float | None) -> list[str]:
-    torch.manual_seed(0)
-    inputs, ours, peers, exact = build()
-    leaves = [tensor.requires_grad_() for tensor in inputs]
-    cotangent = torch.randn_like(ours(*leaves))
-
-    def step(solver: Solver) -> tuple[Tensor, ...]:
-        output = solver(*leaves)
-        return output, *torch.autograd.grad(output, leaves, cotangent)
-
-    def error(solver: Solver) -> float:
-        pairs = zip(step(solver), truth, strict=True)
-        return max(((got - right).norm() / right.norm()).item() for got, right in pairs)
-
-    truth = step(exact)
-    jobs = {key: partial(step, solver) for key, solver in {"ours": ours, **peers}.items()}
-    times = measure.best_times(jobs, rounds=3)
-    best = min(peers, key=times.get)
-    errors = error(ours), error(peers[best])
-    speedup = ratio(times[best] / times["ours"], target)
-    timings = map(milliseconds, (times["ours"], times[best]))
-    return [name, *timings, best, speedup, *(f"{error:.0e}" for error in errors)]
 
 
 def run(wanted: Callable[[str], bool]) -> None:

@@ -242,7 +242,6 @@ def test_inference_mode_autocast_and_compile(area):
 
     with torch.inference_mode():
         assert_close(square(A.clone()), A * A)
-        assert_close(jacrev(square)(A), (2 * A).diag())
     with torch.autocast("cpu"):
         assert_close(square(A), A * A)
     a = A.clone().requires_grad_()

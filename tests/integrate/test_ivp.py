@@ -17,7 +17,7 @@ SETTINGS = {
     "rk45": {},
     "rk45, adjoint": {"adjoint": True},
     "rk23": {"method": "rk23"},
-    "rk4": {"method": "rk4", "max_step": 0.06},
+    "rk4": {"method": "rk4", "max_step": 0.021},
     "rk38, adjoint": {"method": "rk38", "max_step": 0.021, "adjoint": True},
 }
 

@@ -35,7 +35,7 @@ def test_derivatives_include_the_densitys(modes):
     assert_derivatives(on_a_lattice, lattice_exactly, (ZERO, double([0.4, 1.1])), modes, 1e-12)
 
 
-def test_derivatives_to_order_four_from_metropolis():
+def test_higher_derivatives_from_metropolis():
     def mean(rate):
         def log_density(x):
             return torch.where((x > 0) & (x < 1), rate * x, -math.inf)

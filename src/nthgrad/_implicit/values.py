@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from nthgrad._core import transforms
+from nthgrad._implicit.calculus import restricted
 
 
 class Level(NamedTuple):
@@ -38,15 +39,18 @@ class Values:
                 tensor = tensor.unsqueeze(axis)
         return tensor.expand((*self.sizes, *tensor.shape[len(self.levels) :]))
 
-    def lift(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Turn `function(x, *tensors)` into a function of an x with an axis for every level.
-
-        Keyword arguments pass through, the same for every entry.
-        """
+    def lift(self, function: Callable[..., Any]) -> Callable[[Tensor], Any]:
+        """Turn `function(x, *tensors)` into a function of an x with an axis for every level."""
         for level in reversed(self.levels):
             axes = (0, *(0 if batched else None for batched in level.batched))
             function = torch.func.vmap(function, axes)
-        return lambda x, **shared: function(x, *self.tensors, **shared)
+        return lambda x: function(x, *self.tensors)
+
+    def evaluate(self, function: Callable[..., Tensor]) -> Tensor:
+        """Return `function(*tensors)` with an axis for every level, more quickly than `lift`."""
+        for level in reversed(self.levels):
+            function = functools.partial(_across, level, function)
+        return function(*self.tensors)
 
     def without_first(self) -> tuple["Values", list[int]]:
         """Drop the first tensor, and the levels that batched it alone. Also return their axes."""
@@ -79,6 +83,12 @@ class Values:
         for entry in range(size):
             pairs = zip(self.tensors, batched, strict=True)
             yield Values(tuple(t[entry] if varies else t for t, varies in pairs), tuple(rest))
+
+
+def _across(level: Level, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    places = [place for place, batched in enumerate(level.batched) if batched]
+    stacks = (tensors[place] for place in places)
+    return transforms.map_first_axis(restricted(function, tensors, places), *stacks)
 
 
 Job = Callable[[Values], Sequence[Tensor]]

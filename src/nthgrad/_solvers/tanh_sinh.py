@@ -18,7 +18,7 @@ _STEEPEST = -0.99
 _RUNGS = 32
 _FIRST_STEP = 1 / 8
 _SHIFT = 1 / 24  # Keeps every node off the midpoint, a favourite place for 0/0.
-MOST_HALVINGS = 16
+_MOST_HALVINGS = 16
 
 
 class _Ends:
@@ -92,7 +92,7 @@ def tanh_sinh(integrand: Integrand, accuracy: Accuracy, maxiter: int = 10) -> Ou
         return step * torch.stack(sums).sum(0)
 
     step, sums = _FIRST_STEP, trapezoid(_FIRST_STEP, 0)
-    for halvings in range(1, min(maxiter, MOST_HALVINGS) + 1):
+    for halvings in range(1, min(maxiter, _MOST_HALVINGS) + 1):
         previous, sums = sums[0], (sums + trapezoid(step, step / 2)) / 2
         step /= 2
         value, magnitude = sums

@@ -160,8 +160,7 @@ class Flow:
         time = partial(torch.scalar_tensor, dtype=y0.dtype, device=y0.device)
         if not values.levels:
             return lambda t, y: field(time(t), y, *theta)
-        lifted = values.lift(lambda y, _ts, _y0, *theta, t: field(t, y, *theta))
-        return lambda t, y: lifted(y.view(y0.shape), t=time(t)).flatten()
+        return lambda t, y: _at(field, values, [_START], time(t), y.view(y0.shape)).flatten()
 
     def _solve(self, values: Values, records: bool) -> tuple[Tensor, list[Tensor], Stalled | None]:
         y0 = values.expanded(_START)
@@ -231,19 +230,22 @@ def _sharing_times(job: Job, place: int, values: Values) -> Sequence[Tensor]:
     return together_or_apart(job, values)
 
 
+def _at(
+    field: Callable[..., Tensor], point: Values, places: Sequence[int], t: Tensor, *given: Tensor
+) -> Tensor:
+    """Evaluate the field for each entry of a batch, with other tensors in some of its places."""
+    values = point.varying(dict(zip(places, given, strict=True)))
+    return values.evaluate(lambda _ts, *rest: field(t, *rest))
+
+
 class _Linearized:
     """The field's derivatives in the `covered` inputs, y first, for each entry of a batch."""
 
     def __init__(
         self, field: Callable[..., Tensor], point: Values, covered: Sequence[int], packing: Packing
     ) -> None:
-        def in_covered(t: Tensor, *variables: Tensor) -> Tensor:
-            values = point.varying(dict(zip(covered, variables, strict=True)))
-            f: Tensor = values.lift(lambda _, _ts, *rest: field(t, *rest))(variables[0])
-            return f
-
         self._y0, *self._theta = map(point.expanded, covered)
-        self._function, self._packing = in_covered, packing
+        self._function, self._packing = partial(_at, field, point, covered), packing
         self._latest: tuple[float, Pull] | None = None
 
     def _rows(self, pull: Pull, cotangents: Tensor) -> Tensor:

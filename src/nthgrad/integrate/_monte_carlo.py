@@ -100,7 +100,7 @@ def mcquad(
         else:
             walk = _repeat(lambda x: transition(x, *density_params), x0, chains, burn_in + length)
         x = torch.stack([state for index, state in enumerate(walk) if index >= burn_in], 1)
-    if transition is None and length > 1:
+    if transition is None and chains * (length - 1) >= _BATCHES:  # Enough to rule out chance.
         compute(_require_movement, (x != x[:, :1]).any())
     x = x.flatten(0, 1)
     f = for_each(lambda x: results.pack(function.directly(x)), x)

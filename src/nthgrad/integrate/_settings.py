@@ -11,7 +11,7 @@ from nthgrad._core.arguments import as_real, check_choice, check_integer
 from nthgrad._solvers.control import Control, Status, check_option
 
 ADAPTIVE_OPTIONS = ("rtol", "atol", "maxiter", "on_failure", "derivative_options")
-MOST_NODES = 10_000
+_MOST_NODES = 10_000
 
 Methods = Mapping[str, Collection[str]]  # The options of each.
 
@@ -67,7 +67,7 @@ def _checked(
                 f"It takes {', '.join(methods[method])}."
             )
         if name == "n":
-            check_integer(caller, name, value, 1, MOST_NODES)
+            check_integer(caller, name, value, 1, _MOST_NODES)
         elif name == "max_step":
             check_positive(caller, name, value)
         elif name != "derivative_options":
