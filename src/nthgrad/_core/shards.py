@@ -54,7 +54,7 @@ def on_shards(
         if letter in letters
     }
     parts = [
-        _Local.apply(tensor, _Split(mesh, letters, labels, tensor.shape, _channels_last(tensor)))
+        _Local.apply(tensor, _Split(mesh, letters, labels, tensor.shape, _channels_last(tensor)))  # type: ignore[no-untyped-call]
         if is_distributed(tensor)
         else tensor
         for tensor, labels in inputs.values()
@@ -65,7 +65,7 @@ def on_shards(
         shape = [*map(lengths.get, labels, part.shape), *part.shape[len(labels) :]]
         channels_last = part.ndim == sources[0].ndim and _channels_last(sources[0])
         split = _Split(mesh, letters, labels, shape, channels_last)
-        outputs.append(_Whole.apply(part, split, sources))
+        outputs.append(_Whole.apply(part, split, sources))  # type: ignore[no-untyped-call]
     return outputs
 
 
@@ -129,7 +129,7 @@ class _Local(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, None]:
-        return None if cotangent is None else _Whole.apply(cotangent, ctx.split, []), None
+        return None if cotangent is None else _Whole.apply(cotangent, ctx.split, []), None  # type: ignore[no-untyped-call]
 
 
 class _Whole(torch.autograd.Function):
@@ -155,4 +155,4 @@ class _Whole(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, None, None]:
         _ = ctx.saved_tensors  # Raises if one changed in place, which its local part does not show.
-        return None if cotangent is None else _Local.apply(cotangent, ctx.split), None, None
+        return None if cotangent is None else _Local.apply(cotangent, ctx.split), None, None  # type: ignore[no-untyped-call]
