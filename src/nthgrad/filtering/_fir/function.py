@@ -184,7 +184,8 @@ def filter_size(function: str, name: str, filter: Tensor | None, input: Tensor) 
             f"{function}: {name} must have shape (taps) or (height, width), with at least one "
             f"tap, got {tuple(filter.shape)}."
         )
-    return filter.shape[0], filter.shape[-1]
+    # Inductor cannot bound the result's lengths when these are symbolic too.
+    return arguments.concrete(filter.shape[0]), arguments.concrete(filter.shape[-1])
 
 
 def read_axes(
@@ -231,4 +232,4 @@ def _per_axis(
             f"{function}: {name} must be an integer from {low} to {high}, or "
             f"{' or '.join(map(str, counts))} of them, got {value}."
         )
-    return numbers
+    return tuple(map(arguments.concrete, numbers))  # As with the filter's size.

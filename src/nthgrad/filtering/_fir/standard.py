@@ -15,7 +15,7 @@ def run(call: Call[Form], operands: Operands) -> list[Tensor]:
     groups = shape[2] if isinstance(shape[2], int) else 1  # An attribute in ONNX, so not symbolic.
     image = operands["input"].to(working_dtype(call.form))
     image = image.reshape(-1, groups, rows.source, columns.source)
-    weight = operands["filter"].reshape(1, 1, int(rows.taps), int(columns.taps))
+    weight = operands["filter"].reshape(1, 1, rows.taps, columns.taps)
 
     upsamples = rows.up > 1 or columns.up > 1
     if correlate == upsamples:  # A convolution correlates, and its transpose convolves.
@@ -36,7 +36,7 @@ def run(call: Call[Form], operands: Operands) -> list[Tensor]:
 
 def _margins(axis: Axis, filtered: bool) -> tuple[int, int]:
     """Return the padding that puts the first and last target pixels at the ends."""
-    before = axis.pad - (int(axis.taps) - 1 if filtered else 0)
+    before = axis.pad - (axis.taps - 1 if filtered else 0)
     reach = (axis.target - 1) * axis.down + 1 - ((axis.source - 1) * axis.up + 1)
     return before, reach - axis.pad + (0 if filtered else axis.taps - 1)
 
