@@ -153,3 +153,48 @@ def test_errors_are_xitorchs():
         integrate.mcquad(torch.sin, torch.cos, torch.ones(1), method="mhcustom")
     with pytest.raises(TypeError, match="no option 'nodes'"):
         integrate.quad(torch.sin, 0, 1, nodes=3)
+
+
+class TestACallableMethod:
+    @staticmethod
+    def midpoint(fcn, xl, xu, params, cells):
+        width = (xu - xl) / cells
+        return width * sum(fcn(xl + (i + 0.5) * width, *params) for i in range(cells))
+
+    def test_gives_quads_value(self):
+        a = parameter(3.0)
+        pair = integrate.quad(
+            lambda x: (a * x**2, x), 0, double(2.0), method=self.midpoint, cells=1
+        )
+        assert_close(pair, (double([6.0]), double(2.0)))
+        assert_close(torch.autograd.grad(pair[0], a)[0], double([8 / 3]))
+
+    def test_gets_a_finite_range(self):
+        a = parameter(3.0)
+        options = {"method": self.midpoint, "cells": 2}
+        result = integrate.quad(lambda x: a / (1 + x * x), 0, math.inf, fwd_options=options)
+        assert_close(result, a * math.pi / 2)
+
+    def test_gives_solve_ivps_value(self):
+        def one_step(fcn, ts, y0, params):
+            return torch.stack([y0, y0 + (ts[1] - ts[0]) * fcn(ts[0], y0, *params)])
+
+        a, start = parameter(0.5), (double([1.0]), double([2.0]))
+        _, y = integrate.solve_ivp(
+            lambda t, s: (-s[0], a * s[1]), double([0.0, 1.0]), start, method=one_step
+        )
+        assert_close(y, double([[2.0], [3.0]]))
+        assert_close(torch.autograd.grad(y[1], a)[0], 2 * a.exp(), rtol=1e-6, atol=0)
+
+    def test_gives_mcquads_samples(self):
+        def lattice(log_p, x0, params):
+            x = torch.linspace(-9, 9, 61, dtype=x0.dtype)
+            return x, log_p(x, *params).softmax(0)
+
+        def mean_square(mu):
+            functions = torch.square, lambda x, mu: -((x - mu) ** 2) / 2
+            return integrate.mcquad(*functions, double(0.0), [], [mu], method=lattice)
+
+        mu = double(0.7).requires_grad_()
+        assert_close(mean_square(mu), mu**2 + 1)
+        assert gradgradcheck(mean_square, mu)

@@ -9,12 +9,12 @@ from torch import Tensor
 from nthgrad import integrate
 from nthgrad._core import transforms
 from nthgrad._solvers.runge_kutta import ADAPTIVE, FIXED
-from nthgrad.compat.xitorch._options import read, runtime_errors
+from nthgrad.compat.xitorch import _custom_integrals
+from nthgrad.compat.xitorch._options import Method, read, runtime_errors, split
 from nthgrad.compat.xitorch._sampled import SQuad
 
 __all__ = ["SQuad", "mcquad", "quad", "solve_ivp"]
 
-Method = str | Callable[..., Any] | None
 Options = Mapping[str, Any] | None
 
 _TOLERANCES = {"rtol": 1e-5, "atol": 1e-8}
@@ -32,6 +32,9 @@ def quad(
     **fwd_options: Any,
 ) -> Any:
     """See `nthgrad.integrate.quad`. One rule serves the value and the derivatives."""
+    method, fwd_options = split(method, fwd_options)
+    if callable(method):
+        return _custom_integrals.quad(method, fcn, (xl, xu), params, fwd_options)
     methods, known = ["leggauss"], ["n"]
     _, options = _read("quad", methods, known, method, fwd_options)
     _, backward = _read("quad", methods, known, None, bck_options)
@@ -50,6 +53,9 @@ def solve_ivp(
     **fwd_options: Any,
 ) -> Any:
     """See `nthgrad.integrate.solve_ivp`."""
+    method, fwd_options = split(method, fwd_options)
+    if callable(method):
+        return _custom_integrals.solve_ivp(method, fcn, ts, y0, params, fwd_options)
     methods = [*ADAPTIVE, *FIXED]
     name, options = _read("solve_ivp", methods, _TOLERANCES, method, fwd_options)
     other, backward = _read("solve_ivp", methods, _TOLERANCES, None, bck_options)
@@ -82,6 +88,10 @@ def mcquad(
     **fwd_options: Any,
 ) -> Any:
     """See `nthgrad.integrate.mcquad`. As in xitorch, there is one chain."""
+    method, fwd_options = split(method, fwd_options)
+    if callable(method):
+        functions = ffcn, log_pfcn
+        return _custom_integrals.mcquad(method, functions, x0, (fparams, pparams), fwd_options)
     methods = ["mh", "mhcustom"]
     name, options = _read("mcquad", methods, _SAMPLING, method, fwd_options)
     _read("mcquad", methods, _SAMPLING, None, bck_options)  # Derivatives reuse the samples.
@@ -101,12 +111,12 @@ def mcquad(
 def _read(
     caller: str, methods: Collection[str], known: Collection[str], method: Method, given: Options
 ) -> tuple[str | None, dict[str, Any]]:
-    options = dict(given or {})
-    options = dict(options.pop("fwd_options", None) or {}) | options
-    choice = {"method": options.pop("method", None)}
+    method, options = split(method, given)
+    if callable(method):  # In `bck_options`, where it is not called.
+        return None, {}
     for name in options.keys() - known:
         raise TypeError(f"{caller}: xitorch has no option {name!r}. It has {', '.join(known)}.")
-    return read(caller, {name: name for name in methods}, method, choice)[0], options
+    return read(caller, {name: name for name in methods}, method, None)[0], options
 
 
 def _as_tuple(result: Any) -> Any:
