@@ -68,17 +68,19 @@ def assert_compiles_once(case, **options):
         assert_close(got, value_and_gradients(case.reference, *arguments))
 
 
-KNOWN_FAILURES = {
-    "jac": "the compiler traces fcn, and the product then needs its second backward",
-    "Interp1D": "the spline's tridiagonal solve is specialised on the number of knots",
-}
-QUICK = ["grid_sample_jet", "ms_deform_attn", "upfirdn2d", "bias_act", "rootfinder", "symeig"]
+QUICK = [
+    "grid_sample_jet",
+    "ms_deform_attn",
+    "upfirdn2d",
+    "bias_act",
+    "rootfinder",
+    "symeig",
+    "jac",
+]
 
 
 @pytest.mark.parametrize("name", quick_only(CASES, *QUICK))
-def test_new_sizes_need_no_recompiling(name, request):
-    if reason := KNOWN_FAILURES.get(name):
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=RuntimeError))
+def test_new_sizes_need_no_recompiling(name):
     with nthgrad.backend("portable"):
         assert_compiles_once(CASES[name], fullgraph=name in KERNELS, backend="aot_eager")
 

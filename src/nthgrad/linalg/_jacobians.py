@@ -38,6 +38,7 @@ def hess(fcn: Callable[..., Tensor], params: Sequence[Any], idxs: Indices = None
     return _operators("hess", fcn, params, idxs)
 
 
+@transforms.isolated
 def _operators(name: str, fcn: Callable[..., Tensor], params: Sequence[Any], idxs: Indices) -> Any:
     check_callable(name, "fcn", fcn)
     arguments.check_params(name, params)
@@ -96,6 +97,7 @@ class _Derivative(LinearOperator):
     def _rmv(self, x: Tensor) -> Tensor:
         return self._product(x, transposed=True)
 
+    @transforms.isolated
     def _product(self, x: Tensor, transposed: bool) -> Tensor:
         point = self._point.reshape(-1)
         output, pull = pullback(self._flat, point)
