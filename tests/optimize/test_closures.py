@@ -123,6 +123,27 @@ def test_modules_also_under_functional_call():
     assert all(value.grad is None for value in own)
 
 
+def test_functional_call_may_lend_another_dtype():
+    class Scaled(torch.nn.Linear):
+        def forward(self, y0):
+            return rootfinder(lambda y: y * self.bias - 1, y0)
+
+    bias = torch.tensor([2.0], dtype=torch.float64, requires_grad=True)
+    layer = Scaled(1, 1, dtype=torch.float32)
+    functional_call(layer, {"bias": bias}, (torch.ones_like(bias),)).backward()
+    assert_close(bias.grad, -(bias**-2))
+
+
+@pytest.mark.parametrize("size", [3, 300])
+def test_an_equilibrium_of_a_function_that_ignores_y(size):
+    def fixed(a):
+        return equilibrium(lambda y: a.sin(), torch.zeros_like(a)).sum()
+
+    a = torch.linspace(0, 1, size, dtype=torch.float64)
+    _, product = torch.func.jvp(torch.func.grad(fixed), (a,), (torch.ones_like(a),))
+    assert_close(product, -a.sin())
+
+
 def test_a_loop_may_rebind_what_the_function_captured():
     def implicit_steps(rate):
         older = old = ONES

@@ -227,7 +227,7 @@ class Closure:
 
 
 def _signature(use: Use) -> tuple[Any, ...]:
-    return use.operation, use.tensor.shape, use.tensor.dtype
+    return use.operation, use.tensor.shape  # `functional_call` may have lent another dtype.
 
 
 def _carries_derivative(tensor: Tensor) -> bool:

@@ -13,7 +13,7 @@ from nthgrad._implicit.closure import changed
 from nthgrad._implicit.values import Values
 from nthgrad._solvers import dense, krylov
 from nthgrad._solvers.control import Control
-from nthgrad._solvers.vectors import norm, probe
+from nthgrad._solvers.vectors import Product, norm, probe
 
 DENSE_SIZE = 256  # Up to here a Jacobian is formed by default,
 DENSE_RESCUE_SIZE = 4096  # and up to here when a Krylov method has failed.
@@ -89,12 +89,26 @@ class Linearization(Jacobian):
                 raise changed(caller, "its value at the solution is different")
 
 
+class FixedPoint(Linearization):
+    """The Jacobian 1 − G of y − g(y), from `g`. Iterating with G alone saves three sums a step."""
+
+    def __init__(self, g: Callable[..., Tensor], point: Values) -> None:
+        super().__init__(g, point)
+        self.value, self.is_constant = self.y - self.value, False
+
+    def contract(self, stack: Tensor, transposed: bool) -> Tensor:
+        return super().times(stack, transposed)
+
+    def times(self, stack: Tensor, transposed: bool = False) -> Tensor:
+        return stack - self.contract(stack, transposed)
+
+
 # (Jacobian, stack of right-hand sides, transposed) ↦ stack of solutions
 LinearSolver = Callable[[Linearization, Tensor, bool], Tensor]
 
 
 def solve_linearized(
-    residual: Callable[..., Tensor],
+    linearize: Callable[[Values], Linearization],
     linear: LinearSolver,
     control: Control,
     transposed: bool,
@@ -106,7 +120,7 @@ def solve_linearized(
     b = values.expanded(0).movedim(shared, front)
     if not b.any():
         return [torch.zeros_like(values.expanded(0))]
-    jacobian = Linearization(residual, point)
+    jacobian = linearize(point)
     jacobian.require_unchanged(control.caller)
     stack = b.reshape(-1, *jacobian.y.shape)
     if not jacobian.converged.all() and stack[:, ~jacobian.converged].any():
@@ -122,22 +136,21 @@ def solve_linearized(
     return [u.reshape(b.shape).movedim(front, shared)]
 
 
-def general_solver(
-    control: Control, symmetric: bool = False, near_identity: bool = False
-) -> LinearSolver:
+def general_solver(control: Control, symmetric: bool = False) -> LinearSolver:
     """Return a solver that knows nothing of the Jacobian but its products."""
 
     def solve(jacobian: Linearization, stack: Tensor, transposed: bool) -> Tensor:
         rows = Rows(jacobian.y, jacobian.batch_dims)
         b = rows.pack(stack)
 
-        def product(v: Tensor) -> Tensor:
-            return rows.pack(jacobian.times(rows.unpack(v), transposed or symmetric))
+        def on_rows(times: Callable[[Tensor, bool], Tensor]) -> Product:
+            return lambda v: rows.pack(times(rows.unpack(v), transposed or symmetric))
 
         automatic = control.method is None
         if control.method != "dense" and not (automatic and rows.size <= DENSE_SIZE):
+            contraction = on_rows(jacobian.contract) if isinstance(jacobian, FixedPoint) else None
             outcome = krylov.solve(
-                product, b, control, hermitian=symmetric, near_identity=near_identity
+                on_rows(jacobian.times), b, control, hermitian=symmetric, contraction=contraction
             )
             can_rescue = automatic and rows.count * rows.size**2 <= DENSE_RESCUE_SIZE**2
             if not can_rescue or outcome.converged.all():

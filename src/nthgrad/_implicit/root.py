@@ -25,7 +25,12 @@ from nthgrad._implicit.calculus import (
     recording_if_needed,
     restricted,
 )
-from nthgrad._implicit.linearization import LinearSolver, solve_linearized
+from nthgrad._implicit.linearization import (
+    FixedPoint,
+    Linearization,
+    LinearSolver,
+    solve_linearized,
+)
 from nthgrad._implicit.values import compute
 from nthgrad._solvers.control import Control
 
@@ -58,6 +63,7 @@ def root(
     linear: LinearSolver,
     control: Control,
     remainder: Tensor | None = None,
+    mapping: Residual | None = None,
 ) -> Tensor:
     """Return `y`, with the derivatives that `residual(y, *tensors) = 0` implies.
 
@@ -68,6 +74,7 @@ def root(
         linear: Solves with the Jacobian, on plain tensors.
         control: What to do when a derivative is asked of a problem that did not converge.
         remainder: The residual at `y`, if the caller has it.
+        mapping: g, if the residual is y − g(y).
     """
     is_plain = not (transforms.active() or has_torch_function((y,)))
     if is_plain and not internals.may_be_differentiated(tensors):
@@ -75,7 +82,8 @@ def root(
     if remainder is None:
         with torch.no_grad(), transforms.without_tangents():
             remainder = residual(y, *tensors)
-    job = functools.partial(solve_linearized, residual, linear, control)
+    linearize = functools.partial(FixedPoint if mapping else Linearization, mapping or residual)
+    job = functools.partial(solve_linearized, linearize, linear, control)
 
     def whole(y: Tensor, _remainder: Tensor, _converged: Tensor, *tensors: Tensor) -> Tensor:
         return residual(y, *tensors)

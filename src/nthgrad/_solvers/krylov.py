@@ -43,10 +43,13 @@ def solve(
     control: Control,
     *,
     hermitian: bool = False,
-    near_identity: bool = False,
+    contraction: Product | None = None,
     precondition: Product = lambda x: x,
 ) -> Outcome:
-    """Solve product(x) = b. By default GMRES takes over when another method gets nowhere."""
+    """Solve product(x) = b. By default GMRES takes over when another method gets nowhere.
+
+    `contraction` is G, for a product 1 − G that plain iteration may well solve.
+    """
     size = b.shape[-1]
     scale = largest(b)
     scale = scale.masked_fill(scale == 0, 1)
@@ -56,7 +59,7 @@ def solve(
         control.get("atol", 0.0) / scale
     )
     budget = control.get("maxiter", max(1000, 10 * size))
-    method = control.method or ("cg" if hermitian else "neumann" if near_identity else "gmres")
+    method = control.method or ("cg" if hermitian else "neumann" if contraction else "gmres")
     restart = min(size, control.get("restart", _RESTART))
     longest = restart if control.get("restart") else min(size, _BASIS_ENTRIES // max(b.numel(), 1))
 
@@ -70,7 +73,8 @@ def solve(
         else:
             method_cycle = {"cg": _cg, "bicgstab": _bicgstab, "neumann": _neumann}[method]
             count = min(budget - iterations, max(100, 4 * size))
-            cycle = method_cycle(product, precondition, r, step, goal, count)
+            operator = contraction if contraction and method == "neumann" else product
+            cycle = method_cycle(operator, precondition, r, step, goal, count)
         for estimate in cycle:
             iterations += 1
             if control.get("progress"):
@@ -110,12 +114,12 @@ def _is_rounding(product: Product, x: Tensor, residual: Tensor, length: Tensor) 
     return residual <= torch.minimum(30 * noise, epsilon(x) ** 0.25 * length)
 
 
-def _neumann(product: Product, _: Product, r: Tensor, x: Tensor, goal: Tensor, count: int) -> Cycle:
+def _neumann(G: Product, _: Product, r: Tensor, x: Tensor, goal: Tensor, count: int) -> Cycle:
     """Sum the series for (1 − G)⁻¹ while its terms shrink fast."""
-    excess, r = (norm(r) / goal).max().item(), r.clone()
+    excess = (norm(r) / goal).max().item()
     for _iteration in range(count):
         x += r
-        r -= product(r)
+        r = G(r)
         yield (estimate := norm(r))
         previous, excess = excess, (estimate / goal).max().item()
         if not 1 < excess < FAST_RATE * previous:

@@ -168,8 +168,9 @@ def solve(
             y,
             closure.tensors,
             converged=status.converged,
-            linear=general_solver(for_derivatives, kind.is_minimum, kind.is_fixed_point),
+            linear=general_solver(for_derivatives, kind.is_minimum),
             control=for_derivatives,
             remainder=None if kind.is_minimum else kind.residual(lambda _: result, y),
+            mapping=(lambda y, *rest: closure.later([y], rest)) if kind.is_fixed_point else None,
         )
     return (y, status) if return_status else y
