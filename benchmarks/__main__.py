@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from benchmarks import attention, checker, filtering, sampling, solvers
+from benchmarks import attention, checker, filtering, integrals, sampling, scaling, solvers, special
 from nthgrad._jit.target import host
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -19,5 +19,5 @@ print(
     f"PyTorch {torch.__version__}, {options.threads} threads, {host().cpu}, "
     f"{host().vector_bits}-bit vectors\n"
 )
-for subject in (sampling, attention, filtering, solvers, checker):
+for subject in (sampling, attention, filtering, solvers, integrals, special, scaling, checker):
     subject.run(lambda name: any(word in name for word in options.words))

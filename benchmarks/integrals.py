@@ -10,7 +10,7 @@ import xitorch.integrate
 from torch import Tensor
 
 from benchmarks.measure import print_table
-from benchmarks.solvers import Contest, _contest
+from benchmarks.solvers import Contest, contest
 from nthgrad import integrate
 
 _RTOL = 1e-5
@@ -104,5 +104,5 @@ def run(wanted: Callable[[str], bool]) -> None:
     print_table(
         "Integrators with their gradients, float64",
         ["Workload", "ms", "Peer, ms", "Fastest peer", "Ratio (target)", "Our error", "Its error"],
-        [_contest(*workload) for workload in WORKLOADS if wanted(workload[0])],
+        [contest(*workload) for workload in WORKLOADS if wanted(workload[0])],
     )

@@ -114,7 +114,7 @@ WORKLOADS = [
 ]
 
 
-def _contest(name: str, build: Callable[[], Contest], target: float) -> list[str]:
+def contest(name: str, build: Callable[[], Contest], target: float | None) -> list[str]:
     torch.manual_seed(0)
     inputs, ours, peers, exact = build()
     leaves = [tensor.requires_grad_() for tensor in inputs]
@@ -197,7 +197,7 @@ def run(selected: Callable[[str], bool]) -> None:
                 "our error",
                 "its error",
             ],
-            [_contest(*workload) for workload in WORKLOADS if selected(workload[0])],
+            [contest(*workload) for workload in WORKLOADS if selected(workload[0])],
         )
         if selected("solver: test problems"):
             print_table(

@@ -1,6 +1,6 @@
 """PyTorch operators that can be differentiated to any order."""
 
-from nthgrad import check, compat, linalg, nn, optimize
+from nthgrad import check, compat, copula, integrate, interpolate, linalg, nn, optimize, special
 from nthgrad._core.backends import backend
 from nthgrad.filtering._activation.function import bias_act
 from nthgrad.filtering._filtered_lrelu import filtered_lrelu
@@ -20,18 +20,22 @@ __all__ = [
     "bias_act",
     "check",
     "compat",
+    "copula",
     "downsample2d",
     "filter2d",
     "filtered_lrelu",
     "grid_sample",
     "grid_sample_jet",
     "grid_splat",
+    "integrate",
+    "interpolate",
     "linalg",
     "ms_deform_attn",
     "nn",
     "optimize",
     "patch",
     "patch_transformers",
+    "special",
     "upfirdn2d",
     "upsample2d",
     "warp_affine",

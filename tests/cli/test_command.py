@@ -106,11 +106,18 @@ def test_part_of_the_catalogue_runs():
 
 
 def test_every_operator_is_in_the_catalogue():
-    not_operators = {"backend", "patch", "patch_transformers", "jac", "hess"}
+    not_operators = {"backend", "patch", "patch_transformers", "jac", "hess", "sample"}
     shorthands = {"filter2d", "upsample2d", "downsample2d", "lsymeig", "usymeig"}
     public = {
         name
-        for module in (nthgrad, linalg, optimize)
+        for module in (
+            nthgrad,
+            linalg,
+            optimize,
+            nthgrad.integrate,
+            nthgrad.special,
+            nthgrad.copula,
+        )
         for name in module.__all__
         if isinstance(getattr(module, name), types.FunctionType)
     }

@@ -11,7 +11,7 @@ from nthgrad._jit import plan, target
 from tests.fuzz import draws
 
 # Each is a module here with a `case(rng)`, and its share of a long run.
-SUBJECTS = {"sampling": 5, "attention": 2, "resampling": 2, "activation": 1}
+SUBJECTS = {"sampling": 5, "attention": 2, "resampling": 2, "activation": 1, "special": 2}
 
 
 def trial(subject, seed):

@@ -150,7 +150,7 @@ class Sweep:
         slopes[0] = scaled[0]
 
         def combine(weights: tuple[float, ...]) -> Tensor:
-            total = slopes.new_tensor(weights) @ slopes[: len(weights)].flatten(1)
+            total: Tensor = slopes.new_tensor(weights) @ slopes[: len(weights)].flatten(1)
             return total.view(slopes.shape[1:])
 
         for fraction, row in zip(tableau.c, tableau.a, strict=True):

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from nthgrad._core.arguments import check_dense
-from nthgrad._core.arguments import check_integer as check_integer
 
 DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import nthgrad
-from nthgrad import linalg, optimize
+from nthgrad import copula, integrate, interpolate, linalg, optimize, special
 from nthgrad._core.arguments import HALF_DTYPES
 from nthgrad.check import Case, _randomness
 
@@ -53,6 +53,41 @@ def _from_zero(solver: Callable[..., Any], fcn: Callable[..., Tensor]) -> Callab
     return lambda a: solver(fcn, torch.zeros_like(a), (a,))
 
 
+def _knots() -> Tensor:
+    return torch.arange(3.0) + _uniform(-0.1, 0.1, 3)
+
+
+def _elliptic(name: str, count: int) -> Builder:
+    return lambda: (getattr(special, name), *_uniform(0.2, 0.8, count, 2))
+
+
+def _generator(build: Callable[[], torch.nn.Module]) -> Builder:
+    return lambda: (build().requires_grad_(False), _uniform(0.05, 0.3, 3))
+
+
+def _monte_carlo(k: Tensor) -> Any:
+    """Differences cannot see a density's derivatives, so this one is fixed."""
+    options: dict[str, Any] = {"samples": 8, "chains": 4, "burn_in": 0}
+    options["generator"] = torch.Generator(k.device).manual_seed(0)
+    return integrate.mcquad(lambda x: (k * x).cos(), lambda x: -x * x, k.new_zeros(()), **options)
+
+
+def _clayton(t: Tensor) -> Tensor:
+    return 1 / (1 + t)
+
+
+def _speech_loss(mel: Tensor, gate: Tensor) -> tuple[Tensor, ...]:
+    loss = nthgrad.nn.Tacotron2Loss()
+    return tuple(loss((mel, 2 * mel, gate), (mel.flip(-1), gate.sigmoid()), [3, 2]))
+
+
+# Each one's number of arguments.
+_ELLIPTIC = {
+    **{"elliprc": 2, "elliprd": 3, "elliprf": 3, "elliprg": 3, "elliprj": 4},
+    **{"ellipk": 1, "ellipe": 1, "ellipd": 1, "ellippi": 2},
+    **{"ellipkinc": 2, "ellipeinc": 2, "ellipdinc": 2, "ellippiinc": 3},
+}
+
 _KERNELS: dict[str, Builder] = {
     "grid_sample": lambda: (nthgrad.grid_sample, _image(), _grid()),
     "grid_sample_jet": lambda: (
@@ -80,10 +115,11 @@ _KERNELS: dict[str, Builder] = {
         _normal(4),
         _normal(2),
     ),
+    **{name: _elliptic(name, count) for name, count in _ELLIPTIC.items()},
 }
 
-# These need float32 at least.
-_SOLVERS: dict[str, Builder] = {
+# These have no kernels of their own, and need float32 at least.
+_COMPOSED: dict[str, Builder] = {
     "rootfinder": lambda: (_from_zero(optimize.rootfinder, lambda y, a: y**3 + y - a), _small()),
     "equilibrium": lambda: (
         _from_zero(optimize.equilibrium, lambda y, a: torch.tanh(a + y.flip(0) / 2)),
@@ -97,6 +133,19 @@ _SOLVERS: dict[str, Builder] = {
     "symeig": lambda: (_symmetric(linalg.symeig, neig=2), _spread_matrix()),
     "svd": lambda: (partial(linalg.svd, k=2), _spread_matrix()),
     "matrix_function": lambda: (_symmetric(linalg.matrix_function, f="sqrt"), _spread_matrix()),
+    "quad": lambda: (lambda k: integrate.quad(lambda x: torch.cos(k * x), 0, 1), _small()),
+    "solve_ivp": lambda: (
+        lambda y0: integrate.solve_ivp(lambda t, y: -y * y, [0, 0.02], y0, max_step=0.02),
+        _uniform(0.7, 1.3, 2),
+    ),
+    "mcquad": lambda: (_monte_carlo, _small()),
+    "Interp1D": lambda: (lambda x, y: interpolate.Interp1D(x, y)(0.5), _knots(), _normal(3)),
+    "SQuad": lambda: (lambda x, y: integrate.SQuad(x).cumsum(y), _knots(), _normal(3)),
+    "Copula": lambda: (copula.Copula(_clayton).log_pdf, _uniform(0.2, 0.8, 1, 2)),
+    "PhiInv": lambda: (copula.PhiInv(_clayton), _uniform(0.2, 0.8, 2)),
+    "MixExpPhi": _generator(copula.MixExpPhi),
+    "DiracPhi": _generator(partial(copula.DiracPhi, 2, [2, 2])),
+    "Tacotron2Loss": lambda: (_speech_loss, _normal(2, 2, 3), _normal(2, 3)),
 }
 
 # These use kernels that another case compiles, so they run in its process.
@@ -105,7 +154,7 @@ _RUNS_WITH = {"grid_splat": "grid_sample", "filtered_lrelu": "upfirdn2d", "bias_
 
 def cases(seed: int) -> dict[str, Case]:
     built = {}
-    for name, build in (_KERNELS | _SOLVERS).items():
+    for name, build in (_KERNELS | _COMPOSED).items():
         _randomness.seed_globals(seed)
         operator, *inputs = build()
         built[name] = Case(operator, tuple(inputs), require="all")
@@ -119,5 +168,10 @@ def batches(names: Iterable[str]) -> list[list[str]]:
     return list(grouped.values())
 
 
+def is_its_own_reference(name: str, device: torch.device | None, dtype: torch.dtype) -> bool:
+    """Whether `parity` would compare a computation with itself."""
+    return name in _COMPOSED and dtype == torch.float64 and (not device or device.type == "cpu")
+
+
 def why_skipped(name: str, dtype: torch.dtype | None) -> str | None:
-    return "It needs float32 at least." if name in _SOLVERS and dtype in HALF_DTYPES else None
+    return "It needs float32 at least." if name in _COMPOSED and dtype in HALF_DTYPES else None

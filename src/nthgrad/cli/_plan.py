@@ -33,7 +33,7 @@ class Plan:
         return _user_cases.load(self.target, self.seed)
 
     def run(self, name: str, case: Case) -> list[SweepRow]:
-        cells = self._library_cells() if self.target is None else self._user_cells(case)
+        cells = self._library_cells(name) if self.target is None else self._user_cells(case)
         rows = []
         for kind, device, dtype in cells:
             cell = {"case": name, "check": kind, "device": device, "dtype": dtype}
@@ -41,14 +41,15 @@ class Plan:
             rows.append(run_cell(functools.partial(self._check, case), given))
         return rows
 
-    def _library_cells(self) -> Iterator[Cell]:
+    def _library_cells(self, name: str) -> Iterator[Cell]:
         """Differences are taken in the widest dtype, and `parity` carries that to the others."""
         dtypes = self.dtypes or [torch.float64, torch.float32]
         for device in self.devices or _info.devices():
             usable = [dtype for dtype in dtypes if not _arguments.why_absent(device, dtype)]
             yield "derivatives", device, min(usable or dtypes, key=lambda d: torch.finfo(d).eps)
             for dtype in dtypes:
-                yield "parity", device, dtype
+                if not _catalogue.is_its_own_reference(name, device, dtype):
+                    yield "parity", device, dtype
 
     def _user_cells(self, case: Case) -> Iterator[Cell]:
         """Inputs stay as they are unless the command moves them: a kernel may run nowhere else."""

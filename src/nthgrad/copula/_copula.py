@@ -19,9 +19,9 @@ from nthgrad._core.arguments import (
     check_callable,
     check_choice,
     check_count,
+    check_integer,
 )
 from nthgrad._core.transforms import isolated
-from nthgrad._solvers.arguments import check_integer
 from nthgrad.copula._bracket import falling_root
 from nthgrad.copula._derivatives import Phi, log_derivative, working_dtype
 from nthgrad.copula._inverse import PhiInv, invert, read_probabilities

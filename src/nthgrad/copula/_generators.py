@@ -9,9 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from nthgrad._core.arguments import as_integers, as_real, check_count, check_floating
+from nthgrad._core.arguments import as_integers, as_real, check_count, check_floating, check_integer
 from nthgrad._core.transforms import isolated
-from nthgrad._solvers.arguments import check_integer
 
 
 class _Mixture(nn.Module):

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from nthgrad._core.arguments import as_flag, check_choice
-from nthgrad._solvers.arguments import check_integer
+from nthgrad._core.arguments import as_flag, check_choice, check_integer
 from nthgrad.interpolate import _samples, _spline
 
 _NAME = "SQuad"
