@@ -8,6 +8,9 @@ from nthgrad.special._form import PARAMETERS
 from tests.special.reference import EPS, bound, indices, ours, relative_error
 
 
+TRIALS = 300, 25  # For values, and for each order of derivative.
+
+
 def _size(rng):
     return 10 ** (rng.choice([1, 4, 20, 100]) * rng.uniform(-1, 1))
 
@@ -60,5 +63,5 @@ def worst_error(name, order, trials):
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or PARAMETERS:
-        results = [worst_error(name, order, 50 if order else 500) for order in range(5)]
+        results = [worst_error(name, order, TRIALS[order > 0]) for order in range(5)]
         print(name, *(f"{worst:.1e} ({ill})" for worst, ill in results), flush=True)

@@ -16,7 +16,7 @@ from nthgrad import special
 from nthgrad.special import _cpu
 from nthgrad.special._form import PARAMETERS
 from tests.special.reference import bound, exact, indices, ours, raised_integral, relative_error
-from tests.special.sweep import worst_error
+from tests.special.sweep import TRIALS, worst_error
 
 HALF_PI = math.pi / 2
 CARLSON = [name for name in PARAMETERS if name.startswith("ellipr")]
@@ -80,7 +80,7 @@ def test_points_where_the_textbook_formulas_fail(name, point, some_indices):
 @pytest.mark.parametrize("order", range(5))
 @pytest.mark.parametrize("name", PARAMETERS)
 def test_a_sweep_over_two_hundred_decades(name, order):
-    trials = 25 if order else 300
+    trials = TRIALS[order > 0]
     assert worst_error(name, order, trials)[1] <= trials // 10
 
 

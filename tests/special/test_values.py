@@ -169,6 +169,7 @@ def test_complex_values_follow_mpmath(name, exact, point):
         ("elliprf", (0, 0, 1), INF),
         ("elliprf", (1, 2, INF), 0),
         ("elliprd", (1, 2, 0), INF),
+        ("elliprd", (1, INF, 0), INF),
         ("elliprd", (0, -0.0, 1), INF),
         ("elliprg", (0, 0, 0), 0),
         ("elliprg", (0, 9, 0), 1.5),

@@ -113,9 +113,9 @@ def _converge_rc(machine: Machine, stop: Stop, a: Series, b: Series) -> Series:
 
     a, b = machine.iterate(step, (a, b), unfinished, stop.steps // 2, _MOST_STEPS)
     # RC(a², b²) = arctan √e / (√e · mean), with e = (b − a) / (b + a).
-    inverse = machine.lift(machine.constant(2), a) / (a + b)
+    inverse: Series = machine.lift(machine.constant(2), a) / (a + b)
     minus_e = (a - b) * inverse * 0.5
-    rest = minus_e * (1 / 19)
+    rest: Series = minus_e * (1 / 19)
     for odd in range(17, 1, -2):
         rest = minus_e * (rest + 1 / odd)
     return inverse * rest + inverse

@@ -87,7 +87,7 @@ class Point:
             if b == 1 and _count(index, variable) % 2 == 0:
                 infinity = infinity.where(~self._machine.is_negative(z), -infinity)
         result = result.where(~self._diverges(index, limit), infinity)
-        return result.where(~self.infinite, 0).where(~self.undefined, math.nan)
+        return result.where(self.pole | ~self.infinite, 0).where(~self.undefined, math.nan)
 
 
 def _count(index: Index, variable: int | None) -> int:

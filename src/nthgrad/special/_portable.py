@@ -157,14 +157,16 @@ class _Tensors(Machine):
         if not condition.any():
             return otherwise
         assert isinstance(otherwise, _Stacked)
-        lanes = condition.nonzero()[:, 0].repeat_interleave(_CIRCLE)
-        steps = torch.arange(len(lanes), device=lanes.device) % _CIRCLE
-        circle = (steps.double() * (1j * math.tau / _CIRCLE)).exp()
-        copies = [_Stacked(series.rows[:, lanes], series.tables) for series in inputs]
-        result = compute(_Tensors(circle, self.single), circle, *copies)
-        assert isinstance(result, _Stacked)
-        mean = result.rows.unflatten(1, (-1, _CIRCLE)).mean(2)
-        return _Stacked(otherwise.rows.masked_scatter(condition, mean), result.tables)
+        rows = otherwise.rows.clone()
+        for chosen in condition.nonzero()[:, 0].split(max(16, len(condition) // _CIRCLE)):
+            lanes = chosen.repeat_interleave(_CIRCLE)
+            steps = torch.arange(len(lanes), device=lanes.device) % _CIRCLE
+            circle = (steps.double() * (1j * math.tau / _CIRCLE)).exp()
+            copies = [_Stacked(series.rows[:, lanes], series.tables) for series in inputs]
+            result = compute(_Tensors(circle, self.single), circle, *copies)
+            assert isinstance(result, _Stacked)
+            rows[:, chosen] = result.rows.unflatten(1, (-1, _CIRCLE)).mean(2)
+        return _Stacked(rows, otherwise.tables)
 
     def exponent(self, x: Tensor) -> Tensor:
         size = x.abs()
