@@ -7,7 +7,6 @@ import sys
 from nthgrad.special._form import PARAMETERS
 from tests.special.reference import EPS, bound, indices, ours, relative_error
 
-
 TRIALS = 300, 25  # For values, and for each order of derivative.
 
 
