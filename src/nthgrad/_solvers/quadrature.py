@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -103,6 +103,7 @@ class Integrand:
     function: Callable[[Tensor], Tensor]
     domain: Domain
     size: int
+    pieces: Tensor | None = None  # Where `gauss_kronrod` starts from, and then where it ended.
     evaluations: int = 0
 
     @property
@@ -170,15 +171,18 @@ def gauss_kronrod(integrand: Integrand, accuracy: Accuracy, maxiter: int = 2000)
         )
         return torch.cat(sums), torch.cat(merged)
 
-    for cuts in (_QUARTERS, _SEARCH):
+    def between(cuts: Sequence[float]) -> Tensor:
         spans = [((low + high) / 2, (high - low) / 2) for low, high in itertools.pairwise(cuts)]
-        pieces = integrand.domain.ends.new_tensor([(s, *span) for s in (0, 1) for span in spans])
-        sums, _ = estimate(pieces)
-        if sums.any():
-            break
+        return integrand.domain.ends.new_tensor([(s, *span) for s in (0, 1) for span in spans])
+
+    pieces = between(_QUARTERS) if integrand.pieces is None else integrand.pieces
+    sums, _ = estimate(pieces)
+    if not sums.any():
+        sums, _ = estimate(pieces := between(_SEARCH))
     searched = integrand.evaluations
     bisections = rounds_not_finite = 0
     while True:
+        integrand.pieces = pieces
         value, error, magnitude = sums.sum(0)
         allowed = accuracy.allowed(value, magnitude, integrand.evaluations - searched)
         result = outcome(value, error, allowed, bisections)

@@ -1,6 +1,8 @@
 """An adaptive integral, whose every derivative is another one.
 
 d ∫ₐᵇ f(x, θ) dx = ∫ₐᵇ (∂f/∂θ) dθ dx + f(b, θ) db − f(a, θ) da.
+
+A jump of f that moves with θ would add a term that autograd cannot see, so it raises.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,8 +17,10 @@ from nthgrad._implicit.packing import Packing
 from nthgrad._implicit.rule import Point, Seeds, attach
 from nthgrad._implicit.values import Values, compute, together_or_apart
 from nthgrad._solvers.control import Outcome
+from nthgrad._solvers.jumps import find_jumps, heights
 from nthgrad._solvers.quadrature import Accuracy, Domain, Integrand, gauss_kronrod
 from nthgrad._solvers.tanh_sinh import tanh_sinh
+from nthgrad._solvers.vectors import probe
 from nthgrad.integrate._settings import Settings, failed_status
 
 METHODS = {"gauss_kronrod": gauss_kronrod, "tanh_sinh": tanh_sinh}
@@ -45,15 +49,31 @@ class Integral:
     epsilon: float
     settings: Settings
     require_unchanged: Callable[[], None]
+    # A derivative starts from the pieces that its integral ended with, since a step in the
+    # integrand is a peak in the derivative's, which coarser nodes could miss.
+    pieces: Tensor | None = None
 
     def __call__(self, *inputs: Tensor) -> Tensor:
-        (value,) = compute(partial(together_or_apart, self._job), *inputs)
-        return attach(self, value, inputs)
+        rule = replace(self, pieces=None)
+
+        def job(values: Values) -> Sequence[Tensor]:
+            def solve(part: Values) -> list[Tensor]:
+                nonlocal rule
+                value, pieces = self._solve(part)
+                if part is values:
+                    rule = replace(self, pieces=pieces)
+                return [value]
+
+            return together_or_apart(solve, values)
+
+        (value,) = compute(job, *inputs)
+        return attach(rule, value, inputs)
 
     def push(self, inputs: Sequence[Tensor], tangents: Seeds) -> Tensor:
         self.require_unchanged()
         terms = [self._slope(inputs, end) * tangents[end] for end in (0, 1) if end in tangents]
         if free := [place for place in tangents if place >= _LIMITS]:
+            compute(partial(together_or_apart, partial(self._require_fixed_jumps, free)), *inputs)
 
             def integrand(x: Tensor, *given: Tensor) -> Tensor:
                 theta, seeds = given[: -len(free)], given[-len(free) :]
@@ -68,6 +88,7 @@ class Integral:
         inputs = point.inputs
         found = {end: (self._slope(inputs, end) * cotangent).sum() for end in (0, 1) if end in free}
         if free := [place for place in free if place >= _LIMITS]:
+            compute(partial(together_or_apart, partial(self._require_fixed_jumps, free)), *inputs)
             packing = Packing([inputs[place] for place in free], cotangent.dtype)
 
             def integrand(x: Tensor, *given: Tensor) -> Tensor:
@@ -121,28 +142,59 @@ class Integral:
         value = torch.where(is_steady, f[1], f[0])
         return value if end else -value
 
-    def _job(self, values: Values) -> list[Tensor]:
+    def _require_fixed_jumps(self, free: Sequence[int], values: Values) -> list[Tensor]:
+        """Nudge the `free` inputs both ways: a jump that moves is then gone from its place."""
+        if self.settings.method != "gauss_kronrod":  # No other method converges across a jump.
+            return []
+        pieces = self._solve(values)[1] if self.pieces is None else self.pieces
+        jumps = None if pieces is None else find_jumps(self._on(values), pieces, self.epsilon)
+        if jumps is None:
+            return []
+        moves = jumps.heights > 0
+        for step in (-(self.epsilon**0.5), self.epsilon**0.5):
+            nudged = list(values.tensors)
+            for place in free:
+                tensor = nudged[place]
+                size = torch.where(tensor == 0, 1, tensor.abs())
+                nudged[place] = tensor + step * size * probe(tensor.shape, tensor)
+            integrand = self._on(replace(values, tensors=tuple(nudged)))
+            moves &= heights(integrand, jumps.sides)[0][0] < jumps.heights / 4
+        if moves.any():
+            values.require_single()
+            self.settings.derived.fail(
+                f"would miss the term of a jump or kink at x = {jumps.sides[0][moves][0]:.7g}, "
+                "which moves with a tensor. Split the integral there, with that place as a limit.",
+                failed_status(0, torch.inf),
+            )
+        return []
+
+    def _on(self, values: Values) -> Integrand:
         a, b = values.expanded(0), values.expanded(1)
-        if a.isnan().any() or b.isnan().any():
-            raise ValueError("quad: a and b must be numbers or infinities, got a NaN.")
-        if not self.size or (a == b).all():
-            return [a.new_zeros((*a.shape, self.size))]
         lifted = values.lift(lambda x, _a, _b, *theta: self.integrand(x, *theta))
 
         def function(x: Tensor) -> Tensor:
             return for_each(lifted, x.reshape(-1, *a.shape)).reshape(*x.shape, self.size)
 
+        return Integrand(function, Domain(a.flatten(), b.flatten()), self.size, self.pieces)
+
+    def _solve(self, values: Values) -> tuple[Tensor, Tensor | None]:
+        """Return the integral, and the pieces that it ended with."""
+        a, b = values.expanded(0), values.expanded(1)
+        if a.isnan().any() or b.isnan().any():
+            raise ValueError("quad: a and b must be numbers or infinities, got a NaN.")
+        if not self.size or (a == b).all():
+            return a.new_zeros((*a.shape, self.size)), None
         settings, method = self.settings, str(self.settings.method)
         usual = 1e-10 if self.epsilon < 1e-10 else 1e-5
         atol = settings.get("atol")
         accuracy = Accuracy(self.epsilon, settings.get("rtol", 0 if atol else usual), atol)
-        integrand = Integrand(function, Domain(a.flatten(), b.flatten()), self.size)
+        integrand = self._on(values)
         limit = {"maxiter": settings.get("maxiter")} if "maxiter" in settings.options else {}
         outcome = METHODS[method](integrand, accuracy, **limit)
         if not outcome.converged.all():
             values.require_single()
             settings.fail(_shortfall(outcome, integrand.evaluations, method), outcome.status)
-        return [outcome.solution.reshape(*a.shape, self.size)]
+        return outcome.solution.reshape(*a.shape, self.size), integrand.pieces
 
 
 def _shortfall(outcome: Outcome, evaluations: int, method: str) -> str:

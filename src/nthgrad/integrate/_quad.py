@@ -42,7 +42,8 @@ def quad(
 
     Differentiable to any order, in the limits, in every tensor in `params` and in every tensor
     that `fcn` uses otherwise. With an adaptive method, each derivative meets the tolerance too.
-    A jump or kink whose position depends on a tensor must be a limit: split the integral there.
+    A jump or kink whose position depends on a tensor must be a limit, or the derivative that
+    lacks its term raises: split the integral there.
 
     Args:
         fcn: A pure callable. It gets one real x, shaped as the limits, and returns a tensor or
