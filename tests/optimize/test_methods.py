@@ -170,6 +170,7 @@ def test_memory_does_not_grow_with_the_iterations(method):
     def peak(count):
         def job():
             options = {"method": method, "maxiter": count, "return_status": True}
+            options |= {"history": 10} if method == "broyden1" else {}  # Full in both runs.
             assert rootfinder(lambda y: a * y - 1, 0 * a, **options)[1].iterations == count
 
         return measure.peak_bytes(job)

@@ -4,10 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from nthgrad._core.transforms import isolated
 
-
-@isolated  # Compiled, the recursion would be specialised on each length.
 def solve_tridiagonal(lower: Tensor, diagonal: Tensor, upper: Tensor, b: Tensor) -> Tensor:
     """Solve lower[i] x[i−1] + diagonal[i] x[i] + upper[i] x[i+1] = b[i] along the last axis.
 
