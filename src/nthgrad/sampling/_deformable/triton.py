@@ -164,7 +164,8 @@ class _Plan(Plan):
         }
         real = dtype_for([given.dtype for given in inputs.values()], (1, *call.sizes[5:]))
         across = 32 if sizes.channels <= 32 else 64
-        shape, groups = (4, 128 // across, across), -(-sizes.channels // across)
+        height = 2 if deterministic and "field" in call.wanted else 4  # Those passes would spill.
+        shape, groups = (height, 128 // across, across), -(-sizes.channels // across)
         for name in call.wanted if groups > 1 else ():
             if name not in _DATA:
                 self.buffers[RESULT + name] = with_parts(self.results[name], groups, real)
