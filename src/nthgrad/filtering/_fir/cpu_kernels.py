@@ -27,10 +27,11 @@ class Spec(NamedTuple):
     target: Side
     filter: Element
     real: Element
+    run: int  # The taps come in runs of this many, each `spacing` after the one before.
 
 
 def write_resample(builder: Builder, spec: Spec) -> None:
-    width = builder.target.lanes(spec.real)
+    width, spacing = builder.target.lanes(spec.real), builder.integer("spacing")
     for tile in _tiles(builder, spec):
         tile.source.read()
         weights = tile.scratch + builder.integer("weights")
@@ -38,15 +39,26 @@ def write_resample(builder: Builder, spec: Spec) -> None:
         with builder.loop(0, builder.integer("tap count")) as tap:
             weights[tap] = filter[tile.filter_offset(tap)]
         for phase, first, end in tile.phases():
-            with builder.loop(0, tile.length, VECTORS * width) as start:
+            with (
+                builder.loop(0, tile.length, spacing * VECTORS) as band,
+                builder.loop(band, band + builder.integer("span"), width) as start,
+            ):
                 sums = [Variable(builder.constant(0, spec.real, width)) for _ in range(VECTORS)]
-                with builder.loop(first, end) as tap:
-                    shifted, weight = tile.shifted(tap) + start, weights[tap]
-                    for vector, running in enumerate(sums):
-                        running.value += (shifted + vector * width).load(width) * weight
+                with builder.loop(first, end, spec.run) as tap:
+                    run = [weights[tap + place] for place in range(spec.run)]
+                    _add_run(sums, run, tile.shifted(tap) + start, spacing)
                 for vector, running in enumerate(sums):
-                    (phase + start + vector * width).store(running.value)
+                    (phase + start + spacing * vector).store(running.value)
         tile.target.write()
+
+
+def _add_run(sums: list[Variable], run: list[Value], source: Pointer, spacing: Value) -> None:
+    """Add run[j] · source[(i + j) · spacing] to sums[i], with one load for each i + j."""
+    for line in range(len(sums) + len(run) - 1):
+        pixels = (source + spacing * line).load(sums[0].value.width)
+        for place, weight in enumerate(run):
+            if 0 <= line - place < len(sums):
+                sums[line - place].value += pixels * weight
 
 
 def write_correlate(builder: Builder, spec: Spec) -> None:

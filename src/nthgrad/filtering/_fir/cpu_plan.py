@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from nthgrad.filtering._fir.form import Axis, Form, Resampling, Tap, layout, wor
 
 _TILE_ELEMENTS = 8192  # Over all phases of the source and the target.
 _ROW_ELEMENTS = 1024
+_LONGEST_RUN = 7  # Its weights, the sums and a load fit in 16 registers.
 
 
 class _Cover(NamedTuple):
@@ -31,14 +33,24 @@ class _Cover(NamedTuple):
     tile: int
 
     @staticmethod
-    def of(axis: Axis, correlate: bool, room: int) -> "_Cover":
+    def of(axis: Axis, correlate: bool, room: int, multiple: int = 1) -> "_Cover":
         taps = axis.live_taps(correlate)
         origin = min((tap.shift for tap in taps), default=0)
         taps = [tap._replace(shift=tap.shift - origin) for tap in taps]
         halo = max((tap.shift for tap in taps), default=0) // axis.stride
         blocks = -(-axis.target // axis.phases)
         tiles = max(1, round(blocks / max(1, room, 3 * halo)))
-        return _Cover(axis, taps, origin, halo, blocks, -(-blocks // tiles))
+        tile = -(-blocks // tiles)
+        if tiles > 1 and tile > multiple // 2:
+            tile = round(tile / multiple) * multiple
+        return _Cover(axis, taps, origin, halo, blocks, tile)
+
+    def groups(self) -> list[list[Tap]]:
+        """Group the taps that join the same two phases. Each group's blocks are consecutive."""
+        groups = defaultdict(list)
+        for tap in self.taps:
+            groups[tap.phase, tap.shift % self.axis.stride].append(tap)
+        return [*groups.values()]
 
     def integers(self, name: str) -> dict[str, int]:
         return {
@@ -54,6 +66,24 @@ class _Cover(NamedTuple):
             f"target.{name} origin": 0,
             f"target.{name} halo": 0,
         }
+
+
+class _Sums(NamedTuple):
+    """Where the vectors lie that are summed at once: one below another, or end to end."""
+
+    run: int  # How many taps share their loads.
+    spacing: int  # From one vector to the next.
+    span: int  # How much of that gap holds results.
+
+    @staticmethod
+    def of(y: _Cover, span: int, pitch: int, width: int) -> "_Sums":
+        common = math.gcd(*map(len, y.groups()))
+        run = max(length for length in range(1, _LONGEST_RUN + 1) if common % length == 0)
+        padded = -(-y.tile // VECTORS) * VECTORS * -(-span // width) * width
+        # Stacked vectors share loads, but round a tile up along both axes.
+        if run > 1 and padded < 1.5 * y.tile * pitch:
+            return _Sums(run, pitch, span)
+        return _Sums(1, width, width)
 
 
 class _Plan(Plan):
@@ -113,7 +143,8 @@ class _Plan(Plan):
             phases = integers[f"{side}.x phases"]
             shuffled = phases <= (MOST_WAYS if self._unit == 1 else 1)
             sides.append(Side(ELEMENTS[image.dtype], phases if shuffled else 0))
-        spec = Spec(sides[0], sides[1], ELEMENTS[filter.dtype], ELEMENTS[self._real])
+        real, run = ELEMENTS[self._real], integers["run"]
+        spec = Spec(sides[0], sides[1], ELEMENTS[filter.dtype], real, run)
         kernel = compiled(write, spec, self._processor)
         self.launches.append(Launch(kernel, integers, self._threads, self._threads, sources))
 
@@ -123,14 +154,15 @@ class _Plan(Plan):
         arrays, phases = rows.stride * columns.stride, rows.phases * columns.phases
         x = _Cover.of(columns, correlate, _ROW_ELEMENTS // self._unit)
         pitch = (x.tile + x.halo) * self._unit
-        y = _Cover.of(rows, correlate, _TILE_ELEMENTS // (arrays + phases) // pitch)
+        y = _Cover.of(rows, correlate, _TILE_ELEMENTS // (arrays + phases) // pitch, VECTORS)
         # Whole vectors run past the end of each array, and whole steps past the last one.
         width = self._processor.lanes(ELEMENTS[self._real])
         source_size, target_size = (
             (height * pitch // width + 2) * width for height in (y.tile + y.halo, y.tile)
         )
+        sums = _Sums.of(y, x.tile * self._unit, pitch, width)
         by_phase: list[list[tuple[int, int]]] = [[] for _ in range(phases)]
-        for down, across in itertools.product(y.taps, x.taps):
+        for across, down in itertools.product(x.taps, itertools.chain(*y.groups())):
             row, row_phase = divmod(down.shift, rows.stride)
             column, column_phase = divmod(across.shift, columns.stride)
             array = (row_phase * columns.stride + column_phase) * source_size
@@ -143,7 +175,8 @@ class _Plan(Plan):
             self.constants[names[name]] = torch.tensor(table, dtype=torch.int64, device="cpu")
 
         target_start = arrays * source_size
-        weights = target_start + phases * target_size + VECTORS * width
+        overrun = (VECTORS * sums.spacing // width + 1) * width
+        weights = target_start + phases * target_size + overrun
         size = weights + (len(taps) // width + 1) * width
         if (
             self._threads * size
@@ -153,6 +186,7 @@ class _Plan(Plan):
         return {
             **x.integers("x"),
             **y.integers("y"),
+            **sums._asdict(),
             "pitch": pitch,
             "phase count": phases,
             "tap count": len(taps),
