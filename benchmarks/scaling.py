@@ -20,7 +20,7 @@ _CALLS, _READINGS = 100_000, 10
 
 
 def _sampling(rows: int, columns: int, channels: int) -> Problem:
-    grid = torch.rand(1, rows, columns, 2) / columns
+    grid = torch.rand(1, rows, columns, 2) / torch.tensor([columns, rows])  # Half a pixel at most.
     grid += nthgrad.affine_grid(torch.eye(2, 3)[None], (rows, columns))
     return nthgrad.grid_sample, [torch.randn(1, channels, rows, columns), grid]
 
