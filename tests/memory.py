@@ -4,9 +4,12 @@ import ctypes
 import math
 import mmap
 import sys
+from functools import partial
 
 import pytest
 import torch
+
+from nthgrad._jit import plan
 
 HOSTILE = [
     math.nan,
@@ -44,7 +47,10 @@ def expanded(tensor):
 
 
 def guarded(shape, strides, dtype, *, at_end):
-    """Return a dense tensor that starts or ends at a page whose use crashes the process."""
+    """Return a dense tensor that starts or ends at a page whose use crashes the process.
+
+    It holds NaN, or a huge integer, so that an element left unwritten shows.
+    """
     if sys.platform == "win32":
         pytest.skip("guard pages need mprotect")
     count, page = torch.Size(shape).numel(), mmap.PAGESIZE
@@ -55,4 +61,12 @@ def guarded(shape, strides, dtype, *, at_end):
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard), page, 0) == 0
     offset = page + (length - count * dtype.itemsize if at_end else 0)
     flat = torch.frombuffer(region, dtype=dtype, count=count, offset=offset)
+    flat.fill_(math.nan if dtype.is_floating_point else torch.iinfo(dtype).max // 16)
     return flat.as_strided(shape, strides)
+
+
+def behind_guards(monkeypatch, tensors, *, at_end):
+    """Return guarded copies, and guard whatever the CPU kernels allocate from now on."""
+    allocate = partial(guarded, at_end=at_end)
+    monkeypatch.setattr(plan, "empty_cpu", allocate)
+    return [allocate(t.shape, t.stride(), t.dtype).copy_(t) for t in tensors]

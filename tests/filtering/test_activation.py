@@ -8,12 +8,11 @@ import torch
 from torch.testing import assert_close
 
 import nthgrad
-from nthgrad._jit import plan
 from tests.contract import Contract
 from tests.derivatives import assert_matches_float64, assert_same_derivatives, value_and_gradients
 from tests.filtering import reference
 from tests.filtering.reference import ACTIVATIONS
-from tests.memory import channels_last, guarded
+from tests.memory import behind_guards, channels_last
 
 randn = partial(torch.randn, dtype=torch.float64)
 
@@ -86,9 +85,7 @@ def test_tails_and_tiny_arguments_keep_their_digits(backend, act, exact, dtype):
 )
 def test_shapes_and_axes_inside_guard_pages(monkeypatch, backend, shape, dim, layout):
     ours, expected, (x, bias) = case(shape, dim=dim, act="lrelu")
-    allocate = partial(guarded, at_end=True)
-    monkeypatch.setattr(plan, "empty_cpu", allocate)
-    x, bias = (allocate(t.shape, t.stride(), t.dtype).copy_(t) for t in (layout(x), bias))
+    x, bias = behind_guards(monkeypatch, (layout(x), bias), at_end=True)
     assert_matches_float64(ours, expected, (x, bias))
     assert ours(x, bias).stride() == x.stride()
 

@@ -11,11 +11,11 @@ from scipy import signal
 from torch.testing import assert_close
 
 import nthgrad
-from nthgrad._jit import plan, target
+from nthgrad._jit import target
 from tests.contract import Contract
 from tests.derivatives import assert_matches_float64, value_and_gradients
 from tests.filtering import reference
-from tests.memory import channels_last, guarded
+from tests.memory import behind_guards, channels_last
 
 randn = partial(torch.randn, dtype=torch.float64)
 
@@ -23,15 +23,6 @@ randn = partial(torch.randn, dtype=torch.float64)
 def case(shape, taps, **options):
     functions = (partial(module.upfirdn2d, **options) for module in (nthgrad, reference))
     return *functions, (randn(shape), randn(taps) / 3)
-
-
-def assert_matches_behind_guards(monkeypatch, ours, expected, arguments, at_end):
-    def poisoned(*layout):
-        return guarded(*layout, at_end=at_end).fill_(math.nan)
-
-    monkeypatch.setattr(plan, "empty_cpu", poisoned)
-    copies = [poisoned(t.shape, t.stride(), t.dtype).copy_(t) for t in arguments]
-    assert_matches_float64(ours, expected, copies)
 
 
 class TestContract(Contract):
@@ -101,14 +92,17 @@ class TestManyTiles:
 
     @pytest.mark.parametrize("at_end", [False, True])
     def test_guard_pages(self, monkeypatch, large, at_end):
-        assert_matches_behind_guards(monkeypatch, *large, at_end)
+        ours, expected, arguments = large
+        assert_matches_float64(ours, expected, behind_guards(monkeypatch, arguments, at_end=at_end))
 
 
 @pytest.mark.parametrize("rows", [2, 3, 5, 6, 7, 8, 11, 12])
 @pytest.mark.parametrize(("up", "down"), [(1, 1), (2, 1), (1, 2), (2, 3)])
 def test_taps_of_a_column_share_loads(monkeypatch, rows, up, down):
-    tall = case((1, 2, 211, 45), (rows, 3), up=(up, up), down=(down, down), padding=(1, 2, 4, 3))
-    assert_matches_behind_guards(monkeypatch, *tall, at_end=True)
+    ours, expected, arguments = case(
+        (1, 2, 211, 45), (rows, 3), up=(up, up), down=(down, down), padding=(1, 2, 4, 3)
+    )
+    assert_matches_float64(ours, expected, behind_guards(monkeypatch, arguments, at_end=True))
 
 
 @pytest.mark.parametrize("bits", [128, 256, 512])

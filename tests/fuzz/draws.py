@@ -1,6 +1,5 @@
 """Random lengths, layouts and derivatives, and the comparison with the portable back end."""
 
-import math
 from functools import partial
 
 import torch
@@ -36,8 +35,7 @@ def poisoned(rng, shape, strides, dtype):
     """Return a dense tensor of NaN, or of a huge integer, that touches a guard page."""
     if 0 in shape:
         return torch.empty_strided(shape, strides, dtype=dtype)
-    tensor = guarded(shape, strides, dtype, at_end=rng.random() < 0.6)
-    return tensor.fill_(math.nan if dtype.is_floating_point else torch.iinfo(dtype).max // 16)
+    return guarded(shape, strides, dtype, at_end=rng.random() < 0.6)
 
 
 def place(rng, tensor, *, overlapping=True):

@@ -1,17 +1,16 @@
 import math
 import re
-from functools import partial
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 import nthgrad
-from nthgrad._jit import plan, target
+from nthgrad._jit import target
 from nthgrad.sampling import _tensor_stencils
 from tests.contract import Contract
 from tests.derivatives import assert_matches_float64, assert_same_derivatives, value_and_gradients
-from tests.memory import HOSTILE, guarded
+from tests.memory import HOSTILE, behind_guards
 from tests.sampling import attention_cases as cases
 from tests.sampling.attention_cases import LEVELS, pytorchs_sampler
 
@@ -136,9 +135,7 @@ def test_hostile_locations_stay_inside_guard_pages(monkeypatch, options):
     with nthgrad.backend("portable"):
         expected = value_and_gradients(ours, *arguments)
     for at_end in (False, True):
-        allocate = partial(guarded, at_end=at_end)
-        monkeypatch.setattr(plan, "empty_cpu", allocate)
-        copies = [allocate(t.shape, t.stride(), t.dtype).copy_(t) for t in arguments]
+        copies = behind_guards(monkeypatch, arguments, at_end=at_end)
         assert_close(value_and_gradients(ours, *copies), expected, equal_nan=True)
 
 

@@ -8,9 +8,8 @@ import torch
 from torch.testing import assert_close
 
 import nthgrad
-from nthgrad._jit import plan
 from tests.derivatives import as_tuple, nested, value_and_gradients
-from tests.memory import HOSTILE, channels_last, guarded
+from tests.memory import HOSTILE, behind_guards, channels_last
 from tests.sampling.cases import case, image_and_grid
 from tests.sampling.reference import MODES, PADDINGS
 
@@ -91,8 +90,6 @@ def test_hostile_coordinates_stay_inside_guard_pages(
     with nthgrad.backend("portable"):
         expected = value_and_gradients(ours, data, position)
     for at_end in (False, True):
-        allocate = partial(guarded, at_end=at_end)
-        monkeypatch.setattr(plan, "empty_cpu", allocate)
-        arguments = [allocate(t.shape, t.stride(), t.dtype).copy_(t) for t in (data, position)]
+        arguments = behind_guards(monkeypatch, (data, position), at_end=at_end)
         got = as_tuple(value_and_gradients(ours, *arguments))
         assert_close(got, expected, rtol=1e-4, atol=1e-4, equal_nan=True)

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import nthgrad
-from nthgrad._jit import plan, target
+from nthgrad._jit import target
 from tests.derivatives import assert_matches_float64, value_and_gradients
-from tests.memory import guarded
+from tests.memory import behind_guards
 
 
 @pytest.fixture(autouse=True)
@@ -41,11 +41,7 @@ def near_identity(shape, dtype, scale=1.04):
     ],
 )
 def test_match_pytorch_inside_guard_pages(monkeypatch, shape, mode, padding, dtype, at_end):
-    allocate = partial(guarded, at_end=at_end)
-    monkeypatch.setattr(plan, "empty_cpu", allocate)
-    arguments = [
-        allocate(t.shape, t.stride(), t.dtype).copy_(t) for t in near_identity(shape, dtype)
-    ]
+    arguments = behind_guards(monkeypatch, near_identity(shape, dtype), at_end=at_end)
     options = {"mode": mode, "padding_mode": padding, "align_corners": False}
     samplers = (partial(module.grid_sample, **options) for module in (nthgrad, F))
     assert_matches_float64(*samplers, arguments)
