@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import nthgrad
+from nthgrad._jit import target
 from tests.contract import Contract
 from tests.derivatives import assert_matches_float64, assert_same_derivatives, value_and_gradients
 from tests.filtering import reference
@@ -99,8 +100,11 @@ def test_scalars_and_empty_tensors(backend, shape):
     )
 
 
+@pytest.mark.parametrize("bits", [128, 256, 512])
 @pytest.mark.parametrize("layout", [torch.clone, channels_last])
-def test_long_sums_are_accurate_and_repeatable(set_threads, layout):
+def test_long_sums_are_accurate_and_repeatable(monkeypatch, set_threads, layout, bits):
+    forced = target.host()._replace(vector_bits=bits)
+    monkeypatch.setattr(target, "host", lambda: forced)
     x, bias = layout(torch.ones(4, 3, 500, 500)), torch.zeros(3, requires_grad=True)
     set_threads(3)
     first, second = (

@@ -24,7 +24,7 @@ from nthgrad.filtering._activation.form import (
 )
 from nthgrad.filtering._activation.formulas import Activation
 
-_PIECE = 2048  # Short enough to sum in the working dtype.
+_PIECE_VECTORS = 128  # Few enough for each lane to sum in the working dtype.
 
 
 class _Spec(NamedTuple):
@@ -43,7 +43,7 @@ def write_activate(builder: Builder, spec: _Spec) -> None:
         spec.act, elementary, *(numbers[n].to(spec.real) for n in range(spec.numbers))
     )
     length, pieces, rows = (builder.integer(name) for name in ("length", "row pieces", "rows"))
-    wanted = [name for name, _ in spec.outputs]
+    wanted, span = [name for name, _ in spec.outputs], _PIECE_VECTORS * width
 
     def partial_sums(name: str, group: Value, task: Value) -> Pointer:
         return (
@@ -56,8 +56,8 @@ def write_activate(builder: Builder, spec: _Spec) -> None:
             partial_sums(name, group, task).clear(channels)
 
     with builder.tasks() as task, builder.share(task, builder.integer("pieces")) as piece:
-        group, row, start = piece // pieces // rows, piece // pieces % rows, piece % pieces * _PIECE
-        stop, channel = (start + _PIECE).clamp_max(length), row % channels
+        group, row, start = piece // pieces // rows, piece // pieces % rows, piece % pieces * span
+        stop, channel = (start + span).clamp_max(length), row % channels
         starts = {
             name: builder.pointer(name, element) + group * builder.integer(f"{name}.0")
             for name, element in (*spec.inputs, *((RESULT + n, e) for n, e in spec.outputs))
@@ -108,7 +108,8 @@ class _Plan(Plan):
         self.constants["numbers"] = torch.tensor(numbers, dtype=torch.float64, device="cpu")
 
         rows, length = (outer, channels) if inner == 1 else (outer * channels, inner)
-        pieces = -(-length // _PIECE)
+        real = ELEMENTS[torch.promote_types(inputs["input"].dtype, torch.float32)]
+        pieces = -(-length // (_PIECE_VECTORS * processor.lanes(real)))
         integers = {"groups": groups, "channels": channels, "rows": rows, "length": length}
         integers |= {"row pieces": pieces, "pieces": groups * rows * pieces, "tasks": threads}
         for name, given in (inputs | self.copies | self.buffers).items():
@@ -118,7 +119,7 @@ class _Plan(Plan):
             len(numbers),
             tuple((name, ELEMENTS[given.dtype]) for name, given in inputs.items()),
             tuple((name, ELEMENTS[result.dtype]) for name, result in self.results.items()),
-            ELEMENTS[torch.promote_types(inputs["input"].dtype, torch.float32)],
+            real,
             inner == 1,
         )
         kernel = compiled(write_activate, spec, processor)
