@@ -17,18 +17,19 @@ from torch import Tensor
 Job = Callable[[], object]
 Operator = Callable[..., Tensor]
 
-_SECONDS_PER_TURN = 0.1
 _SETTLE_SECONDS = 0.02  # For the previous contestant's idle threads to stop spinning.
 
 
-def best_times(jobs: Mapping[str, Job], rounds: int = 5) -> dict[str, float]:
+def best_times(
+    jobs: Mapping[str, Job], rounds: int = 5, seconds_per_turn: float = 0.1
+) -> dict[str, float]:
     """Return each job's best time in seconds. The jobs take turns, after one untimed call."""
     for job in jobs.values():
         job()
     best = dict.fromkeys(jobs, math.inf)
     for _, (name, job) in itertools.product(range(rounds), jobs.items()):
         time.sleep(_SETTLE_SECONDS)
-        deadline = time.perf_counter() + _SECONDS_PER_TURN
+        deadline = time.perf_counter() + seconds_per_turn
         while (start := time.perf_counter()) < deadline:
             result = job()
             best[name] = min(best[name], time.perf_counter() - start)
@@ -103,9 +104,9 @@ def require_agreement(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> None:
     A few points round into a neighbouring cell, where slopes differ, so this takes the mean.
     """
     for mine, other in zip(ours, theirs, strict=True):
-        gap = ((mine - other).abs().mean() / other.abs().mean()).item()
-        if not gap < 0.02:
-            raise AssertionError(f"the contestants' results differ by {gap:.2g} on average")
+        gap, size = (mine - other).abs().mean().item(), other.abs().mean().item()
+        if not gap <= 0.02 * size:
+            raise AssertionError(f"results of size {size:.2g} differ by {gap:.2g} on average")
 
 
 def race(
@@ -121,7 +122,7 @@ def race(
 
 
 def ratio(measured: float, target: float | None = None) -> str:
-    text = f"{measured:.1f}" if measured < 20 else f"{measured:.0f}"
+    text = f"{measured:.{2 if measured < 3 else 1 if measured < 20 else 0}f}"
     if target is None:
         return text
     return f"{text} ({target:g})" if measured >= target else f"{text} (misses {target:g})"

@@ -11,23 +11,14 @@ from torch import Tensor
 import nthgrad
 from benchmarks import measure
 from benchmarks.measure import Operator, Passes, milliseconds, print_table, ratio
-
-
-def _near_identity(image: Tensor) -> Tensor:
-    dims = image.ndim - 2
-    return torch.eye(dims, dims + 1) + 0.05 * torch.randn(len(image), dims, dims + 1)
-
-
-def _affine_points(image: Tensor) -> Tensor:
-    return F.affine_grid(_near_identity(image), list(image.shape), align_corners=False)
-
-
-def _clustered_points(image: Tensor) -> Tensor:
-    return torch.randn(len(image), 64, 64, 64, 3).tanh()
-
-
-def _uniform_points(image: Tensor) -> Tensor:
-    return torch.rand(len(image), 512, 256, 2) * 2 - 1
+from benchmarks.sampling_points import (
+    affine,
+    clustered,
+    lookup_windows,
+    near_identity,
+    turned,
+    uniform,
+)
 
 
 @dataclass
@@ -35,8 +26,9 @@ class Workload:
     name: str
     shape: tuple[int, ...]
     targets: tuple[float | None, ...]  # For forward, step and second, as far as they are run.
-    position: Callable[[Tensor], Tensor] = _affine_points
+    position: Callable[[Tensor], Tensor] = affine
     mode: str = "bilinear"
+    padding: str = "zeros"
     memory_format: torch.memory_format = torch.contiguous_format
 
     def inputs(self) -> tuple[Tensor, Tensor]:
@@ -46,9 +38,10 @@ class Workload:
 
     def operators(self) -> tuple[Operator, Operator]:
         """Return ours and PyTorch's."""
-        sample = partial(F.grid_sample, mode=self.mode, align_corners=False)
-        if self.position is not _near_identity:
-            return partial(nthgrad.grid_sample, mode=self.mode), sample
+        options = {"mode": self.mode, "padding_mode": self.padding, "align_corners": False}
+        sample = partial(F.grid_sample, **options)
+        if self.position is not near_identity:
+            return partial(nthgrad.grid_sample, **options), sample
         return nthgrad.warp_affine, lambda x, theta: sample(x, F.affine_grid(theta, x.shape, False))
 
 
@@ -56,15 +49,16 @@ _IMAGE, _BRAIN = (8, 3, 345, 456), (1, 1, 160, 192, 160)
 _FEATURES, _TRIPLANE = (4, 64, 128, 128), (3, 32, 256, 256)
 _LAST = torch.channels_last
 _REPORTED = (None, None)
+_uniform_points = partial(uniform, size=(512, 256))
 WORKLOADS = [
-    Workload("volume", (1, 3, 128, 128, 128), (12, 8, 10), _clustered_points),
+    Workload("volume", (1, 3, 128, 128, 128), (12, 8, 10), clustered),
     Workload("registration", _BRAIN, (10, 7, 50)),
     Workload("image", _IMAGE, (2.5, 3, 10)),
     Workload("image, bicubic", _IMAGE, (2.5, 3, 20), mode="bicubic"),
     Workload("features", _FEATURES, (3, 3.5, 5)),
     Workload("triplane", _TRIPLANE, (4, 5, 5), _uniform_points),
-    Workload("warp_affine, image", _IMAGE, (6, 5), _near_identity),
-    Workload("warp_affine, registration", _BRAIN, (15, 10), _near_identity),
+    Workload("warp_affine, image", _IMAGE, (6, 5), near_identity),
+    Workload("warp_affine, registration", _BRAIN, (15, 10), near_identity),
     Workload("odd registration", (1, 1, 149, 181, 157), (10, 7)),
     Workload("odd image", (7, 3, 333, 471), (2.5, 3)),
     Workload("odd features", (3, 61, 131, 127), (3, 3.5)),
@@ -72,13 +66,28 @@ WORKLOADS = [
     Workload("channels-last features", _FEATURES, _REPORTED, memory_format=_LAST),
     Workload("channels-last triplane", _TRIPLANE, _REPORTED, _uniform_points, memory_format=_LAST),
 ]
+_PHOTOS = (32, 3, 224, 224)
+EVERYDAY = [
+    Workload("tiny", (1, 3, 15, 16), (0.4, 0.55), partial(uniform, size=(10, 10))),
+    Workload("digits", (64, 1, 28, 28), (1.2, 1.3), turned),
+    Workload("thumbnails", (128, 3, 32, 32), (1.5, 2), turned),
+    Workload("crops", (4, 3, 96, 96), (1.5, 2), turned),
+    Workload("augmentation", _PHOTOS, (1.7, 2.5), turned),
+    Workload("augmentation, reflection", _PHOTOS, (2, 2.5), turned, padding="reflection"),
+    Workload("augmentation, nearest", _PHOTOS, (1.5, 2), turned, mode="nearest"),
+    Workload("RAFT's lookup, fine", (7040, 1, 55, 128), (1.4, 2.5), lookup_windows),
+    Workload("RAFT's lookup, coarse", (7040, 1, 6, 16), (1.4, 1.8), lookup_windows),
+    Workload("mask points", (100, 1, 256, 256), (1.4, 2), partial(uniform, size=(12544, 1))),
+    Workload("keypoints", (1, 256, 60, 80), (1.5, 2), partial(uniform, size=(1, 500))),
+    Workload("coarse flow", (4, 196, 7, 16), (1.5, 1.5)),
+]
 
 
 def _forward_peers(workload: Workload, image: Tensor, position: Tensor) -> dict[str, measure.Job]:
     from benchmarks import sampling_peers  # The GPU benchmark does without these libraries.
 
     peers = {}
-    if workload.position is not _near_identity:
+    if workload.position is not near_identity:
         if image.is_contiguous():
             peers["ONNX Runtime"] = sampling_peers.onnx_runtime(image, position, workload.mode)
         if image.ndim == 4:
@@ -112,16 +121,15 @@ def _measure(workload: Workload) -> tuple[list[str], list[str], list[str]]:
     return speed, others, memory
 
 
-def _small_calls() -> list[list[str]]:
-    inputs = torch.randn(1, 3, 15, 16), torch.rand(1, 10, 10, 2) * 2 - 1
-    passes = Passes(inputs, nthgrad.grid_sample(*inputs))
-    theirs = partial(F.grid_sample, align_corners=False)
-    rows = []
-    for run in (passes.forward, passes.step):
-        jobs = {"ours": partial(run, nthgrad.grid_sample), "theirs": partial(run, theirs)}
-        mine, other = measure.best_times(jobs).values()
-        rows.append([run.__name__, f"{mine * 1e6:.1f}", f"{other * 1e6:.1f}", ratio(mine / other)])
-    return rows
+def _measure_everyday(workload: Workload) -> list[str]:
+    inputs, (ours, theirs) = workload.inputs(), workload.operators()
+    output = ours(*inputs)
+    passes, copy = Passes(inputs, output), measure.copy_job(measure.total_bytes([*inputs, output]))
+    mine, floor = measure.best_times({"ours": partial(passes.forward, ours), "copy": copy}).values()
+    row = [workload.name, ratio(mine / floor)]
+    for run, target in zip((passes.forward, passes.step), workload.targets, strict=True):
+        row += measure.race(run, ours, theirs, target)
+    return row
 
 
 def _first_calls() -> list[list[str]]:
@@ -154,8 +162,10 @@ def run(selected: Callable[[str], bool]) -> None:
         ["Workload", "step", "second"],
         [row[2] for row in rows],
     )
-    if selected("tiny"):
-        header = ["Pass", "ours, µs", "PyTorch, µs", "times slower"]
-        print_table("A tiny call", header, _small_calls())
+    print_table(
+        "Everyday shapes: our milliseconds, and times faster than PyTorch (target)",
+        ["Workload", "forward over a copy", "forward", "×", "step", "×"],
+        [_measure_everyday(each) for each in EVERYDAY if selected(f"everyday, {each.name}")],
+    )
     if selected("first call"):
         print_table("The first call in a new process", ["Kernel", "seconds"], _first_calls())
