@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
+from xitorch import integrate as original
 
 from nthgrad.compat.xitorch import EditableModule, integrate
 from tests.integrate.judges import double
@@ -87,19 +88,14 @@ def test_solve_ivp_in_every_tensor(holder):
     assert_two_orders(path, ramp, rate, extra, ts, y0)
 
 
-@pytest.fixture
-def original():
-    return pytest.importorskip("xitorch.integrate")
-
-
 @pytest.mark.parametrize("name", ["quad", "solve_ivp", "mcquad"])
-def test_signatures_are_xitorchs(original, name):
+def test_signatures_are_xitorchs(name):
     ours, theirs = (inspect.signature(getattr(module, name)) for module in (integrate, original))
     assert list(ours.parameters) == list(theirs.parameters)
 
 
 @pytest.mark.parametrize("limits", [(0, 2), (1, math.inf), (math.inf, -math.inf)])
-def test_a_coarse_rule_has_xitorchs_values(original, limits):
+def test_a_coarse_rule_has_xitorchs_values(limits):
     def f(x):
         return [1 / (2 + x**4), torch.exp(-x * x).expand(2)]
 
@@ -109,7 +105,7 @@ def test_a_coarse_rule_has_xitorchs_values(original, limits):
 
 
 @pytest.mark.parametrize("method", [None, "rk23", "rk4", "rk38", "euler"])
-def test_methods_have_xitorchs_values(original, method):
+def test_methods_have_xitorchs_values(method):
     arguments = lambda t, y: [y[1], -t * y[0]], double([0, 0.5, 1]), [double([1.0]), double([0.0])]
     ours = integrate.solve_ivp(*arguments, fwd_options={"method": method, "atol": 1e-9})
     tolerance = 1e-4 if method in (None, "rk23") else 1e-14

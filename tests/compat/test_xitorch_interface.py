@@ -9,6 +9,8 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from xitorch.integrate import SQuad as OriginalSQuad
+from xitorch.interpolate import Interp1D as OriginalInterp1D
 
 from nthgrad.compat import xitorch
 from nthgrad.compat.xitorch import LinearOperator, Packer, linalg, optimize
@@ -34,14 +36,6 @@ NAMES = {
 }
 
 
-@pytest.fixture(scope="module")
-def original():
-    module = pytest.importorskip("xitorch")
-    for package in NAMES:
-        importlib.import_module(f"xitorch{package}")
-    return module
-
-
 @pytest.mark.parametrize("package", NAMES)
 def test_every_name_is_exported(package):
     module = importlib.import_module(f"nthgrad.compat.xitorch{package}")
@@ -59,7 +53,7 @@ def parameters(function):
 
 
 @pytest.mark.parametrize("package", NAMES)
-def test_names_members_and_parameters_are_xitorchs(original, package):
+def test_names_members_and_parameters_are_xitorchs(package):
     ours = importlib.import_module(f"nthgrad.compat.xitorch{package}")
     theirs = importlib.import_module(f"xitorch{package}")
     # `xitorch.linalg` also leaks what its files import, and two of its internals.
@@ -79,9 +73,9 @@ def test_names_members_and_parameters_are_xitorchs(original, package):
 
 @pytest.mark.parametrize("method", [None, "trapz", "simpson", "CSpline"])
 @pytest.mark.parametrize("count", [3, 6, 7])
-def test_squad_has_xitorchs_values(original, method, count):
+def test_squad_has_xitorchs_values(method, count):
     x, y = samples(count)
-    ours, theirs = SQuad(x, method), original.integrate.SQuad(x, method)
+    ours, theirs = SQuad(x, method), OriginalSQuad(x, method)
     assert_close(ours.cumsum(y.T, dim=0), theirs.cumsum(y.T, dim=0))
     assert_close(ours.integrate(y, keepdim=True), theirs.integrate(y, keepdim=True))
 
@@ -106,11 +100,11 @@ def test_squad_declares_its_tensors_and_passes_pytorchs_checks(options):
 @pytest.mark.parametrize("bc_type", [None, "natural", "clamped", "periodic"])
 @pytest.mark.parametrize("extrap", [None, "mirror", "bound", 2.0, torch.sin])
 @pytest.mark.parametrize("method", ["cspline", "linear"])
-def test_interp1d_has_xitorchs_values(original, method, bc_type, extrap):
+def test_interp1d_has_xitorchs_values(method, bc_type, extrap):
     (x, y), order, xq = samples(6, "periodic"), torch.randperm(6), 3 + 6 * normal(20)
     ours, theirs = (
         kind(x[order], y[:, order], method, bc_type=bc_type, extrap=extrap)
-        for kind in (Interp1D, original.interpolate.Interp1D)
+        for kind in (Interp1D, OriginalInterp1D)
     )
     assert_close(ours(xq), theirs(xq), equal_nan=True)
 
