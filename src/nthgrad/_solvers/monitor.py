@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from nthgrad._solvers.control import Control, Outcome
-from nthgrad._solvers.vectors import epsilon, length, quotient
+from nthgrad._solvers.vectors import epsilon, length, probe, quotient
 
 OPTIONS = ("maxiter", "f_tol", "f_rtol", "x_tol", "x_rtol")
+_CRAWLING_STEP = 1e-8
 
 
 class Derivative(NamedTuple):
@@ -111,10 +112,26 @@ class Monitor:
             floor = 100 * epsilon(self.y) * self._reach.clamp(min=1)
             self._settle(stalled & (error <= rtol * self._size + floor))
 
-    def accept_near_zero(self, stalled: Tensor, error: Tensor) -> None:
-        """Accept rows that hardly improve, if the error is negligible beside the start."""
-        if self.has_default_tolerance:
-            self._settle(stalled & (error <= self.control.default_tolerance(error) * self._reach))
+    def accept_singular(
+        self, derivative: Derivative, f: Tensor, error: Tensor, stuck: Tensor
+    ) -> None:
+        """Accept rows whose `f` is what rounding y could cause, if the step, `error`, is short.
+
+        Where the Jacobian is singular at the solution, rounding hides its smallest singular values
+        long before the step is negligible beside y. The steps then crawl, or the row is `stuck`.
+        The step must be short because f also vanishes where there is no solution, as exp(−y) does.
+        """
+        if not self.has_default_tolerance:
+            return
+        scale = torch.maximum(self._reach, self._size).clamp(min=1)
+        crawl = max(self.control.default_tolerance(f), _CRAWLING_STEP)
+        short = error <= scale * torch.where(stuck, math.sqrt(epsilon(f)), crawl)
+        rows = short & ~self.is_negligible(error) & ~self.finished
+        if rows.any():
+            # Each equation has its own bound, or a stiff one would excuse the others.
+            shifts = (epsilon(f) * self._size * probe(f.shape, f, seed) for seed in range(3))
+            noise = torch.stack([derivative.product(shift) for shift in shifts]).abs().sum(0)
+            self._settle(rows & ((f.abs() <= noise) & noise.isfinite()).all(-1, keepdim=True))
 
     def give_up(self, rows: Tensor) -> None:
         self.finished = self.finished | rows

@@ -54,10 +54,13 @@ def find_root(problem: Problem, monitor: Monitor) -> None:
                 monitor.polish(torch.linalg.solve_ex(matrix, -monitor.f).result)
             continue
         monitor.accept_rounding(~trial.accepted, error, math.sqrt(epsilon(step)))
+        monitor.accept_singular(derivative, monitor.f, error, ~trial.accepted)
         tiny = error <= math.sqrt(epsilon(step)) * length(monitor.y)
         if matrix is not None and not (trial.accepted | monitor.finished | tiny).all():
             trial = trial.or_else(_damped_step(problem, monitor, matrix))
-        monitor.advance(*escape.choose(trial, step, ~tiny), error)
+        y, f = escape.choose(trial, step, ~tiny)
+        # The step's length says nothing about a point that a leap has reached.
+        monitor.advance(y, f, error.where((y == trial.y).all(-1, keepdim=True), math.inf))
         monitor.give_up(monitor.stalled(patience) | (tiny & monitor.stalled(5)))
 
 
@@ -119,16 +122,16 @@ def find_minimum(problem: Problem, monitor: Monitor) -> None:
     """Newton steps on a Hessian made positive, so that they lead down and away from saddles."""
     is_dense, limit = _is_dense(monitor), monitor.iterations + 4 * _ITERATIONS
     value, _ = problem.objective(monitor.y)
-    crawled = torch.zeros_like(value)
     while monitor.running(limit):
         derivative = problem.derivative(monitor.y)
         step = (_dense_descent if is_dense else _truncated_descent)(derivative, monitor)
         error = length(step)
         trial = reduce_objective(problem, monitor, value, step, None)
         monitor.accept_rounding(~trial.accepted, error, math.sqrt(epsilon(step)))
-        # At a flat minimum, rounding in the Hessian ends progress before the step is negligible.
-        crawled = (crawled + 1) * (length(trial.f) > 0.9 * monitor.residual)
-        monitor.accept_near_zero(crawled >= 10, error)
+        if (length(trial.f) > 0.5 * monitor.residual).any():
+            # A saddle has no gradient either, but has one a step further on.
+            gradient = torch.maximum(monitor.f.abs(), trial.f.abs())
+            monitor.accept_singular(derivative, gradient, error, ~trial.accepted)
         value = trial.merit
         monitor.advance(trial.y, trial.f, error)
         monitor.give_up(~trial.accepted)
