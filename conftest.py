@@ -1,5 +1,6 @@
 import dataclasses
 import os
+import tempfile
 
 import pytest
 import torch
@@ -14,6 +15,11 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     if config.option.markexpr != "gpu":
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.
+    # Workers and subprocesses inherit this folder, so none touches the user's own cache.
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="nthgrad-kernels-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["NTHGRAD_CACHE"] = folder.name
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -1,4 +1,4 @@
-"""Compiling kernels in memory, once for each specialisation."""
+"""Compiling kernels, once for each specialisation, and loading them into the process."""
 
 import os
 import threading
@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from nthgrad._jit import cache
 from nthgrad._jit.builder import Builder
 from nthgrad._jit.target import Target
 
@@ -35,19 +36,56 @@ def compiled(write: Callable[[Builder, Spec], None], spec: Spec, target: Target)
         if key not in _kernels:
             builder = Builder(target)
             write(builder, spec)
-            _kernels[key] = _compile(builder, f"{write.__name__}-{len(_kernels)}")
+            _kernels[key] = _kernel(builder, f"{write.__name__}-{len(_kernels)}")
         return _kernels[key]
 
 
-def _compile(builder: Builder, name: str) -> Kernel:
+def _kernel(builder: Builder, name: str) -> Kernel:
     from llvmlite import binding
 
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-        cpu=builder.target.cpu, features=builder.target.features, opt=2, jit=True
+    source, target = builder.source(), builder.target
+    key, dump = _key(source, target), os.environ.get("NTHGRAD_DUMP")
+    code = None if dump else cache.load(key)
+    if code is None:
+        code = _compile(source, target, Path(dump, name) if dump else None)
+        cache.store(key, code)
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine(target))
+    engine.add_object_file(binding.ObjectFileRef.from_data(code))
+    # Asking for an address links the code and makes it executable.
+    return Kernel(engine.get_function_address("kernel"), tuple(builder.arguments), engine)
+
+
+def _key(source: str, target: Target) -> str:
+    """Name everything that the machine code depends on.
+
+    No Python file is read, since it may have been edited after its import. The kernel's LLVM code
+    stands for whatever wrote it, and the bytecode of the two functions below for LLVM's settings.
+    """
+    import llvmlite
+    from llvmlite import binding
+
+    steps = _machine.__code__, _compile.__code__
+    settings = [(step.co_code, step.co_consts, step.co_names) for step in steps]
+    llvm = llvmlite.__version__, binding.llvm_version_info, binding.get_process_triple()
+    return cache.key_for(source, tuple(target), llvm, settings)
+
+
+def _machine(target: Target) -> Any:
+    from llvmlite import binding
+
+    return binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, jit=True
     )
-    module = binding.parse_assembly(builder.source())
+
+
+def _compile(source: str, target: Target, dump: Path | None) -> bytes:
+    """Return an object file. `dump` is where to save its LLVM code and assembly, less a suffix."""
+    from llvmlite import binding
+
+    machine = _machine(target)
+    module = binding.parse_assembly(source)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
 
@@ -58,10 +96,8 @@ def _compile(builder: Builder, name: str) -> Kernel:
     passes = binding.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
 
-    if folder := os.environ.get("NTHGRAD_DUMP"):
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        Path(folder, f"{name}.ll").write_text(str(module))
-        Path(folder, f"{name}.s").write_text(machine.emit_assembly(module.clone()))
-    engine = binding.create_mcjit_compiler(module, machine)
-    engine.finalize_object()
-    return Kernel(engine.get_function_address("kernel"), tuple(builder.arguments), engine)
+    if dump:
+        dump.parent.mkdir(parents=True, exist_ok=True)
+        Path(f"{dump}.ll").write_text(str(module))
+        Path(f"{dump}.s").write_text(machine.emit_assembly(module.clone()))
+    return bytes(machine.emit_object(module))

@@ -139,6 +139,6 @@ def check(
 
 @app.command()
 def info() -> None:
-    """Print versions, devices and back ends."""
+    """Print versions, devices, back ends and the kernel cache."""
     for name, value in _info.facts().items():
         typer.echo(f"{name:<12}{value}")

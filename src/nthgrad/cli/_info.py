@@ -7,6 +7,7 @@ import torch
 
 import nthgrad
 from nthgrad._core import backends
+from nthgrad._jit import cache
 from nthgrad._jit.target import host
 
 
@@ -34,6 +35,7 @@ def facts() -> dict[str, str]:
         "python": platform.python_version(),
         "platform": platform.platform(),
         "processor": f"{host().cpu}, {host().vector_bits}-bit vectors",
+        "cache": cache.describe(),
         "threads": str(torch.get_num_threads()),
         "back ends": ", ".join(name for name in backends.NAMES if name != backends.AUTO),
         "devices": ", ".join(map(_describe, devices())),
