@@ -12,6 +12,8 @@ from torch.testing import assert_close
 
 import nthgrad
 from nthgrad._jit import target
+from nthgrad._jit.compiler import compiled
+from nthgrad.filtering._fir import cpu_plan
 from tests.contract import Contract
 from tests.derivatives import assert_matches_float64, value_and_gradients
 from tests.filtering import reference
@@ -105,10 +107,103 @@ def test_taps_of_a_column_share_loads(monkeypatch, rows, up, down):
     assert_matches_float64(ours, expected, behind_guards(monkeypatch, arguments, at_end=True))
 
 
-@pytest.mark.parametrize("bits", [128, 256, 512])
-def test_other_vector_widths(monkeypatch, bits):
+def force_vector_bits(monkeypatch, bits):
     forced = target.host()._replace(vector_bits=bits)
     monkeypatch.setattr(target, "host", lambda: forced)
+
+
+# The kernel that the forward pass should take, with a layout, a shape, taps, up, down and padding.
+KERNEL_CASES = [
+    ("planes", torch.clone, (3, 15, 16, 16), (4, 4), (1, 1), (1, 1), (2, 2, 2, 2)),
+    ("planes", torch.clone, (2, 31, 4, 4), (4, 4), (1, 1), (1, 1), (1, 1, 1, 1)),
+    ("planes", torch.clone, (1, 47, 1, 1), (2, 3), (2, 2), (1, 1), (1, 2, 0, 1)),
+    ("planes", torch.clone, (2, 23, 9, 21), (5, 7), (3, 2), (2, 3), (-2, 9, 8, -1)),
+    ("rows", torch.clone, (3, 5, 17, 17), (4, 4), (1, 1), (1, 1), (1, 1, 1, 1)),
+    ("rows", torch.clone, (1, 2, 150, 333), (7, 3), (1, 2), (1, 3), (40, -3, -2, 30)),
+    ("rows", torch.clone, (1, 1, 5, 3), (3, 2), (2, 1), (2, 1), (1, 0, 0, 2)),
+    ("rows", channels_last, (2, 3, 19, 35), (4, 4), (1, 1), (1, 1), (1, 1, 1, 1)),
+    ("channels", channels_last, (2, 3, 20, 37), (4, 4), (1, 1), (2, 2), (1, 1, 1, 1)),
+    ("channels", channels_last, (1, 24, 19, 11), (4, 4), (2, 2), (1, 1), (2, 1, 2, 1)),
+    ("channels", channels_last, (1, 61, 35, 290), (3, 5), (1, 1), (1, 1), (2, 2, 1, 1)),
+    ("channels", channels_last, (2, 7, 6, 23), (2, 2), (3, 3), (2, 1), (30, -4, -1, 7)),
+    ("resample", channels_last, (1, 3, 2, 8200), (2, 3), (2, 1), (3, 1), (1, 1, 1, 0)),
+    ("resample", torch.clone, (1, 2, 70, 30), (60, 2), (1, 1), (1, 1), (1, 0, 30, 29)),
+]
+
+
+@pytest.mark.parametrize("row", KERNEL_CASES, ids=lambda row: f"{row[0]}-{row[2]}")
+class TestEachKernel:
+    @pytest.fixture
+    def example(self, row):
+        _, layout, shape, taps, up, down, padding = row
+        ours, expected, (image, filter) = case(shape, taps, up=up, down=down, padding=padding)
+        return ours, expected, (layout(image), filter)
+
+    @pytest.mark.parametrize(("bits", "dtype"), [(256, torch.float32), (512, torch.bfloat16)])
+    def test_guard_pages(self, monkeypatch, row, example, bits, dtype):
+        ours, expected, (image, filter) = example
+        force_vector_bits(monkeypatch, bits)
+        written = []
+
+        def record(write, *settings):
+            written.append(write.__name__)
+            return compiled(write, *settings)
+
+        monkeypatch.setattr(cpu_plan, "compiled", record)
+        for at_end in (False, True):
+            guarded = behind_guards(monkeypatch, (image.to(dtype), filter.float()), at_end=at_end)
+            assert_matches_float64(ours, expected, guarded)
+        assert written[0] == f"write_{row[0]}"
+
+    def test_an_infinite_pixel_reaches_only_its_own_results(self, example):
+        ours, expected, (image, filter) = example
+        marked = torch.rand(image.shape) < 0.02
+        marked[0, 0, 0, 0] = marked[-1, -1, -1, -1] = True
+        reached = expected(marked.double(), torch.ones_like(filter)) > 0
+        output = ours(image.clone().masked_fill_(marked, math.inf), filter)
+        assert torch.equal(~output.isfinite(), reached)
+        assert_close(output[~reached], expected(image, filter)[~reached])
+
+    def test_a_filter_for_each_image(self, example):
+        ours, expected, (image, filter) = example
+        images = torch.stack([image.movedim(1, -1), -image.movedim(1, -1)]).movedim(-1, 2)
+        images = images.contiguous() if image.is_contiguous() else images
+        filters = torch.stack([filter, filter.flip(0, 1)])
+        assert_close(torch.vmap(ours)(images, filters), torch.vmap(expected)(images, filters))
+
+
+@pytest.mark.parametrize(
+    ("layout", "shape", "down"),
+    [
+        (torch.clone, (7, 99, 13, 13), 1),
+        (torch.clone, (1, 2, 300, 200), 1),
+        (channels_last, (1, 40, 50, 500), 2),
+    ],
+    ids=["planes", "rows", "channels"],
+)
+def test_threads_do_not_change_a_bit(set_threads, layout, shape, down):
+    ours, expected, (image, filter) = case(shape, (4, 4), down=(down, down), padding=(1,) * 4)
+    results = []
+    for threads in (1, 3):
+        set_threads(threads)
+        results.append(value_and_gradients(partial(ours, filter=filter), layout(image)))
+    assert_close(*results, rtol=0, atol=0)
+    assert_close(results[0], value_and_gradients(partial(expected, filter=filter), image))
+
+
+@pytest.mark.parametrize("shift", [2**30, -(2**30)])
+def test_padding_that_moves_the_image_out_of_sight(monkeypatch, shift):
+    # With four channels, this shift is 2**32 elements.
+    force_vector_bits(monkeypatch, 256)
+    arguments = channels_last(torch.ones(1, 4, 5, 9)), torch.ones(2, 2)
+    image, filter = behind_guards(monkeypatch, arguments, at_end=True)
+    output = nthgrad.upfirdn2d(image, filter, padding=(shift, -shift, 0, 0))
+    assert_close(output, torch.zeros(1, 4, 4, 8))
+
+
+@pytest.mark.parametrize("bits", [128, 256, 512])
+def test_other_vector_widths(monkeypatch, bits):
+    force_vector_bits(monkeypatch, bits)
     ours, expected, (image, filter) = case((1, 2, 9, 50), (3, 4), up=(3, 1), down=(2, 2))
     assert_matches_float64(ours, expected, (image.bfloat16(), filter.float()))
 

@@ -10,7 +10,10 @@ from tests.fuzz import draws
 
 
 def image_and_filter(rng, dtype, longest=140):
-    shape = [draws.length(rng, most) for most in (3, 20, longest, longest)]
+    # Many channels fill a vector's lanes, in a channels-last image or as small planes.
+    limits = rng.choice([(3, 20, longest, longest), (3, 130, min(longest, 35), min(longest, 35))])
+    shape = [draws.length(rng, most) for most in limits]
+    shape[1] = rng.choice([shape[1], rng.randint(1, limits[1])])
     shape[0] = draws.maybe_empty(rng, shape[0])
     taps = [draws.length(rng, 13) for _ in range(rng.randint(1, 2))]
     filter = torch.randn(taps) / math.sqrt(math.prod(taps))
@@ -21,6 +24,8 @@ def case(rng):
     modes = rng.choice(draws.MODES)
     image, filter = image_and_filter(rng, rng.choice(draws.DTYPES))
     up, down = ([rng.choice([1, 1, 1, 2, 2, 3, 4, 5, 7]) for _ in "xy"] for _ in range(2))
+    if rng.random() < 0.3:  # Rows that keep their length have a kernel of their own.
+        up[0] = down[0] = 1
     padding = []
     for size, factor, taps in zip(image.shape[:1:-1], up, (filter.shape * 2)[:-3:-1], strict=True):
         before = rng.randint(-6, 12)

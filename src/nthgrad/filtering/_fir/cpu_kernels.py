@@ -1,4 +1,4 @@
-"""The FIR form's CPU kernels.
+"""The FIR form's tile kernels, which take any factors, filter and memory format.
 
 A tile of the source is copied to scratch memory, zero-padded and split by phase along both
 axes. Each phase of the target is then a sum of shifted copies of those flat arrays, whatever

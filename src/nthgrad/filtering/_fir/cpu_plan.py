@@ -1,4 +1,4 @@
-"""Tiles and tables of taps for the FIR form's CPU kernels."""
+"""The FIR form on the CPU: a strip kernel where one suits, or else tiles and tables of taps."""
 
 import itertools
 import math
@@ -13,8 +13,9 @@ from nthgrad._jit.launch import Launch
 from nthgrad._jit.numbers import ELEMENTS
 from nthgrad._jit.plan import RESULT, Plan, planned, threads_for, with_parts
 from nthgrad._jit.target import Target
-from nthgrad.filtering._fir import cpu_kernels
+from nthgrad.filtering._fir import cpu_kernels, cpu_strip_plan
 from nthgrad.filtering._fir.cpu_kernels import MOST_WAYS, VECTORS, Side, Spec
+from nthgrad.filtering._fir.cpu_strip_plan import Job, Strips
 from nthgrad.filtering._fir.form import Axis, Form, Resampling, Tap, layout, working_dtype
 
 _TILE_ELEMENTS = 8192  # Over all phases of the source and the target.
@@ -104,14 +105,41 @@ class _Plan(Plan):
         }
         pixels = max(rows.source * columns.source, rows.target * columns.target)
         self._threads = threads_for(math.prod(call.sizes[:3]) * pixels, threads)
+        inputs = inputs | self.copies
         for name in call.wanted:
-            self._add(name, inputs | self.copies)
+            if strips := self._choose_strips(name, inputs):
+                self._add_strips(name, strips)
+            else:
+                self._add_tiles(name, inputs)
 
     def _has_dense_rows(self, image: Layout) -> bool:
         (*_, width), (_, _, channel, _, pixel) = image.shape, image.strides
         return (width == 1 or pixel == self._unit) and (self._unit == 1 or channel == 1)
 
-    def _add(self, wanted: str, inputs: dict[str, Layout]) -> None:
+    def _choose_strips(self, wanted: str, inputs: dict[str, Layout]) -> Strips | None:
+        if wanted == "filter":
+            return None
+        view = Resampling.of(self._call, wanted)
+        layouts = inputs[view.source], self.results[wanted], inputs["filter"]
+        return cpu_strip_plan.choose(Job(view, *layouts, self._unit, self._real, self._processor))
+
+    def _add_strips(self, wanted: str, strips: Strips) -> None:
+        sources = {"source": Resampling.of(self._call, wanted).source, "target": RESULT + wanted}
+        for name, table in strips.tables.items():
+            sources[name] = f"{wanted} {name}"
+            self.constants[sources[name]] = torch.tensor(table, dtype=torch.int64, device="cpu")
+        self._reserve_scratch(strips.integers.get("scratch size", 0))
+        kernel = compiled(strips.write, strips.spec, self._processor)
+        integers = strips.integers | {"tasks": self._threads}
+        self.launches.append(Launch(kernel, integers, self._threads, self._threads, sources))
+
+    def _reserve_scratch(self, size: int) -> None:
+        """Give each thread at least `size` elements. The launches take turns with them."""
+        reserved = self.buffers["scratch"].shape[0] if "scratch" in self.buffers else 0
+        if self._threads * size > reserved:
+            self.buffers["scratch"] = Layout((self._threads * size,), (1,), self._real)
+
+    def _add_tiles(self, wanted: str, inputs: dict[str, Layout]) -> None:
         view, (groups, batch, channels) = Resampling.of(self._call, wanted), self._call.sizes[:3]
         sources = {"source": view.source, "target": view.target}
         sources |= {name: f"{wanted} {name}" for name in ("taps", "bounds")}
@@ -178,11 +206,7 @@ class _Plan(Plan):
         overrun = (VECTORS * sums.spacing // width + 1) * width
         weights = target_start + phases * target_size + overrun
         size = weights + (len(taps) // width + 1) * width
-        if (
-            self._threads * size
-            > self.buffers.get("scratch", Layout((0,), (), self._real)).shape[0]
-        ):
-            self.buffers["scratch"] = Layout((self._threads * size,), (1,), self._real)
+        self._reserve_scratch(size)
         return {
             **x.integers("x"),
             **y.integers("y"),
