@@ -38,10 +38,12 @@ def poisoned(rng, shape, strides, dtype):
     return guarded(shape, strides, dtype, at_end=rng.random() < 0.6)
 
 
-def place(rng, tensor, *, overlapping=True):
+def place(rng, tensor, *, overlapping=True, mostly_dense=False):
     """Copy a tensor to a random layout beside a guard page. Stride 0 changes its values."""
     axes = list(range(tensor.ndim))
     kind = rng.choice(["dense"] * 4 + ["channels last"] * 2 + ["permuted", "spaced", "expanded"])
+    if mostly_dense and rng.random() < 0.9:
+        kind = "dense"
     if kind == "channels last":
         axes = axes[:1] + axes[2:] + axes[1:2]
     elif kind != "dense" and rng.random() < 0.7:
@@ -59,33 +61,60 @@ def place(rng, tensor, *, overlapping=True):
     return placed
 
 
-def compare(rng, function, arguments, modes, floor=1.0):
-    """Take derivatives in some of the arguments on both back ends, and require agreement.
+class Derivative:
+    """Nested derivatives in some of the arguments. `tensors` holds those, then the seeds.
 
-    `floor` is the size of the terms of a result that may cancel to nothing.
+    A tensor's space is the index of the argument that it is shaped like, or of the output,
+    counting on from the arguments.
     """
-    placed = partial(place, rng, overlapping="f" not in modes)  # PyTorch has no such dual tensors.
-    arguments = [placed(argument) for argument in arguments]
-    free = [i for i in range(len(arguments)) if rng.random() < 0.7] or [0]
 
-    def current(*given):
-        chosen = dict(zip(free, given, strict=True))
-        return as_tuple(function(*(chosen.get(i, fixed) for i, fixed in enumerate(arguments))))
+    def __init__(self, rng, function, arguments, modes, mostly_dense=False):
+        # PyTorch has no dual tensors that overlap themselves.
+        placed = partial(place, rng, overlapping="f" not in modes, mostly_dense=mostly_dense)
+        self.tensors = [placed(argument) for argument in arguments]
+        self.free = [i for i in range(len(arguments)) if rng.random() < 0.7] or [0]
+        self._count, self._steps = len(arguments), []
 
-    variables = tuple(arguments[i] for i in free)
-    outputs = current(*variables)
-    for mode in modes:
-        current = differentiate(current, len(variables), mode)
-        seeded, outputs = (variables, outputs) if mode == "f" else (outputs, variables)
-        variables += tuple(placed(torch.randn(t.shape).to(t.dtype)) for t in seeded)
-    got = current(*variables)
+        models = [*self.tensors, *as_tuple(function(*self.tensors))]
+        variables, results = self.free, list(range(self._count, len(models)))
+        self.tensor_spaces = list(range(self._count))
+        for mode in modes:
+            self._steps.append((len(variables), mode))
+            seeded, results = (variables, results) if mode == "f" else (results, variables)
+            variables = variables + seeded
+            self.tensor_spaces += seeded
+            self.tensors += [placed(torch.randn(models[i].shape).to(models[i])) for i in seeded]
+        self.result_spaces = results
+
+    def of(self, function, tensors):
+        arguments, seeds = tensors[: self._count], tensors[self._count :]
+
+        def current(*given):
+            chosen = dict(zip(self.free, given, strict=True))
+            return as_tuple(function(*(chosen.get(i, fixed) for i, fixed in enumerate(arguments))))
+
+        for count, mode in self._steps:
+            current = differentiate(current, count, mode)
+        return current(*(arguments[i] for i in self.free), *seeds)
+
+    def tolerance(self, expected, floor):
+        """`floor` is the size of the terms of a result that may cancel to nothing."""
+        epsilon = max(torch.finfo(tensor.dtype).eps for tensor in self.tensors[: self._count])
+        # Half precision is summed in float32, and rounded once for each term of a derivative.
+        roundings = 2 ** (len(self._steps) + 1) if epsilon > 1e-4 else 500
+        finite = expected[expected.isfinite()].abs()
+        return roundings * epsilon * max(floor, finite.max().item() if finite.numel() else 0)
+
+
+def assert_within(got, expected, tolerance):
+    assert_close(got, expected, rtol=0, atol=tolerance, equal_nan=True)
+
+
+def compare(rng, function, arguments, modes, floor=1.0, mostly_dense=False):
+    """Take derivatives in some of the arguments on both back ends, and require agreement."""
+    derivative = Derivative(rng, function, arguments, modes, mostly_dense)
+    got = derivative.of(function, derivative.tensors)
     with nthgrad.backend("portable"):
-        expected = current(*variables)
-
-    epsilon = max(torch.finfo(argument.dtype).eps for argument in arguments)
-    # Half precision is summed in float32, and rounded once for each term of a derivative.
-    roundings = 2 ** (len(modes) + 1) if epsilon > 1e-4 else 500
+        expected = derivative.of(function, derivative.tensors)
     for mine, other in zip(got, expected, strict=True):
-        finite = other[other.isfinite()].abs()
-        scale = max(floor, finite.max().item() if finite.numel() else 0)
-        assert_close(mine, other, rtol=0, atol=roundings * epsilon * scale, equal_nan=True)
+        assert_within(mine, other, derivative.tolerance(other, floor))

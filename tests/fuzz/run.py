@@ -1,9 +1,11 @@
-"""Fuzz the CPU kernels against the portable back end. `SUBJECT --seed N --trials 1` repeats one."""
+"""Fuzz the CPU kernels. `SUBJECT --seed N --trials 1` repeats one."""
 
 import argparse
 import itertools
 import multiprocessing
+import os
 import sys
+import tempfile
 import time
 import traceback
 
@@ -55,4 +57,6 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.setdefault("NTHGRAD_CACHE", folder)  # Or these would crowd out the user's own.
+        sys.exit(main())

@@ -15,12 +15,14 @@ def _kernel(mode, distance):
     d = torch.where(distance >= 0, distance, -distance)  # At zero, the slope from above.
     if mode == "bilinear":
         return 1 - d
+    knot = 0.5 if mode == "bspline2" else 1
+    inner = (-knot <= distance) & (distance < knot)  # At a knot, the piece above it.
     if mode == "bicubic":
         near, far = 1.25 * d**3 - 2.25 * d**2 + 1, -0.75 * (d**3 - 5 * d**2 + 8 * d - 4)
-        return torch.where(d <= 1, near, far)
+        return torch.where(inner, near, far)
     if mode == "bspline2":
-        return torch.where(d <= 0.5, 0.75 - d**2, (1.5 - d) ** 2 / 2)
-    return torch.where(d <= 1, (4 - 6 * d**2 + 3 * d**3) / 6, (2 - d) ** 3 / 6)
+        return torch.where(inner, 0.75 - d**2, (1.5 - d) ** 2 / 2)
+    return torch.where(inner, (4 - 6 * d**2 + 3 * d**3) / 6, (2 - d) ** 3 / 6)
 
 
 def _pad(index, size, padding, aligned):
@@ -34,7 +36,9 @@ def _pad(index, size, padding, aligned):
 
 def _taps(x, size, mode, padding, aligned):
     """Yield (index, weight) along one axis."""
-    centre = x.detach().round() if mode in ("nearest", "bspline2") else x.detach().floor()
+    centre = (
+        x.detach().round() if mode == "nearest" else (x.detach() + (mode == "bspline2") / 2).floor()
+    )
     steps = {"nearest": [0], "bilinear": [0, 1], "bspline2": [-1, 0, 1]}.get(mode, [-1, 0, 1, 2])
     for step in steps:
         index = (centre + step).long()
@@ -90,7 +94,7 @@ def grid_sample_jet(image, grid, order, *options):
 
 
 def affine_grid(theta, size, align_corners=False):
-    edges = [1 if align_corners else 1 - 1 / length for length in size]
+    edges = [1 if align_corners and length > 1 else 1 - 1 / length for length in size]
     axes = [torch.linspace(-e, e, n, dtype=theta.dtype) for e, n in zip(edges, size, strict=True)]
     lattice = torch.stack(torch.meshgrid(*axes, indexing="ij")[::-1], -1)
     lattice = torch.cat([lattice, torch.ones_like(lattice[..., :1])], -1)
