@@ -18,7 +18,8 @@ from nthgrad.filtering._fir.cpu_strip_tables import Table, Walk
 from nthgrad.filtering._fir.form import Resampling
 
 _LONGEST_AXIS = 1 << 13  # Longer tables take a while to make.
-_MOST_OPERATIONS = 1200  # Multiply-adds and stores in a kernel's code, so that it compiles quickly.
+_MOST_OPERATIONS = 1200  # Multiply-adds and stores in a kernel's code.
+_MOST_SHAPES = 10
 _SMALL_PLANES = 5500  # Pixels of a source and a target, which stay in the second-level cache.
 _PART_ELEMENTS = 16384  # In one row of a part, or in a part that has whole rows.
 _BAND_ROWS = 16
@@ -87,9 +88,16 @@ def choose(job: Job) -> Strips | None:
         strips = _over_rows(job)
     else:
         return None
-    operations = sum(shape.results * (shape.taps + 1) for shape in strips.spec.shapes)
-    copies = 2 if strips.write is cpu_strip_kernels.write_rows else 1  # With masks and without.
-    return strips if operations * copies <= _MOST_OPERATIONS else None
+    return strips if _compiles_quickly(strips) else None
+
+
+def _compiles_quickly(strips: Strips) -> bool:
+    shapes, lanes = strips.spec.shapes, strips.spec.lanes
+    operations = sum(shape.results * (shape.taps + 1) for shape in shapes)
+    # Rows have code with masks and without, and LLVM moves a vector of odd length in pieces.
+    if strips.write is cpu_strip_kernels.write_rows or lanes != _power_of_two(lanes):
+        operations *= 2
+    return operations <= _MOST_OPERATIONS and len(shapes) <= _MOST_SHAPES
 
 
 def _has_masked_loads(job: Job) -> bool:
