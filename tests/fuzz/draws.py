@@ -68,9 +68,9 @@ class Derivative:
     counting on from the arguments.
     """
 
-    def __init__(self, rng, function, arguments, modes, mostly_dense=False):
-        # PyTorch has no dual tensors that overlap themselves.
-        placed = partial(place, rng, overlapping="f" not in modes, mostly_dense=mostly_dense)
+    def __init__(self, rng, function, arguments, modes, *, overlapping=True, mostly_dense=False):
+        overlapping = overlapping and "f" not in modes  # PyTorch has no such dual tensors.
+        placed = partial(place, rng, overlapping=overlapping, mostly_dense=mostly_dense)
         self.tensors = [placed(argument) for argument in arguments]
         self.free = [i for i in range(len(arguments)) if rng.random() < 0.7] or [0]
         self._count, self._steps = len(arguments), []
@@ -110,9 +110,9 @@ def assert_within(got, expected, tolerance):
     assert_close(got, expected, rtol=0, atol=tolerance, equal_nan=True)
 
 
-def compare(rng, function, arguments, modes, floor=1.0, mostly_dense=False):
+def compare(rng, function, arguments, modes, floor=1.0, **layouts):
     """Take derivatives in some of the arguments on both back ends, and require agreement."""
-    derivative = Derivative(rng, function, arguments, modes, mostly_dense)
+    derivative = Derivative(rng, function, arguments, modes, **layouts)
     got = derivative.of(function, derivative.tensors)
     with nthgrad.backend("portable"):
         expected = derivative.of(function, derivative.tensors)

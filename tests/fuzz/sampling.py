@@ -46,6 +46,11 @@ class Call(NamedTuple):
         is_short = len(self.size) < 3 or self.mode in ("nearest", "bilinear")
         return is_short or self.order + len(self.modes) < 4
 
+    @property
+    def layouts(self):
+        # Stride 0 makes a sum's terms equal, so its rounding errors add up instead of cancelling.
+        return {"overlapping": math.prod(self.points) <= 1000, "mostly_dense": self.is_everyday}
+
     def run(self, data, position):
         return getattr(nthgrad, self.operator)(data, position, *self.options)
 
@@ -163,7 +168,7 @@ def _expect(call, derivative, lost):
 
 
 def _compare(rng, call, data, position):
-    derivative = draws.Derivative(rng, call.run, [data, position], call.modes, call.is_everyday)
+    derivative = draws.Derivative(rng, call.run, [data, position], call.modes, **call.layouts)
     if rng.random() < 0.25:
         pairs = zip(derivative.tensors, derivative.tensor_spaces, strict=True)
         _spoil(rng, [tensor for tensor, space in pairs if space != 1])
@@ -203,7 +208,7 @@ def case(rng):
         else:  # Where rounding picks the cell, the promise is that all back ends pick the same.
             arguments = [data, draws.with_hostile(rng, position.to(dtype))]
             floor = call.gain ** (call.order + len(call.modes))
-            draws.compare(rng, call.run, arguments, call.modes, floor, call.is_everyday)
+            draws.compare(rng, call.run, arguments, call.modes, floor, **call.layouts)
     except Exception as error:
         error.add_note(str(call))
         raise
