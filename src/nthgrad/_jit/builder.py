@@ -1,7 +1,7 @@
 """Control flow, arguments and stack storage of a kernel under construction."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 from nthgrad._jit.numbers import I64, Element
@@ -129,10 +129,15 @@ class Builder:
         yield
         self._jump(after, after)
 
-    def either(self, condition: Value) -> Iterator[bool]:
-        """Yield True inside the branch where `condition` holds, then False inside the other."""
+    def either(self, condition: Value, then: Callable[[], Value] | None = None) -> Iterator[bool]:
+        """Yield True inside the branch where `condition` holds, then False inside the other.
+
+        `then` gives a second condition, which is only worked out where the first holds.
+        """
         otherwise, after = self._label(), self._label()
         self._branch(condition, otherwise)
+        if then:
+            self._branch(then(), otherwise)
         yield True
         self._jump(after, otherwise)
         yield False

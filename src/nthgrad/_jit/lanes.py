@@ -1,12 +1,12 @@
-"""Moving data across lanes: transposes, interleaving, sums and partial vectors."""
+"""Moving data across lanes: interleaving, sums and partial vectors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from nthgrad._jit.numbers import I32, total
 from nthgrad._jit.values import Index, Pointer, Value
 
 # Shuffles are cheapest inside blocks of this many bits.
-_BLOCK_BITS = 128
+BLOCK_BITS = 128
 
 
 def concatenate(parts: Sequence[Value]) -> Value:
@@ -53,10 +53,15 @@ def deinterleave(vectors: Sequence[Value]) -> list[Value]:
 
 def sum_each(vectors: Sequence[Value]) -> Value:
     """Return a vector whose lane i is the sum of `vectors[i]`. Widths are powers of two."""
-    folded = list(vectors)
-    while (width := folded[0].width) * folded[0].element.bits > _BLOCK_BITS:
-        low, high = range(width // 2), range(width // 2, width)
-        folded = [vector.shuffle(low) + vector.shuffle(high) for vector in folded]
+    folded, part = list(vectors), vectors[0].width  # Each sum is spread over `part` lanes.
+    while part * folded[0].element.bits > BLOCK_BITS:
+        part //= 2
+        # Two vectors share their shuffles where they can.
+        paired = len(folded) % 2 == 0
+        lanes = range(folded[0].width * (1 + paired))
+        low, high = ([lane for lane in lanes if lane // part % 2 == half] for half in (0, 1))
+        pairs = zip(folded[:: 1 + paired], folded[paired :: 1 + paired], strict=True)
+        folded = [a.shuffle(low, b) + a.shuffle(high, b) for a, b in pairs]
     total = concatenate(folded)
     while total.width > len(vectors):
         even, odd = (total.shuffle(range(parity, total.width, 2)) for parity in (0, 1))
@@ -79,72 +84,6 @@ def _pad(vector: Value, lanes: int) -> Value:
 def first(count: Value, lanes: int) -> Value:
     """Return a mask of the first `count` lanes."""
     return count.builder.vector(range(lanes), I32) < count.clamp_min(0).clamp_max(lanes).to(I32)
-
-
-def _pieces(columns: int, block: int) -> Iterator[tuple[int, int]]:
-    """Cut columns into (start, length) pieces, each a power of two that fits in a block."""
-    start = 0
-    while start < columns:
-        length = min(block, 1 << ((columns - start).bit_length() - 1))
-        yield start, length
-        start += length
-
-
-def _rows_held(rows: int, block: int, length: int) -> list[list[int]]:
-    """Deal the rows of a piece to `length` vectors, so that a transpose stays inside blocks."""
-    share = block // length
-    return [
-        [start + part * share + row for start in range(0, rows, block) for row in range(share)]
-        for part in range(length)
-    ]
-
-
-def _in_blocks(pattern: Sequence[int], left: Value, right: Value) -> Value:
-    """Apply a shuffle of two blocks to each pair of blocks."""
-    block, lanes = len(pattern), left.width
-    picks = [
-        start + pick % block + lanes * (pick // block)
-        for start in range(0, lanes, block)
-        for pick in pattern
-    ]
-    return left.shuffle(picks, right)
-
-
-def load_columns(rows: Sequence[Pointer], columns: int) -> list[Value]:
-    """Read `columns` adjacent elements at each row. Lane r of result c is `rows[r][c]`."""
-    block = min(len(rows), _BLOCK_BITS // rows[0].element.bits)
-    results = []
-    for start, length in _pieces(columns, block):
-        vectors = [
-            concatenate([(rows[row] + start).load(length) for row in held])
-            for held in _rows_held(len(rows), block, length)
-        ]
-        for _ in range(length.bit_length() - 1):
-            vectors = [
-                _in_blocks(range(parity, 2 * block, 2), left, right)
-                for parity in (0, 1)
-                for left, right in zip(vectors[::2], vectors[1::2], strict=True)
-            ]
-        results += vectors
-    return results
-
-
-def store_columns(rows: Sequence[Pointer], columns: Sequence[Value]) -> None:
-    """The inverse of `load_columns`."""
-    block = min(len(rows), _BLOCK_BITS // rows[0].element.bits)
-    zipped = [lane // 2 + block * (lane % 2) for lane in range(2 * block)]
-    for start, length in _pieces(len(columns), block):
-        vectors = [column.to(rows[0].element) for column in columns[start : start + length]]
-        for _ in range(length.bit_length() - 1):
-            vectors = [
-                _in_blocks(pattern, left, right)
-                for left, right in zip(vectors[: length // 2], vectors[length // 2 :], strict=True)
-                for pattern in (zipped[:block], zipped[block:])
-            ]
-        for vector, held in zip(vectors, _rows_held(len(rows), block, length), strict=True):
-            for place, row in enumerate(held):
-                piece = vector.shuffle(range(place * length, (place + 1) * length))
-                (rows[row] + start).store(piece)
 
 
 def load_interleaved(

@@ -77,6 +77,11 @@ class Value(Number):
         opcode = f"fcmp {on_floats}" if self.element.floating else f"icmp {on_integers}"
         return left._emit(f"{opcode} {left}, {right.ref}", BOOL)
 
+    def is_index(self, length: Operand) -> Value:
+        """Whether 0 ≤ this integer < `length`, in one comparison."""
+        left, right = self._pair(length)
+        return left._emit(f"icmp ult {left}, {right.ref}", BOOL)
+
     def __invert__(self) -> Value:
         return self._binary("^", -1)
 
@@ -87,9 +92,13 @@ class Value(Number):
         left, right = condition.like(self)._pair(other)
         return left._emit(f"select {condition}, {left}, {right}")
 
-    def _intrinsic(self, name: str, lanes: int | None) -> Value:
+    def _intrinsic(self, name: str, lanes: int | None, *before: Value) -> Value:
         suffix = f"v{self.lanes}" * bool(self.lanes) + self.element.name
-        return self.builder.call(f"llvm.{name}.{suffix}", self.element, lanes, self)
+        return self.builder.call(f"llvm.{name}.{suffix}", self.element, lanes, *before, self)
+
+    def addcmul(self, left: Value, right: Value) -> Value:
+        """Return this + left · right, fused if the processor can, inside `Builder.exact` too."""
+        return self._intrinsic("fmuladd", self.lanes, left, right)
 
     def floor(self) -> Value:
         return self._intrinsic("floor", self.lanes)
@@ -118,8 +127,9 @@ class Value(Number):
         return self._intrinsic("vector.reduce.and", None)
 
     def view(self, element: Element) -> Value:
-        """Reinterpret each lane's bits."""
-        return self._cast("bitcast", element)
+        """Reinterpret the bits. A vector gets as many lanes as hold them."""
+        lanes = self.lanes and self.lanes * self.element.bits // element.bits
+        return self.builder.emit(element, lanes, f"bitcast {self} to {element.of(lanes)}")
 
     def _cast(self, opcode: str, element: Element) -> Value:
         return self._emit(f"{opcode} {self} to {element.of(self.lanes)}", element)
@@ -167,6 +177,11 @@ class Value(Number):
         instruction = f"shufflevector {self}, {self if other is None else other}, {mask}"
         return self.builder.emit(self.element, len(picks), instruction)
 
+    def pick(self, picks: Value, other: Value) -> Value:
+        """Do as `shuffle` does, with lanes chosen at run time. For whole vectors of floats."""
+        name = f"llvm.x86.avx512.vpermi2var.{'ps' if self.element == F32 else 'pd'}.512"
+        return self.builder.call(name, self.element, self.lanes, self, picks, other)
+
 
 Operand: TypeAlias = Value | float
 Index: TypeAlias = Value | int
@@ -185,9 +200,33 @@ class Pointer:
         ref = self.builder.assign(f"getelementptr {self.element.ir}, ptr {self.ref}, {index}")
         return Pointer(self.builder, self.element, ref)
 
-    def load(self, lanes: int | None = None) -> Value:
-        load = f"load {self.element.of(lanes)}, ptr {self.ref}, align {self.element.bits // 8}"
-        return self.builder.emit(self.element, lanes, load)
+    def load(self, lanes: int | None = None, *, pinned: bool = False) -> Value:
+        """A `pinned` load stays inside its loop. LLVM would hoist it, and then spill it."""
+        source = f"{self.element.of(lanes)}, ptr {self.ref}, align {self.element.bits // 8}"
+        return self.builder.emit(self.element, lanes, f"load {'volatile ' * pinned}{source}")
+
+    def gather(self, offsets: Value, element: Element) -> Value:
+        """Load one `element`, which may be wider than this pointer's, at each offset."""
+        builder, lanes = self.builder, offsets.width
+        addresses = builder.emit(
+            _ADDRESS, lanes, f"getelementptr {self.element.ir}, ptr {self.ref}, {offsets}"
+        )
+        arguments = (
+            builder.constant(self.element.bits // 8, I32),
+            builder.constant(1, BOOL, lanes),
+            builder.constant(0, element, lanes),
+        )
+        name = f"llvm.masked.gather.v{lanes}{element.name}.v{lanes}p0"
+        return builder.call(name, element, lanes, addresses, *arguments)
+
+    def as_integer(self) -> Value:
+        return self.builder.emit(I64, None, f"ptrtoint ptr {self.ref} to i64")
+
+    @staticmethod
+    def at(address: Value, element: Element) -> Pointer:
+        """The inverse of `as_integer`."""
+        builder = address.builder
+        return Pointer(builder, element, builder.assign(f"inttoptr {address} to ptr"))
 
     def where(self, condition: Value, other: Pointer) -> Pointer:
         ref = self.builder.assign(f"select {condition}, ptr {self.ref}, ptr {other.ref}")

@@ -8,6 +8,8 @@ import math
 from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
+from torch import Tensor
+
 from nthgrad._jit.formulas import T
 
 Orders = tuple[int, ...]  # How often each axis is differentiated, x first.
@@ -67,7 +69,8 @@ class Axis(Generic[T]):
     def at_pixel(self, pixel: T, gain: T) -> Cell[T]:
         repeats = self._padding in ("reflection", "circular")
         defined = pixel.abs() < math.inf if repeats else pixel.eq(pixel)
-        pixel = pixel.where(defined, 0)
+        if repeats or isinstance(pixel, Tensor):  # A kernel's clamps remove NaN by themselves.
+            pixel = pixel.where(defined, 0)
         if self._moves_point:
             if repeats:
                 pixel, gain = self._reflect(pixel, gain)
@@ -91,10 +94,9 @@ class Axis(Generic[T]):
     def _wrap(self, pixel: T) -> T:
         return pixel - (pixel / self._period).floor() * self._period
 
-    def reach(self, first: T) -> T:
-        """Return a bound above the taps' indices, where it is positive."""
-        end = first + self.taps
-        return end if self._padding in ("zeros", "border") else end.where(first >= 0, self.size)
+    def may_drop(self, tap: int) -> bool:
+        """Whether this tap can fail to count. A moved point's first tap is always inside."""
+        return self.drops_taps and not (self._moves_point and tap == 0)
 
     def pixels(self, first: T) -> list[tuple[T, T]]:
         """Return each tap's index, which is always in range, and whether the tap counts."""

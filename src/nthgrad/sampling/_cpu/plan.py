@@ -1,4 +1,4 @@
-"""Choosing kernels for a call's layouts, dividing the work, and launching."""
+"""Preparing kernels for a call's layouts, and dividing the work among threads."""
 
 import math
 from collections.abc import Callable
@@ -23,10 +23,11 @@ from nthgrad._jit.plan import (
     with_parts,
 )
 from nthgrad._jit.values import LINE_BYTES
-from nthgrad.sampling._cpu import addresses
+from nthgrad.sampling._cpu import addresses, schedule
 from nthgrad.sampling._cpu.addresses import Address
 from nthgrad.sampling._cpu.read import write_read
-from nthgrad.sampling._cpu.spec import RUN, Slot, Spec
+from nthgrad.sampling._cpu.schedule import Schedule
+from nthgrad.sampling._cpu.spec import RUN, Slot, Spec, is_light
 from nthgrad.sampling._cpu.splat import write_extents, write_splat
 from nthgrad.sampling._cpu.staging import PLANES, write_transpose
 from nthgrad.sampling._form import Form, Sizes, is_positional, layout, output_layouts, working_dtype
@@ -34,146 +35,145 @@ from nthgrad.sampling._stencil import MODES
 
 # Small sheets are staged several at a time, up to this size for each thread.
 _STAGED_BYTES = 1 << 19
-# Staging needs at least this many channels, and this many taps for each pixel.
-_STAGED_CHANNELS, _STAGED_TAPS = 8, 1
+_MOST_SHARED_TERMS = 32  # A larger kernel that reads and splats takes too long to compile.
 
 
 class _Plan(Plan):
     def __init__(
         self, call: Call[Form], inputs: dict[str, Layout], threads: int, processor: target.Target
     ) -> None:
+        super().__init__(dict(zip(call.wanted, output_layouts(call, inputs), strict=True)))
         self._call, self._sizes, self._processor = call, Sizes.of(call), processor
         batch, channels, field, points = self._sizes
+        self._count, self._pixels = math.prod(points), math.prod(field)
+        if not batch * channels * self._count:
+            return
+
         self._real = working_dtype(call, [given.dtype for given in inputs.values()])
         self._lanes = processor.lanes(ELEMENTS[self._real])
-        self._count, self._pixels = math.prod(points), math.prod(field)
-        self._runs = -(-self._count // RUN)
-        taps = self._count * len(MODES[call.form.mode]) ** call.form.dims
-        self._threads = threads_for(batch * taps * (channels + 1), threads)
-        self._staged = self._staged_channels(inputs, taps)
-        self._groups = -(-channels // self._staged) if self._staged else 1
-
-        super().__init__(dict(zip(call.wanted, output_layouts(call, inputs), strict=True)))
-        self.buffers = {RESULT + name: self._buffer(name) for name in call.wanted}
+        self._runs, self._side = -(-self._count // RUN), len(MODES[call.form.mode])
+        work = self._count * (self._side**call.form.dims + 1) * (channels + 1)
+        work += self._pixels * channels // 4 * ("field" in call.wanted)  # To clear it.
+        self._threads = threads_for(batch * work, threads)
         self.copies = {
             name: layout(call, name, given.dtype)
             for name, given in inputs.items()
             if addresses.find(call, name, given) is None
         }
-        if batch * channels * self._count:
-            self._prepare(inputs | self.copies)
-
-    def _staged_channels(self, inputs: dict[str, Layout], taps: int) -> int:
-        """Return the channels of a staged sheet, or 0 to use the field where it is."""
-        if (
-            self._call.form.channels_last
-            or self._sizes.channels < _STAGED_CHANNELS
-            or taps < _STAGED_TAPS * self._pixels
-            or ("field" in inputs and addresses.pixel_step(inputs["field"]) is None)
-        ):
-            return 0
-        line = LINE_BYTES // self._real.itemsize
-        return line if self._sizes.channels > line // 2 else line // 2
-
-    def _buffer(self, name: str) -> Layout:
-        """Describe what a kernel writes for an output. Partial sums keep the working dtype."""
-        result = self.results[name]
-        if name == "field" and not self._staged:
-            return result._replace(dtype=self._real)
-        affine = self._call.form.source == "affine"
-        if is_positional(name) and (affine or self._groups > 1):
-            parts = self._groups * self._runs if affine else self._groups
-            return with_parts(result, parts, self._real)
-        return result
-
-    def _prepare(self, inputs: dict[str, Layout]) -> None:
-        call = self._call
+        inputs = inputs | self.copies
         given = {name: addresses.of(call, name, inputs[name]) for name in inputs if name != "field"}
-        results = {
-            RESULT + name: addresses.of_buffer(
-                call, name, self.buffers[RESULT + name], self._groups
-            )
-            for name in call.wanted
-            if name != "field"
-        }
-        if self._staged:
-            self._prepare_staged(inputs.get("field"), given, results)
+
+        real, read, splat = ELEMENTS[self._real], None, None
+        if call.wanted != ("field",):
+            read = schedule.for_reading(call, inputs["field"], real, processor)
+        if "field" in call.wanted:
+            splat = schedule.for_splatting(call, self.results["field"], real)
+        if read and splat and self._can_share(read, splat, inputs):
+            given |= self._read_results(read)
+            given["field"] = addresses.of(call, "field", inputs["field"])
+            splat = splat._replace(read_fetch=read.read_fetch)
+            read = None
+        if read:
+            self._prepare_read(read, inputs["field"], given | self._read_results(read))
+        if splat:
+            self._prepare_splat(splat, given)
+
+    def _groups(self, walk: Schedule) -> int:
+        return -(-self._sizes.channels // walk.group)
+
+    def _sheets(self, walk: Schedule) -> range:
+        return range(self._sizes.batch * self._groups(walk))
+
+    def _can_share(self, read: Schedule, splat: Schedule, inputs: dict[str, Layout]) -> bool:
+        """Whether the splatting kernel can read too, so that each point is located only once."""
+        return (
+            not (read.staged or splat.staged or self._call.form.channels_last)
+            and read.group == splat.group
+            and is_light(self._call.form, [*inputs, *self._call.wanted], _MOST_SHARED_TERMS)
+            and inputs["field"].strides[2:] == self.results["field"].strides[2:]
+            and fewest_parts(len(self._sheets(splat)), self._threads) == 1
+        )
+
+    def _read_results(self, walk: Schedule) -> dict[str, Address]:
+        """Address every output but the field's gradient."""
+        call, groups, tensors = self._call, self._groups(walk), {}
+        for name in (name for name in call.wanted if name != "field"):
+            buffer, affine = self.results[name], call.form.source == "affine"
+            if is_positional(name) and (affine or groups > 1):  # Partial sums, at full precision.
+                buffer = with_parts(buffer, groups * self._runs if affine else groups, self._real)
+            self.buffers[RESULT + name] = buffer
+            tensors[RESULT + name] = addresses.of_buffer(call, name, buffer, groups)
+        return tensors
+
+    def _prepare_read(self, walk: Schedule, field: Layout, tensors: dict[str, Address]) -> None:
+        if walk.staged:
+            for sheets, staged in self._waves(walk):
+                copy = {PLANES: addresses.planes(field, "field"), "field": staged}
+                self._add(write_transpose, walk, copy, sheets, -(-self._pixels // RUN))
+                self._add(write_read, walk, tensors | {"field": staged}, sheets, self._runs)
+            return
+        tensors = tensors | {"field": addresses.of(self._call, "field", field)}
+        if merged := schedule.merged(walk, self._call, tensors):
+            count = self._sizes.batch * self._count
+            runs = -(-count // RUN)
+            self._add(write_read, merged, tensors, range(1), runs, points=count, runs=runs)
+        else:
+            self._add(write_read, walk, tensors, self._sheets(walk), self._runs)
+
+    def _prepare_splat(self, walk: Schedule, tensors: dict[str, Address]) -> None:
+        result = self.results["field"]
+        if walk.staged:
+            planes = addresses.planes(result, FIELD_RESULT)
+            for sheets, staged in self._waves(walk):
+                self._add_splat(walk, tensors | {FIELD_RESULT: staged}, sheets)
+                copy = {RESULT + PLANES: planes, FIELD_RESULT: staged}
+                self._add(write_transpose, walk, copy, sheets, -(-self._pixels // RUN))
             return
 
-        batch, channels = self._sizes.batch, self._sizes.channels
-        if results:
-            field = addresses.of(call, "field", inputs["field"])
-            self._add(write_read, given | results | {"field": field}, batch * self._runs)
-        if "field" in call.wanted:
-            parts = fewest_parts(batch, self._threads)
-            by_channels = not call.form.channels_last and is_even(channels, parts)
-            length = -(-channels // parts) if by_channels else channels
-            field = addresses.of(call, "field", self.buffers[FIELD_RESULT])
-            sheets = range(batch * -(-channels // length))
-            self._add_splat(given | {FIELD_RESULT: field}, sheets, length)
+        # Threads that the sheets would leave idle take channels of their own, if that is even.
+        parts = fewest_parts(len(self._sheets(walk)), self._threads)
+        if not self._call.form.channels_last and is_even(walk.group, parts):
+            walk = walk._replace(group=-(-walk.group // parts))
+        buffer = self.buffers[FIELD_RESULT] = result._replace(dtype=self._real)
+        field = addresses.of(self._call, "field", buffer)
+        self._add_splat(walk, tensors | {FIELD_RESULT: field}, self._sheets(walk))
 
-    def _prepare_staged(
-        self, field: Layout | None, given: dict[str, Address], results: dict[str, Address]
-    ) -> None:
-        """Take the sheets in waves, through one buffer that stays in the cache."""
-        size = -(-self._pixels // self._lanes) * self._lanes * self._staged  # Whole vectors.
-        count = self._sizes.batch * self._groups
-        wave = min(count, self._threads * max(1, _STAGED_BYTES // (size * self._real.itemsize)))
-        self.buffers["staged"] = Layout((wave * size,), (1,), self._real)
-        for start in range(0, count, wave):
-            sheets = range(start, min(start + wave, count))
-            pixel_runs = len(sheets) * -(-self._pixels // RUN)
-            staged = addresses.staged(
-                self._sizes.field, self._staged, self._groups, size, start, self._real
+    def _waves(self, walk: Schedule) -> list[tuple[range, Address]]:
+        """Take the sheets a few at a time, through one buffer that stays in the cache."""
+        size = -(-self._pixels // self._lanes) * self._lanes * walk.group  # Whole vectors.
+        sheets, groups = self._sheets(walk), self._groups(walk)
+        each = max(1, _STAGED_BYTES // (size * self._real.itemsize))
+        wave = min(len(sheets), self._threads * each)
+        (length,) = self.buffers["staged"].shape if "staged" in self.buffers else (0,)
+        self.buffers["staged"] = Layout((max(length, wave * size),), (1,), self._real)
+        return [
+            (
+                sheets[start : start + wave],
+                addresses.staged(self._sizes.field, walk.group, groups, size, start, self._real),
             )
-            if field and results:
-                tensors = {PLANES: addresses.planes(field, "field"), "field": staged}
-                self._add(write_transpose, tensors, pixel_runs, start)
-                tensors = given | results | {"field": staged}
-                self._add(write_read, tensors, len(sheets) * self._runs, start)
-            if "field" in self.results:
-                self._add_splat(given | {FIELD_RESULT: staged}, sheets, self._staged)
-                planes = addresses.planes(self.results["field"], FIELD_RESULT)
-                tensors = {RESULT + PLANES: planes, FIELD_RESULT: staged}
-                self._add(write_transpose, tensors, pixel_runs, start)
+            for start in sheets[::wave]
+        ]
 
-    def _add_splat(self, tensors: dict[str, Address], sheets: range, group_length: int) -> None:
-        slabs = min(fewest_parts(len(sheets), self._threads), self._sizes.field[0])
+    def _add_splat(self, walk: Schedule, tensors: dict[str, Address], sheets: range) -> None:
+        most = self._sizes.field[0] // (self._side if walk.boxed else 1)  # Each must hold a box.
+        slabs = min(fewest_parts(len(sheets), self._threads), most)
         if slabs > 1 and "extents" not in self.buffers:
-            runs = self._sizes.batch * self._runs
-            self.buffers["extents"] = Layout((2 * runs,), (1,), torch.int64)
-            self._add(write_extents, {"position": tensors["position"]}, runs)
-        extra = {"slabs": slabs} if slabs > 1 else {"slabs": 1, "extents": 0}
-        self._add(write_splat, tensors, len(sheets) * slabs, sheets.start, group_length, extra)
+            entries, whole = range(self._sizes.batch), Schedule(self._sizes.channels)
+            self.buffers["extents"] = Layout((2 * len(entries) * self._runs,), (1,), torch.int64)
+            self._add(write_extents, whole, {"position": tensors["position"]}, entries, self._runs)
+        unused = {} if slabs > 1 else {"extents": 0}
+        self._add(write_splat, walk, tensors, sheets, slabs, slabs=slabs, **unused)
 
     def _add(
         self,
         write: Callable[[Builder, Spec], None],
+        walk: Schedule,
         tensors: dict[str, Address],
-        tasks: int,
-        first_sheet: int = 0,
-        group_length: int = 0,
-        extra: dict[str, int] | None = None,
+        sheets: range,
+        tasks_per_sheet: int,
+        **more: int,
     ) -> None:
         form, sizes = self._call.form, self._sizes
-        length = group_length or self._staged or sizes.channels
-        integers = {
-            "aligned": form.aligned,
-            "channels": sizes.channels,
-            "first sheet": first_sheet,
-            "group length": length,
-            "groups": -(-sizes.channels // length),
-            "pixels": self._pixels,
-            "pixel runs": -(-self._pixels // RUN),
-            "points": self._count,
-            "runs": self._runs,
-            **{f"size{axis}": size for axis, size in enumerate(reversed(sizes.field))},
-            **{f"points{axis}": size for axis, size in enumerate(reversed(sizes.points))},
-            **(extra or {}),
-        }
-        for name, address in tensors.items():
-            strides = {"skipped": 0, "group": length * address.strides["row"]} | address.strides
-            integers |= {f"{name}.{axis}": stride for axis, stride in strides.items()}
         reach = max(*sizes.field, *sizes.points, *(a.reach for a in tensors.values()))
         spec = Spec(
             form._replace(aligned=False),
@@ -182,11 +182,47 @@ class _Plan(Plan):
             I32 if reach < 1 << 30 else I64,
             Chunks.of(sizes.channels, self._lanes)
             if form.channels_last
-            else Chunks(False, self._staged),
+            else Chunks(False, walk.group if walk.staged else 0),
+            walk.boxed,
+            walk.merged,
+            walk.read_fetch,
+            walk.splat_fetch,
         )
         kernel = compiled(write, spec, self._processor)
+        integers = self._integers(walk, tensors) | {"first sheet": sheets.start} | more
         sources = {name: address.source for name, address in tensors.items() if address.source}
+        tasks = len(sheets) * tasks_per_sheet
         self.launches.append(Launch(kernel, integers, tasks, self._threads, sources))
+
+    def _integers(self, walk: Schedule, tensors: dict[str, Address]) -> dict[str, int]:
+        sizes = self._sizes
+        integers = {
+            "aligned": int(self._call.form.aligned),
+            "batch": sizes.batch,
+            "channels": sizes.channels,
+            "entry points": self._count,
+            "group length": walk.group,
+            "groups": self._groups(walk),
+            "pixels": self._pixels,
+            "pixels a point": (self._pixels << 16) // self._count,
+            "pixel runs": -(-self._pixels // RUN),
+            "points": self._count,
+            "runs": self._runs,
+            "spacing": walk.spacing,
+            **{f"size{axis}": size for axis, size in enumerate(reversed(sizes.field))},
+            **{f"points{axis}": size for axis, size in enumerate(reversed(sizes.points))},
+        }
+        for name, address in tensors.items():
+            strides = {"skipped": 0, "group": walk.group * address.strides["row"]} | address.strides
+            integers |= {f"{name}.{axis}": stride for axis, stride in strides.items()}
+        if field := tensors.get("field", tensors.get(FIELD_RESULT)):
+            share = self._pixels * field.dtype.itemsize * self._lanes
+            integers["lines a vector"] = -(-share // (self._count * LINE_BYTES))
+            integers["last box"] = sum(
+                (length - self._side) * field.strides[f"axis{axis}"]
+                for axis, length in enumerate(reversed(sizes.field))
+            )
+        return integers
 
 
 run = planned(_Plan, layout)

@@ -7,6 +7,7 @@ from nthgrad._jit.builder import Builder, Variable
 from nthgrad._jit.numbers import I64, total
 from nthgrad._jit.values import Value
 from nthgrad.sampling import _stencil
+from nthgrad.sampling._cpu import footprint
 from nthgrad.sampling._cpu.spec import Array, Sheet, Spec
 from nthgrad.sampling._form import direction_names
 from nthgrad.sampling._stencil import Orders
@@ -20,20 +21,22 @@ class Motion(NamedTuple):
     gains: Sequence[Value]
     lattice: Sequence[Value]  # The points' identity coordinates, under an affine map.
     directions: dict[str, Sequence[Value]]
+    places: Sequence[Sequence[Value]] = ()  # Of each axis's taps in their box, if they have one.
+
+    def _groups(self) -> list[Sequence[Value]]:
+        return [self.fractions, self.gains, self.lattice, *self.directions.values(), *self.places]
 
     def flat(self) -> list[Value]:
-        groups = self.fractions, self.gains, self.lattice, *self.directions.values()
-        return [value for group in groups for value in group]
+        return [value for group in self._groups() for value in group]
 
     def refilled(self, values: Sequence[Value]) -> "Motion":
         """The inverse of `flat`."""
         supply = iter(values)
-        fractions, gains, lattice, *directions = (
-            [next(supply) for _ in group]
-            for group in (self.fractions, self.gains, self.lattice, *self.directions.values())
+        fractions, gains, lattice, *rest = (
+            [next(supply) for _ in group] for group in self._groups()
         )
-        named: dict[str, Sequence[Value]] = dict(zip(self.directions, directions, strict=True))
-        return Motion(self.mode, fractions, gains, lattice, named)
+        named: dict[str, Sequence[Value]] = dict(zip(self.directions, rest, strict=False))
+        return Motion(self.mode, fractions, gains, lattice, named, rest[len(named) :])
 
     def _expand(self, axes: Sequence[int], without: str = "") -> dict[Orders, Value | float]:
         directions = [vector for name, vector in self.directions.items() if name != without]
@@ -41,7 +44,8 @@ class Motion(NamedTuple):
 
     def _weights(self, axis: int, order: int) -> list[Value]:
         fraction = self.fractions[axis]
-        return [fraction.like(w) for w in _stencil.weights(self.mode, fraction, order)]
+        weights = [fraction.like(w) for w in _stencil.weights(self.mode, fraction, order)]
+        return footprint.moved(weights, self.places[axis]) if self.places else weights
 
     def tap_weights(self, axes: Sequence[int]) -> list[Value]:
         """Return each tap's weight, x fastest, in the derivative along directions and `axes`."""
@@ -66,19 +70,35 @@ class Motion(NamedTuple):
             for axis, order in enumerate(orders):
                 along = self._weights(axis, order)
                 rest = [
-                    total([w * rest[start + tap] for tap, w in enumerate(along)])
+                    _dot(along, rest[start : start + len(along)])
                     for start in range(0, len(rest), len(along))
                 ]
             terms.append(rest[0] * coefficient)
         return terms
 
 
+def _dot(weights: Sequence[Value], values: Sequence[Value]) -> Value:
+    result = weights[0] * values[0]
+    for weight, value in zip(weights[1:], values[1:], strict=True):
+        result = result.addcmul(weight, value)
+    return result
+
+
+class _Axis(_stencil.Axis[Value]):
+    def _wrap(self, pixel: Value) -> Value:
+        # Most vectors lie within the first period, and need no division.
+        wrapped = Variable(pixel)
+        with pixel.builder.when(~((pixel >= 0) & (pixel < self._period)).all()):
+            wrapped.value = super()._wrap(pixel)
+        return wrapped.value
+
+
 class _Odometer:
     """The indices of consecutive points along the output's axes, without a division for each."""
 
-    def __init__(self, builder: Builder, spec: Spec, width: int) -> None:
+    def __init__(self, builder: Builder, spec: Spec, width: int, lengths: Sequence[str]) -> None:
         self._element, self._builder = spec.offset, builder
-        self.lengths = [builder.integer(f"points{axis}") for axis in range(spec.form.dims)]
+        self.lengths = [builder.integer(name) for name in lengths]
         self._lanes = self._digits(builder.vector(range(width), I64))
         self._step = self._digits(builder.index(width))
         self._next = [Variable(digit) for digit in self._lanes]
@@ -115,12 +135,17 @@ class Points:
         self.width = builder.target.lanes(spec.real)
         self._aligned = builder.integer("aligned").to(spec.real)
         self.axes = [
-            _stencil.Axis(
+            _Axis(
                 builder.integer(f"size{axis}").to(spec.real), self._aligned, form.mode, form.padding
             )
             for axis in range(form.dims)
         ]
-        self._odometer = None if form.source == "grid" else _Odometer(builder, spec, self.width)
+        self._odometer = self._entries = None
+        if form.source != "grid":
+            lengths = [f"points{axis}" for axis in range(form.dims)]
+            self._odometer = _Odometer(builder, spec, self.width, lengths)
+        if spec.merged:
+            self._entries = _Odometer(builder, spec, self.width, ["entry points", "batch"])
         self._arrays: dict[str, Array] = {}
         self._matrices: dict[str, list[list[Value]]] = {}
 
@@ -133,8 +158,19 @@ class Points:
                     [array.at(row, column).load().to(spec.real) for column in range(dims + 1)]
                     for row in range(dims)
                 ]
-        if self._odometer:
-            self._odometer.seek(point)
+        for odometer in filter(None, (self._odometer, self._entries)):
+            odometer.seek(point)
+
+    def entries(self) -> Value:
+        """Return the batch entry of each of the next vector of merged points."""
+        assert self._entries
+        last = self._entries.lengths[-1].to(self._spec.offset) - 1
+        return self._entries.advance()[-1].clamp_max(last)
+
+    def prefetch(self, point: Value) -> None:
+        if self._spec.form.source != "affine":
+            for array in self._arrays.values():
+                array.prefetch_coordinates(point)
 
     def locate(self, point: Value, count: Value) -> tuple[list[_stencil.Cell[Value]], Motion]:
         """Lanes from `count` on hold some harmless point."""

@@ -1,65 +1,71 @@
-"""Fetching taps before they are needed.
+"""Fetching memory before a kernel needs it, a few cache lines at a time.
 
 Even a slight rotation cuts across an image's rows, which the processor does not foresee.
 """
 
-from nthgrad._jit import masks
-from nthgrad._jit.builder import Builder, Variable
-from nthgrad._jit.values import LINE_BYTES, Pointer, Value
-from nthgrad.sampling._cpu.block import MOST_UNROLLED_ROWS, Block
-from nthgrad.sampling._cpu.spec import Spec
+from nthgrad._jit.chunks import Spans
+from nthgrad._jit.values import LINE_BYTES, Value
+from nthgrad.sampling._cpu.block import Block
+from nthgrad.sampling._cpu.spec import RUN, STREAM_AHEAD, Array, Sheet, Spec
+from nthgrad.sampling._form import Component
 
-_NEARBY_PIXELS = 8
-_LANE_STEP = 4  # Nearby points share cache lines, so only some of them are followed.
-_ROWS_AHEAD = 3  # Most warps sweep down the image.
-POINTS_AHEAD = 12
+_ROWS_AHEAD = 4
+_LANE_STEP = 8  # Nearby points share cache lines, so only some of them are followed.
 
 
 class Prefetcher:
-    def __init__(self, builder: Builder, spec: Spec, block: Block) -> None:
-        self._builder, self._spec, self._block = builder, spec, block
-        self._scattered = Variable(builder.index(0))
+    """For a kernel whose lanes run over points. `field` names the field, or its gradient."""
 
-    def survey(self, point: Value) -> None:
-        """Judge from a block's first vector of points whether neighbours read nearby pixels."""
-        block = self._block
-        with self._builder.when(point.eq(0)):
-            origin = block.origins.load(block.width)
-            gaps = origin - origin.shuffle([0, *range(block.width - 1)])
-            nearby = block.strides[0] * _NEARBY_PIXELS
-            jumps = masks.count(masks.pack((gaps > nearby) | (gaps < -nearby)))
-            self._scattered.value = (jumps * 2 >= block.width).to(self._scattered.value.element)
+    def __init__(
+        self, spec: Spec, block: Block, sheet: Sheet, field: str, jet: dict[Component, str]
+    ) -> None:
+        self._builder = builder = block.builder
+        self._spec, self._block = spec, block
+        self._fetch = spec.read_fetch if field == "field" else spec.splat_fetch
+        following = sheet.following()
+        self._field = Array(builder, spec, field, following if self._fetch == "next" else sheet)
+        # In a short sheet there is no room to run ahead, so the next sheet's jet is fetched.
+        is_long = builder.integer("points") > RUN
+        later = Sheet(
+            *(own.where(is_long, other) for own, other in zip(sheet, following, strict=True))
+        )
+        self._ahead = builder.index(STREAM_AHEAD).where(is_long, 0)
+        self._jet = [(Array(builder, spec, name, later), c) for c, name in jet.items()]
 
-    def plane(self, plane: Pointer, point: Value) -> None:
-        """Fetch for a vector of points, in a plane that is visited soon."""
-        block, spec = self._block, self._spec
-        for scattered in self._builder.either(self._scattered.value > 0):
-            if scattered and spec.rows <= MOST_UNROLLED_ROWS:
-                with self._builder.loop(0, block.width) as each:
-                    self._rows(plane + block.origins[point + each], near=False)
-            elif not scattered and spec.form.dims == 2:
-                for lane in range(0, block.width, _LANE_STEP):
-                    self._below(plane + block.origins[point + lane])
-            elif not scattered and spec.form.dims == 3:
-                for lane in range(0, block.width, 2 * _LANE_STEP):
-                    self._rows(plane + block.origins[point + lane], near=True)
+    def taps(self, point: Value) -> None:
+        """Fetch for a vector of points that has just been placed."""
+        block, plane = self._block, self._field.at(0)
+        if self._fetch == "taps":
+            with self._builder.loop(0, block.width, self._spec.row_taps) as lane:
+                corner = plane + block.starts.at(0, point + lane).load()
+                for row in block.rows():
+                    (corner + block.row_offset(row)).prefetch(near=False)
 
-    def channels(self, chunk: Pointer, point: Value, length: int) -> None:
-        """Fetch for one point, `length` interleaved channels."""
-        block, spec, line = self._block, self._spec, LINE_BYTES * 8 // chunk.element.bits
-        for scattered in self._builder.either(self._scattered.value > 0):
-            for offset in range(0, length, line):
-                start = chunk + block.origins[point] + offset
-                if scattered:
-                    for column in range(spec.row_taps if length * 2 >= line else 1):
-                        self._rows(start + block.strides[0] * column, near=False)
-                elif spec.form.channels_last and spec.form.dims > 1:  # A staged sheet is warm.
-                    self._below(start)
+    def plane(self, channel: Value, first: Value, point: Value) -> None:
+        """Fetch for one channel of a vector of points."""
+        builder, spec, block = self._builder, self._spec, self._block
+        plane = self._field.at(channel)
+        if self._fetch == "next":
+            line = LINE_BYTES * 8 // self._field.element.bits
+            # The vectors share the plane evenly. The argument counts pixels, times 65,536.
+            share = plane + ((first + point) * builder.integer("pixels a point") >> 16)
+            share.prefetch(near=False)
+            with builder.loop(1, builder.integer("lines a vector")) as number:
+                (share + number * line).prefetch(near=False)
+        elif self._fetch == "below" and spec.form.dims > 1:
+            ahead = self._field.stride("axis1") * _ROWS_AHEAD
+            row = plane + block.row_offset(spec.rows - 1) + ahead
+            for lane in range(0, block.width, _LANE_STEP):
+                (row + block.starts.at(0, point + lane).load()).prefetch(near=False)
+        if self._fetch in ("next", "below"):
+            for array, component in self._jet:
+                array.at(channel, first + point + self._ahead, component.axes).prefetch(near=False)
 
-    def _rows(self, start: Pointer, *, near: bool) -> None:
-        for row in self._block.rows():
-            (start + self._block.row_offsets[row]).prefetch(near=near)
 
-    def _below(self, start: Pointer) -> None:
-        last_row = start + self._block.row_offsets[self._spec.rows - 1]
-        (last_row + self._block.strides[1] * _ROWS_AHEAD).prefetch(near=False)
+def fetch_channels(
+    spec: Spec, block: Block, field: Array, point: Value, channel: Value, vectors: Spans
+) -> None:
+    """Fetch for one point, in a kernel whose lanes run over channels."""
+    if "below" in (spec.read_fetch, spec.splat_fetch) and spec.form.dims > 1:
+        below = block.channels(spec.taps - 1, point, channel) + field.stride("axis1") * _ROWS_AHEAD
+        below.prefetch_range(sum(vectors[-1]))

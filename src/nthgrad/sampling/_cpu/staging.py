@@ -6,7 +6,7 @@ a tap is then one vector instead of a load from every plane. Values cross over b
 
 from collections.abc import Iterator, Sequence
 
-from nthgrad._jit import lanes
+from nthgrad._jit import transposes
 from nthgrad._jit.builder import Builder
 from nthgrad._jit.plan import RESULT
 from nthgrad._jit.values import Index, Pointer, Value
@@ -14,7 +14,6 @@ from nthgrad.sampling._cpu.spec import RUN, Array, Sheet, Spec
 from nthgrad.sampling._form import Component
 
 PLANES = "planes"  # The name of the field, or of its gradient, as the caller sees it.
-_ROWS_AT_ONCE = 4
 _PIXELS_AT_ONCE = 128
 
 
@@ -26,43 +25,49 @@ class Tile:
     ) -> None:
         self._planes, self._places, self.storage = planes, places, storage
         self._channels, self._width = spec.chunks.rest, planes.builder.target.lanes(spec.real)
+        self._rows = min(self._channels, self._width)  # Transposed at once.
 
     def _pieces(
-        self, channels: Index, first: Value, count: Value
+        self, channels: Index, count: Value
     ) -> Iterator[tuple[Value, Value, list[Pointer]]]:
-        """Loop over the first row and point of each piece, with its points' places in the tile."""
+        """Loop over the first row and point of each piece, with its vectors' places in the tile."""
         builder = self._planes.builder
         with (
-            builder.loop(0, channels, _ROWS_AT_ONCE) as row,
+            builder.loop(0, channels, self._rows) as row,
             builder.loop(0, count, self._width) as point,
         ):
-            # There are too many streams here for the processor to follow.
-            for member in range(_ROWS_AT_ONCE):
-                self._planes.at(row + member, first + count + point, self._places[0]).prefetch(
-                    near=False
-                )
             corner = self.storage + point * self._channels + row
-            yield row, point, [corner + lane * self._channels for lane in range(self._width)]
+            step = max(self._channels, self._width)
+            yield row, point, [corner + vector * step for vector in range(self._rows)]
+
+    def _prefetch(self, row: Value, point: Value) -> None:
+        # There are too many streams here for the processor to follow.
+        self._planes.at(row, point + _PIXELS_AT_ONCE, self._places[0]).prefetch(near=False)
 
     def read(self, channels: Value, first: Value, count: Value) -> None:
         """Fill in whole vectors of points. Rows past `channels` become zero."""
-        for row, point, destinations in self._pieces(self._channels, first, count):
-            vectors = [
-                self._planes.load_points(
-                    row + member,
-                    first + point,
-                    (count - point).where(row + member < channels, 0),
-                    self._places,
+        for top, point, destinations in self._pieces(self._channels, count):
+            vectors = []
+            for row in (top + member for member in range(self._rows)):
+                existing = row.clamp_max(channels - 1)
+                self._prefetch(existing, first + point)
+                vector = self._planes.load_points(
+                    existing, first + point, count - point, self._places
                 )
-                for member in range(_ROWS_AT_ONCE)
-            ]
-            lanes.store_columns(destinations, vectors)
+                vectors.append(vector.where(row < channels, 0))
+            mixed = transposes.interleave_rows(vectors)
+            for destination, vector in zip(destinations, mixed, strict=True):
+                destination.store(vector)
 
     def write(self, channels: Value, first: Value, count: Value) -> None:
-        for row, point, sources in self._pieces(channels, first, count):
-            for member, vector in enumerate(lanes.load_columns(sources, _ROWS_AT_ONCE)):
-                length = (count - point).where(row + member < channels, 0)
-                self._planes.store_points(row + member, first + point, length, self._places, vector)
+        for top, point, sources in self._pieces(channels, count):
+            mixed = [source.load(self._width) for source in sources]
+            vectors = transposes.interleave_rows(mixed, back=True)
+            # Rows past `channels` go to the last one, before its own values do.
+            for member, vector in reversed([*enumerate(vectors)]):
+                row = (top + member).clamp_max(channels - 1)
+                self._prefetch(row, first + point)
+                self._planes.store_points(row, first + point, count - point, self._places, vector)
 
 
 class Channels:

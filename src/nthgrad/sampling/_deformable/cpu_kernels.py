@@ -10,7 +10,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from nthgrad._jit import lanes
+from nthgrad._jit import lanes, transposes
 from nthgrad._jit.builder import Builder, Variable
 from nthgrad._jit.chunks import CHUNK_VECTORS, Chunks, Spans
 from nthgrad._jit.numbers import I64, Element, total
@@ -218,7 +218,7 @@ class _Head:
     def _emit_gradients(self, query: Value, point: Index, length: int, slot: Value) -> None:
         _, motion, defined = self._locate(query, point, length)
         rows = [self._dots + (slot + lane) * self._taps for lane in range(self._width)]
-        dots = lanes.load_columns(rows, self._taps)
+        dots = transposes.load_columns(rows, self._taps)
         (weight,) = self._load("weight", query, point, length, 1)
 
         def derivative(axes: Sequence[int], without: str) -> Value:

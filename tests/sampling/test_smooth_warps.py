@@ -1,4 +1,4 @@
-"""Warps near the identity, whose taps the CPU kernels splat a stretch at a time."""
+"""Warps near the identity, whose pixels the CPU kernels read a whole vector at a time."""
 
 import math
 from functools import partial
@@ -11,6 +11,7 @@ import nthgrad
 from nthgrad._jit import target
 from tests.derivatives import assert_matches_float64, value_and_gradients
 from tests.memory import behind_guards
+from tests.sampling import reference
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +25,7 @@ def near_identity(shape, dtype, scale=1.04):
     dims = len(shape) - 2
     theta = scale * torch.eye(dims, dims + 1) + 0.03 * torch.randn(shape[0], dims, dims + 1)
     size = torch.tensor(shape[:1:-1])
-    pixels = (F.affine_grid(theta.double(), shape, False) + 1) * size / 2 - 0.5
+    pixels = (reference.affine_grid(theta.double(), shape[2:]) + 1) * size / 2 - 0.5
     grid = ((pixels * 16).floor() / 16 + 1 / 32 + 0.5) * 2 / size - 1
     return torch.randn(shape).to(dtype), grid.to(torch.promote_types(dtype, torch.float32))
 
@@ -59,10 +60,28 @@ def test_an_infinite_value_reaches_only_its_own_taps():
     )
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 190, 211), (1, 1, 23, 25, 59)])
-def test_threads_do_not_change_a_bit(set_threads, shape):
+def test_an_infinite_pixel_reaches_only_the_points_that_read_it():
+    image, grid = near_identity((1, 2, 6, 70), torch.float32)
+    image[0, 0, ::5, ::23] = math.inf
+    expected = F.grid_sample(image, grid, align_corners=False)
+    torch.testing.assert_close(nthgrad.grid_sample(image, grid), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((1, 1, 190, 211), ("bilinear", "zeros")),
+        ((1, 1, 190, 211), ("bicubic", "border")),
+        ((1, 1, 190, 211), ("bspline2", "reflection")),
+        ((1, 1, 40_000), ("bicubic", "reflection")),
+        ((1, 1, 23, 25, 59), ("bilinear", "zeros")),
+    ],
+)
+def test_threads_do_not_change_a_bit(set_threads, shape, options):
     arguments, results = near_identity(shape, torch.float32), []
     for threads in (1, 2, 5):
         set_threads(threads)
-        results.append(value_and_gradients(nthgrad.grid_sample, *arguments))
+        results.append(
+            value_and_gradients(lambda *t: nthgrad.grid_sample(*t, *options), *arguments)
+        )
     torch.testing.assert_close(results[1:], [results[0]] * 2, rtol=0, atol=0)
