@@ -7,6 +7,7 @@ import torch
 from hypothesis import settings
 
 import nthgrad
+from nthgrad._core import shortcuts
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -33,6 +34,12 @@ def pytest_ignore_collect(collection_path, config):
 def _seed_and_doctest_names(doctest_namespace):
     torch.manual_seed(0)
     doctest_namespace.update(torch=torch, nthgrad=nthgrad)
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_calls():
+    """Tests replace the processor and the back ends, which a kept call would not notice."""
+    shortcuts.forget()
 
 
 @pytest.fixture(scope="session")

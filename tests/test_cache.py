@@ -33,7 +33,7 @@ def run(number=1, write=write_number, target=None):
     """Return what the kernel stores, having forgotten it as a new process would."""
     compiler._kernels.clear()
     kernel, out = compiler.compiled(write, number, target or host()), torch.zeros(())
-    Launch(kernel, {}, 1, 1)({"out": out})
+    Launch(kernel, {}, 1, 1).by_place(["out"])([out])
     return out.item()
 
 

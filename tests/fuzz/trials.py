@@ -7,7 +7,9 @@ from unittest import mock
 
 import torch
 
+from nthgrad._core import shortcuts
 from nthgrad._jit import plan, target
+from nthgrad.sampling._cpu import schedule
 from tests.fuzz import draws
 
 # Each is a module here with a `case(rng)`, and its share of a long run.
@@ -18,14 +20,18 @@ def trial(subject, seed):
     case = importlib.import_module(f"tests.fuzz.{subject}").case
     rng = random.Random(f"{subject} {seed}")
     torch.manual_seed(seed)
+    shortcuts.forget()  # Kept calls would not notice the processor and threads chosen here.
     processor = target.host()
     if rng.random() < 0.3:
         processor = processor._replace(vector_bits=rng.choice([128, 256, 512]))
+    processor = processor._replace(gathers=rng.random() < 0.5)
     threads = rng.choice([1, 2, 3, 4, 7, 16])
+    cache = rng.choice([1 << 20, 1 << 14, 1 << 9])  # Small fields are walked like large ones.
     with (
         mock.patch.object(target, "host", return_value=processor),
         mock.patch.object(plan, "available_threads", return_value=threads),
         mock.patch.object(plan, "_THREAD_WORK", 16),  # Small calls are divided like large ones.
+        mock.patch.multiple(schedule, _SECOND_CACHE_BYTES=cache, _SHEET_BYTES=cache // 4),
         mock.patch.object(plan, "empty_cpu", partial(draws.poisoned, rng)),
     ):
         case(rng)

@@ -40,7 +40,7 @@ def test_any_number_of_threads_gives_the_same_bits(
 
 def test_one_thread_stays_off_the_pool(set_threads, monkeypatch):
     def watched_pool(begin, end, grain, *rest):
-        shares.append(-(-(end - begin) // grain))
+        shares.append(-(-(end.value - begin.value) // grain.value))
         return pool(begin, end, grain, *rest)
 
     pool, shares = launch._parallel_for(), []

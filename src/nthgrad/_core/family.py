@@ -12,6 +12,8 @@ Both are calls to the family, which is why no order runs out.
 
 import ast
 import functools
+import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,12 +22,13 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from nthgrad._core import backends, internals
+from nthgrad._core import backends, internals, shortcuts
 from nthgrad._core.shards import is_distributed
 
 Form = TypeVar("Form", bound=tuple[Any, ...])
 Operands = dict[str, Tensor]
 
+_FEW_ELEMENTS = 1 << 14
 _LIBRARY = torch.library.Library("nthgrad", "DEF")
 
 
@@ -47,6 +50,17 @@ class Layout(NamedTuple):
 
 
 Backend = Callable[[Call[Form], Operands], Sequence[Tensor]]
+Kernels = Callable[..., Sequence[Tensor]]  # Of the operands, in order.
+
+
+@dataclass(frozen=True)
+class Planned(Generic[Form]):
+    """A back end whose `plan` serves all operands with the same shapes, strides and dtypes."""
+
+    plan: Callable[[Call[Form], Operands], Kernels]
+
+    def __call__(self, call: Call[Form], operands: Operands) -> Sequence[Tensor]:
+        return self.plan(call, operands)(*operands.values())
 
 
 class Family(ABC, Generic[Form]):
@@ -63,7 +77,10 @@ class Family(ABC, Generic[Form]):
     def along(
         self, operands: Operands, deltas: Operands
     ) -> Iterator[tuple[Operands, Collection[str]]]:
-        """Yield each term of ∇T · deltas: its operands, and the names it no longer depends on."""
+        """Yield each term of ∇T · deltas: its operands, and the names it no longer depends on.
+
+        It may only rearrange the operands and deltas, and must not look at them.
+        """
 
     def batch(
         self, call: Call[Form], operands: Operands, batched: Collection[str], size: int
@@ -106,13 +123,39 @@ class Family(ABC, Generic[Form]):
         # The dispatcher would reach the same places, at several times a small kernel's cost.
         if torch.compiler.is_dynamo_compiling():
             return self._dispatch(call, operands)
+        if node := self._shortcut(call, operands):
+            return node.run(*operands.values())
         if not internals.are_plain(operands.values()):
             if internals.needs_standard_operators():
                 return self._lowered(call, operands)
             return self._dispatch(call, operands)
         if internals.may_be_differentiated(operands.values()):
-            return internals.record(_Gradients, _Node(self, call, (*operands,)), *operands.values())
+            return _record(_Node(self, call, (*operands,)), *operands.values())
         return self._run(call, operands)
+
+    def bound(self, call: Call[Form], operands: Operands) -> Kernels:
+        """Return this call as a function of its operands, for `shortcuts.shortcut` to keep."""
+        if node := self._shortcut(call, operands):
+            return node.run
+        return _by_place(self, call, (*operands,))
+
+    def _shortcut(self, call: Call[Form], operands: Operands) -> "_Node | None":
+        """Return the call with its kernels found, if its operands are plain and on the CPU."""
+        if torch.compiler.is_compiling():
+            return None
+        names, tensors = (*operands,), (*operands.values(),)
+        node: _Node | None
+        key, node = shortcuts.find((self, call, names), tensors)
+        if key and not node and shortcuts.may_keep(tensors):
+            name = backends.resolve(call.backend, tensors[0])
+            backend = self._kernels[name]
+            kernels = _by_place(backend, call, names)
+            if name == "cpu" and isinstance(backend, Planned):
+                kernels = backend.plan(call, operands)
+            shapes = [t.shape for t in tensors] + [o.shape for o in self.layouts(call, operands)]
+            node = _Node(self, call, names, kernels, sum(map(math.prod, shapes)) <= _FEW_ELEMENTS)
+            shortcuts.keep(key, tensors, node)
+        return node
 
     def _dispatch(self, call: Call[Form], operands: Operands) -> Sequence[Tensor]:
         header = str((tuple(call.form), tuple(operands), call.wanted, call.backend))
@@ -150,7 +193,7 @@ class Family(ABC, Generic[Form]):
             pairs = zip(self._allocate(call, operands), self._lowered(call, operands), strict=True)
             return [output.copy_(result) for output, result in pairs]
         if internals.may_be_differentiated(operands.values()):
-            return internals.record(_Gradients, _Node(self, call, (*operands,)), *operands.values())
+            return _record(_Node(self, call, (*operands,)), *operands.values())
         return self._unrecorded(call, operands)
 
     def _unrecorded(self, call: Call[Form], operands: Operands) -> Sequence[Tensor]:
@@ -170,6 +213,10 @@ class Family(ABC, Generic[Form]):
 
     def _allocate(self, call: Call[Form], operands: Operands) -> Sequence[Tensor]:
         return allocate(self.layouts(call, operands), next(iter(operands.values())))
+
+
+def _by_place(function: Backend[Form], call: Call[Form], names: Sequence[str]) -> Kernels:
+    return lambda *tensors: function(call, dict(zip(names, tensors, strict=True)))
 
 
 def allocate(layouts: Sequence[Layout], like: Tensor) -> list[Tensor]:
@@ -203,28 +250,56 @@ def _outermost(tensor: Tensor, axis: int) -> Tensor:
 _parse = functools.lru_cache(maxsize=1024)(ast.literal_eval)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Node:
     """A call as the autograd graph holds it. Not a tuple, which `torch.func` would unpack."""
 
     family: Family[Any]
     call: Call[Any]
     names: tuple[str, ...]
+    kernels: Kernels | None = None  # Known where the operands' layouts are.
+    is_small: bool = False
 
     def named(self, tensors: Sequence[Tensor]) -> Operands:
         return dict(zip(self.names, tensors, strict=True))
 
+    def run(self, *tensors: Tensor) -> Sequence[Tensor]:
+        if internals.may_be_differentiated(tensors):
+            return _record(self, *tensors)
+        assert self.kernels
+        return self.kernels(*tensors)
+
     def differentiate(
-        self, tensors: Sequence[Tensor], deltas: Operands, wanted: Sequence[str]
+        self, tensors: Sequence[Tensor], deltas: Operands, wanted: tuple[str, ...]
     ) -> Operands:
         """Return the gradients of ∇T · deltas in `wanted`, less those that vanish identically."""
+        given, key, terms = (*tensors, *deltas.values()), None, None
+        if self.kernels and not torch.compiler.is_compiling():
+            key, terms = shortcuts.find((self, wanted, *deltas), given)
+        if terms is None:
+            terms = [*self._terms(given, deltas, wanted)]
+            if key and shortcuts.may_keep(given):
+                shortcuts.keep(key, given, terms)
         totals: Operands = {}
-        for operands, constant in self.family.along(self.named(tensors), deltas):
-            if names := tuple(name for name in wanted if name not in constant):
-                terms = self.family(self.call._replace(wanted=names), operands)
-                for name, term in zip(names, terms, strict=True):
-                    totals[name] = totals[name] + term if name in totals else term
+        for run, places, names in terms:
+            for number, term in enumerate(run(*map(given.__getitem__, places))):
+                name = names[number]
+                totals[name] = totals[name] + term if name in totals else term
         return totals
+
+    def _terms(
+        self, given: Sequence[Tensor], deltas: Collection[str], wanted: Sequence[str]
+    ) -> Iterator[tuple[Kernels, list[int], tuple[str, ...]]]:
+        """Yield each term's call, its operands' places in `given`, and the names of its results."""
+        # The rule only moves operands about, so their places can stand in for them.
+        along: Any = self.family.along
+        own = {name: place for place, name in enumerate(self.names)}
+        others = {name: place for place, name in enumerate(deltas, len(own))}
+        for places, constant in along(own, others):
+            if names := tuple(name for name in wanted if name not in constant):
+                operands = {name: given[place] for name, place in places.items()}
+                call = self.call._replace(wanted=names)
+                yield self.family.bound(call, operands), [*places.values()], names
 
     def batch(
         self, tensors: Sequence[Tensor], axes: Sequence[int | None], size: int
@@ -238,28 +313,32 @@ _Item = TypeVar("_Item")
 
 
 def _present(names: Sequence[str], items: Sequence[_Item | None]) -> dict[str, _Item]:
-    return {name: item for name, item in zip(names, items, strict=True) if item is not None}
+    return {names[number]: item for number, item in enumerate(items) if item is not None}
 
 
 class _Gradients(torch.autograd.Function):
     @staticmethod
     def forward(node: _Node, *tensors: Tensor) -> tuple[Tensor, ...]:
+        if node.kernels:
+            return tuple(node.kernels(*tensors))
         return tuple(node.family._unrecorded(node.call, node.named(tensors)))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        ctx.node, *tensors = inputs
-        ctx.save_for_backward(*tensors)
-        ctx.save_for_forward(*tensors)
+        ctx.node = inputs[0]
+        internals.save_for_both_modes(ctx, inputs[1:])
         ctx.set_materialize_grads(False)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         node: _Node = ctx.node
-        edges = zip(node.names, ctx.needs_input_grad[1:], ctx.next_functions, strict=True)
-        wanted = [
-            name for name, needed, (edge, _) in edges if needed and internals.gradient_is_used(edge)
-        ]
+        needed = ctx.needs_input_grad[1:]
+        if not node.is_small:  # Asking can take 20 microseconds, more than a small gradient does.
+            edges = zip(needed, ctx.next_functions, strict=True)
+            needed = [
+                is_needed and internals.gradient_is_used(edge) for is_needed, (edge, _) in edges
+            ]
+        wanted = (*itertools.compress(node.names, needed),)
         deltas = _present(node.call.wanted, cotangents)
         gradients = node.differentiate(ctx.saved_tensors, deltas, wanted)
         return None, *map(gradients.get, node.names)
@@ -281,3 +360,6 @@ class _Gradients(torch.autograd.Function):
         info: Any, axes: tuple[int | None, ...], node: _Node, *tensors: Tensor
     ) -> tuple[tuple[Any, ...], ...]:
         return tuple(zip(*node.batch(tensors, axes[1:], info.batch_size), strict=True))
+
+
+_record = internals.recorder(_Gradients)

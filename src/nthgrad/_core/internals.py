@@ -10,6 +10,16 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 _C: Any = torch._C
+# Looked up once, since every call asks them.
+_transforming: Callable[[], bool] = _C._are_functorch_transforms_active
+_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+_tracing: Callable[[], bool] = _C._is_tracing
+_autocasting: Callable[[], bool] = _C._is_any_autocast_enabled
+
+# Whether `torch.empty` fills its result with NaN, as it does when asked for repeatable results.
+empty_may_fill: Callable[[], bool] = _C._get_deterministic_algorithms
+# Takes two tuples and a dtype. It needs half the time of `torch.empty_strided`, and never fills.
+empty_strided_cpu: Callable[..., Tensor] = _C._dynamo.guards._empty_strided_cpu
 
 
 def _plain_keys() -> int:
@@ -21,6 +31,19 @@ def _plain_keys() -> int:
 
 
 _SPECIAL_KEYS = ~_plain_keys()
+
+
+def test_of_likeness(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Return a quick test for tensors of these types, dispatch keys, dtypes, shapes and strides."""
+    guards = _C._dynamo.guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    )
+    return cast("Callable[..., bool]", guards.check)
+
+
+def anything_intercepts() -> bool:
+    """Whether a transform, a dispatch mode, a trace or autocast may change what a call does."""
+    return _transforming() or _dispatch_modes() > 0 or _tracing() or _autocasting()
 
 
 def are_plain(tensors: Iterable[Tensor]) -> bool:
@@ -67,10 +90,15 @@ def below_autograd() -> AbstractContextManager[None]:
     return cast("AbstractContextManager[None]", _C._AutoDispatchBelowAutograd())
 
 
-def record(function: type[torch.autograd.Function], *arguments: object) -> tuple[Tensor, ...]:
-    """Call `function.apply` outside `torch.func`, without its slow binding of defaults."""
+def recorder(function: type[torch.autograd.Function]) -> Callable[..., tuple[Tensor, ...]]:
+    """Return `function.apply` for use outside `torch.func`, less its slow binding of defaults."""
     base: Any = super(torch.autograd.Function, function)
-    return cast("tuple[Tensor, ...]", base.apply(*arguments))
+    return cast("Callable[..., tuple[Tensor, ...]]", base.apply)
+
+
+def save_for_both_modes(ctx: Any, tensors: tuple[Tensor, ...]) -> None:
+    """Do as `save_for_backward` and `save_for_forward` do, without their loops in Python."""
+    ctx.to_save = ctx.saved_for_forward = tensors
 
 
 def nested_forward_mode() -> AbstractContextManager[None]:

@@ -9,6 +9,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from nthgrad._core.internals import empty_may_fill, empty_strided_cpu
+
 _HUGE_PAGE = 2 << 20
 
 
@@ -52,12 +54,15 @@ else:
         """Only Linux takes this advice."""
 
 
-def empty_cpu(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Allocate a dense tensor that a kernel is about to fill.
+def empty_cpu(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Allocate a dense tensor that a kernel is about to fill. `shape` is a plain tuple.
 
     Faulting in a large tensor by small pages costs more than most kernels do.
     """
-    tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    if empty_may_fill():
+        tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    else:
+        tensor = empty_strided_cpu(shape, strides, dtype)
     if tensor.nbytes >= 2 * _HUGE_PAGE:
         _advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor

@@ -30,7 +30,7 @@ def apply(function: Any, *arguments: object) -> Any:
     """Call an `autograd.Function`, by the quickest way that is right."""
     if active():
         return function.apply(*arguments)
-    return internals.record(function, *unwrap_dead_wrappers(arguments))
+    return internals.recorder(function)(*unwrap_dead_wrappers(arguments))
 
 
 def tangents_flow() -> bool:

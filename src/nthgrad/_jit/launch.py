@@ -2,9 +2,10 @@
 
 import ctypes
 import functools
+import itertools
 import os
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from nthgrad._core.backends import reporting_failure
 from nthgrad._jit.compiler import Kernel
 
-_Entry = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_char_p)
+_Entry = ctypes.CFUNCTYPE(None)
 _forked = False
 
 
@@ -32,13 +33,11 @@ def available_threads() -> int:
 
 
 @functools.cache
-def _parallel_for() -> Callable[[int, int, int, int, bytes], int]:
+def _parallel_for() -> Callable[..., int]:
     folder = Path(torch.__file__).parent / "lib"
     names = ("libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll")
     path = next((folder / name for name in names if (folder / name).exists()), names[0])
-    function = ctypes.CDLL(str(path)).torch_parallel_for
-    function.argtypes = (*[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_char_p)
-    return function
+    return ctypes.CDLL(str(path)).torch_parallel_for
 
 
 class Launch:
@@ -55,24 +54,40 @@ class Launch:
         threads: int,
         sources: Mapping[str, str] | None = None,
     ) -> None:
-        self._address, self._tasks = kernel.address, tasks
-        self._entry = _Entry(kernel.address)
-        self._grain = -(-tasks // threads)
-        self._pool = _parallel_for() if self._grain < tasks else None
-        self._pack = struct.Struct(f"{len(kernel.arguments)}q").pack
-        self._integers = [integers.get(name, 0) for name in kernel.arguments]
-        self._addresses = [
-            (slot, (sources or {}).get(name, name))
-            for slot, name in enumerate(kernel.arguments)
-            if name not in integers
+        # The leading arguments are converted once, here, and so the functions declare none.
+        grain = -(-tasks // threads)
+        first, last, share = map(ctypes.c_int64, (0, tasks, grain))
+        self._start: Callable[[bytes], int | None] = (
+            functools.partial(_parallel_for(), first, last, share, ctypes.c_void_p(kernel.address))
+            if grain < tasks
+            else functools.partial(_Entry(kernel.address), first, last)
+        )
+        self._arguments = [
+            integers[name] if name in integers else (sources or {}).get(name, name)
+            for name in kernel.arguments
         ]
 
-    def __call__(self, tensors: Mapping[str, Tensor]) -> None:
-        arguments = self._integers.copy()
-        for slot, name in self._addresses:
-            arguments[slot] = tensors[name].data_ptr()
-        if self._pool is None:
-            self._entry(0, self._tasks, self._pack(*arguments))
-        elif self._pool(0, self._tasks, self._grain, self._address, self._pack(*arguments)):
-            with reporting_failure("cpu"):
-                raise RuntimeError("PyTorch's thread pool reported an error")
+    def by_place(self, names: Sequence[str]) -> Callable[[list[Tensor]], None]:
+        """Return this launch as a function of a list of tensors, which have these names."""
+        # The integers are packed here. A call only puts addresses in the gaps between them.
+        start, layout, addresses = self._start, "", []
+        template: list[bytes | int] = []
+        for is_address, group in itertools.groupby(self._arguments, lambda a: isinstance(a, str)):
+            members = [*group]
+            if is_address:
+                addresses += [(len(template) + n, names.index(a)) for n, a in enumerate(members)]
+                template, layout = template + [0] * len(members), f"{layout}{len(members)}q"
+            else:
+                template.append(struct.pack(f"{len(members)}q", *members))
+                layout += f"{8 * len(members)}s"
+        pack = struct.Struct(layout).pack
+
+        def launch(tensors: list[Tensor]) -> None:
+            arguments = template.copy()
+            for slot, place in addresses:
+                arguments[slot] = tensors[place].data_ptr()
+            if start(pack(*arguments)):
+                with reporting_failure("cpu"):
+                    raise RuntimeError("PyTorch's thread pool reported an error")
+
+        return launch

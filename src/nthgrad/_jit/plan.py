@@ -1,17 +1,17 @@
 """A call on a tuned back end, worked out once for each combination of layouts."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nthgrad._core.backends import reporting_failure
-from nthgrad._core.family import Backend, Call, Form, Layout, Operands, allocate
+from nthgrad._core.family import Call, Form, Kernels, Layout, Operands, Planned, allocate
 from nthgrad._core.memory import empty_cpu
 from nthgrad._jit import target
-from nthgrad._jit.launch import available_threads
+from nthgrad._jit.launch import Launch, available_threads
 
 RESULT = "result "  # Marks the name of an output among a kernel's tensors.
 FIELD_RESULT = RESULT + "field"
@@ -28,34 +28,63 @@ class Plan:
         self.buffers = {RESULT + name: layout for name, layout in results.items()}
         self.copies: dict[str, Layout] = {}  # Operands that the kernels cannot read in place.
         self.constants: dict[str, Tensor] = {}
-        self.launches: list[Callable[[Operands], object]] = []  # With none, the outputs are zero.
+        # With no launches, the outputs are zero.
+        self.launches: list[Launch | Callable[[Operands], object]] = []
 
-    def run(self, operands: Operands) -> list[Tensor]:
-        like = next(iter(operands.values()))
-        empty = empty_cpu if like.is_cpu else lambda *layout: allocate([Layout(*layout)], like)[0]
-        tensors = {name: empty(*buffer) for name, buffer in self.buffers.items()}
-        tensors |= operands
-        tensors |= self.constants
-        for name, packed in self.copies.items():
-            tensors[name] = empty(*packed).copy_(operands[name])
-        for launch in self.launches:
-            launch(tensors)
-        outputs = []
-        for name, result in self.results.items():
-            output = tensors[RESULT + name]
-            if not self.launches:
-                output.zero_()
-            if output.ndim != len(result.shape):
-                output = output.sum(1)
-            outputs.append(output if output.dtype == result.dtype else output.to(result.dtype))
-        return outputs
+    def runner(self, operands: Sequence[str], on_cpu: bool) -> Kernels:
+        """Return the plan as a function of `operands`, with all that can be done early done."""
+        buffers, constants = [*map(_plain, self.buffers.values())], [*self.constants.values()]
+        names = [*operands, *self.constants, *self.buffers]
+        copies = [(names.index(name), _plain(packed)) for name, packed in self.copies.items()]
+        launches = [
+            launch.by_place(names) if isinstance(launch, Launch) else _by_place(launch, names)
+            for launch in self.launches
+        ]
+        outputs = [names.index(RESULT + name) for name in self.results]
+        unfinished = [
+            (place, result)
+            for place, result in zip(outputs, self.results.values(), strict=True)
+            if not launches or self.buffers[names[place]] != result
+        ]
+        # The outputs' buffers come first, in order.
+        returned = slice(outputs[0], outputs[-1] + 1)
+
+        def run(*given: Tensor) -> list[Tensor]:
+            empty = empty_cpu if on_cpu else functools.partial(_empty_beside, given[0])
+            tensors = [*given, *constants]
+            for shape, strides, dtype in buffers:
+                tensors.append(empty(shape, strides, dtype))
+            for place, packed in copies:
+                tensors[place] = empty(*packed).copy_(given[place])
+            for launch in launches:
+                launch(tensors)
+            for place, (shape, _, dtype) in unfinished:
+                output = tensors[place] if launches else tensors[place].zero_()
+                tensors[place] = (output if output.ndim == len(shape) else output.sum(1)).to(dtype)
+            return tensors[returned]
+
+        return run
+
+
+def _plain(layout: Layout) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+    return tuple(layout.shape), tuple(layout.strides), layout.dtype
+
+
+def _by_place(
+    launch: Callable[[Operands], object], names: Sequence[str]
+) -> Callable[[list[Tensor]], object]:
+    return lambda tensors: launch(dict(zip(names, tensors, strict=True)))
+
+
+def _empty_beside(like: Tensor, *layout: Any) -> Tensor:
+    return allocate([Layout(*layout)], like)[0]
 
 
 def planned(
     build: Callable[..., Plan],
     layout: Callable[[Call[Form], str, torch.dtype], Layout],
     backend: str = "cpu",
-) -> Backend[Form]:
+) -> Planned[Form]:
     """Return a back end that keeps the plans of `build(call, inputs, *settings)`.
 
     The settings are the threads and the processor for "cpu", and for "triton" whether results
@@ -63,21 +92,24 @@ def planned(
     """
 
     @functools.lru_cache(maxsize=512)
-    def plan(call: Call[Form], described: tuple[tuple[str, Any], ...], *settings: object) -> Plan:
+    def plan(
+        call: Call[Form], described: tuple[tuple[str, Any], ...], on_cpu: bool, *settings: object
+    ) -> Kernels:
         inputs = {name: Layout(*given) for name, given in described}
         for name, (shape, _, dtype) in inputs.items():
             if shape != (expected := layout(call, name, dtype).shape):
                 raise ValueError(f"nthgrad: {name} must have shape {expected}, got {tuple(shape)}.")
         with reporting_failure(backend):
-            return build(call, inputs, *settings)
+            return build(call, inputs, *settings).runner([*inputs], on_cpu)
 
-    def run(call: Call[Form], operands: Operands) -> list[Tensor]:
+    def find(call: Call[Form], operands: Operands) -> Kernels:
         described = tuple([(name, (t.shape, t.stride(), t.dtype)) for name, t in operands.items()])
+        on_cpu = next(iter(operands.values())).is_cpu
         if backend == "cpu":
-            return plan(call, described, available_threads(), target.host()).run(operands)
-        return plan(call, described, torch.are_deterministic_algorithms_enabled()).run(operands)
+            return plan(call, described, on_cpu, available_threads(), target.host())
+        return plan(call, described, on_cpu, torch.are_deterministic_algorithms_enabled())
 
-    return run
+    return Planned(find)
 
 
 def with_parts(result: Layout, parts: int, dtype: torch.dtype) -> Layout:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from nthgrad._core.family import Call, Family, Layout, Operands, with_batch_axis
 from nthgrad._core.shards import is_distributed, on_shards
+from nthgrad._core.shortcuts import Prepared
 from nthgrad.sampling import _portable, _standard, _triton
 from nthgrad.sampling._cpu import plan
 from nthgrad.sampling._form import JET, Form, Sizes, is_positional, output_layouts, perturbed
@@ -56,10 +57,14 @@ sample = _Sampling(
 )
 
 
-def evaluate(function: str, call: Call[Form], operands: Operands) -> Sequence[Tensor]:
-    """Run the checked call of a public function. Its operands may be DTensors."""
-    if not is_distributed(*operands.values()):
-        return sample(call, operands)
+def prepared(function: str, call: Call[Form], operands: Operands) -> Prepared[Sequence[Tensor]]:
+    """Return what runs the checked call of a public function. Its operands may be DTensors."""
+    if is_distributed(*operands.values()):
+        return _on_shards, (function, call, operands)
+    return sample.bound(call, operands), (*operands.values(),)
+
+
+def _on_shards(function: str, call: Call[Form], operands: Operands) -> Sequence[Tensor]:
     sizes, source = Sizes.of(call), call.form.source
     points = "ijk"[: len(sizes.points)] if source == "grid" else ""
     labels = {"field": "nc", "position": "n" + points} | dict.fromkeys(JET, "nc" + points)

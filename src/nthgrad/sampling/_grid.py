@@ -1,13 +1,15 @@
 """Sampling and splatting at the points of a grid."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from nthgrad._core.arguments import check_choice, check_shape
+from nthgrad._core.shortcuts import Prepared, shortcut
 from nthgrad.sampling._arguments import check_tensors, make_call, spatial_size
-from nthgrad.sampling._family import evaluate
+from nthgrad.sampling._family import prepared
 from nthgrad.sampling._form import JET
 
 _POINT_AXES = ("D_out", "H_out", "W_out")
@@ -45,7 +47,7 @@ def grid_sample(
     options = mode, padding_mode, align_corners
     if has_torch_function_variadic(input, grid):
         return handle_torch_function(grid_sample, (input, grid), input, grid, *options)
-    return _sample_jet("grid_sample", input, grid, JET[:1], options)[0]
+    return _sample((grid, input), options)[0]
 
 
 def grid_sample_jet(
@@ -78,31 +80,44 @@ def grid_sample_jet(
     options = mode, padding_mode, align_corners
     if has_torch_function_variadic(input, grid):
         return handle_torch_function(grid_sample_jet, (input, grid), input, grid, order, *options)
-    check_choice("grid_sample_jet", "order", order, (0, 1, 2))
-    return tuple(_sample_jet("grid_sample_jet", input, grid, JET[: order + 1], options))
+    return tuple(_sample_jet((grid, input), (order, *options)))
 
 
 def grid_gradient(
     cotangent: Tensor, input: Tensor, grid: Tensor, options: tuple[str, str, bool | None]
 ) -> Tensor:
     """Return `grid_sample`'s gradient in the grid, for a cotangent whose shape has been checked."""
-    return _sample_jet("grid_sample", input, grid, ("position",), options, value=cotangent)[0]
+    run, tensors = _read("grid_sample", input, grid, ("position",), options, value=cotangent)
+    return run(*tensors)[0]
 
 
+@shortcut
+def _sample(grid: Tensor, input: Tensor, *options: Any) -> Prepared[Sequence[Tensor]]:
+    return _read("grid_sample", input, grid, JET[:1], options)
+
+
+@shortcut
 def _sample_jet(
+    grid: Tensor, input: Tensor, order: int, *options: Any
+) -> Prepared[Sequence[Tensor]]:
+    check_choice("grid_sample_jet", "order", order, (0, 1, 2))
+    return _read("grid_sample_jet", input, grid, JET[: order + 1], options)
+
+
+def _read(
     function: str,
     input: Tensor,
     grid: Tensor,
     wanted: tuple[str, ...],
     options: tuple[str, str, bool | None],
     **jet: Tensor,
-) -> Sequence[Tensor]:
+) -> Prepared[Sequence[Tensor]]:
     input, grid = check_tensors(function, "input", input, "grid", grid)
     batch, _, *field = input.shape
     check_shape(function, "grid", grid, (batch, *_POINT_AXES[-len(field) :], len(field)))
     _, *points, _ = grid.shape
     call = make_call(function, "grid", input, field, points, wanted, options)
-    return evaluate(function, call, {"position": grid, "field": input, **jet})
+    return prepared(function, call, {"position": grid, "field": input, **jet})
 
 
 def grid_splat(
@@ -132,9 +147,16 @@ def grid_splat(
     options = mode, padding_mode, align_corners
     if has_torch_function_variadic(values, grid):
         return handle_torch_function(grid_splat, (values, grid), values, grid, size, *options)
+    return _splat((grid, values), (size, *options))[0]
+
+
+@shortcut
+def _splat(
+    grid: Tensor, values: Tensor, size: Sequence[int], *options: Any
+) -> Prepared[Sequence[Tensor]]:
     values, grid = check_tensors("grid_splat", "values", values, "grid", grid)
     batch, channels, *points = values.shape
     check_shape("grid_splat", "grid", grid, (batch, *points, len(points)))
     field = spatial_size("grid_splat", size, len(points), batch, channels)
     call = make_call("grid_splat", "grid", values, field, points, ("field",), options)
-    return evaluate("grid_splat", call, {"position": grid, "value": values})[0]
+    return prepared("grid_splat", call, {"position": grid, "value": values})

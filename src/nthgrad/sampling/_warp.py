@@ -1,13 +1,15 @@
 """Warps that compute each point as they go, and never store a grid."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from nthgrad._core.arguments import check_shape
+from nthgrad._core.shortcuts import Prepared, shortcut
 from nthgrad.sampling._arguments import check_tensors, make_call, spatial_size
-from nthgrad.sampling._family import evaluate
+from nthgrad.sampling._family import prepared
 
 
 def warp_affine(
@@ -35,12 +37,19 @@ def warp_affine(
     options = mode, padding_mode, align_corners
     if has_torch_function_variadic(input, theta):
         return handle_torch_function(warp_affine, (input, theta), input, theta, size, *options)
+    return _warp_affine((theta, input), (size, *options))[0]
+
+
+@shortcut
+def _warp_affine(
+    theta: Tensor, input: Tensor, size: Sequence[int] | None, *options: Any
+) -> Prepared[Sequence[Tensor]]:
     input, theta = check_tensors("warp_affine", "input", input, "theta", theta)
     batch, _, *field = input.shape
     check_shape("warp_affine", "theta", theta, (batch, len(field), len(field) + 1))
     points = field if size is None else spatial_size("warp_affine", size, len(field), batch)
     call = make_call("warp_affine", "affine", input, field, points, ("value",), options)
-    return evaluate("warp_affine", call, {"position": theta, "field": input})[0]
+    return prepared("warp_affine", call, {"position": theta, "field": input})
 
 
 def warp_flow(
@@ -66,8 +75,13 @@ def warp_flow(
     options = mode, padding_mode, align_corners
     if has_torch_function_variadic(input, flow):
         return handle_torch_function(warp_flow, (input, flow), input, flow, *options)
+    return _warp_flow((flow, input), options)[0]
+
+
+@shortcut
+def _warp_flow(flow: Tensor, input: Tensor, *options: Any) -> Prepared[Sequence[Tensor]]:
     input, flow = check_tensors("warp_flow", "input", input, "flow", flow)
     batch, _, *field = input.shape
     check_shape("warp_flow", "flow", flow, (batch, len(field), *field))
     call = make_call("warp_flow", "flow", input, field, field, ("value",), options)
-    return evaluate("warp_flow", call, {"position": flow, "field": input})[0]
+    return prepared("warp_flow", call, {"position": flow, "field": input})

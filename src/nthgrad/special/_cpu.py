@@ -85,6 +85,6 @@ def run(call: Call[Form], operands: Operands) -> Sequence[Tensor]:
         return portable.run(call, operands)
     if "phi" in operands:  # PyTorch reduces even the largest angles exactly.
         phi = operands["phi"].double()
-        sin, cos = (empty_cpu(phi.shape, (1,), torch.float64) for _ in range(2))
+        sin, cos = (empty_cpu((len(phi),), (1,), torch.float64) for _ in range(2))
         operands = operands | {"sin": torch.sin(phi, out=sin), "cos": torch.cos(phi, out=cos)}
     return _run_kernel(call, operands)

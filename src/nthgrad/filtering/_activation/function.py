@@ -2,6 +2,7 @@
 
 import math
 import string
+from typing import Any
 
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
@@ -10,6 +11,7 @@ from nthgrad._core import arguments, backends, internals
 from nthgrad._core.family import Call
 from nthgrad._core.memory import is_channels_last
 from nthgrad._core.shards import is_distributed, on_shards
+from nthgrad._core.shortcuts import Prepared, shortcut
 from nthgrad.filtering._activation.family import activate
 from nthgrad.filtering._activation.form import Form
 from nthgrad.filtering._activation.formulas import ACTIVATIONS
@@ -47,9 +49,19 @@ def bias_act(
     options = dim, act, alpha, gain, clamp
     if has_torch_function_variadic(input, bias):
         return handle_torch_function(bias_act, (input, bias), input, bias, *options)
+    return _bias_act((input, bias), options)
+
+
+@shortcut
+def _bias_act(input: Tensor, bias: Tensor | None, dim: int, *activation: Any) -> Prepared[Tensor]:
     arguments.check_floating("bias_act", "input", input)
     bias = read_bias("bias_act", input, bias, dim)
-    return activate_tensor(input, bias, dim, read_activation("bias_act", act, alpha, gain, clamp))
+    form = read_activation("bias_act", *activation)
+
+    def run(input: Tensor, bias: Tensor | None = None) -> Tensor:
+        return activate_tensor(input, bias, dim, form)
+
+    return run, (input, bias)
 
 
 def read_bias(function: str, input: Tensor, bias: Tensor | None, dim: int) -> Tensor | None:

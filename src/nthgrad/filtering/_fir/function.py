@@ -10,6 +10,7 @@ from nthgrad._core import arguments, backends
 from nthgrad._core.family import Call
 from nthgrad._core.memory import is_channels_last
 from nthgrad._core.shards import is_distributed, on_shards
+from nthgrad._core.shortcuts import Prepared, shortcut
 from nthgrad.filtering._fir.family import resample
 from nthgrad.filtering._fir.form import Axis, Form
 
@@ -131,20 +132,36 @@ def resample_image(
     centred: bool = False,
 ) -> Tensor:
     """With `centred`, pad and scale further, so that the image keeps its place and brightness."""
+    options = function, up, down, padding, flip_filter, gain, centred
+    return _resample_image((input, filter), options)
+
+
+@shortcut
+def _resample_image(
+    input: Tensor,
+    filter: Tensor | None,
+    function: str,
+    up: PerAxis,
+    down: PerAxis,
+    padding: PerAxis,
+    flip_filter: bool,
+    gain: float,
+    centred: bool,
+) -> Prepared[Tensor]:
     arguments.check_floating(function, "input", input)
     arguments.check_shape(function, "input", input, "NCHW")
     taps = filter_size(function, "filter", filter, input)
     rows, columns = read_axes(function, input.shape[2:], taps, up, down, padding, centred=centred)
     correlate = arguments.as_flag(function, "flip_filter", flip_filter)
     gain = arguments.as_real(function, "gain", gain) * (rows.up * columns.up if centred else 1)
+
+    def run(image: Tensor, weights: Tensor | None = None) -> Tensor:
+        return _resample(image, weights, rows, columns, correlate, gain)
+
     if not is_distributed(input, filter):
-        return _resample(input, filter, rows, columns, correlate, gain)
-
-    def run(image: Tensor, weights: Tensor | None = None) -> list[Tensor]:
-        return [_resample(image, weights, rows, columns, correlate, gain)]
-
+        return run, (input, filter)
     inputs = {"input": (input, "nc")} | ({} if filter is None else {"filter": (filter, "")})
-    return on_shards(function, run, inputs, ["nc"])[0]
+    return lambda: on_shards(function, lambda *parts: [run(*parts)], inputs, ["nc"])[0], ()
 
 
 def _resample(

@@ -9,6 +9,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from nthgrad._core import arguments, backends
 from nthgrad._core.family import Call, Operands
 from nthgrad._core.shards import is_distributed, on_shards
+from nthgrad._core.shortcuts import Prepared, shortcut
 from nthgrad.sampling._deformable.family import attend
 from nthgrad.sampling._deformable.form import SHAPES, STARTS, Form, check_levels, check_starts
 
@@ -66,10 +67,29 @@ def ms_deform_attn(
             method=method,
             level_start_index=level_start_index,
         )
-    call, operands = _read(*given, num_points_list, method, level_start_index)
+    options = spatial_shapes, num_points_list, method, level_start_index
+    return _ms_deform_attn((sampling_locations, attention_weights, value), options)
+
+
+@shortcut
+def _ms_deform_attn(
+    locations: Tensor,
+    weights: Tensor,
+    value: Tensor,
+    shapes: Shapes,
+    counts: Sequence[int] | None,
+    method: str,
+    starts: Starts,
+) -> Prepared[Tensor]:
+    call, operands = _read(value, shapes, locations, weights, counts, method, starts)
     if is_distributed(*operands.values()):
-        return _attend_on_shards(call, operands)
-    return _attend(call, operands)[0].flatten(2)
+        return _attend_on_shards, (call, operands)
+    names = (*operands,)
+
+    def run(*tensors: Tensor) -> Tensor:
+        return _attend(call, dict(zip(names, tensors, strict=True)))[0].flatten(2)
+
+    return run, (*operands.values(),)
 
 
 def ms_deform_attn_gradients(
