@@ -6,6 +6,9 @@ from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import llvmlite
+from llvmlite import binding
+
 from nthgrad._jit import cache
 from nthgrad._jit.builder import Builder
 from nthgrad._jit.target import Target
@@ -41,8 +44,6 @@ def compiled(write: Callable[[Builder, Spec], None], spec: Spec, target: Target)
 
 
 def _kernel(builder: Builder, name: str) -> Kernel:
-    from llvmlite import binding
-
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     source, target = builder.source(), builder.target
@@ -63,9 +64,6 @@ def _key(source: str, target: Target) -> str:
     No Python file is read, since it may have been edited after its import. The kernel's LLVM code
     stands for whatever wrote it, and the bytecode of the two functions below for LLVM's settings.
     """
-    import llvmlite
-    from llvmlite import binding
-
     steps = _machine.__code__, _compile.__code__
     settings = [(step.co_code, step.co_consts, step.co_names) for step in steps]
     llvm = llvmlite.__version__, binding.llvm_version_info, binding.get_process_triple()
@@ -73,8 +71,6 @@ def _key(source: str, target: Target) -> str:
 
 
 def _machine(target: Target) -> Any:
-    from llvmlite import binding
-
     return binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
         cpu=target.cpu, features=target.features, opt=2, jit=True
     )
@@ -82,8 +78,6 @@ def _machine(target: Target) -> Any:
 
 def _compile(source: str, target: Target, dump: Path | None) -> bytes:
     """Return an object file. `dump` is where to save its LLVM code and assembly, less a suffix."""
-    from llvmlite import binding
-
     machine = _machine(target)
     module = binding.parse_assembly(source)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
