@@ -12,6 +12,7 @@ from nthgrad._jit.target import host
 
 _SUBJECTS = (
     "sampling",
+    "drawn",
     "attention",
     "filtering",
     "solvers",
@@ -27,17 +28,20 @@ parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc_
 parser.add_argument("words", nargs="*", default=[""])
 parser.add_argument("--threads", type=int, default=torch.get_num_threads())
 parser.add_argument("--warm-heap", action="store_true", help="make glibc reuse freed memory")
+parser.add_argument("--seed", type=int, default=0, help="of the drawn calls")
 parser.add_argument("--child", choices=_SUBJECTS, help=argparse.SUPPRESS)
 options = parser.parse_args()
 
 if options.child:
     torch.set_num_threads(options.threads)
     subject = importlib.import_module(f"benchmarks.{options.child}")
-    subject.run(lambda name: any(word in name for word in options.words))
+    seed = [options.seed] if options.child == "drawn" else []
+    subject.run(lambda name: any(word in name for word in options.words), *seed)
 else:
     print(
-        f"PyTorch {torch.__version__}, {options.threads} threads, {host().cpu}, "
-        f"{host().vector_bits}-bit vectors{', warm heap' if options.warm_heap else ''}\n",
+        f"{torch.cpu.get_capabilities()['cpu_name']} (compiled as {host().cpu}), "
+        f"{host().vector_bits}-bit vectors, {options.threads} threads, "
+        f"PyTorch {torch.__version__}{', warm heap' if options.warm_heap else ''}\n",
         flush=True,
     )
     quiet_profiler = {"KINETO_LOG_LEVEL": "6"}

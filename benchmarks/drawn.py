@@ -17,7 +17,7 @@ from benchmarks.measure import Operator, Passes, milliseconds, print_table, rati
 
 _CALLS = 200
 _MOST_ELEMENTS = 1 << 24  # In the input, and in the output. Larger calls are drawn again.
-_SHORTEST_SECONDS = 100e-6  # Quicker calls of PyTorch's measure overhead, as the tiny row does.
+_SHORTEST_SECONDS = 100e-6  # Of PyTorch's forward pass. Quicker calls mostly measure overhead.
 _TARGETS = {"forward": 2.2, "step": 3}
 _POINTS = {
     "near the identity": sampling_points.affine,
@@ -91,9 +91,12 @@ def run(selected: Callable[[str], bool], seed: int) -> None:
     if not selected("drawn"):
         return
     measured = {draw: _times(draw) for draw in draws(seed)}
+    measured = {
+        d: times for d, times in measured.items() if times["forward"][1] >= _SHORTEST_SECONDS
+    }
     summary, worst = [], []
     for name, target in _TARGETS.items():
-        counted = {d: t[name] for d, t in measured.items() if t[name][1] >= _SHORTEST_SECONDS}
+        counted = {draw: times[name] for draw, times in measured.items()}
         ratios = {draw: other / mine for draw, (mine, other) in counted.items()}
         summary.append(
             [

@@ -20,8 +20,8 @@ WORKLOADS: dict[
     "filter, down by 2": (_MAPS, 1, 2, (1, 1), (10, 8)),
     "filter, blur": ((4, 64, 257, 257), 1, 1, (1, 1), (8, 8)),
     "filter, odd up by 2": ((3, 61, 131, 117), 2, 1, (2, 1), (10, 10)),
-    "filter, small blur": ((16, 512, 17, 17), 1, 1, (1, 1), (None, None)),
-    "filter, channels-last down by 2": (_MAPS, 1, 2, (1, 1), (None, None)),
+    "filter, small blur": ((16, 512, 17, 17), 1, 1, (1, 1), (3, 3)),
+    "filter, channels-last down by 2": (_MAPS, 1, 2, (1, 1), (3, 3)),
 }
 ACTIVATION = "filter, bias and leaky ReLU"
 

@@ -2,8 +2,10 @@
 
 import itertools
 import math
+import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -56,8 +58,8 @@ def copy_job(touched_bytes: int) -> Job:
     return lambda: destination.copy_(source)
 
 
-def first_call_seconds(setup: str, call: str) -> float:
-    """Time `call` in a new process, once `setup` has run."""
+def first_call_seconds(setup: str, call: str) -> list[float]:
+    """Time `call` in a new process with an empty kernel cache, and then in a second process."""
     program = f"""
 import time, torch, nthgrad
 {setup}
@@ -65,7 +67,10 @@ start = time.perf_counter()
 {call}
 print(time.perf_counter() - start)
 """
-    return float(subprocess.check_output([sys.executable, "-c", program]))
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {"NTHGRAD_CACHE": folder}
+        command = [sys.executable, "-c", program]
+        return [float(subprocess.check_output(command, env=environment)) for _ in range(2)]
 
 
 class Passes:

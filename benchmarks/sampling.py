@@ -134,13 +134,14 @@ def _measure_everyday(workload: Workload) -> list[str]:
 
 def _first_calls() -> list[list[str]]:
     calls = {
+        "2D nearest": (2, "nthgrad.grid_sample(x, grid, 'nearest')"),
         "2D bilinear": (2, "nthgrad.grid_sample(x, grid)"),
         "3D bicubic": (3, "nthgrad.grid_sample(x, grid, 'bicubic')"),
         "3D bspline3 with its Hessian": (3, "nthgrad.grid_sample_jet(x, grid, 2, 'bspline3')"),
     }
     setup = "x, grid = torch.ones(1, 3, *[8] * {0}), torch.zeros(1, *[8] * {0}, {0})"
     return [
-        [name, f"{measure.first_call_seconds(setup.format(dims), call):.2f}"]
+        [name, *map(milliseconds, measure.first_call_seconds(setup.format(dims), call))]
         for name, (dims, call) in calls.items()
     ]
 
@@ -168,4 +169,5 @@ def run(selected: Callable[[str], bool]) -> None:
         [_measure_everyday(each) for each in EVERYDAY if selected(f"everyday, {each.name}")],
     )
     if selected("first call"):
-        print_table("The first call in a new process", ["Kernel", "seconds"], _first_calls())
+        header = ["Kernel", "compiled, ms", "from the cache on disk, ms"]
+        print_table("The first call in a new process", header, _first_calls())
