@@ -116,12 +116,9 @@ def test_autocast_is_read_at_every_call(warm):
 
 
 def test_transforms_after_a_plain_call(warm):
-    image, grid = warm
+    expected = torch.autograd.functional.jacobian(theirs, warm)[1]
     for transform in (torch.func.jacfwd, torch.func.jacrev):
-        assert_close(
-            transform(nthgrad.grid_sample, 1)(image, grid),
-            torch.func.jacrev(theirs, 1)(image, grid),
-        )
+        assert_close(transform(nthgrad.grid_sample, 1)(*warm), expected)
 
 
 @pytest.mark.parametrize(
