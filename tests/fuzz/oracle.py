@@ -44,7 +44,8 @@ def _documented(image, pixels, mode, padding, aligned, *, lost, tracing):
             for x, length in zip(pixels, size, strict=True)
         ]
     if tracing and padding == "zeros":  # Real zeros, since a weight of zero would let NaN through.
-        image, pixels, padding = F.pad(image, [1, 1] * len(size)), [x + 1 for x in pixels], "border"
+        # An even shift, so that ties still go to the same pixel.
+        image, pixels, padding = F.pad(image, [2, 2] * len(size)), [x + 2 for x in pixels], "border"
     return _at_pixels(image, pixels, mode, padding, aligned).where(~lost[:, None], 0)
 
 
