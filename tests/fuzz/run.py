@@ -1,4 +1,4 @@
-"""Fuzz the CPU kernels. `SUBJECT --seed N --trials 1` repeats one."""
+"""Fuzz the CPU kernels and the solvers. `SUBJECT --seed N --trials 1` repeats one."""
 
 import argparse
 import itertools
@@ -9,17 +9,22 @@ import tempfile
 import time
 import traceback
 
+from tests.fuzz.problems.verdicts import Refused
 from tests.fuzz.trials import SUBJECTS, trial
 
 _SECONDS_PER_SHARE = 20
+_MOST_REFUSED = 0.02  # Of a subject's trials.
 
 
-def _work(subject, seed, last, seconds, spent, failures):
+def _work(subject, seed, last, seconds, spent, failures, refusals):
     """Run trials from `seed` on. If a guard page ends the process, `seed` names the culprit."""
     start = time.process_time()
     while seed.value < last and time.process_time() - start < seconds:
         try:
             trial(subject, seed.value)
+        except Refused as refusal:
+            print(f"REFUSED {subject} --seed {seed.value}: {refusal}", flush=True)
+            refusals.value += 1
         except Exception:
             print(f"FAILED {subject} --seed {seed.value}\n{traceback.format_exc(-2)}", flush=True)
             failures.value += 1
@@ -37,13 +42,14 @@ def main():
 
     context = multiprocessing.get_context("spawn")
     seeds = {subject: context.Value("q", options.seed) for subject in options.subjects}
+    refusals = {subject: context.Value("q") for subject in options.subjects}
     spent, failures, counts = context.Value("d"), context.Value("q"), {}
     last, limit = options.seed + options.trials, 60 * options.minutes
     for subject in itertools.cycle(options.subjects):
         if spent.value >= limit or all(seed.value >= last for seed in seeds.values()):
             break
         seconds = min(_SECONDS_PER_SHARE * SUBJECTS[subject], limit - spent.value)
-        arguments = subject, seeds[subject], last, seconds, spent, failures
+        arguments = subject, seeds[subject], last, seconds, spent, failures, refusals[subject]
         worker = context.Process(target=_work, args=arguments)
         worker.start()
         worker.join()
@@ -53,7 +59,11 @@ def main():
             failures.value += 1
         counts[subject] = seeds[subject].value - options.seed
         print(f"{spent.value / 60:.1f} min, {failures.value} failures, {counts}", flush=True)
-    return bool(failures.value)
+    shares = {subject: refusals[subject].value / max(1, n) for subject, n in counts.items()}
+    for subject, share in shares.items():
+        if share:
+            print(f"{subject}: {share:.2%} of {counts[subject]} well-posed problems were refused")
+    return bool(failures.value) or max(shares.values(), default=0) > _MOST_REFUSED
 
 
 if __name__ == "__main__":

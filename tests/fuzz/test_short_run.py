@@ -5,12 +5,18 @@ import pytest
 import nthgrad
 from nthgrad.sampling import _stencil
 from nthgrad.sampling._family import sample
-from tests.fuzz.trials import SUBJECTS, trial
+from tests.fuzz.trials import KERNELS, PROBLEMS, trial
 
 
 @pytest.mark.parametrize("seed", range(12))
-@pytest.mark.parametrize("subject", SUBJECTS)
+@pytest.mark.parametrize("subject", KERNELS)
 def test_kernels_agree_with_their_oracle(subject, seed):
+    trial(subject, seed)
+
+
+@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("subject", PROBLEMS)
+def test_solvers_find_the_known_answer(subject, seed):
     trial(subject, seed)
 
 

@@ -1,4 +1,4 @@
-"""One seeded trial of a subject's CPU kernels, under random threads and vector widths."""
+"""One seeded trial: a call of some CPU kernels, or a problem for a solver."""
 
 import importlib
 import random
@@ -12,14 +12,22 @@ from nthgrad._jit import plan, target
 from nthgrad.sampling._cpu import schedule
 from tests.fuzz import draws
 
-# Each is a module here with a `case(rng)`, and its share of a long run.
-SUBJECTS = {"sampling": 5, "attention": 2, "resampling": 2, "activation": 1, "special": 2}
+# Each is a module with a `case(rng)`, here or in `problems`, and its share of a long run.
+KERNELS = {"sampling": 5, "attention": 2, "resampling": 2, "activation": 1, "special": 2}
+PROBLEMS = {}
+SUBJECTS = KERNELS | PROBLEMS
 
 
 def trial(subject, seed):
-    case = importlib.import_module(f"tests.fuzz.{subject}").case
     rng = random.Random(f"{subject} {seed}")
     torch.manual_seed(seed)
+    if subject in PROBLEMS:
+        importlib.import_module(f"tests.fuzz.problems.{subject}").case(rng)
+    else:
+        _on_a_drawn_machine(importlib.import_module(f"tests.fuzz.{subject}").case, rng)
+
+
+def _on_a_drawn_machine(case, rng):
     shortcuts.forget()  # Kept calls would not notice the processor and threads chosen here.
     processor = target.host()
     if rng.random() < 0.3:
