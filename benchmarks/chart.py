@@ -8,6 +8,8 @@ from matplotlib.figure import Figure
 _DOCS = Path(__file__).parent.parent / "docs"
 _PASSES = {"forward": "#1b6ca8", "step": "#e08a1e", "second": "#5a9e5a"}
 _LABELS = {
+    "digits": "grid_sample, digits",
+    "augmentation": "grid_sample, augmentation",
     "volume": "grid_sample, volume",
     "registration": "grid_sample, registration",
     "image": "grid_sample, image",
@@ -24,16 +26,16 @@ _LABELS = {
 
 
 def _ratios(page: str) -> dict[tuple[str, str], float]:
-    """Return each workload's ratio in each pass: the column "×" after the pass's own."""
+    """Return each workload's ratio in each pass."""
     found, header = {}, []
     for line in page.splitlines():
         cells = [cell.strip() for cell in line.strip("|").split("|")]
         if cells[0] == "Workload":
             header = cells
         elif cells[0] in _LABELS:
-            for name, following, cell in zip(header, header[1:], cells[1:], strict=False):
-                if following == "×" and cell:
-                    found[cells[0], name] = float(cell.split()[0])
+            for name, cell in zip(header, cells, strict=True):
+                if name in _PASSES and cell:
+                    found[cells[0], name] = float(cell)
     return found
 
 
@@ -46,7 +48,7 @@ def main() -> None:
         heights = [row + 0.27 * (place - 1) for row in rows]
         bars = axes.barh(heights, [*rows.values()], 0.27, color=colour, label=name)
         axes.bar_label(bars, fmt="%g", padding=2, fontsize=7)
-    axes.set(xscale="log", xlim=(1, 250), xlabel="Times faster than plain PyTorch, on two cores")
+    axes.set(xscale="log", xlim=(1, 100), xlabel="Times faster than plain PyTorch, on two cores")
     axes.set_xticks([1, 3, 10, 30, 100], ["1", "3", "10", "30", "100"])
     axes.set_yticks(range(len(_LABELS)), _LABELS.values())
     axes.invert_yaxis()
