@@ -180,11 +180,64 @@ def test_a_function_that_has_changed_raises(area):
     activation[0] = torch.cos
     with pytest.raises(RuntimeError, match="has changed"):
         result.sum().backward()
-    early, late = a[0], a[1]
-    result = area(lambda x: early if x < 0.5 else late)
-    early, late = late, early
+
+
+@every_capturing
+@pytest.mark.parametrize(
+    "switch",
+    [
+        lambda x, dose: dose if x > 0.9 else 0,
+        lambda x, dose: dose if float(x) > 0.9 else 0,
+        lambda x, dose: dose if x > 0.9 else math.sin(x),
+        lambda x, dose: 1 if x > 1 / (1 + dose) else 0,
+    ],
+)
+def test_a_change_on_another_branch_raises(area, switch):
+    a = torch.zeros(2, dtype=torch.float64, requires_grad=True)
+    areas = [area(lambda x: (a + 1e-20) * switch(x, dose)) for dose in (1, 3)]  # noqa: B023
     with pytest.raises(RuntimeError, match="has changed"):
-        result.sum().backward()
+        areas[0].sum().backward()
+
+
+@every_capturing
+def test_branches_may_capture_tensors_that_are_rebound(area):
+    def swapped(a):
+        early, late = a * a, a.sin()
+        result = area(lambda x: (0.5 - x) * 8 * early if x < 0.5 else (x - 0.5) * 8 * late)
+        early, late = 0 * late, early
+        return result
+
+    assert_is(swapped, lambda a: a * a + a.sin(), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "count",
+    [
+        lambda k, t: len(k[k <= t]),
+        lambda k, t: k.masked_select(k <= t).numel(),
+        lambda k, t: torch.ones(1).repeat_interleave((k <= t).long()).shape[0],
+        lambda k, t: int(np.searchsorted(k.numpy(), t.detach().numpy())),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_values_may_steer_python_in_any_way(count):
+    rates, k = [double(r).requires_grad_() for r in (1.0, 3.0)], double([1.0])
+    y = solve_ivp(lambda t, y: -rates[count(k, t)] * y, [0, 2], double(1.0), rtol=1e-9)[1]
+    assert_close(torch.autograd.grad(y, rates), [double(-math.exp(-4))] * 2, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "rk4"}, {"method": "rk4", "adjoint": True}])
+def test_a_field_may_work_in_place(options):
+    ts, y0 = double([0.0, 0.01]), double([-1.0, 1.0]).requires_grad_()
+    y = solve_ivp(lambda t, y: -nn.ReLU(inplace=True)(y) + 0 * t.add_(1), ts, y0, **options)[1]
+    assert_close(y, double([-1, math.exp(-0.01)]))
+    assert_close(torch.autograd.grad(y.sum(), y0)[0], y.abs())
+    assert (ts.tolist(), y0.tolist()) == ([0, 0.01], [-1, 1])
+
+
+@every_integrator
+def test_an_integrand_may_work_in_place(area):
+    assert_is(lambda a: area(lambda x: x.mul_(2) * a * a), torch.square)
 
 
 @every_capturing

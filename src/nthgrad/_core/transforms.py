@@ -41,6 +41,15 @@ def derivatives_are_possible() -> bool:
     return torch.is_grad_enabled() or tangents_flow()
 
 
+def carries_derivative(tensor: Tensor) -> bool:
+    """Whether autograd, a transform or forward mode may be following this tensor."""
+    return (
+        tensor.requires_grad
+        or is_wrapped(tensor)
+        or forward_ad.unpack_dual(tensor).tangent is not None
+    )
+
+
 def without_tangents() -> Any:
     return forward_ad._set_fwd_grad_enabled(False)
 
@@ -65,6 +74,45 @@ def unwrapped_to(tensor: Tensor, level: int) -> Tensor:
     while _C._functorch.maybe_get_level(tensor) > level:
         tensor = _C._functorch.get_unwrapped(tensor)
     return tensor
+
+
+def level_of(tensor: Tensor) -> int:
+    """Return the level of the innermost transform that `tensor` belongs to, or a number below 1."""
+    return int(_C._functorch.maybe_get_level(tensor))
+
+
+def first_entry(tensor: Tensor) -> Tensor:
+    """Return the plain values in `tensor` for the first entry of every `vmap` around it."""
+    axes = []
+    while is_wrapped(tensor):
+        if _C._functorch.is_batchedtensor(tensor):
+            axes.append(_C._functorch.maybe_get_bdim(tensor))
+        tensor = _C._functorch.get_unwrapped(tensor)
+    with _C._DisableFuncTorch():
+        tensor = tensor.detach()
+        for axis in reversed(axes):
+            tensor = tensor.select(axis, 0)
+    return tensor
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """Return the tensor that this one is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def share_memory(one: Tensor, other: Tensor) -> bool:
+    while is_wrapped(one):
+        one = _C._functorch.get_unwrapped(one)
+    while is_wrapped(other):
+        other = _C._functorch.get_unwrapped(other)
+    if one.layout != torch.strided or other.layout != torch.strided:
+        return one is other
+    return bool(_C._is_alias_of(one, other))
+
+
+def inside_custom_forward() -> bool:
+    """Whether an `autograd.Function`'s `forward` is running. Tangents must be on outside it."""
+    return not _C._is_fwd_grad_enabled()
 
 
 def in_any_batch(mask: Tensor) -> Tensor:

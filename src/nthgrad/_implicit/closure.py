@@ -1,252 +1,254 @@
-"""Any callable as a pure function of its arguments and of the tensors that it uses."""
+"""Any callable as a pure function of its arguments and of the tensors that it uses.
 
-from collections.abc import Callable, Sequence
-from typing import Any
+Take `rootfinder(lambda y: y * y - a, y0)`. The derivative in `a` needs the function with another
+tensor, a *stand-in*, in the place of `a`, and needs it after `rootfinder` has returned. So a solver
+
+1. calls `observe`, which finds `a`;
+2. iterates with `now`;
+3. calls `remember` at the solution, which keeps a `Record` of what the function did there;
+4. in a backward pass, calls `require_unchanged`, which replays the record, and then `later`.
+"""
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-from torch.overrides import has_torch_function
+from torch.overrides import TorchFunctionMode, has_torch_function
 
-from nthgrad._core import internals, transforms
-from nthgrad._implicit.calculus import alias, is_continuous, pullback, restricted
+from nthgrad._core import transforms
+from nthgrad._implicit.calculus import is_continuous
+from nthgrad._implicit.discovery import discover, hidden_tensor
+from nthgrad._implicit.function import Function
+from nthgrad._implicit.record import Changed, Locate, Point, Record, choose
+from nthgrad._implicit.trace import Trace
 from nthgrad._implicit.values import Values, compute
-from nthgrad._implicit.watch import CallsAutograd, Use, Watch
+from nthgrad._implicit.watch import Hooks, Use
+
+_Result = TypeVar("_Result")
 
 
-class _Misplaced(Exception):
-    """This call does not use tensors in the order of the observed one."""
+class _Binding(NamedTuple):
+    """A tensor that the function reaches, and the place of the captured one that it stands for.
+
+    Two variables that have come to name one tensor give it a place for each use, in order.
+    """
+
+    tensor: Tensor
+    places: Sequence[int]
 
 
-def changed(caller: str, what: str) -> RuntimeError:
-    return RuntimeError(
-        f"{caller}: the function has changed since it was solved ({what}), so its derivative "
-        "would be wrong. Pass what changes, such as a loop variable, in params or bind it with "
-        "functools.partial, and keep the function free of randomness."
-    )
+class _Restart(Exception):
+    """A batched tensor has turned up, which cannot be used below its `vmap`."""
 
 
 class Closure:
-    """`function(*arguments, *params)`, with the tensors in `params` and those that it captures.
-
-    Call `observe` first. `tensors` then lists both kinds, and `now` and `later` evaluate
-    the function with others in their places.
-    """
+    """`function(*arguments, *params)`, with the tensors in `params` and those that it captures."""
 
     def __init__(self, caller: str, function: Callable[..., Any], params: Sequence[Any] = ()):
         self.caller = caller
-        self._function = function
-        self._leaves, self._structure = transforms.flatten(tuple(params))
-        self._slots = [i for i, leaf in enumerate(self._leaves) if isinstance(leaf, Tensor)]
-        self._flat = all(a is b for a, b in zip(self._leaves, params, strict=False))
-        self._flat &= len(self._leaves) == len(params)
-        self._params: list[Tensor] = [self._leaves[slot] for slot in self._slots]
-        self._captured: list[Tensor] = []
-        self._uses: list[Use] = []
-        self._places: dict[int, int] = {}  # From a captured tensor's id to its index.
-        self._signatures: list[tuple[Any, ...]] = []
-        self._numbers: list[complex] = []
-        self._shapes: list[torch.Size] = []
-        self._tracked: list[bool] = []
-        self._calls_autograd = False
-        self._reads_values = False
-        self._is_constant = False  # Whether no derivative reached the observed result.
-        self._intact = True  # Whether the function still refers to the tensors it captured.
-        self._is_rebound = False  # Whether it is known to refer to others in their places.
+        self._function = Function(function, params)
+        self._bindings: dict[int, _Binding] = {}  # By the id of their tensor, like the next two.
+        self._notes: dict[int, Tensor] = {}  # Its counters and logs, which get no stand-ins.
+        self._found: dict[int, Tensor] | None = None  # New tensors, while those are welcome.
+        self._fresh: set[tuple[str, int]] = set()  # Uses at which each call has a new tensor.
+        self._records: list[Record] = []
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [*self._params, *self._captured]
+        return [*self._function.tensors]
 
     def observe(self, *arguments: Tensor) -> Any:
         """Find the tensors that the function uses at these arguments. Returns its result."""
-        # A tensor from `from_numpy` or `torch.func` looks captured too, but is new each time.
-        buried: dict[int, Tensor] = {}
-        for _ in range(2):
-            earlier = {id(use.tensor): use for use in self._uses}
-            watch, result = self._discover(arguments)
-            # Inside another solver these may be stale tensors, which that one replaces.
-            if buried.keys() & watch.buried.keys() and not has_torch_function(arguments):
-                raise self._hidden()
-            self._uses, buried = watch.uses, watch.buried
-            outside = {id(use.tensor): use.tensor for use in watch.uses}
-            self._captured = [tensor for key, tensor in outside.items() if key in earlier]
-            if len(self._captured) == len(outside):
-                break
-        self._places = {id(tensor): index for index, tensor in enumerate(self._captured)}
-        self._signatures = [_signature(use) for use in self._uses]
-        self._numbers, self._shapes = watch.numbers, [tensor.shape for tensor in arguments]
-        self._tracked = [tensor.requires_grad for tensor in self.tensors]
-        self._reads_values = watch.reads_values
-        is_plain = not (
-            transforms.active() or transforms.tangents_flow() or has_torch_function(arguments)
-        )
-        self._is_constant = is_plain and isinstance(result, Tensor) and not result.requires_grad
+        result, notes = discover(self.caller, self._function, arguments)
+        self._notes = {id(tensor): tensor for tensor in notes}
+        captured = [*enumerate(self.tensors)][self._function.param_count :]
+        self._bindings = {id(tensor): _Binding(tensor, [place]) for place, tensor in captured}
         return result
-
-    def require_substitution(self, *arguments: Tensor) -> None:
-        """Raise if a derivative reaches the result by a way that no stand-in can replace."""
-        if self._is_constant:
-            return
-        count = len(arguments)
-
-        def job(values: Values) -> list[Tensor]:
-            evaluate = values.lift(lambda _, *given: self.later(given[:count], given[count:]))
-            with torch.enable_grad(), internals.nested_forward_mode():
-                try:
-                    result = evaluate(values.expanded(0))
-                except RuntimeError as error:
-                    # PyTorch's words for a transform's tensor that is used below the transform.
-                    if not any(word in str(error) for word in ("escaped", "INTERNAL ASSERT")):
-                        raise
-                    raise self._hidden() from error
-                if any(map(_carries_derivative, transforms.flatten(result)[0])):
-                    raise self._hidden()
-            return []
-
-        compute(job, *arguments, *self.tensors)
-
-    def _hidden(self) -> RuntimeError:
-        return RuntimeError(
-            f"{self.caller}: the function uses a tensor whose derivative would be lost, as it goes "
-            "straight into an autograd.Function, a torch.func transform, TorchScript or an "
-            "extension. Pass that tensor in params."
-        )
 
     def now(self, arguments: Sequence[Tensor], tensors: Sequence[Tensor]) -> Any:
-        """Evaluate at any arguments, during the call that observed the function."""
+        """Evaluate before the solver returns. A tensor that was not observed stays as it is."""
         if self._needs_no_watch(tensors):
-            return self._call(arguments, tensors[: len(self._params)])
-        return self._replay(arguments, tensors, self._by_identity)[1]
+            return self._function.call(arguments, tensors)
+        return self._watch(arguments, tensors, {})
 
-    def later(self, arguments: Sequence[Tensor], tensors: Sequence[Tensor]) -> Any:
-        """Evaluate on the observed branch, even if the function's variables were since rebound.
+    def remember(self, *arguments: Tensor) -> None:
+        """Record the function at these arguments. If it takes a new branch, `tensors` grows."""
+        self._until_complete(lambda: self._record_at(arguments, with_decisions=False))
 
-        Loops and `functional_call` rebind them, so stand-ins go by order of use.
-        """
-        if self._needs_no_watch(tensors):
-            return self._call(arguments, tensors[: len(self._params)])
+    def require_unchanged(self) -> None:
+        """Replay the records, and learn from them which tensors the variables name by now."""
+
+        def job(_: Values) -> list[Tensor]:
+            try:
+                uses = [record.replay(self._locator({})) for record in self._records]
+                self._bindings = _bindings_from(uses)
+            except Changed as change:
+                raise self._changed(str(change)) from None
+            except (RuntimeError, LookupError, NameError, TypeError, ValueError) as error:
+                raise self._changed(f"it now raises {type(error).__name__}") from error
+            return []
+
+        if self._records and self._found is None:  # Nothing changes before the solver returns.
+            compute(job, torch.empty(0))
+
+    def later(
+        self,
+        arguments: Sequence[Tensor],
+        tensors: Sequence[Tensor],
+        trace: Trace | None = None,
+        inner: TorchFunctionMode | None = None,
+    ) -> Any:
+        """Evaluate for a derivative, which no tensor may escape."""
+        strangers: dict[int, Use] = {}
         try:
-            watch, result = self._replay(arguments, tensors, self._by_position)
-            if len(watch.uses) != len(self._uses):
-                raise _Misplaced
-            self._intact = self._refers_to_observed(watch)
-            self._is_rebound = not self._intact
-        except _Misplaced:  # What is visible differs between autograd and `torch.func`.
-            self._intact = False
-            watch, result = self._replay(arguments, tensors, self._by_identity)
-            used = {id(use.tensor) for use in watch.uses}
-            observed = (use.tensor for use in self._uses if id(use.tensor) in self._places)
-            if any(is_continuous(tensor) and id(tensor) not in used for tensor in observed):
-                raise changed(self.caller, "it uses other tensors") from None
-        comparable = [tensor.shape for tensor in arguments] == self._shapes
-        if comparable and len(watch.numbers) == len(self._numbers):
-            for old, new in zip(self._numbers, watch.numbers, strict=True):
-                if abs(new - old) > 1e-12 * abs(old):
-                    raise changed(self.caller, f"a number in it went from {old} to {new}")
-        return result
+            return self._watch(arguments, tensors, strangers, trace, inner)
+        finally:  # Also after an error, which a stranger from `torch.func` can cause.
+            if not self._fresh.issuperset(use[1:] for use in strangers.values()):
+                self._meet(strangers, arguments, tensors, inner)
 
-    def _refers_to_observed(self, watch: Watch) -> bool:
-        return all(
-            new.tensor is old.tensor or id(old.tensor) not in self._places
-            for new, old in zip(watch.uses, self._uses, strict=True)
+    def _changed(self, what: str) -> RuntimeError:
+        return RuntimeError(
+            f"{self.caller}: the function has changed since it was solved ({what}), so its "
+            "derivative would be wrong. Pass what changes, such as a loop variable, in params or "
+            "bind it with functools.partial, and keep the function free of randomness."
         )
 
     def _needs_no_watch(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether only values matter, and the function already refers to these."""
-        if torch.is_grad_enabled() or self._calls_autograd or not self._intact:
+        """Whether only values matter, and the function already refers to those in `tensors`."""
+        if self._function.must_be_watched or torch.is_grad_enabled():
             return False
         if transforms.active() or transforms.tangents_flow() or has_torch_function(tensors):
             return False
         return all(
-            old.layout == torch.strided and not transforms.is_wrapped(old) and new.is_set_to(old)
-            for new, old in zip(tensors[len(self._params) :], self._captured, strict=True)
+            own.layout == torch.strided
+            and not transforms.is_wrapped(own)
+            and len(places) == 1
+            and tensors[places[0]].is_set_to(own)
+            for own, places in self._bindings.values()
         )
 
-    def _by_identity(self, captured: Sequence[Tensor], _: int, use: Use) -> Tensor:
-        if id(use.tensor) in self._places:
-            return captured[self._places[id(use.tensor)]]
-        if transforms.active():
-            return use.tensor
-        # On a branch that was not observed, below the transform that the tensor belongs to.
-        return transforms.without_gradient_wrappers(use.tensor)
+    def _locator(
+        self, strangers: dict[int, Use], seen: collections.Counter[int] | None = None
+    ) -> Locate:
+        """Return a way to find each tensor's place in one call, noting those that have none."""
+        seen = collections.Counter() if seen is None else seen
+        level = transforms.current_level()
 
-    def _by_position(self, captured: Sequence[Tensor], position: int, use: Use) -> Tensor:
-        if position >= len(self._uses) or _signature(use) != self._signatures[position]:
-            raise _Misplaced
-        place = self._places.get(id(self._uses[position].tensor))
-        return use.tensor if place is None else captured[place]
+        def locate(use: Use) -> int | None:
+            key = id(use.tensor)
+            if binding := self._bindings.get(key):
+                seen[key] += 1
+                return binding.places[(seen[key] - 1) % len(binding.places)]
+            is_inner = level < transforms.level_of(use.tensor) <= transforms.current_level()
+            if not (is_inner or key in self._notes or key in (self._found or ())):
+                strangers.setdefault(key, use)
+            return None
 
-    def _call(self, arguments: Sequence[Tensor], params: Sequence[Tensor]) -> Any:
-        leaves = list(self._leaves)
-        for slot, tensor in zip(self._slots, params, strict=True):
-            leaves[slot] = tensor
-        rest = leaves if self._flat else transforms.unflatten(leaves, self._structure)
-        return self._function(*arguments, *rest)
+        return locate
 
-    def _discover(self, arguments: Sequence[Tensor]) -> tuple[Watch, Any]:
-        self._tracked = [tensor.requires_grad for tensor in self._params]
-        detached = [tensor.detach() for tensor in arguments], [t.detach() for t in self._params]
-        try:
-            return self._replay(*detached, lambda _, __, use: use.tensor, discovering=True)
-        except CallsAutograd:
-            self._calls_autograd = True
-        return self._discover(arguments)
-
-    def _replay(
+    def _watch(
         self,
         arguments: Sequence[Tensor],
         tensors: Sequence[Tensor],
-        choose: Callable[[Sequence[Tensor], int, Use], Tensor],
-        discovering: bool = False,
-    ) -> tuple[Watch, Any]:
-        first, last = len(arguments), len(arguments) + len(self._params)
-        tracked = self._calls_autograd or (None if discovering else False)
-        watches = []
+        strangers: dict[int, Use],
+        trace: Trace | None = None,
+        inner: TorchFunctionMode | None = None,
+    ) -> Any:
+        seen: collections.Counter[int] = collections.Counter()
 
-        def run(*given: Tensor) -> Any:
-            captured = given[last:]
-            watches.append(Watch(given, lambda *use: choose(captured, *use), tracked))
-            with watches[0] as watch:
-                result = self._call(given[:first], given[first:last])
-            return watch.stand_in(result)
+        def note_write(target: Tensor) -> None:
+            if strangers.pop(id(target), None):
+                self._notes[id(target)] = target
 
-        # Aliases tell a parameter from the same tensor in the closure.
-        inputs = [alias(tensor) for tensor in (*arguments, *tensors)]
-        if not tracked:
-            result = run(*inputs)
-            return watches[0], result
-        flags = [*map(is_continuous, arguments), *self._tracked]
-        free = [index for index, flag in enumerate(flags) if flag]
-        result, _ = pullback(restricted(run, inputs, free), *(inputs[index] for index in free))
-        if not transforms.active() and not _carries_gradient(result, inputs, watches[0]):
-            # The graph leads only to leaves that were made for the function's own use.
-            leaves, structure = transforms.flatten(result)
-            result = transforms.unflatten(map(_without_graph, leaves), structure)
-        return watches[0], result
+        def prepare(stand_ins: Sequence[Tensor]) -> Hooks:
+            seen.clear()
+            locate = self._locator(strangers, seen)
+            return Hooks(lambda use: choose(use, locate(use), stand_ins), trace, note_write, inner)
+
+        result = self._function.watch(arguments, tensors, prepare)[1]
+        if any(len(self._bindings[key].places) not in (1, count) for key, count in seen.items()):
+            raise self._changed("two of its variables now name one tensor")
+        return result
+
+    def _meet(
+        self,
+        strangers: dict[int, Use],
+        arguments: Sequence[Tensor],
+        tensors: Sequence[Tensor],
+        inner: TorchFunctionMode | None = None,
+    ) -> None:
+        """Call again, to tell captured tensors from those that are new at each call."""
+        again: dict[int, Use] = {}
+        with contextlib.suppress(RuntimeError):
+            self._watch(arguments, tensors, again, None, inner)
+        lasting = {key: use.tensor for key, use in strangers.items() if key in again}
+        self._fresh |= {use[1:] for key, use in strangers.items() if key not in again}
+        if self._found is not None:
+            self._found |= lasting
+            cores = map(transforms.without_gradient_wrappers, lasting.values())
+            if any(map(transforms.is_wrapped, cores)):
+                raise _Restart
+        elif any(map(is_continuous, lasting.values())):
+            raise RuntimeError(
+                f"{self.caller}: a derivative reached a branch of the function that uses a tensor "
+                "which the value did not use. Pass that tensor in params."
+            )
+
+    def _until_complete(self, task: Callable[[], _Result]) -> _Result:
+        """Run `task` again for as long as it finds tensors that were not known."""
+        while True:
+            found: dict[int, Tensor] = {}
+            self._records, self._found = [], found
+            try:
+                result = task()
+                if not found:
+                    return result
+            except (RuntimeError, _Restart):
+                if not found:
+                    raise
+            finally:
+                self._found = None
+            for key, tensor in found.items():
+                self._bindings[key] = _Binding(tensor, [self._function.capture(tensor)])
+
+    def _record_at(self, arguments: Sequence[Tensor], with_decisions: bool) -> None:
+        def job(values: Values) -> list[Tensor]:
+            if all(values.sizes):
+                first, count = values.first(), len(arguments)
+                self._record(Point(first[:count], first[count:]), with_decisions)
+            return []
+
+        compute(job, *arguments, *self.tensors)
+
+    def _record(self, point: Point, with_decisions: bool) -> None:
+        """For use below every transform."""
+        strangers: dict[int, Use] = {}
+        try:
+            record = Record(self._function, point, self._locator(strangers), with_decisions)
+        except RuntimeError as error:
+            # PyTorch's words for a transform's tensor that is used below the transform.
+            if not any(word in str(error) for word in ("escaped", "INTERNAL ASSERT")):
+                raise
+            raise hidden_tensor(self.caller) from error
+        finally:
+            if strangers:
+                self._meet(strangers, *point)
+        if record.has_hidden_tensor:
+            raise hidden_tensor(self.caller)
+        self._records.append(record)
 
 
-def _signature(use: Use) -> tuple[Any, ...]:
-    return use.operation, use.tensor.shape  # `functional_call` may have lent another dtype.
-
-
-def _carries_derivative(tensor: Tensor) -> bool:
-    return (
-        tensor.requires_grad
-        or transforms.is_wrapped(tensor)
-        or forward_ad.unpack_dual(tensor).tangent is not None
-    )
-
-
-def _carries_gradient(result: Any, inputs: Sequence[Tensor], watch: Watch) -> bool:
-    if not torch.is_grad_enabled():
-        return False
-    if any(tensor.requires_grad for tensor in inputs):
-        return True
-    nodes = transforms.graph_nodes(transforms.flatten(result)[0])
-    return any(not watch.made(node.variable) for node in nodes if hasattr(node, "variable"))
-
-
-def _without_graph(tensor: Tensor) -> Tensor:
-    with torch.no_grad():  # Unlike `detach`, this keeps a tangent.
-        return tensor.clone()
+def _bindings_from(replays: Iterable[Sequence[tuple[Tensor, int]]]) -> dict[int, _Binding]:
+    bindings: dict[int, _Binding] = {}
+    for uses in replays:
+        tensors, places = {id(tensor): tensor for tensor, _ in uses}, collections.defaultdict(list)
+        for tensor, place in uses:
+            places[id(tensor)].append(place)
+        for key, order in places.items():
+            order = order if len(set(order)) > 1 else order[:1]
+            if bindings.setdefault(key, _Binding(tensors[key], order)).places != order:
+                raise Changed("two of its variables now name one tensor")
+    return bindings

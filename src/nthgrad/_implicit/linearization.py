@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from nthgrad._implicit.calculus import Pull, for_each, pullback, transpose
-from nthgrad._implicit.closure import changed
 from nthgrad._implicit.values import Values
 from nthgrad._solvers import dense, krylov
 from nthgrad._solvers.control import Control
-from nthgrad._solvers.vectors import Product, norm, probe
+from nthgrad._solvers.vectors import Product
 
 DENSE_SIZE = 256  # Up to here a Jacobian is formed by default,
 DENSE_RESCUE_SIZE = 4096  # and up to here when a Krylov method has failed.
@@ -71,22 +70,13 @@ class Linearization(Jacobian):
     def __init__(self, residual: Callable[..., Tensor], point: Values) -> None:
         self._point = point
         self.y = point.expanded(0)
-        self.converged = point.expanded(2)
+        self.converged = point.expanded(1)
         self.batch_dims = self.converged.ndim
         super().__init__(self.lift(residual), self.y)
 
     def lift(self, function: Callable[..., Any]) -> Callable[[Tensor], Any]:
         """Bind `function(x, *tensors)` to the tensors of the residual, under every `vmap`."""
-        return self._point.lift(lambda x, _y, _remainder, _converged, *rest: function(x, *rest))
-
-    def require_unchanged(self, caller: str) -> None:
-        """Compare the residual with what it was, allowing for another order of rounding."""
-        drift = self.value - self._point.expanded(1)
-        if drift.any():
-            nudge = probe(self.y.shape, self.y) * (1 + self.y.abs())
-            scale = norm(self.times(nudge[None], transposed=True).flatten())
-            if norm(drift.flatten()) > torch.finfo(scale.dtype).eps ** 0.5 * scale:
-                raise changed(caller, "its value at the solution is different")
+        return self._point.lift(lambda x, _y, _converged, *rest: function(x, *rest))
 
 
 class FixedPoint(Linearization):
@@ -114,14 +104,13 @@ def solve_linearized(
     transposed: bool,
     values: Values,
 ) -> list[Tensor]:
-    """Solve for `values`: b, y, the residual at y, whether y converged, and the other tensors."""
+    """Solve for `values`: b, y, whether y converged, and the other tensors."""
     point, shared = values.without_first()  # Right-hand sides along `shared` have one Jacobian.
     front = list(range(len(shared)))
     b = values.expanded(0).movedim(shared, front)
     if not b.any():
         return [torch.zeros_like(values.expanded(0))]
     jacobian = linearize(point)
-    jacobian.require_unchanged(control.caller)
     stack = b.reshape(-1, *jacobian.y.shape)
     if not jacobian.converged.all() and stack[:, ~jacobian.converged].any():
         control.refuse_derivative(jacobian.converged, jacobian.value)

@@ -1,26 +1,48 @@
 """A closure that derivatives evaluate all over its domain, not only at one solution.
 
-A function that reads no tensor's value runs the same operations everywhere, so one observation
-finds all that it uses. One that does read a value may branch, and is watched at every evaluation.
+A function that `vmap` accepts cannot look at its arguments' values, so it runs the same steps
+everywhere, and one record describes it. Any other may branch. It is watched at every call of the
+solve, and recorded once for each path that it takes.
 """
 
-import contextlib
+import collections
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from nthgrad._core import transforms
-from nthgrad._implicit.calculus import is_continuous
-from nthgrad._implicit.closure import Closure, changed
+from nthgrad._implicit.closure import Closure
+from nthgrad._implicit.record import Point
 from nthgrad._implicit.root import wants_derivatives
+from nthgrad._implicit.trace import Step, Trace
 from nthgrad._implicit.values import Values, compute
-from nthgrad._implicit.watch import CallsAutograd, Use, Watch
+
+_VARIANTS = 16  # Of a path's numbers, so many are recorded. After that, the 32nd, 64th and so on.
 
 
-class _Restart(Exception):
-    """A batched tensor has turned up, which cannot be used below its `vmap`."""
+class _Survey:
+    """The calls of one solve that differed from those before."""
+
+    def __init__(self, needs_records: bool) -> None:
+        self.needs_records = needs_records
+        self.points: list[Point] = []
+        self._variants: dict[int, set[int]] = collections.defaultdict(set)
+
+    def note(self, trace: Trace, arguments: Sequence[Tensor], tensors: Sequence[Tensor]) -> bool:
+        """Keep the call's point if it shows something new. Returns whether its path is new."""
+        path, numbers = trace.fingerprints()
+        known = self._variants[path]
+        if numbers in known:
+            return False
+        known.add(numbers)
+        if self.needs_records and (len(known) <= _VARIANTS or len(known).bit_count() == 1):
+            plain = [transforms.first_entry(x).clone() for x in arguments]
+            self.points.append(Point(plain, [*map(transforms.first_entry, tensors)]))
+        return len(known) == 1
 
 
 class RoamingClosure(Closure):
@@ -28,134 +50,84 @@ class RoamingClosure(Closure):
 
     def __init__(self, caller: str, function: Callable[..., Any], params: Sequence[Any] = ()):
         super().__init__(caller, function, params)
-        self._found: dict[int, Tensor] | None = None  # New tensors, while exploring.
-        self._is_differentiable = False
-        self._has_one_branch = True  # As far as its uses of tensors show.
-        self._witness: tuple[Values, list[Tensor]] | None = None  # A point, and the result there.
+        self.varying_steps: list[Step] = []  # Those seen so far that may depend on the arguments.
+        self._may_branch = True
+        self._survey: _Survey | None = None  # While exploring.
 
     def directly(self, *arguments: Tensor) -> Any:
         """Evaluate with its own tensors, for autograd to follow."""
-        if self._calls_autograd:
+        if self._function.must_be_watched:
             return self.now(arguments, self.tensors)
-        return self._call(arguments, self._params)
+        return self._function.call(arguments, self._function.tensors)
 
     def explore(self, task: Callable[[list[Tensor]], Tensor], *observed: Tensor) -> Tensor:
-        """Return `task(tensors)`, run again for as long as it finds more tensors."""
-        self._is_differentiable = wants_derivatives(observed[0])
-        if self._is_differentiable:
-            self.require_substitution(*observed)
-        while True:
-            found = self._found = {}
-            try:
-                result = task(self.tensors)
-            except (RuntimeError, _Restart):
-                if not found:
-                    raise
-            finally:
-                self._found = None
-            if not found:
-                break
-            self._places |= {key: len(self._captured) + i for i, key in enumerate(found)}
-            self._captured += found.values()
-            self._tracked += [tensor.requires_grad for tensor in found.values()]
-        if self._is_differentiable:
-            compute(self._remember, *observed, *self.tensors)
-        return result
+        """Return `task(tensors)`, and record what the function did during it."""
+        needs_records = wants_derivatives(observed[0])
 
-    def anywhere(self, arguments: Sequence[Tensor], tensors: Sequence[Tensor]) -> Any:
-        if not self._reads_values:
-            if self._captured or self._calls_autograd:
-                return self.later(arguments, tensors)
-            return self._call(arguments, tensors)
-        if self._is_rebound:
-            return self._replay(arguments, tensors, self._by_position)[1]
-        if torch.is_grad_enabled() or transforms.active() or transforms.tangents_flow():
-            return self._on_any_branch(arguments, tensors)
-        # Only values matter, so any graph behind the result leads to a tensor that was missed.
-        with torch.enable_grad():
-            result = self._on_any_branch(*([t.detach() for t in ts] for ts in (arguments, tensors)))
-        leaves, structure = transforms.flatten(result)
-        if not any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves):
-            return result
-        if self._is_differentiable and not self._found:
-            raise self._hidden()
-        detached = [leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        return transforms.unflatten(detached, structure)
-
-    def require_unchanged(self) -> None:
-        """Evaluate at the observed point again, allowing for another order of rounding."""
-        if self._witness is None:
-            return
-        point, expected = self._witness
-
-        def job(_: Values) -> list[Tensor]:
-            self._intact = False  # This call is then watched.
-            results = self._at_observed(point)
-            if self._is_rebound and not self._has_one_branch:
-                raise changed(self.caller, "it uses other tensors")
-            for new, old in zip(results, expected, strict=True):
-                if is_continuous(old) and old.numel():
-                    slack = torch.finfo(old.dtype).eps ** 0.5 * old.abs().nan_to_num(0, 0).amax()
-                    if ((new - old).abs() > slack).any():
-                        raise changed(self.caller, "its value is different")
+        def record_all(points: Sequence[Point]) -> list[Tensor]:
+            for point in points:
+                self._record(point, with_decisions=True)
             return []
 
-        compute(job, torch.empty(0))
+        def attempt() -> Tensor:
+            if needs_records:
+                self._record_at(observed, with_decisions=True)
+            compute(lambda values: self._try_vmap(values, len(observed)), *observed, *self.tensors)
+            survey = self._survey = _Survey(needs_records)
+            try:
+                result = task(self.tensors)
+            finally:
+                self._survey = None
+            if not self._found:
+                compute(lambda _: record_all(survey.points), torch.empty(0))
+            return result
 
-    def _remember(self, point: Values) -> list[Tensor]:
-        self._witness = point, self._at_observed(point)
-        return []
+        return self._until_complete(attempt)
 
-    def _at_observed(self, point: Values) -> list[Tensor]:
-        count = len(self._shapes)
-        lifted = point.lift(lambda _, *given: self.later(given[:count], given[count:]))
-        return transforms.flatten(lifted(point.expanded(0)))[0]
-
-    def _on_any_branch(self, arguments: Sequence[Tensor], tensors: Sequence[Tensor]) -> Any:
-        strangers: dict[int, Tensor] = {}
-        try:
-            watch, result = self._attempt(arguments, tensors, strangers)
-        finally:  # A stranger that belongs to a transform fails below it.
-            if strangers:
-                self._meet(strangers, arguments, tensors)
-        if self._found is not None:
-            self._has_one_branch &= len(watch.uses) == len(self._uses)
-            self._has_one_branch = self._has_one_branch and self._refers_to_observed(watch)
+    def anywhere(
+        self,
+        arguments: Sequence[Tensor],
+        tensors: Sequence[Tensor],
+        inner: TorchFunctionMode | None = None,
+    ) -> Any:
+        """Evaluate for the solve or for a derivative. `inner` gets to see each operation."""
+        if not (self._may_branch or inner or self._function.must_be_watched) and (
+            not self._bindings or self._needs_no_watch(tensors)
+        ):
+            return self._function.call(arguments, tensors)
+        survey = self._survey
+        if not (survey and self._may_branch) or transforms.derivatives_are_possible():
+            return self.later(arguments, tensors, None, inner)
+        result = self.later(arguments, tensors, trace := Trace(), inner)
+        if survey.note(trace, arguments, tensors):
+            self.varying_steps += trace.steps
         return result
 
-    def _attempt(
-        self, arguments: Sequence[Tensor], tensors: Sequence[Tensor], strangers: dict[int, Tensor]
-    ) -> tuple[Watch, Any]:
-        """Evaluate, and note the outside tensors that are not known yet."""
+    def _try_vmap(self, values: Values, count: int) -> list[Tensor]:
+        """Find out whether the function may branch."""
+        if not all(values.sizes):
+            return []
+        first, trace = values.first(), Trace()
 
-        def choose(captured: Sequence[Tensor], position: int, use: Use) -> Tensor:
-            key = id(use.tensor)
-            if key not in self._places and key not in (self._found or ()):
-                strangers[key] = use.tensor
-            return self._by_identity(captured, position, use)
+        def call(*arguments: Tensor) -> Tensor:
+            self._watch(arguments, first[count:], {}, trace)
+            return arguments[0]
 
         try:
-            return self._replay(arguments, tensors, choose, discovering=True)
-        except CallsAutograd:
-            self._calls_autograd = True
-        return self._replay(arguments, tensors, choose)
+            transforms.map_first_axis(call, *(x.unsqueeze(0) for x in first[:count]))
+        except Exception:  # Whatever the reason, watching every call is safe.
+            self._may_branch = True
+        else:
+            self._may_branch = any(_can_hide_a_branch(step.operation) for step in trace.steps)
+        self.varying_steps = [trace.steps[index] for index in trace.reached_from(range(count))]
+        return []
 
-    def _meet(
-        self, strangers: dict[int, Tensor], arguments: Sequence[Tensor], tensors: Sequence[Tensor]
-    ) -> None:
-        again: dict[
-            int, Tensor
-        ] = {}  # A tensor from `from_numpy` or `torch.func` is new each time.
-        with contextlib.suppress(RuntimeError):
-            self._attempt(arguments, tensors, again)
-        lasting = {key: tensor for key, tensor in strangers.items() if key in again}
-        if self._found is not None:
-            self._found |= lasting
-            cores = map(transforms.without_gradient_wrappers, lasting.values())
-            if any(map(transforms.is_wrapped, cores)):
-                raise _Restart
-        elif any(map(is_continuous, lasting.values())):
-            raise RuntimeError(
-                f"{self.caller}: a derivative reached a branch of the function that uses a tensor "
-                "which the value did not use. Pass that tensor in params."
-            )
+
+@functools.cache
+def _can_hide_a_branch(operation: str) -> bool:
+    """Whether `vmap` accepts an operation that looks at values: a solver, or `bincount`."""
+    if operation == compute.__name__:
+        return True
+    packet = None if operation.startswith("_") else getattr(torch.ops.aten, operation, None)
+    overloads = [getattr(packet, name) for name in getattr(packet, "overloads", list)()]
+    return any(torch.Tag.dynamic_output_shape in overload.tags for overload in overloads)

@@ -8,7 +8,7 @@ pairs of real ones, so F need not be holomorphic.
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -41,11 +41,13 @@ Residual = Callable[..., Tensor]
 class _Equation:
     residual: Residual  # (y, *θ) ↦ F
     divide: Callable[..., Tensor]  # (transposed, b, y, *θ) ↦ J⁻¹ b or J⁻ᵀ b, differentiably
+    require_unchanged: Callable[[], None]
 
     def batched(self, axes: Sequence[int | None]) -> "_Equation":
         return _Equation(
             torch.func.vmap(self.residual, (0, *axes)),
             torch.func.vmap(self.divide, (None, 0, 0, *axes)),
+            self.require_unchanged,
         )
 
 
@@ -62,7 +64,7 @@ def root(
     converged: Tensor,
     linear: LinearSolver,
     control: Control,
-    remainder: Tensor | None = None,
+    require_unchanged: Callable[[], None] = lambda: None,
     mapping: Residual | None = None,
 ) -> Tensor:
     """Return `y`, with the derivatives that `residual(y, *tensors) = 0` implies.
@@ -73,28 +75,26 @@ def root(
         converged: Whether it is one. Covers the leading axes of `y` that index separate problems.
         linear: Solves with the Jacobian, on plain tensors.
         control: What to do when a derivative is asked of a problem that did not converge.
-        remainder: The residual at `y`, if the caller has it.
+        require_unchanged: Raises if `residual` is no longer the function that was solved.
         mapping: g, if the residual is y − g(y).
     """
     is_plain = not (transforms.active() or has_torch_function((y,)))
     if is_plain and not internals.may_be_differentiated(tensors):
         return y
-    if remainder is None:
-        with torch.no_grad(), transforms.without_tangents():
-            remainder = residual(y, *tensors)
     linearize = functools.partial(FixedPoint if mapping else Linearization, mapping or residual)
     job = functools.partial(solve_linearized, linearize, linear, control)
 
-    def whole(y: Tensor, _remainder: Tensor, _converged: Tensor, *tensors: Tensor) -> Tensor:
+    def whole(y: Tensor, _converged: Tensor, *tensors: Tensor) -> Tensor:
         return residual(y, *tensors)
 
-    equation = _Equation(whole, functools.partial(_solve_linear, whole, job))
-    return _attach(equation, y, remainder.detach(), converged, *tensors)
+    divide = functools.partial(_solve_linear, whole, job, require_unchanged)
+    return _attach(_Equation(whole, divide, require_unchanged), y, converged, *tensors)
 
 
 def _solve_linear(
     residual: Residual,
     job: Callable[..., list[Tensor]],
+    require_unchanged: Callable[[], None],
     transposed: bool,
     b: Tensor,
     *point: Tensor,
@@ -107,10 +107,10 @@ def _solve_linear(
         return pushforward(lambda z: residual(z, *rest), [y], [u])[0] - b
 
     def divide(flipped: bool, c: Tensor, _u: Tensor, _b: Tensor, *at: Tensor) -> Tensor:
-        return _solve_linear(residual, job, transposed != flipped, c, *at)
+        return _solve_linear(residual, job, require_unchanged, transposed != flipped, c, *at)
 
     (u,) = compute(functools.partial(job, transposed), b, *point)
-    return _attach(_Equation(linearized, divide), u, b, *point)
+    return _attach(_Equation(linearized, divide, require_unchanged), u, b, *point)
 
 
 def _attach(equation: _Equation, *tensors: Tensor) -> Tensor:
@@ -129,8 +129,8 @@ def _divide(equation: _Equation, transposed: bool, b: Tensor, point: Sequence[Te
         return equation.divide(transposed, b, *point)
     # The older vmap would drop the Function's graph, so hand its batch to the newer one.
     (stack,), _, _, rebatch = internals.unbatch_legacy([b])
-    wider = _Equation(
-        equation.residual, torch.func.vmap(equation.divide, (None, 0, *[None] * len(point)))
+    wider = replace(
+        equation, divide=torch.func.vmap(equation.divide, (None, 0, *[None] * len(point)))
     )
     return rebatch(_divide(wider, transposed, stack, point).contiguous())
 
@@ -167,6 +167,7 @@ class _Root(torch.autograd.Function):
         gradients = {}
         if cotangent is not None and free:
             point = [alias(tensor) for tensor in ctx.saved_tensors]  # Sheds finished transforms.
+            ctx.equation.require_unchanged()
             u = _divide(ctx.equation, True, -cotangent, point)
             residual = restricted(ctx.equation.residual, point, free)
             _, pull = pullback(residual, *(point[index] for index in free))

@@ -77,6 +77,10 @@ class Values:
         if self.levels:
             raise RuntimeError("nthgrad: an entry of the batch has failed.")
 
+    def first(self) -> tuple[Tensor, ...]:
+        """Return the tensors of the first entry of every level."""
+        return next(self.entries()).first() if self.levels else self.tensors
+
     def entries(self) -> Iterator["Values"]:
         """Yield each entry of the outermost level."""
         (size, batched), *rest = self.levels

@@ -1,6 +1,8 @@
 """Watching one call of a user's function, to find and replace the tensors from outside it."""
 
-from collections.abc import Callable, Iterable
+import functools
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,21 +11,11 @@ from torch.overrides import TorchFunctionMode
 
 from nthgrad._core import transforms
 from nthgrad._implicit.calculus import alias
+from nthgrad._implicit.trace import Trace
 
 _STARTS_TRACKING = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 _DETACHES = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
 _COPIES = (Tensor.clone, torch.clone)
-# Questions about a tensor, which code asks more or less often depending on the autograd mode.
-_QUESTIONS = {
-    *("shape", "size", "ndim", "dim", "numel", "__len__", "dtype", "device", "layout"),
-    *("requires_grad", "grad_fn", "is_complex", "is_floating_point"),
-}
-# Operations through which a tensor's values can steer Python.
-_READS = {
-    *("__bool__", "__int__", "__index__", "__float__", "__complex__", "__contains__", "__array__"),
-    *("item", "tolist", "numpy", "equal", "allclose", "is_nonzero"),
-    *("nonzero", "argwhere", "masked_select", "unique"),
-}
 
 
 class CallsAutograd(Exception):
@@ -31,52 +23,69 @@ class CallsAutograd(Exception):
 
 
 class Use(NamedTuple):
-    """A use of a tensor that no visible operation of this call made."""
+    """A use of a tensor that was neither given to this call nor made by its operations."""
 
     tensor: Tensor
     operation: str
+    position: int  # How many such uses came before.
+
+
+class Hooks(NamedTuple):
+    """What the owner of a watched call wants done during it."""
+
+    choose: Callable[[Use], Tensor]  # Returns the tensor to use instead: its stand-in.
+    trace: Trace | None = None
+    before_write: Callable[[Tensor], None] = lambda _: None
+    inner: TorchFunctionMode | None = None  # Sees each operation first.
+
+
+def name_of(operation: Any) -> str:
+    name = getattr(operation, "__name__", "")
+    return getattr(operation.__self__, "__name__", "") if name == "__get__" else name
+
+
+def written_by(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """Return the tensors that an operation overwrites, going by PyTorch's naming rules."""
+    targets = kwargs.get("out")
+    if kwargs.get("inplace") or _works_in_place(name):
+        targets = args[0] if args else None
+    if targets is None:
+        return []
+    return [t for t in transforms.flatten(targets)[0] if isinstance(t, Tensor)]
+
+
+@functools.cache
+def _works_in_place(name: str) -> bool:
+    if name.endswith("__"):  # `__iand__` is the in-place form of `__and__`.
+        return name == "__setitem__" or (name[2] == "i" and hasattr(Tensor, "__" + name[3:]))
+    return name.endswith("_") and name != "requires_grad_"
 
 
 class Watch(TorchFunctionMode):
-    """Lists the uses of outside tensors. `choose(position, use)` gives each one's stand-in."""
+    """Sees each PyTorch operation of a call, and hands it stand-ins for the outside tensors."""
 
-    def __init__(
-        self, given: Iterable[Tensor], choose: Callable[[int, Use], Tensor], tracked: bool | None
-    ) -> None:
-        """`tracked` says whether autograd follows the inputs; None, that nobody knows the need."""
+    def __init__(self, given: Sequence[Tensor], hooks: Hooks, is_tracked: bool) -> None:
+        """`is_tracked` says whether autograd follows the tensors `given` to the function."""
         super().__init__()
-        self.uses: list[Use] = []
-        self.numbers: list[complex] = []  # The Python numbers that operations were given.
-        self.reads_values = False
-        self._choose = choose
-        self._tracked = tracked
-        self._level = transforms.current_level()
+        self._positions = itertools.count()
+        self._hooks, self._is_tracked = hooks, is_tracked
         # These hold the tensors, which keeps their ids unique.
         self._made = {id(tensor): (tensor, tensor) for tensor in given}
-        self._outside: dict[int, Tensor] = {}  # The latest stand-ins.
-        self.buried: dict[int, Tensor] = {}  # Outside tensors in an inner transform's wrappers.
+        self._outside: dict[int, Tensor] = {}  # The stand-ins, by their own ids.
         self._detached_from: dict[int, Tensor] = {}
+        if hooks.trace:
+            hooks.trace.begin(given)
 
     def made(self, tensor: Tensor) -> bool:
         return id(tensor) in self._made
 
-    def _tensor_stand_in(self, tensor: Tensor, operation: Any) -> Tensor:
-        if id(tensor) in self._made:
-            return self._made[id(tensor)][1]
-        name = getattr(operation, "__name__", "")
-        name = getattr(operation.__self__, "__name__", "") if name == "__get__" else name
-        if name not in _QUESTIONS or id(tensor) not in self._outside:
-            use = Use(tensor, name)
-            self._outside[id(tensor)] = self._choose(len(self.uses), use)
-            self.uses.append(use)
-            core = transforms.unwrapped_to(tensor, self._level)
-            if core is not tensor and transforms.is_wrapped(core) and not self.made(core):
-                self.buried[id(core)] = core
-        return self._outside[id(tensor)]
-
-    def stand_in(self, value: Any, operation: Any = None) -> Any:
+    def stand_in(self, value: Any, operation: str = "") -> Any:
         if isinstance(value, Tensor):
-            return self._tensor_stand_in(value, operation)
+            if id(value) in self._made:
+                return self._made[id(value)][1]
+            chosen = self._hooks.choose(Use(value, operation, next(self._positions)))
+            self._outside[id(chosen)] = chosen
+            return chosen
         kind = type(value)
         if kind is tuple or kind is list:
             return kind([self.stand_in(item, operation) for item in value])
@@ -84,41 +93,45 @@ class Watch(TorchFunctionMode):
             return {key: self.stand_in(item, operation) for key, item in value.items()}
         if kind is slice:
             return slice(*self.stand_in((value.start, value.stop, value.step), operation))
-        if isinstance(value, (int, float, complex)):
-            if kind is not bool and value == value:
-                self.numbers.append(value)
-        elif isinstance(value, tuple) and any(isinstance(item, Tensor) for item in value):
+        if isinstance(value, tuple) and any(isinstance(item, Tensor) for item in value):
             return self.stand_in(tuple(value), operation)
         return value
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        self.reads_values |= getattr(func, "__name__", "") in _READS
-        replaced = self.stand_in(args, func)
-        kwargs = self.stand_in(kwargs, func) if kwargs else {}
+        name = name_of(func)
+        replaced = self.stand_in(args, name)
+        kwargs = self.stand_in(kwargs, name) if kwargs else {}
         if func is torch.autograd.grad or func in _STARTS_TRACKING:
-            if self._tracked is None:
+            if not self._is_tracked:
                 raise CallsAutograd
             if func is torch.autograd.grad:
                 kwargs |= {"create_graph": True, "retain_graph": True}
             elif all((*args[1:], *kwargs.values())) and self._keep_tracking(args[0], replaced[0]):
-                return self._note(self.stand_in(args[0], func))
+                return self._finish(name, replaced[0], self.stand_in(args[0], name), [])
         elif func is Tensor.backward or func is torch.autograd.backward:
             raise RuntimeError(
                 "nthgrad: a function given to a solver must not call backward(), whose results "
                 "cannot be differentiated. Use torch.autograd.grad or torch.func.grad."
             )
+        for tensor in (written := written_by(name, replaced, kwargs)):
+            self._hooks.before_write(tensor)
         result = func(*replaced, **kwargs)
-        if id(result) in self._outside and not func.__name__.endswith("_"):
-            with torch.enable_grad():  # `to` and `contiguous` return their input, or its stand-in.
+        if id(result) in self._outside and not written and func not in _STARTS_TRACKING:
+            with torch.enable_grad():  # `to` and `contiguous` can return their input itself.
                 result = alias(result)
-        self._note(result)
-        if self._tracked and replaced:
+        if self._is_tracked and replaced:
             if func in _DETACHES:
                 self._detached_from[id(result)] = replaced[0]
             elif func in _COPIES and id(replaced[0]) in self._detached_from:
                 self._detached_from[id(result)] = self._detached_from[id(replaced[0])]
+        return self._finish(name, (replaced, kwargs) if kwargs else replaced, result, written)
+
+    def _finish(self, name: str, arguments: Any, result: Any, written: list[Tensor]) -> Any:
+        self._note(result)
+        if self._hooks.trace:
+            self._hooks.trace.add(name, arguments, result, written)
         return result
 
     def _keep_tracking(self, written: Tensor, tensor: Tensor) -> bool:
@@ -130,11 +143,10 @@ class Watch(TorchFunctionMode):
             return True
         return tensor.requires_grad
 
-    def _note(self, result: Any) -> Any:
+    def _note(self, result: Any) -> None:
         if isinstance(result, Tensor):
             if id(result) not in self._outside:
                 self._made.setdefault(id(result), (result, result))
         elif isinstance(result, (tuple, list)):
             for item in result:
                 self._note(item)
-        return result

@@ -90,8 +90,8 @@ def invert(caller: str, phi: Phi, y: Tensor) -> Tensor:
     t = torch.where(is_lost, 1, t)
     if wants_derivatives(t) and t.numel():
         closure = Closure(caller, functools.partial(log_ratio, phi), [levels])
-        remainder = closure.observe(t)
-        closure.require_substitution(t)
+        closure.observe(t)
+        closure.remember(t)
         t = root(
             lambda t, *tensors: closure.later([t], tensors),
             t,
@@ -99,7 +99,7 @@ def invert(caller: str, phi: Phi, y: Tensor) -> Tensor:
             converged=torch.ones_like(t, dtype=torch.bool),
             linear=_divide_by_slope,
             control=Control(caller, None, is_derivative=True),
-            remainder=remainder,
+            require_unchanged=closure.require_unchanged,
         )
     return torch.where(is_fixed, 0, torch.where(is_nan | is_lost, math.nan, t))
 

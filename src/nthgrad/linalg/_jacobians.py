@@ -72,7 +72,8 @@ def _operators(name: str, fcn: Callable[..., Tensor], params: Sequence[Any], idx
 
 
 def _checked(name: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda *given: arguments.check_tensor(name, "the result of fcn", function(*given))
+    # It gets a copy, in case it works in place.
+    return lambda x: arguments.check_tensor(name, "the result of fcn", function(x.clone()))
 
 
 class _Derivative(LinearOperator):

@@ -74,7 +74,7 @@ def matrix_function(A: LinearOperator | Tensor, f: str | Callable[[Tensor], Tens
         return _square_root(hermitian_part(given), result, Q)
     if not wants_derivatives(Q):
         return _from_eigenbasis(torch.diag_embed(result), Q)
-    closure.require_substitution(eigenvalues)
+    closure.remember(eigenvalues)
     expand = functools.partial(_series, closure, A.shape[-1])
     return expansion(expand, hermitian_part(given), eigenvalues, Q, *closure.tensors)[0]
 
@@ -104,6 +104,7 @@ def _series(closure: Closure, size: int, order: int) -> StandIn:
             f"{_NAME}: a derivative of order {order} needs n^{order + 1} ≤ 2^25, got n = {size}. "
             "For larger matrices, apply f to the result of symeig."
         )
+    closure.require_unchanged()
 
     def stand_in(A: Tensor, eigenvalues: Tensor, Q: Tensor, *tensors: Tensor) -> tuple[Tensor]:
         D = Q.mH @ (A - A.detach()) @ Q

@@ -123,29 +123,34 @@ class Operands:
             if isinstance(A, Matrix)
         }
         self._is_later = False
-        self._observe(like)
+        for closure in self._closures.values():
+            closure.observe(like)
+        self._list_tensors()
 
     def __contains__(self, name: str) -> bool:
         return name in self._operators
 
-    def _observe(self, like: Tensor) -> None:
+    def _list_tensors(self) -> None:
         self.tensors: list[Tensor] = []
         self._spans = {}
         for name in self._operators:
             start = len(self.tensors)
             if name in self._closures:
-                self._closures[name].observe(like)
                 self.tensors += self._closures[name].tensors
             else:
                 self.tensors.append(self._matrices[name])
             self._spans[name] = slice(start, len(self.tensors))
 
     def prepare_derivatives(self, like: Tensor) -> None:
-        """Observe the operand that the residual will have. This may change `tensors`."""
-        self._observe(like)
-        self._is_later = True
+        """Record the products with the residual's operand. This may change `tensors`."""
         for closure in self._closures.values():
-            closure.require_substitution(like)
+            closure.remember(like)
+        self._list_tensors()
+        self._is_later = True
+
+    def require_unchanged(self) -> None:
+        for closure in self._closures.values():
+            closure.require_unchanged()
 
     def times(self, name: str, x: Tensor, tensors: Sequence[Tensor]) -> Tensor:
         if name not in self._operators:

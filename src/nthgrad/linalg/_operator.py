@@ -274,6 +274,8 @@ class LinearOperator:
             raise ValueError(f"{function}: x must have shape {expected}, got {tuple(x.shape)}.")
         if len(self.shape) > 2:
             broadcast(function, A=self.shape[:-2], x=x.shape[:axis])
+        if not isinstance(self, (Matrix, _Sparse, _Composite)):
+            x = x.clone()  # A user's product may work in place.
         if x.dtype == self.dtype:
             result = product(x)
         elif x.dtype.to_real() != self.dtype.to_real():

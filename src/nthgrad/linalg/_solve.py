@@ -257,5 +257,13 @@ def _solve_iteratively(
     if wants_derivatives(y):
         operands.prepare_derivatives(y.mT)
         tensors = [rows, shifts, *operands.tensors]
-        y = root(residual, y, tensors, converged=verdict[0], linear=linear, control=later)
+        y = root(
+            residual,
+            y,
+            tensors,
+            converged=verdict[0],
+            linear=linear,
+            control=later,
+            require_unchanged=operands.require_unchanged,
+        )
     return y, Status(*verdict)

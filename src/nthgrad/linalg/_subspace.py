@@ -71,6 +71,7 @@ def eigenpairs(
             converged=converged,
             linear=functools.partial(_solve, operands, control, why_undefined),
             control=control,
+            require_unchanged=operands.require_unchanged,
         )
         X, blocks = y[..., :size, :], y[..., size:, :]
         X, blocks = _orthonormalise(X, operands.live("M", X), blocks, within, has_cluster)

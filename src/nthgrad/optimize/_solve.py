@@ -161,8 +161,7 @@ def solve(
     y, *verdict = compute(job, y0, *closure.tensors)
     status = Status(*verdict)
     if wants_derivatives(y):
-        result = closure.observe(y)  # The branch taken at the solution may use other tensors.
-        closure.require_substitution(y)
+        closure.remember(y)
         y = root(
             lambda y, *tensors: kind.residual(lambda z: closure.later([z], tensors), y),
             y,
@@ -170,7 +169,7 @@ def solve(
             converged=status.converged,
             linear=general_solver(for_derivatives, kind.is_minimum),
             control=for_derivatives,
-            remainder=None if kind.is_minimum else kind.residual(lambda _: result, y),
+            require_unchanged=closure.require_unchanged,
             mapping=(lambda y, *rest: closure.later([y], rest)) if kind.is_fixed_point else None,
         )
     return (y, status) if return_status else y
