@@ -214,7 +214,7 @@ def test_a_jump_and_a_kink_at_a_limit(method):
         (torch.reciprocal, 1, INF),
         (torch.sin, 0, INF),
         (lambda x: (x - 0.3) ** -2, 0, 1),
-        (lambda x: x.cos().abs().rsqrt(), 0, 2),
+        (lambda x: x.cos().square() ** -0.25, 0, 2),
         (torch.log, -1, 1),
     ],
 )

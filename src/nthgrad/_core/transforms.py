@@ -95,6 +95,31 @@ def first_entry(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def _batches_after(tensor: Tensor, level: int) -> list[tuple[int, int]]:
+    """Return the level and size of each `vmap` of `tensor` since `level`, innermost first."""
+    batches = []
+    while (own := _C._functorch.maybe_get_level(tensor)) > level:
+        inside = _C._functorch.get_unwrapped(tensor)
+        if _C._functorch.is_batchedtensor(tensor):
+            batches.append((own, inside.shape[_C._functorch.maybe_get_bdim(tensor)]))
+        tensor = inside
+    return batches
+
+
+def with_batches_first(tensor: Tensor, like: Tensor, level: int) -> Tensor:
+    """Take `tensor` out of the transforms since `level`, with an axis for each batch of `like`."""
+    for own, size in _batches_after(like, level):
+        tensor = _C._functorch._remove_batch_dim(unwrapped_to(tensor, own), own, size, 0)
+    return unwrapped_to(tensor, level)
+
+
+def batched_like(tensor: Tensor, like: Tensor, level: int) -> Tensor:
+    """Undo `with_batches_first`."""
+    for own, _ in reversed(_batches_after(like, level)):
+        tensor = _C._functorch._add_batch_dim(tensor, 0, own)
+    return tensor
+
+
 def base_of(tensor: Tensor) -> Tensor:
     """Return the tensor that this one is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base

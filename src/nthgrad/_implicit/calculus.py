@@ -127,18 +127,20 @@ def restricted(
     return call
 
 
-def for_each(function: Callable[[Tensor], Tensor], stack: Tensor) -> Tensor:
-    """Apply `function` to each entry along the first axis."""
-    if len(stack) == 1:
-        return function(stack[0]).unsqueeze(0)
-    if len(stack) > 2:
+def for_each(function: Callable[..., Tensor], *stacks: Tensor) -> Tensor:
+    """Apply `function` to each entry along the first axis of the stacks."""
+    count = len(stacks[0])
+    if count == 1:
+        return function(*(stack[0] for stack in stacks)).unsqueeze(0)
+    if count > 2:
         try:
-            if len(stack) <= _CHUNK:
-                return transforms.map_first_axis(function, stack)
-            return torch.cat([transforms.map_first_axis(function, c) for c in stack.split(_CHUNK)])
+            if count <= _CHUNK:
+                return transforms.map_first_axis(function, *stacks)
+            chunks = zip(*(stack.split(_CHUNK) for stack in stacks), strict=True)
+            return torch.cat([transforms.map_first_axis(function, *chunk) for chunk in chunks])
         except RuntimeError:  # Not all of a user's code can be batched. A real fault recurs below.
             pass
-    return torch.stack([function(entry) for entry in stack])
+    return torch.stack([function(*entries) for entries in zip(*stacks, strict=True)])
 
 
 def _as_tuple(value: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:

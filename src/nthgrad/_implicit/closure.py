@@ -76,7 +76,14 @@ class Closure:
 
     def remember(self, *arguments: Tensor) -> None:
         """Record the function at these arguments. If it takes a new branch, `tensors` grows."""
-        self._until_complete(lambda: self._record_at(arguments, with_decisions=False))
+
+        def job(values: Values) -> list[Tensor]:
+            if all(values.sizes):
+                first, count = values.first(), len(arguments)
+                self._record(Point(first[:count], first[count:]), False, Trace())
+            return []
+
+        self._until_complete(lambda: compute(job, *arguments, *self.tensors))
 
     def require_unchanged(self) -> None:
         """Replay the records, and learn from them which tensors the variables name by now."""
@@ -99,15 +106,15 @@ class Closure:
         arguments: Sequence[Tensor],
         tensors: Sequence[Tensor],
         trace: Trace | None = None,
-        inner: TorchFunctionMode | None = None,
+        mode: TorchFunctionMode | None = None,
     ) -> Any:
         """Evaluate for a derivative, which no tensor may escape."""
         strangers: dict[int, Use] = {}
         try:
-            return self._watch(arguments, tensors, strangers, trace, inner)
+            return self._watch(arguments, tensors, strangers, trace, mode)
         finally:  # Also after an error, which a stranger from `torch.func` can cause.
             if not self._fresh.issuperset(use[1:] for use in strangers.values()):
-                self._meet(strangers, arguments, tensors, inner)
+                self._meet(strangers, arguments, tensors, mode)
 
     def _changed(self, what: str) -> RuntimeError:
         return RuntimeError(
@@ -155,7 +162,7 @@ class Closure:
         tensors: Sequence[Tensor],
         strangers: dict[int, Use],
         trace: Trace | None = None,
-        inner: TorchFunctionMode | None = None,
+        mode: TorchFunctionMode | None = None,
     ) -> Any:
         seen: collections.Counter[int] = collections.Counter()
 
@@ -166,7 +173,7 @@ class Closure:
         def prepare(stand_ins: Sequence[Tensor]) -> Hooks:
             seen.clear()
             locate = self._locator(strangers, seen)
-            return Hooks(lambda use: choose(use, locate(use), stand_ins), trace, note_write, inner)
+            return Hooks(lambda use: choose(use, locate(use), stand_ins), trace, note_write, mode)
 
         result = self._function.watch(arguments, tensors, prepare)[1]
         if any(len(self._bindings[key].places) not in (1, count) for key, count in seen.items()):
@@ -178,12 +185,12 @@ class Closure:
         strangers: dict[int, Use],
         arguments: Sequence[Tensor],
         tensors: Sequence[Tensor],
-        inner: TorchFunctionMode | None = None,
+        mode: TorchFunctionMode | None = None,
     ) -> None:
         """Call again, to tell captured tensors from those that are new at each call."""
         again: dict[int, Use] = {}
         with contextlib.suppress(RuntimeError):
-            self._watch(arguments, tensors, again, None, inner)
+            self._watch(arguments, tensors, again, None, mode)
         lasting = {key: use.tensor for key, use in strangers.items() if key in again}
         self._fresh |= {use[1:] for key, use in strangers.items() if key not in again}
         if self._found is not None:
@@ -214,20 +221,11 @@ class Closure:
             for key, tensor in found.items():
                 self._bindings[key] = _Binding(tensor, [self._function.capture(tensor)])
 
-    def _record_at(self, arguments: Sequence[Tensor], with_decisions: bool) -> None:
-        def job(values: Values) -> list[Tensor]:
-            if all(values.sizes):
-                first, count = values.first(), len(arguments)
-                self._record(Point(first[:count], first[count:]), with_decisions)
-            return []
-
-        compute(job, *arguments, *self.tensors)
-
-    def _record(self, point: Point, with_decisions: bool) -> None:
+    def _record(self, point: Point, with_decisions: bool, trace: Trace) -> None:
         """For use below every transform."""
         strangers: dict[int, Use] = {}
         try:
-            record = Record(self._function, point, self._locator(strangers), with_decisions)
+            record = Record(self._function, point, self._locator(strangers), with_decisions, trace)
         except RuntimeError as error:
             # PyTorch's words for a transform's tensor that is used below the transform.
             if not any(word in str(error) for word in ("escaped", "INTERNAL ASSERT")):

@@ -81,7 +81,7 @@ class Function:
             ]
             hooks = prepare(given[count:])
             watches.append(Watch(given, hooks, self._calls_autograd))
-            with watches[0] as watch, hooks.inner or contextlib.nullcontext():
+            with hooks.mode or contextlib.nullcontext(), watches[0] as watch:
                 result = self._call(given[:count], given[count : count + self.param_count])
             return watch.stand_in(result)
 

@@ -125,6 +125,11 @@ def solve_linearized(
     return [u.reshape(b.shape).movedim(front, shared)]
 
 
+def divide_by_slope(jacobian: Linearization, stack: Tensor, _transposed: bool) -> Tensor:
+    """Solve for a residual whose every element depends on one element of y alone."""
+    return stack / jacobian.times(torch.ones_like(jacobian.y)[None], transposed=True)
+
+
 def general_solver(control: Control, symmetric: bool = False) -> LinearSolver:
     """Return a solver that knows nothing of the Jacobian but its products."""
 

@@ -47,10 +47,10 @@ class Record:
     """The steps and the result of `function` at `point`. Use it below every transform."""
 
     def __init__(
-        self, function: Function, point: Point, locate: Locate, with_decisions: bool
+        self, function: Function, point: Point, locate: Locate, with_decisions: bool, trace: Trace
     ) -> None:
         self._function, self._point, self._with_decisions = function, point, with_decisions
-        uses, result = self._call(point, locate, trace := Trace())
+        uses, result = self._call(point, locate, trace)
         self._slots = [_Slot(use.operation, use.tensor.shape, place) for use, place in uses]
         self._steps = trace.behind(result, with_decisions)
         leaves = transforms.flatten(result)[0]

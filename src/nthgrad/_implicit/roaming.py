@@ -32,17 +32,14 @@ class _Survey:
         self.points: list[Point] = []
         self._variants: dict[int, set[int]] = collections.defaultdict(set)
 
-    def note(self, trace: Trace, arguments: Sequence[Tensor], tensors: Sequence[Tensor]) -> bool:
-        """Keep the call's point if it shows something new. Returns whether its path is new."""
+    def is_new(self, trace: Trace) -> bool:
+        """Count a call, and say whether it is worth a record."""
         path, numbers = trace.fingerprints()
         known = self._variants[path]
         if numbers in known:
             return False
         known.add(numbers)
-        if self.needs_records and (len(known) <= _VARIANTS or len(known).bit_count() == 1):
-            plain = [transforms.first_entry(x).clone() for x in arguments]
-            self.points.append(Point(plain, [*map(transforms.first_entry, tensors)]))
-        return len(known) == 1
+        return len(known) <= _VARIANTS or len(known).bit_count() == 1
 
 
 class RoamingClosure(Closure):
@@ -66,14 +63,29 @@ class RoamingClosure(Closure):
 
         def record_all(points: Sequence[Point]) -> list[Tensor]:
             for point in points:
-                self._record(point, with_decisions=True)
+                self._record(point, with_decisions=True, trace=Trace())
+            return []
+
+        def begin(survey: _Survey, values: Values) -> list[Tensor]:
+            if all(values.sizes):
+                first, trace = values.first(), Trace()
+                point = Point(first[: len(observed)], first[len(observed) :])
+                if needs_records:
+                    self._record(point, with_decisions=True, trace=trace)
+                else:
+                    self._watch(*point, {}, trace)
+                survey.is_new(trace)
+                hides = any(_can_hide_a_branch(step.operation) for step in trace.steps)
+                self._may_branch = hides or not self._takes_a_batch(point)
+                # Through a Python number, any step can depend on the arguments.
+                varying = trace.steps if self._may_branch else trace.varying(len(observed))
+                self.varying_steps = [*varying]
             return []
 
         def attempt() -> Tensor:
-            if needs_records:
-                self._record_at(observed, with_decisions=True)
-            compute(lambda values: self._try_vmap(values, len(observed)), *observed, *self.tensors)
-            survey = self._survey = _Survey(needs_records)
+            survey = _Survey(needs_records)
+            compute(functools.partial(begin, survey), *observed, *self.tensors)
+            self._survey = survey
             try:
                 result = task(self.tensors)
             finally:
@@ -88,39 +100,34 @@ class RoamingClosure(Closure):
         self,
         arguments: Sequence[Tensor],
         tensors: Sequence[Tensor],
-        inner: TorchFunctionMode | None = None,
+        mode: TorchFunctionMode | None = None,
     ) -> Any:
-        """Evaluate for the solve or for a derivative. `inner` gets to see each operation."""
-        if not (self._may_branch or inner or self._function.must_be_watched) and (
+        """Evaluate for the solve or for a derivative. `mode` gets to see each operation."""
+        if not (self._may_branch or mode or self._function.must_be_watched) and (
             not self._bindings or self._needs_no_watch(tensors)
         ):
             return self._function.call(arguments, tensors)
         survey = self._survey
         if not (survey and self._may_branch) or transforms.derivatives_are_possible():
-            return self.later(arguments, tensors, None, inner)
-        result = self.later(arguments, tensors, trace := Trace(), inner)
-        if survey.note(trace, arguments, tensors):
+            return self.later(arguments, tensors, None, mode)
+        result = self.later(arguments, tensors, trace := Trace(), mode)
+        if survey.is_new(trace):
             self.varying_steps += trace.steps
+            if survey.needs_records:
+                plain = [transforms.first_entry(x).clone() for x in arguments]
+                survey.points.append(Point(plain, [*map(transforms.first_entry, tensors)]))
         return result
 
-    def _try_vmap(self, values: Values, count: int) -> list[Tensor]:
-        """Find out whether the function may branch."""
-        if not all(values.sizes):
-            return []
-        first, trace = values.first(), Trace()
-
+    def _takes_a_batch(self, point: Point) -> bool:
         def call(*arguments: Tensor) -> Tensor:
-            self._watch(arguments, first[count:], {}, trace)
+            self.now(arguments, point.tensors)
             return arguments[0]
 
         try:
-            transforms.map_first_axis(call, *(x.unsqueeze(0) for x in first[:count]))
+            transforms.map_first_axis(call, *(x.unsqueeze(0) for x in point.arguments))
         except Exception:  # Whatever the reason, watching every call is safe.
-            self._may_branch = True
-        else:
-            self._may_branch = any(_can_hide_a_branch(step.operation) for step in trace.steps)
-        self.varying_steps = [trace.steps[index] for index in trace.reached_from(range(count))]
-        return []
+            return False
+        return True
 
 
 @functools.cache

@@ -79,6 +79,11 @@ class Trace:
                 reached.add(index)
         return reached
 
+    def varying(self, count: int) -> list[Step]:
+        """Return the steps that may depend on the first `count` inputs."""
+        starts = [*range(count), *self._unseen()]
+        return [self.steps[index] for index in self.reached_from(starts)]
+
     def behind(self, result: Any, with_decisions: bool) -> list[Step]:
         """Return the steps that led to `result`. Logging and counting are not among them.
 
@@ -88,8 +93,7 @@ class Trace:
         self._sort(result, ends, [])
         varying, needed = self.reached_from(range(self._inputs)), set(ends)
         if with_decisions and self._answers:
-            unseen = (i for i, step in enumerate(self.steps) if step.operation == _UNSEEN)
-            needed |= (self._answers.keys() & varying) - self.reached_from(unseen)
+            needed |= (self._answers.keys() & varying) - self.reached_from(self._unseen())
         is_past_opaque = False
         for index in reversed(range(self._inputs, len(self.steps))):
             if index in needed or (is_past_opaque and index in varying):
@@ -108,6 +112,9 @@ class Trace:
         return id(tensor) in self._makers and not self.reached_from(
             [self._makers[id(tensor)][0]]
         ).isdisjoint(ends)
+
+    def _unseen(self) -> list[int]:
+        return [index for index, step in enumerate(self.steps) if step.operation == _UNSEEN]
 
     def _sort(self, value: Any, sources: list[int], constants: list[Any]) -> None:
         if isinstance(value, Tensor):

@@ -36,7 +36,7 @@ class Hooks(NamedTuple):
     choose: Callable[[Use], Tensor]  # Returns the tensor to use instead: its stand-in.
     trace: Trace | None = None
     before_write: Callable[[Tensor], None] = lambda _: None
-    inner: TorchFunctionMode | None = None  # Sees each operation first.
+    mode: TorchFunctionMode | None = None  # Sees each operation next, with the stand-ins.
 
 
 def name_of(operation: Any) -> str:

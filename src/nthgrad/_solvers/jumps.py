@@ -1,4 +1,4 @@
-"""Finding an integrand's jumps among the pieces that its quadrature ended with."""
+"""Finding an integrand's jumps from its values alone, where its operations do not show them."""
 
 from typing import NamedTuple
 
@@ -31,7 +31,22 @@ def heights(integrand: Integrand, x: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat(changes, 1), torch.stack(sizes).amax(0)
 
 
-def find_jumps(integrand: Integrand, pieces: Tensor, epsilon: float) -> Jumps | None:
+def at_cuts(integrand: Integrand, is_suspect: Tensor, epsilon: float) -> Jumps | None:
+    """Look across the cuts between the parts. `is_suspect` marks them, along its last axis."""
+    if not is_suspect.any():
+        return None
+    domain, is_suspect = integrand.domain, is_suspect.reshape(-1, is_suspect.shape[-1]).T
+    stops = torch.arange(1, 2 * domain.parts, 2, device=is_suspect.device)
+    middles = domain.locate(stops, domain.ends.new_full((1, 1), 0.41)).x
+    cuts, rounding = domain.ends[1:-1:2], torch.finfo(middles.dtype).eps
+    margin = 16 * rounding * torch.maximum(cuts.abs(), rounding * middles.abs().amax(0))
+    sides = torch.where(is_suspect, torch.stack([cuts - margin, cuts + margin]), middles[1:])
+    changes, size = heights(integrand, torch.cat([sides, middles[None, 1:]]))
+    is_jump = changes[0] > 100 * epsilon * size
+    return Jumps(sides, changes[0] * is_jump) if is_jump.any() else None
+
+
+def inside_pieces(integrand: Integrand, pieces: Tensor, epsilon: float) -> Jumps | None:
     """Zoom in on each suspect's steepest part, for as long as the change across it lasts."""
     sides, cuts, least = _suspects(integrand, pieces), 1, None
     previous = sides.new_zeros(())

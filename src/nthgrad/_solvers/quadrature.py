@@ -19,6 +19,7 @@ Array = NDArray[np.float64]
 
 _GAUSS_POINTS = 10
 _ENTRIES_AT_ONCE = 2**21
+_MANY_PARTS = 8  # These have enough nodes between them with two pieces each.
 _PATIENCE = 2000  # Evaluations, after which an error at the level of noise is accepted.
 # The first pieces, as distances from either end. If f is 0 at all their nodes, a peak may lie
 # between them: the second set looks everywhere, and most closely at the ends and the middle.
@@ -68,32 +69,34 @@ class Located(NamedTuple):
 
 
 class Domain:
-    """Maps (0, 1) onto each of a batch of intervals, whose ends may be infinite.
+    """Maps (0, 1) onto each part of each of a batch of intervals. Ends may be infinite.
 
-    A point is a side, 0 for a or 1 for b, and a distance from that end of (0, 1). Both ends
-    thus have all the resolution of floating point.
+    A point is a side, 2k for the start of part k or 2k + 1 for its stop, and a distance from that
+    end of (0, 1). Both ends thus have all the resolution of floating point.
     """
 
-    def __init__(self, a: Tensor, b: Tensor) -> None:
-        self.ends = near = torch.stack([a, b])
-        far = near.flip(0)
+    def __init__(self, edges: Tensor) -> None:
+        """`edges` has the ends of the parts in their order, with shape `(parts + 1, batch)`."""
+        pairs = torch.stack([edges[:-1], edges[1:]], 1)
+        self.parts, self.batch = len(pairs), edges.shape[1]
+        self.ends = near = pairs.flatten(0, 1)
+        far = pairs.flip(1).flatten(0, 1)
         self.is_finite = near.isfinite()
-        self.length = torch.where(self.is_finite.all(0), far - near, 0)
-        self.orientation = (b > a).to(a.dtype) - (b < a).to(a.dtype)
+        self.length = torch.where(self.is_finite & far.isfinite(), far - near, 0)
+        self._orientation = edges.diff(dim=0).nan_to_num(0).sign()
         self._origin = torch.where(self.is_finite, near, far.nan_to_num(0, 0, 0))
         self._infinity = torch.where(self.is_finite, 0, near.sign())
-        inside = torch.nextafter(near, far)
-        self._lowest, self._highest = inside.amin(0), inside.amax(0)
+        self._lowest, self._highest = torch.nextafter(pairs, pairs.flip(1)).aminmax(dim=1)
 
     def locate(self, side: Tensor, distance: Tensor) -> Located:
         """Take sides of shape `(points,)` and distances that broadcast to `(points, batch)`."""
-        near, far, length = self._infinity[side], self._infinity[1 - side], self.length[side]
-        origin, rest = self._origin[side], 1 - distance
+        near, far, length = self._infinity[side], self._infinity[side ^ 1], self.length[side]
+        origin, rest, part = self._origin[side], 1 - distance, side >> 1
         offset = length * distance + near * rest / distance + far * distance / rest
-        x = (origin + offset).clamp(self._lowest, self._highest)
+        x = (origin + offset).clamp(self._lowest[part], self._highest[part])
         slope = length.abs() + near.abs() / distance / distance + far.abs() / rest / rest
         stretch = torch.where((near == 0) & (offset != 0), (x - origin) / offset, 1)
-        return Located(x, slope * self.orientation, stretch)
+        return Located(x, slope * self._orientation[part], stretch)
 
 
 @dataclass
@@ -108,7 +111,7 @@ class Integrand:
 
     @property
     def points_at_once(self) -> int:
-        return max(1, _ENTRIES_AT_ONCE // (self.size * len(self.domain.orientation)))
+        return max(1, _ENTRIES_AT_ONCE // (self.size * self.domain.batch))
 
     def on_unit_interval(self, located: Located) -> Tensor:
         self.evaluations += len(located.x)
@@ -173,11 +176,16 @@ def gauss_kronrod(integrand: Integrand, accuracy: Accuracy, maxiter: int = 2000)
 
     def between(cuts: Sequence[float]) -> Tensor:
         spans = [((low + high) / 2, (high - low) / 2) for low, high in itertools.pairwise(cuts)]
-        return integrand.domain.ends.new_tensor([(s, *span) for s in (0, 1) for span in spans])
+        sides = range(2 * parts)
+        return integrand.domain.ends.new_tensor([(s, *span) for s in sides for span in spans])
 
-    pieces = between(_QUARTERS) if integrand.pieces is None else integrand.pieces
+    parts, pieces = integrand.domain.parts, integrand.pieces
+    # The derivative of a piecewise function is often zero, which is not worth a search.
+    may_search = parts < (_MANY_PARTS if pieces is None else 2)
+    if pieces is None:
+        pieces = between(_QUARTERS if parts < _MANY_PARTS else _QUARTERS[::2])
     sums, _ = estimate(pieces)
-    if not sums.any():
+    if may_search and not sums.any():
         sums, _ = estimate(pieces := between(_SEARCH))
     searched = integrand.evaluations
     bisections = rounds_not_finite = 0

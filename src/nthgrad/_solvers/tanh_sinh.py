@@ -35,9 +35,9 @@ class _Ends:
             :, None, None
         ]
         ladder = (-((-self.nearest.log()) ** (1 - along)) * 3**along).exp()
-        side = torch.arange(2, device=length.device).repeat(_RUNGS)
+        side = torch.arange(len(length), device=length.device).repeat(_RUNGS)
         located = domain.locate(side, ladder.flatten(0, 1))
-        f = integrand.on_unit_interval(located).unflatten(0, (_RUNGS, 2))
+        f = integrand.on_unit_interval(located).unflatten(0, (_RUNGS, -1))
         d = (ladder * located.stretch.abs().view_as(ladder)).unsqueeze(-1).expand_as(f)
         power = (f[1:] / f[:-1]).abs().log() / (d[1:] / d[:-1]).log()
         power = power.nan_to_num(0, 0, 0)
@@ -60,9 +60,10 @@ class _Ends:
         self.power = self.power.clamp_min(_STEEPEST)
 
 
-def _sums(integrand: Integrand, ends: _Ends, t: Tensor) -> Tensor:
-    """Return the sums of the terms at these nodes, and of their magnitudes."""
-    side, s = (t > 0).long(), math.pi * t.abs().sinh()
+def _sums(integrand: Integrand, ends: _Ends, nodes: Tensor) -> Tensor:
+    """Return the sums of the terms and of their magnitudes. A node is a row of t and its part."""
+    t, part = nodes.unbind(-1)
+    side, s = 2 * part.long() + (t > 0), math.pi * t.abs().sinh()
     log_distance = F.logsigmoid(-s)
     log_weight = log_distance + F.logsigmoid(s) + (math.pi * t.cosh()).log()
     like = ends.value
@@ -88,7 +89,8 @@ def tanh_sinh(integrand: Integrand, accuracy: Accuracy, maxiter: int = 10) -> Ou
 
     def trapezoid(step: float, offset: float) -> Tensor:
         t = torch.arange(-_REACH, _REACH, step, dtype=torch.float64, device="cpu") + offset + _SHIFT
-        sums = [_sums(integrand, ends, part) for part in t.split(integrand.points_at_once)]
+        nodes = torch.cartesian_prod(t, torch.arange(integrand.domain.parts).to(t))
+        sums = [_sums(integrand, ends, some) for some in nodes.split(integrand.points_at_once)]
         return step * torch.stack(sums).sum(0)
 
     step, sums = _FIRST_STEP, trapezoid(_FIRST_STEP, 0)

@@ -12,7 +12,7 @@ from torch.overrides import has_torch_function
 from nthgrad._core import internals, transforms
 from nthgrad._core.arguments import check_callable, check_floating
 from nthgrad._implicit.closure import Closure
-from nthgrad._implicit.linearization import Linearization
+from nthgrad._implicit.linearization import Linearization, divide_by_slope
 from nthgrad._implicit.root import root, wants_derivatives
 from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers.control import Control
@@ -107,7 +107,7 @@ def invert(caller: str, phi: Phi, y: Tensor) -> Tensor:
 def _divide_by_slope(jacobian: Linearization, stack: Tensor, transposed: bool) -> Tensor:
     if jacobian.is_constant:
         raise ValueError("nthgrad.copula: phi must be differentiable, but autograd finds no path.")
-    return stack / jacobian.times(torch.ones_like(jacobian.y)[None], transposed=True)
+    return divide_by_slope(jacobian, stack, transposed)
 
 
 def _search(caller: str, ratio: Callable[[Tensor, Tensor], Tensor], y: Tensor) -> Tensor:

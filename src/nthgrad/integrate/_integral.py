@@ -1,13 +1,14 @@
 """An adaptive integral, whose every derivative is another one.
 
-d ∫ₐᵇ f(x, θ) dx = ∫ₐᵇ (∂f/∂θ) dθ dx + f(b, θ) db − f(a, θ) da.
+d ∫ₐᵇ f(x, θ) dx = ∫ₐᵇ (∂f/∂θ) dθ dx + f(b, θ) db − f(a, θ) da + Σ (f(c−, θ) − f(c+, θ)) dc,
 
-A jump of f that moves with θ would add a term that autograd cannot see, so it raises.
+with a term for each cut c that moves. A jump that moves but is no cut has no term, so it raises.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,13 +16,17 @@ from torch import Tensor
 from nthgrad._implicit.calculus import for_each, pullback, pushforward, restricted
 from nthgrad._implicit.packing import Packing
 from nthgrad._implicit.rule import Point, Seeds, attach
+from nthgrad._implicit.switches import Columns
 from nthgrad._implicit.values import Values, compute, together_or_apart
+from nthgrad._solvers import jumps
 from nthgrad._solvers.control import Outcome
-from nthgrad._solvers.jumps import find_jumps, heights
 from nthgrad._solvers.quadrature import Accuracy, Domain, Integrand, gauss_kronrod
 from nthgrad._solvers.tanh_sinh import tanh_sinh
 from nthgrad._solvers.vectors import probe
+from nthgrad.integrate._cut_search import LIMIT_STEPS
+from nthgrad.integrate._cuts import Cuts, heights
 from nthgrad.integrate._settings import Settings, failed_status
+from nthgrad.integrate._switching import within
 
 METHODS = {"gauss_kronrod": gauss_kronrod, "tanh_sinh": tanh_sinh}
 
@@ -31,24 +36,20 @@ _ADVICE = {
     "tanh_sinh": "Split the interval at any kink or singularity, move a singular end to 0, or try "
     "method='gauss_kronrod', a larger maxiter or a looser rtol or atol.",
 }
-_LIMITS = 2  # The inputs are a, b, and then the integrand's tensors.
-
-
-def within(a: Tensor, b: Tensor) -> Tensor:
-    """Return an unremarkable point between the limits."""
-    a, b = a.detach(), b.detach()
-    start = torch.where(a.isfinite(), a, b.nan_to_num(0, 0, 0) + a.sign())
-    stop = torch.where(b.isfinite(), b, a.nan_to_num(0, 0, 0) + b.sign())
-    return 0.4142 * start + 0.5858 * stop
+# The inputs are a, b, the fields of `Cuts`, and then the integrand's tensors θ.
+_EDGES, _FIXED, _PLACES = 2, 3, 4
+_THETA = 2 + len(Cuts._fields)
 
 
 @dataclass(frozen=True)
 class Integral:
-    integrand: Callable[..., Tensor]  # (x, *θ) ↦ a real vector
+    integrand: Callable[..., Tensor]  # (x, a mode that sees its operations or None, *θ) ↦ a vector
     size: int
     epsilon: float
     settings: Settings
     require_unchanged: Callable[[], None]
+    columns: Columns  # Of the switches that the cuts hold.
+    orders: float  # How many more derivatives in θ the cuts allow.
     # A derivative starts from the pieces that its integral ended with, since a step in the
     # integrand is a peak in the derivative's, which coarser nodes could miss.
     pieces: Tensor | None = None
@@ -72,14 +73,15 @@ class Integral:
     def push(self, inputs: Sequence[Tensor], tangents: Seeds) -> Tensor:
         self.require_unchanged()
         terms = [self._slope(inputs, end) * tangents[end] for end in (0, 1) if end in tangents]
-        if free := [place for place in tangents if place >= _LIMITS]:
-            compute(partial(together_or_apart, partial(self._require_fixed_jumps, free)), *inputs)
+        if _PLACES in tangents:
+            terms.append(tangents[_PLACES] @ self._cut_slopes(inputs))
+        if free := [place for place in tangents if place >= _THETA]:
 
-            def integrand(x: Tensor, *given: Tensor) -> Tensor:
+            def integrand(x: Tensor, mode: object, *given: Tensor) -> Tensor:
                 theta, seeds = given[: -len(free)], given[-len(free) :]
-                return pushforward(*self._in_tensors(x, theta, free), seeds)[0]
+                return pushforward(*self._in_tensors(x, mode, theta, free), seeds)[0]
 
-            derivative = replace(self, integrand=integrand, settings=self.settings.derived)
+            derivative = self._derived(inputs, free, integrand=integrand)
             terms.append(derivative(*inputs, *(tangents[place] for place in free)))
         return sum(terms[1:], terms[0])
 
@@ -87,95 +89,132 @@ class Integral:
         self.require_unchanged()
         inputs = point.inputs
         found = {end: (self._slope(inputs, end) * cotangent).sum() for end in (0, 1) if end in free}
-        if free := [place for place in free if place >= _LIMITS]:
-            compute(partial(together_or_apart, partial(self._require_fixed_jumps, free)), *inputs)
+        if _PLACES in free:
+            found[_PLACES] = self._cut_slopes(inputs) @ cotangent
+        if free := [place for place in free if place >= _THETA]:
             packing = Packing([inputs[place] for place in free], cotangent.dtype)
 
-            def integrand(x: Tensor, *given: Tensor) -> Tensor:
-                function, variables = self._in_tensors(x, given[:-1], free)
+            def integrand(x: Tensor, mode: object, *given: Tensor) -> Tensor:
+                function, variables = self._in_tensors(x, mode, given[:-1], free)
                 return packing.pack(pullback(function, *variables)[1](given[-1]))
 
             epsilon = max(self.epsilon, packing.epsilon)
-            derivative = replace(
-                self,
-                integrand=integrand,
-                size=packing.size,
-                epsilon=epsilon,
-                settings=self.settings.derived,
+            derivative = self._derived(
+                inputs, free, integrand=integrand, size=packing.size, epsilon=epsilon
             )
             found |= zip(free, packing.unpack(derivative(*inputs, cotangent)), strict=True)
         return found
 
+    def _derived(self, inputs: Sequence[Tensor], free: Sequence[int], **changes: Any) -> "Integral":
+        """Return the integral of a derivative in the `free` inputs, if no term would be missing."""
+        if self.orders < 1:
+            self.settings.derived.fail(
+                "would miss the terms of jumps or kinks that move with a tensor, since there are "
+                "too many to follow. Integrate over shorter intervals, or use method='leggauss' "
+                "for the derivatives of a sum.",
+                failed_status(0, torch.inf),
+            )
+        compute(partial(together_or_apart, partial(self._require_fixed_jumps, free)), *inputs)
+        return replace(self, settings=self.settings.derived, orders=self.orders - 1, **changes)
+
     def _in_tensors(
-        self, x: Tensor, theta: Sequence[Tensor], free: Sequence[int]
+        self, x: Tensor, mode: object, theta: Sequence[Tensor], free: Sequence[int]
     ) -> tuple[Callable[..., Tensor], list[Tensor]]:
         """Return the integrand at x as a function of the `free` inputs, and their values."""
-        places = [place - _LIMITS for place in free]
-        return restricted(partial(self.integrand, x), theta, places), [theta[i] for i in places]
+        places = [place - _THETA for place in free]
+        return restricted(partial(self.integrand, x, mode), theta, places), [
+            theta[i] for i in places
+        ]
 
-    def _slope(self, inputs: Sequence[Tensor], end: int) -> Tensor:
-        """Return the derivative in one limit: ±f as x nears it, or 0 if that limit is infinite.
-
-        One step of rounding inside, f is on the right side of a jump or a kink at the limit. Where
-        it is still moving there, as a root does, its value at the limit itself is the right one.
-        """
-        limit, other, theta = inputs[end], inputs[1 - end], inputs[_LIMITS:]
-        is_finite, far = limit.isfinite(), within(limit, other)
-        step = torch.nextafter(limit.detach(), other.detach()) - limit.detach()
-        x = torch.where(is_finite, torch.stack([limit, limit + step, limit + 16 * step, far]), far)
-        f = torch.where(is_finite, for_each(lambda x: self.integrand(x, *theta), x), 0)
-        at, near, further, typical = f.detach().unbind()
-        size = torch.maximum(near.abs(), typical.abs().nan_to_num(0, 0))
-        is_steady = (near - further).abs() <= 1000 * self.epsilon * size
-        approaches = (near - at).abs() <= (further - at).abs() + 1000 * self.epsilon
-
-        def require_limit(values: Values) -> list[Tensor]:
+    def _require_finite(self, is_finite: Tensor, place: str, remedy: str) -> None:
+        def job(values: Values) -> list[Tensor]:
             if not values.tensors[0].all():
                 self.settings.derived.fail(
-                    f"needs the integrand at the limit {'ab'[end]}, where it is not finite. "
-                    "Substitute a variable whose singular end is a constant.",
+                    f"needs the integrand at {place}, where it is not finite. {remedy}",
                     failed_status(0, torch.inf),
                 )
             return []
 
-        compute(require_limit, at.isfinite() & (is_steady | approaches))
-        value = torch.where(is_steady, f[1], f[0])
+        compute(job, is_finite)
+
+    def _slope(self, inputs: Sequence[Tensor], end: int) -> Tensor:
+        """Return the derivative in one limit: ±f as x nears it, or 0 if that limit is infinite.
+
+        A few steps of rounding inside, f is on the right side of a jump or a kink at the limit.
+        Where it is still moving there, as a root does, its value at the limit is the right one.
+        """
+        limit, other, theta = inputs[end], inputs[1 - end], inputs[_THETA:]
+        is_finite, far = limit.isfinite(), within(limit, other)
+        step = torch.nextafter(limit.detach(), other.detach()) - limit.detach()
+        x = torch.stack([*(limit + n * step for n in (0, 1, LIMIT_STEPS, 2 * LIMIT_STEPS)), far])
+        x = torch.where(is_finite, x, far)
+        f = torch.where(is_finite, for_each(lambda x: self.integrand(x, None, *theta), x), 0)
+        at, near, further, furthest, typical = f.detach().unbind()
+        rounding = self.epsilon * torch.maximum(further.abs(), typical.abs().nan_to_num(0, 0))
+        drift = (further - furthest).abs()
+        is_steady = drift <= 1000 * rounding
+        approaches = (near - at).abs() <= (further - at).abs() + 1000 * self.epsilon
+        self._require_finite(
+            at.isfinite() & (is_steady | approaches),
+            f"the limit {'ab'[end]}",
+            "Substitute a variable whose singular end is a constant.",
+        )
+        inside = torch.where((near - further).abs() <= 4 * (drift + rounding), f[1], f[2])
+        value = torch.where(is_steady, inside, f[0])
         return value if end else -value
 
+    def _cut_slopes(self, inputs: Sequence[Tensor]) -> Tensor:
+        """Return the derivative in the place of each event."""
+        slopes = heights(self.integrand, self.columns, Cuts(*inputs[2:_THETA]), inputs[_THETA:])
+        self._require_finite(
+            slopes.isfinite(),
+            "a jump or kink that moves",
+            "Substitute a variable in which that place is a constant.",
+        )
+        return torch.where(inputs[0] > inputs[1], -slopes, slopes)
+
     def _require_fixed_jumps(self, free: Sequence[int], values: Values) -> list[Tensor]:
-        """Nudge the `free` inputs both ways: a jump that moves is then gone from its place."""
-        if self.settings.method != "gauss_kronrod":  # No other method converges across a jump.
+        """Look for jumps that no event follows, and nudge the `free` inputs both ways.
+
+        A jump that moves is then gone from its place.
+        """
+        if not values.expanded(0).numel():
             return []
-        pieces = self._solve(values)[1] if self.pieces is None else self.pieces
-        jumps = None if pieces is None else find_jumps(self._on(values), pieces, self.epsilon)
-        if jumps is None:
-            return []
-        moves = jumps.heights > 0
-        for step in (-(self.epsilon**0.5), self.epsilon**0.5):
-            nudged = list(values.tensors)
-            for place in free:
-                tensor = nudged[place]
-                size = torch.where(tensor == 0, 1, tensor.abs())
-                nudged[place] = tensor + step * size * probe(tensor.shape, tensor)
-            integrand = self._on(replace(values, tensors=tuple(nudged)))
-            moves &= heights(integrand, jumps.sides)[0][0] < jumps.heights / 4
-        if moves.any():
-            values.require_single()
-            self.settings.derived.fail(
-                f"would miss the term of a jump or kink at x = {jumps.sides[0][moves][0]:.7g}, "
-                "which moves with a tensor. Split the integral there, with that place as a limit.",
-                failed_status(0, torch.inf),
-            )
+        integrand = self._on(values)
+        suspects = [jumps.at_cuts(integrand, values.expanded(_FIXED), self.epsilon)]
+        if self.settings.method == "gauss_kronrod":  # No other method converges across a jump.
+            pieces = self._solve(values)[1] if self.pieces is None else self.pieces
+            if pieces is not None:
+                suspects.append(jumps.inside_pieces(integrand, pieces, self.epsilon))
+        for found in filter(None, suspects):
+            moves = found.heights > 0
+            for step in (-(self.epsilon**0.5), self.epsilon**0.5):
+                nudged = list(values.tensors)
+                for place in free:
+                    tensor = nudged[place]
+                    size = torch.where(tensor == 0, 1, tensor.abs())
+                    nudged[place] = tensor + step * size * probe(tensor.shape, tensor)
+                moved = self._on(replace(values, tensors=tuple(nudged)))
+                moves &= jumps.heights(moved, found.sides)[0][0] < found.heights / 4
+            if moves.any():
+                values.require_single()
+                self.settings.derived.fail(
+                    f"would miss the term of a jump or kink at x = {found.sides[0][moves][0]:.7g}, "
+                    "which moves with a tensor in a way that autograd cannot follow. Pass that "
+                    "place, as a tensor, in points.",
+                    failed_status(0, torch.inf),
+                )
         return []
 
     def _on(self, values: Values) -> Integrand:
-        a, b = values.expanded(0), values.expanded(1)
-        lifted = values.lift(lambda x, _a, _b, *theta: self.integrand(x, *theta))
+        a, b, edges = (values.expanded(place) for place in (0, 1, _EDGES))
+        edges = torch.cat([a[..., None], edges, b[..., None]], -1).reshape(a.numel(), -1)
+        lifted = values.lift(lambda x, *inputs: self.integrand(x, None, *inputs[_THETA:]))
 
         def function(x: Tensor) -> Tensor:
             return for_each(lifted, x.reshape(-1, *a.shape)).reshape(*x.shape, self.size)
 
-        return Integrand(function, Domain(a.flatten(), b.flatten()), self.size, self.pieces)
+        return Integrand(function, Domain(edges.T), self.size, self.pieces)
 
     def _solve(self, values: Values) -> tuple[Tensor, Tensor | None]:
         """Return the integral, and the pieces that it ended with."""

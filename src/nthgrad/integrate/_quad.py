@@ -1,10 +1,12 @@
 """`quad`: its arguments, and the fixed Gauss–Legendre rule."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,12 +15,15 @@ from nthgrad._core.arguments import check_callable, check_dense
 from nthgrad._implicit.calculus import for_each, is_continuous
 from nthgrad._implicit.packing import widest_real
 from nthgrad._implicit.roaming import RoamingClosure
+from nthgrad._implicit.switch_rules import rule_for
 from nthgrad._solvers import arguments
 from nthgrad._solvers.control import Status
 from nthgrad._solvers.quadrature import gauss_legendre
-from nthgrad.integrate._integral import METHODS, Integral, within
+from nthgrad.integrate._cuts import find_cuts, no_cuts
+from nthgrad.integrate._integral import METHODS, Integral
 from nthgrad.integrate._results import Results
 from nthgrad.integrate._settings import ADAPTIVE_OPTIONS, Settings
+from nthgrad.integrate._switching import within
 
 _METHODS = {**dict.fromkeys(METHODS, ADAPTIVE_OPTIONS), "leggauss": ("n",)}
 
@@ -31,6 +36,7 @@ def quad(
     params: Sequence[Any] = (),
     *,
     method: str | None = None,
+    points: Sequence[Tensor | float] | Tensor | None = None,
     n: int | None = None,
     rtol: float | None = None,
     atol: float | None = None,
@@ -42,8 +48,8 @@ def quad(
 
     Differentiable to any order, in the limits, in every tensor in `params` and in every tensor
     that `fcn` uses otherwise. With an adaptive method, each derivative meets the tolerance too.
-    A jump or kink whose position depends on a tensor must be a limit, or the derivative that
-    lacks its term raises: split the integral there.
+    It also cuts the interval at the jumps and kinks that comparisons, `abs`, `floor` and the like
+    make, and its derivatives include the movement of those cuts.
 
     Args:
         fcn: A pure callable. It gets one real x, shaped as the limits, and returns a tensor or
@@ -53,7 +59,9 @@ def quad(
         params: More arguments for `fcn`, tensors or not.
         method: "gauss_kronrod" (adaptive, the default), "tanh_sinh" (adaptive, for singular
             ends) or "leggauss" (a fixed rule, the default if `n` is given).
-        n: The nodes of "leggauss": 100 by default.
+        points: More places to cut at: peaks, singularities, or jumps that `fcn` makes outside
+            PyTorch. A jump at a point that is a tensor moves with that tensor.
+        n: The nodes of "leggauss" between two points: 100 by default.
         rtol: The error allowed in each element, relative to it. By default 1e-10 in double
             precision and 1e-5 in single, or 0 if only `atol` is given.
         atol: An absolute error that is also enough.
@@ -80,24 +88,52 @@ def quad(
     )
     limits = _read_limit("a", a), _read_limit("b", b)
     shape = max((limit.shape for limit in limits if isinstance(limit, Tensor)), default=(), key=len)
+    places = _read_points(points)
     closure, inside, results = _observe(fcn, params, limits, shape)
     low, high = (_as_scalar(limit, results.packing.dtype, inside.device) for limit in limits)
+    marks = [_as_scalar(place, low.dtype, low.device) for place in places]
+    cuts = torch.stack(marks) if marks else torch.empty(0, dtype=low.dtype, device=low.device)
 
     def point(x: Tensor) -> Tensor:
         return x.to(inside.dtype).reshape(shape)
 
     if method == "leggauss":
-        x, weights = _fixed_rule(low, high, settings.get("n", 100))
+        x, weights = _fixed_rules(low, high, cuts, settings.get("n", 100))
         f = for_each(lambda x: results.pack(closure.directly(point(x))), x)
         return results.unpack((weights[:, None] * f).sum(0))
-    integral = Integral(
-        lambda x, *tensors: results.pack(closure.anywhere([point(x)], tensors)),
-        results.packing.size,
-        results.packing.epsilon,
-        settings,
-        closure.require_unchanged,
-    )
-    return results.unpack(closure.explore(lambda tensors: integral(low, high, *tensors), inside))
+
+    def integrand(x: Tensor, mode: Any, *tensors: Tensor) -> Tensor:
+        return results.pack(closure.anywhere([point(x)], tensors, mode))
+
+    def has_switches() -> bool:
+        steps = closure.varying_steps if results.packing.size else ()
+        return any(rule_for(step.operation, step.constants) for step in steps)
+
+    def between_cuts(theta: list[Tensor], is_searched: bool) -> Tensor:
+        found, check = no_cuts(low), closure.require_unchanged
+        if is_searched or marks:
+            found = find_cuts(integrand, [low, high, *theta], cuts, is_searched, check)
+        size, epsilon = results.packing.size, results.packing.epsilon
+        integral = Integral(integrand, size, epsilon, settings, check, found.columns, found.orders)
+        return integral(low, high, *found.cuts, *theta)
+
+    def integrate(theta: list[Tensor]) -> Tensor:
+        value = between_cuts(theta, is_searched := has_switches())
+        # A branch that was first taken during the quadrature may have switches.
+        return value if is_searched or not has_switches() else between_cuts(theta, True)
+
+    return results.unpack(closure.explore(integrate, inside))
+
+
+def _read_points(points: object) -> list[Tensor | float]:
+    if isinstance(points, Tensor):
+        points = check_dense("quad", "points", points).reshape(-1).unbind()
+    if not isinstance(points, Sequence | np.ndarray | None) or isinstance(points, str):
+        raise TypeError(
+            f"quad: points must be a sequence or a tensor, got {type(points).__name__}."
+        )
+    given = () if points is None else points
+    return [_read_limit(f"points[{index}]", point) for index, point in enumerate(given)]
 
 
 def _read_limit(name: str, limit: object) -> Tensor | float:
@@ -111,7 +147,7 @@ def _read_limit(name: str, limit: object) -> Tensor | float:
     if limit.numel() != 1:
         raise ValueError(
             f"quad: {name} must have one element, got shape {tuple(limit.shape)}. "
-            "For many limits, use torch.func.vmap."
+            "For many integrals, use torch.func.vmap."
         )
     if is_continuous(limit) and limit.dtype not in (torch.float32, torch.float64):
         raise TypeError(f"quad: {name} must have dtype float32 or float64, got {limit.dtype}.")
@@ -154,6 +190,17 @@ def _observe(
             break
         dtype, device = found
     return closure, inside, results
+
+
+def _fixed_rules(a: Tensor, b: Tensor, cuts: Tensor, n: int) -> tuple[Tensor, Tensor]:
+    """Return the nodes and weights of a rule on each part between the cuts."""
+    if not len(cuts):
+        return _fixed_rule(a, b, n)
+    direction = torch.where(a > b, -1, 1)
+    is_inside = (direction * a < direction * cuts) & (direction * cuts < direction * b)
+    cuts = direction * (direction * torch.where(is_inside, cuts, within(a, b))).sort().values
+    rules = [_fixed_rule(low, high, n) for low, high in itertools.pairwise([a, *cuts, b])]
+    return torch.cat([x for x, _ in rules]), torch.cat([weights for _, weights in rules])
 
 
 def _fixed_rule(a: Tensor, b: Tensor, n: int) -> tuple[Tensor, Tensor]:

@@ -121,7 +121,7 @@ class Interp1D:
             inside = torch.where(outside, low + offset, defined)
         else:
             inside = torch.where(below, low, torch.where(above, high, defined))
-        piece = _locate(x.detach()[..., 1:-1], inside.detach())
+        piece = _locate(x[..., 1:-1], inside)
         start = _take(x, piece)
         t = (inside - start) / (_take(x, piece + 1) - start)
         values = _take(coefficients[-1], piece)

@@ -1,0 +1,200 @@
+"""Where each of PyTorch's piecewise operations passes from one piece to the next.
+
+`relu(z)` changes its formula where z crosses 0, and `floor(z)` wherever z crosses an integer.
+Here z is the *operand*, those numbers are its *levels*, and the pieces are numbered *regions*.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+Call = Mapping[str, Any]  # An operation's arguments, by name.
+JUMP, KINK = 0, 1  # How many derivatives of the result exist without the term of a switch.
+_MOST_RIVALS = 32  # A maximum or a sort is followed among so many numbers.
+
+
+class Switch(NamedTuple):
+    """Three tensors of one shape, for the elements of one operation."""
+
+    operand: Tensor
+    region: Tensor  # Rises with the operand.
+    level: Tensor  # The nearest.
+    # Turns a new operand, and the mask of its changed elements, into the operation's argument.
+    restore: Callable[[Tensor, Tensor], Tensor] = lambda operand, _: operand
+
+
+class Rule(NamedTuple):
+    parameters: Sequence[str]  # The operand is the one named "input".
+    switch: Callable[[Call], Switch | None]
+    smoothness: int = JUMP
+    # For an operation that is usually smooth: whether its constant arguments make it piecewise.
+    applies: Callable[[Sequence[Any]], bool] = lambda _: True
+
+
+def _as_real_tensors(*values: Any) -> Sequence[Tensor]:
+    """Broadcast tensors and numbers in the dtype of an operation on them, if that is real."""
+    first = next(value for value in values if isinstance(value, Tensor))
+    dtypes = (torch.result_type(values[0], other) for other in values[1:])
+    dtype = functools.reduce(torch.promote_types, dtypes)
+    if not dtype.is_floating_point or first.layout != torch.strided:
+        return ()
+    return torch.broadcast_tensors(  # type: ignore[no-any-return]
+        *(
+            value.to(first.device, dtype)
+            if isinstance(value, Tensor)
+            else torch.full((), value, dtype=dtype, device=first.device)
+            for value in values
+        )
+    )
+
+
+def _nearer(operand: Tensor, one: Tensor, other: Tensor) -> Tensor:
+    return torch.where((operand - other).abs() < (operand - one).abs(), other, one)
+
+
+def _at(levels: Callable[[Call], Sequence[Any]]) -> Callable[[Call], Switch | None]:
+    """For an operation with a few levels, of which some may be None."""
+
+    def switch(call: Call) -> Switch | None:
+        given = [level for level in levels(call) if level is not None]
+        if not given or not (tensors := _as_real_tensors(call["input"], *given)):
+            return None
+        operand, *others = tensors
+        region = functools.reduce(torch.add, [(operand > level).long() for level in others])
+        return Switch(
+            operand, region, functools.reduce(functools.partial(_nearer, operand), others)
+        )
+
+    return switch
+
+
+def _every(step: Callable[[Call], Any], offset: float = 0) -> Callable[[Call], Switch | None]:
+    """For an operation with a level at each (n − offset) · step."""
+
+    def switch(call: Call) -> Switch | None:
+        if not (tensors := _as_real_tensors(call["input"], step(call))):
+            return None
+        operand, width = tensors[0], tensors[1].abs()
+        count = (operand / width).detach() + offset
+        nearest = count.round()
+        level = (nearest - offset) * width
+        return Switch(operand, nearest + (operand >= level), level)
+
+    return switch
+
+
+def _among_knots(call: Call) -> Switch | None:
+    knots, operand = call.get("sorted_sequence", call.get("boundaries")), call["input"]
+    if not isinstance(operand, Tensor) or call.get("sorter") is not None or not knots.numel():
+        return None
+    if not (dtype := torch.promote_types(knots.dtype, operand.dtype)).is_floating_point:
+        return None
+    knots, operand = knots.to(dtype).contiguous(), operand.to(dtype)
+    rows = operand.reshape(*knots.shape[:-1], -1).contiguous()
+    region = torch.searchsorted(knots, rows)
+    around = (knots.gather(-1, i.clamp(0, knots.shape[-1] - 1)) for i in (region - 1, region))
+    return Switch(operand, region.view_as(operand), _nearer(rows, *around).view_as(operand))
+
+
+def _among_rivals(call: Call, default_axis: int | None = None) -> Switch | None:
+    """For a maximum or a sort, which may change wherever two of its numbers cross."""
+    values, axis = call["input"], call.get("dim", default_axis)
+    if isinstance(rival := call.get("other", axis), Tensor):
+        return _at(lambda _: [rival])(call)
+    if isinstance(axis, (tuple, list)):
+        axis = axis[0] if len(axis) == 1 else None
+    moved = (
+        values.movedim(axis, -1) if isinstance(axis, int) and values.ndim else values.reshape(-1)
+    )
+    if not (values.is_floating_point() and 1 < (count := moved.shape[-1]) <= _MOST_RIVALS):
+        return None
+    first, second = torch.triu_indices(count, count, 1, device=values.device)
+    owners = torch.eye(count, dtype=values.dtype, device=values.device)[first]
+
+    def restore(operand: Tensor, changed: Tensor) -> Tensor:
+        votes = changed.to(values.dtype) @ owners
+        mean = torch.where(changed, operand, 0) @ owners / votes.clamp(min=1)
+        new = torch.where(votes > 0, mean, moved)
+        return new.movedim(-1, axis) if isinstance(axis, int) else new.view_as(values)
+
+    operand, level = moved.index_select(-1, first), moved.index_select(-1, second)
+    return Switch(operand, operand > level, level, restore)
+
+
+_zero = _at(lambda _: [0])
+_other = _at(lambda call: [call["other"]])
+_integers = _every(lambda _: 1)
+_multiples = _every(lambda call: call["other"])
+_along_last = functools.partial(_among_rivals, default_axis=-1)
+
+
+def _of_norm(call: Call) -> Switch | None:
+    """Other norms have a kink only where all their elements vanish at once."""
+    return (
+        _zero(call) if call.get("p", call.get("ord")) == 1 or call["input"].numel() == 1 else None
+    )
+
+
+def _both_sides(name: str, default: float) -> Callable[[Call], Switch | None]:
+    return _at(lambda c: [c.get("target", 0) + sign * c.get(name, default) for sign in (-1, 1)])
+
+
+def _rounds(constants: Sequence[Any]) -> bool:
+    return any(isinstance(c, str) and c in ("floor", "trunc") for c in constants)
+
+
+def _makes_integers(constants: Sequence[Any]) -> bool:
+    kinds = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+    return any(isinstance(c, torch.dtype) and c in kinds for c in constants)
+
+
+_ONE, _TWO, _ALONG = ("input",), ("input", "other"), ("input", "dim")
+_FAMILIES = {
+    "lt le gt ge less less_equal greater greater_equal": Rule(_TWO, _other),
+    "maximum minimum fmax fmin": Rule(_TWO, _other, KINK),
+    "sign sgn signbit heaviside atan2 arctan2": Rule(_ONE, _zero),
+    "copysign": Rule(
+        ("size", "input"), lambda c: _zero(c) if torch.is_tensor(c["input"]) else None
+    ),
+    "abs absolute relu leaky_relu prelu elu celu selu softsign": Rule(_ONE, _zero, KINK),
+    "norm vector_norm linalg_norm linalg_vector_norm": Rule(("input", "p"), _of_norm, KINK),
+    "clamp clip clamp_min": Rule(
+        ("input", "min", "max"), _at(lambda c: [c.get("min"), c.get("max")]), KINK
+    ),
+    "clamp_max": Rule(("input", "max"), _at(lambda c: [c["max"]]), KINK),
+    "hardtanh": Rule(
+        ("input", "min_val", "max_val"),
+        _at(lambda c: [c.get("min_val", -1), c.get("max_val", 1)]),
+        KINK,
+    ),
+    "relu6": Rule(_ONE, _at(lambda _: [0, 6]), KINK),
+    "hardswish hardsigmoid": Rule(_ONE, _at(lambda _: [-3, 3]), KINK),
+    "threshold": Rule(("input", "threshold"), _at(lambda c: [c["threshold"]])),
+    "hardshrink softshrink": Rule(("input", "lambd"), _both_sides("lambd", 0.5)),
+    "l1_loss": Rule(("input", "other"), _other, KINK),
+    "smooth_l1_loss": Rule(("input", "target"), _both_sides("beta", 1), KINK),
+    "huber_loss": Rule(("input", "target"), _both_sides("delta", 1), KINK),
+    "floor ceil trunc fix frac int long short": Rule(_ONE, _integers),
+    "to type": Rule(_ONE, _integers, applies=_makes_integers),
+    "round": Rule(_ONE, _every(lambda c: 10.0 ** -c.get("decimals", 0), 0.5)),
+    "remainder mod fmod floor_divide floordiv": Rule(_TWO, _multiples),
+    "rmod rfloordiv": Rule(("other", "input"), _multiples),
+    "div divide": Rule(_TWO, _multiples, applies=_rounds),
+    "searchsorted": Rule(("sorted_sequence", "input"), _among_knots),
+    "bucketize": Rule(("input", "boundaries"), _among_knots),
+    "max min argmax argmin cummax cummin median": Rule(_ALONG, _among_rivals),
+    "amax amin aminmax": Rule(_ALONG, _among_rivals, KINK),
+    "sort argsort": Rule(_ALONG, _along_last),
+    "topk kthvalue": Rule(("input", "k", "dim"), _along_last),
+}
+_RULES = {name: rule for names, rule in _FAMILIES.items() for name in names.split()}
+_RULES |= {"imod": _RULES["mod"], "ifloordiv": _RULES["floordiv"]}
+
+
+def rule_for(operation: str, constants: Sequence[Any]) -> Rule | None:
+    """Return the rule of a piecewise operation. `relu_` and `__lt__` go by `relu` and `lt`."""
+    rule = _RULES.get(operation.strip("_"))
+    return rule if rule and rule.applies(constants) else None

@@ -1,0 +1,161 @@
+"""Reading, and holding, the switches in one call of a user's function.
+
+A *switch* is one element of a piecewise operation, such as `x < a`. Its *gap* is the operand less
+the nearest level, here x − a. The function can have a jump or a kink only where a gap is zero,
+and the gap says how that place moves with the tensors.
+"""
+
+import collections
+import functools
+import itertools
+import sys
+from collections.abc import Hashable, Iterable
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from nthgrad._core import transforms
+from nthgrad._implicit.switch_rules import Switch, rule_for
+from nthgrad._implicit.watch import name_of, written_by
+
+_CUSTOM_FUNCTION = torch.autograd.Function.apply.__code__
+_ROUNDING = 4  # Units in the last place of a level, within which a gap may be only rounding.
+
+
+class Site(NamedTuple):
+    """One piecewise operation, as the same in every call: also on another path through the code."""
+
+    where: Hashable  # The lines that lead to it, and how often they have run before.
+    size: int
+    smoothness: int
+    epsilon: float
+
+
+class Columns:
+    """Gives the switches of a function consecutive numbers."""
+
+    def __init__(self, sites: Iterable[Site] = ()) -> None:
+        self.spans: dict[Site, slice] = {}
+        self.count = 0
+        for site in sites:
+            self.add(site)
+
+    def add(self, site: Site) -> slice:
+        if site not in self.spans:
+            self.spans[site] = slice(self.count, self.count + site.size)
+            self.count += site.size
+        return self.spans[site]
+
+
+class Switches(TorchFunctionMode):
+    """Collects the switches of a call.
+
+    `sides` has −1, 0 or 1 for each of `columns`. It holds an operand just below or just above its
+    nearest level, whatever rounding would say, and leaves its derivatives as they are.
+    """
+
+    def __init__(self, columns: Columns | None = None, sides: Tensor | None = None) -> None:
+        super().__init__()
+        self.found: dict[Site, list[Tensor]] = {}  # Regions, gaps and levels.
+        self._spans, self._sides = columns.spans if columns else {}, sides
+
+    def __enter__(self) -> Self:
+        self.found = {}
+        self._runs: collections.Counter[Hashable] = collections.Counter()
+        self._entry: FrameType | None = sys._getframe(1)
+        self._level = transforms.current_level()
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._entry = None
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
+
+    def reading(self, like: Tensor) -> Tensor:
+        """Return the regions and the gaps' sizes as two rows, in the order of `found`.
+
+        A gap that may be only rounding gets a minus sign.
+        """
+        rows = [like.new_zeros(2, 0)]
+        for site, (region, gap, level) in self.found.items():
+            size = gap.abs()
+            size = torch.where(size <= _ROUNDING * site.epsilon * level.abs(), -size, size)
+            rows.append(torch.stack([region.to(like), size.to(like)]))
+        return torch.cat(rows, -1)
+
+    def gaps(self, like: Tensor) -> Tensor:
+        """Return a gap for each of the columns, and NaN for those that this call did not reach."""
+        parts = [
+            self.found[site][1].to(like)
+            if site in self.found
+            else torch.full((site.size,), torch.nan, dtype=like.dtype, device=like.device)
+            for site in self._spans
+        ]
+        return torch.cat(parts)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = name_of(func), kwargs or {}
+        rule = rule_for(name, (*args, *kwargs.values()))
+        if rule is None or (lines := self._lines()) is None:
+            return func(*args, **kwargs)
+        call = dict(zip(rule.parameters, args, strict=False)) | kwargs
+        if "input" not in call or (switch := rule.switch(call)) is None:
+            return func(*args, **kwargs)
+        gap = switch.operand - switch.level
+        # Inside the function's own `vmap`, each entry has a switch.
+        parts = [
+            transforms.with_batches_first(part, gap, self._level)
+            for part in (switch.region, gap, switch.level)
+        ]
+        self._runs[lines] += 1
+        epsilon = torch.finfo(gap.dtype).eps
+        site = Site((lines, self._runs[lines]), parts[0].numel(), rule.smoothness, epsilon)
+        self.found[site] = [transforms.unwrapped_to(part.flatten(), self._level) for part in parts]
+        if self._sides is not None and site in self._spans:
+            sides = self._sides[self._spans[site]].reshape(parts[0].shape)
+            held = _held(switch, transforms.batched_like(sides, gap, self._level))
+            if any(target is call["input"] for target in written_by(name, args, kwargs)):
+                call["input"].copy_(held)
+            elif "input" in kwargs:
+                kwargs = kwargs | {"input": held}
+            else:
+                place = rule.parameters.index("input")
+                args = (*args[:place], held, *args[place + 1 :])
+        return func(*args, **kwargs)
+
+    def _lines(self) -> Hashable | None:
+        """Say where in the user's code the call is. An `autograd.Function` has its own rules."""
+        lines, frame = [], sys._getframe(2)
+        while frame is not self._entry and frame.f_back:
+            if frame.f_code is _CUSTOM_FUNCTION:
+                return None
+            lines.append(_position(frame.f_code, frame.f_lasti))
+            frame = frame.f_back
+        return tuple(lines)
+
+
+@functools.lru_cache(maxsize=4096)
+def _position(code: CodeType, offset: int) -> Hashable:
+    """Return an instruction's place in the source. Its offset changes as Python optimises it."""
+    return code.co_filename, next(itertools.islice(code.co_positions(), offset // 2, None))
+
+
+def _held(switch: Switch, sides: Tensor) -> Tensor:
+    operand, level = switch.operand, switch.level.detach()
+    relative, absolute = _margins(operand.dtype)
+    target = level + sides * (relative * level.abs() + absolute)
+    is_held = sides != 0
+    new = torch.where(is_held, target + (operand - operand.detach()), operand)
+    return switch.restore(new, is_held)
+
+
+@functools.cache
+def _margins(dtype: torch.dtype) -> tuple[float, float]:
+    """The absolute one is for a level of 0. Its square and its cube must not underflow."""
+    limits = torch.finfo(dtype)
+    return 2 * limits.eps, limits.tiny ** (1 / 3)

@@ -1,0 +1,249 @@
+"""Finding where a function's switches change their regions, along a line.
+
+A switch, such as `x < a`, has at each x a region, here true or false, and a gap, here |x − a|.
+Where two neighbouring points have different regions, the gaps aim the next points. Where they have
+the same but a gap dips, two crossings may lie between them, so the search looks closer.
+
+Several lines, the *entries*, are searched at once. This is bookkeeping, so it uses NumPy.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Array = Any  # A NumPy array. Its own type loses track of reductions.
+
+_MOST_CROSSINGS = 4096  # For each entry, and also
+_MOST_READINGS = 2**22  # in crossings times switches.
+_MOST_IN_TAILS = 32  # Where the function is negligible, and may well switch for ever.
+# Shares of an interval. They are uneven, so that no period hides between them, and come close to
+# the ends, so that a dip there has a point on either side.
+_LOOK = np.array([0, 0.001, 0.13, 0.26, 0.37, 0.51, 0.62, 0.76, 0.88, 0.999, 1])
+_AIM = np.array([-3e-2, -1e-3, -1e-6, 0, 0, 1e-6, 1e-3, 3e-2])
+_APART = 8  # Crossings within so many resolutions of each other count as one.
+
+
+class Readings(NamedTuple):
+    """A function's switches at points of some shape. One that was not reached has NaN."""
+
+    x: Array
+    size: Array  # Of the function's value.
+    region: Array  # With a last axis for the switches, like the gap.
+    gap: Array  # Negative where it may be only rounding.
+
+    def at(self, *index: Any) -> "Readings":
+        return Readings(*(field[index] for field in self))
+
+    def widened(self, count: int) -> "Readings":
+        """Make room for switches that have turned up since."""
+        if not (missing := count - self.gap.shape[-1]):
+            return self
+        margins = [(0, 0)] * self.x.ndim + [(0, missing)]
+        padded = (np.pad(field, margins, constant_values=np.nan) for field in self[2:])
+        return Readings(self.x, self.size, *padded)
+
+
+class Brackets(NamedTuple):
+    """Intervals, each within an entry."""
+
+    entry: Array
+    ends: Readings  # Of shape (count, 2).
+
+    @property
+    def rises(self) -> Array:
+        """For each switch, whether its region rises (1) or falls (−1) from left to right."""
+        return np.sign(np.nan_to_num(self.ends.region[:, 1] - self.ends.region[:, 0]))
+
+    @property
+    def guess(self) -> Array:
+        """Where the first switch that changes would cross, if its gap were linear."""
+        x, rows = self.ends.x, np.arange(len(self.entry))
+        gaps = np.abs(self.ends.gap[rows, :, (self.rises != 0).argmax(-1)])
+        share = np.nan_to_num(gaps[:, 0] / gaps.sum(-1), nan=0.5)
+        width = x[:, 1] - x[:, 0]
+        return np.where(share < 0.5, x[:, 0] + share * width, x[:, 1] - (1 - share) * width)
+
+    def at(self, index: Array) -> "Brackets":
+        return Brackets(self.entry[index], self.ends.at(index))
+
+
+class TooMany(Exception):
+    """There are more crossings than can be followed. Holds the brackets that showed it."""
+
+
+# Takes the entry of each row and its points, `(rows, points)`.
+Read = Callable[[Array, Array], Readings]
+
+
+def resolution(x: Array, length: Array) -> Array:
+    """How closely a crossing at x is found. Next to 0, floating point has no limit of its own."""
+    epsilon = np.finfo(x.dtype).eps
+    return np.maximum(2 * epsilon * np.abs(x), epsilon**2 * length).astype(x.dtype)
+
+
+def find_crossings(read: Read, first: Readings, lengths: Array) -> Brackets:
+    """Return a narrow bracket for each crossing, in order.
+
+    Args:
+        read: Evaluates the function.
+        first: Its readings at rising points that span each entry, `(entries, points)`.
+        lengths: Each entry's typical length.
+    """
+    with np.errstate(all="ignore"):
+        return _Search(read, first, lengths).run(first)
+
+
+def _joined(parts: list[Brackets]) -> Brackets:
+    count = max(part.ends.gap.shape[-1] for part in parts)
+    fields = zip(*(part.ends.widened(count) for part in parts), strict=True)
+    entry = np.concatenate([part.entry for part in parts])
+    return Brackets(entry, Readings(*map(np.concatenate, fields)))
+
+
+def _changes(rows: Readings) -> Array:
+    """Mark each switch whose region differs between neighbouring points."""
+    return np.abs(np.diff(rows.region, axis=1)) > 0
+
+
+def _between(entry: Array, rows: Readings, chosen: Array) -> Brackets:
+    row, place = chosen.nonzero()
+    return Brackets(entry[row], rows.at(row[:, None], place[:, None] + [0, 1]))
+
+
+def _body(first: Readings) -> Array:
+    """Return each entry's interval beyond which the function has faded away.
+
+    Zeros do not show that: they may lie between windows.
+    """
+    x, sizes = first.x, np.nan_to_num(first.size, nan=0, posinf=0)
+    mass = sizes * np.gradient(x, axis=1)
+    matters = mass > np.finfo(x.dtype).eps ** 1.25 * mass.sum(-1, keepdims=True)
+    # Points crowd at a finite end, which makes their mass small, but not their size.
+    is_faint = (sizes > 0) & (sizes < np.finfo(x.dtype).eps * sizes.max(-1, keepdims=True))
+    low = np.where(is_faint & (matters.cumsum(-1) == 0), x, -np.inf).max(-1)
+    high = np.where(is_faint & (matters[:, ::-1].cumsum(-1) == 0)[:, ::-1], x, np.inf).min(-1)
+    return np.stack([low, high], -1)
+
+
+class _Search:
+    def __init__(self, read: Read, first: Readings, lengths: Array) -> None:
+        self._read, self._lengths = read, lengths
+        self._found: list[Brackets] = []
+        self._counts = np.zeros(len(lengths), np.int64)
+        self._tail_counts = self._counts.copy()
+        self._body = _body(first)
+
+    def run(self, rows: Readings) -> Brackets:
+        entry = np.arange(len(self._lengths))
+        while len(entry):
+            is_noise = (rows.gap[:, 1:] <= 0) & (rows.gap[:, :-1] <= 0)
+            changes = _changes(rows) & ~is_noise
+            wide = _between(entry, rows, changes.any(-1))
+            self._found.append(narrow := self._narrow(wide))
+            spans = [
+                _leftovers(wide, narrow),
+                _unresolved(entry, rows, changes, len(self._found) == 1),
+            ]
+            entry, ends = map(np.concatenate, zip(*spans, strict=True))
+            margin = 4 * _APART * self._resolution(entry[:, None], ends)
+            ends = ends + margin * [1, -1]
+            kept = self._affordable(entry, ends, wide) & (np.diff(ends)[:, 0] > 8 * margin.max(-1))
+            entry, ends = entry[kept], ends[kept]
+            if len(entry):
+                x = ends[:, :1] * (1 - _LOOK) + ends[:, 1:] * _LOOK
+                rows = self._read(entry, x.astype(rows.x.dtype))
+        found = _joined(self._found)
+        return self._merged(found.at(~self._is_abandoned(found.entry, found.ends.x)))
+
+    def _resolution(self, entry: Array, x: Array) -> Array:
+        return resolution(x, self._lengths[entry])
+
+    def _in_tails(self, entry: Array, ends: Array) -> Array:
+        return (ends[:, 1] <= self._body[entry, 0]) | (ends[:, 0] >= self._body[entry, 1])
+
+    def _is_abandoned(self, entry: Array, ends: Array) -> Array:
+        return self._in_tails(entry, ends) & (self._tail_counts[entry] > _MOST_IN_TAILS)
+
+    def _affordable(self, entry: Array, ends: Array, evidence: Brackets) -> Array:
+        """Mark the intervals to go on with, and raise if there are too many."""
+        crowd = np.bincount(entry[self._in_tails(entry, ends)], minlength=len(self._counts))
+        self._tail_counts = np.maximum(self._tail_counts, crowd // 4)
+        kept = ~self._is_abandoned(entry, ends)
+        counts = self._counts + np.bincount(entry[kept], minlength=len(self._counts)) // 2
+        switches = max(1, evidence.ends.gap.shape[-1])
+        if counts.max() > min(_MOST_CROSSINGS, _MOST_READINGS // switches):
+            raise TooMany(_joined([evidence, *self._found]))
+        return kept
+
+    def _narrow(self, brackets: Brackets) -> Brackets:
+        """Split brackets until each holds one crossing, as narrowly as rounding allows."""
+        done = []
+        while True:
+            brackets = brackets.at(self._affordable(brackets.entry, brackets.ends.x, brackets))
+            x = brackets.ends.x
+            width = x[:, 1] - x[:, 0]
+            is_narrow = width <= self._resolution(brackets.entry, np.abs(x).max(-1))
+            done.append(narrow := brackets.at(is_narrow))
+            np.add.at(self._counts, narrow.entry, 1)
+            np.add.at(self._tail_counts, narrow.entry, self._in_tails(narrow.entry, narrow.ends.x))
+            if is_narrow.all():
+                return _joined(done)
+            brackets, x, width = brackets.at(~is_narrow), x[~is_narrow], width[~is_narrow]
+            guess = brackets.guess
+            points = guess[:, None] + width[:, None] * _AIM
+            points[:, 3:5] += self._resolution(brackets.entry, guess)[:, None] * [-0.4, 0.4]
+            points = np.concatenate([points, x[:, :1] / 2 + x[:, 1:] / 2], -1).astype(x.dtype)
+            inside = self._read(brackets.entry, np.sort(points.clip(x[:, :1], x[:, 1:])))
+            ends = brackets.ends.widened(inside.gap.shape[-1])
+            pairs = zip(ends, inside, strict=True)
+            rows = Readings(*(np.concatenate([e[:, :1], i, e[:, 1:]], 1) for e, i in pairs))
+            brackets = _between(brackets.entry, rows, _changes(rows).any(-1))
+
+    def _merged(self, found: Brackets) -> Brackets:
+        found = found.at(np.lexsort((*found.ends.x.T[::-1], found.entry)))
+        left, right = found.ends.x.T
+        is_apart = left[1:] - right[:-1] > _APART * self._resolution(found.entry, left)[1:]
+        starts = np.append(True, is_apart | (np.diff(found.entry) != 0))[: len(left)].nonzero()[0]
+        stops = np.append(starts[1:], len(left))[: len(starts)] - 1
+        merged = Brackets(found.entry[starts], found.ends.at(np.stack([starts, stops], -1), [0, 1]))
+        return merged.at(merged.rises.any(-1))
+
+
+def _leftovers(wide: Brackets, narrow: Brackets) -> tuple[Array, Array]:
+    """Return the entries and ends of what is left of `wide` between its crossings."""
+    entry = np.concatenate([wide.entry, narrow.entry])
+    starts = np.concatenate([wide.ends.x[:, 0], narrow.ends.x[:, 1]])
+    stops = np.concatenate([wide.ends.x[:, 1], narrow.ends.x[:, 0]])
+    ends = np.stack([x[np.lexsort((x, entry))] for x in (starts, stops)], -1)
+    return np.sort(entry), ends
+
+
+def _unresolved(
+    entry: Array, rows: Readings, changes: Array, is_first: bool
+) -> tuple[Array, Array]:
+    """Return the entries and ends of the intervals that may hide a pair of crossings.
+
+    Those lie around a dip in a gap that is deep beside the gap, or sharp beside the rest of its
+    row. Where one switch dips or changes again within a few points, or often, every interval may.
+    """
+    gap, is_calm = rows.gap, ~changes.any(-1)
+    before, middle, after = gap[:, :-2], gap[:, 1:-1], gap[:, 2:]
+    depth = np.maximum(before, after) - middle
+    spread = 0 if is_first else np.fmax.reduce(gap, 1)[:, None] - middle
+    is_dip = (middle > 0) & (middle < before) & (middle < after)
+    is_dip &= (depth > 1000 * np.finfo(gap.dtype).eps * middle) & ~changes[:, 1:] & ~changes[:, :-1]
+    is_deep = is_dip & (depth > middle / 4)
+    is_followed = (
+        (is_deep | (is_dip & (depth > spread / 3))).any(-1) & is_calm[:, 1:] & is_calm[:, :-1]
+    )
+    turns = np.pad(changes, [(0, 0), (4, 3), (0, 0)])
+    turns[:, 4:-4] |= is_deep
+    so_far = turns.cumsum(1, np.int16)
+    is_rough = ((so_far[:, 7:] - so_far[:, :-7] > 1) | (so_far[:, -1:] > 6)).any(-1) & is_calm
+    is_followed &= ~(is_rough[:, 1:] & is_rough[:, :-1])
+    is_rough &= ~(np.pad(is_followed, [(0, 0), (1, 0)]) | np.pad(is_followed, [(0, 0), (0, 1)]))
+    (row, place), (other_row, other) = is_followed.nonzero(), is_rough.nonzero()
+    ends = np.concatenate([place[:, None] + [0, 2], other[:, None] + [0, 1]])
+    row = np.concatenate([row, other_row])
+    return entry[row], rows.x[row[:, None], ends]
