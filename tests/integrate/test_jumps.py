@@ -73,8 +73,8 @@ PIECEWISE = {
     "relu6": (lambda x, a: F.relu6(x - a + 6) - 6, negative_ramp),
     "threshold": (lambda x, a: F.threshold(x - a + 1, 1, 1) - 1, ramp),
     "softshrink": (lambda x, a: F.softshrink(x - a + 2, 2), ramp),
-    "huber": (
-        lambda x, a: (x - a + 1) ** 2 - 2 * F.huber_loss(x + 1, a),
+    "smooth_l1": (
+        lambda x, a: (x - a + 1) ** 2 - 2 * F.smooth_l1_loss(x + 1, a),
         lambda a: math.e * (a * a + 1) - 2 * a.exp(),
     ),
     "sign": (lambda x, a: (1 - (x - a).sign()) / 2, below),

@@ -120,16 +120,28 @@ def batched_like(tensor: Tensor, like: Tensor, level: int) -> Tensor:
     return tensor
 
 
+def layers(tensor: Tensor) -> Iterator[Tensor]:
+    """Yield `tensor` as each transform around it sees it, and last as plain autograd does."""
+    yield tensor
+    while is_wrapped(tensor):
+        yield (tensor := _C._functorch.get_unwrapped(tensor))
+
+
+def constructor_indices(node: Any) -> Tensor:
+    """Return the indices, in the order given, from the autograd node of a sparse constructor."""
+    with _C._DisableFuncTorch():
+        *_, made = layers(node._saved_result)
+        indices: Tensor = made.detach()._indices()
+    return indices
+
+
 def base_of(tensor: Tensor) -> Tensor:
     """Return the tensor that this one is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
 
 
 def share_memory(one: Tensor, other: Tensor) -> bool:
-    while is_wrapped(one):
-        one = _C._functorch.get_unwrapped(one)
-    while is_wrapped(other):
-        other = _C._functorch.get_unwrapped(other)
+    (*_, one), (*_, other) = layers(one), layers(other)
     if one.layout != torch.strided or other.layout != torch.strided:
         return one is other
     return bool(_C._is_alias_of(one, other))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._core import transforms
+from nthgrad._implicit import sparse
 from nthgrad._implicit.calculus import alias, is_continuous, pullback, restricted
 from nthgrad._implicit.watch import CallsAutograd, Hooks, Watch
 
@@ -29,6 +30,8 @@ class Function:
         self.overwritten: set[int] = set()  # The places of the tensors that each call must copy.
         self._required_grad = [tensor.requires_grad for tensor in self.tensors]
         self._calls_autograd = False
+        for tensor in self.tensors:
+            sparse.protect(tensor)
 
     @property
     def must_be_watched(self) -> bool:
@@ -37,6 +40,7 @@ class Function:
 
     def capture(self, tensor: Tensor) -> int:
         """Count `tensor` among the function's, and return its place."""
+        sparse.protect(tensor)
         self.tensors.append(tensor)
         self._required_grad.append(tensor.requires_grad)
         return len(self.tensors) - 1

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor
 
 from nthgrad._implicit.calculus import Pull, for_each, pullback, transpose
 from nthgrad._implicit.values import Values
-from nthgrad._solvers import dense, krylov
-from nthgrad._solvers.control import Control
+from nthgrad._solvers import dense
+from nthgrad._solvers.control import Control, Outcome
+from nthgrad._solvers.refinement import System
 from nthgrad._solvers.vectors import Product
 
 DENSE_SIZE = 256  # Up to here a Jacobian is formed by default,
@@ -67,12 +69,35 @@ class Jacobian:
 class Linearization(Jacobian):
     """A residual's Jacobian at its root, whose first `batch_dims` axes index separate problems."""
 
-    def __init__(self, residual: Callable[..., Tensor], point: Values) -> None:
-        self._point = point
+    def __init__(self, function: Callable[..., Tensor], is_symmetric: bool, point: Values) -> None:
+        self._point, self._is_symmetric = point, is_symmetric
         self.y = point.expanded(0)
         self.converged = point.expanded(1)
         self.batch_dims = self.converged.ndim
-        super().__init__(self.lift(residual), self.y)
+        self._function = self.lift(function)
+        super().__init__(self._function, self.y)
+
+    def residual(self, y: Tensor) -> Tensor:
+        result: Tensor = self._function(y)
+        return result
+
+    def at(self, y: Tensor) -> Jacobian:
+        """Return the Jacobian at another point."""
+        return Jacobian(self.residual, y)
+
+    @functools.cached_property
+    def dense(self) -> Tensor:
+        return self.matrix(Rows(self.y, self.batch_dims))
+
+    def system(self, transposed: bool) -> System:
+        """Return the Jacobian or its transpose, as a map on stacks of real rows."""
+        product = self._on_rows(self.times, transposed or self._is_symmetric)
+        adjoint = product if self._is_symmetric else self._on_rows(self.times, not transposed)
+        return System(product, adjoint)
+
+    def _on_rows(self, times: Callable[[Tensor, bool], Tensor], transposed: bool) -> Product:
+        rows = Rows(self.y, self.batch_dims)
+        return lambda v: rows.pack(times(rows.unpack(v), transposed))
 
     def lift(self, function: Callable[..., Any]) -> Callable[[Tensor], Any]:
         """Bind `function(x, *tensors)` to the tensors of the residual, under every `vmap`."""
@@ -82,9 +107,16 @@ class Linearization(Jacobian):
 class FixedPoint(Linearization):
     """The Jacobian 1 − G of y − g(y), from `g`. Iterating with G alone saves three sums a step."""
 
-    def __init__(self, g: Callable[..., Tensor], point: Values) -> None:
-        super().__init__(g, point)
+    def __init__(self, g: Callable[..., Tensor], is_symmetric: bool, point: Values) -> None:
+        super().__init__(g, is_symmetric, point)
         self.value, self.is_constant = self.y - self.value, False
+
+    def residual(self, y: Tensor) -> Tensor:
+        return y - super().residual(y)
+
+    def system(self, transposed: bool) -> System:
+        contraction = self._on_rows(self.contract, transposed)
+        return replace(super().system(transposed), contraction=contraction)
 
     def contract(self, stack: Tensor, transposed: bool) -> Tensor:
         return super().times(stack, transposed)
@@ -95,11 +127,14 @@ class FixedPoint(Linearization):
 
 # (Jacobian, stack of right-hand sides, transposed) ↦ stack of solutions
 LinearSolver = Callable[[Linearization, Tensor, bool], Tensor]
+# (Jacobian, the problems whose derivatives are wanted, transposed)
+Check = Callable[[Linearization, Tensor, bool], None]
 
 
 def solve_linearized(
     linearize: Callable[[Values], Linearization],
     linear: LinearSolver,
+    check: Check | None,
     control: Control,
     transposed: bool,
     values: Values,
@@ -108,12 +143,18 @@ def solve_linearized(
     point, shared = values.without_first()  # Right-hand sides along `shared` have one Jacobian.
     front = list(range(len(shared)))
     b = values.expanded(0).movedim(shared, front)
-    if not b.any():
+    # A tangent's right-hand side can vanish because the Jacobian does, as for y³ − a³ at 0.
+    if not b.any() and (transposed or check is None or not b.numel()):
         return [torch.zeros_like(values.expanded(0))]
     jacobian = linearize(point)
     stack = b.reshape(-1, *jacobian.y.shape)
     if not jacobian.converged.all() and stack[:, ~jacobian.converged].any():
         control.refuse_derivative(jacobian.converged, jacobian.value)
+    if check is not None:
+        problems = jacobian.converged
+        if transposed and problems.numel() > 1:
+            problems = problems & stack.reshape(len(stack), *problems.shape, -1).any(-1).any(0)
+        check(jacobian, problems, transposed)
     if not stack.sum().isfinite():
         # As in any other operator, these spread: loss scaling looks for them in the gradient.
         spoiled = ~stack.isfinite().reshape(*stack.shape[: 1 + jacobian.batch_dims], -1).all(-1)
@@ -130,34 +171,32 @@ def divide_by_slope(jacobian: Linearization, stack: Tensor, _transposed: bool) -
     return stack / jacobian.times(torch.ones_like(jacobian.y)[None], transposed=True)
 
 
-def general_solver(control: Control, symmetric: bool = False) -> LinearSolver:
+def general_solver(control: Control) -> LinearSolver:
     """Return a solver that knows nothing of the Jacobian but its products."""
 
     def solve(jacobian: Linearization, stack: Tensor, transposed: bool) -> Tensor:
         rows = Rows(jacobian.y, jacobian.batch_dims)
-        b = rows.pack(stack)
-
-        def on_rows(times: Callable[[Tensor, bool], Tensor]) -> Product:
-            return lambda v: rows.pack(times(rows.unpack(v), transposed or symmetric))
-
-        automatic = control.method is None
-        if control.method != "dense" and not (automatic and rows.size <= DENSE_SIZE):
-            contraction = on_rows(jacobian.contract) if isinstance(jacobian, FixedPoint) else None
-            outcome = krylov.solve(
-                on_rows(jacobian.times), b, control, hermitian=symmetric, contraction=contraction
-            )
-            can_rescue = automatic and rows.count * rows.size**2 <= DENSE_RESCUE_SIZE**2
-            if not can_rescue or outcome.converged.all():
-                control.conclude(outcome)
-                return rows.unpack(outcome.solution)
-        matrix = jacobian.matrix(rows)
-        # A problem with no right-hand side needs no solution, even if it is singular.
-        idle = ~b.any(-1).any(0)
-        if idle.any():
-            identity = torch.eye(rows.size, dtype=b.dtype, device=b.device)
-            matrix = torch.where(idle[:, None, None], identity, matrix)
-        u, singular = dense.solve(matrix.mT if transposed else matrix, b.permute(1, 2, 0))
-        control.require_regular(singular, "the Jacobian at the solution")
-        return rows.unpack(u.permute(2, 0, 1))
+        outcome = solve_rows(jacobian, rows.pack(stack), transposed, control)
+        control.conclude(outcome)
+        return rows.unpack(outcome.solution)
 
     return solve
+
+
+def solve_rows(jacobian: Linearization, b: Tensor, transposed: bool, control: Control) -> Outcome:
+    """Solve for a stack of real rows. A dense solve raises if the Jacobian is singular."""
+    (_, count, size), automatic = b.shape, control.method is None
+    if control.method != "dense" and not (automatic and size <= DENSE_SIZE):
+        outcome = jacobian.system(transposed).solve(b, control)
+        if not (automatic and count * size**2 <= DENSE_RESCUE_SIZE**2) or outcome.converged.all():
+            return outcome
+    matrix = jacobian.dense
+    # A problem with no right-hand side needs no solution, even if it is singular.
+    idle = ~b.any(-1).any(0)
+    if idle.any():
+        identity = torch.eye(size, dtype=b.dtype, device=b.device)
+        matrix = torch.where(idle[:, None, None], identity, matrix)
+    u, singular = dense.solve(matrix.mT if transposed else matrix, b.permute(1, 2, 0))
+    control.require_regular(singular, "the Jacobian at the solution")
+    zero = b.new_zeros(b.shape[:-1])
+    return Outcome(u.permute(2, 0, 1), zero == 0, 1, zero)

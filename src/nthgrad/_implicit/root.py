@@ -26,6 +26,7 @@ from nthgrad._implicit.calculus import (
     restricted,
 )
 from nthgrad._implicit.linearization import (
+    Check,
     FixedPoint,
     Linearization,
     LinearSolver,
@@ -65,6 +66,8 @@ def root(
     linear: LinearSolver,
     control: Control,
     require_unchanged: Callable[[], None] = lambda: None,
+    check: Check | None = None,
+    is_symmetric: bool = False,
     mapping: Residual | None = None,
 ) -> Tensor:
     """Return `y`, with the derivatives that `residual(y, *tensors) = 0` implies.
@@ -76,13 +79,17 @@ def root(
         linear: Solves with the Jacobian, on plain tensors.
         control: What to do when a derivative is asked of a problem that did not converge.
         require_unchanged: Raises if `residual` is no longer the function that was solved.
+        check: Raises if the Jacobian is singular, where `linear` might not notice.
+        is_symmetric: Whether the Jacobian is.
         mapping: g, if the residual is y − g(y).
     """
     is_plain = not (transforms.active() or has_torch_function((y,)))
     if is_plain and not internals.may_be_differentiated(tensors):
         return y
-    linearize = functools.partial(FixedPoint if mapping else Linearization, mapping or residual)
-    job = functools.partial(solve_linearized, linearize, linear, control)
+    linearize = functools.partial(
+        FixedPoint if mapping else Linearization, mapping or residual, is_symmetric
+    )
+    job = functools.partial(solve_linearized, linearize, linear, check, control)
 
     def whole(y: Tensor, _converged: Tensor, *tensors: Tensor) -> Tensor:
         return residual(y, *tensors)

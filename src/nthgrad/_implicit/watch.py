@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from nthgrad._core import transforms
+from nthgrad._implicit import sparse
 from nthgrad._implicit.calculus import alias
 from nthgrad._implicit.trace import Trace
 
@@ -121,6 +122,8 @@ class Watch(TorchFunctionMode):
         if id(result) in self._outside and not written and func not in _STARTS_TRACKING:
             with torch.enable_grad():  # `to` and `contiguous` can return their input itself.
                 result = alias(result)
+        if name.startswith("sparse_") and isinstance(result, Tensor):
+            sparse.protect(result)
         if self._is_tracked and replaced:
             if func in _DETACHES:
                 self._detached_from[id(result)] = replaced[0]

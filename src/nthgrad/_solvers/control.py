@@ -200,11 +200,11 @@ class Control:
             Outcome(residual, converged, 0, sizes).status,
         )
 
-    def require_regular(self, singular: Tensor, what: str) -> None:
+    def require_regular(self, singular: Tensor, what: str, how: str = "working precision") -> None:
         if singular.any():
             consequence = "the derivative" if self.is_derivative else "the solution"
             raise SingularError(
-                f"{self.caller}: {what} is singular to working precision, or not finite, so "
+                f"{self.caller}: {what} is singular to {how}, or not finite, so "
                 f"{consequence} is not determined. Remove redundant unknowns, regularise the "
                 "problem, or use float64."
             )

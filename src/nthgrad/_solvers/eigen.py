@@ -20,6 +20,7 @@ _EXTRA_MEMBERS = 64  # How far beyond them a cluster is followed.
 
 class Pairs(NamedTuple):
     values: Tensor
+    errors: Tensor  # The norms of their residuals.
     scale: Tensor  # An estimate of the largest eigenvalue's size.
     is_whole: Tensor  # Whether the last wanted value's cluster is all here.
     outcome: Outcome  # Its solution holds the vectors.
@@ -28,6 +29,20 @@ class Pairs(NamedTuple):
 def cluster_labels(values: Tensor, gap: Tensor) -> Tensor:
     """Number the runs of sorted values that lie within `gap` of a neighbour."""
     return (values.diff(prepend=values[..., :1]).abs() > gap).cumsum(-1)
+
+
+def widest_cluster(scale: Tensor) -> Tensor:
+    """Return a gap that rounding does not explain, however it comes about."""
+    return scale * float(epsilon(scale) ** (2 / 3))
+
+
+def cluster_gap(tolerance: float | None, scale: Tensor, errors: Tensor) -> Tensor:
+    """Return how close each iterated value must be to the one before to count as repeated."""
+    if tolerance is not None:
+        return tolerance * scale
+    return (16 * epsilon(scale) * scale + errors + errors.roll(1, -1)).minimum(
+        widest_cluster(scale)
+    )
 
 
 def cut_cluster(labels: Tensor, count: int, is_whole: Tensor) -> Tensor:
@@ -88,7 +103,7 @@ def lowest(
     precondition: Product,
     like: Tensor,
     count: int,
-    cluster_tol: float,
+    cluster_tol: float | None,
     control: Control,
 ) -> Pairs:
     """Find `count` pairs, and the rest of the last one's cluster. `like` is `(*batch, 1, size)`."""
@@ -129,7 +144,7 @@ def lowest(
         residual = torch.addcmul(image, values.unsqueeze(-1), Mx, value=-1)
         errors = (norm(residual) / norm(Mx) if weighted else norm(residual)).squeeze(-1)
 
-        labels = cluster_labels(values, cluster_tol * scale)
+        labels = cluster_labels(values, cluster_gap(cluster_tol, scale, errors))
         needed = int((labels <= labels[..., count - 1 : count]).sum(-1).max())
         worst = errors[..., :needed].amax(-1, keepdim=True)
         control.report(iteration, worst)
@@ -149,7 +164,7 @@ def lowest(
         elif iteration >= limit or (is_done and is_exact):
             is_whole = labels[..., -1] > labels[..., count - 1]
             outcome = Outcome(x[..., :needed, :], converged[..., 0], iteration, worst[..., 0])
-            return Pairs(values[..., :needed], scale, is_whole, outcome)
+            return Pairs(values[..., :needed], errors[..., :needed], scale, is_whole, outcome)
         elif is_done or (iteration % 100 == 99 and idle >= 10 and not is_exact):
             space.reset(x)
             previous, is_exact = None, True

@@ -5,7 +5,7 @@ is recomputed, so a recurrence that has drifted cannot claim convergence.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -37,6 +37,10 @@ _RESTART = 40
 _BASIS_ENTRIES = 2**25  # A stalling GMRES may grow its basis up to this.
 
 
+def default_budget(size: int) -> int:
+    return max(1000, 10 * size)
+
+
 def solve(
     product: Product,
     b: Tensor,
@@ -44,21 +48,29 @@ def solve(
     *,
     hermitian: bool = False,
     contraction: Product | None = None,
-    precondition: Product = lambda x: x,
-) -> Outcome:
-    """Solve product(x) = b. By default GMRES takes over when another method gets nowhere.
+    precondition: Product | None = None,
+    rtol: float | None = None,
+    gives_up: Callable[[], bool] = lambda: False,
+) -> tuple[Outcome, Tensor]:
+    """Solve product(x) = b, and also return the residual.
 
-    `contraction` is G, for a product 1 − G that plain iteration may well solve.
+    By default GMRES takes over when another method gets nowhere.
+
+    Args:
+        contraction: G, for a product 1 − G that plain iteration may well solve.
+        rtol: Replaces the default tolerance.
+        gives_up: Is asked whenever progress is slow.
     """
+    precondition = precondition or (lambda x: x)
     size = b.shape[-1]
     scale = largest(b)
     scale = scale.masked_fill(scale == 0, 1)
     b = b / scale  # Squares of tiny cotangents would underflow.
     length = norm(b)
-    target = (control.get("rtol", control.default_tolerance(b)) * length).maximum(
+    target = (control.get("rtol", rtol or control.default_tolerance(b)) * length).maximum(
         control.get("atol", 0.0) / scale
     )
-    budget = control.get("maxiter", max(1000, 10 * size))
+    budget = control.get("maxiter", default_budget(size))
     method = control.method or ("cg" if hermitian else "neumann" if contraction else "gmres")
     restart = min(size, control.get("restart", _RESTART))
     longest = restart if control.get("restart") else min(size, _BASIS_ENTRIES // max(b.numel(), 1))
@@ -74,13 +86,14 @@ def solve(
             method_cycle = {"cg": _cg, "bicgstab": _bicgstab, "neumann": _neumann}[method]
             count = min(budget - iterations, max(100, 4 * size))
             operator = contraction if contraction and method == "neumann" else product
-            cycle = method_cycle(operator, precondition, r, step, goal, count)
+            rest = r.clone()
+            cycle = method_cycle(operator, precondition, rest, step, goal, count)
         for estimate in cycle:
             iterations += 1
             if control.get("progress"):
                 control.report(iterations, estimate * scale)
         if method == "neumann" and (estimate <= target).all():  # This recurrence cannot drift.
-            x, residual, converged = step, estimate, estimate <= target
+            x, r, residual, converged = step, rest, estimate, estimate <= target
             break
         trial = b - product(x + step)
         if not (trial_residual := norm(trial)).isfinite().all() and not product(b).isfinite().all():
@@ -99,13 +112,15 @@ def solve(
             continue
         if "rtol" not in control.options:
             converged |= slow & _is_rounding(product, x, residual, length)
+        if not converged.all() and gives_up():
+            break
         if method != "gmres" and control.method is None:
             method = "gmres"
         elif method == "gmres" and restart < longest:
             restart = min(2 * restart, longest)
         elif (stuck | converged).all() and (stalls := stalls + 1) == 2:
             break
-    return Outcome(x * scale, converged.squeeze(-1), iterations, (residual * scale).squeeze(-1))
+    return Outcome(x * scale, converged[..., 0], iterations, (residual * scale)[..., 0]), r * scale
 
 
 def _is_rounding(product: Product, x: Tensor, residual: Tensor, length: Tensor) -> Tensor:
@@ -115,21 +130,21 @@ def _is_rounding(product: Product, x: Tensor, residual: Tensor, length: Tensor) 
 
 
 def _neumann(G: Product, _: Product, r: Tensor, x: Tensor, goal: Tensor, count: int) -> Cycle:
-    """Sum the series for (1 − G)⁻¹ while its terms shrink fast."""
-    excess = (norm(r) / goal).max().item()
+    """Sum the series for (1 − G)⁻¹ while its terms shrink fast. Leaves the residual in r."""
+    excess, term = (norm(r) / goal).max().item(), r
     for _iteration in range(count):
-        x += r
-        r = G(r)
-        yield (estimate := norm(r))
+        x += term
+        term = G(term)
+        yield (estimate := norm(term))
         previous, excess = excess, (estimate / goal).max().item()
         if not 1 < excess < FAST_RATE * previous:
-            return
+            break
+    r.copy_(term)
 
 
 def _cg(
     product: Product, precondition: Product, r: Tensor, x: Tensor, goal: Tensor, count: int
 ) -> Cycle:
-    r = r.clone()
     direction = precondition(r).clone()
     rho = dot(r, direction)
     active = norm(r) > goal

@@ -7,11 +7,17 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from nthgrad._solvers.control import Control, Outcome
+from nthgrad._solvers.control import Control
+from nthgrad._solvers.scaling import each_tolerance
 from nthgrad._solvers.vectors import epsilon, length, probe, quotient
 
 OPTIONS = ("maxiter", "f_tol", "f_rtol", "x_tol", "x_rtol")
 _CRAWLING_STEP = 1e-8
+_SLOW = 200  # Iterations.
+
+
+class NotDifferentiable(ValueError):
+    """A method needs a derivative of a function that autograd cannot follow."""
 
 
 class Derivative(NamedTuple):
@@ -38,13 +44,20 @@ class Monitor:
     The default test is on the estimated error in y, so the scale of f does not matter.
     """
 
-    def __init__(self, control: Control, y: Tensor, f: Tensor) -> None:
-        self.control = control
+    def __init__(self, control: Control, y: Tensor, f: Tensor, earlier: int = 0) -> None:
+        """`earlier` iterations count in the reports of progress."""
+        self.control, self._earlier = control, earlier
         self.y, self.f, self.residual = y, f, length(f)
         self.iterations = 0
         self.converged = self.residual == 0
         self.finished = self.converged | ~(self.residual < math.inf)
-        self.best, self._least = y, self.residual
+        self.best, self.best_f, self._least = y, f, self.residual
+        # What a method may learn on its way, for all rows, which spares later checks.
+        self.is_resolved = False  # Each unknown's last step was negligible beside itself.
+        self.is_regular = False  # The Jacobian hardly changed over the last step.
+        self.contracts = False  # Plain iteration was fast to the end.
+        self.when_slow: Callable[[Monitor], bool] | None = None  # Says whether to stop.
+        self._is_called_off = False
         self.has_default_tolerance = not any(name in control.options for name in OPTIONS[1:])
         self._first = self.residual
         self._reach = self._size = length(y)
@@ -54,7 +67,10 @@ class Monitor:
             self._settle(self._meets_tolerances(torch.full_like(self.residual, math.inf)))
 
     def running(self, default_limit: int) -> bool:
-        limit = self.control.get("maxiter", default_limit)
+        if self.iterations >= _SLOW and self.when_slow and not self.finished.all():
+            ask, self.when_slow = self.when_slow, None
+            self._is_called_off = ask(self)
+        limit = 0 if self._is_called_off else self.control.get("maxiter", default_limit)
         return self.iterations < limit and not self.finished.all()
 
     def measure_slope(self, problem: Problem) -> Tensor:
@@ -82,29 +98,40 @@ class Monitor:
         self.y, self.f, self.residual = y, f, residual
         self.iterations += 1
         if not is_reported:
-            self.control.report(self.iterations, residual)
+            self.report(self.iterations, residual)
 
         improved = residual < self._least
         if improved.all():
-            self.best, self._least = y, residual
+            self.best, self.best_f, self._least = y, f, residual
             self._best_iteration = torch.full_like(residual, self.iterations)
         else:
             self.best = torch.where(improved, y, self.best)
+            self.best_f = torch.where(improved, f, self.best_f)
             self._least = torch.where(improved, residual, self._least)
             self._best_iteration = self._best_iteration.masked_fill(improved, self.iterations)
             self.give_up(~(residual < math.inf))
             self.accept_rounding(self.stalled(8), error, 10 * self.control.default_tolerance(y))
         self._settle(self._meets_tolerances(error) | (residual == 0))
 
+    def report(self, iteration: int, residual: Tensor) -> None:
+        self.control.report(self._earlier + iteration, residual)
+
     def is_negligible(self, error: Tensor) -> Tensor:
         return error <= torch.add(
             self._floor, self._size, alpha=self.control.default_tolerance(error)
         )
 
-    def polish(self, step: Tensor) -> None:
+    def polish(self, problem: Problem, step: Tensor) -> None:
         """Finish the rows in which Newton's next `step` is negligible."""
-        if self.has_default_tolerance:
-            self._settle(self.is_negligible(length(step)), self.y + step)
+        if self.has_default_tolerance and (rows := self.is_negligible(length(step))).any():
+            y = self.y + step
+            self.note_last_step(step, rows)
+            self._settle(rows, (y, self.f if self.is_resolved else problem.residual(y)))
+
+    def note_last_step(self, step: Tensor, rows: Tensor) -> None:
+        """Take a step from a dense solve, which is as good for each unknown as for the largest."""
+        bound = each_tolerance(self.control.default_tolerance(step)) * self.y.abs()
+        self.is_resolved = bool((rows & (step.abs() <= bound)).all())
 
     def accept_rounding(self, stalled: Tensor, error: Tensor, rtol: float) -> None:
         """Accept rows that cannot improve, if the error left is small enough to be rounding."""
@@ -139,18 +166,16 @@ class Monitor:
     def stalled(self, patience: int) -> Tensor:
         return self._best_iteration <= self.iterations - patience
 
-    def restart(self, problem: Problem, y: Tensor) -> None:
-        """Let another method try the rows that have not converged, from `y`."""
+    def restart(self, problem: Problem, y: Tensor, skipped: Tensor) -> bool:
+        """Let another method try the rows that have not converged, from `y`, if there are any."""
+        if (self.converged | skipped).all():
+            return False
         self.y = torch.where(self.converged, self.best, y)
         self.f = problem.residual(self.y)
         self.residual, self._size = length(self.f), length(self.y)
-        self.finished = self.converged | ~self.residual.isfinite()
+        self.finished = self.converged | skipped | ~self.residual.isfinite()
         self._best_iteration = torch.full_like(self.residual, self.iterations)
-
-    def outcome(self) -> Outcome:
-        return Outcome(
-            self.best, self.converged.squeeze(-1), self.iterations, self._least.squeeze(-1)
-        )
+        return True
 
     def _meets_tolerances(self, error: Tensor) -> Tensor:
         if self.has_default_tolerance:
@@ -166,9 +191,10 @@ class Monitor:
                 met = met & (measured <= self.control.get(name) * unit)
         return met
 
-    def _settle(self, rows: Tensor, y: Tensor | None = None) -> None:
+    def _settle(self, rows: Tensor, point: tuple[Tensor, Tensor] | None = None) -> None:
         rows = rows & ~self.finished
         if rows.any():
-            self.best = torch.where(rows, self.y if y is None else y, self.best)
+            y, f = point or (self.y, self.f)
+            self.best, self.best_f = y.where(rows, self.best), f.where(rows, self.best_f)
             self._least = torch.where(rows, self.residual, self._least)
             self.converged, self.finished = self.converged | rows, self.finished | rows

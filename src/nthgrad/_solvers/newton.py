@@ -5,13 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from nthgrad._solvers import krylov
+from nthgrad._solvers import krylov, scaling
 from nthgrad._solvers.control import Control
 from nthgrad._solvers.monitor import Derivative, Monitor, Problem
 from nthgrad._solvers.search import Trial, reduce_objective, reduce_residual, stay_finite
 from nthgrad._solvers.vectors import dot, epsilon, largest, length, norm, probe, quotient
 
-_DENSE_SIZE = 256
+DENSE_SIZE = 256
 _DENSE_RESCUE_ENTRIES = 2048**2
 _ITERATIONS = 500
 _FREE_STEPS = 12
@@ -19,7 +19,7 @@ _CRAWL = 0.98
 
 
 def _is_dense(monitor: Monitor) -> bool:
-    automatic = "dense" if monitor.y.shape[-1] <= _DENSE_SIZE else "krylov"
+    automatic = "dense" if monitor.y.shape[-1] <= DENSE_SIZE else "krylov"
     return bool(monitor.control.get("linear_solver", automatic) == "dense")
 
 
@@ -31,9 +31,9 @@ def find_root(problem: Problem, monitor: Monitor) -> None:
         "linear_solver" not in monitor.control.options
         and monitor.y.numel() * monitor.y.shape[-1] <= _DENSE_RESCUE_ENTRIES
     )
-    escape, forcing = _Escape(problem, monitor), 1e-2
+    escape, forcing, matrix = _Escape(problem, monitor), 1e-2, None
     while monitor.running(limit):
-        derivative, matrix = problem.derivative(monitor.y), None
+        derivative, previous = problem.derivative(monitor.y), matrix
         if not is_dense:
             step, solved = _krylov_step(derivative, monitor, forcing)
             is_dense = may_rescue and not (solved | monitor.finished).all()
@@ -50,8 +50,14 @@ def find_root(problem: Problem, monitor: Monitor) -> None:
         if worst < _CRAWL and escape.is_idle:
             monitor.advance(trial.y, trial.f, error)
             forcing = min(1e-2, max(worst**2, 1e-4))
-            if matrix is not None and 0 < worst < 1e-4:  # The last Jacobian can confirm the end.
-                monitor.polish(torch.linalg.solve_ex(matrix, -monitor.f).result)
+            if matrix is not None and worst < 1e-4:  # The last Jacobian can confirm the end.
+                if monitor.converged.all():
+                    monitor.note_last_step(step, solved)
+                elif worst > 0:
+                    monitor.polish(problem, torch.linalg.solve_ex(matrix, -monitor.f).result)
+                if monitor.is_resolved and previous is not None:
+                    change = torch.linalg.solve_ex(matrix, matrix - previous).result
+                    monitor.is_regular = bool(change.abs().sum(-1).max() < 0.25)
             continue
         monitor.accept_rounding(~trial.accepted, error, math.sqrt(epsilon(step)))
         monitor.accept_singular(derivative, monitor.f, error, ~trial.accepted)
@@ -98,7 +104,7 @@ class _Escape:
 
 def _krylov_step(derivative: Derivative, monitor: Monitor, rtol: float) -> tuple[Tensor, Tensor]:
     control = Control(monitor.control.caller, "gmres", {"rtol": rtol, "maxiter": 600})
-    outcome = krylov.solve(
+    outcome, _ = krylov.solve(
         derivative.product, torch.where(monitor.finished, 0, -monitor.f), control
     )
     return outcome.solution, outcome.residual.unsqueeze(-1) <= 0.1 * monitor.residual
@@ -137,14 +143,24 @@ def find_minimum(problem: Problem, monitor: Monitor) -> None:
         monitor.give_up(~trial.accepted)
 
 
-def _dense_descent(derivative: Derivative, monitor: Monitor) -> Tensor:
-    hessian = derivative.matrix().nan_to_num(0, 0, 0)
-    # Unit diagonals keep a badly scaled problem's small curvatures above rounding.
-    units = hessian.abs().amax(-1).sqrt()
-    diagonal = hessian.diagonal(0, -2, -1).abs().sqrt()
-    units = torch.where(diagonal > epsilon(units) ** 0.5 * units, diagonal, units)
+def balanced_hessian(hessian: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the eigenpairs of H / (u uᵀ), and the units u.
+
+    Unit diagonals keep a badly scaled problem's small curvatures above rounding.
+    """
+    hessian = hessian.nan_to_num(0, 0, 0)
+    units = hessian.diagonal(0, -2, -1).abs().sqrt()
+    units = torch.where(units > 0, units, hessian.abs().amax(-1).sqrt())
     units = units.masked_fill(units == 0, 1)
-    values, vectors = torch.linalg.eigh(hessian / units.unsqueeze(-1) / units.unsqueeze(-2))
+    scaled = hessian / units.unsqueeze(-1) / units.unsqueeze(-2)
+    # At a saddle, a diagonal element can be far below the rest of its row.
+    excess = scaled.abs().amax(-1).clamp(min=1).sqrt()
+    values, vectors = torch.linalg.eigh(scaled / excess.unsqueeze(-1) / excess.unsqueeze(-2))
+    return values, vectors, units * excess
+
+
+def _dense_descent(derivative: Derivative, monitor: Monitor) -> Tensor:
+    values, vectors, units = balanced_hessian(derivative.matrix())
     weights = ((monitor.f / units).unsqueeze(-2) @ vectors).squeeze(-2)
     top = largest(values)
     along = -weights / values.abs().maximum(10 * epsilon(top) * top).masked_fill(top == 0, 1)
@@ -159,11 +175,14 @@ def _dense_descent(derivative: Derivative, monitor: Monitor) -> Tensor:
 
 def _truncated_descent(derivative: Derivative, monitor: Monitor) -> Tensor:
     """Conjugate gradients, stopped at the first direction of negative curvature."""
-    r = quotient(-monitor.f, monitor.residual)
+    balanced = scaling.balance(derivative.product, derivative.product, monitor.y)
+    units = torch.ones_like(monitor.y) if balanced is None else balanced[0]
+    size = length(units * monitor.f)
+    r = quotient(-units * monitor.f, size)
     step, direction, rho = torch.zeros_like(r), r, dot(r, r)
     active = ~monitor.finished
     for _ in range(2 * r.shape[-1]):
-        image = derivative.product(direction)
+        image = units * derivative.product(units * direction)
         curvature = dot(direction, image)
         alpha = torch.where(curvature != 0, rho / curvature.abs(), 1).masked_fill(~active, 0)
         step, r = step + alpha * direction, r - alpha * image
@@ -172,4 +191,4 @@ def _truncated_descent(derivative: Derivative, monitor: Monitor) -> Tensor:
         if not active.any():
             break
         direction = r + quotient(rho, previous) * direction
-    return step * monitor.residual
+    return units * step * size

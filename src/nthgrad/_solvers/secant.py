@@ -105,10 +105,22 @@ def contract(problem: Problem, monitor: Monitor) -> None:
             break
         monitor.iterations += relative < math.inf
         y, f, relative, rate = new_y, new_f, new_relative, new_relative / relative
-        monitor.control.report(monitor.iterations + 1, residual)
+        monitor.report(monitor.iterations + 1, residual)
     if relative < math.inf:
         # One step shows no rate, and a contraction's error is ‖f‖ / (1 − rate).
         monitor.advance(y, f, length(f) / (1 - rate) if rate else None, is_reported=True)
+        monitor.contracts = rate > 0 and bool(monitor.converged.all())
+
+
+def iterate(problem: Problem, monitor: Monitor, patience: int, iterations: int) -> None:
+    """Iterate y ← g(y) for as long as the residual reaches a new low now and then."""
+    limit, least = monitor.iterations + iterations, monitor.residual
+    idle = torch.zeros_like(least)
+    while monitor.running(limit):
+        monitor.advance(y := monitor.y - monitor.f, problem.residual(y))
+        idle = (idle + 1) * ~(monitor.residual < least)
+        least = least.minimum(monitor.residual)
+        monitor.give_up(idle > patience)
 
 
 def anderson(

@@ -1,15 +1,19 @@
 """Small operations on stacks of vectors, which lie along the last axis."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 Product = Callable[[Tensor], Tensor]  # Applies a linear map.
 
 # Plain iteration that shrinks the residual by this factor beats any costlier method.
 FAST_RATE = 0.6
+_KEPT_NOISE = 2**16
 
 
 def norm(x: Tensor) -> Tensor:
@@ -52,8 +56,23 @@ def probe(shape: Sequence[int], like: Tensor, seed: int = 0) -> Tensor:
 
     Drawing from one is an error inside `vmap`.
     """
+    count = math.prod(shape)
+    numbers = (_kept_noise if count <= _KEPT_NOISE else _noise)(count, seed)
+    return torch.tensor(numbers, dtype=like.dtype, device=like.device).reshape(tuple(shape))
+
+
+def signs(like: Tensor, seed: int = 0) -> Tensor:
+    """Return fixed numbers near −1 and 1 for the last axis. No sum of them cancels exactly."""
+    noise = probe(like.shape[-1:], like.real, 100 + seed)
+    return noise.sign().add_(noise, alpha=0.5).mul_(0.8).to(like.dtype)
+
+
+def _noise(count: int, seed: int) -> NDArray[np.float64]:
     prime = 2**31 - 1
-    state = torch.arange(math.prod(shape), device=like.device) + (12345 + 7654321 * seed) % prime
+    state = np.arange(count, dtype=np.int64) + (12345 + 7654321 * seed) % prime
     for _ in range(3):
         state = (state % prime * 48271 % prime) ** 2 % prime + 1
-    return (state.to(like.dtype) * (2 / prime) - 1).reshape(tuple(shape))
+    return state * (2 / prime) - 1
+
+
+_kept_noise = functools.lru_cache(maxsize=32)(_noise)

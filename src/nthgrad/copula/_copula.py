@@ -23,7 +23,8 @@ from nthgrad._core.arguments import (
 )
 from nthgrad._core.transforms import isolated
 from nthgrad.copula._bracket import falling_root
-from nthgrad.copula._derivatives import Phi, log_derivative, working_dtype
+from nthgrad.copula._derivatives import Phi, anywhere, log_derivative, working_dtype
+from nthgrad.copula._edge import near_zero, no_slope
 from nthgrad.copula._inverse import PhiInv, invert, read_probabilities
 
 _NAME = "Copula"
@@ -86,7 +87,10 @@ class Copula(nn.Module):
 
     def pdf(self, y: Tensor) -> Tensor:
         """Return the density. It is taken as 0 where a coordinate is 0."""
-        return self._log_pdf(y).exp().to(y.dtype)
+        density = self._log_pdf(y).exp()
+        if anywhere(y == 0):  # The logarithm's refusal would get a cotangent of 0.
+            density = density + no_slope(y)
+        return density.to(y.dtype)
 
     def log_pdf(self, y: Tensor) -> Tensor:
         """Return the density's logarithm, even where the density overflows or underflows."""
@@ -103,10 +107,11 @@ class Copula(nn.Module):
         is_zero = wide == 0
         t = invert(_NAME, self.phi, torch.where(is_zero, 0.5, wide))
         logs = log_derivative(self.phi, t.sum(-1), len(given))
-        if given:
-            logs = logs - log_derivative(self.phi, t[..., given].sum(-1), len(given))
-        # The slope in a coordinate of 0 is a limit at t = ∞. The square root makes it NaN, not 0.
-        value = logs.exp() * ~is_zero.any(-1) + 0 * torch.where(is_zero, wide, 1).sqrt().sum(-1)
+        condition = log_derivative(self.phi, t[..., given].sum(-1), len(given)) if given else 0
+        value = (logs - condition).exp()
+        if anywhere(is_zero):
+            edge = near_zero(self.phi, wide, t, len(given), condition)
+            value = torch.where(is_zero.any(-1), edge, value)
         return torch.where(is_zero[..., given].any(-1), math.nan, value).to(y.dtype)
 
     @isolated
@@ -163,7 +168,10 @@ class Copula(nn.Module):
         t = invert(_NAME, self.phi, torch.where(is_zero, 0.5, wide))
         joint = log_derivative(self.phi, t.sum(-1), y.shape[-1])
         logs = joint - log_derivative(self.phi, t, 1).sum(-1)
-        return logs + torch.where(is_zero, wide, 1).log().sum(-1)
+        if not anywhere(is_zero):
+            return logs
+        edge = no_slope(wide) - math.inf
+        return torch.where(is_zero.any(-1), edge, logs)
 
 
 def sample(net: Copula, ndims: int, N: int, seed: int = 142857) -> Tensor:

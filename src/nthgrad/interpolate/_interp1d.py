@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable
 from numbers import Complex, Real
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from nthgrad._core.arguments import as_flag, check_choice, check_device, check_floating
+from nthgrad._implicit.undefined import undefined as undefined_term
 from nthgrad.interpolate import _samples, _spline
 
 Extrapolation = str | complex | Tensor | Callable[[Tensor], Tensor]
@@ -73,7 +75,7 @@ class Interp1D:
         if (y is None) == (self._fitted is None):
             got = "neither" if y is None else "both"
             raise ValueError(f"{_NAME}: y must go to the constructor or to the call, got {got}.")
-        coefficients, dtype = self._fitted or self._fit(y)
+        coefficients, dtype, *samples = self._fitted or self._fit(y)
         if isinstance(xq, Real):
             xq = torch.tensor(xq, dtype=dtype.to_real(), device=self._x.device)
         xq = check_floating(_NAME, "xq", xq)
@@ -81,12 +83,15 @@ class Interp1D:
         _samples.check_batch(_NAME, "xq", xq.shape[:-1], "the samples", coefficients[-1].shape[:-1])
         dtype = torch.promote_types(dtype, xq.dtype)
         queries = _samples.widened(xq if xq.ndim else xq[None], dtype)
-        values = self._evaluate(_samples.widened(self._x, dtype), coefficients, queries)
+        values = self._evaluate(_samples.widened(self._x, dtype), coefficients, queries, *samples)
         values = values.to(dtype.to_complex() if values.is_complex() else dtype)
         return values if xq.ndim else values[..., 0]
 
-    def _fit(self, y: Tensor | None) -> tuple[list[Tensor], torch.dtype]:
-        """Return each piece's polynomial in t from 0 to 1, rising in degree, and their dtype."""
+    def _fit(self, y: Tensor | None) -> tuple[Any, ...]:
+        """Return each piece's polynomial in t from 0 to 1, rising in degree, and their dtype.
+
+        If some samples of a linear interpolant may not be finite, all of them follow.
+        """
         y = _samples.check_values(_NAME, y, self._x)
         _samples.check_match(_NAME, y, self._x)
         dtype = torch.promote_types(self._x.dtype, y.dtype)
@@ -99,12 +104,15 @@ class Interp1D:
         start = y[..., :-1].contiguous()
         rise = y[..., 1:] - start
         if self._boundary is None:
-            return [start, rise], dtype
+            is_spoiled = _samples.is_seen_anywhere(~y.isfinite(), if_unknown=True)
+            return ([start, rise], dtype, y) if is_spoiled else ([start, rise], dtype)
         h, k = x[..., 1:] - x[..., :-1], _spline.slopes(_NAME, x, y, self._boundary)
         left, right = h * k[..., :-1], h * k[..., 1:]
         return [start, left, 3 * rise - 2 * left - right, left + right - 2 * rise], dtype
 
-    def _evaluate(self, x: Tensor, coefficients: list[Tensor], xq: Tensor) -> Tensor:
+    def _evaluate(
+        self, x: Tensor, coefficients: list[Tensor], xq: Tensor, y: Tensor | None = None
+    ) -> Tensor:
         low, high, extrap = x[..., :1], x[..., -1:], self._extrap
         mode = extrap if isinstance(extrap, str) else None
         # Queries without a value move to a knot, so that no NaN reaches the others' gradients.
@@ -124,9 +132,12 @@ class Interp1D:
         piece = _locate(x[..., 1:-1], inside)
         start = _take(x, piece)
         t = (inside - start) / (_take(x, piece + 1) - start)
-        values = _take(coefficients[-1], piece)
-        for coefficient in coefficients[-2::-1]:
-            values = values * t + _take(coefficient, piece)
+        if y is None:
+            values = _take(coefficients[-1], piece)
+            for coefficient in coefficients[-2::-1]:
+                values = values * t + _take(coefficient, piece)
+        else:
+            values = _between(_take(y, piece), _take(y, piece + 1), t)
         if mode == "nan":
             undefined = undefined | outside
         elif callable(extrap):
@@ -135,6 +146,21 @@ class Interp1D:
             constant = extrap.reshape(()) if isinstance(extrap, Tensor) else extrap
             values = torch.where(outside, constant, values)
         return torch.where(undefined, math.nan, values)
+
+
+def _between(start: Tensor, stop: Tensor, t: Tensor) -> Tensor:
+    """Interpolate samples that may be infinite or NaN. At a knot, only its own sample counts."""
+    is_sound = start.isfinite() & stop.isfinite()
+    line = torch.where(is_sound, start, 0) + torch.where(is_sound, stop - start, 0) * t
+    # Beside such a sample, the value is constant or jumps: a slope would be 0 · ∞.
+    share = t.detach()
+    rest = (
+        torch.where(share == 1, 0, start) * (1 - share) + torch.where(share == 0, 0, stop) * share
+    )
+    if not torch.compiler.is_compiling() and not t.is_meta:
+        message = f"{_NAME}: a query next to a sample that is not finite has no slope."
+        rest = rest + undefined_term(t.expand(is_sound.shape), ~is_sound, 1, message)
+    return torch.where(is_sound, line, rest)
 
 
 def _read_extrapolation(extrap: Extrapolation | None, bc_type: object) -> Extrapolation:

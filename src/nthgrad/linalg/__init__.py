@@ -1,7 +1,7 @@
 """Linear solves, eigenproblems and matrix functions that can be differentiated to any order."""
 
 from nthgrad._solvers.control import ConvergenceError, ConvergenceWarning, SingularError, Status
-from nthgrad.linalg._basis_check import BasisWarning
+from nthgrad.linalg._basis_check import BasisWarning, ClusterWarning
 from nthgrad.linalg._jacobians import hess, jac
 from nthgrad.linalg._matrix_function import matrix_function
 from nthgrad.linalg._operator import LinearOperator
@@ -11,6 +11,7 @@ from nthgrad.linalg._symeig import lsymeig, symeig, usymeig
 
 __all__ = [
     "BasisWarning",
+    "ClusterWarning",
     "ConvergenceError",
     "ConvergenceWarning",
     "LinearOperator",

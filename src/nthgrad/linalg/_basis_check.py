@@ -1,7 +1,7 @@
-"""A warning for losses that depend on the arbitrary basis inside a repeated eigenvalue."""
+"""Warnings for losses that depend on the arbitrary basis inside a repeated eigenvalue."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,18 +16,26 @@ class BasisWarning(UserWarning):
     """A loss tells apart the members of a cluster, so it has no derivative there."""
 
 
+class ClusterWarning(UserWarning):
+    """A derivative is taken at repeated values, in a mode that cannot see if the loss has one."""
+
+
 @dataclass(slots=True)
 class _State:
     caller: str
+    expects_clusters: bool  # The caller asked for blocks, and needs no `ClusterWarning`.
+    is_of_cotangents: bool = (
+        False  # Only a loss that is not linear in the values differentiates it.
+    )
     # Once a derivative's own graph uses the vectors, their cotangent is only part of the whole.
     checks_vectors: bool = True
 
 
 def watch_basis(
-    caller: str, same: Tensor, values: Tensor, vectors: Tensor
+    caller: str, same: Tensor, values: Tensor, vectors: Tensor, expects_clusters: bool
 ) -> tuple[Tensor, Tensor]:
     """Pass `values` and `vectors` through. `same[i, j]` says that i and j share a cluster."""
-    return _watch(_State(caller), same, values, vectors)
+    return _watch(_State(caller, expects_clusters), same, values, vectors)
 
 
 def _watch(state: _State, *tensors: Tensor) -> tuple[Tensor, Tensor]:
@@ -53,6 +61,16 @@ def _stands_out(same: Tensor, difference: Tensor, size: Tensor) -> bool:
     )
 
 
+def _warn_of_cluster(state: _State, same: Tensor) -> None:
+    if not state.expects_clusters and transforms.in_any_batch(same.sum(-1) > 1).any():
+        message = (
+            f"{state.caller}: some values are repeated. This derivative is right only for a loss "
+            "of their sum and their vectors' projector, and that cannot be checked here. Pass "
+            "return_blocks=True, which also serves other losses, or use matrix_function."
+        )
+        warnings.warn(ClusterWarning(message), stacklevel=3)
+
+
 class _Watch(torch.autograd.Function):
     @staticmethod
     def forward(state: _State, same: Tensor, values: Tensor, vectors: Tensor) -> tuple[Tensor, ...]:
@@ -62,10 +80,14 @@ class _Watch(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         ctx.state, same, _, vectors = inputs
         ctx.save_for_backward(same, vectors)
+        ctx.save_for_forward(same, vectors)
 
     @staticmethod
     def backward(ctx: Any, of_values: Tensor, of_vectors: Tensor) -> tuple[Tensor | None, ...]:
         same, vectors = (tensor.detach() for tensor in ctx.saved_tensors)
+        if ctx.state.is_of_cotangents:
+            _warn_of_cluster(ctx.state, same)
+            return None, None, of_values, of_vectors
         weights = _plain(of_values).detach().unsqueeze(-1)
         depends = _stands_out(same, weights - weights.mT, weights.abs().amax(-2, keepdim=True))
         if ctx.state.checks_vectors:
@@ -82,11 +104,17 @@ class _Watch(torch.autograd.Function):
                 "return_blocks=True or matrix_function; or lower cluster_tol if they are distinct."
             )
             warnings.warn(BasisWarning(message), stacklevel=2)
+        elif torch.is_grad_enabled() and not transforms.is_legacy_batched(of_values):
+            # Σλ² has equal cotangents and a right gradient, but its second derivative needs blocks.
+            of_values, _ = _watch(
+                replace(ctx.state, is_of_cotangents=True), same, of_values, vectors
+            )
         return None, None, of_values, of_vectors
 
     @staticmethod
     def jvp(ctx: Any, _state: None, _same: Any, *tangents: Tensor) -> tuple[Tensor, ...]:
         ctx.state.checks_vectors = False
+        _warn_of_cluster(ctx.state, ctx.saved_tensors[0])
         with internals.nested_forward_mode():
             return tuple(tangent.clone() for tangent in tangents)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._core.arguments import as_flag, as_lengths, check_callable
+from nthgrad._implicit import sparse
 from nthgrad._implicit.calculus import for_each, is_functional, pullback
 from nthgrad._solvers.arguments import check_dtype, check_tensor
 from nthgrad._solvers.vectors import Product
@@ -353,9 +354,7 @@ class _Sparse(LinearOperator):
             )
         super().__init__(matrix.shape, is_hermitian, matrix.dtype, matrix.device)
         # PyTorch's sparse products have no second derivative and no batching rule.
-        entries = matrix.to_sparse_coo().coalesce()
-        self._rows, self._columns = entries.indices()
-        self._values = entries.values()
+        (self._rows, self._columns), self._values = sparse.entries(matrix)
 
     def _mv(self, x: Tensor) -> Tensor:
         terms = x.index_select(-1, self._columns) * self._values

@@ -16,6 +16,7 @@ from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers import dense, krylov
 from nthgrad._solvers.arguments import check_finite, check_tensor
 from nthgrad._solvers.control import Control, Outcome, Status
+from nthgrad._solvers.refinement import System
 from nthgrad._solvers.vectors import Product, length
 from nthgrad.linalg import _operands
 from nthgrad.linalg._operands import Lift, Operands
@@ -191,6 +192,7 @@ def _solve_iteratively(
 ) -> tuple[Tensor, Status]:
     operands = Operands("solve", rows.mT, A=A, M=M, P=P)
     is_shifted = shifts is not None
+    name = "A − E M" if is_shifted else "A"
     shifts = rows.real.new_zeros(1, 1) if shifts is None else shifts
     is_hermitian = A.is_hermitian and operands.is_flagged("M") and not shifts.is_complex()
 
@@ -201,29 +203,41 @@ def _solve_iteratively(
 
         return times("A") - shifts * times("M") - b if is_shifted else times("A") - b
 
-    def system(lift: Lift, like: Tensor, transposed: bool) -> tuple[Product, Product]:
-        """Return the products of the system and of the preconditioner, on plain rows."""
+    def times(lift: Lift, like: Tensor, name: str, transposed: bool) -> Product:
+        """Return an operator's product with plain rows."""
 
         def lift_operator(function: Callable[..., Tensor]) -> Product:
             return lift(lambda x, _b, _shifts, *tensors: function(x, *tensors))
 
-        def product(name: str) -> Product:
-            if name not in operands:
-                return lambda y: y
-            if name != "P" and operands.is_flagged(name):
-                columns = operands.fast_hermitian(name, lift_operator, like.mT)
-            else:
-                flip = transposed and not operands.is_flagged(name)
-                times = operands.adjoint_times if flip else operands.times
-                columns = lift_operator(lambda x, *tensors: times(name, x, tensors))
-            return lambda y: columns(y.mT).mT
+        if name not in operands:
+            return lambda y: y
+        if name != "P" and operands.is_flagged(name):
+            columns = operands.fast_hermitian(name, lift_operator, like.mT)
+        else:
+            flip = transposed and not operands.is_flagged(name)
+            product = operands.adjoint_times if flip else operands.times
+            columns = lift_operator(lambda x, *tensors: product(name, x, tensors))
+        return lambda y: columns(y.mT).mT
 
-        times_A, times_M, times_P = product("A"), product("M"), product("P")
+    def shifted(lift: Lift, like: Tensor, transposed: bool) -> Product:
+        times_A, times_M = (times(lift, like, name, transposed) for name in "AM")
         if not is_shifted:
-            return times_A, times_P
+            return times_A
         shift = lift(lambda y, _b, shifts, *_: shifts.expand(*y.shape[:-1], 1))(like)
         shift = shift.conj() if transposed else shift
-        return lambda y: times_A(y) - shift * times_M(y), times_P
+        return lambda y: times_A(y) - shift * times_M(y)
+
+    def system(lift: Lift, like: Tensor, transposed: bool) -> System:
+        """Return the system as a map on stacks of plain rows."""
+        product = functools.partial(for_each, shifted(lift, like, transposed))
+
+        def adjoint(stack: Tensor) -> Tensor:
+            return for_each(shifted(lift, like, not transposed), stack)
+
+        precondition = functools.partial(for_each, times(lift, like, "P", transposed))
+        return System(
+            product, product if is_hermitian else adjoint, None, precondition if P else None
+        )
 
     def job(values: Values) -> list[Tensor]:
         b = values.expanded(0)
@@ -231,25 +245,25 @@ def _solve_iteratively(
             return [b.clone(), *_nothing_to_solve(b).status]
         if not return_status:
             check_finite("solve", "B", b)
-        product, precondition = system(values.lift, b, False)
-        outcome = krylov.solve(
-            product, b, control, hermitian=is_hermitian, precondition=precondition
-        )
+        x, converged, iterations, rest = system(values.lift, b, False).solve(b[None], control)
+        outcome = Outcome(x[0], converged[0], iterations, rest[0])
         if not return_status:
             control.conclude(outcome)
         return [outcome.solution, *outcome.status]
 
+    is_regular = later.method == "dense"  # That method finds out for itself.
+
+    def check(jacobian: Linearization, problems: Tensor, transposed: bool) -> None:
+        nonlocal is_regular
+        if not is_regular:
+            own = system(jacobian.lift, jacobian.y, transposed)
+            later.require_regular(own.is_singular(jacobian.y[None], "solve") & problems, name)
+            is_regular = bool(problems.all())
+
     def linear(jacobian: Linearization, stack: Tensor, transposed: bool) -> Tensor:
         if later.method == "dense":
             return general_solver(later)(jacobian, stack, transposed)
-        product, precondition = system(jacobian.lift, jacobian.y, transposed)
-        outcome = krylov.solve(
-            functools.partial(for_each, product),
-            stack,
-            later,
-            hermitian=is_hermitian,
-            precondition=functools.partial(for_each, precondition) if P else precondition,
-        )
+        outcome = system(jacobian.lift, jacobian.y, transposed).solve(stack, later)
         later.conclude(outcome)
         return outcome.solution
 
@@ -264,6 +278,7 @@ def _solve_iteratively(
             converged=verdict[0],
             linear=linear,
             control=later,
+            check=check,
             require_unchanged=operands.require_unchanged,
         )
     return y, Status(*verdict)

@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from nthgrad._core.arguments import check_integer
 from nthgrad._solvers import eigen, krylov
-from nthgrad._solvers.control import Control, Outcome, Status, check_option
+from nthgrad._solvers.control import Control, Outcome, Status
 from nthgrad.linalg._operator import LinearOperator
 
 MODES = ("lowest", "uppest", "uppermost")
@@ -33,11 +32,6 @@ def read_count(caller: str, name: str, value: int | None, A: LinearOperator) -> 
     if not (available := min(A.shape[-2:])):
         raise ValueError(f"{caller}: A must have rows and columns, got shape {tuple(A.shape)}.")
     return check_integer(caller, name, available if value is None else value, 1, available)
-
-
-def read_cluster_tol(caller: str, value: float | None, dtype: torch.dtype) -> float:
-    check_option(caller, "cluster_tol", value)
-    return float(torch.finfo(dtype).eps ** (2 / 3) if value is None else value)
 
 
 def goes_dense(method: str | None, is_cheap: bool, size: int, count: int) -> bool:

@@ -50,6 +50,7 @@ def eigenpairs(
     converged: Tensor,
     control: Control,
     why_undefined: str,
+    expects_clusters: bool,
 ) -> Eigenpairs:
     """Return the first `count` pairs with their derivatives. `operands` holds A, M and P."""
     size, labels = spectrum.vectors.shape[-2], spectrum.labels
@@ -79,7 +80,9 @@ def eigenpairs(
     X, blocks = X * phases, hermitian_part(phases.mH * blocks * phases) * within
     values = blocks.diagonal(0, -2, -1).real
     if has_cluster and is_tracked:
-        values, X = watch_basis(control.caller, within, values, X)
+        is_wanted = torch.arange(width, device=X.device) < count
+        same = within & (is_wanted | is_wanted[:, None])
+        values, X = watch_basis(control.caller, same, values, X, expects_clusters)
     return Eigenpairs(values[..., :count], X[..., :count], blocks[..., :count, :count])
 
 
@@ -198,7 +201,7 @@ def _solve_outside(
         matrices = A - shifts.unsqueeze(-1) * M + known * (W @ W.mH).unsqueeze(-3)
         return inside(dense.solve(matrices, rows.unsqueeze(-1))[0].squeeze(-1))
     is_plain = "M" not in operands and "P" not in operands
-    outcome = krylov.solve(
+    outcome, _ = krylov.solve(
         functools.partial(for_each, product),
         rows,
         control,

@@ -16,9 +16,9 @@ from nthgrad._core.transforms import isolated
 from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers import eigen
 from nthgrad._solvers.arguments import check_finite
-from nthgrad._solvers.control import Control, Status
-from nthgrad._solvers.vectors import epsilon, largest
-from nthgrad.linalg import _operands
+from nthgrad._solvers.control import Control, Status, check_option
+from nthgrad._solvers.vectors import epsilon, largest, quotient
+from nthgrad.linalg import _clusters, _operands
 from nthgrad.linalg._operands import Operands, as_operator
 from nthgrad.linalg._operator import LinearOperator, Matrix
 from nthgrad.linalg._spectral_options import (
@@ -26,7 +26,6 @@ from nthgrad.linalg._spectral_options import (
     TOO_MANY_COPIES,
     exact_status,
     goes_dense,
-    read_cluster_tol,
     read_count,
     read_options,
 )
@@ -66,7 +65,7 @@ def svd(
     rows, rank = A.shape[-2], min(A.shape[-2:])
     count = read_count("svd", "k", k, A)
     check_choice("svd", "mode", mode, MODES)
-    tolerance = read_cluster_tol("svd", cluster_tol, A.dtype)
+    tolerance = check_option("svd", "cluster_tol", cluster_tol)
     return_blocks = as_flag("svd", "return_blocks", return_blocks)
     return_status = as_flag("svd", "return_status", return_status)
     control, later = read_options("svd", method, options, derivative_options)
@@ -78,7 +77,9 @@ def svd(
         found = _iterate(A, count, is_lowest, tolerance, control, return_status)
     spectrum, status = Spectrum(*found[:5]), Status(*found[5:])
     operands = Operands("svd", _zeros(A, sum(A.shape[-2:])), A=_Augmented(A))
-    sigma, X, blocks = eigenpairs(operands, spectrum, count, status.converged, later, _UNDEFINED)
+    sigma, X, blocks = eigenpairs(
+        operands, spectrum, count, status.converged, later, _UNDEFINED, return_blocks
+    )
     if is_lowest:
         sigma, X, blocks = sigma.flip(-1), X.flip(-1), blocks.flip(-1, -2)
     U, V = (math.sqrt(2) * X).split([rows, A.shape[-1]], -2)
@@ -89,17 +90,22 @@ def _zeros(A: LinearOperator, size: int) -> Tensor:
     return torch.zeros((*A.shape[:-2], size, 1), dtype=A.dtype, device=A.device)
 
 
-def _decompose(tolerance: float, is_lowest: bool, values: Values) -> list[Tensor]:
+def _decompose(tolerance: float | None, is_lowest: bool, values: Values) -> list[Tensor]:
     check_finite("svd", "A", values.tensors[0])
-    U, sigma, Vh = torch.linalg.svd(values.expanded(0), full_matrices=False)
-    return [*_spectrum(U, sigma, Vh.mH, largest(sigma), tolerance, is_lowest), *exact_status(sigma)]
+    A = values.expanded(0)
+    U, sigma, Vh = torch.linalg.svd(A, full_matrices=False)
+    uncertainty = functools.cache(lambda: _clusters.dense_uncertainty(A, None, U, sigma, Vh.mH))
+    labels = _clusters.dense_labels(sigma, tolerance, uncertainty)
+    if (is_zero := sigma <= 10 * epsilon(sigma) * largest(sigma)).any():
+        is_zero &= sigma <= 4 * uncertainty()
+    return [*_spectrum(U, sigma, Vh.mH, labels, is_zero, is_lowest), *exact_status(sigma)]
 
 
 def _iterate(
     A: LinearOperator,
     count: int,
     is_lowest: bool,
-    tolerance: float,
+    tolerance: float | None,
     control: Control,
     return_status: bool,
 ) -> tuple[Tensor, ...]:
@@ -124,7 +130,9 @@ def _iterate(
         basis = pairs.outcome.solution.mT
         U, sigma, turn = torch.linalg.svd(times(basis), full_matrices=False)
         U, V = (basis @ turn.mH, U) if is_wide else (U, basis @ turn.mH)
-        known = _spectrum(U, sigma, V, pairs.scale.sqrt(), tolerance, is_lowest)
+        scale, errors = pairs.scale.sqrt(), quotient(largest(pairs.errors), 2 * sigma)
+        labels = eigen.cluster_labels(sigma, eigen.cluster_gap(tolerance, scale, errors))
+        known = _spectrum(U, sigma, V, labels, sigma <= 10 * epsilon(sigma) * scale, is_lowest)
         is_cut = eigen.cut_cluster(known.labels, count, pairs.is_whole)
         return [*known._replace(undefined=known.undefined | is_cut), *pairs.outcome.status]
 
@@ -132,17 +140,16 @@ def _iterate(
 
 
 def _spectrum(
-    U: Tensor, sigma: Tensor, V: Tensor, scale: Tensor, tolerance: float, is_lowest: bool
+    U: Tensor, sigma: Tensor, V: Tensor, labels: Tensor, is_zero: Tensor, is_lowest: bool
 ) -> Spectrum:
     """Return the pairs of H: those for σ from the wanted end, then those for −σ."""
     if is_lowest:
         U, sigma, V = U.flip(-1), sigma.flip(-1), V.flip(-1)
+        labels, is_zero = labels[..., -1:] - labels.flip(-1), is_zero.flip(-1)
     vectors = torch.cat([torch.cat([U, U], -1), torch.cat([V, -V], -1)], -2) / math.sqrt(2)
-    labels = eigen.cluster_labels(sigma, tolerance * scale)
     labels = torch.cat([labels, labels + sigma.shape[-1]], -1)
     values = torch.cat([sigma, -sigma], -1)
-    is_zero = values.abs() <= 10 * epsilon(sigma) * scale
-    return Spectrum(values, vectors, vectors.clone(), labels, is_zero)
+    return Spectrum(values, vectors, vectors.clone(), labels, torch.cat([is_zero, is_zero], -1))
 
 
 class _Augmented(LinearOperator):

@@ -10,9 +10,9 @@ from nthgrad._core.arguments import as_flag, check_choice
 from nthgrad._core.transforms import isolated
 from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers import eigen
-from nthgrad._solvers.control import Control, Status
-from nthgrad._solvers.vectors import Product, largest
-from nthgrad.linalg import _operands
+from nthgrad._solvers.control import Control, Status, check_option
+from nthgrad._solvers.vectors import Product
+from nthgrad.linalg import _clusters, _operands
 from nthgrad.linalg._operands import Operands
 from nthgrad.linalg._operator import LinearOperator, Matrix, broadcast, hermitian_part
 from nthgrad.linalg._spectral_options import (
@@ -20,7 +20,6 @@ from nthgrad.linalg._spectral_options import (
     TOO_MANY_COPIES,
     exact_status,
     goes_dense,
-    read_cluster_tol,
     read_count,
     read_options,
 )
@@ -55,6 +54,7 @@ def symeig(
         method: "dense", "lobpcg" or "davidson". The default is "dense" for matrices and small
             operators, else "lobpcg".
         cluster_tol: Neighbours this close, relative to the largest eigenvalue, are repeated.
+            By default, only those that rounding cannot tell apart are.
         preconditioner: A definite approximate inverse of A − λ M, for the iterative methods.
         return_blocks: Return Xᴴ A X, `(..., neig, neig)`, in place of its diagonal.
         return_status: Return a status too, and do not raise when there is no convergence.
@@ -74,7 +74,7 @@ def symeig(
     P = _operands.as_preconditioner("symeig", preconditioner, A, method)
     size, count = A.shape[-1], read_count("symeig", "neig", neig, A)
     check_choice("symeig", "mode", mode, MODES)
-    tolerance = read_cluster_tol("symeig", cluster_tol, A.dtype)
+    tolerance = check_option("symeig", "cluster_tol", cluster_tol)
     return_blocks = as_flag("symeig", "return_blocks", return_blocks)
     return_status = as_flag("symeig", "return_status", return_status)
     control, later = read_options("symeig", method, options, derivative_options)
@@ -97,7 +97,7 @@ def symeig(
         found = compute(job, like, *operands.tensors)
     spectrum, status = Spectrum(*found[:5]), Status(*found[5:])
     values, X, blocks = eigenpairs(
-        operands, spectrum, count, status.converged, later, TOO_MANY_COPIES
+        operands, spectrum, count, status.converged, later, TOO_MANY_COPIES, return_blocks
     )
     if sign < 0:
         values, X, blocks = values.flip(-1), X.flip(-1), blocks.flip(-1, -2)
@@ -125,7 +125,7 @@ def usymeig(
 
 
 def _dense_spectrum(
-    A: LinearOperator, M: LinearOperator | None, like: Tensor, sign: int, tolerance: float
+    A: LinearOperator, M: LinearOperator | None, like: Tensor, sign: int, tolerance: float | None
 ) -> tuple[Operands, tuple[Tensor, ...]]:
     given = {"A": A} if M is None else {"A": A, "M": M}
     matrices = [B.fullmatrix().to(like.dtype) for B in given.values()]
@@ -137,9 +137,10 @@ def _dense_spectrum(
         matrix = hermitian_part(values.expanded(0))
         if M is None:
             eigenvalues, vectors = torch.linalg.eigh(matrix)
-            weighted = vectors
+            metric, weighted = None, vectors
         else:
-            factor, info = torch.linalg.cholesky_ex(hermitian_part(values.expanded(1)))
+            metric = hermitian_part(values.expanded(1))
+            factor, info = torch.linalg.cholesky_ex(metric)
             eigen.require_definite("symeig", info)
             half = torch.linalg.solve_triangular(factor, matrix, upper=False)
             reduced = torch.linalg.solve_triangular(factor, half.mH, upper=False)
@@ -148,7 +149,11 @@ def _dense_spectrum(
             weighted = factor @ basis
         if sign < 0:
             eigenvalues, vectors, weighted = (t.flip(-1) for t in (eigenvalues, vectors, weighted))
-        labels = eigen.cluster_labels(eigenvalues, tolerance * largest(eigenvalues))
+        labels = _clusters.dense_labels(
+            eigenvalues,
+            tolerance,
+            lambda: _clusters.dense_uncertainty(matrix, metric, vectors, eigenvalues, vectors),
+        )
         return [
             eigenvalues,
             vectors,
@@ -168,7 +173,7 @@ def _iterate(
     values: Values,
     count: int,
     sign: int,
-    tolerance: float,
+    tolerance: float | None,
     control: Control,
     return_status: bool,
 ) -> list[Tensor]:
@@ -191,7 +196,9 @@ def _iterate(
     if not return_status:
         control.conclude(pairs.outcome)
     vectors = pairs.outcome.solution.mT
-    labels = eigen.cluster_labels(pairs.values, tolerance * pairs.scale)
+    labels = eigen.cluster_labels(
+        pairs.values, eigen.cluster_gap(tolerance, pairs.scale, pairs.errors)
+    )
     undefined = eigen.cut_cluster(labels, count, pairs.is_whole)
     weighted = times_M(vectors).clone()
     return [sign * pairs.values, vectors, weighted, labels, undefined, *pairs.outcome.status]

@@ -12,13 +12,21 @@ from torch.overrides import has_torch_function
 from nthgrad._core.arguments import as_flag, check_callable, check_integer
 from nthgrad._implicit.calculus import is_functional, pullback
 from nthgrad._implicit.closure import Closure
-from nthgrad._implicit.linearization import DENSE_SIZE, Jacobian, Rows, general_solver
+from nthgrad._implicit.linearization import (
+    DENSE_SIZE,
+    Jacobian,
+    Linearization,
+    Rows,
+    general_solver,
+)
+from nthgrad._implicit.regularity import require_regular
 from nthgrad._implicit.root import root, wants_derivatives
 from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers import arguments, krylov
 from nthgrad._solvers.control import Control, Outcome, Status
-from nthgrad._solvers.monitor import Derivative, Monitor
+from nthgrad._solvers.monitor import Derivative, NotDifferentiable
 from nthgrad.optimize._methods import Method
+from nthgrad.optimize._passes import Passes, Plan
 
 Function = Callable[[Tensor], Tensor]
 
@@ -75,7 +83,7 @@ class _Problem:
         )
 
     def _not_differentiable(self, remedy: str) -> ValueError:
-        return ValueError(
+        return NotDifferentiable(
             f"{self._kind.name}: fcn must be differentiable in y, but autograd finds no path "
             f"from y to its result. {remedy}"
         )
@@ -132,8 +140,19 @@ def solve(
     _check_result(kind, first, y0, batch_dims)
     # Outside transforms and other solvers, that evaluation is already the plain one.
     is_reusable = not (kind.is_minimum or is_functional() or has_torch_function((y0,)))
+    chosen = kind.methods[method]
+    plan = Plan(chosen.run, chosen.finish, kind.is_fixed_point, chosen.descends)
+    is_regular = contracts = False
+
+    def check(jacobian: Linearization, problems: Tensor, transposed: bool) -> None:
+        nonlocal is_regular
+        # A gradient through a fast contraction fails by itself if the Jacobian is singular.
+        if not (is_regular or (contracts and transposed)):
+            require_regular(for_derivatives, jacobian, problems)
+            is_regular = bool(problems.all())
 
     def job(values: Values) -> list[Tensor]:
+        nonlocal is_regular, contracts
         start = values.expanded(0)
         rows = Rows(start, len(values.levels) + batch_dims)
         function = values.lift(lambda y, _, *tensors: closure.now([y], tensors))
@@ -143,12 +162,12 @@ def solve(
                 f = rows.pack(kind.residual(lambda _: first.detach(), start))
             else:
                 f = problem.residual(y)
-            monitor = Monitor(control, y, f)
             if not return_status:
                 arguments.check_finite(name, "y0", y)
-                arguments.check_finite(name, "fcn(y0)", monitor.f)
-            kind.methods[method].run(problem, monitor)
-            outcome = monitor.outcome()
+                arguments.check_finite(name, "fcn(y0)", f)
+            passes = Passes(problem, plan, control, y, f)
+            outcome = passes.solve()
+            is_regular, contracts = passes.is_regular, passes.contracts
         else:
             outcome = Outcome(y, y.new_ones(len(y), dtype=torch.bool), 0, y.new_zeros(len(y)))
         if not return_status:
@@ -167,7 +186,9 @@ def solve(
             y,
             closure.tensors,
             converged=status.converged,
-            linear=general_solver(for_derivatives, kind.is_minimum),
+            linear=general_solver(for_derivatives),
+            check=check,
+            is_symmetric=kind.is_minimum,
             control=for_derivatives,
             require_unchanged=closure.require_unchanged,
             mapping=(lambda y, *rest: closure.later([y], rest)) if kind.is_fixed_point else None,

@@ -25,6 +25,7 @@ from nthgrad.special._series import (
 
 _N, _PHI, _M = range(3)
 _VALUE = (0, 0, 0)
+_EDGE = {False: 4 * 2.0**-52, True: 4 * 2.0**-23}  # By whether the arguments are in float32.
 _INTEGRANDS = {
     "k": Integrand(0, 1, 0),
     "e": Integrand(0, -1, 0),
@@ -47,11 +48,18 @@ class _Arc(NamedTuple):
         product = parameter * square
         return (1 - product).where(product.abs() < 0.5, self.c * self.c + (1 - parameter) * square)
 
+    def radicand(self, machine: Machine) -> Lanes:
+        """Return 1 − m s². At the domain's edge, m s² = 1, rounding must not make it negative."""
+        y = self.complement(self.m)
+        if machine.is_complex:
+            return y
+        return y.where(~((y < 0) & (y > -_EDGE[machine.single]) & (self.c.abs() > 1e-3)), 0)
+
     def point(self, machine: Machine, with_p: bool, wanted: Sequence[Index]) -> Point:
         one = machine.constant(1)
         factors = [
             Factor(self.c * self.c, 0.5, None, self.c),
-            Factor(self.complement(self.m), 0.5, _M),
+            Factor(self.radicand(machine), 0.5, _M),
             Factor(one, 0.5, None, one),
         ]
         if with_p:
@@ -130,7 +138,7 @@ def _in_parameters(machine: Machine, kind: str, arc: _Arc, wanted: Sequence[Inde
         series = _third_kind(machine, arc, point)
     # A step in m is a relative step of −s² / y in y, and likewise for n and p.
     s = arc.s
-    steps = [-(s * s) / arc.complement(parameter) for parameter in (arc.n, arc.m)]
+    steps = [-(s * s) / base for base in (arc.complement(arc.n), arc.radicand(machine))]
     monomials = Monomials(machine, [*steps, s], point.order > 1)
     results = []
     for index in wanted:
@@ -166,7 +174,7 @@ def partials(
 
         results = dict(zip(integrals, machine.where(turns.ne(0), add_turns, rests), strict=True))
     if elementary := [index for index in wanted if index[_PHI]]:
-        y, p = arc.complement(arc.m), arc.complement(arc.n)
+        y, p = arc.radicand(machine), arc.complement(arc.n)
         defined = finite & y.eq(y) & p.eq(p)
         if not machine.is_complex:
             defined = defined & (turns.eq(0) | (arc.m <= 1))

@@ -11,6 +11,24 @@ def units(shape=(), decades=12):
     return 10 ** (decades * (torch.rand(shape, dtype=torch.float64) - 0.5))
 
 
+def units_of_many(rng, count):
+    """Return `count` factors: all alike, alike but for one, or each its own."""
+    kind, common = rng.choice(["alike", "one apart", "each its own"]), units()
+    if kind == "each its own":
+        return units(count)
+    factors = common.repeat(count)
+    if kind == "one apart":
+        factors[rng.randrange(count)] = units()
+    return factors
+
+
+def coupling(rng, size):
+    """Return a full, banded, triangular or zero matrix whose norm is at most 0.5."""
+    matrix = torch.randn(size, size, dtype=torch.float64)
+    matrix = rng.choice([matrix, matrix.tril(1).triu(-1), matrix.tril(), 0 * matrix])
+    return 0.5 * matrix / torch.linalg.matrix_norm(matrix, 2).clamp(min=1)
+
+
 def dtype(rng):
     return rng.choice([torch.float32, torch.float64, torch.float64])
 
@@ -56,8 +74,25 @@ def _in_a_module(function, tensors):
     return _Holder(function, tensors), ()
 
 
+def _working_in_place(function, tensors):
+    def scribble(x):
+        result = function(x.clone(), *tensors)
+        x.zero_()
+        return result
+
+    return scribble, ()
+
+
 def holder(rng):
     """Return a way to turn `function(*arguments, *tensors)` and tensors into `fcn, params`."""
     return rng.choice(
-        [_in_params, _in_a_dict, _in_a_closure, _in_both, _in_a_partial, _in_a_module]
+        [
+            _in_params,
+            _in_a_dict,
+            _in_a_closure,
+            _in_both,
+            _in_a_partial,
+            _in_a_module,
+            _working_in_place,
+        ]
     )

@@ -1,0 +1,67 @@
+"""Whether a Jacobian is regular, as far as the solution's accuracy can tell.
+
+The root of y³ = 0 is found as some tiny y, where the slope 3y² is not zero. But it changes by its
+own size within the error of y, so a derivative that divides by it means nothing.
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from nthgrad._implicit.linearization import Linearization, Rows, solve_rows
+from nthgrad._solvers import verdict
+from nthgrad._solvers.control import Control, SingularError
+from nthgrad._solvers.scaling import sizes_of
+from nthgrad._solvers.vectors import largest, signs
+
+_WHAT = "the Jacobian at the solution"
+_CHANGE = 0.3  # Twice Newton's step changes the slope at any multiple root by 80% or more.
+
+
+def require_regular(control: Control, jacobian: Linearization, problems: Tensor) -> None:
+    """Raise if the Jacobian of one of the marked `problems` is singular."""
+    rows = Rows(jacobian.y, jacobian.batch_dims)
+    y, f, is_used = rows.pack(jacobian.y), rows.pack(jacobian.value), problems.reshape(-1, 1)
+    own = replace(control, method=control.method if control.method == "dense" else None, options={})
+
+    def divide(b: Tensor, transposed: bool) -> Tensor:
+        outcome = solve_rows(jacobian, b.where(is_used, 0)[None], transposed, own)
+        return outcome.solution[0].where(outcome.converged[0, :, None], math.nan)
+
+    def residual(y: Tensor) -> Tensor:
+        return rows.pack(jacobian.residual(rows.unpack(y)))
+
+    # The error in y is what would cancel the residual, or hide in its rounding.
+    noise = verdict.rounding(residual, y, f, sizes_of(y), is_used)
+    b = torch.where(f.abs() > noise, f, noise * signs(y))
+    b = torch.where(
+        b == 0, largest(b).clamp(min=torch.finfo(b.dtype).tiny ** 0.5) * signs(y), b
+    )  # It must reach every equation.
+    error = torch.full_like(b, math.nan)
+    try:
+        error = divide(b, transposed=False)
+    except SingularError:
+        raise
+    except RuntimeError:  # This product needs a second derivative, which the transposed does not.
+        pass
+    if not error.isfinite().all():
+        is_singular = jacobian.system(True).is_singular(y[None], control.caller)
+        control.require_regular(is_singular[0] & is_used[:, 0], _WHAT)
+        return
+    # At a kink the slope changes on one side only, and is regular on both.
+    is_singular = is_used.expand_as(y)
+    for side in (-2, 2):
+        moved, v = jacobian.at(rows.unpack(y + side * error)), largest(b) / b
+        for _ in range(3):  # The power method: one element may be large by chance, but not thrice.
+            stack = rows.unpack(v)[None]
+            image = rows.pack(jacobian.times(stack, transposed=True)[0])
+            change = (rows.pack(moved.times(stack, transposed=True)[0]) - image).nan_to_num(0, 0, 0)
+            if not change.any():
+                return
+            v, before = divide(change, transposed=True), v
+            is_singular = is_singular & (v.abs() > _CHANGE * before.abs())
+            if not is_singular.any():
+                return
+    control.require_regular(is_singular, _WHAT, "the solution's accuracy")

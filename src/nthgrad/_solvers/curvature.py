@@ -1,0 +1,105 @@
+"""Whether a point with no gradient is a minimum, and a way down if it is not."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from nthgrad._solvers import scaling
+from nthgrad._solvers.monitor import Derivative, Problem
+from nthgrad._solvers.newton import DENSE_SIZE, balanced_hessian
+from nthgrad._solvers.vectors import Product, dot, epsilon, largest, norm, probe, quotient
+
+_ITERATIONS = 200
+_REACH = 1e-2  # Of the unknowns' sizes. Further away, a lower value may be another minimum's.
+
+
+def way_down(problem: Problem, y: Tensor, rows: Tensor, flat: float) -> tuple[Tensor, Tensor]:
+    """Return a lower point in each of `rows` that is no minimum, and which those are.
+
+    A curvature below `flat` times the largest is looked at by a step, since y³ and −y⁴ have none.
+    """
+    try:
+        direction = _least_curved(problem.derivative(y), y, flat)
+    except RuntimeError:  # The objective has no second derivative.
+        direction = _least_curved(_by_differences(problem, y), y, max(flat, epsilon(y) ** 0.25))
+    found = torch.zeros_like(rows)
+    if not (rows := rows & direction.any(-1, keepdim=True)).any():
+        return y, found
+    # An unknown at 0 has no size, so steps of every length are tried.
+    units = torch.where(y == 0, largest(y).clamp(min=1), y.abs().maximum(1e-3 * largest(y)))
+    step = _REACH * quotient(direction, largest(direction / units))
+    value, f = problem.objective(y)
+    noise = 100 * epsilon(y) * value.abs()
+    for _ in range(8):
+        for sign in (1, -1):
+            new_value, new_f = problem.objective(y + sign * step)
+            # Rounding can hide a fall in the value, but not a slope that has grown.
+            is_steeper = sign * dot(new_f, step) < -2 * dot(f.abs(), step.abs())
+            is_real = dot(new_f, step).abs() > math.sqrt(epsilon(y)) * dot(new_f.abs(), step.abs())
+            falls = rows & ~found & is_steeper & is_real & (new_value <= value + noise)
+            falls &= (new_value < value - noise) | (dot(new_f, step).abs() < 10 * noise)
+            if falls.any():
+                y, found = _follow(problem, y, sign * step, falls), found | falls
+        if (found == rows).all():
+            break
+        step = step / 50
+    return y, found
+
+
+def _follow(problem: Problem, y: Tensor, step: Tensor, rows: Tensor) -> Tensor:
+    """Double `step` for as long as the objective still falls at its end."""
+    growing = rows
+    for _ in range(60):
+        _, f = problem.objective(y + 2 * step)
+        if not (growing := growing & (dot(f, step) < 0)).any():
+            break
+        step = torch.where(growing, 2 * step, step)
+    return torch.where(rows, y + step, y)
+
+
+def _by_differences(problem: Problem, y: Tensor) -> Derivative:
+    f, reach = problem.residual(y), math.sqrt(epsilon(y)) * largest(y).clamp(min=1)
+
+    def product(v: Tensor) -> Tensor:
+        step = quotient(reach, largest(v))
+        return quotient(problem.residual(y + step * v) - f, step)
+
+    def matrix() -> Tensor:
+        basis = torch.eye(y.shape[-1], dtype=y.dtype, device=y.device)
+        return torch.stack([product(row.expand_as(y)) for row in basis], -1)
+
+    return Derivative(product, matrix)
+
+
+def _least_curved(derivative: Derivative, y: Tensor, flat: float) -> Tensor:
+    """Return a direction in which the objective does not clearly curve up, or else zeros."""
+    if y.shape[-1] > DENSE_SIZE:
+        balanced = scaling.balance(derivative.product, derivative.product, y)
+        scale = torch.ones_like(y) if balanced is None else balanced[0]
+        return scale * _conjugate_directions(
+            lambda v: scale * derivative.product(scale * v), y, flat
+        )
+    values, vectors, units = balanced_hessian(derivative.matrix())
+    bound = flat * largest(values)
+    is_chosen = torch.where(values[..., :1] < -bound, values < -bound, values <= bound)
+    weights = (2 + probe(y.shape[-1:], y)) * is_chosen
+    return (vectors @ weights.unsqueeze(-1)).squeeze(-1) / units
+
+
+def _conjugate_directions(product: Product, like: Tensor, flat: float) -> Tensor:
+    """Conjugate gradients cannot solve H x = b for a random b without meeting H's flat parts."""
+    r = direction = probe(like.shape[-1:], like).expand_as(like)
+    found, rho = torch.zeros_like(like), dot(r, r)
+    active, top = rho > 0, torch.zeros_like(rho)
+    for _ in range(_ITERATIONS):
+        image = product(direction)
+        curvature, top = dot(direction, image), top.maximum(quotient(norm(image), norm(direction)))
+        is_flat = active & (curvature <= flat * top * dot(direction, direction))
+        found = torch.where(is_flat, direction, found)
+        r = r - quotient(rho, curvature) * image
+        previous, rho = rho, dot(r, r)
+        if not (active := active & ~is_flat & (rho > 1e-7)).any():
+            break
+        direction = (r + quotient(rho, previous) * direction) * active
+    return found

@@ -1,0 +1,61 @@
+"""The sizes of a linear map's rows and columns, from its products with random signs."""
+
+import torch
+from torch import Tensor
+
+from nthgrad._solvers.vectors import Product, largest, signs
+
+# An unknown this far below the largest is resolved only as if it had that size.
+SMALLEST_UNIT = 1e-14
+_UNEVEN = 100  # The estimates are rough, so rows that differ by less are left alone.
+_ROUNDS = 12
+
+
+def each_tolerance(tolerance: float) -> float:
+    """Return what one equation may miss by, when all of them together meet `tolerance`."""
+    return min(300 * tolerance, max(1e-4, tolerance))
+
+
+def sizes_of(x: Tensor) -> Tensor:
+    """Return a positive size for each element."""
+    size = x.abs()
+    top = size.amax(-1, keepdim=True)
+    return torch.add(size, top.masked_fill(top == 0, 1), alpha=SMALLEST_UNIT)
+
+
+def row_sizes(product: Product, units: Tensor, seed: int = 0, count: int = 3) -> Tensor:
+    """Estimate |A| `units`. A row of zeros gets the size of the largest."""
+    sizes = sum(product(units * signs(units, seed + i)).abs() for i in range(count)) / count
+    assert isinstance(sizes, Tensor)
+    top = largest(sizes.nan_to_num(0, 0))
+    return torch.where((sizes > 0) & sizes.isfinite(), sizes, top.masked_fill(top == 0, 1))
+
+
+def _is_even(sizes: Tensor) -> bool:
+    low, high = sizes.aminmax(dim=-1)
+    return bool((high <= _UNEVEN * low).all())
+
+
+def balance(
+    product: Product, adjoint: Product | None, like: Tensor
+) -> tuple[Tensor, Tensor] | None:
+    """Return r and c that even out the rows and columns of diag(r) A diag(c), unless they are even.
+
+    For a Hermitian map, give `product` as its own `adjoint`, and r equals c.
+    """
+    ones = torch.ones_like(like)
+    rows = columns = ones.real
+    for attempt in range(_ROUNDS):
+        across = rows * row_sizes(product, columns * ones, 6 * attempt, 3 if attempt else 6)
+        down = across
+        if adjoint is not None and adjoint is not product:
+            try:
+                down = columns * row_sizes(adjoint, rows * ones, 6 * attempt, 3 if attempt else 6)
+            except RuntimeError:  # An operator outside autograd has no adjoint.
+                adjoint = None
+        if not attempt and _is_even(across) and _is_even(down):
+            return None
+        if adjoint is None:
+            return 1 / across, columns
+        rows, columns = rows * across.rsqrt(), columns * down.rsqrt()
+    return rows, columns

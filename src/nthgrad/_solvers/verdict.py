@@ -1,0 +1,66 @@
+"""Whether a point solves each equation, whatever the units of the equations and the unknowns.
+
+The methods stop on norms, to which an equation or an unknown in small units adds nothing. Here
+each f is compared with what a small relative change of the unknowns does to it. That takes only
+values of f, so it serves functions outside autograd too.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from nthgrad._solvers.vectors import epsilon, largest, signs
+
+Residual = Callable[[Tensor], Tensor]
+
+_PROBES = 4
+
+
+def sensitivity(residual: Residual, y: Tensor, f: Tensor, units: Tensor, enough: Tensor) -> Tensor:
+    """Estimate |J| `units` by differences, stopping early once it is `enough` for each equation."""
+    step, total = math.sqrt(epsilon(y)), torch.zeros_like(f)
+    for seed in range(_PROBES):
+        # The second goes against the first, in case a kink or the domain's edge is on one side.
+        direction = signs(y, max(0, seed - 1)) * (-step if seed == 1 else step)
+        change = residual(torch.addcmul(y, units, direction)).sub(f).abs_().nan_to_num_(0, 0)
+        if ((total := total.add_(change, alpha=1 / step)) >= enough).all():
+            break
+    return total
+
+
+def rounding(residual: Residual, y: Tensor, f: Tensor, units: Tensor, wanted: Tensor) -> Tensor:
+    """Return the first change that each `wanted` equation makes as y moves further and further.
+
+    Where its terms cancel, as in exp(y) − 1 near 0, that is far above ε |J| |y|.
+    """
+    change, step = torch.zeros_like(f), 2 * epsilon(y)
+    for seed in range(16):
+        new = (residual(y + step * units * signs(y, seed)) - f).abs().nan_to_num(0, 0)
+        change, step = torch.where(change > 0, change, new), 16 * step
+        if not (wanted & (change == 0)).any():
+            break
+    return change
+
+
+def has_faded(residual: Residual, start: Tensor, first: Tensor, y: Tensor, flat: Tensor) -> Tensor:
+    """Mark the rows in which a `flat` equation only underflowed on the way from `start` to y.
+
+    exp(−y) is zero from y = 746 on, and tiny long before. max(0, 1 − y) is tiny only next to 1.
+    """
+    flat = flat & (first != 0)
+    if flat.any():
+        flat = flat & (residual(2 * y - start) == 0)
+    if not flat.any():
+        return flat.any(-1, keepdim=True)
+    one = flat & (flat.cumsum(-1) == 1)
+    low, high = torch.zeros_like(y[..., :1]), torch.ones_like(y[..., :1])
+    for _ in range(60):
+        middle = (low + high) / 2
+        is_zero = ~(one & (residual(start.lerp(y, middle)) != 0)).any(-1, keepdim=True)
+        low, high = torch.where(is_zero, low, middle), torch.where(is_zero, middle, high)
+        if (high - low < 0.01 * high)[one.any(-1)].all():
+            break
+    before = residual(start.lerp(y, 0.9 * low))
+    return largest(before * one) < 100 * epsilon(y) * largest(first * one)
