@@ -153,8 +153,28 @@ def test_margins_and_edges(phi):
     for gradient in torch.autograd.grad(copula(y[:3]).sum(), [*phi.parameters()]):
         assert_close(gradient, torch.zeros_like(gradient))
     assert copula.log_pdf(y[:0]).shape == (0,)
-    # The slope in a coordinate of 0 is not 0, and is not known.
-    assert_close(torch.func.grad(copula)(y[2]), torch.tensor([math.nan, 0]), equal_nan=True)
+
+
+@pytest.mark.parametrize("derivative", [torch.func.grad, torch.func.jacfwd])
+@pytest.mark.parametrize(
+    ("phi", "slope"),
+    [(Clayton(2.0), 1), (Gumbel(1.5), 1), (Frank(3.0), math.expm1(-1.2) / math.expm1(-3))],
+)
+def test_the_slope_in_a_coordinate_of_zero(phi, slope, derivative):
+    copula, y = Copula(phi), torch.tensor([0, 0.4], dtype=DOUBLE)
+    assert_close(derivative(copula)(y), y.new_tensor([slope, 0]))
+    assert not derivative(copula)(0 * y).any()
+    for refused in (torch.func.jacrev(derivative(copula)), derivative(copula.pdf)):
+        with pytest.raises(RuntimeError, match="in a coordinate of 0"):
+            refused(y)
+
+
+def test_the_slope_at_zero_of_a_mixture_and_of_a_conditional():
+    copula, y = Copula(Frank(3.0)), torch.tensor([0, 0.4, 0.7], dtype=DOUBLE)
+    near = y + y.new_tensor([1e-12, 0, 0])
+    assert_close(torch.func.grad(copula.cond_cdf)(y, [1])[0], copula.cond_cdf(near, [1]) * 1e12)
+    copula, near = Copula(MixExpPhi().double()), y + y.new_tensor([1e-300, 0, 0])
+    assert_close(torch.func.grad(copula)(y)[0], copula(near) * 1e300, rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize(("phi", "tau"), [(Clayton(3.0), 0.6), (Gumbel(2.0), 0.5)])

@@ -198,3 +198,20 @@ X = torch.tensor([0.0, 1.0, 2.0])
 def test_bad_arguments(call, message):
     with pytest.raises((TypeError, ValueError), match=f"Interp1D: .*{message}"):
         call()
+
+
+@pytest.mark.parametrize("bad", [math.inf, math.nan])
+def test_a_sample_that_is_not_finite_stays_in_its_own_pieces(bad):
+    x, y = torch.arange(1.0, 5), torch.tensor([1, 2, bad, 4], requires_grad=True)
+    xq = torch.tensor([1.5, 2, 4, 2.5, 3, 3.5], requires_grad=True)
+    found = Interp1D(x, y, "linear")(xq)
+    assert_close(found, torch.tensor([1.5, 2, 4, bad, bad, bad]), equal_nan=True)
+    assert torch.autograd.grad(found[:3].sum(), y, retain_graph=True)[0].tolist() == [
+        0.5,
+        1.5,
+        0,
+        1,
+    ]
+    assert torch.autograd.grad(found[0], xq, retain_graph=True)[0].tolist() == [1, 0, 0, 0, 0, 0]
+    with pytest.raises(RuntimeError, match="has no slope"):
+        torch.autograd.grad(found[1], xq)

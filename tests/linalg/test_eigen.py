@@ -18,7 +18,9 @@ DOUBLE, COMPLEX = torch.float64, torch.complex128
 METHODS = ["dense", "lobpcg", "davidson"]
 ZERO = torch.zeros((), dtype=DOUBLE)
 
-pytestmark = pytest.mark.filterwarnings("error::nthgrad.linalg.BasisWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::nthgrad.linalg.BasisWarning", "ignore::nthgrad.linalg.ClusterWarning"
+)
 
 
 def derivative(function, modes):
@@ -156,6 +158,57 @@ def test_a_cluster_beyond_the_last_wanted_one_may_be_cut():
 def test_a_loss_that_depends_on_the_basis_warns(loss):
     with pytest.warns(linalg.BasisWarning, match="depends on the basis"):
         loss(with_spectrum([1, 1, 3.0]).requires_grad_()).backward()
+
+
+@pytest.mark.parametrize("modes", ["f", "ff", "rf", "rr"])
+def test_a_mode_that_cannot_see_the_loss_warns(modes):
+    flip = torch.tensor([[0.0, 1.0], [1.0, 0.0]], dtype=DOUBLE)
+
+    def squares(t):
+        return symeig(torch.eye(2) + t * flip)[0].square().sum()
+
+    def by_blocks(t):
+        return symeig(torch.eye(2) + t * flip, return_blocks=True)[0].square().sum()
+
+    with pytest.warns(linalg.ClusterWarning, match="return_blocks=True"):
+        derivative(squares, modes)
+    with warnings.catch_warnings(action="error", category=linalg.ClusterWarning):
+        assert derivative(by_blocks, modes) == pytest.approx(4 * (len(modes) - 1))
+        derivative(squares, "r")
+
+
+@pytest.mark.parametrize("modes", ["rr", "ff"])
+@pytest.mark.parametrize("top", [1e5, 1e9])
+def test_small_values_beside_a_large_one_are_distinct(top, modes):
+    def matrix(t):
+        return torch.tensor([1, 2, top]).diag() + t.float() * torch.eye(3)[[1, 0, 2]]
+
+    assert derivative(lambda t: symeig(matrix(t))[0][0], modes) == pytest.approx(-2)
+    assert derivative(lambda t: svd(matrix(t))[1][2], modes) == pytest.approx(-2)
+
+
+def test_the_ground_state_of_a_long_chain_in_single_precision():
+    def slope(decompose, dtype):
+        potential = torch.zeros(1000, dtype=dtype, requires_grad=True)
+        beside = -torch.ones(999, dtype=dtype)
+        values, X = decompose((2 + potential).diag() + beside.diag(1) + beside.diag(-1))
+        return [
+            torch.autograd.grad(t, potential, retain_graph=True)[0]
+            for t in (values[0], X[:300, 0].square().sum())
+        ]
+
+    for got, exact in zip(
+        slope(symeig, torch.float32), slope(torch.linalg.eigh, DOUBLE), strict=True
+    ):
+        assert (got - exact).norm() < 0.05 * exact.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, DOUBLE])
+def test_noise_in_place_of_zeros_is_still_a_cluster(dtype):
+    Q = torch.linalg.qr(torch.randn(4, 4, dtype=dtype)).Q
+    A = Q.T @ (Q @ torch.tensor([0, 0, 1, 2.0], dtype=dtype).diag() @ Q.T) @ Q
+    with pytest.warns(linalg.BasisWarning):
+        symeig(hermitian(A).requires_grad_())[0][0].backward()
 
 
 def test_cluster_tol_decides():

@@ -134,6 +134,33 @@ def test_singular_systems(dtype):
                 solve(A, b, method=method)
 
 
+@pytest.mark.parametrize("derivative", [torch.func.grad, torch.func.jacfwd])
+@pytest.mark.parametrize("method", ["gmres", "bicgstab"])
+def test_a_singular_system_that_has_a_solution_has_no_derivative(method, derivative):
+    def total(t):
+        A = torch.stack([1 + 0 * t, 1 + 0 * t, t, 0 * t]).reshape(2, 2)
+        return solve(A, torch.tensor([1.0, 0.0], dtype=DOUBLE), method=method).sum()
+
+    with pytest.raises(linalg.SingularError):
+        derivative(total)(torch.zeros((), dtype=DOUBLE))
+
+
+@pytest.mark.parametrize("method", ["cg", "gmres", "bicgstab"])
+def test_each_unknown_has_its_own_digits(method):
+    """The solution falls by a factor of 2.6 at each step away from the source."""
+    A, b = Tridiagonal(torch.full((200,), 3.0, dtype=DOUBLE)), torch.eye(200, dtype=DOUBLE)[0]
+    exact = ((3 - 5**0.5) / 2) ** torch.arange(1, 31, dtype=DOUBLE)
+    assert_close(solve(A, b, method=method)[:30], exact, rtol=1e-6, atol=0)
+
+
+def test_a_product_whose_rounding_is_spread_over_all_equations():
+    kernel = torch.fft.rfft(torch.tensor([3, -1, *[0] * 253, -1], dtype=DOUBLE))
+    A = linalg.LinearOperator.from_function(
+        lambda x: torch.fft.irfft(kernel * torch.fft.rfft(x)), (256, 256), dtype=DOUBLE
+    )
+    assert solve(A, torch.eye(256, dtype=DOUBLE)[0])[0].item() == pytest.approx(5**-0.5)
+
+
 def test_an_absolute_tolerance_does_not_swallow_a_small_cotangent():
     slope = grad(lambda b: 1e-12 * solve(2 * torch.eye(2), b, method="cg", atol=1e-4).sum())
     assert_close(1e12 * slope(torch.ones(2)), torch.full((2,), 0.5))

@@ -234,3 +234,15 @@ def test_other_vector_widths_and_threads(monkeypatch, set_threads, bits, threads
     with nthgrad.backend("cpu"):
         got = special.elliprf(*x)
     assert_close(got.numpy(), scipy.special.elliprf(*x.numpy()), rtol=2e-15, atol=0)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-7), (torch.float32, 2e-3)])
+def test_the_edge_of_the_domain_survives_rounding(dtype, tolerance):
+    """With m = 1 / k² and sin φ = k, F = k K(k²). The root there turns ε into √ε."""
+    k = torch.linspace(0.01, 0.99, 99, dtype=torch.float64)
+    phi, m = k.asin().to(dtype), (1 / k**2).to(dtype)
+    K, E = (torch.tensor(f(k.numpy() ** 2)) for f in (scipy.special.ellipk, scipy.special.ellipe))
+    found = special.ellipkinc(phi, m), special.ellipeinc(phi, m)
+    expected = (k * K).to(dtype), ((E - (1 - k * k) * K) / k).to(dtype)
+    assert_close(found, expected, rtol=tolerance, atol=0)
+    assert special.ellipkinc(phi, m * (1 + 100 * torch.finfo(dtype).eps)).isnan().all()

@@ -4,9 +4,9 @@ Take `rootfinder(lambda y: y * y - a, y0)`. The derivative in `a` needs the func
 tensor, a *stand-in*, in the place of `a`, and needs it after `rootfinder` has returned. So a solver
 
 1. calls `observe`, which finds `a`;
-2. iterates with `now`;
+2. iterates with `evaluate`;
 3. calls `remember` at the solution, which keeps a `Record` of what the function did there;
-4. in a backward pass, calls `require_unchanged`, which replays the record, and then `later`.
+4. in a backward pass, calls `require_unchanged`, which replays the record, and evaluates again.
 """
 
 import collections
@@ -68,8 +68,8 @@ class Closure:
         self._bindings = {id(tensor): _Binding(tensor, [place]) for place, tensor in captured}
         return result
 
-    def now(self, arguments: Sequence[Tensor], tensors: Sequence[Tensor]) -> Any:
-        """Evaluate before the solver returns. A tensor that was not observed stays as it is."""
+    def evaluate(self, arguments: Sequence[Tensor], tensors: Sequence[Tensor]) -> Any:
+        """Evaluate with stand-ins. A tensor that was not observed stays as it is."""
         if self._needs_no_watch(tensors):
             return self._function.call(arguments, tensors)
         return self._watch(arguments, tensors, {})
@@ -101,14 +101,14 @@ class Closure:
         if self._records and self._found is None:  # Nothing changes before the solver returns.
             compute(job, torch.empty(0))
 
-    def later(
+    def elsewhere(
         self,
         arguments: Sequence[Tensor],
         tensors: Sequence[Tensor],
         trace: Trace | None = None,
         mode: TorchFunctionMode | None = None,
     ) -> Any:
-        """Evaluate for a derivative, which no tensor may escape."""
+        """Evaluate away from the recorded points, where a tensor that is not known may turn up."""
         strangers: dict[int, Use] = {}
         try:
             return self._watch(arguments, tensors, strangers, trace, mode)
@@ -124,8 +124,10 @@ class Closure:
         )
 
     def _needs_no_watch(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether only values matter, and the function already refers to those in `tensors`."""
-        if self._function.must_be_watched or torch.is_grad_enabled():
+        """Whether it captures nothing, or else only values matter and it has those of `tensors`."""
+        if self._function.must_be_watched or not self._bindings:
+            return not self._function.must_be_watched
+        if torch.is_grad_enabled():
             return False
         if transforms.active() or transforms.tangents_flow() or has_torch_function(tensors):
             return False

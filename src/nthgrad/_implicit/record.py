@@ -87,7 +87,8 @@ class Record:
         new = [*map(_as_plain, transforms.flatten(result)[0])]
         if [t.shape for t in new] != [t.shape for t in self._results]:
             raise Changed("its result has another shape")
-        if not any(exceeds_rounding(*pair).any() for pair in zip(self._results, new, strict=True)):
+        pairs = zip(self._results, new, strict=True)
+        if all(torch.equal(*pair) or not exceeds_rounding(*pair).any() for pair in pairs):
             return
         # At a root the result is all rounding error, so a step away from it gives the scale.
         nudged = [

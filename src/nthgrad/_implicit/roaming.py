@@ -54,7 +54,7 @@ class RoamingClosure(Closure):
     def directly(self, *arguments: Tensor) -> Any:
         """Evaluate with its own tensors, for autograd to follow."""
         if self._function.must_be_watched:
-            return self.now(arguments, self.tensors)
+            return self.evaluate(arguments, self.tensors)
         return self._function.call(arguments, self._function.tensors)
 
     def explore(self, task: Callable[[list[Tensor]], Tensor], *observed: Tensor) -> Tensor:
@@ -103,14 +103,12 @@ class RoamingClosure(Closure):
         mode: TorchFunctionMode | None = None,
     ) -> Any:
         """Evaluate for the solve or for a derivative. `mode` gets to see each operation."""
-        if not (self._may_branch or mode or self._function.must_be_watched) and (
-            not self._bindings or self._needs_no_watch(tensors)
-        ):
+        if not (self._may_branch or mode) and self._needs_no_watch(tensors):
             return self._function.call(arguments, tensors)
         survey = self._survey
         if not (survey and self._may_branch) or transforms.derivatives_are_possible():
-            return self.later(arguments, tensors, None, mode)
-        result = self.later(arguments, tensors, trace := Trace(), mode)
+            return self.elsewhere(arguments, tensors, None, mode)
+        result = self.elsewhere(arguments, tensors, trace := Trace(), mode)
         if survey.is_new(trace):
             self.varying_steps += trace.steps
             if survey.needs_records:
@@ -120,7 +118,7 @@ class RoamingClosure(Closure):
 
     def _takes_a_batch(self, point: Point) -> bool:
         def call(*arguments: Tensor) -> Tensor:
-            self.now(arguments, point.tensors)
+            self.evaluate(arguments, point.tensors)
             return arguments[0]
 
         try:

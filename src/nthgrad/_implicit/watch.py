@@ -68,6 +68,7 @@ class Watch(TorchFunctionMode):
     def __init__(self, given: Sequence[Tensor], hooks: Hooks, is_tracked: bool) -> None:
         """`is_tracked` says whether autograd follows the tensors `given` to the function."""
         super().__init__()
+        self.made_sparse = False
         self._positions = itertools.count()
         self._hooks, self._is_tracked = hooks, is_tracked
         # These hold the tensors, which keeps their ids unique.
@@ -124,6 +125,7 @@ class Watch(TorchFunctionMode):
                 result = alias(result)
         if name.startswith("sparse_") and isinstance(result, Tensor):
             sparse.protect(result)
+            self.made_sparse = True
         if self._is_tracked and replaced:
             if func in _DETACHES:
                 self._detached_from[id(result)] = replaced[0]

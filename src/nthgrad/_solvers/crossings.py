@@ -7,6 +7,7 @@ the same but a gap dips, two crossings may lie between them, so the search looks
 Several lines, the *entries*, are searched at once. This is bookkeeping, so it uses NumPy.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ Array = Any  # A NumPy array. Its own type loses track of reductions.
 
 _MOST_CROSSINGS = 4096  # For each entry, and also
 _MOST_READINGS = 2**22  # in crossings times switches.
-_MOST_IN_TAILS = 32  # Where the function is negligible, and may well switch for ever.
+_MOST_IN_TAILS = 128  # Intervals where the function is negligible, and may well switch for ever.
 # Shares of an interval. They are uneven, so that no period hides between them, and come close to
 # the ends, so that a dip there has a point on either side.
 _LOOK = np.array([0, 0.001, 0.13, 0.26, 0.37, 0.51, 0.62, 0.76, 0.88, 0.999, 1])
@@ -28,7 +29,6 @@ class Readings(NamedTuple):
     """A function's switches at points of some shape. One that was not reached has NaN."""
 
     x: Array
-    size: Array  # Of the function's value.
     region: Array  # With a last axis for the switches, like the gap.
     gap: Array  # Negative where it may be only rounding.
 
@@ -40,8 +40,8 @@ class Readings(NamedTuple):
         if not (missing := count - self.gap.shape[-1]):
             return self
         margins = [(0, 0)] * self.x.ndim + [(0, missing)]
-        padded = (np.pad(field, margins, constant_values=np.nan) for field in self[2:])
-        return Readings(self.x, self.size, *padded)
+        padded = (np.pad(field, margins, constant_values=np.nan) for field in self[1:])
+        return Readings(self.x, *padded)
 
 
 class Brackets(NamedTuple):
@@ -82,16 +82,19 @@ def resolution(x: Array, length: Array) -> Array:
     return np.maximum(2 * epsilon * np.abs(x), epsilon**2 * length).astype(x.dtype)
 
 
-def find_crossings(read: Read, first: Readings, lengths: Array) -> Brackets:
+def find_crossings(
+    read: Read, first: Readings, lengths: Array, sizes: Callable[[], Array]
+) -> Brackets:
     """Return a narrow bracket for each crossing, in order.
 
     Args:
         read: Evaluates the function.
         first: Its readings at rising points that span each entry, `(entries, points)`.
         lengths: Each entry's typical length.
+        sizes: Returns the function's magnitudes at the first points, with an axis for its elements.
     """
     with np.errstate(all="ignore"):
-        return _Search(read, first, lengths).run(first)
+        return _Search(read, lengths, lambda: _body(first.x, sizes())).run(first)
 
 
 def _joined(parts: list[Brackets]) -> Brackets:
@@ -111,12 +114,13 @@ def _between(entry: Array, rows: Readings, chosen: Array) -> Brackets:
     return Brackets(entry[row], rows.at(row[:, None], place[:, None] + [0, 1]))
 
 
-def _body(first: Readings) -> Array:
+def _body(x: Array, sizes: Array) -> Array:
     """Return each entry's interval beyond which the function has faded away.
 
     Zeros do not show that: they may lie between windows.
     """
-    x, sizes = first.x, np.nan_to_num(first.size, nan=0, posinf=0)
+    sizes = np.nan_to_num(sizes, nan=0, posinf=0)
+    sizes = np.nan_to_num(sizes / sizes.max(1, keepdims=True)).max(-1)  # Each has its own units.
     mass = sizes * np.gradient(x, axis=1)
     matters = mass > np.finfo(x.dtype).eps ** 1.25 * mass.sum(-1, keepdims=True)
     # Points crowd at a finite end, which makes their mass small, but not their size.
@@ -127,12 +131,11 @@ def _body(first: Readings) -> Array:
 
 
 class _Search:
-    def __init__(self, read: Read, first: Readings, lengths: Array) -> None:
-        self._read, self._lengths = read, lengths
+    def __init__(self, read: Read, lengths: Array, body: Callable[[], Array]) -> None:
+        self._read, self._lengths, self._find_body = read, lengths, functools.cache(body)
         self._found: list[Brackets] = []
         self._counts = np.zeros(len(lengths), np.int64)
-        self._tail_counts = self._counts.copy()
-        self._body = _body(first)
+        self._is_crowded = np.zeros((len(lengths), 2), bool)  # The tail on either side.
 
     def run(self, rows: Readings) -> Brackets:
         entry = np.arange(len(self._lengths))
@@ -160,15 +163,20 @@ class _Search:
         return resolution(x, self._lengths[entry])
 
     def _in_tails(self, entry: Array, ends: Array) -> Array:
-        return (ends[:, 1] <= self._body[entry, 0]) | (ends[:, 0] >= self._body[entry, 1])
+        body = self._find_body()[entry]
+        return np.stack([ends[:, 1] <= body[:, 0], ends[:, 0] >= body[:, 1]], -1)
 
     def _is_abandoned(self, entry: Array, ends: Array) -> Array:
-        return self._in_tails(entry, ends) & (self._tail_counts[entry] > _MOST_IN_TAILS)
+        if not self._is_crowded.any():
+            return np.zeros(len(entry), bool)
+        return (self._in_tails(entry, ends) & self._is_crowded[entry]).any(-1)
 
     def _affordable(self, entry: Array, ends: Array, evidence: Brackets) -> Array:
         """Mark the intervals to go on with, and raise if there are too many."""
-        crowd = np.bincount(entry[self._in_tails(entry, ends)], minlength=len(self._counts))
-        self._tail_counts = np.maximum(self._tail_counts, crowd // 4)
+        if np.bincount(entry, minlength=1).max() > _MOST_IN_TAILS:
+            crowds = np.zeros(self._is_crowded.shape)
+            np.add.at(crowds, entry, self._in_tails(entry, ends))
+            self._is_crowded |= crowds > _MOST_IN_TAILS
         kept = ~self._is_abandoned(entry, ends)
         counts = self._counts + np.bincount(entry[kept], minlength=len(self._counts)) // 2
         switches = max(1, evidence.ends.gap.shape[-1])
@@ -186,7 +194,6 @@ class _Search:
             is_narrow = width <= self._resolution(brackets.entry, np.abs(x).max(-1))
             done.append(narrow := brackets.at(is_narrow))
             np.add.at(self._counts, narrow.entry, 1)
-            np.add.at(self._tail_counts, narrow.entry, self._in_tails(narrow.entry, narrow.ends.x))
             if is_narrow.all():
                 return _joined(done)
             brackets, x, width = brackets.at(~is_narrow), x[~is_narrow], width[~is_narrow]

@@ -14,21 +14,37 @@ _ITERATIONS = 200
 _REACH = 1e-2  # Of the unknowns' sizes. Further away, a lower value may be another minimum's.
 
 
-def way_down(problem: Problem, y: Tensor, rows: Tensor, flat: float) -> tuple[Tensor, Tensor]:
+def way_down(
+    problem: Problem, y: Tensor, rows: Tensor, flat: float, origin: tuple[Tensor, Tensor]
+) -> tuple[Tensor, Tensor]:
     """Return a lower point in each of `rows` that is no minimum, and which those are.
 
     A curvature below `flat` times the largest is looked at by a step, since y³ and −y⁴ have none.
+    `origin` is the solve's start, with the gradient there.
     """
     try:
-        direction = _least_curved(problem.derivative(y), y, flat)
+        derivative = problem.derivative(y)
+        direction = _least_curved(derivative, y, flat)
     except RuntimeError:  # The objective has no second derivative.
-        direction = _least_curved(_by_differences(problem, y), y, max(flat, epsilon(y) ** 0.25))
-    found = torch.zeros_like(rows)
-    if not (rows := rows & direction.any(-1, keepdim=True)).any():
-        return y, found
+        derivative = _by_differences(problem, y)
+        direction = _least_curved(derivative, y, flat if flat < 0 else epsilon(y) ** 0.25)
     # An unknown at 0 has no size, so steps of every length are tried.
     units = torch.where(y == 0, largest(y).clamp(min=1), y.abs().maximum(1e-3 * largest(y)))
-    step = _REACH * quotient(direction, largest(direction / units))
+    lower, found = _try(problem, y, quotient(direction, largest(direction / units)), rows)
+    # An unknown whose curvature has all but gone on the way here may have stopped on a terrace.
+    travel, first = y - origin[0], origin[1]
+    if flat > 0 and (rest := rows & ~found).any():
+        has_flattened = derivative.product(travel).abs() < 1e-3 * first.abs()
+        beyond, also = _try(problem, y, travel * has_flattened, rest)
+        lower, found = torch.where(also, beyond, lower), found | also
+    return lower, found
+
+
+def _try(problem: Problem, y: Tensor, direction: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Step a short way along `direction` and against it, and go on where the objective falls."""
+    found, step = torch.zeros_like(rows), _REACH * direction
+    if not (rows := rows & direction.any(-1, keepdim=True)).any():
+        return y, found
     value, f = problem.objective(y)
     noise = 100 * epsilon(y) * value.abs()
     for _ in range(8):

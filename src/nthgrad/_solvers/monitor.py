@@ -76,8 +76,15 @@ class Monitor:
     def measure_slope(self, problem: Problem) -> Tensor:
         """Estimate the Jacobian along f by a difference. Returns the best scalar inverse of it."""
         reach = self._size.masked_fill(self._size == 0, 1)
-        step = self.f * quotient(math.sqrt(epsilon(self.y)) * reach, self.residual)
-        change = problem.residual(self.y + step) - self.f
+        root, factor = math.sqrt(epsilon(self.y)), torch.ones_like(reach)
+        for _ in range(4):
+            step = self.f * quotient(root * (reach := reach * factor), self.residual)
+            change = problem.residual(self.y + step) - self.f
+            # A start at 0 has no size, so the change must show whether the step is of a good one.
+            share = quotient(length(change), root * self.residual).clamp(min=root)
+            factor = torch.where((self._size == 0) & (share.log10().abs() > 2), 1 / share, 1)
+            if (self.finished | (factor == 1)).all():
+                break
         self._slope = quotient(length(change), length(step))
         sign = 1 - 2 * ((step * change).sum(-1, keepdim=True) < 0).to(step.dtype)
         return torch.where(self._slope > 0, sign / self._slope, 1)

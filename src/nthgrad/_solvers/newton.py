@@ -60,7 +60,7 @@ def find_root(problem: Problem, monitor: Monitor) -> None:
                     monitor.is_regular = bool(change.abs().sum(-1).max() < 0.25)
             continue
         monitor.accept_rounding(~trial.accepted, error, math.sqrt(epsilon(step)))
-        monitor.accept_singular(derivative, monitor.f, error, ~trial.accepted)
+        monitor.accept_singular(derivative, monitor.f, error, ~trial.accepted | monitor.stalled(3))
         tiny = error <= math.sqrt(epsilon(step)) * length(monitor.y)
         if matrix is not None and not (trial.accepted | monitor.finished | tiny).all():
             trial = trial.or_else(_damped_step(problem, monitor, matrix))
@@ -128,6 +128,7 @@ def find_minimum(problem: Problem, monitor: Monitor) -> None:
     """Newton steps on a Hessian made positive, so that they lead down and away from saddles."""
     is_dense, limit = _is_dense(monitor), monitor.iterations + 4 * _ITERATIONS
     value, _ = problem.objective(monitor.y)
+    idle = torch.zeros_like(value)  # Iterations since the value last fell.
     while monitor.running(limit):
         derivative = problem.derivative(monitor.y)
         step = (_dense_descent if is_dense else _truncated_descent)(derivative, monitor)
@@ -138,9 +139,9 @@ def find_minimum(problem: Problem, monitor: Monitor) -> None:
             # A saddle has no gradient either, but has one a step further on.
             gradient = torch.maximum(monitor.f.abs(), trial.f.abs())
             monitor.accept_singular(derivative, gradient, error, ~trial.accepted)
-        value = trial.merit
+        idle, value = (idle + 1) * ~(trial.merit < value), trial.merit
         monitor.advance(trial.y, trial.f, error)
-        monitor.give_up(~trial.accepted)
+        monitor.give_up(~trial.accepted | ((idle > 20) & monitor.stalled(20)))
 
 
 def balanced_hessian(hessian: Tensor) -> tuple[Tensor, Tensor, Tensor]:

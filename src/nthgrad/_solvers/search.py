@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._solvers.monitor import Monitor, Problem
-from nthgrad._solvers.vectors import dot, epsilon, length
+from nthgrad._solvers.vectors import dot, epsilon, length, quotient
 
 _SUFFICIENT = 1e-4
 
@@ -60,6 +60,8 @@ def reduce_objective(
     """
     slope = dot(monitor.f, step)
     noise = math.sqrt(epsilon(value)) * value.abs()
+    # Terms that cancel make the value noisier than its size shows, so short steps go by the slope.
+    short = quotient(10 * math.sqrt(epsilon(value)) * length(monitor.y), length(step))
     t, low, high = torch.ones_like(value), torch.zeros_like(value), torch.full_like(value, math.inf)
     best, done = Trial(monitor.y, monitor.f, value, monitor.finished), monitor.finished
     for _ in range(40):
@@ -67,13 +69,19 @@ def reduce_objective(
         merit, f = problem.objective(y)
         new_slope = dot(f, step)
         lower = merit < value + _SUFFICIENT * t * slope
-        lower |= (merit <= value + noise) & (new_slope.abs() < -0.9 * slope)
-        lower &= new_slope.isfinite() & ~done
+        is_level = (merit <= value + noise) | ((t <= short) & merit.isfinite())
+        # The step should grow if the slope stays as it is, or grows where the values show nothing.
+        is_hidden = is_level & (merit >= value - noise) & (new_slope < 1.001 * slope)
+        steepens = (is_hidden | (lower & ((new_slope - slope).abs() < -1e-3 * slope))) & (slope < 0)
+        lower |= is_level & (new_slope.abs() < -0.9 * slope)
+        lower = (lower | steepens) & new_slope.isfinite() & ~done
         best = Trial(y, f, merit, lower).or_else(best)
-        done = done | (lower if curvature is None else lower & (new_slope >= curvature * slope))
+        done = done | (
+            lower & ~steepens if curvature is None else lower & (new_slope >= curvature * slope)
+        )
         if done.all():
             break
-        steep = lower | ((merit <= value + noise) & (new_slope < 0) & (curvature is not None))
+        steep = lower | (is_level & (new_slope < 0) & (curvature is not None))
         # A step that is lost in the rounding of y gains nothing by being shorter.
         done = done | (~steep & (y == monitor.y).all(-1, keepdim=True))
         if done.all():

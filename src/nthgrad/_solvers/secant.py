@@ -84,10 +84,14 @@ def broyden(problem: Problem, monitor: Monitor, *, first: bool) -> None:
 
 
 def linear_mixing(problem: Problem, monitor: Monitor) -> None:
-    """Step by alpha · f."""
+    """Step by alpha · f. Without an `alpha`, the secants of the first steps settle on one."""
     inverse = _first_inverse(problem, monitor)
     while monitor.running(_ITERATIONS):
-        _move(problem, monitor, -inverse * monitor.f)
+        y, f = monitor.y, monitor.f
+        _move(problem, monitor, -inverse * f)
+        if "alpha" not in monitor.control.options and monitor.iterations <= 3:
+            secant = quotient(length(monitor.y - y), length(monitor.f - f)).copysign(inverse)
+            inverse = torch.where(secant != 0, secant, inverse)
 
 
 def contract(problem: Problem, monitor: Monitor) -> None:

@@ -62,9 +62,9 @@ def probe(shape: Sequence[int], like: Tensor, seed: int = 0) -> Tensor:
 
 
 def signs(like: Tensor, seed: int = 0) -> Tensor:
-    """Return fixed numbers near −1 and 1 for the last axis. No sum of them cancels exactly."""
+    """Return fixed numbers of either sign and of size 1 to 1.5, for the last axis."""
     noise = probe(like.shape[-1:], like.real, 100 + seed)
-    return noise.sign().add_(noise, alpha=0.5).mul_(0.8).to(like.dtype)
+    return noise.sign().add_(noise, alpha=0.5).to(like.dtype)
 
 
 def _noise(count: int, seed: int) -> NDArray[np.float64]:

@@ -45,22 +45,24 @@ def rounding(residual: Residual, y: Tensor, f: Tensor, units: Tensor, wanted: Te
 
 
 def has_faded(residual: Residual, start: Tensor, first: Tensor, y: Tensor, flat: Tensor) -> Tensor:
-    """Mark the rows in which a `flat` equation only underflowed on the way from `start` to y.
+    """Mark the rows in which a `flat` equation only faded on the way from `start` to y.
 
     exp(−y) is zero from y = 746 on, and tiny long before. max(0, 1 − y) is tiny only next to 1.
     """
-    flat = flat & (first != 0)
-    if flat.any():
-        flat = flat & (residual(2 * y - start) == 0)
+    end = residual(y).abs()
+    try:
+        flat = flat & (residual(start.lerp(y, 1.1)).abs() <= end)
+    except (ArithmeticError, RuntimeError, ValueError):  # The domain ends at this solution.
+        flat = torch.zeros_like(flat)
     if not flat.any():
         return flat.any(-1, keepdim=True)
     one = flat & (flat.cumsum(-1) == 1)
     low, high = torch.zeros_like(y[..., :1]), torch.ones_like(y[..., :1])
     for _ in range(60):
         middle = (low + high) / 2
-        is_zero = ~(one & (residual(start.lerp(y, middle)) != 0)).any(-1, keepdim=True)
-        low, high = torch.where(is_zero, low, middle), torch.where(is_zero, middle, high)
+        is_before = (one & (residual(start.lerp(y, middle)).abs() > end)).any(-1, keepdim=True)
+        low, high = torch.where(is_before, middle, low), torch.where(is_before, high, middle)
         if (high - low < 0.01 * high)[one.any(-1)].all():
             break
-    before = residual(start.lerp(y, 0.9 * low))
-    return largest(before * one) < 100 * epsilon(y) * largest(first * one)
+    before = residual(start.lerp(y, 0.8 * low))
+    return largest(before * one) < math.sqrt(epsilon(y)) * largest(first * one)

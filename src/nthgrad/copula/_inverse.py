@@ -77,7 +77,7 @@ def invert(caller: str, phi: Phi, y: Tensor) -> Tensor:
 
     def job(values: Values) -> list[Tensor]:
         def stacked(pair: Tensor, _: Tensor, *tensors: Tensor) -> Tensor:
-            result: Tensor = closure.now([pair[..., 0], pair[..., 1]], tensors)
+            result: Tensor = closure.evaluate([pair[..., 0], pair[..., 1]], tensors)
             return result
 
         lifted, given = values.lift(stacked), values.expanded(0)
@@ -93,7 +93,7 @@ def invert(caller: str, phi: Phi, y: Tensor) -> Tensor:
         closure.observe(t)
         closure.remember(t)
         t = root(
-            lambda t, *tensors: closure.later([t], tensors),
+            lambda t, *tensors: closure.evaluate([t], tensors),
             t,
             closure.tensors,
             converged=torch.ones_like(t, dtype=torch.bool),

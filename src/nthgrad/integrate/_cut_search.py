@@ -85,7 +85,9 @@ class Search:
             first = reader.read(every, x[:, _MODEST:-_MODEST])
         entries = [_Entry([], []) for _ in x]
         try:
-            found = crossings.find_crossings(reader.read, first, lengths)
+            found = crossings.find_crossings(
+                reader.read, first, lengths, lambda: reader.sizes(first.x)
+            )
         except crossings.TooMany as excess:
             moving = self._moving_columns(reader, excess.args[0])
             crossed = (excess.args[0].rises != 0).any(0) & moving[: excess.args[0].rises.shape[1]]

@@ -31,9 +31,9 @@ class Reader:
         layouts: list[list[Site]] = []
 
         def at(x: Tensor, _a: Tensor, _b: Tensor, *theta: Tensor) -> Tensor:
-            size = self._integrand(x, switches := Switches(), *theta).abs().amax()
+            self._integrand(x, switches := Switches(), *theta)
             layouts.append([*switches.found])
-            return torch.cat([size.expand(2, 1), switches.reading(x)], -1)
+            return switches.reading(x)
 
         stack, where = self._arranged(entry.repeat(x.shape[1]), x.flatten())
         lifted = self._values.lift(at)
@@ -43,20 +43,21 @@ class Reader:
             layouts.clear()
             parts = [lifted(point)[None] for point in stack]
         spans = [[*map(self.columns.add, sites)] for sites in layouts[-len(parts) :]]
-        shape = len(stack), self._a.numel(), 2, 1 + self.columns.count
+        shape = len(stack), self._a.numel(), 2, self.columns.count
         table, row = np.full(shape, np.nan, x.dtype), 0
         for part, own in zip(parts, spans, strict=True):
-            found, start = part.cpu().numpy().reshape(len(part), *shape[1:3], -1), 0
-            for span in (slice(-1, 0), *own):
-                stop = start + span.stop - span.start
-                target = slice(span.start + 1, span.stop + 1)
-                table[row : row + len(part), ..., target] = found[..., start:stop]
-                start = stop
+            columns = [np.arange(span.start, span.stop) for span in (slice(0, 0), *own)]
+            found = part.cpu().numpy().reshape(len(part), *shape[1:3], part.shape[-1])
+            table[row : row + len(part), ..., np.concatenate(columns)] = found
             row += len(part)
-        table = table[where].reshape(*x.shape, *shape[2:])
-        gap = table[..., 1, 1:]
-        region = np.where(np.isnan(gap), np.nan, table[..., 0, 1:])
-        return Readings(x, table[..., 0, 0], region, gap)
+        region, gap = np.moveaxis(table[where].reshape(*x.shape, *shape[2:]), -2, 0)
+        return Readings(x, np.where(np.isnan(gap), np.nan, region), gap)
+
+    def sizes(self, x: Array) -> Array:
+        """Return the integrand's magnitudes at points `(entries, points)`."""
+        lifted = self._values.lift(lambda x, _a, _b, *theta: self._integrand(x, None, *theta))
+        f = for_each(lifted, self._a.new_tensor(x.T).reshape(-1, *self._a.shape))
+        return f.abs().reshape(*x.T.shape, -1).transpose(0, 1).cpu().numpy()
 
     def sites_that_move(self, entry: Array, x: Array, free: Sequence[bool]) -> set[Site]:
         """Return those whose gaps at these points depend on the `free` tensors of θ."""

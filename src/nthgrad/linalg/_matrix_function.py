@@ -80,7 +80,10 @@ def matrix_function(A: LinearOperator | Tensor, f: str | Callable[[Tensor], Tens
 
 
 def _check_values(closure: Closure, values: Values) -> list[Tensor]:
-    f, points = values.lift(lambda x, _, *tensors: closure.now([x], tensors)), values.expanded(0)
+    f, points = (
+        values.lift(lambda x, _, *tensors: closure.evaluate([x], tensors)),
+        values.expanded(0),
+    )
     results = f(points)
     if not results.isfinite().all():
         raise ValueError(
@@ -109,7 +112,7 @@ def _series(closure: Closure, size: int, order: int) -> StandIn:
     def stand_in(A: Tensor, eigenvalues: Tensor, Q: Tensor, *tensors: Tensor) -> tuple[Tensor]:
         D = Q.mH @ (A - A.detach()) @ Q
         tables = _divided_differences.tables(
-            lambda x: closure.later([x], tensors), eigenvalues, order
+            lambda x: closure.elsewhere([x], tensors), eigenvalues, order
         )
         total = torch.diag_embed(next(tables))
         for k, term in enumerate(tables, 1):

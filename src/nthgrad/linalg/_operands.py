@@ -122,7 +122,6 @@ class Operands:
             for name, A in self._operators.items()
             if isinstance(A, Matrix)
         }
-        self._is_later = False
         for closure in self._closures.values():
             closure.observe(like)
         self._list_tensors()
@@ -146,7 +145,6 @@ class Operands:
         for closure in self._closures.values():
             closure.remember(like)
         self._list_tensors()
-        self._is_later = True
 
     def require_unchanged(self) -> None:
         for closure in self._closures.values():
@@ -158,8 +156,7 @@ class Operands:
         own = tensors[self._spans[name]]
         if name in self._matrices:
             return own[0] @ x
-        closure = self._closures[name]
-        result: Tensor = (closure.later if self._is_later else closure.now)([x], own)
+        result: Tensor = self._closures[name].evaluate([x], own)
         return result
 
     def live(self, name: str, x: Tensor) -> Tensor:

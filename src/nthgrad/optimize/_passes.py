@@ -17,7 +17,8 @@ from nthgrad._solvers.vectors import epsilon, largest, length
 Run = Callable[[Problem, Monitor], None]
 
 _PASSES = 8
-_UNEVEN = 30  # A failure is blamed on units only if they differ by more.
+_UNEVEN = 30  # A failure is blamed on units only if they differ by more,
+_VERY_UNEVEN = 1e4  # and slowness only if they do by this.
 
 
 class Plan(NamedTuple):
@@ -116,23 +117,24 @@ class Passes:
             weights = 1 / units
         return _Rescaled(self._problem, units, weights, floor)
 
-    def _retry_in_own_units(self) -> None:
+    def _retry_in_own_units(self, uneven: float = _UNEVEN) -> None:
         """Start the rows that have not converged again, if their units are uneven."""
         rows = ~self._converged & self._first.isfinite().all(-1, keepdim=True)
         if not rows.any() or self._iterations >= self._control.get("maxiter", math.inf):
             return
         y, f = self._start, self._first
         if self._plan.descends:
-            sizes = units = self._units_of_even_curvature()
+            units = self._units_of_even_curvature()
+            sizes = (units / largest(units)) ** 2
         else:
             units = torch.where(y != 0, y, self._y.nan_to_num(0, 0, 0)).abs()
             units = units.where(units > 0, largest(units)).masked_fill(~units.any(-1, True), 1)
             unlimited = torch.full_like(f, math.inf)
             sizes = verdict.sensitivity(self._problem.residual, y, f, units, unlimited)
         spreads = [largest(t) / t.where(t > 0, math.inf).amin(-1, True) for t in (units, sizes)]
-        if (rows := rows & (torch.maximum(*spreads) > _UNEVEN)).any():
+        if (rows := rows & (torch.maximum(*spreads) > uneven)).any():
             problem = self._rescaled(y, units, sizes, torch.zeros_like(f))
-            self._pass(self._plan.run, problem, y, units, rows)
+            self._pass(self._plan.finish, problem, y, units, rows)
 
     def _units_of_even_curvature(self) -> Tensor:
         y = self._y.where(self._y.isfinite(), self._start)
@@ -145,7 +147,7 @@ class Passes:
     def _is_solved_in_own_units(self, monitor: Monitor) -> bool:
         """Try that while a slow method waits."""
         self._take(monitor)
-        self._retry_in_own_units()
+        self._retry_in_own_units(_VERY_UNEVEN)
         return bool(self._converged.all())
 
     def _take(self, monitor: Monitor) -> None:
@@ -175,9 +177,20 @@ class Passes:
             floor = torch.where(is_short, 0, f.abs()) + 8 * epsilon(f) * sizes * ~is_short
             problem = self._rescaled(y, units, sizes + f.abs(), floor)
             self._pass(self._plan.finish, problem, y, units, rows)
-        if not sizes.all():
-            flat = (sizes == 0) & (self._f == 0) & self._converged
-            arguments = self._start, self._first, self._y, flat
+        if not self.contracts:
+            self._refuse_faded(sizes)
+
+    def _refuse_faded(self, sizes: Tensor) -> None:
+        """An equation can also hold because all its terms have died away, as exp(−y) does."""
+        y, bound = self._y, epsilon(sizes) ** 0.25 * self._first.abs()
+        if (flat := (sizes < bound) & self._converged).any():
+            top = largest(y).maximum(largest(self._start))
+            units = torch.where(y.abs() > scaling.SMALLEST_UNIT * top, y.abs(), top)
+            flat &= (
+                verdict.sensitivity(self._problem.residual, y, self._f, units, bound * flat) < bound
+            )
+        if flat.any():
+            arguments = self._start, self._first, y, flat
             self._converged &= ~verdict.has_faded(self._problem.residual, *arguments)
 
     def _shortfall(self, y: Tensor, f: Tensor) -> tuple[Tensor, Tensor]:
@@ -185,7 +198,9 @@ class Passes:
         units = torch.add(scaling.sizes_of(y), self._reach, alpha=epsilon(y))
         tolerance = scaling.each_tolerance(self._control.default_tolerance(y))
         needed = f.abs().mul_(1 / tolerance).masked_fill_(~self._converged, 0)
-        sizes = verdict.sensitivity(self._problem.residual, y, f, units, needed)
+        # Where g contracts, y − g(y) has a term y that nothing cancels.
+        known = y.abs() if self.contracts else 0
+        sizes = known + verdict.sensitivity(self._problem.residual, y, f, units, needed - known)
         if (is_short := sizes < needed).any():
             is_short &= f.abs() > 8 * verdict.rounding(
                 self._problem.residual, y, f, units, is_short
@@ -198,7 +213,9 @@ class Passes:
         for attempt in range(_PASSES + 1):
             if not self._converged.any():
                 return
-            y, rows = curvature.way_down(self._problem, self._y, self._converged, flat)
+            y, rows = curvature.way_down(
+                self._problem, self._y, self._converged, flat, (self._start, self._first)
+            )
             if not rows.any():
                 return
             if attempt == _PASSES:

@@ -155,7 +155,7 @@ def solve(
         nonlocal is_regular, contracts
         start = values.expanded(0)
         rows = Rows(start, len(values.levels) + batch_dims)
-        function = values.lift(lambda y, _, *tensors: closure.now([y], tensors))
+        function = values.lift(lambda y, _, *tensors: closure.evaluate([y], tensors))
         problem, y = _Problem(kind, function, rows), rows.pack(start).clone()
         if y.numel():
             if is_reusable:
@@ -182,7 +182,7 @@ def solve(
     if wants_derivatives(y):
         closure.remember(y)
         y = root(
-            lambda y, *tensors: kind.residual(lambda z: closure.later([z], tensors), y),
+            lambda y, *tensors: kind.residual(lambda z: closure.evaluate([z], tensors), y),
             y,
             closure.tensors,
             converged=status.converged,
@@ -191,6 +191,6 @@ def solve(
             is_symmetric=kind.is_minimum,
             control=for_derivatives,
             require_unchanged=closure.require_unchanged,
-            mapping=(lambda y, *rest: closure.later([y], rest)) if kind.is_fixed_point else None,
+            mapping=(lambda y, *rest: closure.evaluate([y], rest)) if kind.is_fixed_point else None,
         )
     return (y, status) if return_status else y

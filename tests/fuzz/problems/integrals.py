@@ -14,13 +14,13 @@ PIECES = [
     (0, lambda d: (1 + d.sign()) / 2),
     (0, lambda d: (d / 1e3).floor() + 1),
     (0, lambda d: d.sinh().clamp(max=1) >= 0),
-    (0, lambda d: 1 if d > 0 else 0),
     (1, torch.relu),
     (1, lambda d: (d + d.abs()) / 2),
     (1, lambda d: torch.where(d < 0, 0, d)),
     (1, lambda d: torch.maximum(2 * d, d) - d),
     (2, lambda d: d.clamp(min=0) ** 2),
 ]
+BRANCH = 0, lambda d: 1 if d > 0 else 0  # This takes the points one by one, so it is drawn less.
 
 
 def _tail(power, d, rate):
@@ -42,6 +42,8 @@ def _places(rng, count):
 def case(rng):
     count, dtype, hold = rng.choice([1, 1, 2, 3, 9]), drawing.dtype(rng), drawing.holder(rng)
     pieces, is_infinite = rng.choices(PIECES, k=count), rng.random() < 0.25
+    if count < 3 and rng.random() < 0.15:
+        pieces[0] = BRANCH
     x_unit = drawing.units((), 2 if is_infinite else 12).to(dtype)
     origin = rng.choice([0, -0.5, -1, 3])
     heights, p_unit = drawing.units_of_many(rng, count).to(dtype), drawing.units().to(dtype)
@@ -69,5 +71,5 @@ def case(rng):
         return area / (heights[0] if is_summed else heights)
 
     arguments = [torch.tensor(v, dtype=dtype) for v in (_places(rng, count), rng.uniform(1, 2), 1)]
-    modes = drawing.modes(rng, 3 if count < 9 else 2)
+    modes = drawing.modes(rng, 1 if BRANCH in pieces else 3 if count < 9 else 2)
     assert_right(solver, answer, arguments, modes, 3e-4 if dtype == torch.float32 else 1e-8)
