@@ -214,6 +214,17 @@ def test_switches_that_share_a_cut_and_move_apart(derivative):
     assert_close(derivative(jacrev(areas))(a), hessian(reference)(a))
 
 
+def test_switches_that_share_a_gap_which_rounding_holds_at_zero():
+    def areas(a):
+        def f(x):
+            d = x + 1 - a
+            return torch.stack([d[0] >= 0, d[1] > 0, -d[2] < 0, -d[3] <= 0, (1 + d[4].sign()) / 2])
+
+        return quad(f, ZERO - 1, 1)
+
+    assert_close(jacrev(areas)(double([1.003] * 5)), -torch.eye(5).double())
+
+
 def test_python_branches_that_share_a_cut():
     def area(a):
         return quad(lambda x: (x.abs() if x < a[0] else 0) + (3 if x < a[1] else x.relu()), 0, 1)

@@ -50,18 +50,24 @@ def require_regular(control: Control, jacobian: Linearization, problems: Tensor)
         is_singular = jacobian.system(True).is_singular(y[None], control.caller)
         control.require_regular(is_singular[0] & is_used[:, 0], _WHAT)
         return
-    # At a kink the slope changes on one side only, and is regular on both.
-    is_singular = is_used.expand_as(y)
-    for side in (-2, 2):
-        moved, v = jacobian.at(rows.unpack(y + side * error)), largest(b) / b
-        for _ in range(3):  # The power method: one element may be large by chance, but not thrice.
+
+    def changed_at(shift: float) -> Tensor:
+        """Mark what J⁻ᵀ ΔJᵀ keeps large. An element may be so by chance, but not three times."""
+        moved, v = jacobian.at(rows.unpack(y + shift * error)), b.sign() * b.abs().rsqrt()
+        is_large = is_used.expand_as(y)
+        for step in range(4):
             stack = rows.unpack(v)[None]
-            image = rows.pack(jacobian.times(stack, transposed=True)[0])
-            change = (rows.pack(moved.times(stack, transposed=True)[0]) - image).nan_to_num(0, 0, 0)
-            if not change.any():
-                return
+            change = moved.times(stack, transposed=True) - jacobian.times(stack, transposed=True)
+            if not (change := rows.pack(change[0]).nan_to_num(0, 0, 0)).any():
+                return is_large & False
             v, before = divide(change, transposed=True), v
-            is_singular = is_singular & (v.abs() > _CHANGE * before.abs())
-            if not is_singular.any():
-                return
+            is_large = is_large & (v.abs() > (_CHANGE if step else 1e-3) * before.abs())
+            if not is_large.any():
+                break
+        return is_large
+
+    # At a kink the slope changes on one side only. Past a triple root, it can be the same again.
+    is_singular = changed_at(-2) | changed_at(-1)
+    if is_singular.any():
+        is_singular &= changed_at(2) | changed_at(1)
     control.require_regular(is_singular, _WHAT, "the solution's accuracy")

@@ -81,7 +81,7 @@ def _every(step: Callable[[Call], Any], offset: float = 0) -> Callable[[Call], S
         count = (operand / width).detach() + offset
         nearest = count.round()
         level = (nearest - offset) * width
-        return Switch(operand, nearest + (operand >= level), level)
+        return Switch(operand, nearest + (operand > level), level)
 
     return switch
 

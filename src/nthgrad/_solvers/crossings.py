@@ -211,6 +211,11 @@ class _Search:
         found = found.at(np.lexsort((*found.ends.x.T[::-1], found.entry)))
         left, right = found.ends.x.T
         is_apart = left[1:] - right[:-1] > _APART * self._resolution(found.entry, left)[1:]
+        # Cancellation can make a gap exactly 0 over many steps of x. Its two ends are one crossing.
+        is_zero = found.ends.gap == 0
+        is_flat = (is_zero[:-1, 1] & is_zero[1:, 0] & ~is_zero[:-1, 0] & ~is_zero[1:, 1]).any(-1)
+        reach = 64 * np.finfo(left.dtype).eps * (np.abs(left) + self._lengths[found.entry])
+        is_apart &= ~(is_flat & (left[1:] - right[:-1] <= reach[1:]))
         starts = np.append(True, is_apart | (np.diff(found.entry) != 0))[: len(left)].nonzero()[0]
         stops = np.append(starts[1:], len(left))[: len(starts)] - 1
         merged = Brackets(found.entry[starts], found.ends.at(np.stack([starts, stops], -1), [0, 1]))

@@ -31,7 +31,7 @@ def find_root(problem: Problem, monitor: Monitor) -> None:
         "linear_solver" not in monitor.control.options
         and monitor.y.numel() * monitor.y.shape[-1] <= _DENSE_RESCUE_ENTRIES
     )
-    escape, forcing, matrix = _Escape(problem, monitor), 1e-2, None
+    escape, forcing, matrix, worst = _Escape(problem, monitor), 1e-2, None, 1.0
     while monitor.running(limit):
         derivative, previous = problem.derivative(monitor.y), matrix
         if not is_dense:
@@ -46,6 +46,7 @@ def find_root(problem: Problem, monitor: Monitor) -> None:
         is_last = monitor.is_negligible(error)
         trial = reduce_residual(problem, monitor, step, 1 if is_last.all() else 8)
         progress = trial.merit / monitor.residual
+        was_fast = worst < 0.1  # At a multiple root, each step leaves a quarter of ‖f‖ or more.
         worst = progress.masked_fill(monitor.finished | is_last, 0).max().item()
         if worst < _CRAWL and escape.is_idle:
             monitor.advance(trial.y, trial.f, error)
@@ -55,7 +56,7 @@ def find_root(problem: Problem, monitor: Monitor) -> None:
                     monitor.note_last_step(step, solved)
                 elif worst > 0:
                     monitor.polish(problem, torch.linalg.solve_ex(matrix, -monitor.f).result)
-                if monitor.is_resolved and previous is not None:
+                if monitor.is_resolved and was_fast and previous is not None:
                     change = torch.linalg.solve_ex(matrix, matrix - previous).result
                     monitor.is_regular = bool(change.abs().sum(-1).max() < 0.25)
             continue

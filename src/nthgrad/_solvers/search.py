@@ -74,6 +74,7 @@ def reduce_objective(
         is_hidden = is_level & (merit >= value - noise) & (new_slope < 1.001 * slope)
         steepens = (is_hidden | (lower & ((new_slope - slope).abs() < -1e-3 * slope))) & (slope < 0)
         lower |= is_level & (new_slope.abs() < -0.9 * slope)
+        steepens |= lower & (low > 0) & (high == math.inf) & (new_slope < 0.5 * slope)
         lower = (lower | steepens) & new_slope.isfinite() & ~done
         best = Trial(y, f, merit, lower).or_else(best)
         done = done | (

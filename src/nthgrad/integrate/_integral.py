@@ -74,7 +74,7 @@ class Integral:
         self.require_unchanged()
         terms = [self._slope(inputs, end) * tangents[end] for end in (0, 1) if end in tangents]
         if _PLACES in tangents:
-            terms.append(tangents[_PLACES] @ self._cut_slopes(inputs))
+            terms.append((tangents[_PLACES][:, None] * self._cut_slopes(inputs)).sum(0))
         if free := [place for place in tangents if place >= _THETA]:
 
             def integrand(x: Tensor, mode: object, *given: Tensor) -> Tensor:
@@ -90,7 +90,7 @@ class Integral:
         inputs = point.inputs
         found = {end: (self._slope(inputs, end) * cotangent).sum() for end in (0, 1) if end in free}
         if _PLACES in free:
-            found[_PLACES] = self._cut_slopes(inputs) @ cotangent
+            found[_PLACES] = (self._cut_slopes(inputs) * cotangent).sum(-1)
         if free := [place for place in free if place >= _THETA]:
             packing = Packing([inputs[place] for place in free], cotangent.dtype)
 

@@ -21,9 +21,9 @@ class Method(NamedTuple):
         return (*OPTIONS, *self.own_options)
 
     def finish(self, problem: Problem, monitor: Monitor) -> None:
-        """Go on from an answer that misses an equation in small units, by Newton's method."""
+        """Go on from an answer that does not stand up, by Newton's method if autograd allows."""
         if self.run is not _find_fixed_point:
-            with contextlib.suppress(NotDifferentiable, NotImplementedError):
+            with contextlib.suppress(NotDifferentiable, RuntimeError):
                 return (newton.find_minimum if self.descends else newton.find_root)(
                     problem, monitor
                 )

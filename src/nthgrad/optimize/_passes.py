@@ -221,7 +221,7 @@ class Passes:
             if attempt == _PASSES:
                 self._converged &= ~(rows & is_strict)
                 return
-            self._pass(self._plan.run, self._problem, y, torch.ones_like(y), rows)
+            self._pass(self._plan.finish, self._problem, y, torch.ones_like(y), rows)
             if is_strict:
                 self._start, self._first = y, self._problem.residual(y)
                 self._retry_in_own_units()
