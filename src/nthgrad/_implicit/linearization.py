@@ -144,7 +144,7 @@ def solve_linearized(
     front = list(range(len(shared)))
     b = values.expanded(0).movedim(shared, front)
     # A tangent's right-hand side can vanish because the Jacobian does, as for y³ − a³ at 0.
-    if not b.any() and (transposed or check is None or not b.numel()):
+    if not b.numel() or ((transposed or check is None) and not b.count_nonzero()):
         return [torch.zeros_like(values.expanded(0))]
     jacobian = linearize(point)
     stack = b.reshape(-1, *jacobian.y.shape)

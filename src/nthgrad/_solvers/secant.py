@@ -99,7 +99,8 @@ def contract(problem: Problem, monitor: Monitor) -> None:
     y, f, relative, rate = monitor.y, monitor.f, math.inf, 0.0
     limit = monitor.control.get("maxiter", _ITERATIONS) - 1
     tolerance = monitor.control.default_tolerance(y)
-    while monitor.iterations < limit and relative > tolerance * (1 - rate):
+    # The error is ‖f‖ / (1 − rate), and the next step, which is free, leaves rate of it.
+    while monitor.iterations < limit and relative * (rate or 1) > tolerance * (1 - rate):
         new_f = problem.residual(new_y := y - f)
         residual = norm(new_f)
         if relative > 1e-2:  # After that, y hardly changes in size.
@@ -111,9 +112,13 @@ def contract(problem: Problem, monitor: Monitor) -> None:
         y, f, relative, rate = new_y, new_f, new_relative, new_relative / relative
         monitor.report(monitor.iterations + 1, residual)
     if relative < math.inf:
-        # One step shows no rate, and a contraction's error is ‖f‖ / (1 − rate).
-        monitor.advance(y, f, length(f) / (1 - rate) if rate else None, is_reported=True)
-        monitor.contracts = rate > 0 and bool(monitor.converged.all())
+        monitor.advance(y, f, length(f) * (rate / (1 - rate)) if rate else None, is_reported=True)
+        if rate and monitor.converged.any():  # One step shows no rate.
+            monitor.contracts = bool(monitor.converged.all())
+            monitor.best = (
+                y - f if monitor.contracts else (y - f).where(monitor.converged, monitor.best)
+            )
+            monitor.best_f = rate * f if monitor.contracts else problem.residual(monitor.best)
 
 
 def iterate(problem: Problem, monitor: Monitor, patience: int, iterations: int) -> None:

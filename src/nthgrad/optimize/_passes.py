@@ -71,6 +71,7 @@ class Passes:
         self._start, self._first = y, f
         self._y, self._f = y, f
         self._reach = y.abs()  # The largest size that each unknown has had between passes.
+        self._each_tolerance = scaling.each_tolerance(control.default_tolerance(y))
         self._iterations = 0
         self._converged = torch.zeros_like(y[..., :1], dtype=torch.bool)
         self.is_regular = self.contracts = False  # What the only pass showed of the Jacobian.
@@ -152,10 +153,15 @@ class Passes:
 
     def _take(self, monitor: Monitor) -> None:
         self._y, self._f, self._iterations = monitor.best, monitor.best_f, monitor.iterations
-        self._converged = monitor.converged & self._y.isfinite().all(-1, keepdim=True)
+        self._converged = monitor.converged & (largest(self._y) < math.inf)
 
     def _resolve_each(self) -> None:
         """Go on with the rows in which some equation does not hold by its own measure."""
+        if self.contracts:  # Then y − g(y) has a term y that nothing cancels, and a term g(0).
+            terms = self._y.abs() if self._reach.amax() else self._y.abs().add_(self._first.abs())
+            if terms.mul_(self._each_tolerance).sub_(self._f.abs()).amin() >= 0:
+                return
+            self._f = self._problem.residual(self._y)  # So far it was only estimated.
         for attempt in range(_PASSES + 1):
             is_short, sizes = self._shortfall(self._y, self._f)
             if self._plan.is_fixed_point and is_short.any():
@@ -177,8 +183,7 @@ class Passes:
             floor = torch.where(is_short, 0, f.abs()) + 8 * epsilon(f) * sizes * ~is_short
             problem = self._rescaled(y, units, sizes + f.abs(), floor)
             self._pass(self._plan.finish, problem, y, units, rows)
-        if not self.contracts:
-            self._refuse_faded(sizes)
+        self._refuse_faded(sizes)
 
     def _refuse_faded(self, sizes: Tensor) -> None:
         """An equation can also hold because all its terms have died away, as exp(−y) does."""
@@ -195,12 +200,9 @@ class Passes:
 
     def _shortfall(self, y: Tensor, f: Tensor) -> tuple[Tensor, Tensor]:
         """Mark the equations of converged rows that do not hold. Also return their terms' sizes."""
+        needed = f.abs().mul_(1 / self._each_tolerance).masked_fill_(~self._converged, 0)
         units = torch.add(scaling.sizes_of(y), self._reach, alpha=epsilon(y))
-        tolerance = scaling.each_tolerance(self._control.default_tolerance(y))
-        needed = f.abs().mul_(1 / tolerance).masked_fill_(~self._converged, 0)
-        # Where g contracts, y − g(y) has a term y that nothing cancels.
-        known = y.abs() if self.contracts else 0
-        sizes = known + verdict.sensitivity(self._problem.residual, y, f, units, needed - known)
+        sizes = verdict.sensitivity(self._problem.residual, y, f, units, needed)
         if (is_short := sizes < needed).any():
             is_short &= f.abs() > 8 * verdict.rounding(
                 self._problem.residual, y, f, units, is_short
