@@ -263,6 +263,22 @@ def test_logging_and_counting_are_no_change():
     assert objective.calls >= 2 * len(objective.log) - 1 > 2
 
 
+@pytest.mark.parametrize("wrap", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_spectral_normalisation_keeps_its_own_books(wrap):
+    layer = nn.Linear(2, 2, bias=False, dtype=DOUBLE)
+    layer.weight.data = torch.tensor([[0.1, 0], [0, 4]], dtype=DOUBLE)
+    layer, a = wrap(layer), A.clone().requires_grad_()
+    y = equilibrium(lambda y: layer(y) / 2 + a, 0 * A)
+    assert_close(torch.autograd.grad(y.sum(), a)[0], a.new_tensor([1 / (1 - 0.0125), 2]))
+
+
+def test_writes_that_the_start_hides_still_raise():
+    a = A.clone()
+    with pytest.raises(RuntimeError, match="overwrites a tensor that it also reads"):
+        rootfinder(lambda y: y * a.mul_(2) - 1, 0 * A)
+    assert_close(a, A)
+
+
 def through_a_buffer(y, a, buffer):
     return buffer.copy_(y * y).sub_(a)
 

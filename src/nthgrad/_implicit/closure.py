@@ -80,7 +80,7 @@ class Closure:
         def job(values: Values) -> list[Tensor]:
             if all(values.sizes):
                 first, count = values.first(), len(arguments)
-                self._record(Point(first[:count], first[count:]), False, Trace())
+                self._record(Point(first[:count], first[count:]), False, Trace(self._notes))
             return []
 
         self._until_complete(lambda: compute(job, *arguments, *self.tensors))
@@ -90,7 +90,9 @@ class Closure:
 
         def job(_: Values) -> list[Tensor]:
             try:
-                uses = [record.replay(self._locator({})) for record in self._records]
+                uses = [
+                    record.replay(self._locator({}), Trace(self._notes)) for record in self._records
+                ]
                 self._bindings = _bindings_from(uses)
             except Changed as change:
                 raise self._changed(str(change)) from None

@@ -1,5 +1,6 @@
 """The first calls of a user's function: which tensors it captures, and which it overwrites."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,8 @@ from nthgrad._implicit.watch import Hooks, Use
 
 class Discovery(NamedTuple):
     result: Any
-    # What it overwrites without using, such as a counter of calls. No stand-in replaces those.
+    # Its own books, which get no stand-ins: what it overwrites without using, as a counter,
+    # or overwrites under `no_grad`, as spectral normalisation does.
     notes: list[Tensor]
 
 
@@ -44,15 +46,16 @@ class _Call:
     ) -> None:
         self.outside: dict[int, Tensor] = {}
         self.trace = Trace() if copies else None
+        self.books: set[int] = set()  # The keys of the copies that it wrote under `no_grad`.
         self._copies, self._stops = copies, stops
         self._guarded = [Use(tensor, "", -1 - i) for i, tensor in enumerate(function.tensors)]
         hooks = Hooks(self._choose, self.trace, self._before_write)
         params = [copies.get(id(tensor), tensor).detach() for tensor in function.tensors]
         self._level = transforms.current_level()
         self._cores: list[Tensor] = []
-        watch, self.result = function.watch(arguments, params, lambda _: hooks)
-        # A later call may overwrite a copy that this one has returned.
-        self.kept = [_copied(leaf) for leaf in transforms.flatten(self.result)[0] if copies]
+        with torch.set_grad_enabled(torch.is_grad_enabled() or bool(copies)):
+            watch, self.result = function.watch(arguments, params, lambda _: hooks)
+        self.left = {key: copy.detach().clone() for key, copy in copies.items()}
         self.buried = {id(core): core for core in self._cores if not watch.made(core)}
 
     def _choose(self, use: Use) -> Tensor:
@@ -67,8 +70,10 @@ class _Call:
         return self._copies.get(id(use.tensor), use.tensor)
 
     def _before_write(self, target: Tensor) -> None:
-        if any(transforms.share_memory(target, copy) for copy in self._copies.values()):
-            return
+        for key, copy in self._copies.items():
+            if transforms.share_memory(target, copy):
+                self.books |= set() if torch.is_grad_enabled() else {key}
+                return
         for use in self._guarded:
             if id(use.tensor) not in self._copies and transforms.share_memory(target, use.tensor):
                 raise _AboutToWrite(use)
@@ -92,30 +97,28 @@ def discover(caller: str, function: Function, arguments: Sequence[Tensor]) -> Di
     is_buried = first is not last and first.buried.keys() & last.buried.keys()
     if is_buried and not has_torch_function(arguments):
         raise hidden_tensor(caller)
-    if written:
-        _require_same(caller, first.kept, last.kept)
     trace, notes = last.trace, [*copies.values()]
     for key, tensor in last.outside.items():
-        if key in copies and trace and not trace.feeds(copies[key], last.result):
+        if key in last.books or (
+            key in copies and trace and not trace.feeds(copies[key], last.result)
+        ):
             notes.append(tensor)
         elif key in first.outside and key not in map(id, notes):  # `x += 1` names the copy.
             function.capture(tensor)
     function.overwritten = {i for i, t in enumerate(function.tensors) if id(t) in copies}
-    return Discovery(last.result, notes)
+    for key in (id(function.tensors[place]) for place in function.overwritten):
+        compute(functools.partial(_require_same, caller), first.left[key], last.left[key])
+    if not written:
+        return Discovery(last.result, notes)
+    leaves, structure = transforms.flatten(last.result)  # Cloning sheds a graph that is not wanted.
+    leaves = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    return Discovery(transforms.unflatten(leaves, structure), notes)
 
 
-def _copied(leaf: Any) -> Tensor:
-    return leaf.clone() if isinstance(leaf, Tensor) else torch.tensor(0.0)
-
-
-def _require_same(caller: str, first: Sequence[Tensor], second: Sequence[Tensor]) -> None:
-    def job(values: Values) -> list[Tensor]:
-        if exceeds_rounding(values.expanded(0), values.expanded(1)).any():
-            raise RuntimeError(
-                f"{caller}: the function overwrites a tensor that it also reads, so each call "
-                "gives another result. Write a * 2 for a.mul_(2), and so on."
-            )
-        return []
-
-    for pair in zip(first, second, strict=True):
-        compute(job, *pair)
+def _require_same(caller: str, values: Values) -> list[Tensor]:
+    if exceeds_rounding(values.expanded(0), values.expanded(1)).any():
+        raise RuntimeError(
+            f"{caller}: the function overwrites a tensor that it also reads, so each call gives "
+            "another result. Write a * 2 for a.mul_(2), and so on."
+        )
+    return []

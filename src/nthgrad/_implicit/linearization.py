@@ -89,6 +89,10 @@ class Linearization(Jacobian):
     def dense(self) -> Tensor:
         return self.matrix(Rows(self.y, self.batch_dims))
 
+    @property
+    def has_dense(self) -> bool:
+        return "dense" in vars(self)
+
     def system(self, transposed: bool) -> System:
         """Return the Jacobian or its transpose, as a map on stacks of real rows."""
         product = self._on_rows(self.times, transposed or self._is_symmetric)
@@ -186,7 +190,7 @@ def general_solver(control: Control) -> LinearSolver:
 def solve_rows(jacobian: Linearization, b: Tensor, transposed: bool, control: Control) -> Outcome:
     """Solve for a stack of real rows. A dense solve raises if the Jacobian is singular."""
     (_, count, size), automatic = b.shape, control.method is None
-    if control.method != "dense" and not (automatic and size <= DENSE_SIZE):
+    if control.method != "dense" and not (automatic and (size <= DENSE_SIZE or jacobian.has_dense)):
         outcome = jacobian.system(transposed).solve(b, control)
         if not (automatic and count * size**2 <= DENSE_RESCUE_SIZE**2) or outcome.converged.all():
             return outcome

@@ -59,9 +59,9 @@ class Record:
             self.has_hidden_tensor = any(map(_carries_derivative, leaves))
         self._results = [] if self.has_hidden_tensor else [*map(_as_plain, leaves)]
 
-    def replay(self, by_identity: Locate) -> list[tuple[Tensor, int]]:
+    def replay(self, by_identity: Locate, trace: Trace) -> list[tuple[Tensor, int]]:
         """Call again and compare. Returns each captured tensor in use now, with its place."""
-        locate, trace = functools.partial(self._by_position, by_identity), Trace()
+        locate = functools.partial(self._by_position, by_identity)
         uses = None
         with contextlib.suppress(_Misplaced):
             uses, result = self._call(self._point, locate, trace)
@@ -103,7 +103,7 @@ class Record:
             slack = 0.0
             if is_continuous(old):
                 scale = (far - now).abs().nan_to_num(0, 0).amax() / _NUDGE
-                slack = 1000 * torch.finfo(old.dtype).eps * scale.item()
+                slack = torch.finfo(old.dtype).eps ** 0.5 * scale.item()
             if exceeds_rounding(old, now, slack).any():
                 raise Changed("its value is different")
 

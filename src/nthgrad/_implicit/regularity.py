@@ -24,7 +24,12 @@ def require_regular(control: Control, jacobian: Linearization, problems: Tensor)
     """Raise if the Jacobian of one of the marked `problems` is singular."""
     rows = Rows(jacobian.y, jacobian.batch_dims)
     y, f, is_used = rows.pack(jacobian.y), rows.pack(jacobian.value), problems.reshape(-1, 1)
-    own = replace(control, method=control.method if control.method == "dense" else None, options={})
+    own = replace(
+        control,
+        method=control.method if control.method == "dense" else None,
+        options={},
+        double_tolerance=1e-6,
+    )
 
     def divide(b: Tensor, transposed: bool) -> Tensor:
         outcome = solve_rows(jacobian, b.where(is_used, 0)[None], transposed, own)

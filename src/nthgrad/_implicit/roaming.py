@@ -63,12 +63,12 @@ class RoamingClosure(Closure):
 
         def record_all(points: Sequence[Point]) -> list[Tensor]:
             for point in points:
-                self._record(point, with_decisions=True, trace=Trace())
+                self._record(point, with_decisions=True, trace=Trace(self._notes))
             return []
 
         def begin(survey: _Survey, values: Values) -> list[Tensor]:
             if all(values.sizes):
-                first, trace = values.first(), Trace()
+                first, trace = values.first(), Trace(self._notes)
                 point = Point(first[: len(observed)], first[len(observed) :])
                 if needs_records:
                     self._record(point, with_decisions=True, trace=trace)
@@ -108,7 +108,7 @@ class RoamingClosure(Closure):
         survey = self._survey
         if not (survey and self._may_branch) or transforms.derivatives_are_possible():
             return self.elsewhere(arguments, tensors, None, mode)
-        result = self.elsewhere(arguments, tensors, trace := Trace(), mode)
+        result = self.elsewhere(arguments, tensors, trace := Trace(self._notes), mode)
         if survey.is_new(trace):
             self.varying_steps += trace.steps
             if survey.needs_records:

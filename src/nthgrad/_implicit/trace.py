@@ -8,7 +8,7 @@ a = 0, where the value stays the same.
 import cmath
 import math
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +35,9 @@ class Step(NamedTuple):
 class Trace:
     """The steps of a call. Its first steps stand for the tensors `given` to the function."""
 
-    def __init__(self) -> None:
+    def __init__(self, unsteady: Container[int] = ()) -> None:
+        """The tensors with the ids `unsteady` may change, so their values are not kept."""
+        self._unsteady = unsteady
         self.steps: list[Step] = []
         self._answers: dict[int, int] = {}  # The truths and integers that steps gave to Python.
         self._makers: dict[int, tuple[int, Tensor]] = {}  # Holding a tensor keeps its id unique.
@@ -120,7 +122,9 @@ class Trace:
         if isinstance(value, Tensor):
             if id(value) not in self._makers:
                 self._makers[id(value)] = len(self.steps), value
-                self.steps.append(Step(_UNSEEN, (), (value,)))
+                self.steps.append(
+                    Step(_UNSEEN, (), () if id(value) in self._unsteady else (value,))
+                )
             sources.append(self._makers[id(value)][0])
         elif isinstance(value, (tuple, list)):
             for item in value:

@@ -20,6 +20,7 @@ from nthgrad._solvers.vectors import (
     norm,
     probe,
     quotient,
+    steps_to_skip,
 )
 
 # Adds to x in place, and yields its estimate of the residual's norm after each iteration.
@@ -131,14 +132,19 @@ def _is_rounding(product: Product, x: Tensor, residual: Tensor, length: Tensor) 
 
 def _neumann(G: Product, _: Product, r: Tensor, x: Tensor, goal: Tensor, count: int) -> Cycle:
     """Sum the series for (1 − G)⁻¹ while its terms shrink fast. Leaves the residual in r."""
-    excess, term = (norm(r) / goal).max().item(), r
-    for _iteration in range(count):
+    estimate = norm(r)
+    excess, term, skipped, steps = (estimate / goal).max().item(), r, 0, 0
+    for remaining in reversed(range(count)):
         x += term
-        term = G(term)
+        term, steps = G(term), steps + 1
+        if steps <= skipped and remaining:
+            yield estimate
+            continue
         yield (estimate := norm(term))
         previous, excess = excess, (estimate / goal).max().item()
-        if not 1 < excess < FAST_RATE * previous:
+        if not 1 < excess < FAST_RATE**steps * previous:
             break
+        skipped, steps = steps_to_skip(excess, (excess / previous) ** (1 / steps)), 0
     r.copy_(term)
 
 

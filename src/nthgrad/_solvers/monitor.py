@@ -32,6 +32,9 @@ class Problem(Protocol):
 
     def residual(self, y: Tensor) -> Tensor: ...
 
+    def mapping(self, y: Tensor) -> Tensor:
+        """Return g(y), where f = y − g(y)."""
+
     def objective(self, y: Tensor) -> tuple[Tensor, Tensor]:
         """Return the value, as a column, and the gradient."""
 

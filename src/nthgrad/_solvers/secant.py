@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nthgrad._solvers.monitor import Monitor, Problem
 from nthgrad._solvers.search import reduce_residual, stay_finite
-from nthgrad._solvers.vectors import FAST_RATE, dot, epsilon, length, norm, quotient
+from nthgrad._solvers.vectors import FAST_RATE, dot, epsilon, length, norm, quotient, steps_to_skip
 
 _ITERATIONS = 2000
 _PATIENCE = 200
@@ -101,15 +101,20 @@ def contract(problem: Problem, monitor: Monitor) -> None:
     tolerance = monitor.control.default_tolerance(y)
     # The error is ‖f‖ / (1 − rate), and the next step, which is free, leaves rate of it.
     while monitor.iterations < limit and relative * (rate or 1) > tolerance * (1 - rate):
-        new_f = problem.residual(new_y := y - f)
-        residual = norm(new_f)
+        skipped = (
+            0 if monitor.control.get("progress") else steps_to_skip(relative / tolerance, rate)
+        )
+        steps, new_y = min(skipped + 1, limit - monitor.iterations), y - f
+        for _ in range(steps - 1):
+            new_y = problem.mapping(new_y)
+        residual = norm(new_f := problem.residual(new_y))
         if relative > 1e-2:  # After that, y hardly changes in size.
             size = norm(new_y)
         new_relative = (residual / size).max().item()
-        if not 0 < new_relative < FAST_RATE * relative:
+        if not 0 < new_relative < FAST_RATE**steps * relative:
             break
-        monitor.iterations += relative < math.inf
-        y, f, relative, rate = new_y, new_f, new_relative, new_relative / relative
+        monitor.iterations += steps * (relative < math.inf)
+        y, f, relative, rate = new_y, new_f, new_relative, (new_relative / relative) ** (1 / steps)
         monitor.report(monitor.iterations + 1, residual)
     if relative < math.inf:
         monitor.advance(y, f, length(f) * (rate / (1 - rate)) if rate else None, is_reported=True)

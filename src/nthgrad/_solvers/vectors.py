@@ -16,6 +16,11 @@ FAST_RATE = 0.6
 _KEPT_NOISE = 2**16
 
 
+def steps_to_skip(excess: float, rate: float) -> int:
+    """Return how many steps can go unmeasured, if each takes `rate` of an `excess` above 1."""
+    return min(5, int(math.log(excess) / -math.log(rate) / 2)) if excess > 1 > rate > 0 else 0
+
+
 def norm(x: Tensor) -> Tensor:
     """Return the Euclidean norms, keeping the axis."""
     result: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)

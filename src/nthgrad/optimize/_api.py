@@ -69,7 +69,7 @@ def equilibrium(
     """Find the y for which `fcn(y, *params)` equals y.
 
     The arguments and methods are those of `rootfinder`, applied to y − fcn(y). The default is
-    Anderson acceleration, from which Newton's method takes over if it stalls.
+    Anderson acceleration, from which plain iteration and Newton's method take over if it stalls.
 
     >>> nthgrad.optimize.equilibrium(torch.cos, torch.zeros(1))
     tensor([0.7391])
@@ -102,9 +102,9 @@ def minimize(
     """Find a y at which the real number `fcn(y, *params)` has a local minimum.
 
     The arguments are those of `rootfinder`, applied to the gradient. With `batch_dims`, `fcn`
-    returns a value for each problem. "newton", "lbfgs", "gd" and "adam" go downhill;
-    `rootfinder`'s other methods find any stationary point. The default is Newton's method,
-    after L-BFGS when there are more than 100 unknowns.
+    returns a value for each problem. "newton", "lbfgs", "gd" and "adam" go downhill,
+    also from a maximum or a saddle; `rootfinder`'s other methods find any stationary point. The
+    default is Newton's method, after L-BFGS when there are more than 100 unknowns.
 
     >>> nthgrad.optimize.minimize(lambda y: (y.exp() - 2 * y).sum(), torch.zeros(1))
     tensor([0.6931])

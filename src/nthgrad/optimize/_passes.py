@@ -45,6 +45,9 @@ class _Rescaled:
     def residual(self, y: Tensor) -> Tensor:
         return self.weighted(self._problem.residual(y * self._units))
 
+    def mapping(self, y: Tensor) -> Tensor:
+        return y - self.residual(y)
+
     def objective(self, y: Tensor) -> tuple[Tensor, Tensor]:
         value, f = self._problem.objective(y * self._units)
         return value, self.weighted(f)
@@ -173,8 +176,11 @@ class Passes:
                 is_short &= ~is_better
             if not (rows := is_short.any(-1, keepdim=True)).any():
                 break
-            if attempt == _PASSES:
-                self._converged &= ~rows
+            has_run_away = largest(self._y) * epsilon(sizes) ** 2 > largest(self._start).clamp(
+                min=1
+            )
+            self._converged &= ~(rows & (has_run_away | (attempt == _PASSES)))
+            if not (rows := rows & self._converged).any():
                 break
             y, f = self._y, self._f
             units = torch.where(y == 0, largest(y), scaling.sizes_of(y)).masked_fill(

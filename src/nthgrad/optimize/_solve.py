@@ -64,6 +64,9 @@ class _Problem:
             return self.objective(y)[1]
         return self._rows.pack(self._residual(self._rows.unpack(y)))
 
+    def mapping(self, y: Tensor) -> Tensor:
+        return self._rows.pack(self._function(self._rows.unpack(y)))
+
     def objective(self, y: Tensor) -> tuple[Tensor, Tensor]:
         value, gradient = value_and_gradient(self._function, self._rows.unpack(y))
         if not value.requires_grad:
