@@ -14,7 +14,7 @@ from nthgrad._implicit.linearization import Linearization, Rows, solve_rows
 from nthgrad._solvers import verdict
 from nthgrad._solvers.control import Control, SingularError
 from nthgrad._solvers.scaling import sizes_of
-from nthgrad._solvers.vectors import largest, signs
+from nthgrad._solvers.vectors import epsilon, largest, signs
 
 _WHAT = "the Jacobian at the solution"
 _CHANGE = 0.3  # Twice Newton's step changes the slope at any multiple root by 80% or more.
@@ -55,6 +55,7 @@ def require_regular(control: Control, jacobian: Linearization, problems: Tensor)
         is_singular = jacobian.system(True).is_singular(y[None], control.caller)
         control.require_regular(is_singular[0] & is_used[:, 0], _WHAT)
         return
+    condition = largest(error / sizes_of(y)).clamp(min=epsilon(y)) / epsilon(y)
 
     def changed_at(shift: float) -> Tensor:
         """Mark what J⁻ᵀ ΔJᵀ keeps large. An element may be so by chance, but not three times."""
@@ -62,8 +63,10 @@ def require_regular(control: Control, jacobian: Linearization, problems: Tensor)
         is_large = is_used.expand_as(y)
         for step in range(4):
             stack = rows.unpack(v)[None]
-            change = moved.times(stack, transposed=True) - jacobian.times(stack, transposed=True)
-            if not (change := rows.pack(change[0]).nan_to_num(0, 0, 0)).any():
+            old, new = (rows.pack(J.times(stack, transposed=True)[0]) for J in (jacobian, moved))
+            change = (new - old).nan_to_num(0, 0, 0)
+            # The error over ε is about the condition number, by which J⁻ᵀ could enlarge the change.
+            if (condition * change.abs() <= 0.01 * old.abs()).all():
                 return is_large & False
             v, before = divide(change, transposed=True), v
             is_large = is_large & (v.abs() > (_CHANGE if step else 1e-3) * before.abs())
