@@ -17,8 +17,8 @@ class Packing:
     def __init__(self, like: Sequence[Tensor], dtype: torch.dtype) -> None:
         self.dtype = dtype
         self._layouts = [(tensor.shape, tensor.dtype) for tensor in like]
-        self._sizes = [tensor.numel() * (1 + tensor.is_complex()) for tensor in like]
-        self.size = sum(self._sizes)
+        self.sizes = [tensor.numel() * (1 + tensor.is_complex()) for tensor in like]
+        self.size = sum(self.sizes)
         self.epsilon = max(torch.finfo(kind).eps for kind in (dtype, *(t.dtype for t in like)))
         # An ODE packs at every stage, so the usual case costs no operation.
         self._is_identity = self._layouts == [((self.size,), dtype)]
@@ -28,7 +28,7 @@ class Packing:
         if self._is_identity and tensors[0].dtype == self.dtype:
             return tensors[0]
         parts = []
-        for tensor, size, (_, dtype) in zip(tensors, self._sizes, self._layouts, strict=True):
+        for tensor, size, (_, dtype) in zip(tensors, self.sizes, self._layouts, strict=True):
             if dtype.is_complex:
                 # Unlike `resolve_conj`, a copy resolves a lazily conjugated tangent too.
                 tensor = torch.view_as_real(tensor.to(dtype).clone())
@@ -41,7 +41,7 @@ class Packing:
         """Undo `pack`, keeping any leading axes."""
         if self._is_identity:
             return [vector]
-        parts = [vector] if len(self._sizes) == 1 else vector.split(self._sizes, -1)
+        parts = [vector] if len(self.sizes) == 1 else vector.split(self.sizes, -1)
         tensors = []
         for part, (shape, dtype) in zip(parts, self._layouts, strict=True):
             if dtype.is_complex:

@@ -51,6 +51,11 @@ class RoamingClosure(Closure):
         self._may_branch = True
         self._survey: _Survey | None = None  # While exploring.
 
+    @property
+    def may_branch(self) -> bool:
+        """Whether another call may run other operations."""
+        return self._may_branch
+
     def directly(self, *arguments: Tensor) -> Any:
         """Evaluate with its own tensors, for autograd to follow."""
         if self._function.must_be_watched:

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from nthgrad._core import transforms
-from nthgrad._implicit.switch_rules import Switch, rule_for
+from nthgrad._implicit.switch_rules import KINK, Switch, rule_for
 from nthgrad._implicit.watch import name_of, written_by
 
 _CUSTOM_FUNCTION = torch.autograd.Function.apply.__code__
@@ -59,6 +59,7 @@ class Switches(TorchFunctionMode):
 
     def __init__(self, columns: Columns | None = None, sides: Tensor | None = None) -> None:
         super().__init__()
+        self.smoothest = KINK  # Smoother operations pass unnoticed.
         self.found: dict[Site, list[Tensor]] = {}  # Regions, gaps and levels.
         self._spans, self._sides = columns.spans if columns else {}, sides
 
@@ -101,7 +102,7 @@ class Switches(TorchFunctionMode):
     ) -> Any:
         name, kwargs = name_of(func), kwargs or {}
         rule = rule_for(name, (*args, *kwargs.values()))
-        if rule is None or (lines := self._lines()) is None:
+        if rule is None or rule.smoothness > self.smoothest or (lines := self._lines()) is None:
             return func(*args, **kwargs)
         call = dict(zip(rule.parameters, args, strict=False)) | kwargs
         if "input" not in call or (switch := rule.switch(call)) is None:
@@ -116,9 +117,12 @@ class Switches(TorchFunctionMode):
         epsilon = torch.finfo(gap.dtype).eps
         site = Site((lines, self._runs[lines]), parts[0].numel(), rule.smoothness, epsilon)
         self.found[site] = [transforms.unwrapped_to(part.flatten(), self._level) for part in parts]
-        if self._sides is not None and site in self._spans:
-            sides = self._sides[self._spans[site]].reshape(parts[0].shape)
-            held = _held(switch, transforms.batched_like(sides, gap, self._level))
+        if (holds := self._holds(site)) is not None:
+            sides, is_held = (
+                transforms.batched_like(part.reshape(parts[0].shape), gap, self._level)
+                for part in holds
+            )
+            held = _held(switch, sides, is_held)
             if any(target is call["input"] for target in written_by(name, args, kwargs)):
                 call["input"].copy_(held)
             elif "input" in kwargs:
@@ -127,6 +131,13 @@ class Switches(TorchFunctionMode):
                 place = rule.parameters.index("input")
                 args = (*args[:place], held, *args[place + 1 :])
         return func(*args, **kwargs)
+
+    def _holds(self, site: Site) -> tuple[Tensor, Tensor] | None:
+        """Return each switch's side of its nearest level, and whether to hold it there."""
+        if self._sides is None or site not in self._spans:
+            return None
+        sides = self._sides[self._spans[site]]
+        return sides, sides != 0
 
     def _lines(self) -> Hashable | None:
         """Say where in the user's code the call is. An `autograd.Function` has its own rules."""
@@ -145,11 +156,10 @@ def _position(code: CodeType, offset: int) -> Hashable:
     return code.co_filename, next(itertools.islice(code.co_positions(), offset // 2, None))
 
 
-def _held(switch: Switch, sides: Tensor) -> Tensor:
+def _held(switch: Switch, sides: Tensor, is_held: Tensor) -> Tensor:
     operand, level = switch.operand, switch.level.detach()
     relative, absolute = _margins(operand.dtype)
     target = level + sides * (relative * level.abs() + absolute)
-    is_held = sides != 0
     new = torch.where(is_held, target + (operand - operand.detach()), operand)
     return switch.restore(new, is_held)
 

@@ -92,6 +92,7 @@ _RULES = {
     "alpha": _Rule("a nonzero number", (Real,), lambda v: 0 < abs(v) < math.inf),
     "line_search": _Rule("True or False", (bool,)),
     "linear_solver": _Rule("'dense' or 'krylov'", (str,), lambda v: v in ("dense", "krylov")),
+    "norm": _Rule("'max' or 'rms'", (str,), lambda v: v in ("max", "rms")),
     "progress": _Rule("True, False or a callable", (bool, Callable)),
     "on_failure": _Rule(
         "'raise', 'warn' or a callable",

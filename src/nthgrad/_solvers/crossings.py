@@ -22,6 +22,7 @@ _MOST_IN_TAILS = 128  # Intervals where the function is negligible, and may well
 # the ends, so that a dip there has a point on either side.
 _LOOK = np.array([0, 0.001, 0.13, 0.26, 0.37, 0.51, 0.62, 0.76, 0.88, 0.999, 1])
 _AIM = np.array([-3e-2, -1e-3, -1e-6, 0, 0, 1e-6, 1e-3, 3e-2])
+_MOST_LOOKS = 200  # For a first crossing.
 _APART = 8  # Crossings within so many resolutions of each other count as one.
 
 
@@ -95,6 +96,56 @@ def find_crossings(
     """
     with np.errstate(all="ignore"):
         return _Search(read, lengths, lambda: _body(first.x, sizes())).run(first)
+
+
+def first_crossing(
+    read: Callable[[Array], Readings], low: float, high: float, width: float
+) -> Readings | None:
+    """Return the readings on either side of the first crossing, at most `width` apart.
+
+    `read` takes points of one line, as `(1, points)`. What follows the crossing does not matter.
+    """
+    looks = 0
+
+    def search(low: float, high: float) -> Readings | None:
+        nonlocal looks
+        looks += 1
+        rows = read(np.array([low * (1 - _LOOK) + high * _LOOK]).clip(low, high))
+        changes = _changes(rows)
+        places = changes[0].any(-1).nonzero()[0]
+        limit = rows.x[0, places[0]] if len(places) else high
+        doubts = _unresolved(np.zeros(1, int), rows, changes, looks == 1)[1]
+        for start, stop in sorted(doubts.tolist()):
+            is_open = start < limit and stop - start > 64 * width and looks < _MOST_LOOKS
+            if is_open and (found := search(start, stop)):
+                return found
+        if not len(places):
+            return None
+        ends = _narrowed(read, rows.at(0, places[0] + np.arange(2)), width)
+        # An interval whose ends differ may hold three crossings, of which this is the last.
+        before = limit + 0.99 * (ends.x[0] - limit)
+        is_open = before - limit > 64 * width and looks < _MOST_LOOKS
+        return (is_open and search(limit, before)) or ends
+
+    with np.errstate(all="ignore"):
+        return search(low, high)
+
+
+def _narrowed(read: Callable[[Array], Readings], ends: Readings, width: float) -> Readings:
+    while (length := ends.x[1] - ends.x[0]) > width:
+        gaps = np.abs(ends.gap[:, np.abs(ends.region[1] - ends.region[0]) > 0])
+        guess = ends.x[0] + length * np.nan_to_num(gaps[0] / gaps.sum(0), nan=0.5).min()
+        points = np.append(guess + length * _AIM, ends.x.mean())
+        points[3:5] += [-0.4 * width, 0.4 * width]
+        inside = read(np.sort(points.clip(*ends.x))[None]).at(0)
+        pairs = zip(ends.widened(inside.gap.shape[-1]), inside, strict=True)
+        row = Readings(*(np.concatenate([e[:1], i, e[1:]]) for e, i in pairs))
+        # Beside the left end, so that a switch which some points do not reach still counts.
+        place = (np.abs(row.region - row.region[0]) > 0).any(-1).argmax()
+        if np.array_equal(row.x[place - 1 : place + 1], ends.x):
+            break
+        ends = row.at(slice(place - 1, place + 1))
+    return ends
 
 
 def _joined(parts: list[Brackets]) -> Brackets:

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from nthgrad import integrate
 from nthgrad._core import transforms
-from nthgrad._solvers.runge_kutta import ADAPTIVE, FIXED
 from nthgrad.compat.xitorch import _custom_integrals
 from nthgrad.compat.xitorch._options import Method, read, runtime_errors, split
 from nthgrad.compat.xitorch._sampled import SQuad
@@ -17,6 +16,7 @@ __all__ = ["SQuad", "mcquad", "quad", "solve_ivp"]
 
 Options = Mapping[str, Any] | None
 
+_ADAPTIVE, _FIXED = ("rk45", "rk23"), ("rk4", "rk38", "euler")
 _TOLERANCES = {"rtol": 1e-5, "atol": 1e-8}
 _SAMPLING = {"nsamples": 10_000, "nburnout": 5_000, "step_size": 1.0, "custom_step": None}
 
@@ -56,10 +56,10 @@ def solve_ivp(
     method, fwd_options = split(method, fwd_options)
     if callable(method):
         return _custom_integrals.solve_ivp(method, fcn, ts, y0, params, fwd_options)
-    methods = [*ADAPTIVE, *FIXED]
+    methods = [*_ADAPTIVE, *_FIXED]
     name, options = _read("solve_ivp", methods, _TOLERANCES, method, fwd_options)
     other, backward = _read("solve_ivp", methods, _TOLERANCES, None, bck_options)
-    if name in FIXED:
+    if name in _FIXED:
         return _as_tuple(integrate.solve_ivp(fcn, ts, y0, params, method=name))
     leaves = [t for t in transforms.flatten(y0)[0] if isinstance(t, Tensor)]
     is_single = any(leaf.dtype in (torch.float32, torch.complex64) for leaf in leaves)
@@ -68,7 +68,7 @@ def solve_ivp(
     for given in (options, backward):
         if isinstance(given.get("rtol"), float) and 0 < given["rtol"] < finest:
             given["rtol"] = finest
-    backward["method"] = other if other in ADAPTIVE else None
+    backward["method"] = other if other in _ADAPTIVE else None
     return _as_tuple(
         integrate.solve_ivp(
             fcn, ts, y0, params, method=name, derivative_options=backward, **options

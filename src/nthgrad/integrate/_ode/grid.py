@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -11,26 +10,27 @@ from torch import Tensor
 
 from nthgrad._implicit.expansion import StandIn, expansion
 from nthgrad._implicit.values import Values, compute
-from nthgrad._solvers.runge_kutta import FIXED, Stalled, fixed_step
-from nthgrad.integrate._flow import report, require_valid
+from nthgrad._solvers.ode.explicit import fixed_step
+from nthgrad._solvers.ode.stepper import Stalled
+from nthgrad._solvers.ode.tableaus import FIXED
+from nthgrad.integrate._ode.equation import Equation, Source, Theta
+from nthgrad.integrate._ode.options import report, require_valid
 from nthgrad.integrate._settings import Settings
 
 _SLACK = 1e-4  # An interval that is a whole number of steps, to rounding, gets no more.
 
 
-@dataclass(frozen=True)
 class Grid:
-    settings: Settings
-    times: Tensor  # At the ends of all steps.
-    is_output: Sequence[bool]  # For each step's end.
+    """Divides each interval of `ts` into equal steps of at most `max_step`."""
 
-    @classmethod
-    def through(cls, ts: Tensor, y0: Tensor, settings: Settings) -> "Grid":
-        """Divide each interval of `ts` into equal steps of at most `max_step`."""
+    def __init__(self, settings: Settings, source: Source, ts: Tensor, y0: Tensor) -> None:
+        self.settings, self._source, self._ts, self._y0 = settings, source, ts, y0
+        self.times = ts  # At the ends of all steps.
+        self.is_output = [True] * (len(ts) - 1)  # For each step's end.
         max_step, found = settings.get("max_step"), []
 
         def job(values: Values) -> list[Tensor]:
-            require_valid(*values.tensors)
+            require_valid(settings, *values.tensors)
             if max_step and len(ts) > 1:
                 gaps = values.tensors[0].diff().abs().reshape(-1, len(ts) - 1).amax(0)
                 found.append((gaps / max_step - _SLACK).ceil().clamp_min(1))
@@ -44,45 +44,44 @@ class Grid:
 
         compute(job, ts, y0)
         if not found:
-            return cls(settings, ts, [True] * (len(ts) - 1))
+            return
         counts = [int(count) for count in found[0].tolist()]
         steps = [(i, (part + 1) / count) for i, count in enumerate(counts) for part in range(count)]
         index = torch.tensor([i for i, _ in steps], device=ts.device)
         share = torch.tensor([share for _, share in steps], dtype=ts.dtype, device=ts.device)
-        times = torch.cat([ts[:1], (1 - share) * ts[index] + share * ts[index + 1]])
-        return cls(settings, times, [share == 1 for _, share in steps])
+        self.times = torch.cat([ts[:1], (1 - share) * ts[index] + share * ts[index + 1]])
+        self.is_output = [share == 1 for _, share in steps]
 
-    def solve(self, field: Callable[[Tensor, Tensor], Tensor], y0: Tensor) -> Tensor:
+    def solve(self, field: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """Return the states at the output times, with autograd through every step."""
-        return torch.stack([y0, *self._march(field, self.times, y0, self.is_output)[:-1]])
+        outputs = self._march(field, self.times, self._y0, self.is_output)[:-1]
+        return self._checked(torch.stack([self._y0, *outputs]))
 
-    def solve_with_checkpoints(
-        self,
-        field: Callable[..., Tensor],
-        y0: Tensor,
-        require_unchanged: Callable[[], None],
-        theta: Sequence[Tensor],
-    ) -> Tensor:
+    def solve_with_checkpoints(self, equation: Equation, theta: Theta) -> Tensor:
         """Keep the states between about √n runs of √n steps. A derivative repeats one run."""
 
         def expand(is_output: Sequence[bool], _order: int) -> StandIn:
-            require_unchanged()
+            self._source.require_unchanged()
 
             def run(y: Tensor, times: Tensor, *theta: Tensor) -> tuple[Tensor, ...]:
-                *outputs, y = self._march(lambda *at: field(*at, *theta), times, y, is_output)
+                *outputs, y = self._march(
+                    lambda t, y: equation.slope(t, y, theta, None), times, y, is_output
+                )
                 return (torch.stack(outputs), y) if outputs else (y,)
 
             return run
 
         count = len(self.is_output)
-        stacks, y = [y0[None]], y0
+        stacks, y = [self._y0[None]], self._y0
         for start, stop in itertools.pairwise([*range(0, count, math.isqrt(count) + 1), count]):
             run = partial(expand, self.is_output[start:stop])
             *outputs, y = expansion(run, y, self.times[start : stop + 1], *theta)
             stacks += outputs
-        return torch.cat(stacks)
+        return self._checked(torch.cat(stacks))
 
-    def require_finite(self, ts: Tensor, states: Tensor) -> None:
+    def _checked(self, states: Tensor) -> Tensor:
+        ts = self._ts
+
         def job(values: Values) -> list[Tensor]:
             spoiled = ~values.expanded(1).isfinite().all(-1).reshape(-1, len(ts))
             if spoiled.any():
@@ -97,6 +96,7 @@ class Grid:
             return []
 
         compute(job, ts, states)
+        return states
 
     def _march(
         self,

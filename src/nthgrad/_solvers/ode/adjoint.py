@@ -1,0 +1,168 @@
+"""The adjoint of y′ = f(t, y, θ), with its own error control, along a known solution.
+
+The row z = (λ, μ) obeys z′ = −λ ∂f/∂(y, θ). It runs from the last time to the first, where it is
+the gradient in y₀ and θ, and λ gains each output's cotangent on the way. Its shape is
+`(problems, cotangents, len(y) + len(θ))`. The state is read from stretches, never run backwards.
+"""
+
+import bisect
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Protocol
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nthgrad._solvers.ode.method import Jacobian, System
+from nthgrad._solvers.ode.stepper import Stepper, Stepping
+from nthgrad._solvers.ode.trajectory import Stretch
+
+_SMALL_STATE, _SMALL_JACOBIAN = 48, 2**14
+_STEPS_AT_ONCE, _ENTRIES_AT_ONCE = 128, 2**17
+
+
+class Linearized(Protocol):
+    """The derivatives of f in (y, θ)."""
+
+    def product(self, t: float, state: Callable[[], Tensor], rows: Tensor) -> Tensor:
+        """Return λ ∂f/∂(y, θ) for each row λ."""
+
+    def jacobians(self, times: NDArray[np.float64], states: Tensor) -> Tensor | None:
+        """Return ∂f/∂(y, θ) at each time, or None if f cannot be batched."""
+
+    def adjoint_jacobian(self, t: float, y: Tensor, count: int) -> Jacobian:
+        """Return the adjoint equation's own Jacobian, for `count` cotangents."""
+
+
+class Sweep:
+    """Carries z backwards. `jumps` maps progress to cotangents, shaped as λ."""
+
+    def __init__(self, jumps: dict[float, Tensor], width: int, stepping: Stepping) -> None:
+        self._jumps, self._stops = jumps, sorted(jumps)
+        self._sign, self._tolerance = stepping.sign, stepping.tolerance
+        like = jumps[self._stops[0]]
+        problems, count, self._n = like.shape
+        self._z = like.new_zeros(problems, count, width)
+        backwards = replace(stepping, sign=-stepping.sign, maxiter=stepping.maxiter + len(jumps))
+        self._stepper = Stepper(backwards, self._z.flatten())
+        self._is_small = self._n <= _SMALL_STATE and problems * self._n * width <= _SMALL_JACOBIAN
+        entries = problems * max(self._n, count) * width
+        self._at_once = max(1, min(_STEPS_AT_ONCE, _ENTRIES_AT_ONCE // entries))
+        self._steps = 0
+
+    def cross(self, stretch: Stretch, linear: Linearized) -> None:
+        """Go from the end of a stretch to its start."""
+        low, high = stretch.knots[0], min(stretch.knots[-1], self._stops[-1])
+        if low < high:
+            inner = slice(bisect.bisect(self._stops, low), bisect.bisect_left(self._stops, high))
+            stops = [low, *self._stops[inner], high]
+            crossed = self._by_matrices(stretch, linear, stops) if self._is_small else None
+            self._is_small = crossed is not None
+            self._z = self._by_products(stretch, linear, stops) if crossed is None else crossed
+
+    def pull_back(self, pull: Callable[[Tensor], Tensor]) -> None:
+        """Go through a map of y between two stretches. `pull` takes λ to λ ∂map/∂(y, θ)."""
+        z, n = self._z, self._n
+        self._z = pull(z[..., :n]) + F.pad(z[..., n:], (n, 0))
+
+    def finish(self, first: float) -> Tensor:
+        """Return z at the progress `first`, where the last stretch began."""
+        return self._jump(self._z, first)
+
+    def _jump(self, z: Tensor, s: float) -> Tensor:
+        if s not in self._jumps:
+            return z
+        return z + F.pad(self._jumps[s], (0, z.shape[-1] - self._n))
+
+    def _system(self, stretch: Stretch, linear: Linearized) -> System:
+        shape, sign = self._z.shape, self._sign
+
+        def field(t: float, row: Tensor) -> Tensor:
+            rows = -row.view(shape)[..., : self._n]
+            return linear.product(t, lambda: stretch.at(sign * t), rows).flatten()
+
+        return System(
+            field, lambda t, _: linear.adjoint_jacobian(t, stretch.at(sign * t), shape[1])
+        )
+
+    def _by_products(self, stretch: Stretch, linear: Linearized, stops: list[float]) -> Tensor:
+        z, system = self._z, self._system(stretch, linear)
+        for high, low in itertools.pairwise(reversed(stops)):
+            z = self._jump(z, high)
+            for step in self._stepper.march(system, -high, -low, z.flatten()):
+                z = step.after.view(z.shape)
+        return z
+
+    def _by_matrices(
+        self, stretch: Stretch, linear: Linearized, stops: list[float]
+    ) -> Tensor | None:
+        """Take many steps at once, starting from the solution's own, and split those that fail.
+
+        The equation is linear, so a step is a matrix that one batched call of f gives for all.
+        Returns None on any trouble, which single steps then meet and report.
+        """
+        z, n, tolerance = self._z, self._n, self._tolerance
+        pending = sorted({*stops, *(knot for knot in stretch.knots if knot < stops[-1])})
+        while len(pending) > 1:
+            grid = pending[: -self._at_once - 2 : -1]
+            matrices = self._step_matrices(stretch, linear, np.array(grid))
+            if matrices is None or self._steps + len(pending) > self._stepper.stepping.maxiter:
+                return None
+            change, error = matrices
+            rows, row = [], z[..., :n]
+            for s, matrix in zip(grid, change[..., :n].unbind(), strict=False):
+                rows.append(row + self._jumps[s] if s in self._jumps else row)
+                row = torch.baddbmm(rows[-1], rows[-1], matrix)
+            starts = torch.stack(rows)
+            gains = starts @ change
+            sums = z[..., n:] + gains[..., n:].cumsum(0)
+            after = torch.cat([starts + gains[..., :n], sums], -1)
+            errors = (starts @ error).flatten(1)
+            sizes = torch.maximum((after - gains).abs(), after.abs()).flatten(1)
+            worst = tolerance.ratios(errors, sizes).tolist()
+            passed = next((i for i, ratio in enumerate(worst) if not ratio <= 1), len(worst))
+            if passed:
+                z, self._steps = after[passed - 1], self._steps + passed
+                tolerance.passed(errors[:passed], sizes[:passed])
+            if passed < len(worst):
+                field = self._system(stretch, linear).field
+                tolerance.failed(
+                    field, self._sign * grid[passed], (after - gains)[passed].flatten()
+                )
+            refined = self._refine(grid[passed:], worst[passed:])
+            if refined is None:
+                return None
+            pending[-len(grid) :] = reversed(refined)
+        return z
+
+    def _refine(self, grid: list[float], ratios: list[float]) -> list[float] | None:
+        refined = grid[:1]
+        for index, ((high, low), ratio) in enumerate(
+            zip(itertools.pairwise(grid), ratios, strict=True)
+        ):
+            # After the first failure, a NaN may only be its consequence.
+            if index == 0 or ratio > 1:
+                parts = math.ceil(1 / self._stepper.growth(ratio))
+                if not self._stepper.is_too_short((high - low) / parts, high):
+                    refined += [high + (low - high) * part / parts for part in range(1, parts)]
+                elif index == 0:
+                    return None
+            refined.append(low)
+        return refined
+
+    def _step_matrices(
+        self, stretch: Stretch, linear: Linearized, grid: NDArray[np.float64]
+    ) -> tuple[Tensor, Tensor] | None:
+        method = self._stepper.method
+        c = np.array(method.nodes)[:, None]
+        s = ((1 - c) * grid[:-1] + c * grid[1:]).ravel()
+        jacobians = linear.jacobians(self._sign * s, stretch.at_each(s))
+        if jacobians is None:
+            return None
+        h = jacobians.new_tensor(-self._sign * np.diff(grid))[:, None, None, None]
+        return method.linear_steps(jacobians.unflatten(0, (len(c), -1)) * h)

@@ -1,0 +1,152 @@
+"""Radau IIA, the L-stable method of order 5, for stiff problems.
+
+A step finds the cubic u with u(t) = y whose slope equals the field at three times t + cᵢ h. The
+increments Zᵢ = u(t + cᵢ h) − y then solve Z = h A F(Z), for which Newton's method reuses one
+Jacobian J over many steps. The eigenvalues λ of A split its linear system into (1 − h λ J) x = r:
+one real, and one for the complex pair. See Hairer and Wanner, Solving ODEs II, section IV.8.
+
+The error is estimated from how far u's slope at t is from the field there. That bounds the error
+of u between the nodes too, which matters because outputs and gradients interpolate.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nthgrad._solvers.ode.method import Attempt, Method, System
+from nthgrad._solvers.ode.shifted import Shifted, Solve
+from nthgrad._solvers.ode.tolerance import Tolerance
+
+_C = np.array([0.4 - math.sqrt(0.06), 0.4 + math.sqrt(0.06), 1])
+_POWERS = np.arange(1, 4)
+_TO_CUBIC = np.linalg.inv(_C[:, None] ** _POWERS)  # Takes Z to the coefficients of θ, θ², θ³.
+_A = np.linalg.inv((_POWERS * _C[:, None] ** (_POWERS - 1)) @ _TO_CUBIC)
+_VALUES, _VECTORS = np.linalg.eig(_A)
+_CHOSEN = np.argsort(_VALUES.imag)[1:]  # The real one, and one of the pair.
+_SHIFTS = [complex(_VALUES[_CHOSEN[0]].real), complex(_VALUES[_CHOSEN[1]])]
+_SPLIT = np.linalg.inv(_VECTORS)[_CHOSEN]
+_SPLIT[0] = _SPLIT[0].real
+_JOIN = _VECTORS[:, _CHOSEN] * [1, 2]  # Its real part undoes the split.
+
+_DEFECT_TO_ERROR = 0.2  # max |ω| / |ω′(0)|, for ω = θ (θ − c₁) (θ − c₂) (θ − 1)
+_NEWTON_STEPS = 7
+_NEWTON_SHARE = 0.005  # Of the tolerance.
+_SLOW_RATE = 0.02  # Newton's errors shrinking by less call for a new Jacobian.
+
+
+class Radau(Method):
+    error_power, safety, nodes = 4, 0.8, (0.0, *_C.tolist())
+    advice = "Raise maxiter or rtol. If fcn jumps back and forth, smooth it."
+
+    def __init__(self, tolerance: Tolerance, like: Tensor) -> None:
+        self._tolerance = tolerance
+        rounding = 4 * torch.finfo(like.dtype).eps / (tolerance.rtol or 1)
+        self._share = min(0.25, max(_NEWTON_SHARE, rounding))
+        self._a, self._to_cubic = like.new_tensor(_A), like.new_tensor(_TO_CUBIC)
+        self._end_slope = like.new_tensor(_POWERS @ _TO_CUBIC)
+        self._split, self._join = (
+            like.new_tensor(matrix, dtype=like.dtype.to_complex()) for matrix in (_SPLIT, _JOIN)
+        )
+
+    def start(self, system: System, t: float, y: Tensor) -> Tensor:
+        self._system, self._slope = system, system.field(t, y)
+        self._shifted: Shifted | None = None
+        self._solver: tuple[float, Solve] | None = None  # With the h that it is for.
+        self._previous: tuple[float, Tensor] | None = None  # The last step's h and Z.
+        self._is_fresh, self._is_slow, self._rate = False, False, 1.0
+        return self._slope
+
+    def attempt(self, t: float, stop: float, y: Tensor) -> Attempt | None:
+        h, size = stop - t, y.abs()
+        guess = self._guess(h, y)
+        z = None if self._shifted is None else self._newton(t, stop, y, size, guess)
+        if z is None and not self._is_fresh:
+            self._shifted, self._solver = Shifted(self._system.jacobian(t, y), y), None
+            self._is_fresh, self._rate = True, 1.0
+            z = self._newton(t, stop, y, size, guess)
+        if z is None:
+            return None
+        self._h, self._before, self._z = h, y, z
+        after, weight = y + z[-1], _DEFECT_TO_ERROR
+        error = torch.addmv(self._slope, z.T, self._to_cubic[0], beta=weight * h, alpha=-weight)
+        return Attempt(after, error.add_(after - after))  # An overflow must not pass as exact.
+
+    def interpolant(self) -> Tensor:
+        return torch.cat([self._before[None], self._to_cubic @ self._z])
+
+    def accept(self) -> None:
+        # Not a call of the field, which would multiply Newton's small errors by the stiffness.
+        self._slope = torch.mv(self._z.T, self._end_slope).div_(self._h)
+        self._previous, self._is_fresh = (self._h, self._z), False
+        if self._is_slow:
+            self._shifted = None
+
+    def would_keep(self, growth: float) -> bool:
+        return 1 <= growth < 1.2 and not self._is_slow
+
+    def settled(self, t: float, y: Tensor, velocity: Tensor) -> Tensor:
+        """Move the fast components until the field equals the interpolant's slope."""
+        shifts = [self._h * shift for shift in _SHIFTS]
+        solve = Shifted(self._system.jacobian(t, y), y).solver(shifts)
+        allowed = 1e-6 * self._tolerance.allowed(y.abs())
+        for _ in range(3):
+            defect = shifts[0].real * (self._system.field(t, y) - velocity)
+            x = solve(torch.stack([defect, 0 * defect]).to(self._split.dtype), allowed)
+            y = y if x is None else y + x[0].real
+        return y
+
+    def linear_steps(self, matrices: Tensor) -> tuple[Tensor, Tensor]:
+        first, stages, n = matrices[0], matrices[1:], matrices.shape[-2]
+        a, identity = self._a, torch.eye(n, dtype=first.dtype, device=first.device)
+        # With stage states z Sᵢ, the rows S = (S₁, S₂, S₃) solve Sᵢ − Σⱼ aᵢⱼ Sⱼ Mⱼ = 1.
+        blocks = torch.einsum("ij,j...kl->...jkil", a, -stages[..., :n])
+        system = blocks.reshape(*first.shape[:-2], 3 * n, 3 * n)
+        system.diagonal(0, -2, -1).add_(1)
+        ones = identity.repeat(1, 3).expand(*first.shape[:-1], -1)
+        states = torch.linalg.solve_ex(system, ones, left=False)[0].unflatten(-1, (3, n))
+        states = states.movedim(-2, 0)
+        sums = torch.tensordot(a, states @ stages[..., n:], 1)
+        z = torch.cat([states - identity, sums], -1)
+        # Nothing interpolates here, so the estimate may forget what the step itself damps.
+        defect = _DEFECT_TO_ERROR * (first - torch.tensordot(self._to_cubic[0], z, 1))
+        scaled = _SHIFTS[0].real * first
+        damped = torch.linalg.solve_ex(identity - scaled[..., :n], defect[..., :n], left=False)[0]
+        return z[-1], torch.cat([damped, defect[..., n:] + damped @ scaled[..., n:]], -1)
+
+    def _guess(self, h: float, y: Tensor) -> Tensor:
+        """Continue the last step's cubic."""
+        if self._previous is None:
+            return y.new_zeros(3, len(y))
+        length, z = self._previous
+        return z.new_tensor(((1 + _C[:, None] * (h / length)) ** _POWERS - 1) @ _TO_CUBIC) @ z
+
+    def _newton(self, t: float, stop: float, y: Tensor, size: Tensor, z: Tensor) -> Tensor | None:
+        assert self._shifted is not None
+        h, field, tolerance = stop - t, self._system.field, self._tolerance
+        if self._solver is None or not math.isclose(self._solver[0], h, rel_tol=1e-6):
+            self._solver = h, self._shifted.solver([h * shift for shift in _SHIFTS])
+        times = t + self.nodes[1] * h, t + self.nodes[2] * h, stop
+        # The last step's rate is a guess at this one's, and fades with each step that trusts it.
+        rate, previous = self._rate**0.7, math.inf
+        for count in range(_NEWTON_STEPS):
+            states = (y + z).unbind()
+            slopes = torch.stack([*map(field, times, states)])
+            residual = torch.addmm(z, self._a, slopes, beta=-1, alpha=h).to(self._split.dtype)
+            allowed = tolerance.allowed(torch.maximum(size, states[-1].abs())).mul_(self._share)
+            if (x := self._solver[1](self._split @ residual, allowed)) is None:
+                return None
+            change = (self._join @ x).real
+            z = z + change
+            length = change.abs().div_(allowed).max().item()
+            rate = length / previous if count else rate
+            # What is left of the error is the rest of a geometric series.
+            if length <= 0.1 or rate * length <= 1 - rate or (count and length <= 1):
+                self._rate = min(1, max(rate, 1e-6))
+                self._is_slow = count > 1 and rate > _SLOW_RATE
+                return z
+            if not math.isfinite(length) or (count > 1 and rate >= 0.7) or rate > 1e3:
+                return None
+            previous = length
+        return None

@@ -1,0 +1,1 @@
+"""Initial value problems: their arguments, their switches and their derivatives."""

@@ -1,0 +1,86 @@
+"""How a solution comes to a zero of some functions, its *gaps*: how fast, and how surely."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nthgrad._implicit.calculus import pullback, transpose
+from nthgrad._solvers.ode import trajectory
+from nthgrad._solvers.ode.stepper import Step, Stepping
+from nthgrad._solvers.vectors import probe
+
+_BEND = 0.05  # Over the time that errors leave open, a gap may stray so far from a straight line.
+
+
+class Curve:
+    """The solution during one step, as a function of progress."""
+
+    def __init__(self, step: Step, stepping: Stepping, epsilon: float) -> None:
+        self.step, self.stepping, self.polynomial = step, stepping, step.polynomial()
+        self.length, self.epsilon = step.stop - step.start, epsilon
+        scale = max(abs(step.start), abs(step.stop))
+        self.resolution = 2 * epsilon * scale
+        self.instant = epsilon**0.85 * scale  # Zeros so close together may differ only by rounding.
+
+    def at(self, s: float | NDArray[np.float64]) -> Tensor:
+        return trajectory.evaluate(self.polynomial, (s - self.step.start) / self.length)
+
+    def velocity(self, s: float) -> Tensor:
+        """Return dy/dt."""
+        slope = trajectory.derivative(self.polynomial)
+        scale = self.stepping.sign * self.length
+        return trajectory.evaluate(slope, (s - self.step.start) / self.length) / scale
+
+    def until(self, s: float) -> Step:
+        """Return the step, cut short."""
+        shorter = trajectory.powers((s - self.step.start) / self.length, self.polynomial)
+        return self.step._replace(
+            stop=s, after=self.at(s), polynomial=lambda: shorter[:, None] * self.polynomial
+        )
+
+
+class Approach:
+    """`gaps(t, y, *parameters)` at the progress s, where y is the curve's whole vector."""
+
+    def __init__(
+        self, gaps: Callable[..., Tensor], curve: Curve, s: float, parameters: Sequence[Tensor] = ()
+    ) -> None:
+        self._gaps, self._curve, self._s, self._parameters = gaps, curve, s, parameters
+        y = curve.at(s)
+        t = y.new_full((), curve.stepping.sign * s)
+        values, pull = pullback(gaps, t, y, *parameters)
+        self._values, self._push = values.detach(), transpose(pull, values)
+        self._still = torch.zeros_like(t), *map(torch.zeros_like, parameters)
+        self.rates = self._push((torch.ones_like(t), curve.velocity(s), *self._still[1:]))[0]
+        allowed = curve.stepping.tolerance.allowed(y.abs())
+        self.errors = [allowed * probe(y.shape, y, seed) for seed in (1, 2)]  # That y may have.
+
+    def along(self, change: Tensor) -> Tensor:
+        """Return the gaps' derivatives along a change in y."""
+        return self._push((self._still[0], change, *self._still[1:]))[0]
+
+    def delays(self, changes: Sequence[Tensor]) -> Tensor:
+        """Return how much later each zero comes, after a change in y and in the parameters."""
+        drifts = self._push((self._still[0], *changes))[0]
+        return torch.where(drifts == 0, 0, -drifts / self.rates)
+
+    def is_clean(self, chosen: Tensor, side: float) -> bool:
+        """Whether the chosen gaps pass straight through zero, and do not graze it.
+
+        Errors in y leave the time of a zero open by some amount. For that long before it
+        (`side` = −1) or after it, the gap must follow its rate.
+        """
+        curve, rates = self._curve, self.rates[chosen]
+        blur = torch.stack([self.along(error)[chosen].abs() for error in self.errors]).amax(0)
+        open_time = (4 * blur / rates.abs()).max().clamp(min=128 * curve.resolution)
+        if not (open_time.isfinite() and rates.all()):
+            return False
+        s, sign = self._s + side * open_time.item(), curve.stepping.sign
+        there = self._gaps(open_time.new_full((), sign * s), curve.at(s), *self._parameters)
+        straight = rates * (sign * (s - self._s))
+        strays = ((there - self._values)[chosen] - straight).abs()
+        rounding = 4 * torch.finfo(there.dtype).eps * blur / (curve.stepping.tolerance.rtol or 1)
+        return bool((strays <= _BEND * straight.abs() + rounding).all())

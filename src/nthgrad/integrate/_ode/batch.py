@@ -1,0 +1,183 @@
+"""An equation on plain tensors, for all the entries of a `vmap` at once."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nthgrad._core import transforms
+from nthgrad._implicit.calculus import for_each, pullback, transpose
+from nthgrad._implicit.values import Values
+from nthgrad._solvers.ode.method import Jacobian, System
+from nthgrad.integrate._ode.equation import Equation, Theta
+from nthgrad.integrate._ode.regions import Layout, Regions
+from nthgrad.integrate._settings import Settings
+
+TIMES, START, THETA = 0, 1, 2  # The inputs of a solve are ts, y₀, and then θ.
+_DENSE_SIZE = 400  # Up to so many of the user's unknowns, a Jacobian is a matrix by default.
+
+Changed = Mapping[int, Tensor]  # Tensors for some places in θ, each with an axis for the entries.
+
+
+class Alike(NamedTuple):
+    """One tensor for all entries. A function may branch on it in Python."""
+
+    tensor: Tensor
+
+
+Row = Tensor | Alike
+
+
+class Hold(NamedTuple):
+    """The regions in which each entry's switches stay."""
+
+    layout: Layout
+    codes: Row
+
+
+class Batch:
+    """A tensor for each entry has the `leading` shape first: one axis, or none outside `vmap`."""
+
+    def __init__(self, equation: Equation, values: Values, settings: Settings) -> None:
+        self.equation, self._values, self._settings = equation, values, settings
+        self.count = math.prod(values.sizes)
+        self.leading = (self.count,) if values.levels else ()
+        self.y0 = self._flat(START)
+        self.time = functools.partial(
+            torch.scalar_tensor, dtype=self.y0.dtype, device=self.y0.device
+        )
+        self.evaluations = 0
+        self._theta = values.tensors[THETA:]
+        self._batched = {
+            place: self.parameter(place)
+            for place in range(len(self._theta))
+            if values.is_batched(THETA + place)
+        }
+
+    def parameter(self, place: int) -> Tensor:
+        """Return each entry's tensor at this place in θ."""
+        return self._flat(THETA + place)
+
+    def row(self, table: Tensor) -> Row:
+        """Turn a tensor whose first axis is for the entries into an argument for `each`."""
+        is_alike = ((table == table[0]) | (table.isnan() & table[0].isnan())).all()
+        return Alike(table[0]) if is_alike else table
+
+    def each(
+        self, function: Callable[..., Tensor], rows: Sequence[Row], changed: Changed | None = None
+    ) -> Tensor:
+        """Return `function(*rows, θ)` for each entry. At least one of `rows` is a tensor."""
+        given = [row.tensor if isinstance(row, Alike) else row for row in rows]
+        given += self._theta
+        varying = {len(rows) + i: t for i, t in {**self._batched, **(changed or {})}.items()}
+        varying |= {i: row for i, row in enumerate(rows) if not isinstance(row, Alike)}
+
+        def call(*own: Tensor) -> Tensor:
+            for place, tensor in zip(varying, own, strict=True):
+                given[place] = tensor
+            return function(*given[: len(rows)], given[len(rows) :])
+
+        if self.leading:
+            return transforms.map_first_axis(call, *varying.values())
+        return call(*varying.values())
+
+    def slopes(
+        self, t: Tensor, y: Tensor, hold: Hold | None, changed: Changed | None = None
+    ) -> Tensor:
+        self.evaluations += 1
+        slope = self.equation.slope
+        if hold is not None:
+            return self.each(
+                lambda y, codes, theta: slope(t, y, theta, Regions(hold.layout, codes)),
+                [y, hold.codes],
+                changed,
+            )
+        if self.leading or changed:
+            return self.each(lambda y, theta: slope(t, y, theta, None), [y], changed)
+        return slope(t, y, self._theta, None)
+
+    def system(self, hold: Hold | None) -> System:
+        """Return the equation of one vector that has every entry's state."""
+        shape = self.y0.shape
+
+        def field(hold: Hold | None, t: float, y: Tensor) -> Tensor:
+            if self.leading:
+                return self.slopes(self.time(t), y.view(shape), hold).flatten()
+            return self.slopes(self.time(t), y, hold)
+
+        def jacobian(t: float, y: Tensor) -> Jacobian:
+            is_in_domain = hold is not None and field(hold, t, y).isfinite().all()
+            return self._jacobian(t, y.view(shape), hold if is_in_domain else None)
+
+        if hold is None:
+            return System(functools.partial(field, None), jacobian)
+        return System(lambda t, y: within_domain(lambda h: field(h, t, y), hold), jacobian)
+
+    def jacobian(
+        self,
+        t: float,
+        y: Tensor,
+        shape: tuple[int, int, int],
+        times: Callable[[Tensor], Tensor],
+        is_adjoint: bool,
+    ) -> Jacobian:
+        """Add the user's choice of linear solver to the products `times`."""
+        source, n = self.equation.source, self.y0.shape[-1]
+        choice = (self._settings.derived if is_adjoint else self._settings).get("linear_solver")
+        if choice == "dense" or (
+            not (choice or source.precondition) and source.size <= _DENSE_SIZE
+        ):
+            return Jacobian(shape, n, times, True, None)
+        precondition = functools.partial(self._precondition, t, y, is_adjoint)
+        return Jacobian(shape, n, times, False, precondition if source.precondition else None)
+
+    def _jacobian(self, t: float, y: Tensor, hold: Hold | None) -> Jacobian:
+        slopes, pull = pullback(lambda y: self.slopes(self.time(t), y, hold), y)
+        push = transpose(pull, slopes)
+
+        def times(changes: Tensor) -> Tensor:
+            stack = changes.reshape(-1, *y.shape)
+            return for_each(lambda change: push((change,))[0], stack).reshape(changes.shape)
+
+        return self.jacobian(t, y, (self.count, 1, y.shape[-1]), times, False)
+
+    def _precondition(self, t: float, y: Tensor, is_adjoint: bool, h: float, r: Tensor) -> Tensor:
+        """Each tangent in the state has the user's own Jacobian on the diagonal of the whole."""
+        source = self.equation.source
+        at = self.time(t), self.time(-h if is_adjoint else h)
+
+        def solve(y: Tensor, r: Tensor, theta: Theta) -> Tensor:
+            assert source.precondition is not None
+            return source.precondition(at[0], y[: source.size], at[1], r, theta)
+
+        def apply(r: Tensor) -> Tensor:
+            return self.each(solve, [y, r])
+
+        blocks = r.unflatten(-1, (-1, source.size)).movedim(1, -2)
+        stack = blocks.reshape(-1, *self.leading, source.size)
+        solver = _transposed(apply, stack[0]) if is_adjoint else apply
+        return torch.stack([*map(solver, stack)]).view(blocks.shape).movedim(-2, 1).flatten(-2)
+
+    def _flat(self, index: int) -> Tensor:
+        tensor = self._values.expanded(index)
+        return tensor.reshape((*self.leading, *tensor.shape[len(self._values.levels) :]))
+
+
+def within_domain(compute: Callable[[Hold | None], Tensor], hold: Hold | None) -> Tensor:
+    """Past its switch, a held branch such as `sqrt(x) if x > 0` may have no value. Then let go."""
+    held = compute(hold)
+    if hold is None or held.sum().isfinite():
+        return held
+    return torch.where(held.isfinite(), held, compute(None))
+
+
+def _transposed(linear: Callable[[Tensor], Tensor], like: Tensor) -> Callable[[Tensor], Tensor]:
+    """Return the transpose of a preconditioner, or itself if autograd cannot follow it."""
+    try:
+        result, pull = pullback(linear, like)
+    except RuntimeError:
+        return linear
+    return (lambda r: pull(r)[0]) if result.requires_grad else linear

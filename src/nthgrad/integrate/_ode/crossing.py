@@ -1,0 +1,201 @@
+"""One place where an equation's switches change, and what that does to derivatives."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nthgrad._implicit.calculus import for_each, pullback, with_tangents
+from nthgrad._solvers.crossings import Array
+from nthgrad._solvers.ode.method import Method
+from nthgrad._solvers.vectors import probe
+from nthgrad.integrate._ode.approach import Approach, Curve
+from nthgrad.integrate._ode.batch import Batch, Hold, Row
+from nthgrad.integrate._ode.equation import Flip
+from nthgrad.integrate._ode.regions import Layout
+from nthgrad.integrate._ode.sensor import Sensor, widened
+
+_WINDOWS = 4.0 ** np.arange(6)  # In instants. Rounding can keep a slow gap at zero for a while.
+_STIFF_RATE = 1000  # A rate that errors in y change by so many times `rtol` has no derivative.
+
+
+class Transfer:
+    """The flips at one point, in order. It keeps no more than a gradient needs."""
+
+    def __init__(
+        self, batch: Batch, layout: Layout, t: float, y: Tensor, flips: Sequence[Sequence[Row]]
+    ) -> None:
+        self._batch, self._layout, self._flips = batch, layout, flips
+        self._t, self._states = batch.time(t), [y.view(batch.y0.shape)]
+        for flip in flips:
+            self._states.append(batch.each(self._transfer, [self._states[-1], *flip]))
+
+    @property
+    def change(self) -> Tensor:
+        return (self._states[-1] - self._states[0]).flatten()
+
+    def pull(self, places: Sequence[int], rows: Tensor, pack: Callable[..., Tensor]) -> Tensor:
+        """Take cotangents of y, `(entries, count, len(y))`, to those of y and θ's `places`."""
+        batch = self._batch
+
+        def flipped(y: Tensor, *rest: Any) -> Tensor:
+            *flip, theta = rest
+            at = y.detach(), [tensor.detach() for tensor in theta]
+            return batch.equation.perturbed(self._t, *at, Flip(self._layout, *flip))(y, theta)
+
+        def through_all(y: Tensor, *tensors: Tensor) -> Tensor:
+            changed = dict(zip(places, tensors, strict=True))
+            for flip in self._flips:
+                y = batch.each(flipped, [y, *flip], changed)
+            return y
+
+        _, pull = pullback(through_all, self._states[0], *map(batch.parameter, places))
+        stack = rows.transpose(0, 1).reshape(-1, *batch.y0.shape)
+        found = for_each(lambda row: pack(pull(row), batch.leading), stack)
+        return found.reshape(len(found), len(rows), -1).transpose(0, 1)
+
+    def _transfer(self, y: Tensor, *rest: Any) -> Tensor:
+        *flip, theta = rest
+        return self._batch.equation.transfer(self._t, y, theta, Flip(self._layout, *flip))
+
+
+class Crossing:
+    """The switches that change between the progress `left`, just before, and `past`, just after."""
+
+    def __init__(
+        self,
+        batch: Batch,
+        sensor: Sensor,
+        curve: Curve,
+        codes: Array,
+        bracket: tuple[float, float],
+        end: float,
+    ) -> None:
+        """`codes` are those that have been held, and `end` is that of the whole solution."""
+        self._batch, self._sensor, self._curve = batch, sensor, curve
+        self.left, right = bracket
+        self._sign = sign = curve.stepping.sign
+        later = right + curve.instant * _WINDOWS
+        later = later[: max(1, np.searchsorted(later, curve.step.stop + curve.length))]
+        points = np.array([self.left, *later.clip(max=end)])
+        found, _ = sensor.read(sign * points, curve.at(points), sensor.hold(codes))
+        codes = widened(codes, found.shape[-1])
+        self._before = np.where(np.isnan(codes), found[0], codes)
+        changes = np.abs(found[1:] - self._before) > 0
+        # An odd code is exactly on a level, which most gaps leave again at once.
+        chosen = (~(changes[0] & (found[1:] % 2 == 1)).any((1, 2))).argmax()
+        self.past, self._after = float(points[1 + chosen]), found[1 + chosen]
+        self.changed = changes[chosen]  # (entries, columns)
+        self._pivot = self.past if (self._before[self.changed] % 2 == 1).any() else self.left
+
+    @functools.cached_property
+    def moving(self) -> Array:
+        """Mark the switches that change, and whose time depends on something differentiated."""
+        return self.changed & (self._delays != 0)
+
+    def is_clean(self, method: Method | None) -> bool:
+        """Whether their times have derivatives. A stiff `method` asks for the second ones too."""
+        approach, curve = self._approach, self._curve
+        chosen = torch.from_numpy(self.moving).to(approach.rates.device)
+        if not approach.is_clean(chosen, 1 if self._pivot == self.past else -1):
+            return False
+        if method is None:
+            return True
+        field, t = self._batch.system(self._hold).field, self._sign * self._pivot
+        y = curve.at(self._pivot)
+        wobble = approach.along(field(t, y + approach.errors[0]) - field(t, y)).abs()
+        limit = _STIFF_RATE * curve.stepping.tolerance.rtol * approach.rates.abs()
+        return bool((wobble <= limit)[chosen].all())
+
+    def matters(self, order: int) -> bool:
+        """Whether the function, or a derivative of it below `order`, jumps here."""
+        batch, curve, n = self._batch, self._curve, self._batch.equation.source.size
+        places, width = sorted(batch.equation.moving), self.past - self.left
+        state, *seeds = self._probes
+        seeds = [state.view(batch.y0.shape)[..., :n], *seeds]
+
+        def slope(t: Tensor, y: Tensor, *tensors: Tensor) -> Tensor:
+            return batch.each(
+                lambda y, theta: batch.equation.primal(t, y, theta, None),
+                [y],
+                dict(zip(places, tensors, strict=True)),
+            )
+
+        def with_derivative(function: Callable[..., Tensor], *at: Tensor) -> Tensor:
+            value, (derivative,) = with_tangents(function, at, seeds)
+            return torch.cat([value, derivative], -1)
+
+        def values(s: float) -> Tensor:
+            function = functools.partial(slope, batch.time(self._sign * s))
+            for _ in range(1, order):
+                function = functools.partial(with_derivative, function)
+            y = curve.at(s).view(batch.y0.shape)[..., :n]
+            return function(y, *map(batch.parameter, places)).reshape(batch.count, -1)
+
+        points = self.left - width, self.left, self.past, self.past + width
+        far_left, left, right, far_right = map(values, points)
+        drift = (left - far_left).abs() + (far_right - right).abs()
+        rounding = torch.finfo(left.dtype).eps * (left.abs() + right.abs())
+        is_smooth = ((right - left).abs() <= 8 * (drift + rounding)).all(-1)
+        return bool((self.moving.any(-1) & ~is_smooth.cpu().numpy()).any())
+
+    def transfer(self, method: Method) -> Transfer:
+        """Flip the switches in groups whose times move together, such as `x < a` and `x >= a`."""
+        batch, curve, n = self._batch, self._curve, self._batch.equation.source.size
+        t, y = self._sign * self.past, curve.at(self.past)
+
+        def offset(s: float) -> Row:
+            change = (curve.at(s) - y).view(batch.count, -1)[:, :n]
+            time = batch.time(self._sign * s) - batch.time(t)
+            return batch.row(torch.cat([time.expand(batch.count, 1), change], -1))
+
+        offsets = offset(self.left), offset(self._pivot)
+        closeness = torch.finfo(y.dtype).eps ** 0.5
+        pending, rows, flips = self.moving, np.arange(batch.count), []
+        # A switch whose time is fixed adds no term, and stays as it is just past the others.
+        codes = np.where(self.changed, np.where(pending, self._before, self._after), np.nan)
+        while pending.any():
+            column = np.where(pending.any(-1), pending.argmax(-1), -1)
+            own = self._delays[rows, column, None]
+            group = pending & (np.abs(self._delays - own) <= closeness * np.abs(own))
+            group[rows, column] |= column >= 0
+            before, codes = codes, np.where(group, self._after, codes)
+            tables = (
+                y.new_tensor(before),
+                y.new_tensor(codes),
+                torch.tensor(column, device=y.device),
+            )
+            flips.append([*map(batch.row, tables), *offsets])
+            pending = pending & ~group
+        # The method's own system is still the one from before the crossing.
+        early = curve.at(self.left)
+        settling = method.settled(self._sign * self.left, early, curve.velocity(self.left)) - early
+        return Transfer(batch, self._sensor.layout, t, y + settling, flips)
+
+    @functools.cached_property
+    def _hold(self) -> Hold:
+        return self._sensor.hold(np.where(self.changed, self._before, np.nan))
+
+    @functools.cached_property
+    def _approach(self) -> Approach:
+        places, count = sorted(self._batch.equation.moving), self.changed.shape[-1]
+
+        def gaps(t: Tensor, y: Tensor, *tensors: Tensor) -> Tensor:
+            changed = dict(zip(places, tensors, strict=True))
+            return self._sensor.table(t, y, self._hold, changed)[:, 1, :count]
+
+        return Approach(gaps, self._curve, self._pivot, [*map(self._batch.parameter, places)])
+
+    @functools.cached_property
+    def _probes(self) -> list[Tensor]:
+        """A change with no pattern in y and in all that is differentiated, in their own units."""
+        batch = self._batch
+        at = self._curve.step.before, *map(batch.parameter, sorted(batch.equation.moving))
+        return [probe(x.shape, x, seed) * torch.where(x == 0, 1, x) for seed, x in enumerate(at, 3)]
+
+    @functools.cached_property
+    def _delays(self) -> Array:
+        return self._approach.delays(self._probes).cpu().numpy()

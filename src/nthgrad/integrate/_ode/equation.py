@@ -1,0 +1,137 @@
+"""An ODE, and the larger ODE that also carries a tangent of its solution.
+
+For y′ = f(t, y, θ), the tangent obeys δy′ = δf, so (y, δy) is the state of another ODE. Doing that
+again gives every order.
+
+Where f jumps from f⁻ to f⁺, because a gap g(t, y, θ) passes zero, a perturbed solution makes the
+jump later, by δτ = −δg / (dg/dt). It follows f⁻ for that much longer, so the tangent jumps too:
+
+    δy⁺ = δy⁻ + (f⁻ − f⁺) δτ.
+
+The larger ODE thus has a *transfer*: a map of its state at each switch. Its own tangent goes
+through that map in the same way, which `perturbed` spells out.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nthgrad._implicit.calculus import restricted, with_tangents
+from nthgrad.integrate._ode.regions import Layout, Regions
+
+Theta = Sequence[Tensor]  # A function uses the tensors that it knows, and ignores later ones.
+Slope = Callable[[Tensor, Tensor, Theta, Any], Tensor]  # The last is a mode to watch it, or None.
+
+
+class Flip(NamedTuple):
+    """Switches that change together, seen from a point just past them."""
+
+    layout: Layout
+    before: Tensor  # The codes to hold.
+    after: Tensor
+    column: Tensor  # Whose gap gives the time. It is −1 if nothing changes or nothing moves.
+    back: Tensor  # What to add to (t, y) for a point just before them.
+    to_gap: Tensor  # The same for a point where the gap has a slope.
+
+
+class Source(NamedTuple):
+    """What all the equations that derive from one user's function share."""
+
+    name: object  # The same for every call with that function's code.
+    parts: Sequence[int]  # The sizes of the state's tensors.
+    epsilon: float
+    has_switches: Callable[[int], bool]  # Of this smoothness or less.
+    may_branch: Callable[[], bool]
+    require_unchanged: Callable[[], None]
+    precondition: Callable[[Tensor, Tensor, Tensor, Tensor, Theta], Tensor] | None  # (t, y, h, r)
+
+    @property
+    def size(self) -> int:
+        return sum(self.parts)
+
+
+@dataclass(frozen=True)
+class Equation:
+    """The state is a real vector: the user's own, and then 2ᵒʳᵈᵉʳ − 1 tangents of its size."""
+
+    source: Source
+    slope: Slope
+    primal: Slope  # That of the user's own part of the state.
+    transfer: Callable[[Tensor, Tensor, Theta, Flip], Tensor] = lambda _t, y, *_: y
+    order: int = 0
+    moving: frozenset[int] = frozenset()  # The places in θ that have been differentiated.
+
+    @property
+    def parts(self) -> list[int]:
+        return [*self.source.parts] * 2**self.order
+
+    def tangent(self, count: int, moved: Sequence[int]) -> "Equation":
+        """θ has `count` tensors. The new θ continues with a tangent for each that `moved`."""
+
+        def jointly(function: Callable[..., Tensor], state: Tensor, theta: Theta) -> Tensor:
+            y, change = state.chunk(2)
+            at, free = [y, *theta[:count]], [0, *(place + 1 for place in moved)]
+            seeds = [change, *theta[count : count + len(moved)]]
+            partial = restricted(lambda y, *theta: function(y, theta), at, free)
+            value, (tangent,) = with_tangents(partial, [at[i] for i in free], seeds)
+            return torch.cat([value if torch.is_grad_enabled() else value.detach(), tangent])
+
+        def slope(t: Tensor, state: Tensor, theta: Theta, mode: Any) -> Tensor:
+            return jointly(lambda y, theta: self.slope(t, y, theta, mode), state, theta)
+
+        def transfer(t: Tensor, state: Tensor, theta: Theta, flip: Flip) -> Tensor:
+            return jointly(self.perturbed(t, state.chunk(2)[0], theta[:count], flip), state, theta)
+
+        moving = self.moving | {*moved}
+        return replace(self, slope=slope, transfer=transfer, order=self.order + 1, moving=moving)
+
+    def perturbed(
+        self, t: Tensor, y: Tensor, theta: Theta, flip: Flip
+    ) -> Callable[[Tensor, Theta], Tensor]:
+        """Return the transfer of nearby states and θ, with their delay, exact to first order."""
+        n, is_real = self.source.size, flip.column >= 0
+
+        def gap(t: Tensor, y: Tensor, theta: Theta) -> Tensor:
+            regions = Regions(flip.layout, flip.before)
+            self.primal(t + flip.to_gap[0], y[:n] + flip.to_gap[1:], theta, regions)
+            return torch.where(
+                is_real, regions.gaps(y).gather(0, flip.column.clamp(min=0)[None])[0], 0
+            )
+
+        earlier = t + flip.back[0], y + F.pad(flip.back[1:], (0, len(y) - n))
+        before = self.slope(*earlier, theta, Regions(flip.layout, flip.before))
+        arrived = self.transfer(t, y, theta, flip)
+        after = self.slope(t, arrived, theta, Regions(flip.layout, flip.after))
+        here, (rate,) = with_tangents(
+            lambda t, y: gap(t, y, theta), [t, y], [torch.ones_like(t), before]
+        )
+
+        def transfer(near: Tensor, theta: Theta) -> Tensor:
+            delay: Tensor = (here - gap(t, near, theta)) / torch.where(is_real, rate, 1)
+            return self.transfer(t + delay, near + before * delay, theta, flip) - after * delay
+
+        return transfer
+
+    def warped(self, count: int) -> "Equation":
+        """Return it in a time s, where t = s + a + b (s − s₀). θ continues with a, b and s₀."""
+
+        def time(s: Tensor, theta: Theta) -> Tensor:
+            a, b, start = theta[count : count + 3]
+            return s + a + b * (s - start)
+
+        def warp(slope: Slope) -> Slope:
+            return lambda s, y, theta, mode: (
+                slope(time(s, theta), y, theta, mode) * (1 + theta[count + 1])
+            )
+
+        def transfer(s: Tensor, y: Tensor, theta: Theta, flip: Flip) -> Tensor:
+            return self.transfer(time(s, theta), y, theta, flip)
+
+        return replace(self, slope=warp(self.slope), primal=warp(self.primal), transfer=transfer)
+
+    def also_moving(self, places: Collection[int]) -> "Equation":
+        return replace(self, moving=self.moving | {*places})

@@ -1,0 +1,245 @@
+"""`solve_event`: the first zero of a function along an ODE's solution.
+
+A search on plain tensors finds the time τ. It is then a root of event(τ, y(τ)) = 0, where y is a
+differentiable solution, so the root primitive gives it derivatives of every order.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import has_torch_function
+
+from nthgrad._core import transforms
+from nthgrad._core.arguments import check_callable, check_dense
+from nthgrad._implicit.linearization import Linearization, divide_by_slope
+from nthgrad._implicit.roaming import RoamingClosure
+from nthgrad._implicit.root import root, wants_derivatives
+from nthgrad._implicit.values import compute
+from nthgrad._solvers.control import SingularError, Status
+from nthgrad.integrate._ode.equation import Equation, Theta
+from nthgrad.integrate._ode.event_search import EventSearch
+from nthgrad.integrate._ode.flow import Flow
+from nthgrad.integrate._ode.options import ADAPTIVE_METHODS
+from nthgrad.integrate._ode.problem import Problem
+from nthgrad.integrate._ode.solution import Plan
+from nthgrad.integrate._ode.steps import Steps
+
+
+class Event(NamedTuple):
+    """Where `solve_event` stopped.
+
+    Attributes:
+        t: The time, as a tensor with no axes.
+        y: The state then, in the form of `y0`.
+    """
+
+    t: Tensor
+    y: Any
+
+
+@transforms.isolated
+def solve_event(
+    fcn: Callable[..., Any],
+    t0: Tensor | float,
+    y0: Any,
+    event: Callable[[Tensor, Any], Tensor],
+    params: Sequence[Any] = (),
+    *,
+    t_max: Tensor | float,
+    direction: int = 0,
+    method: str | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    norm: str | None = None,
+    max_step: float | None = None,
+    maxiter: int | None = None,
+    linear_solver: str | None = None,
+    preconditioner: Callable[..., Any] | None = None,
+    adjoint: bool = False,
+    derivatives: str | None = None,
+    on_failure: str | Callable[[Status], object] | None = None,
+    derivative_options: Mapping[str, Any] | None = None,
+) -> Event:
+    """Solve dy/dt = `fcn(t, y, *params)` from y(`t0`) = `y0`, until `event(t, y)` is zero.
+
+    The time and the state are differentiable to any order, in `t0`, `y0` and every tensor that
+    either function uses. A zero at the start does not count, so a solve can go on from an event.
+    If the solution only grazes the zero, a derivative raises `SingularError`.
+
+    Args:
+        fcn: As for `solve_ivp`.
+        t0: The first time.
+        y0: A tensor or a tuple of tensors, real or complex.
+        event: A pure callable that returns one real number, as a tensor.
+        params: More arguments for `fcn`, but not for `event`.
+        t_max: Where to give up. It may be infinite, or before `t0` to go backwards.
+        direction: 1 to count only a zero that `event` reaches from below, −1 from above.
+        method: An adaptive method of `solve_ivp`, which also explains the next options.
+        rtol: The relative tolerance.
+        atol: The absolute tolerance.
+        norm: "max" or "rms".
+        max_step: The longest step.
+        maxiter: The most steps.
+        linear_solver: For `method="stiff"`.
+        preconditioner: For `method="stiff"`.
+        adjoint: Keep only checkpoints for a gradient.
+        derivatives: "equations" or "steps".
+        on_failure: Also applies if there is no event before `t_max`. Without an error, the time
+            and the state are then NaN.
+        derivative_options: An adaptive `method` and options that differ for the derivatives.
+
+    Returns:
+        The named tuple `(t, y)`.
+
+    >>> height = torch.tensor(4.905, dtype=torch.float64, requires_grad=True)
+    >>> t, (x, v) = nthgrad.integrate.solve_event(
+    ...     lambda t, y: (y[1], torch.full_like(t, -9.81)),
+    ...     0,
+    ...     (height, torch.zeros_like(height)),
+    ...     lambda t, y: y[0],
+    ...     t_max=10,
+    ... )
+    >>> round(t.item(), 6), round(v.item(), 6), round(torch.autograd.grad(v, height)[0].item(), 6)
+    (1.0, -9.81, -1.0)
+    """
+    check_callable("solve_event", "event", event)
+    if (
+        isinstance(direction, bool)
+        or not isinstance(direction, Real)
+        or direction not in (-1, 0, 1)
+    ):
+        raise ValueError(f"solve_event: direction must be -1, 0 or 1, got {direction!r}.")
+    problem = Problem(
+        "solve_event",
+        ADAPTIVE_METHODS,
+        y0,
+        method=method,
+        adjoint=adjoint,
+        derivatives=derivatives,
+        preconditioner=preconditioner,
+        rtol=rtol,
+        atol=atol,
+        norm=norm,
+        max_step=max_step,
+        maxiter=maxiter,
+        linear_solver=linear_solver,
+        on_failure=on_failure,
+        derivative_options=derivative_options,
+    )
+    start = problem.start
+    if not len(start):
+        raise ValueError("solve_event: y0 must have at least one element, got none.")
+    first, last = _read_time("t0", t0, start), _read_time("t_max", t_max, start).detach()
+    problem.observe(fcn, params, first)
+    guard = problem.closure(event)
+    _check_event(guard.observe(*problem.observed))
+
+    def solve(equation: Equation, theta: Theta) -> Tensor:
+        task = _Task(problem, equation, guard, len(theta), int(direction))
+        return guard.explore(lambda own: task(first, last, start, *theta, *own), *problem.observed)
+
+    found = problem.explore(solve)
+    return Event(found[0].to(start.dtype), problem.state.unpack(found[1:].to(start.dtype)))
+
+
+class _Task:
+    """Maps t₀, t_max, y₀, θ and the event's tensors to τ and y(τ), end to end."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        equation: Equation,
+        guard: RoamingClosure,
+        count: int,
+        direction: int,
+    ) -> None:
+        self._problem, self._guard, self._count, self._direction = problem, guard, count, direction
+        self._plan = Plan(equation, problem.settings, problem.uses_checkpoints)
+
+    def __call__(self, first: Tensor, last: Tensor, y0: Tensor, *tensors: Tensor) -> Tensor:
+        search = EventSearch(self._plan, self._gap, self._direction)
+        t, y, is_found, is_clean = compute(search.run, torch.stack([first, last]), y0, *tensors)
+        inputs = first, y0, *tensors
+        if wants_derivatives(y0) and (
+            has_torch_function(inputs) or any(map(transforms.carries_derivative, inputs))
+        ):
+            self._plan = replace(self._plan, tail=search.tail)
+            t = root(
+                self._residual,
+                t,
+                [is_clean, *inputs],
+                converged=is_found,
+                linear=divide_by_slope,
+                control=self._problem.settings.derived,
+                require_unchanged=self._require_unchanged,
+                check=_require_clean,
+            )
+            # The search's state is the one that is exactly at the zero.
+            moving = self._state(t, *inputs)
+            y = y + (moving - moving.detach())
+        return torch.cat([t[None], y.to(t.dtype)]) * torch.where(is_found, 1, math.nan)
+
+    def _gap(self, t: Tensor, y: Tensor, tensors: Theta) -> Tensor:
+        at = self._problem.arguments(t.to(y.dtype), y)
+        result: Tensor = self._guard.anywhere(at, tensors[self._count :])
+        return result.reshape(())
+
+    def _state(self, t: Tensor, first: Tensor, y0: Tensor, *tensors: Tensor) -> Tensor:
+        plan, ts, theta = self._plan, torch.stack([first, t]), tensors[: self._count]
+        if not self._problem.differentiates_steps:
+            # Warping does not evaluate fcn at the event, which may be on a switch of its own.
+            return Flow(plan, warps=True).warped(ts, y0, *theta)[1]
+        steps = Steps(plan.settings, plan.equation.source, ts, y0)
+        if plan.uses_checkpoints:
+            return steps.solve_with_checkpoints(plan.equation, theta)[1]
+        return steps.solve(lambda t, y: plan.equation.slope(t, y, theta, None))[1]
+
+    def _residual(
+        self, t: Tensor, _: Tensor, first: Tensor, y0: Tensor, *tensors: Tensor
+    ) -> Tensor:
+        return self._gap(t, self._state(t, first, y0, *tensors), tensors).to(t.dtype)
+
+    def _require_unchanged(self) -> None:
+        self._plan.equation.source.require_unchanged()
+        self._guard.require_unchanged()
+
+
+def _require_clean(jacobian: Linearization, problems: Tensor, _transposed: bool) -> None:
+    is_clean = jacobian.lift(lambda _t, is_clean, *_: is_clean)(jacobian.y)
+    if (problems & ~is_clean).any():
+        raise SingularError(
+            "solve_event: the solution grazes the event: to within the tolerance, event(t, y) has "
+            "no slope in time there, so its time has no derivative. If it should cross, lower rtol "
+            "and atol, and compute it from t and y with PyTorch's operations alone."
+        )
+
+
+def _read_time(name: str, time: object, like: Tensor) -> Tensor:
+    dtype = like.dtype if like.is_mps else torch.float64
+    if isinstance(time, Real) and not isinstance(time, bool):
+        return torch.tensor(float(time), dtype=dtype, device=like.device)
+    if not isinstance(time, Tensor) or time.is_complex():
+        kind = time.dtype if isinstance(time, Tensor) else type(time).__name__
+        raise TypeError(f"solve_event: {name} must be a real number or tensor, got {kind}.")
+    if check_dense("solve_event", name, time).numel() != 1:
+        raise ValueError(
+            f"solve_event: {name} must have one element, got shape {tuple(time.shape)}. "
+            "For many events, use torch.func.vmap."
+        )
+    return time.to(like.device, dtype).reshape(())
+
+
+def _check_event(result: object) -> None:
+    if not isinstance(result, Tensor) or not result.is_floating_point():
+        kind = result.dtype if isinstance(result, Tensor) else type(result).__name__
+        raise TypeError(f"solve_event: event must return a floating-point tensor, got {kind}.")
+    if result.numel() != 1:
+        raise ValueError(
+            f"solve_event: event must return one element, got shape {tuple(result.shape)}. "
+            "To stop at the first of several that start above zero, return their minimum."
+        )

@@ -1,0 +1,152 @@
+"""An adaptive ODE solution, whose every derivative is an ODE with error control of its own.
+
+A tangent solves the system (y, δy)′ = (f, δf), which is again such an ODE. A gradient solves the
+adjoint equation, and its derivatives are gradients of a tangent. Moving an output time by δt adds
+f δt there. Moving the first time by δt is the same as moving y₀ by −f δt.
+
+In a stiff equation, f at an output is the output's small error times a huge Jacobian. There the
+times move by *warping*: they become parameters of the equation, like any others.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from nthgrad._core import transforms
+from nthgrad._implicit.calculus import for_each, pullback, pushforward, restricted
+from nthgrad._implicit.packing import Packing
+from nthgrad._implicit.rule import Point, Seeds, Transposed, attach
+from nthgrad._implicit.values import Job, Values, compute, entry_by_entry, together_or_apart
+from nthgrad.integrate._ode.batch import START, THETA, TIMES
+from nthgrad.integrate._ode.gradient import gradient, keep
+from nthgrad.integrate._ode.options import report, require_valid
+from nthgrad.integrate._ode.solution import Plan, Solution
+
+
+@dataclass(frozen=True)
+class Flow:
+    """Maps (ts, y₀, *θ) to the states at `ts`, of shape `(len(ts), len(y₀))`."""
+
+    plan: Plan
+    warps: bool
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        kept: list[Tensor] = []
+        settings, order = self.plan.settings, self.plan.equation.order
+        # Under a transform, `requires_grad` does not tell.
+        records = torch.is_grad_enabled() and any(
+            [transforms.active() or tensor.requires_grad for tensor in inputs]  # noqa: C419
+        )
+
+        def job(values: Values) -> Sequence[Tensor]:
+            def solve(part: Values) -> list[Tensor]:
+                if not settings.is_derivative:
+                    require_valid(settings, part.tensors[TIMES], part.tensors[START])
+                solution = Solution(self.plan, part)
+                states = solution.solve(order, records and part is values, solution.progress)
+                if solution.stall:
+                    part.require_single()
+                    report(settings, solution.stall)
+                kept[:] = keep(solution) if records and part is values else ()
+                return [states.view(-1, *part.expanded(START).shape).movedim(0, -2)]
+
+            return _sharing_times(solve, TIMES, values)
+
+        (states,) = compute(job, *inputs)
+        return attach(self, states, inputs, kept)
+
+    def warped(self, ts: Tensor, y0: Tensor, *theta: Tensor) -> Tensor:
+        """Return the same states, with the times as parameters: one solve for each interval."""
+        flow = Flow(replace(self.plan, equation=self.plan.equation.warped(len(theta))), False)
+        states = [y0]
+        for first, last in itertools.pairwise(ts.unbind()):
+            span, shift = (last - first).detach(), first - first.detach()
+            growth = last - last.detach() - shift
+            # An interval of no length cannot be stretched, so its end moves in the usual way.
+            stretch = torch.where(span == 0, 0, growth) / torch.where(span == 0, 1, span)
+            ends = torch.stack([first.detach(), last.detach() + torch.where(span == 0, growth, 0)])
+            warp = (tensor.to(y0.dtype) for tensor in (shift, stretch, first.detach()))
+            states.append(flow(ends, states[-1], *theta, *warp)[1])
+        return torch.stack(states)
+
+    def push(self, inputs: Sequence[Tensor], tangents: Seeds) -> Tensor:
+        equation = self.plan.equation
+        equation.source.require_unchanged()
+        ts, y0, *theta = inputs
+        if (shifts := tangents.get(TIMES)) is not None and self.warps:
+            function = restricted(self.warped, inputs, [*tangents])
+            return pushforward(function, [inputs[i] for i in tangents], [*tangents.values()])[0]
+        moved = [place - THETA for place in tangents if place >= THETA]
+        start = tangents.get(START, torch.zeros_like(y0))
+        if shifts is not None:
+            shifts = shifts.to(y0.dtype)
+            start = start - equation.slope(ts[0].to(y0.dtype), y0, theta, None) * shifts[0]
+        plan = replace(
+            self.plan,
+            equation=equation.tangent(len(theta), moved),
+            settings=self.plan.settings.derived,
+        )
+        seeds = (tangents[THETA + place] for place in moved)
+        joint = replace(self, plan=plan)(ts, torch.cat([y0, start]), *theta, *seeds)
+        states, changes = joint.chunk(2, -1)
+        if shifts is None:
+            return changes
+        return changes + self._slopes(ts, states, theta) * shifts[:, None]
+
+    def pull(self, point: Point, cotangent: Tensor, free: Sequence[int]) -> Seeds:
+        self.plan.equation.source.require_unchanged()
+        inputs = point.inputs
+        if TIMES in free and self.warps:
+            _, pull = pullback(restricted(self.warped, inputs, free), *(inputs[i] for i in free))
+            return dict(zip(free, pull(cotangent), strict=True))
+        covered = [START, *(place for place in free if place >= THETA)]
+        packing = Packing([inputs[place] for place in covered], cotangent.dtype)
+        row = self._gradient(covered, packing, point.kept, cotangent, *inputs)
+        found = dict(zip(covered, packing.unpack(row), strict=True))
+        if TIMES in free:
+            ts, _, *theta = inputs
+            first = cotangent[0] - found[START]
+            weights = torch.cat([first[None], cotangent[1:]])
+            found[TIMES] = (self._slopes(ts, point.output, theta) * weights).sum(-1).to(ts.dtype)
+        return {place: found[place] for place in free}
+
+    def _gradient(
+        self, covered: Sequence[int], packing: Packing, kept: Sequence[Tensor], *given: Tensor
+    ) -> Tensor:
+        """Map a cotangent and the inputs to the packed gradient in the `covered` inputs."""
+        (row,) = compute(partial(self._gradient_job, covered, packing, kept), *given)
+        again = partial(self._gradient, covered, packing, kept)
+        return attach(Transposed(self, covered, packing, again), row, given)
+
+    def _slopes(self, ts: Tensor, states: Tensor, theta: Sequence[Tensor]) -> Tensor:
+        rows = torch.cat([ts.to(states.dtype)[:, None], states], -1)
+        return for_each(lambda row: self.plan.equation.slope(row[0], row[1:], theta, None), rows)
+
+    def _gradient_job(
+        self, covered: Sequence[int], packing: Packing, kept: Sequence[Tensor], values: Values
+    ) -> Sequence[Tensor]:
+        places = [place - THETA for place in covered[1:]]
+
+        def solve(part: Values) -> list[Tensor]:
+            point, shared = part.without_first()  # Cotangents along `shared` have one solution.
+            g = part.expanded(0)
+            last = list(range(-2 - len(shared), -2))
+            g = g.movedim(shared, last)
+            stack = g.reshape(math.prod(point.sizes), -1, *g.shape[-2:])
+            row = gradient(self.plan, point, stack, places, packing, kept if part is values else [])
+            last = [axis + 1 for axis in last]
+            return [row.reshape(*g.shape[:-2], packing.size).movedim(last, shared)]
+
+        return _sharing_times(solve, 1 + TIMES, values)
+
+
+def _sharing_times(job: Job, place: int, values: Values) -> Sequence[Tensor]:
+    """Run `job` on batches whose entries have the same output times."""
+    if values.is_batched(place):
+        return entry_by_entry(partial(_sharing_times, job, place), values)
+    return together_or_apart(job, values)

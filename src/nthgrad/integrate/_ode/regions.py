@@ -1,0 +1,53 @@
+"""Holding the switches of an ODE's function in their regions, so that it is smooth for a while.
+
+Here a region has a *code*, in which being exactly on a level counts too. For `x > 0`, the codes
+are 0 below, 1 at x = 0 and 2 above. NaN stands for a switch that is not reached, or not held.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nthgrad._implicit.switches import Columns, Site, Switches
+
+
+class Layout(NamedTuple):
+    """The switches that one solve follows."""
+
+    columns: Columns  # It grows as they turn up.
+    smoothest: int
+
+
+class Regions(Switches):
+    """Watches one call. `codes` covers the first columns."""
+
+    def __init__(self, layout: Layout, codes: Tensor | None) -> None:
+        super().__init__(layout.columns)
+        self.smoothest, self._columns, self._codes = layout.smoothest, layout.columns, codes
+
+    def table(self, like: Tensor) -> Tensor:
+        """Return the codes and the gaps that the call met, as two rows with every column."""
+        for site in self.found:
+            self._columns.add(site)
+        parts = [
+            torch.stack([self._own_codes(site).to(like), self.found[site][1].to(like)])
+            if site in self.found
+            else torch.full((2, site.size), torch.nan, dtype=like.dtype, device=like.device)
+            for site in self._spans
+        ]
+        return torch.cat([like.new_zeros(2, 0), *parts], -1)
+
+    def _own_codes(self, site: Site) -> Tensor:
+        region, gap, _ = self.found[site]
+        return torch.where(gap.isnan(), gap.detach(), 2 * region + (gap == 0))
+
+    def _holds(self, site: Site) -> tuple[Tensor, Tensor] | None:
+        span = self._spans.get(site)
+        if self._codes is None or span is None or span.stop > len(self._codes):
+            return None
+        region, gap, _ = self.found[site]
+        side = gap.detach().sign()
+        level = 2 * region + torch.where(side > 0, -1, 1)  # The code on the nearest level.
+        wanted = self._codes[span] - level
+        return wanted.sign().to(side.dtype), (wanted - side).abs() > 0

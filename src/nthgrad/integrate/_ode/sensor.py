@@ -1,0 +1,105 @@
+"""Reading the switches of an equation along a step."""
+
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nthgrad._core import transforms
+from nthgrad._implicit.switches import Columns, Site
+from nthgrad._solvers.crossings import Array, Readings, first_crossing
+from nthgrad.integrate._ode.approach import Curve
+from nthgrad.integrate._ode.batch import Alike, Batch, Changed, Hold
+from nthgrad.integrate._ode.equation import Theta
+from nthgrad.integrate._ode.regions import Layout, Regions
+
+
+class Sensor:
+    """Codes and gaps have the shape `(entries, columns)`."""
+
+    def __init__(self, batch: Batch, smoothest: int) -> None:
+        self.layout, self._batch = Layout(Columns(), smoothest), batch
+        self.ignored: set[Site] = set()  # They read as not reached.
+        self.widest = np.inf  # A site with more switches is ignored from the start.
+        self._can_stack = True
+
+    @property
+    def has_nothing_to_read(self) -> bool:
+        is_complete = not self._batch.equation.source.may_branch()
+        return is_complete and self.ignored.issuperset(self.layout.columns.spans)
+
+    def hold(self, codes: Array) -> Hold:
+        return Hold(self.layout, self._batch.row(self._batch.y0.new_tensor(codes)))
+
+    def table(
+        self, t: Tensor, y: Tensor, hold: Hold | None, changed: Changed | None = None
+    ) -> Tensor:
+        """Return `(entries, 2, columns)`: the codes, and the gaps with their derivatives."""
+        batch = self._batch
+        y = y.view(batch.y0.shape)[..., : batch.equation.source.size]
+
+        def call(y: Tensor, codes: Tensor, theta: Theta) -> Tensor:
+            batch.equation.primal(t, y, theta, regions := Regions(self.layout, codes))
+            return regions.table(y)
+
+        found = batch.each(call, [y, hold.codes if hold else Alike(torch.empty(0))], changed)
+        return found.reshape(batch.count, 2, self.layout.columns.count)
+
+    def read(self, times: Array, states: Tensor, hold: Hold | None) -> tuple[Array, Array]:
+        """Return the codes and the gaps' sizes at several points, along a first axis."""
+        ts, table = states.new_tensor(times), None
+        if self._can_stack and len(ts) > 1:
+            try:
+                table = transforms.map_first_axis(lambda t, y: self.table(t, y, hold), ts, states)
+            except RuntimeError:  # It branches in Python.
+                self._can_stack = False
+        if table is None:
+            parts = [self.table(t, y, hold) for t, y in zip(ts, states, strict=True)]
+            count = self.layout.columns.count
+            table = torch.stack(
+                [F.pad(p, (0, count - p.shape[-1]), value=torch.nan) for p in parts]
+            )
+        found = table.cpu().numpy().astype(np.float64)
+        for site, span in self.layout.columns.spans.items():
+            if site.size > self.widest:
+                self.ignored.add(site)
+            if site in self.ignored:
+                found[..., span] = np.nan
+        return found[:, :, 0], np.abs(found[:, :, 1])
+
+    def first_crossing(self, curve: Curve, codes: Array, hold: Hold) -> tuple[float, float] | None:
+        """Return the progress just before and just after a switch first leaves its `codes`."""
+        step, sign = curve.step, curve.stepping.sign
+
+        def read(s: Array) -> Readings:
+            found, gaps = self.read(sign * s[0], curve.at(s[0]), hold)
+            # The last step's end, which is this one's start, may have been rounded otherwise.
+            held = widened(codes, found.shape[-1])
+            found[s[0] == step.start] = np.where(np.isnan(held), found[0], held)
+            # Columns come first, so that those which turn up later are at the end.
+            return Readings(s, *(a.swapaxes(1, 2).reshape(1, len(a), -1) for a in (found, gaps)))
+
+        ends = first_crossing(read, step.start, step.stop, curve.resolution)
+        return None if ends is None else (float(ends.x[0]), float(ends.x[1]))
+
+    def moves(self, site: Site, t: Tensor, y: Tensor) -> bool:
+        """Whether a site's gaps are computed from y, or from a tensor that is differentiated."""
+        batch, found = self._batch, []
+
+        def call(y: Tensor, theta: Theta) -> Tensor:
+            batch.equation.primal(t, y, theta, regions := Regions(self.layout, None))
+            gaps = regions.found[site][1] if site in regions.found else y
+            found.append(transforms.unwrapped_to(gaps, 0).requires_grad)
+            return y
+
+        moving = {i: batch.parameter(i).detach().requires_grad_() for i in batch.equation.moving}
+        y = y.view(batch.y0.shape)[..., : batch.equation.source.size]
+        with torch.enable_grad():
+            batch.each(call, [y.detach().requires_grad_()], moving)
+        return any(found)
+
+
+def widened(codes: Array, count: int) -> Array:
+    """Make room for the columns that have turned up since."""
+    return np.pad(codes, [(0, 0), (0, count - codes.shape[-1])], constant_values=np.nan)

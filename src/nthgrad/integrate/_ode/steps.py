@@ -1,0 +1,160 @@
+"""Adaptive steps that autograd follows, so a derivative is that of the accepted steps.
+
+The steps are chosen from the values, and count as constants. If the times have derivatives, all
+steps stretch with the span, and the outputs between its ends slide along the interpolant.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from nthgrad._core import transforms
+from nthgrad._implicit.expansion import StandIn, expansion
+from nthgrad._implicit.values import Values, compute
+from nthgrad._solvers.ode import trajectory
+from nthgrad._solvers.ode.explicit import DifferentiableRungeKutta
+from nthgrad._solvers.ode.method import Field, Jacobian, Method, System
+from nthgrad._solvers.ode.stepper import Stalled, Stepper
+from nthgrad._solvers.ode.tableaus import ADAPTIVE
+from nthgrad._solvers.ode.tolerance import largest
+from nthgrad.integrate._ode.equation import Equation, Source, Theta
+from nthgrad.integrate._ode.options import report, require_valid, stepping_for
+from nthgrad.integrate._settings import Settings
+
+Slope = Callable[[Tensor, Tensor], Tensor]
+
+
+def _no_jacobian(t: float, y: Tensor) -> Jacobian:
+    raise NotImplementedError
+
+
+class Steps:
+    """One solve from `y0`, with outputs at `ts`."""
+
+    def __init__(self, settings: Settings, source: Source, ts: Tensor, y0: Tensor) -> None:
+        def job(values: Values) -> list[Tensor]:
+            require_valid(settings, *values.tensors)
+            return []
+
+        compute(job, ts, y0)
+        self._settings, self._source, self._ts, self._y0 = settings, source, ts, y0
+        self._like = torch.empty(0, dtype=y0.dtype, device=y0.device)
+
+    def solve(self, slope: Slope) -> Tensor:
+        if transforms.carries_derivative(self._ts):
+            clock = _Clock(self._ts)
+            knots, polynomials = self._march(clock, slope, keeps=True)
+            states = _interpolate(knots, polynomials, clock.positions)
+            return self._finish(clock, knots, states, slope)
+        times, y0 = self._ts.tolist(), self._y0
+        stepper = self._stepper(times[0], times[-1])
+        progress = [stepper.stepping.sign * t for t in times]
+        time = partial(torch.scalar_tensor, dtype=y0.dtype, device=y0.device)
+        system = System(lambda t, y: slope(time(t), y), _no_jacobian)
+        steps = stepper.march(system, progress[0], progress[-1], y0)
+        states, stall = trajectory.sample(steps, progress, y0)
+        if stall:
+            report(self._settings, stall)
+        return states
+
+    def solve_with_checkpoints(self, equation: Equation, theta: Theta) -> Tensor:
+        """Keep the states between about √n runs of √n steps. A derivative repeats one run."""
+        clock = _Clock(self._ts)
+
+        def slope(theta: Theta, t: Tensor, y: Tensor) -> Tensor:
+            return equation.slope(t, y, theta, None)
+
+        def expand(knots: Sequence[float], _order: int) -> StandIn:
+            self._source.require_unchanged()
+
+            def run(
+                y: Tensor, start: Tensor, rate: Tensor, at: Tensor, *theta: Tensor
+            ) -> tuple[Tensor, ...]:
+                method, polynomials = self._method(), []
+                field = _stretched(partial(slope, theta), start, rate)
+                method.start(System(field, _no_jacobian), knots[0], y)
+                for s, stop in itertools.pairwise(knots):
+                    attempt = method.attempt(s, stop, y)
+                    assert attempt is not None
+                    polynomials.append(method.interpolant())
+                    method.accept()
+                    y = attempt.after
+                return y, _interpolate(knots, polynomials, at)
+
+            return run
+
+        with torch.no_grad():
+            knots, _ = self._march(clock, partial(slope, theta), keeps=False)
+        y, states = self._y0, self._y0.new_zeros(len(self._ts), len(self._y0))
+        stride = math.isqrt(len(knots)) + 1
+        for first in range(0, len(knots) - 1, stride):
+            own, at = knots[first : first + stride + 1], clock.positions
+            is_inside = (at <= own[-1]) & (at > (own[0] if first else -1))
+            index = transforms.in_any_batch(is_inside).nonzero()[:, 0]
+            y, found = expansion(
+                partial(expand, own), y, clock.start, clock.rate, at[index], *theta
+            )
+            states = states.index_add(0, index, torch.where(is_inside[index, None], found, 0))
+        return self._finish(clock, knots, states, partial(slope, theta))
+
+    def _method(self) -> Method:
+        return DifferentiableRungeKutta(ADAPTIVE[str(self._settings.method)], self._like)
+
+    def _stepper(self, first: float, last: float) -> Stepper:
+        source = self._source
+        stepping = stepping_for(self._settings, source.epsilon, source.parts, first, last)
+        return Stepper(replace(stepping, method=lambda *_: self._method()), self._like)
+
+    def _march(
+        self, clock: "_Clock", slope: Slope, keeps: bool
+    ) -> tuple[list[float], list[Tensor]]:
+        knots, polynomials = [0.0], []
+        system = System(_stretched(slope, clock.start, clock.rate), _no_jacobian)
+        try:
+            for step in self._stepper(0, clock.length).march(system, 0, clock.length, self._y0):
+                knots.append(step.stop)
+                polynomials += [step.polynomial()] if keeps else []
+        except Stalled as stall:
+            stall.time = transforms.first_entry(clock.start + clock.rate * stall.time).item()
+            report(self._settings, stall)
+        return knots, polynomials or [self._y0[None]]
+
+    def _finish(self, clock: "_Clock", knots: list[float], states: Tensor, slope: Slope) -> Tensor:
+        states = torch.where(clock.positions[:, None] > knots[-1], torch.nan, states)
+        if len(self._ts) > 2:  # Times that are all equal have no interpolant to slide along.
+            first = slope(clock.start.to(states.dtype), self._y0)
+            states = states + clock.offsets.to(states.dtype)[:, None] * first
+        return torch.cat([self._y0[None], states[1:]])
+
+
+class _Clock:
+    """Progress s from 0 to `length` stands for the time `start` + `rate` · s."""
+
+    def __init__(self, ts: Tensor) -> None:
+        self.start, span = ts[0], ts[-1] - ts[0]
+        self.length = largest(span.detach().abs()) or 1.0
+        self.rate = span / self.length
+        is_last = torch.arange(len(ts), device=ts.device) == len(ts) - 1
+        shares = torch.where(span == 0, 0, ts - self.start) / torch.where(span == 0, 1, span)
+        # In double precision, so that the last position is exactly the last knot.
+        self.positions = torch.where(is_last, 1, shares).double() * self.length
+        self.offsets = torch.where((span == 0) & ~is_last, ts - self.start, 0)
+
+
+def _stretched(slope: Slope, start: Tensor, rate: Tensor) -> Field:
+    return lambda s, y: slope((start + rate * s).to(y.dtype), y) * rate.to(y.dtype)
+
+
+def _interpolate(knots: Sequence[float], polynomials: Sequence[Tensor], at: Tensor) -> Tensor:
+    ends = torch.tensor([*knots, math.inf], dtype=at.dtype, device=at.device)
+    index = (at.detach()[:, None] > ends[1 : len(polynomials)]).sum(-1)
+    theta = ((at - ends[index]) / (ends[index + 1] - ends[index])).to(polynomials[0].dtype)
+    *lower, total = torch.stack([*polynomials]).index_select(0, index).unbind(1)
+    for coefficient in reversed(lower):
+        total = torch.addcmul(coefficient, total, theta[:, None])
+    return total
