@@ -1,19 +1,21 @@
-"""ODE solutions and integrals, with their gradients, beside xitorch and torchdiffeq."""
+"""ODE solutions and integrals, with their gradients, beside xitorch, torchdiffeq and SciPy."""
 
 import math
 from collections.abc import Callable
 from functools import partial
 
+import scipy.integrate
 import torch
 import torchdiffeq
 import xitorch.integrate
 from torch import Tensor
 
-from benchmarks.measure import print_table
+from benchmarks.measure import best_times, milliseconds, print_table, ratio
 from benchmarks.solvers import Contest, contest
 from nthgrad import integrate
 
 _RTOL = 1e-5
+_COLUMNS = ["Workload", "ms", "Peer, ms", "Fastest peer", "Ratio (target)", "Our error", "Its error"]
 _tensor = partial(torch.tensor, dtype=torch.float64)
 
 
@@ -23,8 +25,8 @@ def _predator_and_prey(t, y, rates):
     return torch.stack([prey * (a - b * predators), predators * (d * prey - c)], -1)
 
 
-def _network(t, y, first, second):
-    return torch.tanh(y @ first) @ second
+def _network(t, y, first, second, activation=torch.tanh):
+    return activation(y @ first) @ second
 
 
 def _ode(field: Callable[..., Tensor], end: float, outputs: int, *inputs: Tensor) -> Contest:
@@ -68,9 +70,64 @@ def _mapped_populations(count: int) -> Contest:
     return inputs, torch.func.vmap(ours, (0, None), 1), peers, exact
 
 
+def _network_inputs(batch: int = 64, size: int = 8, width: int = 64) -> list[Tensor]:
+    y0, first, second = map(torch.randn, ((batch, size), (size, width), (width, size)))
+    return [y0, first / math.sqrt(size), 2 * second / math.sqrt(width)]
+
+
 def _neural() -> Contest:
-    y0, first, second = (torch.randn(shape).double() for shape in ((64, 8), (8, 64), (64, 8)))
-    return _ode(_network, 2.0, 5, y0, first / math.sqrt(8), second / 4)
+    return _ode(_network, 2.0, 5, *(tensor.double() for tensor in _network_inputs()))
+
+
+def _training(activation: Callable[[Tensor], Tensor], adjoint: bool, *sizes: int) -> Contest:
+    """In float32, with the same tolerances and the same norm on both sides."""
+    field, ts = partial(_network, activation=activation), torch.linspace(0, 2, 5)
+    tolerances = {"rtol": _RTOL, "atol": _RTOL / 100}
+    options = {"adjoint": True} if adjoint else {"derivatives": "steps"}
+
+    def ours(y0, *params):
+        return integrate.solve_ivp(field, ts, y0, params, norm="rms", **tolerances, **options)
+
+    def peer(y0, *params):
+        solve = partial(torchdiffeq.odeint_adjoint, adjoint_params=params) if adjoint else torchdiffeq.odeint
+        return solve(lambda t, y: field(t, y, *params), y0, ts, **tolerances)
+
+    def exact(*inputs):
+        y0, *params = (tensor.double() for tensor in inputs)
+        fine = {"method": "rk4", "options": {"step_size": 2**-11}}
+        return torchdiffeq.odeint(lambda t, y: field(t, y, *params), y0, ts.double(), **fine).float()
+
+    return _network_inputs(*sizes), ours, {"odeint_adjoint" if adjoint else "odeint": peer}, exact
+
+
+def _robertson(stack, t, y, rates):
+    slow, fast, back = rates[0] * y[0], rates[1] * y[1] * y[1], rates[2] * y[1] * y[2]
+    return stack([back - slow, slow - back - fast, fast])
+
+
+def _stiff(name: str, count: int | None, target: float) -> list[str]:
+    """Values only. SciPy solves at most 50 of a batch, and its time is scaled up."""
+    torch.manual_seed(0)
+    rates = _tensor([0.04, 3e7, 1e4]) * (0.5 + torch.rand(count, 3) if count else torch.ones(1, 3))
+    y0, sample, tolerances = _tensor([1, 0, 0]), rates[:50].tolist(), {"rtol": 1e-6, "atol": 1e-8}
+
+    def one(rates):
+        field = partial(_robertson, torch.stack)
+        return integrate.solve_ivp(field, [0, 1e5], y0, (rates,), method="stiff", **tolerances)[1]
+
+    def ours():
+        return torch.func.vmap(one)(rates) if count else one(rates[0])[None]
+
+    def peer(**tolerances):
+        solve = partial(scipy.integrate.solve_ivp, partial(_robertson, list), [0, 1e5], y0.tolist())
+        return _tensor([solve("Radau", args=(k,), **tolerances).y[:, -1].tolist() for k in sample])
+
+    truth = peer(rtol=1e-11, atol=1e-16)
+    errors = [(y[: len(sample)] / truth - 1).abs().max() for y in (ours(), peer(**tolerances))]
+    times = best_times({"ours": ours, "peer": partial(peer, **tolerances)})
+    mine, theirs = times["ours"], times["peer"] * len(rates) / len(sample)
+    timings = map(milliseconds, (mine, theirs))
+    return [name, *timings, "Radau", ratio(theirs / mine, target), *(f"{e:.0e}" for e in errors)]
 
 
 def _integral() -> Contest:
@@ -96,13 +153,25 @@ WORKLOADS = [
     ("ode: 100 populations, ours by vmap", partial(_mapped_populations, 100), None),
     ("ode: 100 populations as one state", partial(_populations, 100), None),
     ("ode: network 8-64-8, batch 64", _neural, None),
+    *(
+        (
+            f"ode: training {activation.__name__}, {'adjoint' if adjoint else 'steps'}{label}",
+            partial(_training, activation, adjoint, *sizes),
+            1.2,
+        )
+        for label, sizes in (("", ()), (", 5-47-5, batch 91", (91, 5, 47)))
+        for adjoint in (False, True)
+        for activation in (torch.tanh, torch.relu)
+    ),
     ("integral: 4 damped cosines", _integral, None),
 ]
+STIFF = [("ode: Robertson to 1e5", None, 0.25), ("ode: 1,000 Robertsons, ours by vmap", 1000, 30)]
 
 
 def run(wanted: Callable[[str], bool]) -> None:
     print_table(
-        "Integrators with their gradients, float64",
-        ["Workload", "ms", "Peer, ms", "Fastest peer", "Ratio (target)", "Our error", "Its error"],
+        "Integrators with their gradients",
+        _COLUMNS,
         [contest(*workload) for workload in WORKLOADS if wanted(workload[0])],
     )
+    print_table("Stiff solutions beside SciPy", _COLUMNS, [_stiff(*row) for row in STIFF if wanted(row[0])])

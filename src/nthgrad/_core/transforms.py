@@ -54,6 +54,11 @@ def without_tangents() -> Any:
     return forward_ad._set_fwd_grad_enabled(False)
 
 
+def saving_hooks() -> Any:
+    """Return the hooks that autograd saves tensors with, such as those of `checkpoint`."""
+    return _C._autograd._top_saved_tensors_default_hooks(True)
+
+
 def outside_legacy_vmap() -> Any:
     """Allow random numbers, which the older vmap refuses even where nothing is batched."""
     return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C._dispatch_key_parse("VmapMode")))

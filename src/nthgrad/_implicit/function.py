@@ -29,14 +29,14 @@ class Function:
         self.param_count = len(self.tensors)
         self.overwritten: set[int] = set()  # The places of the tensors that each call must copy.
         self._required_grad = [tensor.requires_grad for tensor in self.tensors]
-        self._calls_autograd = self._makes_sparse = False
+        self._calls_autograd = self._needs_intervention = False
         for tensor in self.tensors:
             sparse.protect(tensor)
 
     @property
     def must_be_watched(self) -> bool:
         """Whether even a call with its own tensors needs a `Watch`."""
-        return self._calls_autograd or self._makes_sparse or bool(self.overwritten)
+        return self._calls_autograd or self._needs_intervention or bool(self.overwritten)
 
     def capture(self, tensor: Tensor) -> int:
         """Count `tensor` among the function's, and return its place."""
@@ -87,7 +87,7 @@ class Function:
             watches.append(Watch(given, hooks, self._calls_autograd))
             with hooks.mode or contextlib.nullcontext(), watches[0] as watch:
                 result = self._call(given[:count], given[count : count + self.param_count])
-            self._makes_sparse |= watch.made_sparse
+            self._needs_intervention |= watch.has_intervened
             return watch.stand_in(result)
 
         inputs = [*arguments, *tensors]

@@ -68,7 +68,8 @@ class Watch(TorchFunctionMode):
     def __init__(self, given: Sequence[Tensor], hooks: Hooks, is_tracked: bool) -> None:
         """`is_tracked` says whether autograd follows the tensors `given` to the function."""
         super().__init__()
-        self.made_sparse = False
+        self.has_intervened = False  # Whether the function would behave otherwise unwatched.
+        self._saving = transforms.saving_hooks()
         self._positions = itertools.count()
         self._hooks, self._is_tracked = hooks, is_tracked
         # These hold the tensors, which keeps their ids unique.
@@ -119,13 +120,18 @@ class Watch(TorchFunctionMode):
             )
         for tensor in (written := written_by(name, replaced, kwargs)):
             self._hooks.before_write(tensor)
-        result = func(*replaced, **kwargs)
+        if transforms.saving_hooks() == self._saving:
+            result = func(*replaced, **kwargs)
+        else:  # `checkpoint` would run the function again later, with no stand-ins.
+            self.has_intervened = True
+            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+                result = func(*replaced, **kwargs)
         if id(result) in self._outside and not written and func not in _STARTS_TRACKING:
             with torch.enable_grad():  # `to` and `contiguous` can return their input itself.
                 result = alias(result)
         if name.startswith("sparse_") and isinstance(result, Tensor):
             sparse.protect(result)
-            self.made_sparse = True
+            self.has_intervened = True
         if self._is_tracked and replaced:
             if func in _DETACHES:
                 self._detached_from[id(result)] = replaced[0]

@@ -134,7 +134,7 @@ def first_crossing(
 def _narrowed(read: Callable[[Array], Readings], ends: Readings, width: float) -> Readings:
     while (length := ends.x[1] - ends.x[0]) > width:
         gaps = np.abs(ends.gap[:, np.abs(ends.region[1] - ends.region[0]) > 0])
-        guess = ends.x[0] + length * np.nan_to_num(gaps[0] / gaps.sum(0), nan=0.5).min()
+        guess = ends.x[0] + length * float(np.nan_to_num(gaps[0] / gaps.sum(0), nan=0.5).min())
         points = np.append(guess + length * _AIM, ends.x.mean())
         points[3:5] += [-0.4 * width, 0.4 * width]
         inside = read(np.sort(points.clip(*ends.x))[None]).at(0)

@@ -31,6 +31,8 @@ class Jacobian(NamedTuple):
 class System(NamedTuple):
     field: Field
     jacobian: Callable[[float, Tensor], Jacobian]  # Only implicit methods call it.
+    # The field at several times and states, if that is quicker than one by one.
+    fields: Callable[[Sequence[float], Tensor], Tensor] | None = None
 
 
 class Attempt(NamedTuple):

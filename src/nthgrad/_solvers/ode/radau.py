@@ -124,15 +124,15 @@ class Radau(Method):
 
     def _newton(self, t: float, stop: float, y: Tensor, size: Tensor, z: Tensor) -> Tensor | None:
         assert self._shifted is not None
-        h, field, tolerance = stop - t, self._system.field, self._tolerance
+        h, (field, _, fields), tolerance = stop - t, self._system, self._tolerance
         if self._solver is None or not math.isclose(self._solver[0], h, rel_tol=1e-6):
             self._solver = h, self._shifted.solver([h * shift for shift in _SHIFTS])
         times = t + self.nodes[1] * h, t + self.nodes[2] * h, stop
         # The last step's rate is a guess at this one's, and fades with each step that trusts it.
         rate, previous = self._rate**0.7, math.inf
         for count in range(_NEWTON_STEPS):
-            states = (y + z).unbind()
-            slopes = torch.stack([*map(field, times, states)])
+            states = y + z
+            slopes = fields(times, states) if fields else torch.stack([*map(field, times, states)])
             residual = torch.addmm(z, self._a, slopes, beta=-1, alpha=h).to(self._split.dtype)
             allowed = tolerance.allowed(torch.maximum(size, states[-1].abs())).mul_(self._share)
             if (x := self._solver[1](self._split @ residual, allowed)) is None:

@@ -112,8 +112,13 @@ class Batch:
             is_in_domain = hold is not None and field(hold, t, y).isfinite().all()
             return self._jacobian(t, y.view(shape), hold if is_in_domain else None)
 
+        def fields(times: Sequence[float], states: Tensor) -> Tensor:
+            slopes = functools.partial(self.slopes, hold=None)
+            return for_each(slopes, states.new_tensor(times), states.view(-1, *shape)).flatten(1)
+
         if hold is None:
-            return System(functools.partial(field, None), jacobian)
+            can_stack = not self.equation.source.may_branch()
+            return System(functools.partial(field, None), jacobian, fields if can_stack else None)
         return System(lambda t, y: within_domain(lambda h: field(h, t, y), hold), jacobian)
 
     def jacobian(

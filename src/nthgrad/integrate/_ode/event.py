@@ -182,7 +182,7 @@ class _Task:
             # The search's state is the one that is exactly at the zero.
             moving = self._state(t, *inputs)
             y = y + (moving - moving.detach())
-        return torch.cat([t[None], y.to(t.dtype)]) * torch.where(is_found, 1, math.nan)
+        return torch.cat([t[None], y.to(t.dtype)]) + torch.where(is_found, 0, math.nan)
 
     def _gap(self, t: Tensor, y: Tensor, tensors: Theta) -> Tensor:
         at = self._problem.arguments(t.to(y.dtype), y)

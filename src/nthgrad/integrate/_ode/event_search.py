@@ -82,7 +82,7 @@ class EventSearch:
             if is_undefined[0]:
                 raise Stalled(sign * s[0, 0], count, math.inf, "event returned a NaN.")
             regions = np.where(is_undefined, 2, np.sign(values))
-            return Readings(s, regions[None, :, None], np.abs(values)[None, :, None].astype(float))
+            return Readings(s, regions[None, :, None], np.abs(values)[None, :, None])
 
         while low < stop and (ends := first_crossing(read, low, stop, curve.resolution)):
             (before, after), low = ends.region[:, 0], float(ends.x[1])

@@ -60,7 +60,7 @@ class Sensor:
             table = torch.stack(
                 [F.pad(p, (0, count - p.shape[-1]), value=torch.nan) for p in parts]
             )
-        found = table.cpu().numpy().astype(np.float64)
+        found = table.cpu().numpy().copy()
         for site, span in self.layout.columns.spans.items():
             if site.size > self.widest:
                 self.ignored.add(site)
