@@ -174,3 +174,16 @@ def test_plain_iteration_succeeds_where_the_others_get_lost():
         return y - 0.02 * y.sign() * y.abs().clamp(max=1) * (1.1 + (40 * y).sin())
 
     assert equilibrium(lambda y: 1 + creeping(y.detach() - 1), 9 * ONE).item() == pytest.approx(1)
+
+
+@pytest.mark.parametrize("method", [None, "lbfgs", "gd"])
+def test_a_slope_with_no_bottom_is_refused_soon(method):
+    calls = []
+
+    def slope(y):
+        calls.append(None)
+        return -4e6 * y.sum()
+
+    with pytest.raises(ConvergenceError):
+        minimize(slope, torch.full((1,), 1e-5, dtype=torch.float64), method=method)
+    assert len(calls) < 10_000

@@ -11,13 +11,17 @@ from nthgrad._solvers.search import reduce_objective
 from nthgrad._solvers.vectors import dot, epsilon, length, quotient
 
 _ITERATIONS = 20_000
+_ENDLESS = 1e23  # A slope that is the same after so many times the step has no bottom.
 
 
 def _descend(problem: Problem, monitor: Monitor, value: Tensor, step: Tensor) -> Tensor:
     """Move to a lower objective along `step`, and return it. Rows that find none are finished."""
     trial = reduce_objective(problem, monitor, value, step, 0.9)
     monitor.accept_rounding(~trial.accepted, length(step), math.sqrt(epsilon(step)))
-    monitor.give_up(~trial.accepted)
+    is_endless = length(trial.y - monitor.y) > _ENDLESS * length(step)
+    if is_endless.any():
+        is_endless &= length(trial.f - monitor.f) <= 1e-3 * monitor.residual
+    monitor.give_up(~trial.accepted | is_endless)
     monitor.advance(trial.y, trial.f)
     return trial.merit
 
