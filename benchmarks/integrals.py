@@ -15,7 +15,15 @@ from benchmarks.solvers import Contest, contest
 from nthgrad import integrate
 
 _RTOL = 1e-5
-_COLUMNS = ["Workload", "ms", "Peer, ms", "Fastest peer", "Ratio (target)", "Our error", "Its error"]
+_COLUMNS = [
+    "Workload",
+    "ms",
+    "Peer, ms",
+    "Fastest peer",
+    "Ratio (target)",
+    "Our error",
+    "Its error",
+]
 _tensor = partial(torch.tensor, dtype=torch.float64)
 
 
@@ -89,13 +97,19 @@ def _training(activation: Callable[[Tensor], Tensor], adjoint: bool, *sizes: int
         return integrate.solve_ivp(field, ts, y0, params, norm="rms", **tolerances, **options)
 
     def peer(y0, *params):
-        solve = partial(torchdiffeq.odeint_adjoint, adjoint_params=params) if adjoint else torchdiffeq.odeint
+        solve = (
+            partial(torchdiffeq.odeint_adjoint, adjoint_params=params)
+            if adjoint
+            else torchdiffeq.odeint
+        )
         return solve(lambda t, y: field(t, y, *params), y0, ts, **tolerances)
 
     def exact(*inputs):
         y0, *params = (tensor.double() for tensor in inputs)
         fine = {"method": "rk4", "options": {"step_size": 2**-11}}
-        return torchdiffeq.odeint(lambda t, y: field(t, y, *params), y0, ts.double(), **fine).float()
+        return torchdiffeq.odeint(
+            lambda t, y: field(t, y, *params), y0, ts.double(), **fine
+        ).float()
 
     return _network_inputs(*sizes), ours, {"odeint_adjoint" if adjoint else "odeint": peer}, exact
 
@@ -174,4 +188,6 @@ def run(wanted: Callable[[str], bool]) -> None:
         _COLUMNS,
         [contest(*workload) for workload in WORKLOADS if wanted(workload[0])],
     )
-    print_table("Stiff solutions beside SciPy", _COLUMNS, [_stiff(*row) for row in STIFF if wanted(row[0])])
+    print_table(
+        "Stiff solutions beside SciPy", _COLUMNS, [_stiff(*row) for row in STIFF if wanted(row[0])]
+    )

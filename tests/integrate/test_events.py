@@ -22,7 +22,13 @@ SETTINGS = {
 def cooling(t0, y0, rate, level, **options):
     """y = y₀ exp(−rate (t − t₀)) meets the rising curve level · exp(t)."""
     found = solve_event(
-        lambda t, y, k: -k * y, t0, y0, lambda t, y: y - level * t.exp(), (rate,), t_max=5, **options
+        lambda t, y, k: -k * y,
+        t0,
+        y0,
+        lambda t, y: y - level * t.exp(),
+        (rate,),
+        t_max=5,
+        **options,
     )
     return tuple(found)
 
@@ -54,7 +60,9 @@ def height(t, y):
     ],
 )
 def test_nested_modes(name, modes):
-    assert_derivatives(partial(cooling, **SETTINGS[name]), cooling_exactly, arguments(), modes, 1e-5)
+    assert_derivatives(
+        partial(cooling, **SETTINGS[name]), cooling_exactly, arguments(), modes, 1e-5
+    )
 
 
 @pytest.mark.slow
@@ -71,7 +79,9 @@ def test_transforms():
     t0, _, rate, level = arguments()
     starts, axes = double([1.0, 2.0, 3.0]), (None, 0, None, None)
     for transform in (lambda f: vmap(jacfwd(f, (1, 3)), axes), lambda f: jacrev(vmap(f, axes), 2)):
-        found, expected = (transform(f)(t0, starts, rate, level) for f in (cooling, cooling_exactly))
+        found, expected = (
+            transform(f)(t0, starts, rate, level) for f in (cooling, cooling_exactly)
+        )
         assert_close(found, expected, rtol=0, atol=1e-6)
 
 
@@ -100,7 +110,12 @@ def test_going_on_finds_the_next_zero(dtype, sign, direction, turns):
     t, y = 0, torch.tensor([0, sign], dtype=dtype)
     for turn in turns:
         t, y = solve_event(
-            lambda t, y: torch.stack([y[1], -y[0]]), t, y, height, t_max=sign * 50, direction=direction
+            lambda t, y: torch.stack([y[1], -y[0]]),
+            t,
+            y,
+            height,
+            t_max=sign * 50,
+            direction=direction,
         )
         assert t.item() == pytest.approx(sign * turn * math.pi, 1e-5)
 
@@ -197,7 +212,9 @@ def test_a_changed_event_is_noticed():
         times.append(solve_event(lambda t, y: -y, 0, a, event, t_max=9).t)
     with pytest.raises(RuntimeError, match="has changed"):
         times[0].backward()
-    assert grad(lambda a: cooling(0 * a, a, a, a / 2)[0])(a).item() == pytest.approx(-math.log(2) / 4)
+    assert grad(lambda a: cooling(0 * a, a, a, a / 2)[0])(a).item() == pytest.approx(
+        -math.log(2) / 4
+    )
 
 
 ONE = torch.ones(2)

@@ -17,6 +17,10 @@ SETTINGS = {
     "rk45": {},
     "rk45, adjoint": {"adjoint": True},
     "rk23": {"method": "rk23"},
+    "tsit5, rms": {"method": "tsit5", "norm": "rms"},
+    "stiff": {"method": "stiff"},
+    "steps": {"derivatives": "steps", "max_step": 0.021},
+    "steps, adjoint": {"derivatives": "steps", "adjoint": True, "max_step": 0.021},
     "rk4": {"method": "rk4", "max_step": 0.021},
     "rk38, adjoint": {"method": "rk38", "max_step": 0.021, "adjoint": True},
 }
@@ -59,7 +63,7 @@ def test_pytorchs_checks(options):
     pytorch_agrees(partial(decay, **options), *decay_arguments())
 
 
-@pytest.mark.parametrize("name", ["rk45", "rk38, adjoint"])
+@pytest.mark.parametrize("name", ["rk45", "steps", "steps, adjoint", "rk38, adjoint"])
 def test_transforms(name):
     ts, y0, k = decay_arguments()
     starts, rates = double([[1.0, 0.2, 0.3], [0.5, 0.6, 0.9]]), double([0.1, 1.0, 0.5])
@@ -144,7 +148,7 @@ def test_the_heat_equation_is_never_run_backwards(adjoint, size):
     assert_close(*gradients, rtol=1e-5, atol=1e-7)
 
 
-@pytest.mark.parametrize("method", ["rk45", "rk23"])
+@pytest.mark.parametrize("method", ["rk45", "rk23", "tsit5", "stiff"])
 @pytest.mark.parametrize("direction", [1, -1])
 def test_dense_output_against_scipy(method, direction):
     def pendulum(m, t, y):
@@ -157,7 +161,10 @@ def test_dense_output_against_scipy(method, direction):
     assert_close(torch.stack(ours), torch.from_numpy(exact.y), rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize(("method", "order"), [("euler", 1), ("rk4", 4), ("rk38", 4)])
+@pytest.mark.parametrize(
+    ("method", "order"),
+    [("euler", 1), ("midpoint", 2), ("heun2", 2), ("heun3", 3), ("rk4", 4), ("rk38", 4)],
+)
 def test_fixed_methods_have_their_order(method, order):
     arguments = double([0.0, 1.0]), double([1.0]), double(2.0)
     coarse, fine = (
@@ -167,7 +174,19 @@ def test_fixed_methods_have_their_order(method, order):
     assert math.log2(coarse / fine) == pytest.approx(order, abs=0.15)
 
 
-@pytest.mark.parametrize("name", ["rk45", "rk38, adjoint"])
+@pytest.mark.parametrize("method", ["rk45", "tsit5", "stiff"])
+def test_adaptive_methods_have_order_five(method):
+    def error(step):  # This tolerance accepts any step, and one iteration solves a linear one.
+        ts = double([0, 4])
+        found = solve_ivp(
+            lambda t, y: t.cos() - y, ts, double(0.5), method=method, max_step=step, atol=1e6
+        )
+        return (found[1] - (ts[1].cos() + ts[1].sin()) / 2).abs()
+
+    assert math.log2(error(1 / 8) / error(1 / 16)) > 4.7
+
+
+@pytest.mark.parametrize("name", ["rk45", "stiff", "steps", "rk38, adjoint"])
 def test_a_complex_tuple_running_backwards(name):
     def ours(ts, z, x):
         def f(t, y):

@@ -139,7 +139,9 @@ def test_many_crossings_within_a_step():
 @pytest.mark.parametrize("modes", ["r", "ff"])
 def test_a_branch_with_no_value_past_its_switch(modes):
     def ours(level, y0):
-        return solve_ivp(lambda t, y: y * 0 + ((t - level) ** 3.5 if t > level else 1), [0, 1], y0)[1]
+        return solve_ivp(lambda t, y: y * 0 + ((t - level) ** 3.5 if t > level else 1), [0, 1], y0)[
+            1
+        ]
 
     def exactly(level, y0):
         return y0 + level + (1 - level) ** 4.5 / 4.5
@@ -256,6 +258,8 @@ def test_too_many_jumps_are_refused_early():
 
 def test_switches_that_nothing_moves_are_never_too_many():
     def last(gain):
-        return solve_ivp(lambda t, y: gain * (1 + 1e-3 * (t * 1200).floor()), [0, 1], 0 * gain, rtol=1e-3)[1]
+        return solve_ivp(
+            lambda t, y: gain * (1 + 1e-3 * (t * 1200).floor()), [0, 1], 0 * gain, rtol=1e-3
+        )[1]
 
     assert grad(last)(double(1.0)).item() == pytest.approx(1.5995, 2e-3)

@@ -93,6 +93,17 @@ def pullback(function: Callable[..., Any], *inputs: Tensor) -> tuple[Any, Pull]:
     return output, plain_pull
 
 
+def pullback_of_leaves(function: Callable[..., Tensor], *leaves: Tensor) -> tuple[Tensor, Pull]:
+    """Do as `pullback` does, more quickly: below every transform, and with none of its checks."""
+    with torch.enable_grad():
+        output = function(*leaves)
+    if not output.requires_grad:
+        return output, lambda _: tuple(map(torch.zeros_like, leaves))
+    return output, functools.partial(
+        torch.autograd.grad, output, leaves, retain_graph=True, materialize_grads=True
+    )
+
+
 def transpose(pull: Pull, output: Any) -> Pull:
     """Turn u ↦ Jᵀu into v ↦ Jv. Unlike `torch.func.jvp`, this works inside a plain dual level."""
     if isinstance(output, Tensor):

@@ -145,6 +145,8 @@ class Sweep:
         for index, ((high, low), ratio) in enumerate(
             zip(itertools.pairwise(grid), ratios, strict=True)
         ):
+            if 0 < index < len(ratios) - 1:  # A step between two that fail may have passed by luck.
+                ratio = max(ratio, min(ratios[index - 1], ratios[index + 1]))
             # After the first failure, a NaN may only be its consequence.
             if index == 0 or ratio > 1:
                 parts = math.ceil(1 / self._stepper.growth(ratio))

@@ -84,15 +84,22 @@ class RungeKutta(Method):
 class DifferentiableRungeKutta(RungeKutta):
     """The same steps, in operations that autograd and `torch.func` can follow."""
 
+    def __init__(self, tableau: Tableau, like: Tensor) -> None:
+        super().__init__(tableau, like)
+        count = len(tableau.error)
+        self._weights = like.new_tensor([[*row, *[0] * (count - len(row))] for row in tableau.a]).T
+
     def start(self, system: System, t: float, y: Tensor) -> Tensor:
         self._field = system.field
         self._slope = system.field(t, y)
         return self._slope
 
     def attempt(self, t: float, stop: float, y: Tensor) -> Attempt:
-        h, slopes = stop - t, [self._slope]
-        for c, _, weights, _ in self._stages:
-            state = torch.addmv(y, torch.stack(slopes).T, weights, alpha=h)
+        h, slopes, states = stop - t, [self._slope], y
+        # Adding each slope to all the stages' states at once leaves autograd the fewest nodes.
+        for stage, (c, weights) in enumerate(zip(self._tableau.c, self._weights * h, strict=False)):
+            states = torch.addr(states, weights, slopes[-1])
+            state = states[stage]
             slopes.append(self._field(stop if c == 1 else t + c * h, state))
         self._h, self._before, self._taken = h, y, slopes
         with torch.no_grad():

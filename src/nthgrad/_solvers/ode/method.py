@@ -23,7 +23,7 @@ class Jacobian(NamedTuple):
     active: int
     # Takes changes of shape (stack, problems, rows, active) to (stack, problems, rows, width).
     times: Callable[[Tensor], Tensor]
-    is_dense: bool  # Whether to form the matrix.
+    matrix: Tensor | None  # (problems, active, active), so that times(x) begins with x @ matrix.
     # Takes h and r, shaped as the changes, to roughly the x with x − h · times(x) = r.
     precondition: Callable[[float, Tensor], Tensor] | None
 

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nthgrad._solvers.ode.method import Attempt, Method, System
-from nthgrad._solvers.ode.shifted import Shifted, Solve
+from nthgrad._solvers.ode.method import Attempt, Jacobian, Method, System
+from nthgrad._solvers.ode.shifted import Solve, shifted_solver
 from nthgrad._solvers.ode.tolerance import Tolerance
 
 _C = np.array([0.4 - math.sqrt(0.06), 0.4 + math.sqrt(0.06), 1])
@@ -29,21 +29,29 @@ _SHIFTS = [complex(_VALUES[_CHOSEN[0]].real), complex(_VALUES[_CHOSEN[1]])]
 _SPLIT = np.linalg.inv(_VECTORS)[_CHOSEN]
 _SPLIT[0] = _SPLIT[0].real
 _JOIN = _VECTORS[:, _CHOSEN] * [1, 2]  # Its real part undoes the split.
+# Takes powers of the ratio of two steps to the matrix that continues the first's Z over the second.
+_AHEAD = np.einsum(
+    "ik,kp,pj->ijk",
+    _C[:, None] ** _POWERS,
+    [[math.comb(p, k) for p in _POWERS] for k in _POWERS],
+    _TO_CUBIC,
+)
 
 _DEFECT_TO_ERROR = 0.2  # max |ω| / |ω′(0)|, for ω = θ (θ − c₁) (θ − c₂) (θ − 1)
+_LARGE = 100  # Beyond so many unknowns, a longer step is often not worth a new inverse.
 _NEWTON_STEPS = 7
-_NEWTON_SHARE = 0.005  # Of the tolerance.
+_NEWTON_SHARE = 0.002  # Of the tolerance.
 _SLOW_RATE = 0.02  # Newton's errors shrinking by less call for a new Jacobian.
 
 
 class Radau(Method):
-    error_power, safety, nodes = 4, 0.8, (0.0, *_C.tolist())
+    error_power, safety, nodes = 4, 0.9, (0.0, *_C.tolist())
     advice = "Raise maxiter or rtol. If fcn jumps back and forth, smooth it."
 
     def __init__(self, tolerance: Tolerance, like: Tensor) -> None:
-        self._tolerance = tolerance
+        self._tolerance, self._is_large = tolerance, len(like) > _LARGE
         rounding = 4 * torch.finfo(like.dtype).eps / (tolerance.rtol or 1)
-        self._share = min(0.25, max(_NEWTON_SHARE, rounding))
+        self._share = max(_NEWTON_SHARE, rounding)
         self._a, self._to_cubic = like.new_tensor(_A), like.new_tensor(_TO_CUBIC)
         self._end_slope = like.new_tensor(_POWERS @ _TO_CUBIC)
         self._split, self._join = (
@@ -52,7 +60,7 @@ class Radau(Method):
 
     def start(self, system: System, t: float, y: Tensor) -> Tensor:
         self._system, self._slope = system, system.field(t, y)
-        self._shifted: Shifted | None = None
+        self._jacobian: Jacobian | None = None
         self._solver: tuple[float, Solve] | None = None  # With the h that it is for.
         self._previous: tuple[float, Tensor] | None = None  # The last step's h and Z.
         self._is_fresh, self._is_slow, self._rate = False, False, 1.0
@@ -61,9 +69,9 @@ class Radau(Method):
     def attempt(self, t: float, stop: float, y: Tensor) -> Attempt | None:
         h, size = stop - t, y.abs()
         guess = self._guess(h, y)
-        z = None if self._shifted is None else self._newton(t, stop, y, size, guess)
+        z = None if self._jacobian is None else self._newton(t, stop, y, size, guess)
         if z is None and not self._is_fresh:
-            self._shifted, self._solver = Shifted(self._system.jacobian(t, y), y), None
+            self._jacobian, self._solver = self._system.jacobian(t, y), None
             self._is_fresh, self._rate = True, 1.0
             z = self._newton(t, stop, y, size, guess)
         if z is None:
@@ -81,15 +89,15 @@ class Radau(Method):
         self._slope = torch.mv(self._z.T, self._end_slope).div_(self._h)
         self._previous, self._is_fresh = (self._h, self._z), False
         if self._is_slow:
-            self._shifted = None
+            self._jacobian = None
 
     def would_keep(self, growth: float) -> bool:
-        return 1 <= growth < 1.2 and not self._is_slow
+        return self._is_large and 1 <= growth < 1.2 and not self._is_slow
 
     def settled(self, t: float, y: Tensor, velocity: Tensor) -> Tensor:
         """Move the fast components until the field equals the interpolant's slope."""
         shifts = [self._h * shift for shift in _SHIFTS]
-        solve = Shifted(self._system.jacobian(t, y), y).solver(shifts)
+        solve = shifted_solver(self._system.jacobian(t, y), shifts)
         allowed = 1e-6 * self._tolerance.allowed(y.abs())
         for _ in range(3):
             defect = shifts[0].real * (self._system.field(t, y) - velocity)
@@ -120,13 +128,13 @@ class Radau(Method):
         if self._previous is None:
             return y.new_zeros(3, len(y))
         length, z = self._previous
-        return z.new_tensor(((1 + _C[:, None] * (h / length)) ** _POWERS - 1) @ _TO_CUBIC) @ z
+        return torch.from_numpy(_AHEAD @ (h / length) ** _POWERS).to(z) @ z
 
     def _newton(self, t: float, stop: float, y: Tensor, size: Tensor, z: Tensor) -> Tensor | None:
-        assert self._shifted is not None
+        assert self._jacobian is not None
         h, (field, _, fields), tolerance = stop - t, self._system, self._tolerance
         if self._solver is None or not math.isclose(self._solver[0], h, rel_tol=1e-6):
-            self._solver = h, self._shifted.solver([h * shift for shift in _SHIFTS])
+            self._solver = h, shifted_solver(self._jacobian, [h * shift for shift in _SHIFTS])
         times = t + self.nodes[1] * h, t + self.nodes[2] * h, stop
         # The last step's rate is a guess at this one's, and fades with each step that trusts it.
         rate, previous = self._rate**0.7, math.inf
@@ -134,12 +142,13 @@ class Radau(Method):
             states = y + z
             slopes = fields(times, states) if fields else torch.stack([*map(field, times, states)])
             residual = torch.addmm(z, self._a, slopes, beta=-1, alpha=h).to(self._split.dtype)
-            allowed = tolerance.allowed(torch.maximum(size, states[-1].abs())).mul_(self._share)
+            if not count or self._previous is None:  # With no guess, the new state is unknown yet.
+                allowed = tolerance.allowed(torch.maximum(size, states[-1].abs())).mul_(self._share)
             if (x := self._solver[1](self._split @ residual, allowed)) is None:
                 return None
             change = (self._join @ x).real
             z = z + change
-            length = change.abs().div_(allowed).max().item()
+            length = torch.linalg.vector_norm(change / allowed, math.inf).item()
             rate = length / previous if count else rate
             # What is left of the error is the rest of a geometric series.
             if length <= 0.1 or rate * length <= 1 - rate or (count and length <= 1):

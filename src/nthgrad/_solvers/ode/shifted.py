@@ -1,5 +1,6 @@
 """Solving x − μ J x = r, for a Jacobian J and a few complex *shifts* μ, as implicit steps must."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -15,76 +16,66 @@ Solve = Callable[[Tensor, Tensor], Tensor | None]
 _ITERATIONS = 200  # After so many, a shorter step is the cheaper way.
 
 
-class Shifted:
+def shifted_solver(jacobian: Jacobian, shifts: Sequence[complex]) -> Solve:
     """The first shift is real."""
+    n, matrix = jacobian.active, jacobian.matrix
+    solve = _by_krylov(jacobian, shifts) if matrix is None else _by_inverse(matrix, shifts)
 
-    def __init__(self, jacobian: Jacobian, like: Tensor) -> None:
-        self._jacobian, self._matrix = jacobian, None
-        if jacobian.is_dense:
-            (problems, _, _), n = jacobian.shape, jacobian.active
-            basis = torch.eye(n, dtype=like.dtype, device=like.device)[:, None, None]
-            images = jacobian.times(basis.expand(n, problems, 1, n))
-            self._matrix = images[:, :, 0, :n].transpose(0, 1)
+    def solve_rows(r: Tensor, allowed: Tensor) -> Tensor | None:
+        rows = r.view(-1, *jacobian.shape)
+        if n == jacobian.shape[-1]:
+            x = solve(rows, allowed)
+        elif (x := solve(rows[..., :n], allowed)) is not None:
+            x = torch.cat([x, rows[..., n:] + _times(jacobian, shifts, x)[..., n:]], -1)
+        return None if x is None else x.reshape(r.shape)
 
-    def solver(self, shifts: Sequence[complex]) -> Solve:
-        jacobian, n = self._jacobian, self._jacobian.active
-        solve = self._by_krylov(shifts) if self._matrix is None else self._by_inverse(shifts)
+    return solve_rows
 
-        def solve_rows(r: Tensor, allowed: Tensor) -> Tensor | None:
-            rows = r.view(len(r), *jacobian.shape)
-            if n == jacobian.shape[-1]:
-                x = solve(rows, allowed)
-            elif (x := solve(rows[..., :n], allowed)) is not None:
-                x = torch.cat([x, rows[..., n:] + self._times(shifts, x)[..., n:]], -1)
-            return None if x is None else x.reshape(r.shape)
 
-        return solve_rows
+def _by_inverse(matrix: Tensor, shifts: Sequence[complex]) -> Solve:
+    """Newton's method corrects an inverse's rounding, and a product is the quickest solve."""
+    # In double precision, pivoting also copes with unknowns of very different units.
+    factors = [[[[-shift]]] for shift in shifts]
+    shifted = torch.tensor(factors, dtype=torch.complex128, device=matrix.device) * matrix
+    shifted.diagonal(0, -2, -1).add_(1)
+    inverse = torch.linalg.inv_ex(shifted)[0].to(matrix.dtype.to_complex())
+    return lambda rows, _: rows @ inverse
 
-    def _times(self, shifts: Sequence[complex], x: Tensor) -> Tensor:
-        return x.new_tensor(shifts).view(-1, 1, 1, 1) * _by_parts(self._jacobian.times, x)
 
-    def _by_inverse(self, shifts: Sequence[complex]) -> Solve:
-        """Newton's method corrects an inverse's rounding, and a product is the quickest solve."""
-        assert self._matrix is not None
-        matrix = self._matrix
-        # In double precision, pivoting also copes with unknowns of very different units.
-        factors = torch.tensor(shifts, dtype=torch.complex128, device=matrix.device)
-        shifted = factors.view(-1, 1, 1, 1) * -matrix
-        shifted.diagonal(0, -2, -1).add_(1)
-        inverse = torch.linalg.inv_ex(shifted)[0].to(matrix.dtype.to_complex())
-        return lambda rows, _: rows @ inverse
+def _by_krylov(jacobian: Jacobian, shifts: Sequence[complex]) -> Solve:
+    n, given = jacobian.active, jacobian.precondition
 
-    def _by_krylov(self, shifts: Sequence[complex]) -> Solve:
-        jacobian, n = self._jacobian, self._jacobian.active
-        given = jacobian.precondition
+    def solve(rows: Tensor, allowed: Tensor) -> Tensor | None:
+        unit = allowed.view(jacobian.shape)[..., :n]
 
-        def solve(rows: Tensor, allowed: Tensor) -> Tensor | None:
-            unit = allowed.view(jacobian.shape)[..., :n]
+        def product(x: Tensor) -> Tensor:
+            return x - _times(jacobian, shifts, x * unit)[..., :n] / unit
 
-            def product(x: Tensor) -> Tensor:
-                return x - self._times(shifts, x * unit)[..., :n] / unit
+        def precondition(x: Tensor) -> Tensor:
+            # A real shift of the same size stands in well for a complex one.
+            assert given is not None
+            first, *others = (x * unit).unbind()
+            parts = [given(shifts[0].real, first.real[None])[0].to(x.dtype)]
+            for shift, row in zip(shifts[1:], others, strict=True):
+                h = math.copysign(abs(shift), shift.real)
+                parts.append(torch.complex(*given(h, torch.stack([row.real, row.imag]))))
+            return torch.stack(parts) / unit
 
-            def precondition(x: Tensor) -> Tensor:
-                # A real shift of the same size leaves a condition number of about 1.5.
-                assert given is not None
-                first, *others = (x * unit).unbind()
-                parts = [given(shifts[0].real, first.real[None])[0].to(x.dtype)]
-                for shift, row in zip(shifts[1:], others, strict=True):
-                    h = abs(shift) if shift.real > 0 else -abs(shift)
-                    parts.append(torch.complex(*given(h, torch.stack([row.real, row.imag]))))
-                return torch.stack(parts) / unit
+        rtol = torch.finfo(unit.dtype).eps ** 0.4
+        options = {"rtol": rtol, "atol": n**0.25, "maxiter": _ITERATIONS}
+        outcome, _ = krylov.solve(
+            product,
+            rows / unit,
+            Control("solve_ivp", "gmres" if given else "bicgstab", options),
+            precondition=precondition if given else None,
+        )
+        return outcome.solution * unit if outcome.converged.all() else None
 
-            rtol = torch.finfo(unit.dtype).eps ** 0.4
-            options = {"rtol": rtol, "atol": n**0.25, "maxiter": _ITERATIONS}
-            outcome, _ = krylov.solve(
-                product,
-                rows / unit,
-                Control("solve_ivp", "gmres" if given else "bicgstab", options),
-                precondition=precondition if given else None,
-            )
-            return outcome.solution * unit if outcome.converged.all() else None
+    return solve
 
-        return solve
+
+def _times(jacobian: Jacobian, shifts: Sequence[complex], x: Tensor) -> Tensor:
+    return x.new_tensor(shifts).view(-1, 1, 1, 1) * _by_parts(jacobian.times, x)
 
 
 def _by_parts(linear: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

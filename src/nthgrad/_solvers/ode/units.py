@@ -73,8 +73,9 @@ class DerivativeTolerance(Tolerance):
         largest = rows.new_zeros(len(rows), len(lengths)).scatter_reduce(1, owners, rows, "amax")
         sizes = largest.gather(1, owners).flatten().clamp(max=1) / units
         wanted = max(self.atol, self.rtol / 100) * sizes
-        is_loose = self._errors > _SLACK * (self.atol + self.rtol) * torch.maximum(sizes, peaks)
-        is_loose &= (_SLACK * wanted < self._absolute) & (wanted > torch.finfo(rows.dtype).tiny)
+        acceptable = _SLACK * (self.atol + self.rtol) * torch.maximum(sizes, peaks)
+        is_loose = acceptable < self._errors.clamp(max=self._absolute)
+        is_loose &= wanted > torch.finfo(rows.dtype).tiny
         if not is_loose.any():
             return False
         self._absolute = torch.where(is_loose, wanted, self._absolute)

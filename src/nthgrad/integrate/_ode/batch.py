@@ -127,27 +127,34 @@ class Batch:
         y: Tensor,
         shape: tuple[int, int, int],
         times: Callable[[Tensor], Tensor],
-        is_adjoint: bool,
+        transposed: Callable[[Tensor], Tensor] | None,
     ) -> Jacobian:
-        """Add the user's choice of linear solver to the products `times`."""
-        source, n = self.equation.source, self.y0.shape[-1]
+        """Add the chosen linear solver to the products. The adjoint gives no `transposed`."""
+        source, n, is_adjoint = self.equation.source, self.y0.shape[-1], transposed is None
         choice = (self._settings.derived if is_adjoint else self._settings).get("linear_solver")
         if choice == "dense" or (
             not (choice or source.precondition) and source.size <= _DENSE_SIZE
         ):
-            return Jacobian(shape, n, times, True, None)
+            basis = torch.eye(n, dtype=y.dtype, device=y.device)[:, None, None]
+            images = (transposed or times)(basis.expand(n, self.count, 1, n))
+            matrix = images[:, :, 0, :n].transpose(0, 1)
+            return Jacobian(shape, n, times, matrix if is_adjoint else matrix.mT, None)
         precondition = functools.partial(self._precondition, t, y, is_adjoint)
-        return Jacobian(shape, n, times, False, precondition if source.precondition else None)
+        return Jacobian(shape, n, times, None, precondition if source.precondition else None)
 
     def _jacobian(self, t: float, y: Tensor, hold: Hold | None) -> Jacobian:
         slopes, pull = pullback(lambda y: self.slopes(self.time(t), y, hold), y)
-        push = transpose(pull, slopes)
+        push = functools.cache(lambda: transpose(pull, slopes))
 
-        def times(changes: Tensor) -> Tensor:
-            stack = changes.reshape(-1, *y.shape)
-            return for_each(lambda change: push((change,))[0], stack).reshape(changes.shape)
+        def on_stack(linear: Callable[[Tensor], Tensor], stack: Tensor) -> Tensor:
+            return for_each(linear, stack.reshape(-1, *y.shape)).reshape(stack.shape)
 
-        return self.jacobian(t, y, (self.count, 1, y.shape[-1]), times, False)
+        def times(stack: Tensor) -> Tensor:
+            ready = push()  # Not inside the `vmap`.
+            return on_stack(lambda change: ready((change,))[0], stack)
+
+        transposed = functools.partial(on_stack, lambda row: pull(row)[0])
+        return self.jacobian(t, y, (self.count, 1, y.shape[-1]), times, transposed)
 
     def _precondition(self, t: float, y: Tensor, is_adjoint: bool, h: float, r: Tensor) -> Tensor:
         """Each tangent in the state has the user's own Jacobian on the diagonal of the whole."""

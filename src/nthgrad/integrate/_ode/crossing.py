@@ -135,11 +135,14 @@ class Crossing:
             y = curve.at(s).view(batch.y0.shape)[..., :n]
             return function(y, *map(batch.parameter, places)).reshape(batch.count, -1)
 
-        points = self.left - width, self.left, self.past, self.past + width
-        far_left, left, right, far_right = map(values, points)
-        drift = (left - far_left).abs() + (far_right - right).abs()
+        left, right = values(self.left), values(self.past)
+        # What the function's slope and rounding would make of a somewhat longer time.
+        drift = sum(
+            (values(self.left - d) - left).abs() + (values(self.past + d) - right).abs()
+            for d in (4 * width, 16 * width, 64 * width)
+        )
         rounding = torch.finfo(left.dtype).eps * (left.abs() + right.abs())
-        is_smooth = ((right - left).abs() <= 8 * (drift + rounding)).all(-1)
+        is_smooth = ((right - left).abs() <= 2 * drift + 8 * rounding).all(-1)
         return bool((self.moving.any(-1) & ~is_smooth.cpu().numpy()).any())
 
     def transfer(self, method: Method) -> Transfer:

@@ -172,7 +172,7 @@ class _Task:
             t = root(
                 self._residual,
                 t,
-                [is_clean, *inputs],
+                [is_clean, is_found, *inputs],
                 converged=is_found,
                 linear=divide_by_slope,
                 control=self._problem.settings.derived,
@@ -199,10 +199,9 @@ class _Task:
             return steps.solve_with_checkpoints(plan.equation, theta)[1]
         return steps.solve(lambda t, y: plan.equation.slope(t, y, theta, None))[1]
 
-    def _residual(
-        self, t: Tensor, _: Tensor, first: Tensor, y0: Tensor, *tensors: Tensor
-    ) -> Tensor:
-        return self._gap(t, self._state(t, first, y0, *tensors), tensors).to(t.dtype)
+    def _residual(self, t: Tensor, _is_clean: Tensor, is_found: Tensor, *inputs: Tensor) -> Tensor:
+        gap = self._gap(t, self._state(t, *inputs), inputs[2:])
+        return torch.where(is_found, gap.to(t.dtype), t)  # A failure must not spoil its batch.
 
     def _require_unchanged(self) -> None:
         self._plan.equation.source.require_unchanged()

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nthgrad._core import transforms
-from nthgrad._implicit.calculus import Pull, for_each, pullback
+from nthgrad._implicit.calculus import Pull, for_each, pullback, pullback_of_leaves
 from nthgrad._implicit.packing import Packing
 from nthgrad._implicit.values import Values
 from nthgrad._solvers.ode.adjoint import Sweep
@@ -142,7 +142,8 @@ class _Linearized:
         self, batch: Batch, hold: Hold | None, places: Sequence[int], packing: Packing
     ) -> None:
         self._batch, self._hold, self._places, self._packing = batch, hold, places, packing
-        self._theta = [*map(batch.parameter, places)]
+        self._theta = [batch.parameter(place).detach().requires_grad_() for place in places]
+        self._is_checked = False
         self._latest: tuple[float, Hold | None, Pull] | None = None
 
     def product(self, t: float, state: Callable[[], Tensor], rows: Tensor) -> Tensor:
@@ -150,6 +151,8 @@ class _Linearized:
             latest = self._latest
             if not latest or latest[0] != t or latest[1] is not hold:  # Stages can share a time.
                 self._latest = latest = t, hold, self._pull(t, state(), hold)
+            if rows.shape[:2] == (1, 1):
+                return self._packing.pack(latest[2](rows.view_as(self._batch.y0))).view(1, 1, -1)
             return self._times(latest[2], rows[None])[0]
 
         return within_domain(compute, self._hold)
@@ -171,7 +174,7 @@ class _Linearized:
         batch, pull = self._batch, self._pull(t, y, None)
         shape = batch.count, count, self._packing.size
         return batch.jacobian(
-            t, y.view(batch.y0.shape), shape, lambda v: self._times(pull, -v), True
+            t, y.view(batch.y0.shape), shape, lambda v: self._times(pull, -v), None
         )
 
     def _slopes(self, hold: Hold | None, t: Tensor, y: Tensor, *theta: Tensor) -> Tensor:
@@ -179,7 +182,12 @@ class _Linearized:
 
     def _pull(self, t: float, y: Tensor, hold: Hold | None) -> Pull:
         function = functools.partial(self._slopes, hold, self._batch.time(t))
-        return pullback(function, y.view_as(self._batch.y0), *self._theta)[1]
+        # A function that cannot branch needs its graph checked only once.
+        linearize = pullback_of_leaves if self._is_checked else pullback
+        self._is_checked = not self._batch.equation.source.may_branch()
+        return linearize(
+            function, y.view_as(self._batch.y0).detach().requires_grad_(), *self._theta
+        )[1]
 
     def _rows(self, pull: Pull, cotangents: Tensor) -> Tensor:
         leading = cotangents.shape[1:-1]

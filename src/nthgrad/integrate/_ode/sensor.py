@@ -1,6 +1,5 @@
 """Reading the switches of an equation along a step."""
 
-
 import numpy as np
 import torch
 import torch.nn.functional as F

@@ -43,7 +43,6 @@ class Steps:
 
         compute(job, ts, y0)
         self._settings, self._source, self._ts, self._y0 = settings, source, ts, y0
-        self._like = torch.empty(0, dtype=y0.dtype, device=y0.device)
 
     def solve(self, slope: Slope) -> Tensor:
         if transforms.carries_derivative(self._ts):
@@ -103,12 +102,13 @@ class Steps:
         return self._finish(clock, knots, states, partial(slope, theta))
 
     def _method(self) -> Method:
-        return DifferentiableRungeKutta(ADAPTIVE[str(self._settings.method)], self._like)
+        like = torch.empty(0, dtype=self._y0.dtype, device=self._y0.device)
+        return DifferentiableRungeKutta(ADAPTIVE[str(self._settings.method)], like)
 
     def _stepper(self, first: float, last: float) -> Stepper:
         source = self._source
         stepping = stepping_for(self._settings, source.epsilon, source.parts, first, last)
-        return Stepper(replace(stepping, method=lambda *_: self._method()), self._like)
+        return Stepper(replace(stepping, method=lambda *_: self._method()), self._y0)
 
     def _march(
         self, clock: "_Clock", slope: Slope, keeps: bool
