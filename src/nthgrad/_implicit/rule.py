@@ -175,6 +175,8 @@ class _Attach(torch.autograd.Function):
             output, *inputs = map(internals.primal, ctx.saved_tensors[: 1 + ctx.count])
             if not given:
                 return torch.zeros_like(output)
+            # PyTorch gives a float32 scalar a float64 tangent once it has met a Python number.
+            given = {place: tangent.to(inputs[place].dtype) for place, tangent in given.items()}
             with recording_if_needed(*inputs, *given.values()):
                 return _at_unit_size(lambda v: {0: ctx.rule.push(inputs, v)}, given)[0]
 

@@ -75,9 +75,9 @@ def _in_a_module(function, tensors):
 
 
 def _working_in_place(function, tensors):
-    def scribble(x):
-        result = function(x.clone(), *tensors)
-        x.zero_()
+    def scribble(*arguments):
+        result = function(*(x.clone() for x in arguments), *tensors)
+        arguments[-1].zero_()
         return result
 
     return scribble, ()

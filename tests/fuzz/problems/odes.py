@@ -1,0 +1,140 @@
+"""ODEs with closed forms: linear systems, fields that switch, and events."""
+
+import math
+
+import torch
+
+from nthgrad.integrate import solve_event, solve_ivp
+from tests.fuzz.problems import drawing
+from tests.fuzz.problems.integrals import BRANCH, PIECES
+from tests.fuzz.problems.verdicts import assert_right
+
+
+class _Setting:
+    """The units of a problem's time, state and parameters, and the solver's options."""
+
+    def __init__(self, rng, size, methods):
+        self.dtype, self.hold = drawing.dtype(rng), drawing.holder(rng)
+        self.t_unit = drawing.units().to(self.dtype) * rng.choice([1, 1, -1])
+        self.y_units = drawing.units_of_many(rng, size).to(self.dtype)
+        self.p_units = drawing.units_of_many(rng, size).to(self.dtype)
+        self.origin = rng.choice([0, 0, -0.5, 3])
+        is_single = self.dtype == torch.float32
+        rtol, self.tolerance = (1e-5, 2e-3) if is_single else (1e-7, 2e-5)
+        self.options = {"method": rng.choice(methods), "adjoint": rng.random() < 0.3}
+        self.options["atol"] = rtol / 100 * self.y_units.min().item()
+
+    def function(self, field, *tensors):
+        """Return `fcn, params` for a field of time, state and parameters of about 1."""
+
+        def in_units(t, y, *given):
+            unitless = (tensor / self.p_units for tensor in given)
+            slope = field(t / self.t_unit - self.origin, y / self.y_units, *unitless)
+            return slope * (self.y_units / self.t_unit)
+
+        return self.hold(in_units, [tensor * self.p_units for tensor in tensors])
+
+    def time(self, s):
+        return (s + self.origin) * self.t_unit
+
+    def solve(self, field, times, y0, *tensors):
+        fcn, params = self.function(field, *tensors)
+        return (
+            solve_ivp(fcn, self.time(times), y0 * self.y_units, params, **self.options)[1:]
+            / self.y_units
+        )
+
+    def check(self, solver, answer, arguments, modes):
+        arguments = [torch.as_tensor(a, dtype=self.dtype) for a in arguments]
+        assert_right(solver, answer, arguments, modes, self.tolerance)
+
+
+def _linear(rng):
+    """y′ = −V diag(rates) V⁻¹ (y − target), with rates that may lie far apart."""
+    size, is_stiff = rng.choice([1, 2, 3, 8, 33, 49]), rng.random() < 0.4
+    setting = _Setting(rng, size, ["stiff"] if is_stiff else ["rk45", "tsit5", "stiff"])
+    decades = (3 if setting.dtype == torch.float32 else 6) if is_stiff else 1
+    spectrum = 10 ** (decades * torch.rand(size, dtype=torch.float64) - 0.5)
+    basis = torch.eye(size) + drawing.coupling(rng, size)
+    inverse = basis.inverse()
+    if setting.options["method"] == "stiff" and size < 9 and rng.random() < 0.2:
+        setting.options["linear_solver"] = "krylov"
+
+    def field(_, y, rates, target):
+        return -basis.to(y) @ (rates * spectrum.to(y) * (inverse.to(y) @ (y - target)))
+
+    def answer(times, y0, rates, target):
+        decay = torch.exp(-(times[1:, None] - times[0]) * rates * spectrum)
+        return target + (decay * (inverse @ (y0 - target))) @ basis.T
+
+    times, target = [0, rng.uniform(0.2, 0.9), 1], rng.choice([0, 1]) * torch.randn(size)
+    arguments = times, 1 + torch.rand(size), 1 + torch.rand(size), target
+    solver = lambda *given: setting.solve(field, *given)  # noqa: E731
+    setting.check(solver, answer, arguments, drawing.modes(rng, 2 if size < 9 else 1))
+
+
+def _switching(rng):
+    """The first element is a clock, and each other grows by a jump or kink of time or the clock."""
+    count = rng.choice([1, 1, 2, 4])
+    setting = _Setting(rng, count + 1, ["rk45", "rk45", "tsit5", "stiff"])
+    pieces, by_clock = rng.choices([*PIECES, BRANCH], k=count), rng.random() < 0.5
+
+    def field(s, y, places):
+        now = y[0] if by_clock else s
+        rates = (
+            piece(now - a) * y[i]
+            for i, ((_, piece), a) in enumerate(zip(pieces, places[1:], strict=True), 1)
+        )
+        return torch.stack([places[0] + 0 * s, *rates])
+
+    def answer(times, y0, places):
+        span = times[1] - times[0]
+        speed, now = (places[0], y0[0] + places[0] * span) if by_clock else (1, times[1])
+        areas = [
+            (now - a) ** (n + 1) / (n + 1) / speed
+            for (n, _), a in zip(pieces, places[1:], strict=True)
+        ]
+        return torch.cat([y0[:1] + places[0] * span, y0[1:] * torch.stack(areas).exp()])[None]
+
+    places = [rng.uniform(0.05, 0.9)]
+    for _ in range(count - 1):
+        near = places[-1] + 10 ** -rng.uniform(2, 12)
+        places.append(rng.choice([rng.uniform(0.05, 0.9), places[-1], near]))
+    arguments = [0, 1], [0, *(1 + torch.rand(count)).tolist()], [rng.uniform(1, 1.5), *places]
+    solver = lambda *given: setting.solve(field, *given)  # noqa: E731
+    setting.check(solver, answer, arguments, drawing.modes(rng, 2 if count > 1 else 3))
+
+
+def _event(rng):
+    """A point goes round a circle, until its height passes a level in the chosen direction."""
+    setting = _Setting(rng, 2, ["rk45", "tsit5", "stiff"])
+    direction, g_unit = rng.choice([-1, 0, 1]), drawing.units().item()
+    shape, t_max = rng.choice([lambda g: g, torch.sinh, torch.tanh]), rng.choice([9, 1e4, math.inf])
+
+    def solver(start, radius, speeds, level):
+        fcn, params = setting.function(
+            lambda _, y, w: torch.stack([-w[0] * y[1], w[0] * y[0]]), speeds
+        )
+        t, y = solve_event(
+            fcn,
+            setting.time(start),
+            torch.stack([radius, 0 * radius]) * setting.y_units,
+            lambda t, y: g_unit * shape(y[1] / setting.y_units[1] - level),
+            params,
+            t_max=setting.time(t_max),
+            direction=direction,
+            **setting.options,
+        )
+        return t / setting.t_unit - setting.origin, y / setting.y_units
+
+    def answer(start, radius, speeds, level):
+        angle = (level / radius).asin()
+        angle = math.pi - angle if direction < 0 else angle
+        return start + angle / speeds[0], radius * torch.stack([angle.cos(), angle.sin()])
+
+    arguments = 0.0, rng.uniform(1, 2), [rng.uniform(1, 3), 1], rng.uniform(0.05, 0.8)
+    setting.check(solver, answer, arguments, drawing.modes(rng, 2))
+
+
+def case(rng):
+    rng.choice([_linear, _switching, _event])(rng)
