@@ -67,8 +67,13 @@ def _linear(rng):
         decay = torch.exp(-(times[1:, None] - times[0]) * rates * spectrum)
         return target + (decay * (inverse @ (y0 - target))) @ basis.T
 
-    times, target = [0, rng.uniform(0.2, 0.9), 1], rng.choice([0, 1]) * torch.randn(size)
-    arguments = times, 1 + torch.rand(size), 1 + torch.rand(size), target
+    # One atol cannot suit elements that all decay to zero, unless their units are alike.
+    is_even = setting.y_units.max() < 100 * setting.y_units.min()
+    times, target = (
+        [0, rng.uniform(0.2, 0.9), 1],
+        (1 + torch.rand(size)) * (not is_even or rng.random() < 0.5),
+    )
+    arguments = times, 3 + torch.rand(size), 1 + torch.rand(size), target
     solver = lambda *given: setting.solve(field, *given)  # noqa: E731
     setting.check(solver, answer, arguments, drawing.modes(rng, 2 if size < 9 else 1))
 

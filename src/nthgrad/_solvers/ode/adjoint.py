@@ -10,6 +10,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -20,6 +21,7 @@ from torch import Tensor
 
 from nthgrad._solvers.ode.method import Jacobian, System
 from nthgrad._solvers.ode.stepper import Stepper, Stepping
+from nthgrad._solvers.ode.tolerance import nudged, rounding_in_step
 from nthgrad._solvers.ode.trajectory import Stretch
 
 _SMALL_STATE, _SMALL_JACOBIAN = 48, 2**14
@@ -82,13 +84,17 @@ class Sweep:
     def _system(self, stretch: Stretch, linear: Linearized) -> System:
         shape, sign = self._z.shape, self._sign
 
-        def field(t: float, row: Tensor) -> Tensor:
-            rows = -row.view(shape)[..., : self._n]
-            return linear.product(t, lambda: stretch.at(sign * t), rows).flatten()
+        def field(t: float, row: Tensor, seed: int | None = None) -> Tensor:
+            def state() -> Tensor:
+                y = stretch.at(sign * t)
+                return y if seed is None else nudged(y, seed)
 
-        return System(
-            field, lambda t, _: linear.adjoint_jacobian(t, stretch.at(sign * t), shape[1])
-        )
+            return linear.product(t, state, -row.view(shape)[..., : self._n]).flatten()
+
+        def jacobian(t: float, _: Tensor) -> Jacobian:
+            return linear.adjoint_jacobian(t, stretch.at(sign * t), shape[1])
+
+        return System(field, jacobian, rerounded=field)
 
     def _by_products(self, stretch: Stretch, linear: Linearized, stops: list[float]) -> Tensor:
         z, system = self._z, self._system(stretch, linear)
@@ -130,10 +136,12 @@ class Sweep:
                 z, self._steps = after[passed - 1], self._steps + passed
                 tolerance.passed(errors[:passed], sizes[:passed])
             if passed < len(worst):
-                field = self._system(stretch, linear).field
-                tolerance.failed(
-                    field, self._sign * grid[passed], (after - gains)[passed].flatten()
-                )
+                high, low = grid[passed : passed + 2]
+                at = self._sign * high, high - low, (after - gains)[passed].flatten()
+                rounding = partial(rounding_in_step, self._system(stretch, linear), *at)
+                if tolerance.excuse(errors[passed], sizes[passed], rounding):
+                    del pending[len(pending) - passed :]
+                    continue
             refined = self._refine(grid[passed:], worst[passed:])
             if refined is None:
                 return None

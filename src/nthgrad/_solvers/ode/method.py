@@ -33,6 +33,8 @@ class System(NamedTuple):
     jacobian: Callable[[float, Tensor], Jacobian]  # Only implicit methods call it.
     # The field at several times and states, if that is quicker than one by one.
     fields: Callable[[Sequence[float], Tensor], Tensor] | None = None
+    # The field with other rounding, from a seed, in any state of its own that it reads.
+    rerounded: Callable[[float, Tensor, int], Tensor] | None = None
 
 
 class Attempt(NamedTuple):

@@ -106,22 +106,23 @@ class Radau(Method):
         return y
 
     def linear_steps(self, matrices: Tensor) -> tuple[Tensor, Tensor]:
-        first, stages, n = matrices[0], matrices[1:], matrices.shape[-2]
-        a, identity = self._a, torch.eye(n, dtype=first.dtype, device=first.device)
-        # With stage states z Sᵢ, the rows S = (S₁, S₂, S₃) solve Sᵢ − Σⱼ aᵢⱼ Sⱼ Mⱼ = 1.
+        wide, n = matrices.double(), matrices.shape[-2]
+        first, stages = wide[0], wide[1:]
+        a, start_slope = wide.new_tensor(_A), wide.new_tensor(_TO_CUBIC[0])
+        # With increments z Zᵢ, the matrices Z solve Zᵢ − Σⱼ aᵢⱼ Zⱼ Mⱼ = Σⱼ aᵢⱼ Mⱼ.
         blocks = torch.einsum("ij,j...kl->...jkil", a, -stages[..., :n])
         system = blocks.reshape(*first.shape[:-2], 3 * n, 3 * n)
+        known = -system.unflatten(-2, (3, n)).sum(-3)
         system.diagonal(0, -2, -1).add_(1)
-        ones = identity.repeat(1, 3).expand(*first.shape[:-1], -1)
-        states = torch.linalg.solve_ex(system, ones, left=False)[0].unflatten(-1, (3, n))
-        states = states.movedim(-2, 0)
-        sums = torch.tensordot(a, states @ stages[..., n:], 1)
-        z = torch.cat([states - identity, sums], -1)
+        z = torch.linalg.solve_ex(system, known, left=False)[0].unflatten(-1, (3, n)).movedim(-2, 0)
+        z = torch.cat([z, torch.tensordot(a, stages[..., n:] + z @ stages[..., n:], 1)], -1)
         # Nothing interpolates here, so the estimate may forget what the step itself damps.
-        defect = _DEFECT_TO_ERROR * (first - torch.tensordot(self._to_cubic[0], z, 1))
+        defect = _DEFECT_TO_ERROR * (first - torch.tensordot(start_slope, z, 1))
         scaled = _SHIFTS[0].real * first
-        damped = torch.linalg.solve_ex(identity - scaled[..., :n], defect[..., :n], left=False)[0]
-        return z[-1], torch.cat([damped, defect[..., n:] + damped @ scaled[..., n:]], -1)
+        shifted = torch.eye(n, device=wide.device) - scaled[..., :n]
+        damped = torch.linalg.solve_ex(shifted, defect[..., :n], left=False)[0]
+        error = torch.cat([damped, defect[..., n:] + damped @ scaled[..., n:]], -1)
+        return z[-1].to(matrices.dtype), error.to(matrices.dtype)
 
     def _guess(self, h: float, y: Tensor) -> Tensor:
         """Continue the last step's cubic."""
@@ -132,7 +133,7 @@ class Radau(Method):
 
     def _newton(self, t: float, stop: float, y: Tensor, size: Tensor, z: Tensor) -> Tensor | None:
         assert self._jacobian is not None
-        h, (field, _, fields), tolerance = stop - t, self._system, self._tolerance
+        h, (field, _, fields, _), tolerance = stop - t, self._system, self._tolerance
         if self._solver is None or not math.isclose(self._solver[0], h, rel_tol=1e-6):
             self._solver = h, shifted_solver(self._jacobian, [h * shift for shift in _SHIFTS])
         times = t + self.nodes[1] * h, t + self.nodes[2] * h, stop

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from nthgrad._solvers.ode.method import Method, System
-from nthgrad._solvers.ode.tolerance import Tolerance, largest
+from nthgrad._solvers.ode.tolerance import Tolerance, largest, rounding_in_step
 
 _WINDOW = 1000  # Steps between looks at the rate of progress.
 _RMS_SAFETY = 0.8  # A mean over many elements changes more smoothly than their largest.
@@ -83,6 +84,10 @@ class Stepper:
             new_size = state.detach().abs()
             larger = torch.maximum(size, new_size)
             ratio = tolerance.ratio(error, larger)
+            if ratio > 1 and tolerance.excuse(
+                error, larger, partial(rounding_in_step, system, sign * s, h, y)
+            ):
+                ratio = tolerance.ratio(error, larger)
             growth = min(self.growth(ratio), ceiling)
             proposal = min(h if method.would_keep(growth) else h * growth, stepping.max_step)
             if ratio <= 1:
@@ -96,7 +101,6 @@ class Stepper:
             else:
                 self.h, ceiling = proposal, 1.0
                 self._last_nan = self._last_nan if math.isfinite(ratio) else self.steps
-                tolerance.failed(system.field, sign * s, y)
 
     def _first_step(self, size: Tensor, slope: Tensor) -> float:
         stepping, longest = self.stepping, self.stepping.max_step

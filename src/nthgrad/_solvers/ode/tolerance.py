@@ -1,13 +1,14 @@
 """How large a step's error may be."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from nthgrad._core import transforms
-from nthgrad._solvers.ode.method import Field
+from nthgrad._solvers.ode.method import System
+from nthgrad._solvers.vectors import probe
 
 
 class Tolerance:
@@ -41,12 +42,29 @@ class Tolerance:
     def passed(self, error: Tensor, size: Tensor) -> None:
         """Hear of accepted steps."""
 
-    def failed(self, field: Field, t: float, y: Tensor) -> None:
-        """Hear of a step from here that was rejected."""
+    def excuse(self, error: Tensor, size: Tensor, rounding: Callable[[], Tensor]) -> bool:
+        """Hear of a rejected step, and say whether the tolerance has grown because of it.
+
+        `rounding` measures how much of the error could be only that.
+        """
+        return False
 
     @functools.cached_property
     def _filled(self) -> list[int]:
         return [size for size in self.parts if size]
+
+
+def nudged(y: Tensor, seed: int) -> Tensor:
+    """Return y, changed by a few roundings."""
+    return y * (1 + 4 * torch.finfo(y.dtype).eps * probe(y.shape, y, seed))
+
+
+def rounding_in_step(system: System, t: float, h: float, y: Tensor) -> Tensor:
+    """Return how much a step's change could owe to the rounding of its time and state."""
+    field = system.rerounded or (lambda t, y, _: system.field(t, y))
+    shift = 2 * torch.finfo(y.dtype).eps * max(abs(t), h)
+    slopes = torch.stack([field(t + k * shift, nudged(y, 2 + k), 5 + k) for k in (-1, 0, 1)])
+    return (slopes.amax(0) - slopes.amin(0)).nan_to_num(0, 0) * h
 
 
 def largest(tensor: Tensor) -> float:

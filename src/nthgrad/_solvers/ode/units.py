@@ -11,47 +11,54 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from nthgrad._solvers.ode.method import Field
 from nthgrad._solvers.ode.tolerance import Tolerance
-from nthgrad._solvers.vectors import probe
 
 _Result = TypeVar("_Result")
 _SLACK = 4  # An error within this factor of the right tolerance is not worth another solve.
 _SOLVES = 4
+_PATIENCE = 200  # Steps before a rejection is worth a look at rounding.
+_FADING = 0.98  # With each step, of the allowance for rounding.
 
 
 class DerivativeTolerance(Tolerance):
-    def __init__(self, given: Tolerance, groups: Sequence[int], units: Tensor, span: float) -> None:
+    _noise: Tensor | None  # What rounding has been seen to need.
+    _next_look: int
+
+    def __init__(self, given: Tolerance, groups: Sequence[int], units: Tensor) -> None:
         """
         Args:
             given: The user's.
             groups: Divides each row into so many elements, whose largest sets the size for all.
             units: For each element of the state, what makes it comparable within its group.
                 0 marks the solution itself, where `atol` stays as given.
-            span: The length of the solution.
         """
         super().__init__(given.rtol, given.atol, given.parts, given.is_rms)
-        self._groups, self._units, self._span = groups, units, span
-        self._noisy_step = 0.0  # In a repeated solve, the mean step of the first.
-        self._forget()
+        self._groups, self._units = groups, units
+        self._begin(given.atol, _PATIENCE)
 
     def passed(self, error: Tensor, size: Tensor) -> None:
-        self._steps += error.numel() // len(self._units)
+        count = error.numel() // len(self._units)
+        self._steps += count
         error = error.abs()
         if error.ndim > 1:
             error, size = error.amax(0), size.amax(0)
         torch.maximum(self._errors, error, out=self._errors)
         torch.maximum(self._peaks, size, out=self._peaks)
+        if self._noise is not None:
+            self._set_noise(self._noise * _FADING**count)
 
-    def failed(self, field: Field, t: float, y: Tensor) -> None:
-        """A derivative that is zero may be pure rounding, which no step could resolve."""
-        if self._noisy_step:
-            nudge, slope = 4 * torch.finfo(y.dtype).eps, field(t, y)
-            for sign in (-1, 1):
-                nudged = y * (1 + nudge * probe(y.shape, y, 2 + sign))
-                other = field(t + sign * nudge * max(abs(t), self._noisy_step), nudged)
-                noise = (other - slope).abs().nan_to_num(0, 0) * (0.2 * self._noisy_step)
-                self._absolute = noise.clamp(max=self.atol).clamp(min=self._absolute)
+    def excuse(self, error: Tensor, size: Tensor, rounding: Callable[[], Tensor]) -> bool:
+        """A derivative may be a difference of large terms, whose rounding no step resolves."""
+        if self._steps < self._next_look:
+            return False
+        error = error.abs()
+        is_noise = (error > self.allowed(size) / 4) & (error <= rounding()) & (self._units > 0)
+        if not is_noise.any():
+            self._next_look = self._steps + _PATIENCE // 10
+            return False
+        noise = torch.where(is_noise, 30 * error, 0)
+        self._set_noise(noise if self._noise is None else noise.maximum(self._noise))
+        return True
 
     def solve(self, run: Callable[[], _Result]) -> _Result:
         """Call `run`, which steps with this tolerance, until it suits the solution."""
@@ -61,9 +68,14 @@ class DerivativeTolerance(Tolerance):
                 return result
         return run()
 
-    def _forget(self) -> None:
+    def _set_noise(self, noise: Tensor) -> None:
+        self._noise, self._absolute = noise, noise.clamp(min=self._wanted)
+
+    def _begin(self, wanted: float | Tensor, patience: int) -> None:
+        self._wanted = self._absolute = wanted
+        self._noise = None
         self._peaks, self._errors = torch.zeros_like(self._units), torch.zeros_like(self._units)
-        self._steps = 0
+        self._steps, self._next_look = 0, patience
 
     def _tighten(self) -> bool:
         peaks, units = self._peaks, self._units
@@ -74,11 +86,9 @@ class DerivativeTolerance(Tolerance):
         sizes = largest.gather(1, owners).flatten().clamp(max=1) / units
         wanted = max(self.atol, self.rtol / 100) * sizes
         acceptable = _SLACK * (self.atol + self.rtol) * torch.maximum(sizes, peaks)
-        is_loose = acceptable < self._errors.clamp(max=self._absolute)
+        is_loose = acceptable < self._errors.clamp(max=self._wanted)
         is_loose &= wanted > torch.finfo(rows.dtype).tiny
         if not is_loose.any():
             return False
-        self._absolute = torch.where(is_loose, wanted, self._absolute)
-        self._noisy_step = self._noisy_step or self._span / self._steps
-        self._forget()
+        self._begin(torch.where(is_loose, wanted, self._wanted), 0)
         return True

@@ -96,13 +96,13 @@ class Crossing:
         """Mark the switches that change, and whose time depends on something differentiated."""
         return self.changed & (self._delays != 0)
 
-    def is_clean(self, method: Method | None) -> bool:
-        """Whether their times have derivatives. A stiff `method` asks for the second ones too."""
+    def is_clean(self, is_stiff: bool) -> bool:
+        """Whether their times have derivatives. `is_stiff` asks for second ones too."""
         approach, curve = self._approach, self._curve
         chosen = torch.from_numpy(self.moving).to(approach.rates.device)
         if not approach.is_clean(chosen, 1 if self._pivot == self.past else -1):
             return False
-        if method is None:
+        if not is_stiff:
             return True
         field, t = self._batch.system(self._hold).field, self._sign * self._pivot
         y = curve.at(self._pivot)

@@ -119,8 +119,7 @@ def _tolerance(
     # A gradient times its variable has the units of the loss.
     sizes = packing.pack([batch.y0, *map(batch.parameter, places)], batch.leading).abs()
     units = sizes.nan_to_num(1, 1).clamp(min=1).view(len(like), 1, -1).expand_as(like)
-    span = solution.progress[-1] - solution.progress[0]
-    return DerivativeTolerance(given, groups, units.flatten(), span)
+    return DerivativeTolerance(given, groups, units.flatten())
 
 
 def _warn_if_slow(plan: Plan, forwards: int, backwards: int) -> None:

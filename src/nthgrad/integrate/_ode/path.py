@@ -4,9 +4,9 @@ Within a *segment* every switch is held in its region, so the steps see a smooth
 each step, the switches are read along its interpolant. If one has left its region, the step is
 cut short there, and a new segment begins.
 
-A derivative of order k needs the switches whose k-th derivative would jump: comparisons for the
-first, and kinks too from the second on. The solution itself needs none, but is more accurate and
-notices short pulses if it follows comparisons.
+A first derivative needs the jumps, and a higher one the kinks too. Other switches are *optional*.
+Following them costs time, but a step's error estimate can miss them by far. So the solution itself
+follows a modest number of jumps, and a first derivative does the same for kinks.
 """
 
 import collections
@@ -33,6 +33,7 @@ _MOST = 1000  # Crossings of one operation that a derivative follows, for each e
 _MOST_OPTIONAL = 100  # Those followed where no term depends on them.
 _WIDE = 64  # An operation with more switches is judged early, from the rate of its first crossings.
 _SAMPLE = 16
+_MARGIN = 0.005  # Of a step: half the length of the one that crosses a switch.
 _RETURNS = 4  # A switch that turns back at once so many times is chattering.
 
 _WAY_OUT = (
@@ -59,10 +60,6 @@ class _Tally:
     matters: bool = False
 
 
-def smoothest_for(order: int) -> int:
-    return KINK if order > 1 else JUMP
-
-
 class Path:
     """One solve. `order` is that of the derivative that it is for, or 0."""
 
@@ -75,64 +72,85 @@ class Path:
         self._stepper = Stepper(stepping, batch.y0.flatten())
         self._tallies: dict[Site, _Tally] = collections.defaultdict(_Tally)
         self._sensor = None
-        if batch.equation.source.has_switches(smoothest_for(order)):
-            self._sensor = Sensor(batch, smoothest_for(order))
-            self._sensor.widest = math.inf if order else _WIDE
+        if batch.equation.source.has_switches(smoothest := self._smoothest(order)):
+            self._sensor = Sensor(batch, smoothest, lambda s: s.size > _WIDE and not self._needs(s))
 
     def is_free_of_switches(self, order: int) -> bool:
         """Whether the finished solve shows that a derivative of this order meets none."""
-        smoothest, sensor = smoothest_for(order), self._sensor
+        smoothest, sensor = self._smoothest(order), self._sensor
         if len(self.segments) > 1 or not self._batch.equation.source.has_switches(smoothest):
             return len(self.segments) <= 1
         return bool(sensor and sensor.layout.smoothest >= smoothest and not sensor.ignored)
 
     def steps(self, first: float, end: float) -> Iterator[Step]:
-        batch, stepper, sensor = self._batch, self._stepper, self._sensor
-        s, y, self._span = first, batch.y0.flatten(), (first, end)
+        sensor, sign = self._sensor, self._stepper.stepping.sign
+        s, y, self._span = first, self._batch.y0.flatten(), (first, end)
         while s < end:
             codes = hold = transfer = None
             if sensor:
-                codes = sensor.read(np.array([stepper.stepping.sign * s]), y[None], None)[0][0]
+                codes = sensor.read(np.array([sign * s]), y[None], None)[0][0]
                 hold = None if sensor.has_nothing_to_read else sensor.hold(codes)
             record = self._recorder() if self._recorder else None
             try:
-                for step in stepper.march(batch.system(hold), s, end, y):
-                    found = self._cut(step, codes, hold) if hold else None
-                    step, transfer = found or (step, None)
+                for step, transfer in self._segment(s, y, codes, hold):
                     if record is not None:
                         record.add(step)
-                    s, y = step.stop, step.after
+                    s, y = step.stop, step.after + transfer.change if transfer else step.after
                     yield step
-                    if found:
-                        break
             finally:
                 self.segments.append(Segment(hold, record.tensors() if record else [], transfer, s))
-            y = y + transfer.change if transfer else y
 
-    def _cut(self, step: Step, codes: Array, hold: Hold) -> tuple[Step, Transfer | None] | None:
-        batch, sensor, stepper = self._batch, self._sensor, self._stepper
+    def _smoothest(self, order: int) -> int:
+        """A mean error is asked for speed, and so does without optional kinks."""
+        return KINK if order > self._stepper.stepping.tolerance.is_rms else JUMP
+
+    def _needs(self, site: Site) -> bool:
+        return site.smoothness < self._order
+
+    def _segment(
+        self, s: float, y: Tensor, codes: Array, hold: Hold | None
+    ) -> Iterator[tuple[Step, Transfer | None]]:
+        """Yield the steps up to the next crossing, and with the last one its transfer."""
+        stepper, system, end = self._stepper, self._batch.system(hold), self._span[1]
+        targets = [end]
+        while targets:
+            for step in stepper.march(system, s, targets[-1], y):
+                if hold and self._sensor and step.start < self.horizon:
+                    curve = Curve(step, stepper.stepping, self._batch.equation.source.epsilon)
+                    bracket = self._sensor.first_crossing(curve, codes, hold)
+                    if bracket and bracket[0] < self.horizon:
+                        margin = _MARGIN * curve.length
+                        if len(targets) > 1 or margin < 100 * curve.instant:
+                            yield self._cut(curve, codes, bracket)
+                            return
+                        # A held kink is still not smooth. Come close, and cross in a short step.
+                        targets += min(bracket[1] + margin, end), bracket[0] - margin
+                        targets = targets if targets[-1] > s + margin else targets[:-1]
+                        break
+                yield step, None
+                s, y = step.stop, step.after
+            else:
+                targets = [target for target in targets if target > s]
+
+    def _cut(
+        self, curve: Curve, codes: Array, bracket: tuple[float, float]
+    ) -> tuple[Step, Transfer | None]:
+        sensor, method, (first, end) = self._sensor, self._stepper.method, self._span
         assert sensor is not None
-        curve = Curve(step, stepper.stepping, batch.equation.source.epsilon)
-        bracket = sensor.first_crossing(curve, codes, hold) if step.start < self.horizon else None
-        if bracket is None or bracket[0] >= self.horizon:
-            return None
-        first, end = self._span
-        crossing = Crossing(batch, sensor, curve, codes, bracket, end)
-        # A solution that starts on a switch has the derivatives of the side that it moves into.
-        has_terms = self._order and crossing.left > first + curve.instant and crossing.past < end
-        has_terms = has_terms and crossing.moving.any()
-        sites = {
-            site: crossing.changed[:, span]
-            for site, span in sensor.layout.columns.spans.items()
-            if crossing.changed[:, span].any()
-        }
+        crossing = Crossing(self._batch, sensor, curve, codes, bracket, end)
+        spans = sensor.layout.columns.spans
+        # An optional kink can set off a jump, as in `relu(x) > 0`. A solution that starts on a
+        # switch has the derivatives of the side that it moves into.
+        has_terms = any(map(self._needs, spans)) and first + curve.instant < crossing.left
+        has_terms = has_terms and crossing.past < end and crossing.moving.any()
+        sites = [site for site, span in spans.items() if crossing.changed[:, span].any()]
         is_known = all(self._tallies[site].matters for site in sites)
-        matters = bool(has_terms and (is_known or crossing.matters(self._order)))
-        for site, changed in sites.items():
-            self._count(site, changed, crossing, matters, curve)
-        is_stiff = isinstance(stepper.method, Radau) and self._order > 1
-        if has_terms and crossing.is_clean(stepper.method if is_stiff else None):
-            return curve.until(crossing.past), crossing.transfer(stepper.method)
+        matters = has_terms and (is_known or crossing.matters(self._order))
+        for site in sites:
+            self._count(site, crossing.changed[:, spans[site]], crossing, bool(matters), curve)
+        is_stiff = isinstance(method, Radau) and self._order > 1
+        if has_terms and crossing.is_clean(is_stiff):
+            return curve.until(crossing.past), crossing.transfer(method)
         if has_terms and crossing.matters(self._order):
             reason = "the solution grazes a switch in fcn"
             if is_stiff:
@@ -161,8 +179,8 @@ class Path:
                 reason = "this derivative needs each crossing of a jump or kink in fcn, and"
                 raise self._stall(crossing, f"{reason} there would be over {_MOST:,}.")
             return
-        most = _MOST if self._order and not is_wide else _MOST_OPTIONAL
-        if self._order and tally.stops == _MOST_OPTIONAL:
+        most = _MOST if self._needs(site) and not is_wide else _MOST_OPTIONAL
+        if most == _MOST and tally.stops == _MOST_OPTIONAL:
             t = self._batch.time(curve.stepping.sign * crossing.past)
             most = most if self._sensor.moves(site, t, curve.at(crossing.past)) else 0
         if chatters or tally.stops * scale >= most:

@@ -1,5 +1,7 @@
 """Reading the switches of an equation along a step."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -17,10 +19,10 @@ from nthgrad.integrate._ode.regions import Layout, Regions
 class Sensor:
     """Codes and gaps have the shape `(entries, columns)`."""
 
-    def __init__(self, batch: Batch, smoothest: int) -> None:
+    def __init__(self, batch: Batch, smoothest: int, ignores: Callable[[Site], bool]) -> None:
         self.layout, self._batch = Layout(Columns(), smoothest), batch
         self.ignored: set[Site] = set()  # They read as not reached.
-        self.widest = np.inf  # A site with more switches is ignored from the start.
+        self._ignores = ignores  # From the start.
         self._can_stack = True
 
     @property
@@ -61,7 +63,7 @@ class Sensor:
             )
         found = table.cpu().numpy().copy()
         for site, span in self.layout.columns.spans.items():
-            if site.size > self.widest:
+            if self._ignores(site):
                 self.ignored.add(site)
             if site in self.ignored:
                 found[..., span] = np.nan

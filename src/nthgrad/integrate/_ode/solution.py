@@ -77,7 +77,7 @@ class Solution:
             units = torch.ones_like(y0).view(-1, blocks * n)
             units[:, :n] = 0
             given = self.stepping.tolerance
-            tolerance = DerivativeTolerance(given, [n] * blocks, units.flatten(), last - first)
+            tolerance = DerivativeTolerance(given, [n] * blocks, units.flatten())
             self.stepping = replace(self.stepping, tolerance=tolerance)
             tolerance.solve(run)
         except Stalled:
