@@ -86,14 +86,15 @@ def test_transforms():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("floor", [0, 7])
-def test_a_ball_bounces_on(dtype, floor):
+@pytest.mark.parametrize(("floor", "resets_the_clock"), [(0, False), (0, True), (7, False)])
+def test_a_ball_bounces_on(dtype, floor, resets_the_clock):
     def sixth_landing(restitution):
-        t, (x, v) = 0, (torch.tensor(floor + 4.905, dtype=dtype), 0 * restitution)
+        earlier, t, (x, v) = 0, 0, (torch.tensor(floor + 4.905, dtype=dtype), 0 * restitution)
         for _ in range(6):
+            earlier, t = (earlier + t, 0) if resets_the_clock else (0, t)
             t, (x, v) = solve_event(falling, t, (x, v), lambda t, y: y[0] - floor, t_max=math.inf)
             v = -restitution * v
-        return t
+        return earlier + t
 
     def exactly(restitution):
         return 1 + 2 * sum(restitution**n for n in range(1, 6))
@@ -231,6 +232,11 @@ ONE = torch.ones(2)
         ({"t0": "0"}, TypeError, "t0 must be a real number or tensor, got str"),
         ({"t0": math.inf}, ValueError, "t0 and y0 must be finite"),
         ({"t_max": ONE}, ValueError, "t_max must have one element"),
+        (
+            {"fcn": lambda t, y: 0 * y, "event": lambda t, y: y[0], "t_max": math.inf},
+            ConvergenceError,
+            "no event",
+        ),
         ({"t_max": 0}, ConvergenceError, "no event"),
         ({"y0": ONE[:0]}, ValueError, "at least one element"),
         ({"method": "rk4"}, ValueError, "method must be one of"),

@@ -50,6 +50,7 @@ class Stepper:
         self.stepping, self.method = stepping, stepping.method(stepping.tolerance, like)
         self.h = 0.0  # The next step's length, or 0 before the first.
         self.steps = 0
+        self.is_retrying = False  # Whether this attempt follows a rejected one.
         self._safety = _RMS_SAFETY if stepping.tolerance.is_rms else self.method.safety
         self._last_nan = -math.inf  # The count of steps when one last met a NaN.
         self._marks: list[float] = []  # The progress after each window of steps.
@@ -76,7 +77,7 @@ class Stepper:
         while s < end:
             self._require_progress(s, end, ratio)
             stop = end if s + 1.001 * self.h >= end else s + self.h
-            h = stop - s
+            h, self.is_retrying = stop - s, ceiling == 1
             if (attempt := method.attempt(sign * s, sign * stop, y)) is None:
                 self.h, ceiling = h / (3 if self.steps else 30), 1.0
                 continue

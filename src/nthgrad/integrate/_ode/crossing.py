@@ -110,8 +110,8 @@ class Crossing:
         limit = _STIFF_RATE * curve.stepping.tolerance.rtol * approach.rates.abs()
         return bool((wobble <= limit)[chosen].all())
 
-    def matters(self, order: int) -> bool:
-        """Whether the function, or a derivative of it below `order`, jumps here."""
+    def jumps(self, order: int, switches: Array) -> bool:
+        """Whether fcn, or a derivative below `order`, jumps in an entry with one of `switches`."""
         batch, curve, n = self._batch, self._curve, self._batch.equation.source.size
         places, width = sorted(batch.equation.moving), self.past - self.left
         state, *seeds = self._probes
@@ -143,7 +143,7 @@ class Crossing:
         )
         rounding = torch.finfo(left.dtype).eps * (left.abs() + right.abs())
         is_smooth = ((right - left).abs() <= 2 * drift + 8 * rounding).all(-1)
-        return bool((self.moving.any(-1) & ~is_smooth.cpu().numpy()).any())
+        return bool((switches.any(-1) & ~is_smooth.cpu().numpy()).any())
 
     def transfer(self, method: Method) -> Transfer:
         """Flip the switches in groups whose times move together, such as `x < a` and `x >= a`."""

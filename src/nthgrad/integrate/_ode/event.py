@@ -135,6 +135,7 @@ def solve_event(
     if not len(start):
         raise ValueError("solve_event: y0 must have at least one element, got none.")
     first, last = _read_time("t0", t0, start), _read_time("t_max", t_max, start).detach()
+    last = last.clamp(-(far := torch.finfo(start.dtype).max / 16), far)
     problem.observe(fcn, params, first)
     guard = problem.closure(event)
     _check_event(guard.observe(*problem.observed))

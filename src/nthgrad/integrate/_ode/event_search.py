@@ -101,4 +101,5 @@ def _lead(gap: Gap, curve: Curve) -> float:
     rate = (in_time + in_state @ curve.velocity(step.start)).abs()
     rounding = 16 * epsilon * (in_state * y).abs().sum()
     lead = (rounding / rate).nan_to_num(0, 0).clamp(max=1e-3 * curve.length).item()
-    return max(lead, epsilon**0.85 * abs(step.start))
+    # At t = 0 and y = 0, only the first step tells what is short.
+    return max(lead, epsilon**0.85 * abs(step.start), epsilon**0.6 * curve.length)

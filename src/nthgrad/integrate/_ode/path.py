@@ -11,16 +11,18 @@ follows a modest number of jumps, and a first derivative does the same for kinks
 
 import collections
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from nthgrad._implicit.switch_rules import JUMP, KINK
 from nthgrad._implicit.switches import Site
 from nthgrad._solvers.crossings import Array
+from nthgrad._solvers.ode.method import System
 from nthgrad._solvers.ode.radau import Radau
 from nthgrad._solvers.ode.stepper import Stalled, Step, Stepper, Stepping
 from nthgrad._solvers.ode.trajectory import Recorder
@@ -33,6 +35,7 @@ _MOST = 1000  # Crossings of one operation that a derivative follows, for each e
 _MOST_OPTIONAL = 100  # Those followed where no term depends on them.
 _WIDE = 64  # An operation with more switches is judged early, from the rate of its first crossings.
 _SAMPLE = 16
+_FEW = 3  # Crossings that show whether a comparison only makes a kink, as a table lookup may.
 _MARGIN = 0.005  # Of a step: half the length of the one that crosses a switch.
 _RETURNS = 4  # A switch that turns back at once so many times is chattering.
 
@@ -57,7 +60,8 @@ class _Tally:
     counts: Array = 0  # For each entry.
     latest: Array = -math.inf  # The progress at each switch's last.
     returns: Array = 0
-    matters: bool = False
+    matters: bool = False  # Whether one had a term in the derivative.
+    jumps: bool = False  # Whether fcn jumped at one of the first few.
 
 
 class Path:
@@ -111,13 +115,20 @@ class Path:
         self, s: float, y: Tensor, codes: Array, hold: Hold | None
     ) -> Iterator[tuple[Step, Transfer | None]]:
         """Yield the steps up to the next crossing, and with the last one its transfer."""
-        stepper, system, end = self._stepper, self._batch.system(hold), self._span[1]
-        targets = [end]
+        stepper, start, end = self._stepper, s, self._span[1]
+        targets, system = [end], self._batch.system(None)
+        if hold:
+            # Holding is slow, and changes nothing until a switch is near.
+            system = _either(
+                lambda: stepper.is_retrying or len(targets) > 1 or s == start,
+                self._batch.system(hold),
+                system,
+            )
         while targets:
             for step in stepper.march(system, s, targets[-1], y):
                 if hold and self._sensor and step.start < self.horizon:
                     curve = Curve(step, stepper.stepping, self._batch.equation.source.epsilon)
-                    bracket = self._sensor.first_crossing(curve, codes, hold)
+                    bracket = self._sensor.first_crossing(curve, codes)
                     if bracket and bracket[0] < self.horizon:
                         margin = _MARGIN * curve.length
                         if len(targets) > 1 or margin < 100 * curve.instant:
@@ -145,13 +156,13 @@ class Path:
         has_terms = has_terms and crossing.past < end and crossing.moving.any()
         sites = [site for site, span in spans.items() if crossing.changed[:, span].any()]
         is_known = all(self._tallies[site].matters for site in sites)
-        matters = has_terms and (is_known or crossing.matters(self._order))
+        matters = has_terms and (is_known or crossing.jumps(self._order, crossing.moving))
         for site in sites:
             self._count(site, crossing.changed[:, spans[site]], crossing, bool(matters), curve)
         is_stiff = isinstance(method, Radau) and self._order > 1
         if has_terms and crossing.is_clean(is_stiff):
             return curve.until(crossing.past), crossing.transfer(method)
-        if has_terms and crossing.matters(self._order):
+        if has_terms and crossing.jumps(self._order, crossing.moving):
             reason = "the solution grazes a switch in fcn"
             if is_stiff:
                 reason += ", or one depends on a stiff component"
@@ -179,13 +190,28 @@ class Path:
                 reason = "this derivative needs each crossing of a jump or kink in fcn, and"
                 raise self._stall(crossing, f"{reason} there would be over {_MOST:,}.")
             return
-        most = _MOST if self._needs(site) and not is_wide else _MOST_OPTIONAL
-        if most == _MOST and tally.stops == _MOST_OPTIONAL:
+        if tally.stops <= _FEW and site.smoothness == JUMP:
+            tally.jumps = tally.jumps or crossing.jumps(1, changed)
+        is_needed, is_idle = self._needs(site) and not is_wide, False
+        if tally.stops in (_FEW, _MOST_OPTIONAL):
             t = self._batch.time(curve.stepping.sign * crossing.past)
-            most = most if self._sensor.moves(site, t, curve.at(crossing.past)) else 0
-        if chatters or tally.stops * scale >= most:
+            if not (self._order and self._sensor.moves(site, t, curve.at(crossing.past))):
+                is_needed, is_idle = False, not tally.jumps
+        if chatters or is_idle or tally.stops * scale >= (_MOST if is_needed else _MOST_OPTIONAL):
             self._sensor.ignored.add(site)
 
     def _stall(self, crossing: Crossing, reason: str) -> Stalled:
         time = self._stepper.stepping.sign * crossing.left
         return Stalled(time, self._stepper.steps, math.inf, f"{reason} {_WAY_OUT}")
+
+
+def _either(is_first: Callable[[], bool], first: System, second: System) -> System:
+    def field(t: float, y: Tensor) -> Tensor:
+        return (first if is_first() else second).field(t, y)
+
+    def fields(times: Sequence[float], states: Tensor) -> Tensor:
+        if second.fields and not is_first():
+            return second.fields(times, states)
+        return torch.stack([*map(field, times, states)])
+
+    return System(field, first.jacobian, fields)

@@ -69,12 +69,12 @@ class Sensor:
                 found[..., span] = np.nan
         return found[:, :, 0], np.abs(found[:, :, 1])
 
-    def first_crossing(self, curve: Curve, codes: Array, hold: Hold) -> tuple[float, float] | None:
+    def first_crossing(self, curve: Curve, codes: Array) -> tuple[float, float] | None:
         """Return the progress just before and just after a switch first leaves its `codes`."""
         step, sign = curve.step, curve.stepping.sign
 
         def read(s: Array) -> Readings:
-            found, gaps = self.read(sign * s[0], curve.at(s[0]), hold)
+            found, gaps = self.read(sign * s[0], curve.at(s[0]), None)
             # The last step's end, which is this one's start, may have been rounded otherwise.
             held = widened(codes, found.shape[-1])
             found[s[0] == step.start] = np.where(np.isnan(held), found[0], held)
