@@ -149,6 +149,14 @@ def test_a_branch_with_no_value_past_its_switch(modes):
     assert_derivatives(ours, exactly, double([0.4, 0.1]).unbind(), modes, 1e-5)
 
 
+@pytest.mark.parametrize("transform", [jacfwd, jacrev])
+def test_a_tank_that_runs_dry(transform):
+    def levels(rate):
+        return solve_ivp(lambda t, y: -rate * y.sqrt() if y > 0 else 0 * y, [0, 1, 5], double(1.0))
+
+    assert_close(transform(levels)(double(0.5)), double([0, -0.75, 0]), rtol=0, atol=1e-4)
+
+
 def test_a_state_that_stops_on_its_switch():
     def ours(ts, y0, speed):
         return solve_ivp(lambda t, y: -speed * (y > 0), ts, y0)

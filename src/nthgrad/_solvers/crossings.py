@@ -98,6 +98,20 @@ def find_crossings(
         return _Search(read, lengths, lambda: _body(first.x, sizes())).run(first)
 
 
+def may_cross(read: Callable[[Array], Readings], ends: Array) -> Array:
+    """Mark the intervals, `(count, 2)`, where `first_crossing` would need more than one look."""
+    rows = read(_points(ends[:, :1], ends[:, 1:]))
+    changes = _changes(rows)
+    marks = changes.any((1, 2))
+    with np.errstate(all="ignore"):
+        marks[_unresolved(np.arange(len(ends)), rows, changes, True)[0]] = True
+    return marks
+
+
+def _points(low: Array, high: Array) -> Array:
+    return (low * (1 - _LOOK) + high * _LOOK).clip(low, high)
+
+
 def first_crossing(
     read: Callable[[Array], Readings], low: float, high: float, width: float
 ) -> Readings | None:
@@ -110,7 +124,7 @@ def first_crossing(
     def search(low: float, high: float) -> Readings | None:
         nonlocal looks
         looks += 1
-        rows = read(np.array([low * (1 - _LOOK) + high * _LOOK]).clip(low, high))
+        rows = read(_points(low, high)[None])
         changes = _changes(rows)
         places = changes[0].any(-1).nonzero()[0]
         limit = rows.x[0, places[0]] if len(places) else high

@@ -19,7 +19,8 @@ class Curve:
     """The solution during one step, as a function of progress."""
 
     def __init__(self, step: Step, stepping: Stepping, epsilon: float) -> None:
-        self.step, self.stepping, self.polynomial = step, stepping, step.polynomial()
+        self.stepping, self.polynomial = stepping, (polynomial := step.polynomial())
+        self.step = step._replace(polynomial=lambda: polynomial)  # It outlasts the next step.
         self.length, self.epsilon = step.stop - step.start, epsilon
         scale = max(abs(step.start), abs(step.stop))
         self.resolution = 2 * epsilon * scale

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._implicit.calculus import for_each, pullback, with_tangents
+from nthgrad._implicit.switches import Site
 from nthgrad._solvers.crossings import Array
 from nthgrad._solvers.ode.method import Method
 from nthgrad._solvers.vectors import probe
@@ -95,6 +96,16 @@ class Crossing:
     def moving(self) -> Array:
         """Mark the switches that change, and whose time depends on something differentiated."""
         return self.changed & (self._delays != 0)
+
+    @functools.cached_property
+    def sites(self) -> dict[Site, Array]:
+        """Mark the switches that change, for each site that has any."""
+        spans = self._sensor.layout.columns.spans.items()
+        return {site: own for site, span in spans if (own := self.changed[:, span]).any()}
+
+    def moves(self, site: Site) -> bool:
+        t = self._batch.time(self._sign * self.past)
+        return self._sensor.moves(site, t, self._curve.at(self.past))
 
     def is_clean(self, is_stiff: bool) -> bool:
         """Whether their times have derivatives. `is_stiff` asks for second ones too."""

@@ -44,7 +44,7 @@ class Source(NamedTuple):
     name: object  # The same for every call with that function's code.
     parts: Sequence[int]  # The sizes of the state's tensors.
     epsilon: float
-    has_switches: Callable[[int], bool]  # Of this smoothness or less.
+    switches: Callable[[], set[int]]  # The kinds that the function has shown: JUMP and KINK.
     may_branch: Callable[[], bool]
     require_unchanged: Callable[[], None]
     precondition: Callable[[Tensor, Tensor, Tensor, Tensor, Theta], Tensor] | None  # (t, y, h, r)

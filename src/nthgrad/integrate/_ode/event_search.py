@@ -53,9 +53,9 @@ class EventSearch:
 
     def _search(self, solution: Solution, gap: Gap) -> tuple[float, Tensor, bool]:
         stepping, (first, end) = replace(solution.stepping, may_stop_early=True), solution.progress
-        path, sign, count = Path(solution.batch, stepping, 0), stepping.sign, 0
+        path, sign, count = Path(solution.batch, stepping, (first, end)), stepping.sign, 0
         begin = None
-        for count, step in enumerate(path.steps(first, end), 1):
+        for count, step in enumerate(path.steps(), 1):
             curve = Curve(step, stepping, self._plan.equation.source.epsilon)
             begin = first + _lead(gap, curve) if begin is None else begin
             s = self._first_zero(gap, curve, max(begin, step.start), count)

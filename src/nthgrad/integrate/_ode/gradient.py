@@ -83,7 +83,15 @@ def gradient(
     try:
         segments = _segments(solution, kept[1:], max(jumps))
         forwards = int(kept[0]) if kept else batch.evaluations
-        result = tolerance.solve(run)
+        try:
+            result = tolerance.solve(run)
+        except Stalled:
+            if len(segments) == 1 or solution.path.ledger.has_terms:
+                raise
+            # A segment may end right where the Jacobian is infinite, as that of sqrt(y) is at 0.
+            segments = _segments(solution, (), max(jumps), follows=False)
+            tolerance = _tolerance(solution, stepping, places, packing, nothing)
+            result = tolerance.solve(run)
     except Stalled as stall:
         failure = stall
     else:
@@ -95,10 +103,14 @@ def gradient(
     return nothing + math.nan
 
 
-def _segments(solution: Solution, record: Sequence[Tensor], last: float) -> list[Segment]:
+def _segments(
+    solution: Solution, record: Sequence[Tensor], last: float, follows: bool = True
+) -> list[Segment]:
     """Return the solution as far as the progress `last`, solving again if there is no record."""
     if not record:
-        solution.solve(solution.plan.equation.order + 1, True, [solution.progress[0], last])
+        solution.solve(
+            solution.plan.equation.order + 1, True, [solution.progress[0], last], follows
+        )
         if solution.stall:
             raise solution.stall
         return solution.path.segments

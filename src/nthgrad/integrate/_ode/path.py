@@ -9,10 +9,8 @@ Following them costs time, but a step's error estimate can miss them by far. So 
 follows a modest number of jumps, and a first derivative does the same for kinks.
 """
 
-import collections
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +18,6 @@ import torch
 from torch import Tensor
 
 from nthgrad._implicit.switch_rules import JUMP, KINK
-from nthgrad._implicit.switches import Site
 from nthgrad._solvers.crossings import Array
 from nthgrad._solvers.ode.method import System
 from nthgrad._solvers.ode.radau import Radau
@@ -29,15 +26,11 @@ from nthgrad._solvers.ode.trajectory import Recorder
 from nthgrad.integrate._ode.approach import Curve
 from nthgrad.integrate._ode.batch import Batch, Hold
 from nthgrad.integrate._ode.crossing import Crossing, Transfer
+from nthgrad.integrate._ode.ledger import CannotFollow, Ledger
 from nthgrad.integrate._ode.sensor import Sensor
 
-_MOST = 1000  # Crossings of one operation that a derivative follows, for each entry.
-_MOST_OPTIONAL = 100  # Those followed where no term depends on them.
-_WIDE = 64  # An operation with more switches is judged early, from the rate of its first crossings.
-_SAMPLE = 16
-_FEW = 3  # Crossings that show whether a comparison only makes a kink, as a table lookup may.
+_AT_ONCE, _NUMBERS_AT_ONCE = 16, 4096  # Steps to read together, and their states' size.
 _MARGIN = 0.005  # Of a step: half the length of the one that crosses a switch.
-_RETURNS = 4  # A switch that turns back at once so many times is chattering.
 
 _WAY_OUT = (
     "Make fcn smooth there, or pass derivatives='steps' to differentiate the steps themselves, "
@@ -52,43 +45,36 @@ class Segment(NamedTuple):
     stop: float
 
 
-@dataclass
-class _Tally:
-    """The crossings of one site."""
-
-    stops: int = 0
-    counts: Array = 0  # For each entry.
-    latest: Array = -math.inf  # The progress at each switch's last.
-    returns: Array = 0
-    matters: bool = False  # Whether one had a term in the derivative.
-    jumps: bool = False  # Whether fcn jumped at one of the first few.
-
-
 class Path:
-    """One solve. `order` is that of the derivative that it is for, or 0."""
+    """One solve over a span of progress. `order` is that of the derivative that it is for, or 0."""
 
     def __init__(
-        self, batch: Batch, stepping: Stepping, order: int, recorder: Recorder | None = None
+        self,
+        batch: Batch,
+        stepping: Stepping,
+        span: tuple[float, float],
+        order: int = 0,
+        recorder: Recorder | None = None,
+        follows: bool = True,
     ) -> None:
         self.segments: list[Segment] = []
         self.horizon = math.inf  # Beyond this progress, switches stay as they are.
-        self._batch, self._order, self._recorder = batch, order, recorder
+        self.ledger = Ledger(order, span)
+        self._batch, self._span, self._order, self._recorder = batch, span, order, recorder
         self._stepper = Stepper(stepping, batch.y0.flatten())
-        self._tallies: dict[Site, _Tally] = collections.defaultdict(_Tally)
-        self._sensor = None
-        if batch.equation.source.has_switches(smoothest := self._smoothest(order)):
-            self._sensor = Sensor(batch, smoothest, lambda s: s.size > _WIDE and not self._needs(s))
+        kinds = self._kinds(order) if follows else ()
+        self._sensor = Sensor(batch, max(kinds), self.ledger.is_too_wide) if kinds else None
 
     def is_free_of_switches(self, order: int) -> bool:
         """Whether the finished solve shows that a derivative of this order meets none."""
-        smoothest, sensor = self._smoothest(order), self._sensor
-        if len(self.segments) > 1 or not self._batch.equation.source.has_switches(smoothest):
+        kinds, sensor = self._kinds(order), self._sensor
+        if len(self.segments) > 1 or not kinds:
             return len(self.segments) <= 1
-        return bool(sensor and sensor.layout.smoothest >= smoothest and not sensor.ignored)
+        return bool(sensor and sensor.layout.smoothest >= max(kinds) and not sensor.ignored)
 
-    def steps(self, first: float, end: float) -> Iterator[Step]:
+    def steps(self) -> Iterator[Step]:
         sensor, sign = self._sensor, self._stepper.stepping.sign
-        s, y, self._span = first, self._batch.y0.flatten(), (first, end)
+        (s, end), y = self._span, self._batch.y0.flatten()
         while s < end:
             codes = hold = transfer = None
             if sensor:
@@ -104,44 +90,66 @@ class Path:
             finally:
                 self.segments.append(Segment(hold, record.tensors() if record else [], transfer, s))
 
-    def _smoothest(self, order: int) -> int:
-        """A mean error is asked for speed, and so does without optional kinks."""
-        return KINK if order > self._stepper.stepping.tolerance.is_rms else JUMP
-
-    def _needs(self, site: Site) -> bool:
-        return site.smoothness < self._order
+    def _kinds(self, order: int) -> set[int]:
+        """Return the kinds of switch to follow. A mean error is for speed: no optional kinks."""
+        wanted = {JUMP, KINK} if order > self._stepper.stepping.tolerance.is_rms else {JUMP}
+        return wanted & self._batch.equation.source.switches()
 
     def _segment(
         self, s: float, y: Tensor, codes: Array, hold: Hold | None
     ) -> Iterator[tuple[Step, Transfer | None]]:
         """Yield the steps up to the next crossing, and with the last one its transfer."""
         stepper, start, end = self._stepper, s, self._span[1]
-        targets, system = [end], self._batch.system(None)
-        if hold:
-            # Holding is slow, and changes nothing until a switch is near.
-            system = _either(
-                lambda: stepper.is_retrying or len(targets) > 1 or s == start,
-                self._batch.system(hold),
-                system,
-            )
+        targets, plain = [end], self._batch.system(None)
+        if hold is None:
+            yield from ((step, None) for step in stepper.march(plain, s, end, y))
+            return
+
+        def is_near() -> bool:
+            # A rejected step hints at a switch.
+            return stepper.is_retrying or len(targets) > 1 or s == start
+
+        # Holding is slow, and changes nothing until a switch is near.
+        system = _either(is_near, self._batch.system(hold), plain)
         while targets:
-            for step in stepper.march(system, s, targets[-1], y):
-                if hold and self._sensor and step.start < self.horizon:
-                    curve = Curve(step, stepper.stepping, self._batch.equation.source.epsilon)
-                    bracket = self._sensor.first_crossing(curve, codes)
-                    if bracket and bracket[0] < self.horizon:
-                        margin = _MARGIN * curve.length
-                        if len(targets) > 1 or margin < 100 * curve.instant:
-                            yield self._cut(curve, codes, bracket)
-                            return
-                        # A held kink is still not smooth. Come close, and cross in a short step.
-                        targets += min(bracket[1] + margin, end), bracket[0] - margin
-                        targets = targets if targets[-1] > s + margin else targets[:-1]
-                        break
-                yield step, None
-                s, y = step.stop, step.after
+            steps = stepper.march(system, s, targets[-1], y)
+            for curve, bracket in self._scanned(steps, codes, is_near):
+                if bracket and bracket[0] < self.horizon:
+                    margin = _MARGIN * curve.length
+                    if len(targets) > 1 or margin < 100 * curve.instant:
+                        yield self._cut(curve, codes, bracket)
+                        return
+                    # Even a held kink is not smooth. Come close, and cross in a short step.
+                    targets += min(bracket[1] + margin, end), bracket[0] - margin
+                    targets = targets if targets[-1] > s + margin else targets[:-1]
+                    break
+                yield curve.step, None
+                s, y = curve.step.stop, curve.step.after
             else:
                 targets = [target for target in targets if target > s]
+
+    def _scanned(
+        self, steps: Iterator[Step], codes: Array, is_near: Callable[[], bool]
+    ) -> Iterator[tuple[Curve, tuple[float, float] | None]]:
+        """Yield each step with its first crossing. While there are none, read several at once."""
+        assert self._sensor is not None
+        count, most = 1, min(_AT_ONCE, _NUMBERS_AT_ONCE // self._batch.y0.numel())
+        curves: list[Curve] = []
+        stall = None
+        try:
+            for step in steps:
+                curves.append(
+                    Curve(step, self._stepper.stepping, self._batch.equation.source.epsilon)
+                )
+                if len(curves) >= min(count, most) or is_near():
+                    yield from zip(curves, self._sensor.crossings(curves, codes), strict=True)
+                    curves, count = [], count + 1
+        except Stalled as error:  # It may lie beyond a crossing, and so not be real.
+            stall = error
+        if curves:
+            yield from zip(curves, self._sensor.crossings(curves, codes), strict=True)
+        if stall:
+            raise stall
 
     def _cut(
         self, curve: Curve, codes: Array, bracket: tuple[float, float]
@@ -149,60 +157,26 @@ class Path:
         sensor, method, (first, end) = self._sensor, self._stepper.method, self._span
         assert sensor is not None
         crossing = Crossing(self._batch, sensor, curve, codes, bracket, end)
-        spans = sensor.layout.columns.spans
         # An optional kink can set off a jump, as in `relu(x) > 0`. A solution that starts on a
         # switch has the derivatives of the side that it moves into.
-        has_terms = any(map(self._needs, spans)) and first + curve.instant < crossing.left
-        has_terms = has_terms and crossing.past < end and crossing.moving.any()
-        sites = [site for site, span in spans.items() if crossing.changed[:, span].any()]
-        is_known = all(self._tallies[site].matters for site in sites)
-        matters = has_terms and (is_known or crossing.jumps(self._order, crossing.moving))
-        for site in sites:
-            self._count(site, crossing.changed[:, spans[site]], crossing, bool(matters), curve)
+        has_terms = any(map(self.ledger.needs, sensor.layout.columns.spans))
+        has_terms = has_terms and first + curve.instant < crossing.left and crossing.past < end
+        has_terms = has_terms and bool(crossing.moving.any())
         is_stiff = isinstance(method, Radau) and self._order > 1
-        if has_terms and crossing.is_clean(is_stiff):
-            return curve.until(crossing.past), crossing.transfer(method)
-        if has_terms and crossing.jumps(self._order, crossing.moving):
-            reason = "the solution grazes a switch in fcn"
-            if is_stiff:
-                reason += ", or one depends on a stiff component"
-            raise self._stall(crossing, f"{reason}, so this derivative of its time is unknown.")
+        try:
+            sensor.ignored.update(self.ledger.note(crossing, has_terms))
+            if has_terms and crossing.is_clean(is_stiff):
+                return curve.until(crossing.past), crossing.transfer(method)
+            if has_terms and crossing.jumps(self._order, crossing.moving):
+                other = ", or one depends on a stiff component" if is_stiff else ""
+                raise CannotFollow(
+                    f"the solution grazes a switch in fcn{other}, so this derivative of its time "
+                    "is unknown."
+                )
+        except CannotFollow as reason:
+            time = curve.stepping.sign * crossing.left
+            raise Stalled(time, self._stepper.steps, math.inf, f"{reason} {_WAY_OUT}") from None
         return curve.until(crossing.past), None
-
-    def _count(
-        self, site: Site, changed: Array, crossing: Crossing, matters: bool, curve: Curve
-    ) -> None:
-        """Note a crossing. If the site has too many, stop following it or else raise."""
-        assert self._sensor is not None
-        tally, (first, end) = self._tallies[site], self._span
-        is_soon = crossing.left - tally.latest <= 32 * (crossing.past - crossing.left)
-        tally.returns = tally.returns + (changed & is_soon)
-        tally.latest = np.where(changed, crossing.past, tally.latest)
-        tally.stops, tally.counts = tally.stops + 1, tally.counts + changed.any(-1)
-        tally.matters |= matters
-        chatters, is_wide = tally.returns.max() >= _RETURNS, site.size > _WIDE
-        scale = (end - first) / (crossing.past - first) if is_wide and tally.stops >= _SAMPLE else 1
-        if tally.matters:
-            if chatters:
-                reason = "the solution chatters: both sides of a switch in fcn push it back."
-                raise self._stall(crossing, reason)
-            if tally.counts.max() * scale > _MOST * (1 + is_wide):
-                reason = "this derivative needs each crossing of a jump or kink in fcn, and"
-                raise self._stall(crossing, f"{reason} there would be over {_MOST:,}.")
-            return
-        if tally.stops <= _FEW and site.smoothness == JUMP:
-            tally.jumps = tally.jumps or crossing.jumps(1, changed)
-        is_needed, is_idle = self._needs(site) and not is_wide, False
-        if tally.stops in (_FEW, _MOST_OPTIONAL):
-            t = self._batch.time(curve.stepping.sign * crossing.past)
-            if not (self._order and self._sensor.moves(site, t, curve.at(crossing.past))):
-                is_needed, is_idle = False, not tally.jumps
-        if chatters or is_idle or tally.stops * scale >= (_MOST if is_needed else _MOST_OPTIONAL):
-            self._sensor.ignored.add(site)
-
-    def _stall(self, crossing: Crossing, reason: str) -> Stalled:
-        time = self._stepper.stepping.sign * crossing.left
-        return Stalled(time, self._stepper.steps, math.inf, f"{reason} {_WAY_OUT}")
 
 
 def _either(is_first: Callable[[], bool], first: System, second: System) -> System:

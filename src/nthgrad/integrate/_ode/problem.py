@@ -88,15 +88,15 @@ class Problem:
     def source(self) -> Source:
         closure, packing = self._closure, self.state.packing
 
-        def has_switches(smoothest: int) -> bool:
+        def switches() -> set[int]:
             rules = (rule_for(step.operation, step.constants) for step in closure.varying_steps)
-            return any(rule and rule.smoothness <= smoothest for rule in rules)
+            return {rule.smoothness for rule in rules if rule}
 
         return Source(
             self._name,
             packing.sizes,
             packing.epsilon,
-            has_switches,
+            switches,
             lambda: closure.may_branch,
             closure.require_unchanged,
             self._precondition if self._solver else None,

@@ -4,11 +4,12 @@ Here a region has a *code*, in which being exactly on a level counts too. For `x
 are 0 below, 1 at x = 0 and 2 above. NaN stands for a switch that is not reached, or not held.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from nthgrad._core import transforms
 from nthgrad._implicit.switches import Columns, Site, Switches
 
 
@@ -19,12 +20,27 @@ class Layout(NamedTuple):
     smoothest: int
 
 
+class Divided(RuntimeError):
+    """The entries of a `vmap` take different branches."""
+
+
 class Regions(Switches):
     """Watches one call. `codes` covers the first columns."""
 
     def __init__(self, layout: Layout, codes: Tensor | None) -> None:
         super().__init__(layout.columns)
         self.smoothest, self._columns, self._codes = layout.smoothest, layout.columns, codes
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func is not Tensor.__bool__ or args[0].numel() != 1:
+            return super().__torch_function__(func, types, args, kwargs)
+        # Points that all take the same branch in Python can be evaluated together.
+        *_, answers = transforms.layers(args[0])
+        if bool(answers.any()) != bool(answers.all()):
+            raise Divided
+        return bool(answers.any())
 
     def table(self, like: Tensor) -> Tensor:
         """Return the codes and the gaps that the call met, as two rows with every column."""

@@ -1,6 +1,7 @@
 """Reading the switches of an equation along a step."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -9,11 +10,11 @@ from torch import Tensor
 
 from nthgrad._core import transforms
 from nthgrad._implicit.switches import Columns, Site
-from nthgrad._solvers.crossings import Array, Readings, first_crossing
+from nthgrad._solvers.crossings import Array, Readings, first_crossing, may_cross
 from nthgrad.integrate._ode.approach import Curve
 from nthgrad.integrate._ode.batch import Alike, Batch, Changed, Hold
 from nthgrad.integrate._ode.equation import Theta
-from nthgrad.integrate._ode.regions import Layout, Regions
+from nthgrad.integrate._ode.regions import Divided, Layout, Regions
 
 
 class Sensor:
@@ -53,8 +54,8 @@ class Sensor:
         if self._can_stack and len(ts) > 1:
             try:
                 table = transforms.map_first_axis(lambda t, y: self.table(t, y, hold), ts, states)
-            except RuntimeError:  # It branches in Python.
-                self._can_stack = False
+            except RuntimeError as error:  # Not all of a user's code can be batched.
+                self._can_stack = isinstance(error, Divided)
         if table is None:
             parts = [self.table(t, y, hold) for t, y in zip(ts, states, strict=True)]
             count = self.layout.columns.count
@@ -69,20 +70,31 @@ class Sensor:
                 found[..., span] = np.nan
         return found[:, :, 0], np.abs(found[:, :, 1])
 
-    def first_crossing(self, curve: Curve, codes: Array) -> tuple[float, float] | None:
-        """Return the progress just before and just after a switch first leaves its `codes`."""
-        step, sign = curve.step, curve.stepping.sign
+    def crossings(
+        self, curves: Sequence[Curve], codes: Array
+    ) -> Iterator[tuple[float, float] | None]:
+        """For each step, yield the progress just before and after a switch leaves its `codes`."""
+        marks = [True]
+        if len(curves) > 1:
+            ends = np.array([(curve.step.start, curve.step.stop) for curve in curves])
+            marks = may_cross(functools.partial(self._readings, curves, codes), ends)
+        for curve, is_marked in zip(curves, marks, strict=True):
+            read = functools.partial(self._readings, [curve], codes)
+            found = is_marked and first_crossing(
+                read, curve.step.start, curve.step.stop, curve.resolution
+            )
+            yield (float(found.x[0]), float(found.x[1])) if found else None
 
-        def read(s: Array) -> Readings:
-            found, gaps = self.read(sign * s[0], curve.at(s[0]), None)
-            # The last step's end, which is this one's start, may have been rounded otherwise.
-            held = widened(codes, found.shape[-1])
-            found[s[0] == step.start] = np.where(np.isnan(held), found[0], held)
-            # Columns come first, so that those which turn up later are at the end.
-            return Readings(s, *(a.swapaxes(1, 2).reshape(1, len(a), -1) for a in (found, gaps)))
-
-        ends = first_crossing(read, step.start, step.stop, curve.resolution)
-        return None if ends is None else (float(ends.x[0]), float(ends.x[1]))
+    def _readings(self, curves: Sequence[Curve], codes: Array, s: Array) -> Readings:
+        """`s` has a row of points for each curve."""
+        states = torch.cat([*map(Curve.at, curves, s)])
+        found, gaps = self.read(curves[0].stepping.sign * s.ravel(), states, None)
+        # A step's start is the end of the one before, which may have been rounded otherwise.
+        is_start = (s == np.array([[curve.step.start] for curve in curves])).ravel()
+        held = widened(codes, found.shape[-1])
+        found[is_start] = np.where(np.isnan(held), found[is_start], held)
+        # Columns come first, so that those which turn up later are at the end.
+        return Readings(s, *(a.swapaxes(1, 2).reshape(*s.shape, -1) for a in (found, gaps)))
 
     def moves(self, site: Site, t: Tensor, y: Tensor) -> bool:
         """Whether a site's gaps are computed from y, or from a tensor that is differentiated."""

@@ -1,6 +1,5 @@
 """One adaptive solve of an equation on plain tensors, with what a gradient needs of it."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -48,21 +47,22 @@ class Solution:
     ) -> Stepping:
         return stepping_for(settings, self.plan.equation.source.epsilon, parts, times[0], times[-1])
 
-    def solve(self, order: int, records: bool, progress: Sequence[float]) -> Tensor:
-        """Return the states at `progress`, for a derivative of this order. Sets `path`."""
+    def solve(
+        self, order: int, records: bool, progress: Sequence[float], follows: bool = True
+    ) -> Tensor:
+        """Return the states at `progress`, for a derivative of this order. Sets `path`.
+
+        `follows` says whether to look for switches at all.
+        """
         first, last = self.progress[0], self.progress[-1]
         y0, results = self.batch.y0.flatten(), []
 
         def run() -> None:
-            self.path = Path(
-                self.batch, self.stepping, order, self.plan.recorder if records else None
-            )
-            self.path.horizon = (
-                last - self.plan.tail * (last - first) if self.plan.tail else math.inf
-            )
-            states, self.stall = trajectory.sample(
-                self.path.steps(first, progress[-1]), progress, y0
-            )
+            span, recorder = (first, progress[-1]), self.plan.recorder if records else None
+            self.path = Path(self.batch, self.stepping, span, order, recorder, follows)
+            if self.plan.tail:
+                self.path.horizon = last - self.plan.tail * (last - first)
+            states, self.stall = trajectory.sample(self.path.steps(), progress, y0)
             results.append(states)
             if self.stall:
                 raise self.stall
