@@ -58,7 +58,8 @@ nav:
   - Solvers:
       - Roots and minima: optimize.md
       - Linear algebra: linalg.md
-      - Integrals and ODEs: integrate.md
+      - Integrals: integrate.md
+      - ODEs: ode.md
   - The checker:
       - Guide: checker.md
       - Method and scores: checker-method.md

@@ -61,6 +61,13 @@ def exponential(a, b):
     return torch.linalg.matrix_exp(a * 0.1) @ b
 
 
+def time_to_decay(a, b):
+    start, tolerances = (b[0].sigmoid() / 10).exp(), {"rtol": 1e-10, "atol": 1e-10}
+    return integrate.solve_event(
+        lambda t, y: -a[0, 0].exp() * y, 0, start, lambda t, y: y - 1, t_max=1e3, **tolerances
+    ).t
+
+
 def knots(b):
     steps = torch.cat([b, b]).sigmoid()
     return 3 * steps.cumsum(0) / steps.sum() - 3 * steps[0] / steps.sum() + b[0].sigmoid() / 2
@@ -102,6 +109,7 @@ SOLVERS = {
     ),
     "solve_ivp": solver(flow(adjoint=False), exponential),
     "solve_ivp by its adjoint": solver(flow(adjoint=True), exponential),
+    "solve_event": solver(time_to_decay, lambda a, b: b[0].sigmoid() / 10 / a[0, 0].exp()),
     # Both are exact for a polynomial of this degree.
     "Interp1D": solver(
         lambda a, b: interpolate.Interp1D(knots(b), a[0, 0] * knots(b) ** 3)(b.sigmoid() + 1),

@@ -65,6 +65,10 @@ def _generator(build: Callable[[], torch.nn.Module]) -> Builder:
     return lambda: (build().requires_grad_(False), _uniform(0.05, 0.3, 3))
 
 
+def _time_to_fall(y0: Tensor) -> Tensor:
+    return integrate.solve_event(lambda t, y: -y * y, 0, y0, lambda t, y: y[0] - 0.7, t_max=1).t
+
+
 def _monte_carlo(k: Tensor) -> Any:
     """Differences cannot see a density's derivatives, so this one is fixed."""
     options: dict[str, Any] = {"samples": 8, "chains": 4, "burn_in": 0}
@@ -138,6 +142,7 @@ _COMPOSED: dict[str, Builder] = {
         lambda y0: integrate.solve_ivp(lambda t, y: -y * y, [0, 0.02], y0, max_step=0.02),
         _uniform(0.7, 1.3, 2),
     ),
+    "solve_event": lambda: (_time_to_fall, _uniform(0.705, 0.71, 1)),
     "mcquad": lambda: (_monte_carlo, _small()),
     "Interp1D": lambda: (lambda x, y: interpolate.Interp1D(x, y)(0.5), _knots(), _normal(3)),
     "SQuad": lambda: (lambda x, y: integrate.SQuad(x).cumsum(y), _knots(), _normal(3)),
