@@ -7,6 +7,7 @@ It leaves out annotations and what PyTorch's classes hand down, since those vary
 import functools
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 import typer
@@ -41,7 +42,7 @@ def signature(function):
         for parameter in inspect.signature(function).parameters.values()
         if not parameter.name.startswith("_") and parameter.name not in ("self", "cls")
     ]
-    return str(inspect.Signature(parameters))
+    return re.sub(r" at 0x\w+", "", str(inspect.Signature(parameters)))
 
 
 def is_ours(value):
