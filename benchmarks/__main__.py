@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from nthgrad._jit.target import host
+from nthgrad._jit.llvm.target import host
 
 _SUBJECTS = (
     "sampling",

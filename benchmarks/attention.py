@@ -10,6 +10,7 @@ from torch import Tensor
 import nthgrad
 from benchmarks import measure
 from benchmarks.measure import Operator, Passes, print_table, ratio
+from tests.memory import peak_bytes
 
 Levels = list[tuple[int, int]]
 
@@ -50,7 +51,7 @@ def _measure(name: str) -> list[str]:
     levels, batch, queries, targets = WORKLOADS[name]
     inputs, (ours, theirs) = make_inputs(levels, batch, queries), operators(levels)
     passes = Passes(inputs, ours(*inputs))
-    peaks = [measure.peak_bytes(partial(passes.step, operator)) for operator in (ours, theirs)]
+    peaks = [peak_bytes(partial(passes.step, operator)) for operator in (ours, theirs)]
     given = measure.total_bytes(passes.given("step"))
     row = [name, ratio((given + peaks[1]) / (given + peaks[0]), 5 if queries is None else None)]
     for run, target in zip((passes.forward, passes.step, passes.second), targets, strict=False):
@@ -80,7 +81,7 @@ def _detector() -> list[list[str]]:
     for step in (inference, training):
         jobs = {"patched": partial(step, patched), "plain": partial(step, plain)}
         mine, other = measure.best_times(jobs, rounds=2).values()
-        peaks = " / ".join(f"{measure.peak_bytes(job) / 2**30:.1f}" for job in jobs.values())
+        peaks = " / ".join(f"{peak_bytes(job) / 2**30:.1f}" for job in jobs.values())
         rows.append([step.__name__, f"{mine:.1f}", f"{other:.1f}", ratio(other / mine), peaks])
     return rows
 

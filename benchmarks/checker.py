@@ -10,20 +10,30 @@ import torch
 from torch import Tensor
 from torch.autograd import gradcheck, gradgradcheck
 
-from benchmarks import checker_builtins
-from benchmarks.corpus.awkward import AWKWARD
-from benchmarks.corpus.entry import Entry
-from benchmarks.corpus.faults import FAULTS
 from benchmarks.measure import print_table, ratio
 from nthgrad import check
+from tests.check.corpus.awkward import AWKWARD
+from tests.check.corpus.builtins import calls
+from tests.check.corpus.entry import Entry, run_checker
+from tests.check.corpus.faults import FAULTS
 
 SEEDS = range(10)
 
 
-def run_ours(entry: Entry, seed: int) -> check.Report:
-    torch.manual_seed(seed)
-    fn, *inputs = entry.build()
-    return check.derivatives(fn, tuple(inputs), seed=seed)
+def _survey(wanted: Callable[[str], bool]) -> None:
+    if wanted("checker builtins"):
+        reports = {
+            name: check.derivatives(fn, tuple(rest)) for name, (fn, *rest) in calls().items()
+        }
+        print_table(
+            f"{sum(map(bool, reports.values()))} of {len(reports)} built-in operators pass",
+            ["operator", "verdict", "where"],
+            [
+                [name, report.verdict, "; ".join(f"{f.chain}: {f.cause}" for f in report.failures)]
+                for name, report in reports.items()
+                if not report
+            ],
+        )
 
 
 def _gradcheck_objects(entry: Entry, seed: int, fast_mode: bool) -> bool:
@@ -50,7 +60,7 @@ def score(seeds: range) -> None:
     for label, entry in (FAULTS | AWKWARD).items():
         kind = "found" if entry.cause else "false alarms"
         for seed in seeds:
-            report = run_ours(entry, seed)
+            report = run_checker(entry, seed)
             if report.verdict != ("fail" if entry.cause else "pass"):
                 print(f"{label}, seed {seed}: {report.verdict}")
             ours = counts.setdefault("nthgrad.check", Counter())
@@ -96,4 +106,4 @@ def run(wanted: Callable[[str], bool]) -> None:
         score(SEEDS)
     if wanted("checker scale"):
         scale()
-    checker_builtins.run(wanted)
+    _survey(wanted)

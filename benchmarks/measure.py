@@ -39,15 +39,6 @@ def best_times(
     return best
 
 
-def peak_bytes(job: Job) -> int:
-    """Return the most that `job` holds at once from PyTorch's allocator."""
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        job()
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate(event.nbytes() for event in events))
-
-
 def total_bytes(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.nbytes for tensor in tensors)
 

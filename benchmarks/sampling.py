@@ -19,6 +19,7 @@ from benchmarks.sampling_points import (
     turned,
     uniform,
 )
+from tests.memory import peak_bytes
 
 
 @dataclass
@@ -109,7 +110,7 @@ def _measure(workload: Workload) -> tuple[list[str], list[str], list[str]]:
         if name == "forward":
             jobs |= {"copy": measure.copy_job(touched), **_forward_peers(workload, *inputs)}
         else:
-            peaks = [given + measure.peak_bytes(job) for job in jobs.values()]
+            peaks = [given + peak_bytes(job) for job in jobs.values()]
             memory.append(" / ".join(f"{peak / touched:.2f}" for peak in peaks))
         times = measure.best_times(jobs)
         mine = times["nthgrad"]

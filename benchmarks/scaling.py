@@ -14,6 +14,7 @@ from torch import Tensor
 import nthgrad
 from benchmarks import measure
 from benchmarks.measure import print_table, ratio
+from tests.memory import peak_bytes
 
 Problem = tuple[measure.Operator, list[Tensor]]
 _CALLS, _READINGS = 100_000, 10
@@ -77,7 +78,7 @@ def _tenfold(name: str) -> list[str]:
     build, (rows, *others) = PROBLEMS[name]
     jobs = {str(scale): partial(_step, *build(rows * scale, *others)) for scale in (1, 10)}
     small, large = measure.best_times(jobs, rounds=3).values()
-    less, more = map(measure.peak_bytes, jobs.values())
+    less, more = map(peak_bytes, jobs.values())
     return [name, measure.milliseconds(small), ratio(large / small), ratio(more / less)]
 
 

@@ -14,9 +14,10 @@ import xitorch.linalg
 import xitorch.optimize
 from torch import Tensor
 
-from benchmarks import measure, mgh
+from benchmarks import measure
 from benchmarks.measure import milliseconds, print_table, ratio
 from nthgrad import linalg, optimize
+from tests.optimize import mgh
 
 Solver = Callable[..., Tensor]
 # The inputs, our solver, xitorch's settings by name, and an independent exact solver.

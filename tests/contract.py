@@ -1,11 +1,15 @@
 """What every kernel operator promises. A subclass gives `case`: (ours, reference, arguments)."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.func import grad, hessian, jacfwd, jacrev, vmap
 from torch.testing import assert_close
 
+from nthgrad._core import gradients
 from tests.derivatives import (
+    as_tuple,
     assert_matches_float64,
     assert_same_derivatives,
     loss_of,
@@ -15,11 +19,35 @@ from tests.derivatives import (
 from tests.memory import channels_last, expanded, reversed_axes, spaced
 
 
+def with_gradients(function, *arguments):
+    slopes = grad(loss_of(function), tuple(range(len(arguments))))(*arguments)
+    return *as_tuple(function(*arguments)), *slopes
+
+
 class Contract:
+    @pytest.fixture(autouse=True)
+    def _small_operands_are_dropped_like_large_ones(self, monkeypatch):
+        monkeypatch.setattr(gradients, "_WORTH_DROPPING", 1)
+
     @pytest.mark.parametrize("modes", [*sequences(2), "ffff", "rrrr", "frrf", "rffr"])
     def test_nested_modes(self, backend, case, modes):
         ours, reference, arguments = case
         assert_same_derivatives(ours, reference, arguments, modes)
+
+    def test_each_gradient_alone(self, backend, case):
+        """Less is saved then, but a second derivative still finds its way to the argument."""
+
+        def two_orders(function, place):
+            leaves = [t.clone().requires_grad_(n == place) for n, t in enumerate(arguments)]
+            outputs, leaf = as_tuple(function(*leaves)), leaves[place]
+            (first,) = torch.autograd.grad(loss_of(lambda: outputs)(), leaf, create_graph=True)
+            (plain,) = torch.autograd.grad(outputs[0].sum(), leaf, create_graph=True)
+            assert plain.requires_grad or function is reference
+            return first, *torch.autograd.grad((first + plain).square().sum(), leaf)
+
+        ours, reference, arguments = case
+        for place in range(len(arguments)):
+            assert_close(two_orders(ours, place), two_orders(reference, place))
 
     @pytest.mark.large
     def test_vmap_equals_a_loop(self, backend, case):
@@ -35,8 +63,8 @@ class Contract:
                 versions[0] if axis is None else torch.stack(versions, axis)
                 for versions, axis in zip(zip(*entries, strict=True), axes, strict=True)
             ]
-            expected = [(reference(*e), *grad(loss_of(reference), everything)(*e)) for e in entries]
-            got = vmap(lambda *a: (ours(*a), *grad(loss_of(ours), everything)(*a)), axes)(*stacked)
+            expected = [with_gradients(reference, *entry) for entry in entries]
+            got = vmap(partial(with_gradients, ours), axes)(*stacked)
             assert_close(got, (*map(torch.stack, zip(*expected, strict=True)),))
 
     @pytest.mark.large
@@ -63,7 +91,7 @@ class Contract:
         def penalty_gradients(function, vectorize):
             leaves = tuple(argument.clone().requires_grad_() for argument in arguments)
             jacobians = torch.autograd.functional.jacobian(
-                lambda *given: function(*given).sin().flatten()[:5],
+                lambda *given: as_tuple(function(*given))[-1].sin().flatten()[:5],
                 leaves,
                 True,
                 vectorize=vectorize,
@@ -94,7 +122,8 @@ class Contract:
         arguments = [layout(tensor) if tensor.ndim > 1 else spaced(tensor) for tensor in arguments]
         assert_matches_float64(ours, reference, arguments)
         output, pull = torch.func.vjp(ours, *arguments)
-        cotangent = layout(torch.randn(output.shape, dtype=output.dtype))
+        cotangents = [layout(torch.randn(t.shape, dtype=t.dtype)) for t in as_tuple(output)]
+        cotangent = (*cotangents,) if isinstance(output, tuple) else cotangents[0]
         assert_close(pull(cotangent), torch.func.vjp(reference, *arguments)[1](cotangent))
 
     def test_meta_tensors_get_the_real_layouts(self, backend, case):

@@ -1,6 +1,7 @@
-"""Tensors in awkward places."""
+"""Tensors in awkward places, and the memory that a job takes."""
 
 import ctypes
+import itertools
 import math
 import mmap
 import sys
@@ -25,6 +26,28 @@ HOSTILE = [
     16777217,
     1e-45,
 ]
+
+
+def peak_bytes(job):
+    """Return the most that `job` holds at once from PyTorch's allocator."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        job()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events))
+
+
+def saved_bytes(job):
+    """Return the memory that autograd keeps for the graphs that `job` builds."""
+    storages = {}
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        job()
+    return sum(storage.nbytes() for storage in storages.values())
 
 
 def channels_last(tensor):

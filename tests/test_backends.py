@@ -8,17 +8,18 @@ import torch
 
 import nthgrad
 from nthgrad._core import backends
-from nthgrad._jit import target
-from nthgrad.sampling._family import sample
+from nthgrad._jit.llvm import target
+from nthgrad._jit.triton import backend as triton
+from nthgrad.sampling._sample.form import sample
 
 
 @pytest.fixture
 def used(monkeypatch):
     """The back end of each kernel call so far."""
     names = []
-    for name, kernel in sample._kernels.items():
+    for name, kernel in sample._backends.items():
         monkeypatch.setitem(
-            sample._kernels, name, lambda *a, n=name, k=kernel: names.append(n) or k(*a)
+            sample._backends, name, lambda *a, n=name, k=kernel: names.append(n) or k(*a)
         )
     return names
 
@@ -79,13 +80,13 @@ class TestWithoutTriton:
     @pytest.fixture(autouse=True)
     def missing(self, monkeypatch):
         monkeypatch.setitem(sys.modules, "triton", None)
-        for name in ("_require_triton", "_default_for_cuda"):
-            monkeypatch.setattr(
-                backends, name, functools.cache(getattr(backends, name).__wrapped__)
-            )
+        uncached = triton.TRITON._replace(require=triton._require.__wrapped__)
+        monkeypatch.setitem(backends._registered, "triton", uncached)
+        default = functools.cache(backends._default_for.__wrapped__)
+        monkeypatch.setattr(backends, "_default_for", default)
 
     def test_the_default_warns_once_and_is_portable(self):
-        on_gpu = types.SimpleNamespace(is_cpu=False, is_cuda=True)
+        on_gpu = types.SimpleNamespace(device=torch.device("cuda"))
         with pytest.warns(RuntimeWarning, match="'triton' cannot run") as caught:
             assert [backends.resolve("auto", on_gpu) for _ in range(2)] == ["portable"] * 2
         assert len(caught) == 1
@@ -100,14 +101,15 @@ class TestWithoutTriton:
 
 def test_triton_without_a_c_compiler_is_unavailable(interpreter, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(backends, "triton_interprets", lambda: False)
+    monkeypatch.setattr(triton, "interprets", lambda: False)
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("CC", raising=False)
     with pytest.raises(FileNotFoundError, match="C compiler"):
-        backends._require_triton.__wrapped__()
+        triton._require.__wrapped__()
 
 
 def test_triton_refuses_cpu_tensors_outside_its_interpreter(interpreter, monkeypatch):
-    monkeypatch.setattr(backends, "triton_interprets", lambda: False)
+    on_hardware = triton.TRITON._replace(is_emulated=lambda: False)
+    monkeypatch.setitem(backends._registered, "triton", on_hardware)
     with pytest.raises(ValueError, match="TRITON_INTERPRET=1, got cpu"), nthgrad.backend("triton"):
         call()

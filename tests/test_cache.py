@@ -16,10 +16,10 @@ from llvmlite import binding
 from torch.utils.data import DataLoader
 from typer.testing import CliRunner
 
-from nthgrad._jit import cache, compiler
-from nthgrad._jit.launch import Launch
+from nthgrad._jit.llvm import cache, compiler
+from nthgrad._jit.llvm.launch import Launch
+from nthgrad._jit.llvm.target import host
 from nthgrad._jit.numbers import F32
-from nthgrad._jit.target import host
 from nthgrad.cli import app
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="the cache is off there")

@@ -1,4 +1,4 @@
-"""Imports point down the layers, and PyTorch's private API stays in `_core`."""
+"""Imports point down the layers, and PyTorch's private API stays in `_core/private`."""
 
 import ast
 from pathlib import Path
@@ -11,9 +11,9 @@ LAYERS = [
     {"cli", "integrations"},
     {"compat"},
     {"nn", "copula"},
-    {"optimize", "integrate"},
+    {"optimize", "integrate", "deformable"},
     {"sampling", "filtering", "special", "interpolate", "linalg", "check"},
-    {"_implicit"},
+    {"_implicit", "_stencils"},
     {"_solvers", "_jit"},
     {"_core"},
 ]
@@ -89,9 +89,25 @@ def test_imports_point_down(folder):
     assert faults(upward_imports, folder) == []
 
 
-@pytest.mark.parametrize("folder", [folder for folder in FOLDERS if folder != "_core"])
-def test_private_pytorch_stays_in_the_core(folder):
-    assert faults(private_uses, folder) == []
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_private_pytorch_stays_in_one_place(folder):
+    found = faults(private_uses, folder)
+    assert [fault for fault in found if "private" not in Path(fault.split(":")[0]).parts] == []
+
+
+def test_no_test_imports_from_the_benchmarks():
+    for path in Path(__file__).parent.rglob("*.py"):
+        names = [name for _, name, _ in imports(ast.parse(path.read_text("utf-8")), ())]
+        assert not any(name.startswith("benchmarks") for name in names), path
+
+
+def test_every_familys_folder_looks_alike():
+    folders = [path.parent for path in PACKAGE.rglob("form.py")]
+    assert len(folders) == 5
+    for folder in folders:
+        names = {path.stem for path in folder.iterdir()} - {"__init__", "__pycache__", "formulas"}
+        assert {"function", "form", "portable", "cpu"} <= names, folder
+        assert names <= {"function", "form", "portable", "cpu", "standard", "triton"}, folder
 
 
 @pytest.mark.parametrize(

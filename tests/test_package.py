@@ -23,5 +23,5 @@ print(nthgrad.__file__, nthgrad.grid_sample(torch.tensor([[[2.0, 4.0]]]), torch.
     environment = os.environ | {"PYTHONPATH": str(installed), "PATH": ""}
     output = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, env=environment)
     assert output.decode().split() == [str(installed / "nthgrad/__init__.py"), "tensor([[[3.]]])"]
-    for data in ("py.typed", "check/report.html.jinja"):
+    for data in ("py.typed", "check/_reports/report.html.jinja"):
         assert (installed / "nthgrad" / data).exists()

@@ -42,7 +42,9 @@ def signature(function):
         for parameter in inspect.signature(function).parameters.values()
         if not parameter.name.startswith("_") and parameter.name not in ("self", "cls")
     ]
-    return re.sub(r" at 0x\w+", "", str(inspect.Signature(parameters)))
+    others = getattr(function, "_also_spelled", {}).items()
+    spellings = "".join(f", {other} for {name}" for other, name in others)
+    return re.sub(r" at 0x\w+", "", str(inspect.Signature(parameters))) + spellings
 
 
 def is_ours(value):
@@ -58,7 +60,7 @@ def describe_class(name, kind):
     bases = {parent.__name__.lstrip("_") for base in ours for parent in base.__bases__}
     bases -= {"object", *(b.__name__.lstrip("_") for b in ours if b.__name__.startswith("_"))}
     constructor = next((members[key] for key in ("__init__", "__new__") if key in members), None)
-    parameters = signature(inspect.unwrap(constructor)) if constructor else ""
+    parameters = signature(getattr(constructor, "__func__", constructor)) if constructor else ""
     yield f"class {name}{parameters}" + (f": {', '.join(sorted(bases))}" if bases else "")
     for key in sorted(members):
         if not key.startswith("_") or key in UNDERSCORED:

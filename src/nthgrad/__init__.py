@@ -1,20 +1,29 @@
 """PyTorch operators that can be differentiated to any order."""
 
 from nthgrad import check, compat, copula, integrate, interpolate, linalg, nn, optimize, special
+from nthgrad._core import moved as _moved
 from nthgrad._core.backends import backend
+from nthgrad.deformable._attention.function import ms_deform_attn
 from nthgrad.filtering._activation.function import bias_act
 from nthgrad.filtering._filtered_lrelu import filtered_lrelu
 from nthgrad.filtering._fir.function import downsample2d, filter2d, upfirdn2d, upsample2d
-from nthgrad.integrations._torch import patch
+from nthgrad.integrations._torch import Patch, patch
 from nthgrad.integrations._transformers import patch_transformers
 from nthgrad.sampling._affine import affine_grid
-from nthgrad.sampling._deformable.function import ms_deform_attn
-from nthgrad.sampling._grid import grid_sample, grid_sample_jet, grid_splat
-from nthgrad.sampling._warp import warp_affine, warp_flow
+from nthgrad.sampling._sample.function import (
+    grid_sample,
+    grid_sample_jet,
+    grid_splat,
+    warp_affine,
+    warp_flow,
+)
+
+_moved.restore_modules()
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Patch",
     "affine_grid",
     "backend",
     "bias_act",

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.func import grad, jacfwd, jacrev
 
-from benchmarks.checker_builtins import calls
 from nthgrad import check
+from tests.check.corpus.builtins import calls
 
 
 def verdict(name):

@@ -5,10 +5,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from benchmarks.corpus.awkward import AWKWARD
-from benchmarks.corpus.entry import custom, exactly, normal, uniform
-from benchmarks.corpus.faults import FourthPower
 from nthgrad import check
+from tests.check.corpus.awkward import AWKWARD
+from tests.check.corpus.entry import custom, exactly, normal, uniform
+from tests.check.corpus.faults import FourthPower
 
 DTYPES = [torch.float64, torch.float32]
 
@@ -144,7 +144,7 @@ def test_an_absent_device_is_skipped():
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [
-        ({"fn": 3}, TypeError, "fn must be callable, got int"),
+        ({"fcn": 3}, TypeError, "fcn must be callable, got int"),
         ({"inputs": (torch.arange(3),)}, ValueError, "inputs must hold a floating-point"),
         ({"inputs": torch.ones(1, device="meta")}, TypeError, "must be a dense tensor"),
         ({"order": 0}, ValueError, "order must be from 1 to 6, got 0"),
@@ -162,7 +162,7 @@ def test_an_absent_device_is_skipped():
 )
 def test_bad_arguments_are_refused_before_any_call(options, error, words):
     with pytest.raises(error, match=words):
-        check.derivatives(**{"fn": lambda x: 1 / 0, "inputs": normal(2), **options})
+        check.derivatives(**{"fcn": lambda x: 1 / 0, "inputs": normal(2), **options})
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 
 import nthgrad
-from benchmarks.corpus.entry import custom, exactly, normal, uniform
 from examples import (
     check_affine_grid,
     check_bilinear_sampler,
@@ -16,6 +15,7 @@ from examples import (
 from nthgrad import check
 from nthgrad._core.backends import choice
 from nthgrad.compat.mxnet import bilinear_sampler, bilinear_sampler_backward
+from tests.check.corpus.entry import custom, exactly, normal, uniform
 
 
 def test_the_figures_are_those_of_the_differences():

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.corpus.entry import custom, exactly, normal
 from nthgrad import check
+from tests.check.corpus.entry import custom, exactly, normal
 
 SAVED = Path(__file__).parent / "saved"
 DOUBLED = custom(torch.sin, lambda g, x: 2 * g * x.cos())

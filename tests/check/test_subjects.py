@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from benchmarks.corpus.entry import custom, normal
 from nthgrad import check
+from tests.check.corpus.entry import custom, normal
 
 RIGHT_AND_WRONG = pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (2, "fail")])
 

@@ -5,8 +5,8 @@ import torch
 from torch.testing import assert_close
 
 from nthgrad.compat import deformable_detr, mmcv1, mmcv2
+from tests.deformable.attention_cases import LEVELS, case, pytorchs_sampler
 from tests.derivatives import value_and_gradients
-from tests.sampling.attention_cases import LEVELS, case, pytorchs_sampler
 
 SHAPES, STARTS = torch.tensor(LEVELS), torch.tensor([0, 35, 47])
 

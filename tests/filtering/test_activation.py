@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import nthgrad
-from nthgrad._jit import target
+from nthgrad._jit.llvm import target
 from tests.contract import Contract
 from tests.derivatives import assert_matches_float64, assert_same_derivatives, value_and_gradients
 from tests.filtering import reference

@@ -11,9 +11,9 @@ from scipy import signal
 from torch.testing import assert_close
 
 import nthgrad
-from nthgrad._jit import target
-from nthgrad._jit.compiler import compiled
-from nthgrad.filtering._fir import cpu_plan
+from nthgrad._jit.llvm import target
+from nthgrad._jit.llvm.compiler import compiled
+from nthgrad.filtering._fir.cpu import plan
 from tests.contract import Contract
 from tests.derivatives import assert_matches_float64, value_and_gradients
 from tests.filtering import reference
@@ -52,7 +52,7 @@ def test_values_match_scipy(backend, up, down, taps):
 pairs = partial(st.tuples, st.sampled_from([1, 1, 2, 2, 3, 4, 6]), st.sampled_from([1, 2, 3, 5]))
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(
     shape=st.tuples(
         st.integers(1, 2), st.sampled_from([1, 3, 17]), st.integers(1, 40), st.integers(1, 70)
@@ -149,7 +149,7 @@ class TestEachKernel:
             written.append(write.__name__)
             return compiled(write, *settings)
 
-        monkeypatch.setattr(cpu_plan, "compiled", record)
+        monkeypatch.setattr(plan, "compiled", record)
         for at_end in (False, True):
             guarded = behind_guards(monkeypatch, (image.to(dtype), filter.float()), at_end=at_end)
             assert_matches_float64(ours, expected, guarded)

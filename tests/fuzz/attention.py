@@ -3,8 +3,8 @@
 import torch
 
 import nthgrad
+from tests.deformable import attention_cases as cases
 from tests.fuzz import draws
-from tests.sampling.attention_cases import inputs
 
 
 def case(rng):
@@ -16,11 +16,11 @@ def case(rng):
     shapes = torch.tensor(levels) if rng.random() < 0.5 else levels
     batch, queries = (draws.maybe_empty(rng, draws.length(rng, most)) for most in (3, 70))
     heads, channels = draws.length(rng, 5), draws.length(rng, 130)
-    value, locations, weights = inputs(
+    value, locations, weights = cases.inputs(
         levels, batch, queries, heads, channels, counts or draws.length(rng, 9)
     )
-    if rng.random() < 0.3:
-        locations = (locations * 8).round() / 8
+    steps = rng.choice([8, 1024, 1024])  # Exact pixel positions, so rounding picks no cell.
+    locations = (locations * steps).round() / steps
     wide = rng.choice([dtype, torch.promote_types(dtype, torch.float32)])
     arguments = value.to(dtype), draws.with_hostile(rng, locations.to(wide)), (weights / 8).to(wide)
 
@@ -29,4 +29,9 @@ def case(rng):
             value, shapes, locations, weights, num_points_list=counts, method=method
         )
 
-    draws.compare(rng, function, arguments, modes)
+    def composed(value, locations, weights):
+        sampler = cases.discrete_sampler if method == "discrete" else cases.textbook_sampler
+        return cases.compose(value, levels, locations, weights, counts, sampler)
+
+    reference = draws.if_affordable(composed, weights.numel() * channels * 2**dims, modes)
+    draws.compare(rng, function, arguments, modes, reference=reference)

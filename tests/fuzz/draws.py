@@ -1,4 +1,4 @@
-"""Random lengths, layouts and derivatives, and the comparison with the portable back end."""
+"""Random lengths, layouts and derivatives, and their comparison with a reference."""
 
 from functools import partial
 
@@ -110,11 +110,22 @@ def assert_within(got, expected, tolerance):
     assert_close(got, expected, rtol=0, atol=tolerance, equal_nan=True)
 
 
-def compare(rng, function, arguments, modes, floor=1.0, **layouts):
-    """Take derivatives in some of the arguments on both back ends, and require agreement."""
+def compare(rng, function, arguments, modes, floor=1.0, reference=None, **layouts):
+    """Take derivatives in some of the arguments, and hold them to `reference` in float64.
+
+    No reference says what becomes of hostile numbers, so those must do as on the portable back end.
+    """
     derivative = Derivative(rng, function, arguments, modes, **layouts)
-    got = derivative.of(function, derivative.tensors)
-    with nthgrad.backend("portable"):
-        expected = derivative.of(function, derivative.tensors)
+    got, tensors = derivative.of(function, derivative.tensors), derivative.tensors
+    if reference and all(t.numel() and t.abs().max() < 1e4 for t in tensors):
+        expected = derivative.of(reference, [t.double().contiguous() for t in tensors])
+    else:
+        with nthgrad.backend("portable"):
+            expected = derivative.of(function, tensors)
     for mine, other in zip(got, expected, strict=True):
-        assert_within(mine, other, derivative.tolerance(other, floor))
+        assert_within(mine.double(), other.double(), derivative.tolerance(other, floor))
+
+
+def if_affordable(reference, products, modes):
+    """A reference keeps all its products in memory, and each derivative triples them."""
+    return reference if products * 3 ** len(modes) < 1e8 else None

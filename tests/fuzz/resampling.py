@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 import nthgrad
+from tests.filtering import reference
 from tests.fuzz import draws
 
 
@@ -33,5 +34,8 @@ def case(rng):
     if not modes:
         image = draws.with_hostile(rng, image, [math.nan])
     options = {"flip_filter": rng.random() < 0.5, "gain": rng.choice([1, -0.7])}
-    function = partial(nthgrad.upfirdn2d, up=up, down=down, padding=padding, **options)
-    draws.compare(rng, function, [image, filter], modes)
+    options |= {"up": up, "down": down, "padding": padding}
+    products = image.numel() * math.prod([*up, *(filter.shape * 2)[-2:]]) / math.prod(down)
+    expected = draws.if_affordable(partial(reference.upfirdn2d, **options), products, modes)
+    function = partial(nthgrad.upfirdn2d, **options)
+    draws.compare(rng, function, [image, filter], modes, reference=expected)

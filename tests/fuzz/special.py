@@ -7,11 +7,12 @@ import torch
 
 import nthgrad
 from nthgrad import special
-from nthgrad.special import _cpu
-from nthgrad.special._form import PARAMETERS
+from nthgrad.special._elliptic.cpu import plan
+from nthgrad.special._elliptic.form import PARAMETERS
 from tests.derivatives import differentiate
 from tests.fuzz import draws
 from tests.memory import HOSTILE
+from tests.special import reference
 
 _EDGES = [*HOSTILE, 0.0, -0.0, 1.0, -1.0, math.pi / 2, -math.pi]
 
@@ -50,17 +51,33 @@ def case(rng):
         variables += tuple(
             draws.place(rng, torch.full_like(like, float(k == 0)), overlapping=False) for k in seeds
         )
-    with mock.patch.dict(_cpu.FEWEST_POINTS, {2: 0}):
+    with mock.patch.dict(plan.FEWEST_POINTS, {2: 0}):
         got = function(*variables)[0]
     with nthgrad.backend("portable"):
         expected = function(*variables)[0]
 
+    partial = tuple(len(modes) * (place == free) for place in range(len(arguments)))
+    _require_mpmaths(rng, name, arguments, partial, got)
     tolerance = max(4 * torch.finfo(dtype).eps, 1e-10 if modes else 1e-13)
     floor = torch.finfo(dtype).tiny / min(1, torch.finfo(dtype).eps * 2**23)
     agree = torch.isclose(got.double(), expected.double(), tolerance, floor, equal_nan=True)
     # Near a zero of a principal value, or the edge of the domain, rounding is amplified alike.
     for index in (~agree).nonzero():
         _require_ill_conditioned(name, arguments, free, len(modes), (*index,), got, expected)
+
+
+def _require_mpmaths(rng, name, arguments, partial, got):
+    """Hold one ordinary point to mpmath, which is too slow for more."""
+    points = torch.stack(torch.broadcast_tensors(*arguments), -1).double()
+    sizes, limits = points.abs(), torch.finfo(got.dtype)
+    is_ordinary = ((sizes > 1e-4) & (sizes < 1e4) & (sizes != 1)).all(-1)
+    is_ordinary &= got.isfinite() & (got.abs() > limits.tiny)
+    if len(candidates := is_ordinary.nonzero()):
+        index = (*rng.choice(candidates),)
+        point = (*points[index].tolist(),)
+        error, condition = reference.relative_error(name, point, partial, got[index].item())
+        allowed = max(reference.bound(partial), 16 * condition * reference.EPS, 4 * limits.eps)
+        assert error <= allowed, (name, point, partial, got[index])
 
 
 def _require_ill_conditioned(name, arguments, free, order, index, got, expected):

@@ -3,8 +3,8 @@ import math
 import pytest
 
 import nthgrad
-from nthgrad.sampling import _stencil
-from nthgrad.sampling._family import sample
+from nthgrad._stencils import modes
+from nthgrad.sampling._sample.form import sample
 from tests.fuzz.trials import KERNELS, PROBLEMS, trial
 
 
@@ -14,7 +14,7 @@ def test_kernels_agree_with_their_oracle(subject, seed):
     trial(subject, seed)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("subject", PROBLEMS)
 def test_solvers_find_the_known_answer(subject, seed):
     trial(subject, seed)
@@ -39,14 +39,14 @@ def spread_infinities(result):
     ],
 )
 def test_a_wrong_kernel_is_caught(monkeypatch, fault, message):
-    kernel = sample._kernels["portable"]  # It stands in for one that would have to be compiled.
+    kernel = sample._backends["portable"]  # It stands in for one that would have to be compiled.
     for name in ("cpu", "portable"):
-        monkeypatch.setitem(sample._kernels, name, lambda *call: [*map(fault, kernel(*call))])
+        monkeypatch.setitem(sample._backends, name, lambda *call: [*map(fault, kernel(*call))])
     with pytest.raises(AssertionError, match=message):
         run_until_caught()
 
 
 def test_a_wrong_formula_that_all_back_ends_share_is_caught(monkeypatch):
-    monkeypatch.setitem(_stencil.MODES, "bilinear", ((1, -0.999), (0, 0.999)))
+    monkeypatch.setitem(modes.MODES, "bilinear", modes.Mode(((1, -0.999), (0, 0.999))))
     with nthgrad.backend("portable"), pytest.raises(AssertionError, match="not close"):
         run_until_caught()

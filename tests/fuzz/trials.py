@@ -8,8 +8,9 @@ from unittest import mock
 import torch
 
 from nthgrad._core import shortcuts
-from nthgrad._jit import plan, target
-from nthgrad.sampling._cpu import schedule
+from nthgrad._jit import plan
+from nthgrad._jit.llvm import backend, target
+from nthgrad.sampling._sample.cpu import schedule
 from tests.fuzz import draws
 
 # Each is a module with a `case(rng)`, here or in `problems`, and its share of a long run.
@@ -37,8 +38,8 @@ def _on_a_drawn_machine(case, rng):
     cache = rng.choice([1 << 20, 1 << 14, 1 << 9])  # Small fields are walked like large ones.
     with (
         mock.patch.object(target, "host", return_value=processor),
-        mock.patch.object(plan, "available_threads", return_value=threads),
-        mock.patch.object(plan, "_THREAD_WORK", 16),  # Small calls are divided like large ones.
+        mock.patch.object(backend, "available_threads", return_value=threads),
+        mock.patch.object(backend, "_THREAD_WORK", 16),  # Small calls are divided like large ones.
         mock.patch.multiple(schedule, _SECOND_CACHE_BYTES=cache, _SHEET_BYTES=cache // 4),
         mock.patch.object(plan, "empty_cpu", partial(draws.poisoned, rng)),
     ):

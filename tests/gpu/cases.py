@@ -5,9 +5,9 @@ from functools import partial
 import torch
 
 import nthgrad
+from tests.deformable import attention_cases
 from tests.filtering import reference as filtering
 from tests.memory import channels_last
-from tests.sampling import attention_cases
 from tests.sampling.cases import Case, randn
 from tests.sampling.cases import case as sampling_case
 
@@ -23,6 +23,13 @@ def fir(taps, **options):
 
 def activation(channels, act, clamp=None):
     return filtering_case("bias_act", [(2, channels, 4, 6), (channels,)], act=act, clamp=clamp)
+
+
+def with_saved_bits():
+    def expected(image):
+        return filtering.bias_act(image, act="lrelu", clamp=1.0)
+
+    return Case(partial(nthgrad.filtered_lrelu, clamp=1.0), expected, (randn(2, 3, 5, 7),))
 
 
 def last(case):
@@ -49,6 +56,7 @@ CASES = {
     "long filter": (lambda: last(fir((9, 8), down=(3, 2))), torch.bfloat16),
     "lrelu": (lambda: activation(5, "lrelu", 1.0), torch.float16),
     "softplus": (lambda: last(activation(72, "softplus")), torch.float32),
+    "saved bits": (with_saved_bits, torch.float32),
     "tanh": (lambda: activation(3, "tanh"), torch.float64),
 }
 

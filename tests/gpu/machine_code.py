@@ -19,11 +19,11 @@ from triton.runtime.jit import mangle_type
 
 import nthgrad
 from nthgrad._core import backends
-from nthgrad._jit import triton_launch
-from nthgrad.sampling._deformable import triton as attention
+from nthgrad._jit.triton.launch import OPTIONS, Launch
+from nthgrad.deformable._attention import triton as attention
+from tests.deformable import attention_cases
 from tests.derivatives import as_tuple
 from tests.gpu import cases
-from tests.sampling import attention_cases
 
 
 def build(launch, tensors, architecture):
@@ -32,7 +32,7 @@ def build(launch, tensors, architecture):
     types += [parameter.annotation_type for parameter in function.params[len(pointers) :]]
     aligned = {(place,): [["tt.divisibility", 16]] for place in range(len(pointers))}
     source = ASTSource(function, dict(zip(function.arg_names, types, strict=True)), attrs=aligned)
-    kernel = triton.compile(source, GPUTarget("cuda", architecture, 32), triton_launch.OPTIONS)
+    kernel = triton.compile(source, GPUTarget("cuda", architecture, 32), OPTIONS)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
@@ -59,7 +59,7 @@ def main(architecture):
             if id(launch.kernel) not in built:
                 built[id(launch.kernel)] = build(launch, tensors, architecture)
 
-        triton_launch.Launch.__call__ = record
+        Launch.__call__ = record
         leaves = [argument.requires_grad_() for argument in arguments]
         outputs = as_tuple(ours(*leaves))
         for _ in range(order):

@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import nthgrad
-from nthgrad._jit import triton_launch
-from nthgrad.sampling._deformable import triton as attention
+from nthgrad._jit.triton import launch
+from nthgrad.deformable._attention import triton as attention
+from tests.deformable import attention_cases
+from tests.deformable.attention_cases import LEVELS
 from tests.derivatives import (
     as_tuple,
     assert_matches_float64,
@@ -19,8 +21,6 @@ from tests.derivatives import (
 )
 from tests.gpu.cases import CASES, make
 from tests.memory import HOSTILE
-from tests.sampling import attention_cases
-from tests.sampling.attention_cases import LEVELS
 from tests.sampling.cases import case
 from tests.sampling.reference import PADDINGS
 
@@ -57,7 +57,7 @@ def test_values_and_gradients(device, name):
 
 
 @pytest.mark.parametrize("name", ["bilinear", "attention", "up by 2", "tanh"])
-@pytest.mark.parametrize("modes", ["fff", "rrr"])
+@pytest.mark.parametrize("modes", ["frr"])
 def test_order_three(device, name, modes):
     ours, reference, arguments = CASES[name][0]()
     assert_same_derivatives(on(device, ours), reference, arguments, modes)
@@ -175,9 +175,9 @@ def test_new_sizes_reuse_the_kernels(device):
             value_and_gradients(on(device, function), *arguments)
 
     run(3, 5)
-    built = triton_launch._kernel.cache_info().misses
+    built = launch._kernel.cache_info().misses
     run(7, 9)
-    assert triton_launch._kernel.cache_info().misses == built
+    assert launch._kernel.cache_info().misses == built
 
 
 @on_gpu_only

@@ -11,7 +11,7 @@ import pytest
 from tests.gpu.cases import CASES
 
 
-@pytest.mark.parametrize("architecture", ["80", "90"])
+@pytest.mark.parametrize("architecture", [pytest.param("80", marks=pytest.mark.slow), "90"])
 def test_kernels_build_with_no_spills_exact_positions_and_wide_loads(architecture, tmp_path):
     pytest.importorskip("triton")
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}

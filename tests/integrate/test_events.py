@@ -145,7 +145,7 @@ def test_a_pendulums_quarter_period_against_scipy():
     )
 
 
-@pytest.mark.parametrize("modes", ["f", "rr"])
+@pytest.mark.parametrize("modes", ["f", pytest.param("rr", marks=pytest.mark.slow)])
 def test_an_event_on_a_switch_and_after_another(modes):
     def ours(h, shelf):
         def field(t, y):

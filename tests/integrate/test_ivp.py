@@ -9,9 +9,9 @@ import torch
 from torch.func import grad, hessian, jacfwd, jacrev, vmap
 from torch.testing import assert_close
 
-from benchmarks.measure import peak_bytes
 from nthgrad.integrate import ConvergenceError, ConvergenceWarning, solve_ivp
 from tests.integrate.judges import assert_derivatives, double, pytorch_agrees, repeated_gradients
+from tests.memory import peak_bytes
 
 SETTINGS = {
     "rk45": {},

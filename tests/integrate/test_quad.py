@@ -296,7 +296,7 @@ def test_a_cotangent_that_is_not_finite_spreads(bad):
         ((lambda x: x.half(), 0, 1), {}, TypeError, "float16"),
         ((torch.sin, 0, 1), {"method": "simpson"}, ValueError, "method must be one of"),
         ((torch.sin, 0, 1), {"n": 5, "rtol": 1e-3}, TypeError, "has no option 'rtol'"),
-        ((torch.sin, 0, 1), {"n": 10**9}, ValueError, "n must be from 1 to 10000"),
+        ((torch.sin, 0, 1), {"n": 10**9}, ValueError, "n must be an integer from 1 to 10000"),
         ((torch.sin, 0, 1), {"rtol": -1}, ValueError, "rtol must be"),
         ((torch.sin, 0, 1), {"derivative_options": {"n": 3}}, TypeError, "has no option 'n'"),
     ],

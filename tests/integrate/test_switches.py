@@ -79,7 +79,7 @@ def test_a_switch_in_the_state(name, modes):
     assert_derivatives(ours, contact_exactly, [double(10.0), double(2.0)], modes, 1e-6)
 
 
-@pytest.mark.parametrize("modes", ["f", "rr"])
+@pytest.mark.parametrize("modes", ["r", pytest.param("fr", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_every_way_to_write_a_jump(spelling, modes):
     ours = partial(stopping, before=SPELLINGS[spelling])

@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 import nthgrad
-from nthgrad.sampling._deformable.family import attend
+from nthgrad.deformable._attention.form import attend
 
 
 def backbone(first_stage=2, kind=transformers.ResNetConfig):
@@ -91,8 +91,8 @@ def models(request):
 
 @pytest.fixture
 def calls(monkeypatch):
-    made, kernel = [], attend._kernels["cpu"]
-    monkeypatch.setitem(attend._kernels, "cpu", lambda *a: made.append(a) or kernel(*a))
+    made, kernel = [], attend._backends["cpu"]
+    monkeypatch.setitem(attend._backends, "cpu", lambda *a: made.append(a) or kernel(*a))
     return made
 
 

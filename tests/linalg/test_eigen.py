@@ -74,8 +74,8 @@ def split_cluster(dtype, size):
 @pytest.mark.parametrize(
     ("method", "dtype", "size", "mixes"),
     [
-        ("dense", DOUBLE, 6, [m for order in range(1, 5) for m in sequences(order)]),
-        ("dense", COMPLEX, 6, ["r", "fr", "rrf", "rrrr", "ffff"]),
+        ("dense", DOUBLE, 6, [*sequences(1), *sequences(2), *sequences(3), "rrrr", "frfr"]),
+        ("dense", COMPLEX, 6, ["r", "fr", "rrf", "ffff"]),
         ("lobpcg", DOUBLE, 18, ["r", "ff", "rfrr"]),
     ],
 )
@@ -321,7 +321,7 @@ SKEWED = EYE + torch.ones(30, 30).triu()
         ("M must be positive definite", functools.partial(symeig, EYE, 1, M=-EYE)),
         ("NaN", functools.partial(symeig, EYE / 0, 1)),
         ("NaN", functools.partial(svd, EYE / 0, 1)),
-        ("neig must be from 1 to 30, got 31", functools.partial(symeig, EYE, 31)),
+        ("k must be from 1 to 30, got 31", functools.partial(symeig, EYE, 31)),
         ("A must have rows and columns", functools.partial(svd, EYE[:0])),
         ("mode must be one of", functools.partial(svd, EYE, 1, "top")),
         (r"M must have shape \(..., 30, 30\)", functools.partial(symeig, EYE, M=EYE[:2, :2])),

@@ -115,8 +115,8 @@ def test_too_large_a_table_is_refused():
     [
         ("must be Hermitian", torch.ones(2, 2).triu(), "exp"),
         ("not at the eigenvalue -1", -torch.eye(2), "log"),
-        ("f must be one of", torch.eye(2), "cbrt"),
-        ("f must return the shape", torch.eye(2), torch.sum),
+        ("fcn must be one of", torch.eye(2), "cbrt"),
+        ("fcn must return the shape", torch.eye(2), torch.sum),
         ("each element alone", torch.eye(2), lambda x: x.softmax(-1)),
     ],
 )

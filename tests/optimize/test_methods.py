@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from benchmarks import measure, mgh
 from nthgrad import optimize
 from nthgrad.optimize import equilibrium, minimize, rootfinder
+from tests.memory import peak_bytes
+from tests.optimize import mgh
 
 DOUBLE = torch.float64
 ONES = torch.ones(2, dtype=DOUBLE)
@@ -173,7 +174,7 @@ def test_memory_does_not_grow_with_the_iterations(method):
             options |= {"history": 10} if method == "broyden1" else {}  # Full in both runs.
             assert rootfinder(lambda y: a * y - 1, 0 * a, **options)[1].iterations == count
 
-        return measure.peak_bytes(job)
+        return peak_bytes(job)
 
     assert peak(120) <= 1.2 * peak(15)
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from benchmarks import mgh
 from nthgrad.optimize import minimize, rootfinder
+from tests.optimize import mgh
 
 POWELL = mgh.SYSTEMS["Powell singular"]
 START = POWELL.x0()

@@ -90,7 +90,7 @@ def grid_sample_jet(image, grid, order, *options):
     functions = [lambda points: grid_sample(image, points, *options)]
     for _ in range(order):
         functions.append(slopes(functions[-1]))
-    return tuple(function(grid) for function in functions)
+    return tuple(function(grid.contiguous()) for function in functions)
 
 
 def affine_grid(theta, size, align_corners=False):

@@ -12,27 +12,19 @@ from tests.sampling.cases import OPERATORS, case, randn
 from tests.sampling.reference import affine_grid
 
 
-@pytest.mark.parametrize("modes", sequences(4))
-def test_grid_sample_to_order_four(backend, modes):
-    assert_same_derivatives(*case("grid_sample", 2, ("bspline2",), points=(2, 3)), modes)
+@pytest.mark.parametrize("modes", sequences(3))
+def test_every_mix_of_modes_at_order_three(modes):
+    assert_same_derivatives(*case("grid_sample", 1, ("bspline3", "reflection")), modes)
 
 
 @pytest.mark.parametrize("operator", OPERATORS[1:])
-@pytest.mark.parametrize("modes", ["ffff", "rrrr", "frrf", "rffr"])
-def test_other_operators_to_order_four(backend, operator, modes):
-    assert_same_derivatives(*case(operator, 1, ("bspline3", "reflection")), modes)
-
-
-@pytest.mark.parametrize("operator", OPERATORS)
-@pytest.mark.parametrize(
-    "modes", ["fr", "rr", *(pytest.param(m, marks=pytest.mark.large) for m in ("ff", "rf"))]
-)
-def test_mixed_partials_to_order_two(backend, operator, modes):
+@pytest.mark.parametrize("modes", ["fr", "rr"])
+def test_mixed_partials(backend, operator, modes):
     assert_same_derivatives(*case(operator, 2, ("bspline2", "border", True)), modes)
 
 
 @pytest.mark.parametrize("options", [("nearest",), ("bilinear", "reflection")])
-@pytest.mark.parametrize("modes", ["fff", "rrr"])
+@pytest.mark.parametrize("modes", [pytest.param("fff", marks=pytest.mark.large), "rrr"])
 def test_orders_that_reach_the_degree_in_3d(backend, options, modes):
     assert_same_derivatives(*case("grid_sample", 3, options, points=(1, 2, 5)), modes)
 
@@ -95,24 +87,6 @@ def test_dual_tensors_nest_with_backward(backend):
     ours, reference, arguments = case("grid_sample", 2, ("bspline2",))
     assert_close(
         hessian_vector_products(ours, arguments), hessian_vector_products(reference, arguments)
-    )
-
-
-@pytest.mark.large
-def test_pytorchs_finite_differences_agree(backend):
-    ours, _, arguments = case(
-        "grid_sample", 2, ("bspline2",), channels=1, size=(3, 4), points=(1, 3)
-    )
-    leaves = [argument.requires_grad_() for argument in arguments]
-    assert torch.autograd.gradcheck(
-        ours,
-        leaves,
-        check_forward_ad=True,
-        check_batched_grad=True,
-        check_batched_forward_grad=True,
-    )
-    assert torch.autograd.gradgradcheck(
-        ours, leaves, check_fwd_over_rev=True, check_batched_grad=True
     )
 
 

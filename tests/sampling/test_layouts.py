@@ -8,8 +8,9 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import nthgrad
-from nthgrad._jit import target
-from nthgrad.sampling import _portable, _tensor_stencils
+from nthgrad._jit.llvm import target
+from nthgrad._stencils import tensors
+from nthgrad.sampling._sample import portable
 from tests.derivatives import assert_matches_float64, value_and_gradients
 from tests.memory import channels_last, expanded, reversed_axes, spaced
 from tests.sampling.cases import OPERATORS, case, image_and_grid
@@ -24,14 +25,14 @@ HALVES = [torch.float16, torch.bfloat16]
     [
         (torch.float32,) * 2,
         (torch.float16,) * 2,
-        (torch.bfloat16,) * 2,
         (torch.bfloat16, torch.float32),
     ],
 )
 @pytest.mark.parametrize(
-    ("channels", "layout"), [(3, torch.clone), (11, channels_last), (21, torch.clone)]
+    ("channels", "layout"),
+    [(11, channels_last), pytest.param(21, torch.clone, marks=pytest.mark.large)],
 )
-def test_dtypes(backend, operator, dtype, coordinates, channels, layout):
+def test_dtypes_with_many_channels(backend, operator, dtype, coordinates, channels, layout):
     ours, reference, (data, position) = case(operator, 2, ("bspline2",), channels)
     assert_matches_float64(ours, reference, (layout(data.to(dtype)), position.to(coordinates)))
 
@@ -60,10 +61,10 @@ def test_the_portable_back_end_needs_no_float64(monkeypatch):
 
     def recorded(call, operands):
         with Recorder():
-            return _portable.run(call, operands)
+            return portable.run(call, operands)
 
     dtypes = set()
-    monkeypatch.setitem(nthgrad.sampling._family.sample._kernels, "portable", recorded)
+    monkeypatch.setitem(nthgrad.sampling._sample.form.sample._backends, "portable", recorded)
     for operator in OPERATORS:
         ours, _, arguments = case(operator, 3, ("bspline2", "reflection"))
         with nthgrad.backend("portable"):
@@ -74,16 +75,15 @@ def test_the_portable_back_end_needs_no_float64(monkeypatch):
 
 @pytest.mark.parametrize("operator", OPERATORS)
 def test_the_portable_back_end_in_pieces(monkeypatch, operator):
-    monkeypatch.setattr(_tensor_stencils, "_PIECE_ELEMENTS", 500)
+    monkeypatch.setattr(tensors, "_PIECE_ELEMENTS", 500)
     with nthgrad.backend("portable"):
         assert_matches_float64(*case(operator))
 
 
 @pytest.mark.parametrize("operator", ["grid_sample", "grid_splat", "warp_affine", "warp_flow"])
 @pytest.mark.parametrize("layout", [channels_last, reversed_axes, spaced, expanded])
-@pytest.mark.parametrize("channels", [3, 9])
-def test_strides(backend, operator, layout, channels):
-    ours, reference, arguments = case(operator, channels=channels)
+def test_strides_with_many_channels(backend, operator, layout):
+    ours, reference, arguments = case(operator, channels=9)
     assert_matches_float64(ours, reference, [layout(argument) for argument in arguments])
 
 

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import nthgrad
-from nthgrad._jit import target
-from nthgrad.sampling._cpu import plan, schedule
+from nthgrad._jit.llvm import target
+from nthgrad.sampling._sample.cpu import plan, schedule
 from tests.derivatives import assert_matches_float64
 from tests.memory import behind_guards
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import nthgrad
-from nthgrad._jit import target
+from nthgrad._jit.llvm import target
 from tests.derivatives import assert_matches_float64, value_and_gradients
 from tests.memory import behind_guards
 from tests.sampling import reference

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import nthgrad
-from nthgrad._jit import launch
+from nthgrad._jit.llvm import launch
 from tests.derivatives import value_and_gradients
 from tests.memory import channels_last
 from tests.sampling.cases import case

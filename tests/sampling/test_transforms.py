@@ -1,14 +1,15 @@
-"""`torch.func`, batched gradients, compilation, autocast and meta tensors."""
+"""The contract, and more of `torch.func`, compilation and autocast."""
 
 import subprocess
 import sys
 
 import pytest
 import torch
-from torch.func import grad, hessian, jacfwd, jacrev, vmap
+from torch.func import grad, hessian, jacfwd, vmap
 from torch.testing import assert_close
 
 import nthgrad
+from tests.contract import Contract
 from tests.derivatives import as_tuple, loss_of, value_and_gradients
 from tests.memory import channels_last
 from tests.sampling.cases import OPERATORS, case, image_and_grid
@@ -18,32 +19,13 @@ def small_case(operator):
     return case(operator, 2, ("bspline2",), channels=2, size=(3, 4), points=(1, 3))
 
 
-@pytest.mark.parametrize("operator", OPERATORS)
-@pytest.mark.parametrize("axes", [(0, 0), (None, 2), (1, None)])
-@pytest.mark.large
-def test_vmap_equals_a_loop(backend, operator, axes):
-    ours, reference, arguments = small_case(operator)
-    entries = [
-        [a if axis is None else a * scale for a, axis in zip(arguments, axes, strict=True)]
-        for scale in (1.0, 0.7, -0.4)
-    ]
-    stacked = [
-        versions[0] if axis is None else torch.stack(versions, axis)
-        for versions, axis in zip(zip(*entries, strict=True), axes, strict=True)
-    ]
-    for transform in (lambda f: f, lambda f: grad(loss_of(f), (0, 1))):
-        looped = zip(*(as_tuple(transform(reference)(*entry)) for entry in entries), strict=True)
-        assert_close(as_tuple(vmap(transform(ours), axes)(*stacked)), (*map(torch.stack, looped),))
-
-
-@pytest.mark.parametrize("operator", ["grid_sample", "grid_splat", "warp_affine", "warp_flow"])
-@pytest.mark.parametrize("outer", [jacfwd, jacrev])
-@pytest.mark.parametrize("inner", [jacfwd, jacrev])
-@pytest.mark.large
-def test_jacobians_of_jacobians(backend, operator, outer, inner):
-    ours, reference, arguments = small_case(operator)
-    got = outer(inner(loss_of(ours), (0, 1)), (0, 1))(*arguments)
-    assert_close(got, hessian(loss_of(reference), (0, 1))(*arguments))
+class TestContract(Contract):
+    @pytest.fixture(params=OPERATORS)
+    def case(self, request):
+        """Each order compiles a kernel, so only one operator goes in two dimensions."""
+        if request.param == "grid_sample":
+            return small_case(request.param)
+        return case(request.param, 1, ("bspline3", "reflection"), 2, (5,), (3,))
 
 
 @pytest.mark.large
@@ -54,23 +36,6 @@ def test_jacobians_outside_vmap(backend):
         return jacfwd(jacfwd(vmap(lambda g: function(image, g))))(torch.stack([grid, grid / 2]))
 
     assert_close(second(ours), second(reference))
-
-
-@pytest.mark.parametrize("operator", OPERATORS)
-@pytest.mark.large
-def test_batched_gradients_keep_their_graph(backend, operator):
-    def penalty_gradients(function, vectorize):
-        leaves = tuple(argument.clone().requires_grad_() for argument in arguments)
-        jacobians = torch.autograd.functional.jacobian(
-            lambda *given: as_tuple(function(*given))[-1].sum((0, 1, -1)),
-            leaves,
-            True,
-            vectorize=vectorize,
-        )
-        return torch.autograd.grad(sum(j.square().sum() for j in jacobians), leaves)
-
-    ours, reference, arguments = small_case(operator)
-    assert_close(penalty_gradients(ours, True), penalty_gradients(reference, False))
 
 
 def test_a_tensor_that_outlives_its_transform(backend):
@@ -91,14 +56,6 @@ def fresh_compiler():
 
 @pytest.mark.usefixtures("fresh_compiler")
 class TestCompile:
-    @pytest.mark.parametrize("operator", OPERATORS)
-    def test_forward_and_backward(self, backend, operator):
-        ours, reference, arguments = small_case(operator)
-        compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
-        assert_close(
-            value_and_gradients(compiled, *arguments), value_and_gradients(reference, *arguments)
-        )
-
     def test_inductor_with_channels_last(self):
         def model(image, theta):
             grid = nthgrad.affine_grid(theta, image.shape)
@@ -158,18 +115,6 @@ def test_an_identity_grid_under_autocast_keeps_every_column(dtype):
     with torch.autocast("cpu", torch.bfloat16):
         grid = nthgrad.affine_grid(torch.eye(2, 3, dtype=dtype)[None], (1, 1, 2, 1024))
     assert grid[..., 0].unique().numel() == 1024
-
-
-@pytest.mark.parametrize("operator", OPERATORS)
-def test_meta_tensors_get_the_real_layouts(operator):
-    ours, _, (data, position) = case(operator)
-    arguments = channels_last(data), position
-    real = value_and_gradients(ours, *arguments)
-    meta = value_and_gradients(ours, *(argument.to("meta") for argument in arguments))
-    assert all(tensor.is_meta for tensor in meta)
-    assert [(t.shape, t.stride(), t.dtype) for t in meta] == [
-        (t.shape, t.stride(), t.dtype) for t in real
-    ]
 
 
 def test_tensor_subclasses_see_the_public_call():

@@ -16,6 +16,7 @@ from tests.sampling.cases import OPERATORS, case, image_and_grid, randn
 from tests.sampling.reference import MODES, PADDINGS
 
 assert_same = partial(assert_close, rtol=1e-12, atol=1e-12)
+_MORE_SIZES = [(1, 1, 1), (4, 4, 1), (3, 5, 2), (2, 8, 9)]
 PYTORCH_MODES = [(2, "nearest"), (2, "bilinear"), (2, "bicubic"), (3, "nearest"), (3, "bilinear")]
 
 
@@ -38,7 +39,9 @@ class TestAgainstPyTorch:
             reference.grid_sample(image, grid, **options), F.grid_sample(image, grid, **options)
         )
 
-    @pytest.mark.parametrize("size", [(1, 1, 1), (2, 1, 4), (4, 4, 1), (3, 5, 2), (2, 8, 9)])
+    @pytest.mark.parametrize(
+        "size", [(2, 1, 4), *(pytest.param(s, marks=pytest.mark.large) for s in _MORE_SIZES)]
+    )
     def test_ties_borders_and_unit_axes(self, backend, dims, mode, padding, aligned, size):
         grid = torch.randint(-56, 57, (1, *(4, 20, 21)[-dims:], dims)).double() / 8
         grid[:, ::2] /= 4
@@ -78,13 +81,12 @@ def test_splines_match_scipy(backend, dims, degree, padding):
 @pytest.mark.parametrize(
     ("dims", "options"),
     [
-        (1, ("bicubic", "reflection", True)),
         (1, ("bilinear", "circular", False)),
         (2, ("bilinear", "border", True)),
         (2, ("nearest", "circular", True)),
         (2, ("bspline2", "reflection", False)),
         (3, ("bilinear", "reflection", False)),
-        (3, ("bicubic", "zeros", False)),
+        pytest.param(3, ("bicubic", "zeros", False), marks=pytest.mark.large),
     ],
 )
 def test_each_operator_and_its_gradients(backend, operator, dims, options):

@@ -4,7 +4,7 @@ import math
 import random
 import sys
 
-from nthgrad.special._form import PARAMETERS
+from nthgrad.special._elliptic.form import PARAMETERS
 from tests.special.reference import EPS, bound, indices, ours, relative_error
 
 TRIALS = 300, 25  # For values, and for each order of derivative.

@@ -1,5 +1,7 @@
 """Modes, transforms, dtypes, layouts and errors. The references are closed forms in PyTorch."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import scipy.special
@@ -8,8 +10,14 @@ from torch.func import grad, vmap
 from torch.testing import assert_close
 
 from nthgrad import special
-from nthgrad.special._form import PARAMETERS
-from tests.derivatives import assert_same_derivatives, nested, sequences, value_and_gradients
+from nthgrad.special._elliptic.form import PARAMETERS
+from tests.contract import Contract
+from tests.derivatives import (
+    assert_matches_float64,
+    assert_same_derivatives,
+    nested,
+    value_and_gradients,
+)
 from tests.memory import expanded, reversed_axes, spaced
 
 
@@ -42,8 +50,21 @@ def case(request):
     return special.elliprc, rc, [_uniform(1, 2, 1, dtype=dtype), _uniform(3, 3, dtype=dtype)]
 
 
-@pytest.mark.parametrize("modes", [*sequences(2), "ffff", "rrrr", "frrf", "rfrfr"])
-def test_nested_modes(case, modes):
+class TestContract(Contract):
+    @pytest.fixture
+    def case(self):
+        ours = partial(special.ellippiinc, m=0)
+        return ours, pi_at_zero, [_uniform(-1, 2, 3, 2), _uniform(0, 2, 3, 2)]
+
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+    def test_dtypes(self, backend, case, dtype):
+        """Unlike the others' data, the first argument does not decide a mix of dtypes."""
+        ours, reference, arguments = case
+        assert_matches_float64(ours, reference, [argument.to(dtype) for argument in arguments])
+
+
+@pytest.mark.parametrize("modes", ["ff", "rr", "frrf", "rfrfr"])
+def test_nested_modes_with_broadcasting(case, modes):
     assert_same_derivatives(*case, modes)
 
 
@@ -61,27 +82,6 @@ def test_vmap_equals_a_loop(case):
         return vmap(lambda *given: (function(*given), slope(*given)), (None, 1))(first, stacked)
 
     assert_close(mapped(ours), mapped(reference))
-
-
-def test_batched_gradients_keep_their_graph():
-    def penalty_gradient(function, vectorize):
-        x = torch.tensor([1.0, 1.5], dtype=torch.float64, requires_grad=True)
-        jacobian = torch.autograd.functional.jacobian(
-            lambda x: function(x, x.flip(0) + 2), x, create_graph=True, vectorize=vectorize
-        )
-        return torch.autograd.grad(jacobian.square().sum(), x)
-
-    assert_close(penalty_gradient(special.elliprc, True), penalty_gradient(rc, False))
-
-
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_compile(case, dynamic):
-    torch.compiler.reset()
-    ours, reference, arguments = case
-    compiled = torch.compile(ours, fullgraph=True, dynamic=dynamic, backend="aot_eager")
-    assert_close(
-        value_and_gradients(compiled, *arguments), value_and_gradients(reference, *arguments)
-    )
 
 
 def test_compile_with_numbers_and_a_nested_gradient():
@@ -104,6 +104,13 @@ def test_inductor(case):
     assert_close(
         value_and_gradients(compiled, *arguments), value_and_gradients(reference, *arguments)
     )
+
+
+def test_complex_arguments_compile():
+    torch.compiler.reset()
+    arguments = [_uniform(low, 3, dtype=torch.complex128) for low in (1, 3)]
+    compiled = torch.compile(special.elliprc, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_close(value_and_gradients(compiled, *arguments), value_and_gradients(rc, *arguments))
 
 
 def test_export(case):

@@ -13,8 +13,8 @@ from torch.testing import assert_close
 
 import nthgrad
 from nthgrad import special
-from nthgrad.special import _cpu
-from nthgrad.special._form import PARAMETERS
+from nthgrad.special._elliptic.cpu import plan
+from nthgrad.special._elliptic.form import PARAMETERS
 from tests.special.reference import bound, exact, indices, ours, raised_integral, relative_error
 from tests.special.sweep import TRIALS, worst_error
 
@@ -163,7 +163,7 @@ def test_every_partial_is_nan_outside_the_domain(name):
 
 @pytest.mark.parametrize("name", ["elliprg", "ellipkinc"])
 def test_the_kernel_for_second_derivatives(monkeypatch, name):
-    monkeypatch.setitem(_cpu.FEWEST_POINTS, 2, 0)
+    monkeypatch.setitem(plan.FEWEST_POINTS, 2, 0)
     points = {
         "elliprg": [(1e-90, 1e50, 3.0), (1.0, 1.0, 2.0)],
         "ellipkinc": [(7.0, -1e90), (1.0, 0.9)],

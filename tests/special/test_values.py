@@ -14,8 +14,8 @@ from torch.testing import assert_close
 
 import nthgrad
 from nthgrad import special
-from nthgrad._jit import target
-from nthgrad.special._form import PARAMETERS
+from nthgrad._jit.llvm import target
+from nthgrad.special._elliptic.form import PARAMETERS
 from tests.memory import HOSTILE, guarded
 from tests.special.reference import EXACT, ours, raised_integral
 from tests.special.sweep import worst_error

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import nthgrad
+from tests.deformable import attention_cases
 from tests.derivatives import as_tuple
 from tests.filtering import reference as filtering
-from tests.sampling import attention_cases
 from tests.sampling import reference as sampling
 
 LEVELS = [(4, 5), (2, 3)]

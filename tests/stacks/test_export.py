@@ -12,9 +12,9 @@ import torch
 from torch.testing import assert_close
 
 import nthgrad
+from tests.deformable import attention_cases
 from tests.derivatives import as_tuple, value_and_gradients
 from tests.filtering import reference as filtering
-from tests.sampling import attention_cases
 from tests.sampling import reference as sampling
 from tests.stacks.cases import (
     GRID,

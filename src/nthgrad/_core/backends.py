@@ -1,19 +1,41 @@
-"""The choice of back end."""
+"""The back ends, and the choice among them."""
 
 import functools
-import os
-import shutil
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
-import torch
+from torch import Tensor
 
 from nthgrad._core.arguments import check_choice
 
-AUTO = "auto"
-NAMES = (AUTO, "cpu", "triton", "portable")
+AUTO, PORTABLE = "auto", "portable"
+
+
+class Backend(NamedTuple):
+    """A way to run kernels on one type of device, where it is the default."""
+
+    name: str
+    device: str
+    place: str  # Where its tensors must be, for an error message.
+    settings: Callable[[], tuple[Hashable, ...]]  # What its plans depend on, besides the call.
+    require: Callable[[], None] = lambda: None  # Raises if it cannot run on this machine.
+    is_emulated: Callable[[], bool] = lambda: False  # Whether it takes tensors on the CPU too.
+
+
+_registered: dict[str, Backend] = {}
+
+
+def register(backend: Backend) -> Backend:
+    _registered[backend.name] = backend
+    _default_for.cache_clear()
+    return backend
+
+
+def names() -> tuple[str, ...]:
+    return AUTO, *sorted(_registered), PORTABLE
 
 
 class _Choice(threading.local):
@@ -39,7 +61,7 @@ def backend(name: str) -> Iterator[None]:
     ...     nthgrad.grid_sample(torch.ones(1, 1, 4), torch.zeros(1, 1, 1))
     tensor([[[1.]]])
     """
-    check_choice("backend", "name", name, NAMES)
+    check_choice("backend", "name", name, names())
     previous, choice.name = choice.name, name
     try:
         yield
@@ -47,55 +69,31 @@ def backend(name: str) -> Iterator[None]:
         choice.name = previous
 
 
-def resolve(name: str, tensor: torch.Tensor) -> str:
+def resolve(name: str, tensor: Tensor) -> str:
     """Return the back end that serves `tensor` under the choice `name`."""
-    if name == AUTO:
-        return "cpu" if tensor.is_cpu else _default_for_cuda() if tensor.is_cuda else "portable"
-    if name == "triton":
-        with reporting_failure(name):
-            _require_triton()
-    if name != "portable" and not (tensor.is_cuda if name == "triton" else tensor.is_cpu):
-        if name == "triton" and tensor.is_cpu and triton_interprets():
-            return name
-        place = "the CPU" if name == "cpu" else "a CUDA device, or TRITON_INTERPRET=1"
+    if name in (AUTO, PORTABLE):
+        return _default_for(tensor.device.type) if name == AUTO else name
+    chosen = _registered[name]
+    with reporting_failure(name):
+        chosen.require()
+    if tensor.device.type != chosen.device and not (tensor.is_cpu and chosen.is_emulated()):
         raise ValueError(
-            f"backend: {name!r} needs tensors on {place}, got {tensor.device}. "
+            f"backend: {name!r} needs tensors on {chosen.place}, got {tensor.device}. "
             "Use nthgrad.backend('portable')."
         )
     return name
 
 
 @functools.cache
-def triton_interprets() -> bool:
-    import triton
-
-    return bool(triton.knobs.runtime.interpret)
-
-
-@functools.cache
-def _require_triton() -> None:
-    import triton
-
-    if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
-        raise ImportError(f"it needs Triton 3.6 or later, got {triton.__version__}")
-    if torch.cuda.is_available() and not triton_interprets():
-        if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-            raise FileNotFoundError("Triton needs a C compiler, and there is none")
-        triton.runtime.driver.active.get_current_target()  # Builds Triton's own helpers.
-
-
-@functools.cache
-def _default_for_cuda() -> str:
-    try:
-        _require_triton()
-    except Exception as error:
-        warnings.warn(
-            f"nthgrad: using the slower 'portable' back end, since 'triton' cannot run ({error}).",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-        return "portable"
-    return "triton"
+def _default_for(device: str) -> str:
+    for name in (name for name, each in _registered.items() if each.device == device):
+        try:
+            _registered[name].require()
+            return name
+        except Exception as error:
+            message = f"using the slower 'portable' back end, since {name!r} cannot run ({error})."
+            warnings.warn(f"nthgrad: {message}", RuntimeWarning, stacklevel=2)
+    return PORTABLE
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from nthgrad._core.internals import empty_may_fill, empty_strided_cpu
+from nthgrad._core.private.internals import empty_may_fill, empty_strided_cpu
 
 _HUGE_PAGE = 2 << 20
 

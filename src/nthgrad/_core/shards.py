@@ -15,7 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nthgrad._core.calls import Call, Form, Operands, Run, Sizes
 from nthgrad._core.memory import dense_strides, is_channels_last
+from nthgrad._core.operands import Declaration
 
 Labelled = Mapping[str, tuple[Tensor, str]]
 
@@ -67,6 +69,47 @@ def on_shards(
         split = _Split(mesh, letters, labels, shape, channels_last)
         outputs.append(_Whole.apply(part, split, sources))  # type: ignore[no-untyped-call]
     return outputs
+
+
+def call_on_shards(
+    function: str,
+    declared: Declaration,
+    run: Run[Form, Sizes],
+    call: Call[Form, Sizes],
+    operands: Operands,
+    public: Mapping[str, str],
+) -> list[Tensor]:
+    """Do as `on_shards` does, with the labels that a family's declaration implies.
+
+    `public` gives the operands' names in `function`, and the order in which their shardings win.
+    """
+    letters: dict[object, str] = {}
+
+    def axes(name: str) -> list[tuple[Any, int]]:
+        pairs = zip(declared[name].axes, declared.lengths(name, call.sizes), strict=True)
+        return [(size, part) for size, lengths in pairs for part in range(len(lengths))]
+
+    def labels(name: str) -> str:
+        return "".join(
+            letters.setdefault(axis, chr(97 + len(letters))) if axis[0] in declared.splits else "."
+            for axis in axes(name)
+        ).rstrip(".")
+
+    def locally(*parts: Tensor) -> Sequence[Tensor]:
+        given = dict(zip(names, parts, strict=True))
+        found = {
+            a: n for name in names for a, n in zip(axes(name), given[name].shape, strict=False)
+        }
+        sizes: Any = call.sizes
+        for size in declared.splits:
+            lengths = tuple(length for axis, length in found.items() if axis[0] == size)
+            is_one = not isinstance(getattr(sizes, size), tuple)
+            sizes = sizes._replace(**{size: lengths[0] if is_one else lengths})
+        return run(call._replace(sizes=sizes), {name: given[name] for name in operands})
+
+    names = [name for name in public if name in operands]
+    inputs = {public[name]: (operands[name], labels(name)) for name in names}
+    return on_shards(function, locally, inputs, [*map(labels, call.wanted)])
 
 
 def _common_mesh(function: str, inputs: Labelled) -> Any:

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 from torch import Tensor, get_num_threads
 from torch.compiler import is_compiling
 
-from nthgrad._core import internals
 from nthgrad._core.backends import choice
+from nthgrad._core.private import internals
 
 _Result = TypeVar("_Result")
 # What finishes a call, and what to give it: the call's tensors, unless autocast has cast them.

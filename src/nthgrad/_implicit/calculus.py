@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._core import transforms
+from nthgrad._core.private import transforms
 
 Pull = Callable[[Any], tuple[Tensor, ...]]
 
@@ -73,7 +73,8 @@ def pullback(function: Callable[..., Any], *inputs: Tensor) -> tuple[Any, Pull]:
     def plain_pull(cotangent: Any) -> tuple[Tensor, ...]:
         cotangents = _as_tuple(cotangent)
         if torch.is_grad_enabled() and any(map(transforms.is_once_differentiable, nodes)):
-            # Such a Function leaves its refusal in the graph only behind a tracked cotangent.
+            # A `once_differentiable` Function marks its gradient as final only if the cotangent
+            # requires one.
             cotangents = tuple(c + torch.zeros((), requires_grad=True) for c in cotangents)
         gradients: Sequence[Tensor | None] = [None] * len(leaves)
         if used:
@@ -149,7 +150,8 @@ def for_each(function: Callable[..., Tensor], *stacks: Tensor) -> Tensor:
                 return transforms.map_first_axis(function, *stacks)
             chunks = zip(*(stack.split(_CHUNK) for stack in stacks), strict=True)
             return torch.cat([transforms.map_first_axis(function, *chunk) for chunk in chunks])
-        except RuntimeError:  # Not all of a user's code can be batched. A real fault recurs below.
+        # Not all of a user's code can be batched. Any other error comes again from the loop below.
+        except RuntimeError:
             pass
     return torch.stack([function(*entries) for entries in zip(*stacks, strict=True)])
 

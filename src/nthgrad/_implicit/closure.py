@@ -7,6 +7,8 @@ tensor, a *stand-in*, in the place of `a`, and needs it after `rootfinder` has r
 2. iterates with `evaluate`;
 3. calls `remember` at the solution, which keeps a `Record` of what the function did there;
 4. in a backward pass, calls `require_unchanged`, which replays the record, and evaluates again.
+
+A *stranger* is a tensor that a later call uses, but `observe` did not find.
 """
 
 import collections
@@ -18,7 +20,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, has_torch_function
 
-from nthgrad._core import transforms
+from nthgrad._core.private import transforms
 from nthgrad._implicit.calculus import is_continuous
 from nthgrad._implicit.discovery import discover, hidden_tensor
 from nthgrad._implicit.function import Function
@@ -51,9 +53,14 @@ class Closure:
         self.caller = caller
         self._function = Function(function, params)
         self._bindings: dict[int, _Binding] = {}  # By the id of their tensor, like the next two.
-        self._notes: dict[int, Tensor] = {}  # Its counters and logs, which get no stand-ins.
-        self._found: dict[int, Tensor] | None = None  # New tensors, while those are welcome.
-        self._fresh: set[tuple[str, int]] = set()  # Uses at which each call has a new tensor.
+        # Tensors that the function only writes to, such as counters.
+        self._notes: dict[int, Tensor] = {}
+        # Tensors that turn up in a new branch. None once the solver has returned, when it is too
+        # late to add any.
+        self._found: dict[int, Tensor] | None = None
+        # The uses (operation, position) at which each call makes a tensor unseen, as `from_numpy`
+        # does.
+        self._fresh: set[tuple[str, int]] = set()
         self._records: list[Record] = []
 
     @property
@@ -114,7 +121,10 @@ class Closure:
         strangers: dict[int, Use] = {}
         try:
             return self._watch(arguments, tensors, strangers, trace, mode)
-        finally:  # Also after an error, which a stranger from `torch.func` can cause.
+        # An unknown tensor that `torch.func` has wrapped makes PyTorch raise here, since solvers
+        # run outside the transform. It must still be noted, so that the next try gives it a stand-
+        # in.
+        finally:
             if not self._fresh.issuperset(use[1:] for use in strangers.values()):
                 self._meet(strangers, arguments, tensors, mode)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function
 
-from nthgrad._core import transforms
+from nthgrad._core.private import transforms
 from nthgrad._implicit.function import Function
 from nthgrad._implicit.trace import Trace, exceeds_rounding
 from nthgrad._implicit.values import Values, compute
@@ -59,7 +59,8 @@ class _Call:
         self.buried = {id(core): core for core in self._cores if not watch.made(core)}
 
     def _choose(self, use: Use) -> Tensor:
-        # Another tensor at a place where a call was stopped is one that the function makes.
+        # If the last call stopped here at another tensor, the function makes this one anew each
+        # time.
         if id(use.tensor) not in self.outside and use.position not in self._stops:
             self._guarded.append(use)
         self.outside[id(use.tensor)] = use.tensor
@@ -93,7 +94,7 @@ def discover(caller: str, function: Function, arguments: Sequence[Tensor]) -> Di
             written.append(use := stop.args[0])
             calls, copies[id(use.tensor)] = [], use.tensor.clone()
     first, last = calls[0], calls[-1]
-    # Inside another solver these may be stale tensors, which that one replaces.
+    # An enclosing solver may give these stand-ins of its own.
     is_buried = first is not last and first.buried.keys() & last.buried.keys()
     if is_buried and not has_torch_function(arguments):
         raise hidden_tensor(caller)
@@ -103,14 +104,15 @@ def discover(caller: str, function: Function, arguments: Sequence[Tensor]) -> Di
             key in copies and trace and not trace.feeds(copies[key], last.result)
         ):
             notes.append(tensor)
-        elif key in first.outside and key not in map(id, notes):  # `x += 1` names the copy.
+        # After `x += 1`, the variable x holds the copy that was written to.
+        elif key in first.outside and key not in map(id, notes):
             function.capture(tensor)
     function.overwritten = {i for i, t in enumerate(function.tensors) if id(t) in copies}
     for key in (id(function.tensors[place]) for place in function.overwritten):
         compute(functools.partial(_require_same, caller), first.left[key], last.left[key])
     if not written:
         return Discovery(last.result, notes)
-    leaves, structure = transforms.flatten(last.result)  # Cloning sheds a graph that is not wanted.
+    leaves, structure = transforms.flatten(last.result)  # The copy has no autograd history.
     leaves = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
     return Discovery(transforms.unflatten(leaves, structure), notes)
 

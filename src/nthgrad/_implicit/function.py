@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._core import transforms
+from nthgrad._core.private import transforms
 from nthgrad._implicit import sparse
 from nthgrad._implicit.calculus import alias, is_continuous, pullback, restricted
 from nthgrad._implicit.watch import CallsAutograd, Hooks, Watch

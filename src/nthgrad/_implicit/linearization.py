@@ -11,9 +11,9 @@ from torch import Tensor
 
 from nthgrad._implicit.calculus import Pull, for_each, pullback, transpose
 from nthgrad._implicit.values import Values
-from nthgrad._solvers import dense
 from nthgrad._solvers.control import Control, Outcome
-from nthgrad._solvers.refinement import System
+from nthgrad._solvers.linear import dense
+from nthgrad._solvers.linear.refinement import System
 from nthgrad._solvers.vectors import Product
 
 DENSE_SIZE = 256  # Up to here a Jacobian is formed by default,

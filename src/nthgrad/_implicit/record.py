@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nthgrad._core import internals, transforms
+from nthgrad._core.private import internals, transforms
 from nthgrad._implicit.calculus import is_continuous
 from nthgrad._implicit.function import Function
 from nthgrad._implicit.trace import Trace, difference, exceeds_rounding
@@ -65,7 +65,8 @@ class Record:
         uses = None
         with contextlib.suppress(_Misplaced):
             uses, result = self._call(self._point, locate, trace)
-        if uses is None or len(uses) != len(self._slots):  # It may just have logged something.
+        # Other steps are harmless if the result is the same, as with logging.
+        if uses is None or len(uses) != len(self._slots):
             locate = functools.partial(by_identity)
             uses, result = self._call(self._point, locate, trace)
         if found := difference(self._steps, trace.behind(result, self._with_decisions)):

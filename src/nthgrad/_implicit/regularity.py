@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from nthgrad._implicit.linearization import Linearization, Rows, solve_rows
-from nthgrad._solvers import verdict
 from nthgrad._solvers.control import Control, SingularError
-from nthgrad._solvers.scaling import sizes_of
+from nthgrad._solvers.linear.scaling import sizes_of
+from nthgrad._solvers.nonlinear import verdict
 from nthgrad._solvers.vectors import epsilon, largest, signs
 
 _WHAT = "the Jacobian at the solution"
@@ -43,7 +43,7 @@ def require_regular(control: Control, jacobian: Linearization, problems: Tensor)
     b = torch.where(f.abs() > noise, f, noise * signs(y))
     b = torch.where(
         b == 0, largest(b).clamp(min=torch.finfo(b.dtype).tiny ** 0.5) * signs(y), b
-    )  # It must reach every equation.
+    )  # The trial change in y must affect every equation.
     error = torch.full_like(b, math.nan)
     try:
         error = divide(b, transposed=False)

@@ -8,20 +8,23 @@ solve, and recorded once for each path that it takes.
 import collections
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from nthgrad._core import transforms
+from nthgrad._core.private import transforms
 from nthgrad._implicit.closure import Closure
 from nthgrad._implicit.record import Point
 from nthgrad._implicit.root import wants_derivatives
 from nthgrad._implicit.trace import Step, Trace
 from nthgrad._implicit.values import Values, compute
 
-_VARIANTS = 16  # Of a path's numbers, so many are recorded. After that, the 32nd, 64th and so on.
+# If the Python numbers in a branch differ from call to call, this many calls are recorded, and then
+# the 32nd, the 64th and so on.
+_VARIANTS = 16
+_Result = TypeVar("_Result")
 
 
 class _Survey:
@@ -47,9 +50,10 @@ class RoamingClosure(Closure):
 
     def __init__(self, caller: str, function: Callable[..., Any], params: Sequence[Any] = ()):
         super().__init__(caller, function, params)
-        self.varying_steps: list[Step] = []  # Those seen so far that may depend on the arguments.
+        # The operations seen so far that may depend on the arguments.
+        self.varying_steps: list[Step] = []
         self._may_branch = True
-        self._survey: _Survey | None = None  # While exploring.
+        self._survey: _Survey | None = None  # Set only while `explore` runs.
 
     @property
     def may_branch(self) -> bool:
@@ -62,7 +66,7 @@ class RoamingClosure(Closure):
             return self.evaluate(arguments, self.tensors)
         return self._function.call(arguments, self._function.tensors)
 
-    def explore(self, task: Callable[[list[Tensor]], Tensor], *observed: Tensor) -> Tensor:
+    def explore(self, task: Callable[[list[Tensor]], _Result], *observed: Tensor) -> _Result:
         """Return `task(tensors)`, and record what the function did during it."""
         needs_records = wants_derivatives(observed[0])
 
@@ -87,7 +91,7 @@ class RoamingClosure(Closure):
                 self.varying_steps = [*varying]
             return []
 
-        def attempt() -> Tensor:
+        def attempt() -> _Result:
             survey = _Survey(needs_records)
             compute(functools.partial(begin, survey), *observed, *self.tensors)
             self._survey = survey

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from nthgrad._core import internals, transforms
+from nthgrad._core.private import internals, transforms
 from nthgrad._implicit.calculus import (
     ONCE_DIFFERENTIABLE,
     alias,
@@ -173,7 +173,8 @@ class _Root(torch.autograd.Function):
         free = [index for index in range(1, len(needed)) if needed[index]]
         gradients = {}
         if cotangent is not None and free:
-            point = [alias(tensor) for tensor in ctx.saved_tensors]  # Sheds finished transforms.
+            # Drops the wrappers of `torch.func` transforms that have ended.
+            point = [alias(tensor) for tensor in ctx.saved_tensors]
             ctx.equation.require_unchanged()
             u = _divide(ctx.equation, True, -cotangent, point)
             residual = restricted(ctx.equation.residual, point, free)

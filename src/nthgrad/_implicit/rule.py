@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from nthgrad._core import internals, transforms
+from nthgrad._core.private import internals, transforms
 from nthgrad._implicit.calculus import alias, batch_first, pullback, recording_if_needed, restricted
 from nthgrad._implicit.packing import Packing
 
@@ -48,9 +48,9 @@ class Transposed:
     Second derivatives are symmetric, so both modes are gradients of F's tangent.
     """
 
-    rule: Rule  # Of F.
+    rule: Rule  # The rule of the function that this is the gradient of.
     free: Sequence[int]  # The positions in x that the gradient covers.
-    packing: Packing  # Of those.
+    packing: Packing  # Joins those inputs into one vector.
     gradient: Callable[..., Tensor]  # (g, *x) ↦ the packed gradient
 
     def push(self, inputs: Sequence[Tensor], tangents: Seeds) -> Tensor:
@@ -162,7 +162,8 @@ class _Attach(torch.autograd.Function):
         gradients = {}
         if cotangent is not None and free:
             saved = ctx.saved_tensors
-            output, *inputs = map(alias, saved[: 1 + ctx.count])  # Sheds finished transforms.
+            # Drops the wrappers of `torch.func` transforms that have ended.
+            output, *inputs = map(alias, saved[: 1 + ctx.count])
             point = Point(output, inputs, saved[1 + ctx.count :])
             gradients = _at_unit_size(lambda g: ctx.rule.pull(point, g[0], free), {0: cotangent})
         return None, None, None, *map(gradients.get, range(ctx.count))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._core import transforms
+from nthgrad._core.private import transforms
 from nthgrad._implicit.undefined import undefined
 
 _CONSTRUCTOR = "SparseCooTensorWithDimsAndTensors"

@@ -20,8 +20,8 @@ class Switch(NamedTuple):
     """Three tensors of one shape, for the elements of one operation."""
 
     operand: Tensor
-    region: Tensor  # Rises with the operand.
-    level: Tensor  # The nearest.
+    region: Tensor  # The number of each element's piece, which rises with the operand.
+    level: Tensor  # The nearest value at which the piece changes.
     # Turns a new operand, and the mask of its changed elements, into the operation's argument.
     restore: Callable[[Tensor, Tensor], Tensor] = lambda operand, _: operand
 

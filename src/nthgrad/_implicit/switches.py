@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from nthgrad._core import transforms
+from nthgrad._core.private import transforms
 from nthgrad._implicit.switch_rules import KINK, Switch, rule_for
 from nthgrad._implicit.watch import name_of, written_by
 

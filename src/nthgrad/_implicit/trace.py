@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nthgrad._core import transforms
+from nthgrad._core.private import transforms
 
 _INPUT, _UNSEEN = "an input", "a tensor from elsewhere"
 _PLAIN = (numbers.Number, np.bool_, str, type(None), type(...), torch.dtype, torch.device)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from nthgrad._core import transforms
+from nthgrad._core.private import transforms
 from nthgrad._implicit.calculus import restricted
 
 
@@ -107,7 +107,7 @@ def together_or_apart(job: Job, values: Values) -> Sequence[Tensor]:
     """Run `job` on a whole batch or, if the user's code cannot be batched, on each entry."""
     try:
         return job(values)
-    except RuntimeError:  # A real fault recurs below.
+    except RuntimeError:  # If batching was not the cause, the loop below raises again.
         if not values.levels:
             raise
     return entry_by_entry(functools.partial(together_or_apart, job), values)

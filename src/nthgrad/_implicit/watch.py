@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from nthgrad._core import transforms
+from nthgrad._core.private import transforms
 from nthgrad._implicit import sparse
 from nthgrad._implicit.calculus import alias
 from nthgrad._implicit.trace import Trace

@@ -1,1 +1,1 @@
-"""Vector kernels: building LLVM code, compiling it for the host, and launching it."""
+"""Kernels that are written and compiled at run time."""

@@ -1,41 +1,62 @@
 """A call on a tuned back end, worked out once for each combination of layouts."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic
 
 import torch
 from torch import Tensor
 
-from nthgrad._core.backends import reporting_failure
-from nthgrad._core.family import Call, Form, Kernels, Layout, Operands, Planned, allocate
+from nthgrad._core.backends import Backend, reporting_failure
+from nthgrad._core.calls import Call, Form, Kernels, Operands, Planned, Sizes, allocate
+from nthgrad._core.family import Family
 from nthgrad._core.memory import empty_cpu
-from nthgrad._jit import target
-from nthgrad._jit.launch import Launch, available_threads
+from nthgrad._core.operands import Layout, working_dtype
+from nthgrad._jit.llvm.launch import Launch
 
 RESULT = "result "  # Marks the name of an output among a kernel's tensors.
 FIELD_RESULT = RESULT + "field"
-# Waking another thread costs about as much as this many multiply-adds from memory.
-_THREAD_WORK = 1 << 15
 
 
-class Plan:
-    """What to allocate and launch. A subclass fills it in."""
+def inputs_and_wanted(tensors: Iterable[str]) -> tuple[list[str], list[str]]:
+    """Sort a kernel's tensors into its operands, and the operands whose gradients it writes."""
+    inputs = [name for name in tensors if not name.startswith(RESULT)]
+    return inputs, [name.removeprefix(RESULT) for name in tensors if name not in inputs]
 
-    def __init__(self, results: dict[str, Layout]) -> None:
-        self.results = results
+
+class Plan(Generic[Form, Sizes]):
+    """What to copy, allocate and launch. A family fills it in, for one back end."""
+
+    def __init__(
+        self, family: Family[Form, Sizes], call: Call[Form, Sizes], inputs: dict[str, Layout]
+    ) -> None:
+        self.call, self.inputs, self.real = call, inputs, working_dtype(inputs)
+        self._declared, self._copied = family.declare(call.form), set[str]()
+        self.results = dict(zip(call.wanted, family.layouts(call, inputs), strict=True))
         # An output's buffer may have a wider dtype, and partial sums along a second axis.
-        self.buffers = {RESULT + name: layout for name, layout in results.items()}
-        self.copies: dict[str, Layout] = {}  # Operands that the kernels cannot read in place.
+        self.buffers = {RESULT + name: layout for name, layout in self.results.items()}
         self.constants: dict[str, Tensor] = {}
-        # With no launches, the outputs are zero.
         self.launches: list[Launch | Callable[[Operands], object]] = []
 
-    def runner(self, operands: Sequence[str], on_cpu: bool) -> Kernels:
-        """Return the plan as a function of `operands`, with all that can be done early done."""
+    def require(self, is_readable: Callable[[str, Layout], object]) -> None:
+        """Have each operand that the kernels cannot read copied first, to its declared layout."""
+        for name, given in self.inputs.items():
+            if not is_readable(name, given):
+                self.inputs[name] = self._declared.layout(name, self.call.sizes, given.dtype)
+                self._copied.add(name)
+
+    def sum_in_parts(self, name: str, parts: int, dtype: torch.dtype) -> Layout:
+        """Give a result's buffer a second axis, for this many partial sums."""
+        (first, *shape), (step, *strides), _ = self.results[name]
+        buffer = Layout((first, parts, *shape), (parts * step, step, *strides), dtype)
+        self.buffers[RESULT + name] = buffer
+        return buffer
+
+    def runner(self, on_cpu: bool) -> Kernels:
+        """Return the plan as a function of the operands, with all that can be done early done."""
         buffers, constants = [*map(_plain, self.buffers.values())], [*self.constants.values()]
-        names = [*operands, *self.constants, *self.buffers]
-        copies = [(names.index(name), _plain(packed)) for name, packed in self.copies.items()]
+        names = [*self.inputs, *self.constants, *self.buffers]
+        copies = [(names.index(name), _plain(self.inputs[name])) for name in sorted(self._copied)]
         launches = [
             launch.by_place(names) if isinstance(launch, Launch) else _by_place(launch, names)
             for launch in self.launches
@@ -44,7 +65,7 @@ class Plan:
         unfinished = [
             (place, result)
             for place, result in zip(outputs, self.results.values(), strict=True)
-            if not launches or self.buffers[names[place]] != result
+            if self.buffers[names[place]] != result
         ]
         # The outputs' buffers come first, in order.
         returned = slice(outputs[0], outputs[-1] + 1)
@@ -59,7 +80,7 @@ class Plan:
             for launch in launches:
                 launch(tensors)
             for place, (shape, _, dtype) in unfinished:
-                output = tensors[place] if launches else tensors[place].zero_()
+                output = tensors[place]
                 tensors[place] = (output if output.ndim == len(shape) else output.sum(1)).to(dtype)
             return tensors[returned]
 
@@ -81,52 +102,31 @@ def _empty_beside(like: Tensor, *layout: Any) -> Tensor:
 
 
 def planned(
-    build: Callable[..., Plan],
-    layout: Callable[[Call[Form], str, torch.dtype], Layout],
-    backend: str = "cpu",
-) -> Planned[Form]:
-    """Return a back end that keeps the plans of `build(call, inputs, *settings)`.
-
-    The settings are the threads and the processor for "cpu", and for "triton" whether results
-    must repeat. `layout(call, name, dtype)` gives the shape that an operand must have.
-    """
+    family: Family[Form, Sizes], backend: Backend, fill: Callable[..., object]
+) -> Planned[Form, Sizes]:
+    """Return a function for `family.register`, which keeps the plans of `fill(plan, *settings)`."""
 
     @functools.lru_cache(maxsize=512)
-    def plan(
-        call: Call[Form], described: tuple[tuple[str, Any], ...], on_cpu: bool, *settings: object
+    def kernels(
+        call: Call[Form, Sizes],
+        described: tuple[tuple[str, Any], ...],
+        on_cpu: bool,
+        *settings: object,
     ) -> Kernels:
-        inputs = {name: Layout(*given) for name, given in described}
+        inputs, declared = {n: Layout(*given) for n, given in described}, family.declare(call.form)
         for name, (shape, _, dtype) in inputs.items():
-            if shape != (expected := layout(call, name, dtype).shape):
+            if shape != (expected := declared.layout(name, call.sizes, dtype).shape):
                 raise ValueError(f"nthgrad: {name} must have shape {expected}, got {tuple(shape)}.")
-        with reporting_failure(backend):
-            return build(call, inputs, *settings).runner([*inputs], on_cpu)
+        with reporting_failure(backend.name):
+            fill(plan := Plan(family, call, inputs), *settings)
+            return plan.runner(on_cpu)
 
-    def find(call: Call[Form], operands: Operands) -> Kernels:
+    def find(call: Call[Form, Sizes], operands: Operands) -> Kernels:
         described = tuple([(name, (t.shape, t.stride(), t.dtype)) for name, t in operands.items()])
-        on_cpu = next(iter(operands.values())).is_cpu
-        if backend == "cpu":
-            return plan(call, described, on_cpu, available_threads(), target.host())
-        return plan(call, described, on_cpu, torch.are_deterministic_algorithms_enabled())
+        return kernels(call, described, next(iter(operands.values())).is_cpu, *backend.settings())
 
     return Planned(find)
 
 
-def with_parts(result: Layout, parts: int, dtype: torch.dtype) -> Layout:
-    """Return a dense result's buffer for this many partial sums."""
-    (first, *shape), (step, *strides) = result.shape, result.strides
-    return Layout((first, parts, *shape), (parts * step, step, *strides), dtype)
-
-
-def threads_for(work: int, available: int) -> int:
-    return max(1, min(available, work // _THREAD_WORK))
-
-
-def is_even(items: int, parts: int) -> bool:
-    """Whether dealing out `items` leaves `parts` nearly as busy as each other."""
-    return items >= 0.85 * parts * -(-items // parts)
-
-
-def fewest_parts(items: int, threads: int) -> int:
-    """Return the fewest parts to cut each item into, for all threads to have like shares."""
-    return next(parts for parts in range(1, threads + 1) if is_even(items * parts, threads))
+def register_plan(family: Family[Any, Any], backend: Backend, fill: Callable[..., object]) -> None:
+    family.register(backend.name, planned(family, backend, fill))

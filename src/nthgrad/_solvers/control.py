@@ -1,16 +1,19 @@
 """A solver's options, its progress, and what happens when it fails."""
 
-import math
 import warnings
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
-from numbers import Integral, Real
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from nthgrad._core.arguments import check_choice
+from nthgrad._solvers.options import Methods, check_option, read_options
+
+_ADVICE = (
+    "The system may be singular or ill-conditioned. In derivative_options, try a larger "
+    "maxiter, a looser rtol or another method."
+)
 
 
 class Status(NamedTuple):
@@ -19,7 +22,8 @@ class Status(NamedTuple):
     Attributes:
         converged: Whether the tolerance was met.
         iterations: How many the call took, which is as many as its slowest problem needed.
-        residual: The norm of what remains of the equation.
+        residual: The norm of what remains of the equation. For an integral, its largest estimated
+            error. For an ODE, 0 if it reached its end, and otherwise above that.
     """
 
     converged: Tensor
@@ -62,57 +66,6 @@ class Outcome(NamedTuple):
         return Status(self.converged, count, self.residual)
 
 
-class _Rule(NamedTuple):
-    """What an option may be."""
-
-    expected: str
-    types: tuple[Any, ...]
-    accepts: Callable[[Any], bool] = lambda _: True
-
-    def read(self, caller: str, name: str, value: Any) -> Any:
-        message = f"{caller}: {name} must be {self.expected}, got {value!r}."
-        if not isinstance(value, self.types) or (type(value) is bool and bool not in self.types):
-            raise TypeError(message)
-        if not self.accepts(value):
-            raise ValueError(message)
-        return (
-            int(value) if Integral in self.types else float(value) if Real in self.types else value
-        )
-
-
-_COUNT = _Rule("a positive integer", (Integral,), lambda v: v > 0)
-_TOLERANCE = _Rule("a finite number, at least 0", (Real,), lambda v: 0 <= v < math.inf)
-_POSITIVE = _Rule("a positive number", (Real,), lambda v: 0 < v < math.inf)
-_FRACTION = _Rule("a number in [0, 1)", (Real,), lambda v: 0 <= v < 1)
-_RULES = {
-    **dict.fromkeys(("maxiter", "history", "restart", "block_size"), _COUNT),
-    **dict.fromkeys(("f_tol", "f_rtol", "x_tol", "x_rtol", "rtol", "atol"), _TOLERANCE),
-    **dict.fromkeys(("step", "beta", "eps"), _POSITIVE),
-    **dict.fromkeys(("momentum", "beta1", "beta2", "cluster_tol"), _FRACTION),
-    "alpha": _Rule("a nonzero number", (Real,), lambda v: 0 < abs(v) < math.inf),
-    "line_search": _Rule("True or False", (bool,)),
-    "linear_solver": _Rule("'dense' or 'krylov'", (str,), lambda v: v in ("dense", "krylov")),
-    "norm": _Rule("'max' or 'rms'", (str,), lambda v: v in ("max", "rms")),
-    "progress": _Rule("True, False or a callable", (bool, Callable)),
-    "on_failure": _Rule(
-        "'raise', 'warn' or a callable",
-        (str, Callable),
-        lambda v: v in ("raise", "warn") or callable(v),
-    ),
-}
-_FOR_EVERY_METHOD = ("progress", "on_failure")
-
-Methods = Mapping[str | None, Collection[str]]  # The options of each; None is the default method.
-
-
-def check_option(caller: str, name: str, value: object) -> Any:
-    """Require what the option `name` may be in every solver. None stands for its default.
-
-    Returns the value, with a number as Python's own.
-    """
-    return None if value is None else _RULES[name].read(caller, name, value)
-
-
 @dataclass(frozen=True)
 class Control:
     """A checked choice of method and options."""
@@ -123,38 +76,59 @@ class Control:
     advice: str = ""
     is_derivative: bool = False
     double_tolerance: float = 1e-10
+    derivative: "Control | None" = None  # None once these are a derivative's.
+    counts: set[int] | None = None  # Of an ODE's steps so far, if a status is wanted.
 
     @classmethod
-    def read(
-        cls, caller: str, methods: Methods, method: Any, options: Mapping[str, Any], advice: str
+    def for_solver(
+        cls,
+        caller: str,
+        methods: Methods,
+        method: Any,
+        options: Mapping[str, Any],
+        advice: str,
+        linear_methods: Methods,
+        derivative_options: object,
     ) -> "Control":
-        """Check the options. One that is None keeps its default."""
-        if method is not None:
-            check_choice(caller, "method", method, [name for name in methods if name])
-        known = (*methods[method], *_FOR_EVERY_METHOD)
-        for name in options:
-            if name not in known:
-                whose = "the default method" if method is None else f"method {method!r}"
-                raise TypeError(
-                    f"{caller}: {whose} has no option {name!r}. It takes {', '.join(known)}."
-                )
-        given = {k: check_option(caller, k, v) for k, v in options.items() if v is not None}
-        return cls(caller, method, given, advice)
-
-    def for_derivatives(self, methods: Methods, given: object) -> "Control":
-        """Read `derivative_options`, which inherit `on_failure`."""
-        if not isinstance(given, Mapping | None):
-            raise TypeError(
-                f"{self.caller}: derivative_options must be a dict, got {type(given).__name__}."
-            )
-        options = {"on_failure": self.get("on_failure"), **(given or {})}
-        method = options.pop("method", None)
-        advice = (
-            "The system may be singular or ill-conditioned. In derivative_options, try a larger "
-            "maxiter, a looser rtol or another method."
+        """A solver's derivatives are linear solves, which inherit only `on_failure`."""
+        given = read_options(caller, _with_reporting(methods), method, options)
+        other, changes = _split(caller, derivative_options)
+        changes = read_options(
+            f"{caller}: derivative_options",
+            _with_reporting(linear_methods),
+            other,
+            {"on_failure": given.get("on_failure"), **changes},
         )
-        read = Control.read(f"{self.caller}: derivative_options", methods, method, options, advice)
-        return Control(self.caller, method, read.options, advice, is_derivative=True)
+        return cls(
+            caller, method, given, advice, derivative=cls(caller, other, changes, _ADVICE, True)
+        )
+
+    @classmethod
+    def for_integrator(
+        cls, caller: str, methods: Methods, method: str, **options: Any
+    ) -> "Control":
+        """An integrator's derivatives are more integrations, which inherit every option."""
+        given = read_options(caller, methods, method, _without_none(options))
+        other, changes = _split(caller, given.pop("derivative_options", None))
+        if (other := other or method) != method or changes:
+            adaptive = {
+                name: [option for option in known if option != "derivative_options"]
+                for name, known in methods.items()
+                if "rtol" in known
+            }
+            prefix = f"{caller}: derivative_options"
+            changes = read_options(prefix, adaptive, other, _without_none(changes))
+        if any(own.get("rtol") == own.get("atol") == 0 for own in (given, changes)):
+            raise ValueError(f"{caller}: rtol or atol must be above 0, got 0 for both.")
+        return cls(caller, method, given, derivative=cls(caller, other, given | changes, "", True))
+
+    @property
+    def derived(self) -> "Control":
+        return self.derivative or self
+
+    def quietly(self) -> "Control":
+        """For a caller who gets a status: a failure of the value itself is then no error."""
+        return replace(self, options={**self.options, "on_failure": lambda _: None}, counts={0})
 
     def get(self, name: str, default: Any = None) -> Any:
         return self.options.get(name, default)
@@ -210,6 +184,11 @@ class Control:
                 "problem, or use float64."
             )
 
+    def fail(self, message: str, status: Status) -> None:
+        """Raise, warn or call back for an integrator, as the caller chose."""
+        whose = " in a derivative" if self.is_derivative else ""
+        self._fail(f"method {self.method!r}{whose} {message}", status)
+
     def _fail(self, message: str, status: Status) -> None:
         policy = self.get("on_failure", "raise")
         if policy == "raise":
@@ -218,3 +197,21 @@ class Control:
             warnings.warn(ConvergenceWarning(f"{self.caller}: {message}"), stacklevel=2)
         else:
             policy(status)
+
+
+def failed_status(iterations: int, residual: float) -> Status:
+    return Status(*map(torch.tensor, (False, iterations, float(residual))))
+
+
+def _with_reporting(methods: Methods) -> Methods:
+    return {name: (*known, "progress", "on_failure") for name, known in methods.items()}
+
+
+def _split(caller: str, derivative_options: object) -> tuple[Any, dict[str, Any]]:
+    """Return the derivatives' method, and their other options."""
+    changes = dict(check_option(caller, "derivative_options", derivative_options) or {})
+    return changes.pop("method", None), changes
+
+
+def _without_none(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}

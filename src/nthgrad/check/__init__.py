@@ -4,10 +4,10 @@ from nthgrad.check._assertions import CheckError, assert_derivatives, assert_par
 from nthgrad.check._case import Case
 from nthgrad.check._derivatives import derivatives
 from nthgrad.check._gradcheck import gradcheck, gradgradcheck
-from nthgrad.check._json import load
 from nthgrad.check._parity import parity
 from nthgrad.check._replay import replay
-from nthgrad.check._report import (
+from nthgrad.check._reports.json import load
+from nthgrad.check._reports.report import (
     ChainResult,
     Comparison,
     Element,

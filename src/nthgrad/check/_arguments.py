@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 
 from nthgrad._core.arguments import check_choice, check_integer
-from nthgrad._solvers.control import check_option
+from nthgrad._solvers.options import check_option
 
 REVERSE, FORWARD = "reverse", "forward"
 MODES = (REVERSE, FORWARD)

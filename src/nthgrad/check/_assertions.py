@@ -5,10 +5,11 @@ from typing import Any
 
 from torch.autograd.gradcheck import GradcheckError
 
+from nthgrad._core.arguments import also_spelled
+from nthgrad.check._calling.subject import Function
 from nthgrad.check._derivatives import derivatives
 from nthgrad.check._parity import parity
-from nthgrad.check._report import Report
-from nthgrad.check._subject import Function
+from nthgrad.check._reports.report import Report
 
 
 class CheckError(AssertionError, GradcheckError):
@@ -40,7 +41,8 @@ def require_pass(report: Report) -> Report:
     raise error
 
 
-def assert_derivatives(fn: Function, inputs: Any, order: int = 2, **options: Any) -> Report:
+@also_spelled(fn="fcn")
+def assert_derivatives(fcn: Function, inputs: Any, order: int = 2, **options: Any) -> Report:
     """Run `derivatives`, and raise `CheckError` with the report unless it passes.
 
     A failure saves a reproducer in the temporary folder, and names it in the message.
@@ -48,7 +50,7 @@ def assert_derivatives(fn: Function, inputs: Any, order: int = 2, **options: Any
     >>> _ = nthgrad.check.assert_derivatives(torch.exp, torch.randn(3), require="all")
     """
     __tracebackhide__ = True
-    return require_pass(derivatives(fn, inputs, order, **options))
+    return require_pass(derivatives(fcn, inputs, order, **options))
 
 
 def assert_parity(

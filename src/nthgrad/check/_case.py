@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from nthgrad._core.arguments import check_callable
+from nthgrad._core.arguments import also_spelled, check_callable
 from nthgrad.check import _arguments
-from nthgrad.check._subject import Function
+from nthgrad.check._calling.subject import Function
 
 
 @dataclass(frozen=True)
@@ -46,3 +46,11 @@ class Case:
                 object.__setattr__(self, field, tuple(value))
         chains = _arguments.chains(_arguments.as_modes("Case", self.modes), self.order)
         _arguments.as_required("Case", self.require, chains)
+
+    @property
+    def fcn(self) -> Function:
+        """The operator, which the constructor also takes under this name."""
+        return self.fn
+
+
+Case.__init__ = also_spelled(fcn="fn")(Case.__init__)  # type: ignore[method-assign]

@@ -6,23 +6,25 @@ from typing import Any
 
 import torch
 
-from nthgrad._core.arguments import check_callable
+from nthgrad._core.arguments import also_spelled, check_callable
 from nthgrad._implicit.calculus import is_continuous
-from nthgrad.check import _arguments, _causes, _reproducer
+from nthgrad.check import _arguments
 from nthgrad.check._arguments import MODES, REVERSE, Chain, chain_name
-from nthgrad.check._causes import Finding
-from nthgrad.check._contracts import Contracts
-from nthgrad.check._evidence import LIMIT
-from nthgrad.check._maps import Map, Tensors, as_real, coarsest, is_refusal, summary
+from nthgrad.check._calling.maps import Map, Tensors, as_real, coarsest, is_refusal, summary
+from nthgrad.check._calling.randomness import Stream
+from nthgrad.check._calling.subject import Function, Subject, name_of
+from nthgrad.check._measuring.evidence import LIMIT
+from nthgrad.check._measuring.slopes import Outcome, Slopes
 from nthgrad.check._parity import parity
-from nthgrad.check._randomness import Stream
-from nthgrad.check._report import ChainResult, Failure, Report, Status, worst
-from nthgrad.check._slopes import Outcome, Slopes
-from nthgrad.check._subject import Function, Subject, name_of
+from nthgrad.check._reports import causes, reproducer
+from nthgrad.check._reports.causes import Finding
+from nthgrad.check._reports.report import ChainResult, Failure, Report, Status, worst
+from nthgrad.check._rules.contracts import Contracts
 
 
+@also_spelled(fn="fcn")
 def derivatives(
-    fn: Function,
+    fcn: Function,
     inputs: Any,
     order: int = 2,
     *,
@@ -33,13 +35,13 @@ def derivatives(
     rtol: float | None = None,
     seed: int = 0,
 ) -> Report:
-    """Check the derivatives of `fn` against differences of its own values.
+    """Check the derivatives of `fcn` against differences of its own values.
 
     Reverse mode, forward mode and all their mixes are checked up to `order`, at the given
     point and at one nearby. The caller's tensors and random state are left as they were.
 
     Args:
-        fn: A function or a module. Its result may be nested.
+        fcn: A function or a module. Its result may be nested.
         inputs: A tuple of positional arguments, a dict of keyword arguments, or one tensor.
             Those tensors are differentiated that require gradients, or all floating-point
             ones if none does. So are the trainable parameters of modules.
@@ -51,14 +53,14 @@ def derivatives(
             alone at every order, or names such as "forward over reverse".
         rtol: A relative error to accept, for a derivative that is approximate by design.
             None means 1e-5 in float64 and 1e-3 in float32.
-        seed: Selects the random directions, and the random numbers that `fn` draws.
+        seed: Selects the random directions, and the random numbers that `fcn` draws.
 
     >>> report = nthgrad.check.derivatives(torch.sin, torch.randn(5, dtype=torch.float64))
     >>> report.verdict, report.sensitivity < 1e-4
     ('pass', True)
     """
     function = "derivatives"
-    check_callable(function, "fn", fn)
+    check_callable(function, "fcn", fcn)
     order = _arguments.check_order(function, order)
     rtol = _arguments.as_tolerance(function, "rtol", rtol)
     seed = _arguments.check_seed(function, seed)
@@ -67,8 +69,8 @@ def derivatives(
     _arguments.check_dtype(function, "dtype", dtype)
     device = _arguments.as_device(function, "device", device)
     if reason := _arguments.why_absent(device, dtype):
-        return Report("derivatives", name_of(fn), "skipped", order, seed, notes=(reason,))
-    subject = Subject(function, fn, inputs, seed, device, dtype)
+        return Report("derivatives", name_of(fcn), "skipped", order, seed, notes=(reason,))
+    subject = Subject(function, fcn, inputs, seed, device, dtype)
     return check_chains(subject, chains, required, rtol)
 
 
@@ -80,29 +82,29 @@ def check_chains(
     cotangents: Tensors | None = None,
 ) -> Report:
     order = max(map(len, chains))
-    function, fn, seed = subject.function, subject.fn, subject.seed
+    function, fcn, seed = subject.function, subject.fn, subject.seed
     if not subject.point:
         raise ValueError(
             f"{function}: inputs must hold a floating-point or complex tensor with elements, "
-            "or fn must have parameters; got neither."
+            "or fcn must have parameters; got neither."
         )
     run = _Run(subject, chains, rtol, cotangents)
     if run.doubtful and coarsest(subject.point).eps > 1e-10:
         run.settle_in_float64()
     for chain in sorted(required):
         if run.results[chain].status == "unsupported":
-            run.fail(chain, Finding(_causes.REQUIRED, run.results[chain].detail))
+            run.fail(chain, Finding(causes.REQUIRED, run.results[chain].detail))
 
-    reproducer = None
+    saved = None
     if run.failures:
         options: dict[str, Any] = {"order": order, "modes": run.modes, "rtol": rtol, "seed": seed}
         options["require"] = sorted(map(chain_name, required))
         options |= {"device": subject.device, "dtype": subject.dtype}
-        reproducer = _reproducer.describe("derivatives", name_of(fn), subject, options)
-        reproducer["point"] = run.point
+        saved = reproducer.describe("derivatives", name_of(fcn), subject, options)
+        saved["point"] = run.point
     return Report(
         "derivatives",
-        name_of(fn),
+        name_of(fcn),
         "fail" if run.failures else worst(r.status for r in run.results.values()) or "inconclusive",
         order,
         seed,
@@ -110,7 +112,7 @@ def check_chains(
         tuple(sorted(run.failures, key=lambda failure: failure.order)),
         notes=tuple(dict.fromkeys(run.notes)),
         calls=subject.calls,
-        _reproducer=reproducer,
+        _reproducer=saved,
     )
 
 
@@ -172,7 +174,7 @@ class _Run:
     def _written_constant(self) -> Finding | None:
         for name, tensor in self.subject.changed_constants():
             if not is_continuous(tensor):
-                return Finding(_causes.MUTATED, f"The forward writes to {name}.", name)
+                return Finding(causes.MUTATED, f"The forward writes to {name}.", name)
             # Running statistics are written on purpose.
             self.notes.append(f"The function writes to {name}. Each call was given a copy.")
         for name in sorted(self.subject.ignored):
@@ -221,7 +223,7 @@ class _Run:
                 if is_refusal(error, chain):
                     self._record(map, chain, Outcome(refusal=summary(error)))
                 else:
-                    self._record(map, chain, Outcome(Finding(_causes.RAISES, summary(error))))
+                    self._record(map, chain, Outcome(Finding(causes.RAISES, summary(error))))
         else:
             self._visit(map, Contracts(map, self.stream, self.notes, random=self.random))
 
@@ -257,8 +259,8 @@ class _Run:
     def settle_in_float64(self) -> None:
         """Take the differences again in float64, and compare the two dtypes' derivatives."""
         subject = self.subject
-        fn, inputs, seed = subject.fn, subject.inputs, subject.seed
-        widened = Subject(subject.function, fn, inputs, seed, "cpu", torch.float64, subject.dtype)
+        fcn, inputs, seed = subject.fn, subject.inputs, subject.seed
+        widened = Subject(subject.function, fcn, inputs, seed, "cpu", torch.float64, subject.dtype)
         try:
             precise = _Run(widened, [*self.results], self.rtol, self.cotangents)
         except Exception:  # The operator has no float64 on the CPU.
@@ -272,8 +274,8 @@ class _Run:
                 self.results = precise.results
             return
         compared = parity(
-            fn,
-            fn,
+            fcn,
+            fcn,
             inputs,
             max(map(len, self.results)),
             device=subject.device,

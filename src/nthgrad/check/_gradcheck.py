@@ -4,16 +4,17 @@ from typing import Any
 
 import torch
 
-from nthgrad._core.arguments import check_callable
+from nthgrad._core.arguments import also_spelled, check_callable
 from nthgrad.check import _arguments
 from nthgrad.check._arguments import FORWARD, REVERSE, Chain
 from nthgrad.check._assertions import require_pass
-from nthgrad.check._batched import with_batched
+from nthgrad.check._calling.maps import Tensors
+from nthgrad.check._calling.subject import Function, Subject
 from nthgrad.check._derivatives import check_chains
-from nthgrad.check._maps import Tensors
-from nthgrad.check._subject import Function, Subject
+from nthgrad.check._rules.batched import with_batched
 
 
+@also_spelled(fcn="func")
 def gradcheck(
     func: Function,
     inputs: Any,
@@ -56,6 +57,7 @@ def gradcheck(
     return _check("gradcheck", func, inputs, chains, vmapped, rtol, raise_exception)
 
 
+@also_spelled(fcn="func")
 def gradgradcheck(
     func: Function,
     inputs: Any,

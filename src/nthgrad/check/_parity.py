@@ -8,10 +8,11 @@ import torch
 
 from nthgrad._core import backends
 from nthgrad._core.arguments import as_flag, check_callable, check_choice
-from nthgrad.check import _arguments, _reproducer
-from nthgrad.check._agreement import Agreement
-from nthgrad.check._report import Report, worst
-from nthgrad.check._subject import Function, Subject, name_of
+from nthgrad.check import _arguments
+from nthgrad.check._calling.subject import Function, Subject, name_of
+from nthgrad.check._comparing.agreement import Agreement
+from nthgrad.check._reports import reproducer
+from nthgrad.check._reports.report import Report, worst
 
 Device = str | torch.device | None
 
@@ -96,7 +97,7 @@ def parity(
         run = Agreement(subjects, (mine, other), seed, rtol, atol)
         run.compare(order, modes, required, accumulate)
 
-    reproducer = None
+    saved = None
     if run.failures:
         options = {
             **ours.options(""),
@@ -109,7 +110,7 @@ def parity(
             "atol": atol,
             "seed": seed,
         }
-        reproducer = _reproducer.describe(function, name, subjects[0], options)
+        saved = reproducer.describe(function, name, subjects[0], options)
     return Report(
         "parity",
         name,
@@ -121,7 +122,7 @@ def parity(
         tuple(run.comparisons),
         tuple(run.notes),
         subjects[0].calls,
-        reproducer,
+        saved,
     )
 
 
@@ -139,7 +140,7 @@ class _Place:
     ) -> "_Place":
         _arguments.check_dtype("parity", f"{prefix}dtype", dtype)
         if backend is not None:
-            check_choice("parity", f"{prefix}backend", backend, backends.NAMES)
+            check_choice("parity", f"{prefix}backend", backend, backends.names())
         return cls(_arguments.as_device("parity", f"{prefix}device", device), dtype, backend)
 
     def options(self, prefix: str) -> dict[str, Any]:

@@ -5,30 +5,32 @@ from typing import Any
 
 import torch
 
-from nthgrad._core.arguments import check_callable
-from nthgrad.check import _arguments, _reproducer
-from nthgrad.check._batched import with_batched
+from nthgrad._core.arguments import also_spelled, check_callable
+from nthgrad.check import _arguments
+from nthgrad.check._calling.subject import Function, Subject
 from nthgrad.check._derivatives import derivatives
 from nthgrad.check._parity import parity
-from nthgrad.check._report import PathLike, Report
-from nthgrad.check._subject import Function, Subject
+from nthgrad.check._reports import reproducer
+from nthgrad.check._reports.report import PathLike, Report
+from nthgrad.check._rules.batched import with_batched
 
 
+@also_spelled(fn="fcn")
 def replay(
-    path: PathLike, fn: Function, reference: Function | None = None, **options: Any
+    path: PathLike, fcn: Function, reference: Function | None = None, **options: Any
 ) -> Report:
     """Run a saved failure again, with its inputs, parameters, options and seed.
 
     Args:
         path: A reproducer.
-        fn: The function, or the candidate. Reproducers hold no code.
-        reference: For a failure of `parity`. None means `fn`.
+        fcn: The function, or the candidate. Reproducers hold no code.
+        reference: For a failure of `parity`. None means `fcn`.
         **options: Replace the saved ones. `accumulate` is never saved.
     """
-    check_callable("replay", "fn", fn)
+    check_callable("replay", "fcn", fcn)
     if reference is not None:
         check_callable("replay", "reference", reference)
-    saved = _reproducer.read(path)
+    saved = reproducer.read(path)
     if saved["unsaved"]:
         raise ValueError(
             "replay: the inputs must be tensors, numbers, strings, tuples, lists and dicts, got "
@@ -38,8 +40,8 @@ def replay(
         if not _arguments.why_absent(device := torch.device(saved["devices"][name]), None):
             tensor.data = tensor.data.to(device)
     check: Callable[..., Report] = derivatives if saved["kind"] == "derivatives" else parity
-    functions = [fn] if check is derivatives else [fn, fn if reference is None else reference]
-    state = Subject("replay", fn, (), 0).state
+    functions = [fcn] if check is derivatives else [fcn, fcn if reference is None else reference]
+    state = Subject("replay", fcn, (), 0).state
     swapped = {name: tensor.data for name, tensor in state.items() if name in saved["tensors"]}
     try:
         for name in swapped:
@@ -47,7 +49,7 @@ def replay(
         report = check(*functions, saved["inputs"], **saved["options"] | options)
         if report and "batched" in saved:
             return with_batched(
-                report, Subject("gradcheck", fn, saved["inputs"], 0), saved["batched"]
+                report, Subject("gradcheck", fcn, saved["inputs"], 0), saved["batched"]
             )
         return report
     finally:

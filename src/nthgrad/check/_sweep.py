@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import torch
 
 from nthgrad._core.arguments import as_flag, check_callable
-from nthgrad.check import _randomness
-from nthgrad.check._report import Report, SweepReport, SweepRow
-from nthgrad.check._subject import name_of
+from nthgrad.check._calling import randomness
+from nthgrad.check._calling.subject import name_of
+from nthgrad.check._reports.report import Report, SweepReport, SweepRow
 
 MAX_CELLS = 100_000
 
@@ -72,8 +72,8 @@ def run_cell(check: Callable[..., Report], cell: Mapping[str, Any]) -> SweepRow:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     devices = [] if accelerator is None else [accelerator]
     options = {key: _label(value) for key, value in cell.items()}
-    with _randomness.globals_kept(devices):
-        _randomness.seed_globals(0, devices)
+    with randomness.globals_kept(devices):
+        randomness.seed_globals(0, devices)
         try:
             report = check(**cell)
         except Exception as error:

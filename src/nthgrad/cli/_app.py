@@ -10,8 +10,9 @@ import typer
 from rich.console import Console
 
 import nthgrad
-from nthgrad.check import SweepReport, _arguments, _text
+from nthgrad.check import SweepReport, _arguments
 from nthgrad.check._assertions import save_temporary_reproducer
+from nthgrad.check._reports import text
 from nthgrad.cli import _info, _workers
 from nthgrad.cli._plan import Plan
 from nthgrad.cli._user_cases import LoadError
@@ -129,7 +130,7 @@ def check(
     for row in report.rows:
         if row.report.has_reproducer:
             path = save_temporary_reproducer(row.report)
-            console.print(_text.text(f"Reproducer for {row.options['case']}: {path}"))
+            console.print(text.text(f"Reproducer for {row.options['case']}: {path}"))
     if json is not None:
         report.save_json(json)
     if html is not None:

@@ -10,7 +10,8 @@ from torch import Tensor
 import nthgrad
 from nthgrad import copula, integrate, interpolate, linalg, optimize, special
 from nthgrad._core.arguments import HALF_DTYPES
-from nthgrad.check import Case, _randomness
+from nthgrad.check import Case
+from nthgrad.check._calling import randomness
 
 Builder = Callable[[], tuple[Any, ...]]  # Returns the operator, then its arguments.
 
@@ -66,7 +67,10 @@ def _generator(build: Callable[[], torch.nn.Module]) -> Builder:
 
 
 def _time_to_fall(y0: Tensor) -> Tensor:
-    return integrate.solve_event(lambda t, y: -y * y, 0, y0, lambda t, y: y[0] - 0.7, t_max=1).t
+    event: integrate.Event = integrate.solve_event(
+        lambda t, y: -y * y, 0, y0, lambda t, y: y[0] - 0.7, t_max=1
+    )
+    return event.t
 
 
 def _monte_carlo(k: Tensor) -> Any:
@@ -134,7 +138,7 @@ _COMPOSED: dict[str, Builder] = {
         _small(),
     ),
     "solve": lambda: (linalg.solve, _spread_matrix(), _normal(3, 2)),
-    "symeig": lambda: (_symmetric(linalg.symeig, neig=2), _spread_matrix()),
+    "symeig": lambda: (_symmetric(linalg.symeig, k=2), _spread_matrix()),
     "svd": lambda: (partial(linalg.svd, k=2), _spread_matrix()),
     "matrix_function": lambda: (_symmetric(linalg.matrix_function, f="sqrt"), _spread_matrix()),
     "quad": lambda: (lambda k: integrate.quad(lambda x: torch.cos(k * x), 0, 1), _small()),
@@ -160,7 +164,7 @@ _RUNS_WITH = {"grid_splat": "grid_sample", "filtered_lrelu": "upfirdn2d", "bias_
 def cases(seed: int) -> dict[str, Case]:
     built = {}
     for name, build in (_KERNELS | _COMPOSED).items():
-        _randomness.seed_globals(seed)
+        randomness.seed_globals(seed)
         operator, *inputs = build()
         built[name] = Case(operator, tuple(inputs), require="all")
     return built

@@ -7,8 +7,8 @@ import torch
 
 import nthgrad
 from nthgrad._core import backends
-from nthgrad._jit import cache
-from nthgrad._jit.target import host
+from nthgrad._jit.llvm import cache
+from nthgrad._jit.llvm.target import host
 
 
 def devices() -> list[torch.device]:
@@ -37,6 +37,6 @@ def facts() -> dict[str, str]:
         "processor": f"{host().cpu}, {host().vector_bits}-bit vectors",
         "cache": cache.describe(),
         "threads": str(torch.get_num_threads()),
-        "back ends": ", ".join(name for name in backends.NAMES if name != backends.AUTO),
+        "back ends": ", ".join(backends.names()[1:]),
         "devices": ", ".join(map(_describe, devices())),
     }

@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 import torch
 
-from nthgrad.check import Case, Failure, Report, SweepRow, _arguments, _causes, derivatives, parity
-from nthgrad.check._maps import summary
+from nthgrad.check import Case, Failure, Report, SweepRow, _arguments, derivatives, parity
+from nthgrad.check._calling.maps import summary
+from nthgrad.check._reports import causes
 from nthgrad.check._sweep import run_cell
 from nthgrad.cli import _catalogue, _info, _user_cases
 
@@ -67,7 +68,7 @@ class Plan:
             run = self._derivatives if check == "derivatives" else self._parity
             return run(entry, order, **place)
         except Exception as error:  # One broken case must not hide the others.
-            failure = Failure(0, "value", _causes.RAISES, summary(error))
+            failure = Failure(0, "value", causes.RAISES, summary(error))
             return Report(check, case, "fail", order, self.seed, failures=(failure,))
 
     def _derivatives(self, case: Case, order: int, **place: Any) -> Report:

@@ -9,8 +9,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from nthgrad.check import Case, _randomness
-from nthgrad.check._maps import summary
+from nthgrad.check import Case
+from nthgrad.check._calling import randomness
+from nthgrad.check._calling.maps import summary
 
 
 class LoadError(Exception):
@@ -22,7 +23,7 @@ def load(target: str, seed: int) -> dict[str, Case]:
     # A name is an identifier, so the colon of a Windows drive is no separator.
     match = re.fullmatch(r"(.+):([^\W\d]\w*)", target)
     source, name = match.groups() if match else (target, None)
-    _randomness.seed_globals(seed)
+    randomness.seed_globals(seed)
     try:
         names = _run(source)
         if name is not None:

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from nthgrad._core.arguments import HALF_DTYPES
 from nthgrad.compat.deformable_detr import ms_deform_attn_core_pytorch
+from nthgrad.deformable._attention.function import Shapes, Starts, ms_deform_attn
 from nthgrad.filtering._activation.function import bias_act
-from nthgrad.sampling._deformable.function import Shapes, Starts, ms_deform_attn
 
 multi_scale_deformable_attn_pytorch = ms_deform_attn_core_pytorch
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
+from nthgrad.deformable._attention.function import Shapes, ms_deform_attn, ms_deform_attn_gradients
 from nthgrad.nn import MSDeformAttn
-from nthgrad.sampling._deformable.function import Shapes, ms_deform_attn, ms_deform_attn_gradients
 
 __all__ = [
     "MSDeformAttn",

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._core.arguments import check_choice, check_device, check_floating, check_shape
-from nthgrad.sampling._grid import grid_gradient, grid_sample, grid_splat
+from nthgrad.sampling._sample.function import grid_gradient, grid_sample, grid_splat
 
 __all__ = ["bilinear_sampler", "bilinear_sampler_backward"]
 

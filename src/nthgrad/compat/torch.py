@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from nthgrad._core.arguments import check_choice, check_shape
-from nthgrad.sampling._grid import grid_sample
+from nthgrad.sampling._sample.function import grid_sample
 
 __all__ = ["grid_sampler_2d", "grid_sampler_3d"]
 

@@ -21,7 +21,7 @@ from nthgrad._core.arguments import (
     check_count,
     check_integer,
 )
-from nthgrad._core.transforms import isolated
+from nthgrad._core.private.transforms import isolated
 from nthgrad.copula._bracket import falling_root
 from nthgrad.copula._derivatives import Phi, anywhere, log_derivative, working_dtype
 from nthgrad.copula._edge import near_zero, no_slope

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from nthgrad._core.arguments import as_integers, as_real, check_count, check_floating, check_integer
-from nthgrad._core.transforms import isolated
+from nthgrad._core.private.transforms import isolated
 
 
 class _Mixture(nn.Module):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._core import transforms
+from nthgrad._core.private import transforms
 
 Rule = Callable[..., Any]
 

@@ -1,15 +1,21 @@
 """StyleGAN3's alias-free nonlinearity (Karras et al., 2021)."""
 
 import math
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from nthgrad._core import arguments
+from nthgrad._core.shards import is_distributed, on_shards
+from nthgrad._core.shortcuts import Prepared, shortcut
 from nthgrad.filtering._activation.function import activate_tensor, read_activation, read_bias
 from nthgrad.filtering._fir.function import PerAxis, filter_size, read_axes, resample_image
 
 _NAME = "filtered_lrelu"
+_LINEAR = read_activation(_NAME, "linear", None, None, None)
+_LABELS = {"input": "nc", "filter_up": "", "filter_down": "", "bias": "c"}  # For DTensors.
 
 
 def filtered_lrelu(
@@ -29,6 +35,8 @@ def filtered_lrelu(
 
     Differentiable to any order in all four tensors. `padding` goes around the upsampled image,
     which is scaled to keep its brightness. Other arguments are as in `upfirdn2d` and `bias_act`.
+    Unless a filter needs a gradient, only one bit of each upsampled pixel is saved, or two with a
+    clamp.
 
     >>> box = torch.full((2,), 0.5)
     >>> image = torch.tensor([[[[-1.0, 3.0]]]])
@@ -36,23 +44,42 @@ def filtered_lrelu(
     tensor([[[[-0.2000,  3.0000]]]])
     """
     tensors = input, filter_up, filter_down, bias
+    options = up, down, padding, gain, slope, clamp, flip_filter
     if has_torch_function(tensors):
-        given = *tensors, up, down, padding, gain, slope, clamp, flip_filter
-        return handle_torch_function(filtered_lrelu, tensors, *given)
+        return handle_torch_function(filtered_lrelu, tensors, *tensors, *options)
     arguments.check_floating(_NAME, "input", input)
-    arguments.check_shape(_NAME, "input", input, "NCHW")
-    arguments.as_flag(_NAME, "flip_filter", flip_filter)
-    bias = read_bias(_NAME, input, bias, 1)
-    lrelu = read_activation(_NAME, "lrelu", arguments.as_real(_NAME, "slope", slope), gain, clamp)
-    taps = filter_size(_NAME, "filter_up", filter_up, input)
-    rows, columns = read_axes(_NAME, input.shape[2:], taps, up, 1, padding)
-    taps = filter_size(_NAME, "filter_down", filter_down, input)
-    read_axes(_NAME, (rows.target, columns.target), taps, 1, down, 0)
+    named = {name: t for name, t in zip(_LABELS, tensors, strict=True) if t is not None}
+    return _filtered_lrelu((*named.values(),), ((*named,), options))
 
-    if bias is not None:
-        input = activate_tensor(input, bias, 1, read_activation(_NAME, "linear", None, None, None))
-    large = resample_image(
-        _NAME, input, filter_up, up, 1, padding, flip_filter, rows.up * columns.up
-    )
-    large = activate_tensor(large, None, 1, lrelu)
-    return resample_image(_NAME, large, filter_down, 1, down, 0, flip_filter, 1)
+
+@shortcut
+def _filtered_lrelu(*given: Any) -> Prepared[Tensor]:
+    *tensors, names, (up, down, padding, gain, slope, clamp, flip) = given
+    input, named = tensors[0], dict(zip(names, tensors, strict=True))
+    arguments.check_shape(_NAME, "input", input, "NCHW")
+    arguments.as_flag(_NAME, "flip_filter", flip)
+    if "bias" in named:
+        named["bias"] = read_bias(_NAME, input, named["bias"], 1)
+    lrelu = read_activation(_NAME, "lrelu", arguments.as_real(_NAME, "slope", slope), gain, clamp)
+    taps = filter_size(_NAME, "filter_up", named.get("filter_up"), input)
+    rows, columns = read_axes(_NAME, input.shape[2:], taps, up, 1, padding)
+    taps = filter_size(_NAME, "filter_down", named.get("filter_down"), input)
+    read_axes(_NAME, (rows.target, columns.target), taps, 1, down, 0)
+    # `run` outlives this call, and the caller may change a list.
+    up, down, padding = (tuple(o) if isinstance(o, list) else o for o in (up, down, padding))
+
+    def run(image: Tensor, *others: Tensor) -> Tensor:
+        local = dict(zip(names[1:], others, strict=True))
+        first, second, bias = local.get("filter_up"), local.get("filter_down"), local.get("bias")
+        if bias is not None and torch.is_grad_enabled():  # Unlike `bias_act`, this saves nothing.
+            image = (image + bias[:, None, None]).to(image.dtype)
+        elif bias is not None:
+            image = activate_tensor(image, bias, 1, _LINEAR)
+        large = resample_image(_NAME, image, first, up, 1, padding, flip, rows.up * columns.up)
+        large = activate_tensor(large, None, 1, lrelu, saves_bits=large.requires_grad)
+        return resample_image(_NAME, large, second, 1, down, 0, flip, 1)
+
+    if not is_distributed(*tensors):
+        return run, (*named.values(),)
+    inputs = {name: (tensor, _LABELS[name]) for name, tensor in named.items()}
+    return lambda: on_shards(_NAME, lambda *parts: [run(*parts)], inputs, ["nc"])[0], ()

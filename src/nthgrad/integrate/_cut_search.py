@@ -12,7 +12,7 @@ from nthgrad._implicit.switches import Columns, Site
 from nthgrad._implicit.values import Level, Values
 from nthgrad._solvers import crossings
 from nthgrad._solvers.crossings import Array, Brackets, resolution
-from nthgrad._solvers.quadrature import Domain
+from nthgrad._solvers.quadrature.gauss import Domain
 from nthgrad.integrate._switching import Integrand, Reader, within
 
 LIMIT_STEPS = 16  # A switch within so many steps of rounding from a limit moves with the limit.

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function
 
-from nthgrad._core import transforms
+from nthgrad._core.private import transforms
 from nthgrad._implicit.calculus import for_each, is_continuous
 from nthgrad._implicit.linearization import divide_by_slope
 from nthgrad._implicit.root import root, wants_derivatives

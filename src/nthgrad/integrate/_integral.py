@@ -18,14 +18,13 @@ from nthgrad._implicit.packing import Packing
 from nthgrad._implicit.rule import Point, Seeds, attach
 from nthgrad._implicit.switches import Columns
 from nthgrad._implicit.values import Values, compute, together_or_apart
-from nthgrad._solvers import jumps
-from nthgrad._solvers.control import Outcome
-from nthgrad._solvers.quadrature import Accuracy, Domain, Integrand, gauss_kronrod
-from nthgrad._solvers.tanh_sinh import tanh_sinh
+from nthgrad._solvers.control import Control, Outcome, Status, failed_status
+from nthgrad._solvers.quadrature import jumps
+from nthgrad._solvers.quadrature.gauss import Accuracy, Domain, Integrand, gauss_kronrod
+from nthgrad._solvers.quadrature.tanh_sinh import tanh_sinh
 from nthgrad._solvers.vectors import probe
 from nthgrad.integrate._cut_search import LIMIT_STEPS
 from nthgrad.integrate._cuts import Cuts, heights
-from nthgrad.integrate._settings import Settings, failed_status
 from nthgrad.integrate._switching import within
 
 METHODS = {"gauss_kronrod": gauss_kronrod, "tanh_sinh": tanh_sinh}
@@ -46,7 +45,7 @@ class Integral:
     integrand: Callable[..., Tensor]  # (x, a mode that sees its operations or None, *θ) ↦ a vector
     size: int
     epsilon: float
-    settings: Settings
+    settings: Control
     require_unchanged: Callable[[], None]
     columns: Columns  # Of the switches that the cuts hold.
     orders: float  # How many more derivatives in θ the cuts allow.
@@ -54,21 +53,21 @@ class Integral:
     # integrand is a peak in the derivative's, which coarser nodes could miss.
     pieces: Tensor | None = None
 
-    def __call__(self, *inputs: Tensor) -> Tensor:
+    def __call__(self, *inputs: Tensor) -> tuple[Tensor, Status]:
         rule = replace(self, pieces=None)
 
         def job(values: Values) -> Sequence[Tensor]:
             def solve(part: Values) -> list[Tensor]:
                 nonlocal rule
-                value, pieces = self._solve(part)
+                outcome, pieces = self._solve(part)
                 if part is values:
                     rule = replace(self, pieces=pieces)
-                return [value]
+                return [outcome.solution, *outcome.status]
 
             return together_or_apart(solve, values)
 
-        (value,) = compute(job, *inputs)
-        return attach(rule, value, inputs)
+        value, *status = compute(job, *inputs)
+        return attach(rule, value, inputs), Status(*status)
 
     def push(self, inputs: Sequence[Tensor], tangents: Seeds) -> Tensor:
         self.require_unchanged()
@@ -82,7 +81,7 @@ class Integral:
                 return pushforward(*self._in_tensors(x, mode, theta, free), seeds)[0]
 
             derivative = self._derived(inputs, free, integrand=integrand)
-            terms.append(derivative(*inputs, *(tangents[place] for place in free)))
+            terms.append(derivative(*inputs, *(tangents[place] for place in free))[0])
         return sum(terms[1:], terms[0])
 
     def pull(self, point: Point, cotangent: Tensor, free: Sequence[int]) -> Seeds:
@@ -102,7 +101,7 @@ class Integral:
             derivative = self._derived(
                 inputs, free, integrand=integrand, size=packing.size, epsilon=epsilon
             )
-            found |= zip(free, packing.unpack(derivative(*inputs, cotangent)), strict=True)
+            found |= zip(free, packing.unpack(derivative(*inputs, cotangent)[0]), strict=True)
         return found
 
     def _derived(self, inputs: Sequence[Tensor], free: Sequence[int], **changes: Any) -> "Integral":
@@ -216,13 +215,14 @@ class Integral:
 
         return Integrand(function, Domain(edges.T), self.size, self.pieces)
 
-    def _solve(self, values: Values) -> tuple[Tensor, Tensor | None]:
+    def _solve(self, values: Values) -> tuple[Outcome, Tensor | None]:
         """Return the integral, and the pieces that it ended with."""
         a, b = values.expanded(0), values.expanded(1)
         if a.isnan().any() or b.isnan().any():
             raise ValueError("quad: a and b must be numbers or infinities, got a NaN.")
         if not self.size or (a == b).all():
-            return a.new_zeros((*a.shape, self.size)), None
+            zero = torch.zeros_like(a)
+            return Outcome(a.new_zeros((*a.shape, self.size)), zero == 0, 0, zero), None
         settings, method = self.settings, str(self.settings.method)
         usual = 1e-10 if self.epsilon < 1e-10 else 1e-5
         atol = settings.get("atol")
@@ -233,7 +233,12 @@ class Integral:
         if not outcome.converged.all():
             values.require_single()
             settings.fail(_shortfall(outcome, integrand.evaluations, method), outcome.status)
-        return outcome.solution.reshape(*a.shape, self.size), integrand.pieces
+        value, converged, error = (
+            t.reshape(*a.shape, -1) for t in (outcome.solution, outcome.converged, outcome.residual)
+        )
+        return Outcome(
+            value, converged.all(-1), outcome.iterations, error.amax(-1)
+        ), integrand.pieces
 
 
 def _shortfall(outcome: Outcome, evaluations: int, method: str) -> str:

@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._core import transforms
 from nthgrad._core.arguments import as_flag, check_callable, check_count, check_dense, check_integer
+from nthgrad._core.private import transforms
 from nthgrad._implicit.calculus import for_each
 from nthgrad._implicit.roaming import RoamingClosure
 from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers import arguments
-from nthgrad._solvers.control import ConvergenceError
+from nthgrad._solvers.control import ConvergenceError, failed_status
+from nthgrad._solvers.options import check_option
 from nthgrad.integrate._results import Results
-from nthgrad.integrate._settings import check_positive, failed_status
 
 _ACCEPTANCE = 0.35  # Between the best rates in one dimension, 0.44, and in many, 0.23.
 _BATCHES = 32  # At least so many means stand behind a standard error.
@@ -134,7 +134,7 @@ def _check_sampler(x0: Tensor, step: object, transition: object, generator: obje
                 f"got {tuple(step.shape)}."
             )
     elif step is not None:
-        check_positive("mcquad", "step", step)
+        check_option("mcquad", "step", step)
 
 
 def _check_log_density(value: object) -> Tensor:

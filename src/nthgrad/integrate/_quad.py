@@ -10,19 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nthgrad._core import transforms
-from nthgrad._core.arguments import check_callable, check_dense
+from nthgrad._core.arguments import as_flag, check_callable, check_dense
+from nthgrad._core.private import transforms
 from nthgrad._implicit.calculus import for_each, is_continuous
 from nthgrad._implicit.packing import widest_real
 from nthgrad._implicit.roaming import RoamingClosure
 from nthgrad._implicit.switch_rules import rule_for
 from nthgrad._solvers import arguments
-from nthgrad._solvers.control import Status
-from nthgrad._solvers.quadrature import gauss_legendre
+from nthgrad._solvers.control import Control, Status
+from nthgrad._solvers.options import ADAPTIVE_OPTIONS
+from nthgrad._solvers.quadrature.gauss import gauss_legendre
 from nthgrad.integrate._cuts import find_cuts, no_cuts
 from nthgrad.integrate._integral import METHODS, Integral
 from nthgrad.integrate._results import Results
-from nthgrad.integrate._settings import ADAPTIVE_OPTIONS, Settings
 from nthgrad.integrate._switching import within
 
 _METHODS = {**dict.fromkeys(METHODS, ADAPTIVE_OPTIONS), "leggauss": ("n",)}
@@ -43,6 +43,7 @@ def quad(
     maxiter: int | None = None,
     on_failure: str | Callable[[Status], object] | None = None,
     derivative_options: Mapping[str, Any] | None = None,
+    return_status: bool = False,
 ) -> Any:
     """Integrate `fcn(x, *params)` over x from `a` to `b`.
 
@@ -69,6 +70,8 @@ def quad(
         on_failure: If the tolerance is not met: "raise" (the default) for a `ConvergenceError`,
             "warn", or a callable that gets the `Status`.
         derivative_options: A `method` and options that differ for the derivatives' integrals.
+        return_status: Return `(integral, status)`, and do not raise when the tolerance is not met.
+            Not for "leggauss", which has no tolerance.
 
     Returns:
         The integral, in the form of `fcn`'s result.
@@ -83,9 +86,13 @@ def quad(
     if method is None:
         method = "gauss_kronrod" if n is None else "leggauss"
     options = {"rtol": rtol, "atol": atol, "maxiter": maxiter, "on_failure": on_failure}
-    settings = Settings.of(
+    settings = Control.for_integrator(
         "quad", _METHODS, method, n=n, **options, derivative_options=derivative_options
     )
+    if return_status := as_flag("quad", "return_status", return_status):
+        if method == "leggauss":
+            raise TypeError("quad: return_status needs an adaptive method, got 'leggauss'.")
+        settings = settings.quietly()
     limits = _read_limit("a", a), _read_limit("b", b)
     shape = max((limit.shape for limit in limits if isinstance(limit, Tensor)), default=(), key=len)
     places = _read_points(points)
@@ -109,7 +116,7 @@ def quad(
         steps = closure.varying_steps if results.packing.size else ()
         return any(rule_for(step.operation, step.constants) for step in steps)
 
-    def between_cuts(theta: list[Tensor], is_searched: bool) -> Tensor:
+    def between_cuts(theta: list[Tensor], is_searched: bool) -> tuple[Tensor, Status]:
         found, check = no_cuts(low), closure.require_unchanged
         if is_searched or marks:
             found = find_cuts(integrand, [low, high, *theta], cuts, is_searched, check)
@@ -117,12 +124,13 @@ def quad(
         integral = Integral(integrand, size, epsilon, settings, check, found.columns, found.orders)
         return integral(low, high, *found.cuts, *theta)
 
-    def integrate(theta: list[Tensor]) -> Tensor:
+    def integrate(theta: list[Tensor]) -> tuple[Tensor, Status]:
         value = between_cuts(theta, is_searched := has_switches())
         # A branch that was first taken during the quadrature may have switches.
         return value if is_searched or not has_switches() else between_cuts(theta, True)
 
-    return results.unpack(closure.explore(integrate, inside))
+    value, status = closure.explore(integrate, inside)
+    return (results.unpack(value), status) if return_status else results.unpack(value)
 
 
 def _read_points(points: object) -> list[Tensor | float]:

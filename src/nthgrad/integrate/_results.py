@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._core import transforms
+from nthgrad._core.private import transforms
 from nthgrad._implicit.calculus import is_continuous
 from nthgrad._implicit.packing import Packing, widest_real
 from nthgrad._solvers.arguments import check_dtype

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nthgrad._core import transforms
+from nthgrad._core.private import transforms
 from nthgrad._implicit.calculus import for_each
 from nthgrad._implicit.switches import Columns, Site, Switches
 from nthgrad._implicit.values import Values

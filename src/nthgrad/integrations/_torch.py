@@ -6,10 +6,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from nthgrad._core import internals
+from nthgrad._core.private import internals
 from nthgrad.compat.torch import grid_sampler_2d, grid_sampler_3d
 from nthgrad.sampling._affine import affine_grid
-from nthgrad.sampling._grid import grid_sample
+from nthgrad.sampling._sample.function import grid_sample
 
 
 def _grid_sampler(
@@ -50,6 +50,7 @@ class Patch:
         self.undo()
 
     def undo(self) -> None:
+        """End this patch. A second call does nothing."""
         with _lock:
             if _active == {self}:
                 for (module, name), original in _originals.items():

@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
-from nthgrad.sampling._deformable.function import Shapes, ms_deform_attn
+from nthgrad.deformable._attention.function import Shapes, ms_deform_attn
 
 
 def _kernel_forward(

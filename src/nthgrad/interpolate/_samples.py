@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._core.arguments import check_device, check_floating
-from nthgrad._core.transforms import in_any_batch
+from nthgrad._core.private.transforms import in_any_batch
 
 
 def is_seen_anywhere(mask: Tensor, *, if_unknown: bool = False) -> bool:

@@ -13,7 +13,7 @@ from numbers import Complex
 import torch
 from torch import Tensor
 
-from nthgrad._solvers.tridiagonal import solve_tridiagonal
+from nthgrad._solvers.linear.tridiagonal import solve_tridiagonal
 from nthgrad.interpolate._samples import check_batch, is_seen_anywhere
 
 End = str | tuple[int, complex | Tensor]

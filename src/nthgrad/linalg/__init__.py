@@ -6,16 +6,18 @@ from nthgrad.linalg._jacobians import hess, jac
 from nthgrad.linalg._matrix_function import matrix_function
 from nthgrad.linalg._operator import LinearOperator
 from nthgrad.linalg._solve import solve
-from nthgrad.linalg._svd import svd
-from nthgrad.linalg._symeig import lsymeig, symeig, usymeig
+from nthgrad.linalg._svd import SingularTriplets, svd
+from nthgrad.linalg._symeig import Eigenpairs, lsymeig, symeig, usymeig
 
 __all__ = [
     "BasisWarning",
     "ClusterWarning",
     "ConvergenceError",
     "ConvergenceWarning",
+    "Eigenpairs",
     "LinearOperator",
     "SingularError",
+    "SingularTriplets",
     "Status",
     "hess",
     "jac",

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from nthgrad._core import internals, transforms
+from nthgrad._core.private import internals, transforms
 from nthgrad._solvers.vectors import epsilon
 
 

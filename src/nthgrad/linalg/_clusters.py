@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from nthgrad._solvers.eigen import cluster_labels, widest_cluster
+from nthgrad._solvers.linear.eigen import cluster_labels, widest_cluster
 from nthgrad._solvers.vectors import epsilon, largest
 
 _ROUNDINGS = 8  # Of each element, as a few products of matrices leave.

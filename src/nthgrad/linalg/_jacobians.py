@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._core import transforms
 from nthgrad._core.arguments import check_callable, check_integer
+from nthgrad._core.private import transforms
 from nthgrad._implicit.calculus import is_continuous, pullback, restricted, transpose
 from nthgrad._solvers import arguments
 from nthgrad.linalg._operator import LinearOperator, map_product

@@ -11,8 +11,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from nthgrad._core.arguments import check_callable, check_choice
-from nthgrad._core.transforms import isolated
+from nthgrad._core.arguments import also_spelled, check_callable, check_choice
+from nthgrad._core.private.transforms import isolated
 from nthgrad._implicit.closure import Closure
 from nthgrad._implicit.expansion import StandIn, expansion
 from nthgrad._implicit.linearization import Linearization
@@ -29,15 +29,16 @@ _TABLE_ENTRIES = 2**25
 
 
 @isolated
-def matrix_function(A: LinearOperator | Tensor, f: str | Callable[[Tensor], Tensor]) -> Tensor:
-    """Return Q f(λ) Qᴴ for Hermitian A = Q diag(λ) Qᴴ, of shape `(..., n, n)`.
+@also_spelled(f="fcn")
+def matrix_function(A: LinearOperator | Tensor, fcn: str | Callable[[Tensor], Tensor]) -> Tensor:
+    """Return Q fcn(λ) Qᴴ for Hermitian A = Q diag(λ) Qᴴ, of shape `(..., n, n)`.
 
-    Differentiable to any order, in A and in the tensors that `f` uses, also at repeated and
+    Differentiable to any order, in A and in the tensors that `fcn` uses, also at repeated and
     nearly repeated eigenvalues. Order k in A needs nᵏ⁺¹ ≤ 2²⁵, except for the square root.
 
     Args:
         A: Flagged Hermitian, or Hermitian within rounding. An operator is made dense.
-        f: "sqrt", "log", "exp", or a smooth function that acts on each element of a real
+        fcn: "sqrt", "log", "exp", or a smooth function that acts on each element of a real
             tensor `(..., any length)`. Its values may be complex.
 
     >>> nthgrad.linalg.matrix_function(torch.tensor([[5.0, 4.0], [4.0, 5.0]]), "sqrt")
@@ -45,10 +46,10 @@ def matrix_function(A: LinearOperator | Tensor, f: str | Callable[[Tensor], Tens
             [1.0000, 2.0000]])
     """
     A = _operands.as_square(_NAME, A)
-    if isinstance(f, str):
-        check_choice(_NAME, "f", f, _NAMED)
-        f = _NAMED[f]
-    check_callable(_NAME, "f", f)
+    if isinstance(fcn, str):
+        check_choice(_NAME, "fcn", fcn, _NAMED)
+        fcn = _NAMED[fcn]
+    check_callable(_NAME, "fcn", fcn)
     given, is_flagged = A.fullmatrix(), A.is_hermitian
     if not given.numel():
         return given.clone()
@@ -56,21 +57,22 @@ def matrix_function(A: LinearOperator | Tensor, f: str | Callable[[Tensor], Tens
     def decompose(values: Values) -> tuple[Tensor, Tensor]:
         _operands.check_hermitian_matrix(_NAME, "A", values.tensors[0], is_flagged)
         eigenvalues, Q = torch.linalg.eigh(hermitian_part(values.expanded(0)))
-        if f is torch.sqrt:  # Rounding can push the zeros of a semidefinite matrix below zero.
+        if fcn is torch.sqrt:  # Rounding can push the zeros of a semidefinite matrix below zero.
             noise = Q.shape[-1] * epsilon(Q) * largest(eigenvalues)
             eigenvalues = eigenvalues.masked_fill((eigenvalues < 0) & (eigenvalues >= -noise), 0)
         return eigenvalues, Q
 
     eigenvalues, Q = compute(decompose, given)
-    closure = Closure(_NAME, f)
+    closure = Closure(_NAME, fcn)
     result = closure.observe(eigenvalues)
     if not isinstance(result, Tensor) or result.shape != eigenvalues.shape:
         got = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
         raise ValueError(
-            f"{_NAME}: f must return the shape it is given, {tuple(eigenvalues.shape)}, got {got}."
+            f"{_NAME}: fcn must return the shape it is given, {tuple(eigenvalues.shape)}, "
+            f"got {got}."
         )
     compute(functools.partial(_check_values, closure), eigenvalues, *closure.tensors)
-    if f is torch.sqrt:
+    if fcn is torch.sqrt:
         return _square_root(hermitian_part(given), result, Q)
     if not wants_derivatives(Q):
         return _from_eigenbasis(torch.diag_embed(result), Q)
@@ -87,12 +89,12 @@ def _check_values(closure: Closure, values: Values) -> list[Tensor]:
     results = f(points)
     if not results.isfinite().all():
         raise ValueError(
-            f"{_NAME}: f must be finite on the spectrum of A, but is not at the eigenvalue "
+            f"{_NAME}: fcn must be finite on the spectrum of A, but is not at the eigenvalue "
             f"{points[~results.isfinite()][0]:.6g}."
         )
     again = f(torch.cat([points.flip(-1), points[..., :1]], -1))[..., :-1].flip(-1)
     if (largest(again - results) > epsilon(points) ** 0.5 * largest(results)).any():
-        raise ValueError(f"{_NAME}: f must act on each element alone, but it mixes them.")
+        raise ValueError(f"{_NAME}: fcn must act on each element alone, but it mixes them.")
     return [results]
 
 
@@ -105,7 +107,7 @@ def _series(closure: Closure, size: int, order: int) -> StandIn:
     if order and size ** (order + 1) > _TABLE_ENTRIES:
         raise ValueError(
             f"{_NAME}: a derivative of order {order} needs n^{order + 1} ≤ 2^25, got n = {size}. "
-            "For larger matrices, apply f to the result of symeig."
+            "For larger matrices, apply fcn to the result of symeig."
         )
     closure.require_unchanged()
 

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from nthgrad._core.arguments import as_flag
-from nthgrad._core.transforms import isolated
+from nthgrad._core.private.transforms import isolated
 from nthgrad._implicit.calculus import for_each
 from nthgrad._implicit.linearization import Linearization, general_solver
 from nthgrad._implicit.root import root, wants_derivatives
 from nthgrad._implicit.values import Values, compute
-from nthgrad._solvers import dense, krylov
 from nthgrad._solvers.arguments import check_finite, check_tensor
 from nthgrad._solvers.control import Control, Outcome, Status
-from nthgrad._solvers.refinement import System
+from nthgrad._solvers.linear import dense, krylov
+from nthgrad._solvers.linear.refinement import System
 from nthgrad._solvers.vectors import Product, length
 from nthgrad.linalg import _operands
 from nthgrad.linalg._operands import Lift, Operands
@@ -65,11 +65,14 @@ def solve(
     P = _operands.as_preconditioner("solve", preconditioner, A, method)
     rows, shifts = _right_hand_side(A, B, E, M, P)
     return_status = as_flag("solve", "return_status", return_status)
-    control = Control.read("solve", krylov.METHODS, method, options, _ADVICE)
     if derivative_options is None:
         # A cotangent has a scale of its own, so an absolute tolerance does not carry over.
         derivative_options = {"method": method} | {k: v for k, v in options.items() if k != "atol"}
-    later = control.for_derivatives(krylov.METHODS, derivative_options)
+    methods = krylov.METHODS
+    control = Control.for_solver(
+        "solve", methods, method, options, _ADVICE, methods, derivative_options
+    )
+    later = control.derived
 
     if method == "dense" or (method is None and P is None and _operands.is_dense(A, M)):
         y, status = _solve_dense(A, rows, shifts, M, control, later, return_status)

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
-from nthgrad._core.arguments import check_integer
-from nthgrad._solvers import eigen, krylov
+from nthgrad._core.arguments import check_choice, check_integer
 from nthgrad._solvers.control import Control, Outcome, Status
+from nthgrad._solvers.linear import eigen, krylov
 from nthgrad.linalg._operator import LinearOperator
 
-MODES = ("lowest", "uppest", "uppermost")
+_OLDER_MODES = {"lowest": "smallest", "uppest": "largest", "uppermost": "largest"}
 TOO_MANY_COPIES = (
     "a wanted value is repeated more often than the iterative method follows, and a derivative "
     "needs every copy. Use a larger block_size, or method='dense'."
@@ -22,9 +22,16 @@ _ADVICE = "Try a preconditioner, a larger maxiter or block_size, a looser rtol, 
 def read_options(
     caller: str, method: str | None, options: Mapping[str, Any], derivative_options: object
 ) -> tuple[Control, Control]:
-    control = Control.read(caller, eigen.METHODS, method, options, _ADVICE)
-    later = control.for_derivatives(krylov.METHODS, derivative_options)
-    return control, replace(later, double_tolerance=1e-13)  # As accurate as the pairs.
+    control = Control.for_solver(
+        caller, eigen.METHODS, method, options, _ADVICE, krylov.METHODS, derivative_options
+    )
+    return control, replace(control.derived, double_tolerance=1e-13)  # As accurate as the pairs.
+
+
+def wants_smallest(caller: str, mode: str) -> bool:
+    mode = _OLDER_MODES.get(mode, mode) if isinstance(mode, str) else mode
+    check_choice(caller, "mode", mode, ("smallest", "largest"))
+    return mode == "smallest"
 
 
 def read_count(caller: str, name: str, value: int | None, A: LinearOperator) -> int:

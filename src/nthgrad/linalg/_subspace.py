@@ -13,12 +13,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nthgrad._core import transforms
+from nthgrad._core.private import transforms
 from nthgrad._implicit.calculus import for_each
 from nthgrad._implicit.linearization import Linearization
 from nthgrad._implicit.root import root, wants_derivatives
-from nthgrad._solvers import dense, krylov
 from nthgrad._solvers.control import Control, SingularError
+from nthgrad._solvers.linear import dense, krylov
 from nthgrad._solvers.vectors import Product, epsilon, norm
 from nthgrad.linalg._basis_check import watch_basis
 from nthgrad.linalg._operands import Operands

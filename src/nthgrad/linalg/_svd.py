@@ -11,23 +11,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._core.arguments import as_flag, check_choice
-from nthgrad._core.transforms import isolated
+from nthgrad._core.arguments import as_flag
+from nthgrad._core.private.results import NamedResults
+from nthgrad._core.private.transforms import isolated
 from nthgrad._implicit.values import Values, compute
-from nthgrad._solvers import eigen
 from nthgrad._solvers.arguments import check_finite
-from nthgrad._solvers.control import Control, Status, check_option
+from nthgrad._solvers.control import Control, Status
+from nthgrad._solvers.linear import eigen
+from nthgrad._solvers.options import check_option
 from nthgrad._solvers.vectors import epsilon, largest, quotient
 from nthgrad.linalg import _clusters, _operands
 from nthgrad.linalg._operands import Operands, as_operator
 from nthgrad.linalg._operator import LinearOperator, Matrix
 from nthgrad.linalg._spectral_options import (
-    MODES,
     TOO_MANY_COPIES,
     exact_status,
     goes_dense,
     read_count,
     read_options,
+    wants_smallest,
 )
 from nthgrad.linalg._subspace import Spectrum, eigenpairs
 
@@ -37,11 +39,27 @@ _UNDEFINED = (
 )
 
 
+class SingularTriplets(NamedResults):
+    """What `svd` returns.
+
+    Attributes:
+        U: Shape `(..., m, k)`.
+        S: Falling singular values, `(..., k)`. With `return_blocks`, the blocks.
+        Vh: Shape `(..., k, n)`.
+        status: Only with `return_status`.
+    """
+
+    U: Tensor
+    S: Tensor
+    Vh: Tensor
+    status: Status
+
+
 @isolated
 def svd(
     A: LinearOperator | Tensor,
     k: int | None = None,
-    mode: str = "uppest",
+    mode: str = "largest",
     *,
     method: str | None = None,
     cluster_tol: float | None = None,
@@ -50,26 +68,25 @@ def svd(
     derivative_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Any:
-    """Return `k` singular triplets of A, `(..., m, n)`, from the "uppest" or "lowest" end.
+    """Return `k` singular triplets of A, `(..., m, n)`, from the "largest" or "smallest" end.
 
     Differentiable to any order where the singular values are not zero. Repeated ones, and the
     other arguments, are as in `symeig`; the blocks are Uᴴ A V.
 
     Returns:
-        U `(..., m, k)`, falling singular values `(..., k)` and Vᴴ `(..., k, n)`.
+        The named tuple `SingularTriplets`.
 
-    >>> nthgrad.linalg.svd(torch.tensor([[3.0, 0.0, 0.0], [0.0, 0.0, 4.0]]))[1]
+    >>> nthgrad.linalg.svd(torch.tensor([[3.0, 0.0, 0.0], [0.0, 0.0, 4.0]])).S
     tensor([4., 3.])
     """
     A = as_operator("svd", "A", A)
     rows, rank = A.shape[-2], min(A.shape[-2:])
     count = read_count("svd", "k", k, A)
-    check_choice("svd", "mode", mode, MODES)
+    is_lowest = wants_smallest("svd", mode)
     tolerance = check_option("svd", "cluster_tol", cluster_tol)
     return_blocks = as_flag("svd", "return_blocks", return_blocks)
     return_status = as_flag("svd", "return_status", return_status)
     control, later = read_options("svd", method, options, derivative_options)
-    is_lowest = mode == "lowest"
     if goes_dense(method, _operands.is_dense(A), rank, count) or 0 in A.shape:
         A = Matrix(A.fullmatrix(), False)
         found = compute(functools.partial(_decompose, tolerance, is_lowest), A.matrix)
@@ -83,7 +100,9 @@ def svd(
     if is_lowest:
         sigma, X, blocks = sigma.flip(-1), X.flip(-1), blocks.flip(-1, -2)
     U, V = (math.sqrt(2) * X).split([rows, A.shape[-1]], -2)
-    return (U, blocks if return_blocks else sigma, V.mH, *([status] if return_status else []))
+    return SingularTriplets(
+        U, blocks if return_blocks else sigma, V.mH, *([status] if return_status else [])
+    )
 
 
 def _zeros(A: LinearOperator, size: int) -> Tensor:

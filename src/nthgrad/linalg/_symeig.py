@@ -6,31 +6,48 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._core.arguments import as_flag, check_choice
-from nthgrad._core.transforms import isolated
+from nthgrad._core.arguments import also_spelled, as_flag
+from nthgrad._core.private.results import NamedResults
+from nthgrad._core.private.transforms import isolated
 from nthgrad._implicit.values import Values, compute
-from nthgrad._solvers import eigen
-from nthgrad._solvers.control import Control, Status, check_option
+from nthgrad._solvers.control import Control, Status
+from nthgrad._solvers.linear import eigen
+from nthgrad._solvers.options import check_option
 from nthgrad._solvers.vectors import Product
 from nthgrad.linalg import _clusters, _operands
 from nthgrad.linalg._operands import Operands
 from nthgrad.linalg._operator import LinearOperator, Matrix, broadcast, hermitian_part
 from nthgrad.linalg._spectral_options import (
-    MODES,
     TOO_MANY_COPIES,
     exact_status,
     goes_dense,
     read_count,
     read_options,
+    wants_smallest,
 )
 from nthgrad.linalg._subspace import Spectrum, eigenpairs
 
 
+class Eigenpairs(NamedResults):
+    """What `symeig` returns.
+
+    Attributes:
+        eigenvalues: Rising, of shape `(..., k)`. With `return_blocks`, the blocks.
+        eigenvectors: M-orthonormal columns `(..., n, k)`, whose first large entry is positive.
+        status: Only with `return_status`.
+    """
+
+    eigenvalues: Tensor
+    eigenvectors: Tensor
+    status: Status
+
+
 @isolated
+@also_spelled(neig="k")
 def symeig(
     A: LinearOperator | Tensor,
-    neig: int | None = None,
-    mode: str = "lowest",
+    k: int | None = None,
+    mode: str = "smallest",
     M: LinearOperator | Tensor | None = None,
     *,
     method: str | None = None,
@@ -48,32 +65,31 @@ def symeig(
 
     Args:
         A: Shape `(..., n, n)`, flagged Hermitian or Hermitian within rounding.
-        neig: How many pairs. None means all.
-        mode: "lowest" or "uppest": the end of the spectrum.
+        k: How many pairs. None means all.
+        mode: "smallest" or "largest": the end of the spectrum.
         M: Shape `(..., n, n)`. None means the identity.
         method: "dense", "lobpcg" or "davidson". The default is "dense" for matrices and small
             operators, else "lobpcg".
         cluster_tol: Neighbours this close, relative to the largest eigenvalue, are repeated.
             By default, only those that rounding cannot tell apart are.
         preconditioner: A definite approximate inverse of A − λ M, for the iterative methods.
-        return_blocks: Return Xᴴ A X, `(..., neig, neig)`, in place of its diagonal.
+        return_blocks: Return Xᴴ A X, `(..., k, k)`, in place of its diagonal.
         return_status: Return a status too, and do not raise when there is no convergence.
         derivative_options: `method` and options for the linear solves behind derivatives.
         **options: `rtol`, `atol`, `maxiter`, `block_size`, `progress` and `on_failure`.
 
     Returns:
-        Rising eigenvalues `(..., neig)`, and M-orthonormal eigenvectors `(..., n, neig)` whose
-        first large entry is positive.
+        The named tuple `Eigenpairs`.
 
     >>> nthgrad.linalg.symeig(torch.tensor([[2.0, 1.0], [1.0, 2.0]]), 1)
-    (tensor([1.]), tensor([[ 0.7071],
+    Eigenpairs(eigenvalues=tensor([1.]), eigenvectors=tensor([[ 0.7071],
             [-0.7071]]))
     """
     A = _operands.as_square("symeig", A)
     M = _operands.as_companion("symeig", "M", M, A)
     P = _operands.as_preconditioner("symeig", preconditioner, A, method)
-    size, count = A.shape[-1], read_count("symeig", "neig", neig, A)
-    check_choice("symeig", "mode", mode, MODES)
+    size, count = A.shape[-1], read_count("symeig", "k", k, A)
+    sign = 1 if wants_smallest("symeig", mode) else -1
     tolerance = check_option("symeig", "cluster_tol", cluster_tol)
     return_blocks = as_flag("symeig", "return_blocks", return_blocks)
     return_status = as_flag("symeig", "return_status", return_status)
@@ -84,7 +100,6 @@ def symeig(
     like = torch.zeros(
         (*batch, size, 1), dtype=A.dtype.to_complex() if is_complex else A.dtype, device=A.device
     )
-    sign = 1 if mode == "lowest" else -1
 
     if goes_dense(method, P is None and _operands.is_dense(A, M), size, count) or 0 in batch:
         operands, found = _dense_spectrum(A, M, like, sign, tolerance)
@@ -101,27 +116,29 @@ def symeig(
     )
     if sign < 0:
         values, X, blocks = values.flip(-1), X.flip(-1), blocks.flip(-1, -2)
-    return (blocks if return_blocks else values, X, *([status] if return_status else []))
+    return Eigenpairs(blocks if return_blocks else values, X, *([status] if return_status else []))
 
 
+@also_spelled(neig="k")
 def lsymeig(
     A: LinearOperator | Tensor,
-    neig: int | None = None,
+    k: int | None = None,
     M: LinearOperator | Tensor | None = None,
     **options: Any,
 ) -> Any:
-    """Return `symeig`'s lowest pairs."""
-    return symeig(A, neig, "lowest", M, **options)
+    """Return `symeig`'s smallest pairs."""
+    return symeig(A, k, "smallest", M, **options)
 
 
+@also_spelled(neig="k")
 def usymeig(
     A: LinearOperator | Tensor,
-    neig: int | None = None,
+    k: int | None = None,
     M: LinearOperator | Tensor | None = None,
     **options: Any,
 ) -> Any:
-    """Return `symeig`'s uppermost pairs, still in rising order."""
-    return symeig(A, neig, "uppest", M, **options)
+    """Return `symeig`'s largest pairs, still in rising order."""
+    return symeig(A, k, "largest", M, **options)
 
 
 def _dense_spectrum(

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from nthgrad._core.arguments import check_count, check_floating, check_shape
 from nthgrad._core.shards import replicated_like
-from nthgrad.sampling._deformable.function import Shapes, Starts, ms_deform_attn
+from nthgrad.deformable._attention.function import Shapes, Starts, ms_deform_attn
 
 _NAME = "MSDeformAttn"
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from nthgrad._core import transforms
 from nthgrad._core.arguments import check_device, check_floating, check_shape
+from nthgrad._core.private import transforms
 
 _NAME = "Tacotron2Loss"
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)

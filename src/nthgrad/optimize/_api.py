@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from nthgrad._core.transforms import isolated
+from nthgrad._core.private.transforms import isolated
 from nthgrad.optimize import _methods
 from nthgrad.optimize._solve import Kind, solve, value_and_gradient
 
@@ -41,8 +41,8 @@ def rootfinder(
         batch_dims: How many leading axes of `y0` index problems that do not affect each other.
         return_status: Return `(y, status)`, and do not raise when there is no convergence.
         derivative_options: `method` and options for the linear solves behind derivatives.
-        **options: `maxiter`; the tolerances `f_tol`, `f_rtol`, `x_tol` and `x_rtol`;
-            `progress`; `on_failure`; and the method's own.
+        **options: `maxiter`; `rtol` and `atol`, for the error in y; `f_tol` and `f_rtol`, for
+            the residual; `progress`; `on_failure`; and the method's own.
 
     >>> a = torch.tensor(4.0, requires_grad=True)
     >>> y = nthgrad.optimize.rootfinder(lambda y: y**2 - a, torch.tensor(1.0))

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from nthgrad._solvers import descent, newton, secant
-from nthgrad._solvers.monitor import OPTIONS, Monitor, NotDifferentiable, Problem
+from nthgrad._solvers.nonlinear import descent, newton, secant
+from nthgrad._solvers.nonlinear.monitor import OPTIONS, Monitor, NotDifferentiable, Problem
 
 _NEWTON_MINIMUM_SIZE = 100
 

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nthgrad._solvers import curvature, scaling, verdict
 from nthgrad._solvers.control import Control, Outcome
-from nthgrad._solvers.monitor import Derivative, Monitor, Problem
+from nthgrad._solvers.linear import scaling
+from nthgrad._solvers.nonlinear import curvature, verdict
+from nthgrad._solvers.nonlinear.monitor import Derivative, Monitor, Problem
 from nthgrad._solvers.vectors import epsilon, largest, length
 
 Run = Callable[[Problem, Monitor], None]

@@ -22,9 +22,10 @@ from nthgrad._implicit.linearization import (
 from nthgrad._implicit.regularity import require_regular
 from nthgrad._implicit.root import root, wants_derivatives
 from nthgrad._implicit.values import Values, compute
-from nthgrad._solvers import arguments, krylov
+from nthgrad._solvers import arguments
 from nthgrad._solvers.control import Control, Outcome, Status
-from nthgrad._solvers.monitor import Derivative, NotDifferentiable
+from nthgrad._solvers.linear import krylov
+from nthgrad._solvers.nonlinear.monitor import Derivative, NotDifferentiable
 from nthgrad.optimize._methods import Method
 from nthgrad.optimize._passes import Passes, Plan
 
@@ -131,8 +132,10 @@ def solve(
     check_integer(name, "batch_dims", batch_dims, 0, y0.ndim)
     return_status = as_flag(name, "return_status", return_status)
     offered = {key: entry.options for key, entry in kind.methods.items()}
-    control = Control.read(name, offered, method, options, _ADVICE)
-    for_derivatives = control.for_derivatives(krylov.METHODS, derivative_options)
+    control = Control.for_solver(
+        name, offered, method, options, _ADVICE, krylov.METHODS, derivative_options
+    )
+    for_derivatives = control.derived
     if kind.is_fixed_point and y0.shape[batch_dims:].numel() > DENSE_SIZE:
         # Such layers converge linearly, so each further digit costs as much as the first.
         control, for_derivatives = (

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from nthgrad._core import arguments, internals
+from nthgrad._core import arguments
+from nthgrad._core.private import internals
 from nthgrad._core.shards import is_distributed, on_shards
-from nthgrad.sampling._arguments import spatial_size
-from nthgrad.sampling._stencil import apply_affine, lattice_coordinate
+from nthgrad.sampling._sample.form import apply_affine, lattice_coordinate
 
 
 def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
@@ -55,20 +55,27 @@ def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None =
 
 def affine_points(theta: Tensor, lengths: Sequence[int], aligned: bool) -> Tensor:
     # Broadcast sums instead of a matrix product, which autocast and TF32 would round.
-    lattice = [
-        lattice_coordinate(
-            index[..., None], index.new_full((), length), index.new_full((), int(aligned))
+    lattice, flag = [], theta.new_full((), int(aligned))
+    for axis, length in enumerate(reversed(lengths), 1):
+        index = torch.arange(length, dtype=theta.dtype, device=theta.device).view(
+            length, *[1] * axis
         )
-        for index, length in zip(pixel_indices(lengths, theta), reversed(lengths), strict=True)
-    ]
+        lattice.append(lattice_coordinate(index, theta.new_full((), length), flag))
     batch, *matrix = theta.shape
     columns = theta.contiguous().view(batch, *[1] * len(lengths), *matrix).unbind(-1)
     return apply_affine(columns, lattice)
 
 
-def pixel_indices(lengths: Sequence[int], like: Tensor) -> list[Tensor]:
-    """Return the indices along each axis, x first, shaped to broadcast to `lengths`."""
-    return [
-        torch.arange(length, dtype=like.dtype, device=like.device).view(length, *[1] * axis)
-        for axis, length in enumerate(reversed(lengths))
-    ]
+def spatial_size(
+    function: str, size: Sequence[int], dims: int, batch: int, channels: int | None = None
+) -> tuple[int, ...]:
+    """Read `size`, with or without the batch and channel lengths in front."""
+    lengths = arguments.as_lengths(function, "size", size)
+    if len(lengths) == dims:
+        return lengths
+    if len(lengths) != dims + 2 or lengths[0] != batch or channels not in (None, lengths[1]):
+        spatial, rows = ", ".join("DHW"[-dims:]), "C" if channels is None else channels
+        raise ValueError(
+            f"{function}: size must be ({spatial}) or ({batch}, {rows}, {spatial}), got {lengths}."
+        )
+    return lengths[2:]

@@ -5,7 +5,7 @@ promoted as in `torch.special`. Real input gives real output: NaN outside the do
 infinity at a pole.
 """
 
-from nthgrad.special._integrals import (
+from nthgrad.special._elliptic.function import (
     ellipd,
     ellipdinc,
     ellipe,

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from nthgrad._solvers import krylov
 from nthgrad._solvers.control import Control
+from nthgrad._solvers.linear import krylov
 from nthgrad._solvers.ode.method import Jacobian
 
 # Takes a complex r for each shift, and the error that each element may have. None is a failure.

@@ -27,6 +27,7 @@ class Stepping:
     maxiter: int
     sign: float
     may_stop_early: bool = False  # If so, the distance to the end says nothing about the problem.
+    counts: set[int] | None = None  # Is told how many steps have been taken.
 
 
 class Stalled(Exception):
@@ -95,6 +96,8 @@ class Stepper:
                 # A step that the end cut short says little about the next.
                 self.h = max(proposal, self.h) if stop == end and proposal >= h else proposal
                 self.steps += 1
+                if stepping.counts is not None:
+                    stepping.counts.add(self.steps)
                 tolerance.passed(error, larger)
                 yield Step(s, stop, y, state, method.interpolant)
                 method.accept()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from nthgrad._core import transforms
+from nthgrad._core.private import transforms
 from nthgrad._solvers.ode.method import System
 from nthgrad._solvers.vectors import probe
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from nthgrad.sampling import _grid
+from nthgrad.sampling._sample import function
 
 __all__ = ["enabled", "grid_sample"]
 
@@ -11,4 +11,4 @@ enabled = True  # Training scripts set it. Every derivative is there either way.
 
 def grid_sample(input: Tensor, grid: Tensor) -> Tensor:
     """`nthgrad.grid_sample` with its defaults: bilinear, zeros, `align_corners=False`."""
-    return _grid.grid_sample(input, grid)
+    return function.grid_sample(input, grid)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._core import transforms
 from nthgrad._core.arguments import check_choice
+from nthgrad._core.private import transforms
 
 # A fixed method must be the same one. An adaptive one need only meet the tolerance.
 FIXED = {name: name for name in ("euler", "midpoint", "heun2", "heun3")} | {"rk4": "rk38"}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nthgrad import linalg, optimize
-from nthgrad._core import transforms
+from nthgrad._core.private import transforms
 from nthgrad._implicit.calculus import pullback
 from nthgrad.compat.xitorch._operator import LinearOperator, flagged
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nthgrad import integrate
-from nthgrad._core import transforms
+from nthgrad._core.private import transforms
 from nthgrad.compat.xitorch._custom import Method, run
 
 Function = Callable[..., Any]

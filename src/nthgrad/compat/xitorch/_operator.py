@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nthgrad import linalg
-from nthgrad._core import transforms
+from nthgrad._core.private import transforms
 from nthgrad._solvers.vectors import epsilon, probe
 from nthgrad.compat.xitorch._modules import EditableModule
 from nthgrad.compat.xitorch._options import runtime_errors

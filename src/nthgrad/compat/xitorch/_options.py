@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, ParamSpec, TypeVar
 
-from nthgrad._solvers import krylov
+from nthgrad._solvers.linear import krylov
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nthgrad import integrate
-from nthgrad._core import transforms
+from nthgrad._core.private import transforms
 from nthgrad.compat.xitorch import _custom_integrals
 from nthgrad.compat.xitorch._options import Method, read, runtime_errors, split
 from nthgrad.compat.xitorch._sampled import SQuad

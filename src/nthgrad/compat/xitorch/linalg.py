@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from nthgrad import linalg
-from nthgrad._solvers import eigen
+from nthgrad._solvers.linear import eigen
 from nthgrad.compat.xitorch import _custom, _options
 from nthgrad.compat.xitorch._operator import LinearOperator, flagged, unwrapped
 from nthgrad.compat.xitorch._options import runtime_errors

@@ -84,6 +84,7 @@ def _translate(caller: str, method: str | None, fwd_options: Mapping[str, Any]) 
     offered = _OFFERED[caller]
     names = {"lbfgs": "broyden1", "anderson_acc": "anderson", **{n: n for n in offered if n}}
     method, options = _options.read(caller, names, method, fwd_options)
+    options = {name: value for name, value in options.items() if name not in ("rtol", "atol")}
     if "min_eps" in options:
         options.setdefault("f_tol", options["min_eps"])
     if method in ("gd", "adam"):

@@ -5,22 +5,26 @@ from typing import NamedTuple
 
 import torch
 
-from nthgrad._core.family import Call, Layout
-from nthgrad._jit import elementary, lanes
-from nthgrad._jit.builder import Builder, Variable
-from nthgrad._jit.compiler import compiled
-from nthgrad._jit.launch import Launch
-from nthgrad._jit.numbers import ELEMENTS, F64, Element
-from nthgrad._jit.plan import RESULT, Plan, planned, threads_for, with_parts
-from nthgrad._jit.target import Target
-from nthgrad._jit.values import Pointer, Value
+from nthgrad._jit import elementary
+from nthgrad._jit.llvm import lanes
+from nthgrad._jit.llvm.backend import CPU, threads_for
+from nthgrad._jit.llvm.builder import Builder, Variable
+from nthgrad._jit.llvm.compiler import compiled
+from nthgrad._jit.llvm.launch import Launch
+from nthgrad._jit.llvm.target import Target
+from nthgrad._jit.llvm.values import Pointer, Value
+from nthgrad._jit.numbers import BOOL, ELEMENTS, F64, I32, Element
+from nthgrad._jit.plan import RESULT, Plan, register_plan
 from nthgrad.filtering._activation.form import (
+    BITS,
+    WORD,
     Form,
+    Sizes,
+    activate,
     gradients,
+    has_bits,
+    has_dense_groups,
     is_bias,
-    layout,
-    output_layouts,
-    scattered,
 )
 from nthgrad.filtering._activation.formulas import Activation
 
@@ -33,11 +37,12 @@ class _Spec(NamedTuple):
     inputs: tuple[tuple[str, Element], ...]
     outputs: tuple[tuple[str, Element], ...]
     real: Element
+    width: int
     over_channels: bool  # Whether a row runs along the channels, or lies inside one.
 
 
 def write_activate(builder: Builder, spec: _Spec) -> None:
-    width, channels = builder.target.lanes(spec.real), builder.integer("channels")
+    width, channels = spec.width, builder.integer("channels")
     numbers = builder.pointer("numbers", F64)
     activation = Activation(
         spec.act, elementary, *(numbers[n].to(spec.real) for n in range(spec.numbers))
@@ -69,6 +74,9 @@ def write_activate(builder: Builder, spec: _Spec) -> None:
         with builder.loop(start, stop, width) as at:
             count, given = stop - at, {}
             for name, _ in spec.inputs:
+                if name in BITS:
+                    given[name] = (starts[name] + at // WORD).load(1).view(BOOL)
+                    continue
                 if is_bias(name) and not spec.over_channels:
                     vector = starts[name][channel].broadcast(width)
                 else:
@@ -76,7 +84,9 @@ def write_activate(builder: Builder, spec: _Spec) -> None:
                     vector = lanes.load_first(source, count, width)
                 given[name] = vector.to(spec.real)
             for name, result in gradients(activation, given, wanted).items():
-                if not is_bias(name):
+                if name in BITS:
+                    (starts[RESULT + name] + at // WORD).store(result.view(I32))
+                elif not is_bias(name):
                     lanes.store_first(starts[RESULT + name] + (row * length + at), result, count)
                 elif spec.over_channels:
                     total = partial_sums(name, group, task) + at
@@ -91,39 +101,28 @@ def write_activate(builder: Builder, spec: _Spec) -> None:
                 (partial_sums(name, group, task) + channel).accumulate(summed)
 
 
-class _Plan(Plan):
-    def __init__(
-        self, call: Call[Form], inputs: dict[str, Layout], threads: int, processor: Target
-    ) -> None:
-        super().__init__(dict(zip(call.wanted, output_layouts(call, inputs), strict=True)))
-        groups, outer, channels, inner = call.sizes
-        if not math.prod(call.sizes):
-            return
+def _fill(plan: Plan[Form, Sizes], threads: int, processor: Target) -> None:
+    form, (groups, outer, channels, inner), wanted, _ = plan.call
+    threads, real = threads_for(math.prod(plan.call.sizes), threads), ELEMENTS[plan.real]
+    plan.require(has_dense_groups)
+    for name in filter(is_bias, wanted):
+        plan.sum_in_parts(name, threads, torch.float64)
+    plan.constants["numbers"] = torch.tensor(form.floats(), dtype=torch.float64, device="cpu")
 
-        threads = threads_for(math.prod(call.sizes), threads)
-        self.copies = scattered(call, inputs)
-        for name in filter(is_bias, call.wanted):
-            self.buffers[RESULT + name] = with_parts(self.results[name], threads, torch.float64)
-        numbers = call.form.floats()
-        self.constants["numbers"] = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-
-        rows, length = (outer, channels) if inner == 1 else (outer * channels, inner)
-        real = ELEMENTS[torch.promote_types(inputs["input"].dtype, torch.float32)]
-        pieces = -(-length // (_PIECE_VECTORS * processor.lanes(real)))
-        integers = {"groups": groups, "channels": channels, "rows": rows, "length": length}
-        integers |= {"row pieces": pieces, "pieces": groups * rows * pieces, "tasks": threads}
-        for name, given in (inputs | self.copies | self.buffers).items():
-            integers[f"{name}.0"] = given.strides[0]
-        spec = _Spec(
-            call.form.act,
-            len(numbers),
-            tuple((name, ELEMENTS[given.dtype]) for name, given in inputs.items()),
-            tuple((name, ELEMENTS[result.dtype]) for name, result in self.results.items()),
-            real,
-            inner == 1,
-        )
-        kernel = compiled(write_activate, spec, processor)
-        self.launches.append(Launch(kernel, integers, threads, threads))
+    rows, length = (outer, channels) if inner == 1 else (outer * channels, inner)
+    width = WORD if has_bits([*plan.inputs, *wanted]) else processor.lanes(real)
+    pieces = -(-length // (_PIECE_VECTORS * width))
+    integers = {"groups": groups, "channels": channels, "rows": rows, "length": length}
+    integers |= {"row pieces": pieces, "pieces": groups * rows * pieces, "tasks": threads}
+    integers |= {f"{name}.0": t.strides[0] for name, t in (plan.inputs | plan.buffers).items()}
+    inputs, outputs = (
+        tuple((name, ELEMENTS[given.dtype]) for name, given in tensors.items())
+        for tensors in (plan.inputs, plan.results)
+    )
+    spec = _Spec(form.act, len(form.numbers), inputs, outputs, real, width, inner == 1)
+    plan.launches.append(
+        Launch(compiled(write_activate, spec, processor), integers, threads, threads)
+    )
 
 
-run = planned(_Plan, layout)
+register_plan(activate, CPU, _fill)

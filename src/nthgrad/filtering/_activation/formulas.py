@@ -45,12 +45,14 @@ class Activation(NamedTuple):
         result: T = self._bare(x, order) * self.gain
         if self.clamp is None:
             return result
-        value: T = self._bare(x, 0) * self.gain if order else result
         if order:
-            return result.where(~(value.abs() > self.clamp), 0)
-        return value.where(~(value > self.clamp), self.clamp).where(
-            ~(value < -self.clamp), -self.clamp
-        )
+            return result.where(~self.is_clamped(x), 0)
+        below_top = result.where(~(result > self.clamp), self.clamp)
+        return below_top.where(~(result < -self.clamp), -self.clamp)
+
+    def is_clamped(self, x: T) -> T:
+        is_beyond: T = (self._bare(x, 0) * self.gain).abs() > self.clamp
+        return is_beyond
 
     def _bare(self, x: T, order: int) -> T:
         library, act = self.library, self.act

@@ -7,13 +7,13 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
-from nthgrad._core import arguments, backends, internals
-from nthgrad._core.family import Call
+from nthgrad._core import arguments, backends
+from nthgrad._core.calls import Call
 from nthgrad._core.memory import is_channels_last
+from nthgrad._core.private import internals
 from nthgrad._core.shards import is_distributed, on_shards
 from nthgrad._core.shortcuts import Prepared, shortcut
-from nthgrad.filtering._activation.family import activate
-from nthgrad.filtering._activation.form import Form
+from nthgrad.filtering._activation.form import BITS, Form, Sizes, activate
 from nthgrad.filtering._activation.formulas import ACTIVATIONS
 
 
@@ -98,7 +98,10 @@ def read_activation(
     return Form(act, tuple(number.hex() for number in numbers))
 
 
-def activate_tensor(input: Tensor, bias: Tensor | None, dim: int, form: Form) -> Tensor:
+def activate_tensor(
+    input: Tensor, bias: Tensor | None, dim: int, form: Form, *, saves_bits: bool = False
+) -> Tensor:
+    """`saves_bits` is for a leaky ReLU with no bias, whose input need not outlive the call."""
     if is_distributed(input, bias):
         return _activate_on_shards(input, bias, dim, form)
     # The kernels take elements in the order of memory.
@@ -106,18 +109,15 @@ def activate_tensor(input: Tensor, bias: Tensor | None, dim: int, form: Form) ->
     if channels_last := input.ndim > 2 and is_channels_last(input):
         order.append(order.pop(1))
         input = input.permute(order)
-    sizes = (1, 1, 1, input.numel())
+    sizes = Sizes(1, 1, 1, input.numel())
     if bias is not None:
         axis = order.index(arguments.concrete(dim) % input.ndim)
-        sizes = (
-            1,
-            math.prod(input.shape[:axis]),
-            bias.shape[0],
-            math.prod(input.shape[axis + 1 :]),
-        )
+        outer, inner = math.prod(input.shape[:axis]), math.prod(input.shape[axis + 1 :])
+        sizes = Sizes(1, outer, bias.shape[0], inner)
     operands = {"input": input.reshape(sizes)} | ({} if bias is None else {"bias": bias[None]})
-    (output,) = activate(Call(form, sizes, ("value",), backends.choice.name), operands)
-    output = output.view(input.shape)
+    bits = (BITS if len(form.numbers) == 3 else BITS[:1]) if saves_bits else ()
+    call = Call(form, sizes, ("value", *bits), backends.choice.name)
+    output = activate(call, operands)[0].view(input.shape)
     last = input.ndim - 1
     return output.permute(0, last, *range(1, last)) if channels_last else output
 

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nthgrad._core.family import Call, Operands, require_plain_call
-from nthgrad.filtering._activation.form import Form
+from nthgrad._core.calls import Call, Operands, require_plain_call
+from nthgrad._core.family import STANDARD
+from nthgrad.filtering._activation.form import BITS, Form, Sizes, activate
 
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "linear": lambda x: x,
@@ -21,12 +22,17 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def run(call: Call[Form], operands: Operands) -> list[Tensor]:
-    require_plain_call(call, operands, ("input", "bias"), ("value",))
+def run(call: Call[Form, Sizes], operands: Operands) -> list[Tensor]:
+    require_plain_call(call, operands, ("input", "bias"), ("value", *BITS))
     dtype, act = operands["input"].dtype, call.form.act
     alpha, gain, *clamp = call.form.floats()
     x = operands["input"].to(torch.promote_types(dtype, torch.float32))
     if "bias" in operands:
         x = x + operands["bias"][:, None, :, None].to(x.dtype)
     y = (functional.leaky_relu(x, alpha) if act == "lrelu" else _FUNCTIONS[act](x)) * gain
-    return [(y.clamp(-clamp[0], clamp[0]) if clamp else y).to(dtype)]
+    # Only derivatives read the bits, and those have no standard form.
+    bits = [y.new_zeros(shape, dtype=own) for shape, _, own in activate.layouts(call, operands)[1:]]
+    return [(y.clamp(-clamp[0], clamp[0]) if clamp else y).to(dtype), *bits]
+
+
+activate.register(STANDARD, run)

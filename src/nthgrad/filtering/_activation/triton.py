@@ -1,23 +1,23 @@
 """The activation form's Triton kernel, on tiles of rows."""
 
-import math
 from typing import NamedTuple
 
-import torch
-
-from nthgrad._core.family import Call, Layout
 from nthgrad._jit import elementary
-from nthgrad._jit.numbers import ELEMENTS, Element
-from nthgrad._jit.plan import RESULT, Plan, planned, with_parts
-from nthgrad._jit.triton_launch import Launch, common_multiple
-from nthgrad._jit.triton_source import Program, Tile
+from nthgrad._jit.numbers import ELEMENTS, I32, Element
+from nthgrad._jit.plan import RESULT, Plan, inputs_and_wanted, register_plan
+from nthgrad._jit.triton.backend import TRITON
+from nthgrad._jit.triton.launch import Launch, common_multiple
+from nthgrad._jit.triton.source import Program, Tile
 from nthgrad.filtering._activation.form import (
+    BITS,
+    WORD,
     Form,
+    Sizes,
+    activate,
     gradients,
+    has_bits,
+    has_dense_groups,
     is_bias,
-    layout,
-    output_layouts,
-    scattered,
 )
 from nthgrad.filtering._activation.formulas import Activation
 
@@ -38,67 +38,55 @@ def write_activate(program: Program, spec: _Spec) -> None:
     column = piece * spec.shape[1] + program.lanes(spec.shape, 1)
     in_rows, in_columns = row < program.integer("rows"), column < length
     channel, in_channels = (column, in_columns) if spec.over_channels else (row % channels, in_rows)
-    exists = in_rows & in_columns
+    exists, (inputs, wanted) = in_rows & in_columns, inputs_and_wanted(program.tensors)
+    if has_bits(inputs + wanted):  # Each row is one word of them.
+        exists &= row * WORD + column < program.integer("inner", spec.multiple)
+
+    def start(name: str, multiple: int = 1) -> Tile:
+        return group * program.integer(f"{name}.0", multiple)
 
     def element(name: str) -> Tile:
-        return group * program.integer(f"{name}.0", spec.multiple) + row * length + column
+        return start(name, spec.multiple) + row * length + column
 
-    given = {
-        name: (
-            program.load(name, group * program.integer(f"{name}.0") + channel, in_channels)
-            if is_bias(name)
-            else program.load(name, element(name), exists)
-        ).to(spec.real)
-        for name in program.tensors
-        if not name.startswith(RESULT)
-    }
-    wanted = [name.removeprefix(RESULT) for name in program.tensors if name not in given]
+    def load(name: str) -> Tile:
+        if name in BITS:
+            return (program.load(name, start(name) + row, in_rows) >> column.to(I32) & 1).ne(0)
+        if is_bias(name):
+            return program.load(name, start(name) + channel, in_channels).to(spec.real)
+        return program.load(name, element(name), exists).to(spec.real)
+
     numbers = [program.constant(number, spec.real) for number in spec.form.floats()]
-    for name, result in gradients(
-        Activation(spec.form.act, elementary, *numbers), given, wanted
-    ).items():
+    activation = Activation(spec.form.act, elementary, *numbers)
+    for name, result in gradients(activation, {n: load(n) for n in inputs}, wanted).items():
         output = RESULT + name
-        if not is_bias(name):
+        if name in BITS:
+            word = (result.to(I32) << column.to(I32)).sum(1)
+            program.store(output, start(output) + row, word, in_rows)
+        elif is_bias(name):
+            part = band if spec.over_channels else row // channels * pieces + piece
+            summed = result.where(exists, 0).sum(0 if spec.over_channels else 1)
+            program.store(output, start(output) + part * channels + channel, summed, in_channels)
+        else:
             program.store(output, element(output), result, exists)
-            continue
-        part = band if spec.over_channels else row // channels * pieces + piece
-        offset = group * program.integer(f"{output}.0") + part * channels + channel
-        summed = result.where(exists, 0).sum(0 if spec.over_channels else 1)
-        program.store(output, offset, summed, in_channels)
 
 
-class _Plan(Plan):
-    def __init__(self, call: Call[Form], inputs: dict[str, Layout], deterministic: bool) -> None:
-        super().__init__(dict(zip(call.wanted, output_layouts(call, inputs), strict=True)))
-        groups, outer, channels, inner = call.sizes
-        if not math.prod(call.sizes):
-            return
-
-        self.copies = scattered(call, inputs)
-        real = torch.promote_types(inputs["input"].dtype, torch.float32)
-        rows, length = (outer, channels) if inner == 1 else (outer * channels, inner)
-        shape = (16, 64) if inner == 1 else (4, 256) if "bias" in inputs else (1, 1024)
-        bands, pieces = -(-rows // shape[0]), -(-length // shape[1])
-        for name in filter(is_bias, call.wanted):
-            parts = bands if inner == 1 else outer * pieces
-            self.buffers[RESULT + name] = with_parts(self.results[name], parts, real)
-        tensors = inputs | self.copies | self.buffers
-        steps = [
-            t.strides[0] for name, t in tensors.items() if not is_bias(name.removeprefix(RESULT))
-        ]
-        spec = _Spec(
-            call.form, ELEMENTS[real], shape, common_multiple([length, *steps]), inner == 1
-        )
-        integers = {
-            "channels": channels,
-            "rows": rows,
-            "length": length,
-            "bands": bands,
-            "row pieces": pieces,
-        }
-        self.launches.append(
-            Launch(write_activate, spec, tensors, integers, groups * bands * pieces)
-        )
+def _fill(plan: Plan[Form, Sizes], deterministic: bool) -> None:
+    form, (groups, outer, channels, inner), wanted, _ = plan.call
+    plan.require(has_dense_groups)
+    rows, length = (outer, channels) if inner == 1 else (outer * channels, inner)
+    shape = (16, 64) if inner == 1 else (4, 256) if "bias" in plan.inputs else (1, 1024)
+    if has_bits([*plan.inputs, *wanted]):
+        rows, length, shape = plan.call.sizes.words, WORD, (32, WORD)
+    bands, pieces = -(-rows // shape[0]), -(-length // shape[1])
+    for name in filter(is_bias, wanted):
+        plan.sum_in_parts(name, bands if inner == 1 else outer * pieces, plan.real)
+    tensors = plan.inputs | plan.buffers
+    steps = [given.strides[0] for given in tensors.values() if len(given.shape) == 4]
+    multiple = common_multiple([length, *steps, inner if inner > 1 else channels])
+    spec = _Spec(form, ELEMENTS[plan.real], shape, multiple, inner == 1)
+    integers = {"channels": channels, "inner": inner, "rows": rows, "length": length}
+    integers |= {"bands": bands, "row pieces": pieces}
+    plan.launches.append(Launch(write_activate, spec, tensors, integers, groups * bands * pieces))
 
 
-run = planned(_Plan, layout, "triton")
+register_plan(activate, TRITON, _fill)

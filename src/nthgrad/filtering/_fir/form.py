@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import torch
 
-from nthgrad._core.family import Call, Layout
-from nthgrad._core.memory import dense_strides
+from nthgrad._core.calls import Call
+from nthgrad._core.family import Family
+from nthgrad._core.operands import Declaration, Operand
 
 
 class Form(NamedTuple):
@@ -61,6 +62,36 @@ class Axis(NamedTuple):
         ]
 
 
+class Sizes(NamedTuple):
+    groups: int
+    batch: int
+    channels: int
+    rows: Axis
+    columns: Axis
+
+    @staticmethod
+    def read(form: Form, lengths: tuple[int, ...]) -> "Sizes":
+        return Sizes(lengths[0], lengths[1], lengths[2], Axis(*lengths[3:9]), Axis(*lengths[9:]))
+
+
+def _declare(form: Form) -> Declaration:
+    def image(side: str, dtype: str) -> Operand:
+        axes = "groups", "batch", "channels", f"rows.{side}", f"columns.{side}"
+        memory = (0, 1, 3, 4, 2) if form.channels_last else ()
+        return Operand("linear", axes, getattr(torch, dtype), memory)
+
+    real = torch.float64 if form.input_dtype == "float64" else torch.float32
+    operands = {
+        "input": image("source", form.input_dtype),
+        "filter": Operand("linear", ("groups", "rows.taps", "columns.taps"), real),
+        "output": image("target", form.output_dtype),
+    }
+    return Declaration(operands, stacks=("groups",))
+
+
+resample = Family("resample", Form, Sizes, _declare)
+
+
 class Resampling(NamedTuple):
     """The sum seen from one of its two images."""
 
@@ -71,24 +102,9 @@ class Resampling(NamedTuple):
     correlate: bool
 
     @staticmethod
-    def of(call: Call[Form], target: str = "output") -> "Resampling":
-        rows, columns = Axis(*call.sizes[3:9]), Axis(*call.sizes[9:])
+    def of(call: Call[Form, Sizes], target: str = "output") -> "Resampling":
+        rows, columns = call.sizes.rows, call.sizes.columns
         if target == "input":
             adjoints = rows.adjoint(), columns.adjoint()
             return Resampling("output", "input", *adjoints, not call.form.correlate)
         return Resampling("input", "output", rows, columns, call.form.correlate)
-
-
-def working_dtype(form: Form) -> torch.dtype:
-    return torch.float64 if form.input_dtype == "float64" else torch.float32
-
-
-def layout(call: Call[Form], name: str, dtype: torch.dtype | None = None) -> Layout:
-    form, (_, _, rows, columns, _) = call.form, Resampling.of(call, name)
-    if name == "filter":
-        shape: tuple[int, ...] = (call.sizes[0], rows.taps, columns.taps)
-        return Layout(shape, dense_strides(shape, range(3)), dtype or working_dtype(form))
-    shape = (*call.sizes[:3], rows.target, columns.target)
-    strides = dense_strides(shape, (0, 1, 3, 4, 2) if form.channels_last else range(5))
-    dtype = dtype or getattr(torch, form.input_dtype if name == "input" else form.output_dtype)
-    return Layout(shape, strides, dtype)

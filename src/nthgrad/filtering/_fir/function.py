@@ -7,12 +7,11 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from nthgrad._core import arguments, backends
-from nthgrad._core.family import Call
+from nthgrad._core.calls import Call
 from nthgrad._core.memory import is_channels_last
 from nthgrad._core.shards import is_distributed, on_shards
 from nthgrad._core.shortcuts import Prepared, shortcut
-from nthgrad.filtering._fir.family import resample
-from nthgrad.filtering._fir.form import Axis, Form
+from nthgrad.filtering._fir.form import Axis, Form, Sizes, resample
 
 PerAxis = int | Sequence[int]
 
@@ -174,7 +173,7 @@ def _resample(
 
     def run(image: Tensor, weights: Tensor, dtype: torch.dtype, *axes: Axis) -> Tensor:
         form = Form(correlate, channels_last, _DTYPE_NAMES[image.dtype], _DTYPE_NAMES[dtype])
-        sizes = (1, *image.shape[:2], *axes[0], *axes[1])
+        sizes = Sizes(1, image.shape[0], image.shape[1], *axes)
         call = Call(form, sizes, ("output",), backends.choice.name)
         return resample(call, {"input": image[None], "filter": weights[None]})[0].squeeze(0)
 

@@ -4,16 +4,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from nthgrad._core.family import Call, Operands, require_plain_call
-from nthgrad.filtering._fir.form import Axis, Form, Resampling, layout, working_dtype
+from nthgrad._core.calls import Call, Operands, require_plain_call
+from nthgrad._core.family import STANDARD
+from nthgrad._core.operands import working_dtype
+from nthgrad.filtering._fir.form import Axis, Form, Resampling, Sizes, resample
 
 
-def run(call: Call[Form], operands: Operands) -> list[Tensor]:
+def run(call: Call[Form, Sizes], operands: Operands) -> list[Tensor]:
     require_plain_call(call, operands, ("input", "filter"), ("output",))
     _, _, rows, columns, correlate = Resampling.of(call)
-    shape, _, dtype = layout(call, "output")
+    ((shape, _, dtype),) = resample.layouts(call, operands)
     groups = shape[2] if isinstance(shape[2], int) else 1  # An attribute in ONNX, so not symbolic.
-    image = operands["input"].to(working_dtype(call.form))
+    image = operands["input"].to(working_dtype(operands))
     image = image.reshape(-1, groups, rows.source, columns.source)
     weight = operands["filter"].reshape(1, 1, rows.taps, columns.taps)
 
@@ -48,3 +50,6 @@ def _pad(image: Tensor, rows: Axis, columns: Axis, filtered: bool) -> Tensor:
     # A crop may reach past the image into the other side's padding, which must be there first.
     image = pad(image, [max(left, 0), 0, max(top, 0), 0])
     return pad(pad(image, [0, right, 0, bottom]), [min(left, 0), 0, min(top, 0), 0])
+
+
+resample.register(STANDARD, run)

@@ -1,15 +1,14 @@
 """The FIR form's Triton kernels. A lane takes one column of a few rows of the target."""
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from nthgrad._core.family import Call, Layout
 from nthgrad._jit.numbers import ELEMENTS, Element
-from nthgrad._jit.plan import RESULT, Plan, planned, with_parts
-from nthgrad._jit.triton_launch import Launch
-from nthgrad._jit.triton_source import Program, Tile, Total
-from nthgrad.filtering._fir.form import Axis, Form, Resampling, layout, working_dtype
+from nthgrad._jit.plan import RESULT, Plan, register_plan
+from nthgrad._jit.triton.backend import TRITON
+from nthgrad._jit.triton.launch import Launch
+from nthgrad._jit.triton.source import Program, Tile, Total
+from nthgrad.filtering._fir.form import Axis, Form, Resampling, Sizes, resample
 
 _LANES = 256
 _ROWS = 4  # Neighbouring rows share their loads.
@@ -122,44 +121,41 @@ def write_correlate(program: Program, spec: _Spec) -> None:
         program.store(name, offset, products.where(live, 0).sum(0))
 
 
-class _Plan(Plan):
-    def __init__(self, call: Call[Form], inputs: dict[str, Layout], deterministic: bool) -> None:
-        super().__init__({name: layout(call, name) for name in call.wanted})
-        if math.prod(layout(call, "input").shape):
-            self.launches += [self._launch(call, name, inputs) for name in call.wanted]
-
-    def _launch(self, call: Call[Form], wanted: str, inputs: dict[str, Layout]) -> Launch:
-        view, (groups, batch, channels) = Resampling.of(call, wanted), call.sizes[:3]
-        rows, columns, real = view.rows, view.columns, working_dtype(call.form)
-        taps = rows.taps * -(-columns.taps // columns.up)
-        unrolled = wanted != "filter" and rows.phases <= _ROWS and taps <= _MOST_UNROLLED_TAPS
-        each = _ROWS // rows.phases * rows.phases if unrolled else 0
-        bands = -(-rows.target // (each or 1))
-        lanes = batch * channels * bands * columns.target
-        blocks = -(-lanes // _LANES)
-        if wanted == "filter":
-            self.buffers[RESULT + wanted] = with_parts(self.results[wanted], blocks, real)
-        integers = {
-            "blocks": blocks,
-            "lanes": lanes,
-            "channel count": channels,
-            "x count": columns.target,
-            "y count": bands,
-            "source height": rows.source,
-            "source width": columns.source,
-            "target height": rows.target,
-            "target width": columns.target,
-            # Not an argument, but it decides the width of the integers.
-            "reach": max(
-                (axis.target + _ROWS) * axis.down + abs(axis.pad) for axis in (rows, columns)
-            ),
-        }
-        rows, columns = (axis._replace(source=0, target=0) for axis in (rows, columns))
-        view = view._replace(rows=rows, columns=columns)
-        spec = _Spec(view, ELEMENTS[real], call.form.channels_last, each)
-        tensors = inputs | {RESULT + wanted: self.buffers[RESULT + wanted]}
-        write = write_correlate if wanted == "filter" else write_resample
-        return Launch(write, spec, tensors, integers, groups * blocks)
+def _fill(plan: Plan[Form, Sizes], deterministic: bool) -> None:
+    plan.launches += [_launch(plan, name) for name in plan.call.wanted]
 
 
-run = planned(_Plan, layout, "triton")
+def _launch(plan: Plan[Form, Sizes], wanted: str) -> Launch:
+    call = plan.call
+    view, (groups, batch, channels) = Resampling.of(call, wanted), call.sizes[:3]
+    rows, columns, real = view.rows, view.columns, plan.real
+    taps = rows.taps * -(-columns.taps // columns.up)
+    unrolled = wanted != "filter" and rows.phases <= _ROWS and taps <= _MOST_UNROLLED_TAPS
+    each = _ROWS // rows.phases * rows.phases if unrolled else 0
+    bands = -(-rows.target // (each or 1))
+    lanes = batch * channels * bands * columns.target
+    blocks = -(-lanes // _LANES)
+    if wanted == "filter":
+        plan.sum_in_parts(wanted, blocks, real)
+    integers = {
+        "blocks": blocks,
+        "lanes": lanes,
+        "channel count": channels,
+        "x count": columns.target,
+        "y count": bands,
+        "source height": rows.source,
+        "source width": columns.source,
+        "target height": rows.target,
+        "target width": columns.target,
+        # Not an argument, but it decides the width of the integers.
+        "reach": max((axis.target + _ROWS) * axis.down + abs(axis.pad) for axis in (rows, columns)),
+    }
+    rows, columns = (axis._replace(source=0, target=0) for axis in (rows, columns))
+    view = view._replace(rows=rows, columns=columns)
+    spec = _Spec(view, ELEMENTS[real], call.form.channels_last, each)
+    tensors = plan.inputs | {RESULT + wanted: plan.buffers[RESULT + wanted]}
+    write = write_correlate if wanted == "filter" else write_resample
+    return Launch(write, spec, tensors, integers, groups * blocks)
+
+
+register_plan(resample, TRITON, _fill)

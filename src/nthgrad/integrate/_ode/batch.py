@@ -8,13 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nthgrad._core import transforms
+from nthgrad._core.private import transforms
 from nthgrad._implicit.calculus import for_each, pullback, transpose
 from nthgrad._implicit.values import Values
+from nthgrad._solvers.control import Control
 from nthgrad._solvers.ode.method import Jacobian, System
 from nthgrad.integrate._ode.equation import Equation, Theta
 from nthgrad.integrate._ode.regions import Layout, Regions
-from nthgrad.integrate._settings import Settings
 
 TIMES, START, THETA = 0, 1, 2  # The inputs of a solve are ts, y₀, and then θ.
 _DENSE_SIZE = 400  # Up to so many of the user's unknowns, a Jacobian is a matrix by default.
@@ -41,7 +41,7 @@ class Hold(NamedTuple):
 class Batch:
     """A tensor for each entry has the `leading` shape first: one axis, or none outside `vmap`."""
 
-    def __init__(self, equation: Equation, values: Values, settings: Settings) -> None:
+    def __init__(self, equation: Equation, values: Values, settings: Control) -> None:
         self.equation, self._values, self._settings = equation, values, settings
         self.count = math.prod(values.sizes)
         self.leading = (self.count,) if values.levels else ()

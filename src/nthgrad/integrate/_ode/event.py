@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function
 
-from nthgrad._core import transforms
 from nthgrad._core.arguments import check_callable, check_dense
+from nthgrad._core.private import transforms
 from nthgrad._implicit.linearization import Linearization, divide_by_slope
 from nthgrad._implicit.roaming import RoamingClosure
 from nthgrad._implicit.root import root, wants_derivatives
@@ -64,7 +64,8 @@ def solve_event(
     derivatives: str | None = None,
     on_failure: str | Callable[[Status], object] | None = None,
     derivative_options: Mapping[str, Any] | None = None,
-) -> Event:
+    return_status: bool = False,
+) -> Any:
     """Solve dy/dt = `fcn(t, y, *params)` from y(`t0`) = `y0`, until `event(t, y)` is zero.
 
     The time and the state are differentiable to any order, in `t0`, `y0` and every tensor that
@@ -92,6 +93,7 @@ def solve_event(
         on_failure: Also applies if there is no event before `t_max`. Without an error, the time
             and the state are then NaN.
         derivative_options: An adaptive `method` and options that differ for the derivatives.
+        return_status: Return `(event, status)`, and do not raise when the solve fails.
 
     Returns:
         The named tuple `(t, y)`.
@@ -122,6 +124,7 @@ def solve_event(
         adjoint=adjoint,
         derivatives=derivatives,
         preconditioner=preconditioner,
+        return_status=return_status,
         rtol=rtol,
         atol=atol,
         norm=norm,
@@ -145,7 +148,8 @@ def solve_event(
         return guard.explore(lambda own: task(first, last, start, *theta, *own), *problem.observed)
 
     found = problem.explore(solve)
-    return Event(found[0].to(start.dtype), problem.state.unpack(found[1:].to(start.dtype)))
+    t, y = found[0].to(start.dtype), problem.state.unpack(found[1:].to(start.dtype))
+    return problem.with_status(Event(t, y), found)
 
 
 class _Task:

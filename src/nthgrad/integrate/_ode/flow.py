@@ -17,7 +17,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from nthgrad._core import transforms
+from nthgrad._core.private import transforms
 from nthgrad._implicit.calculus import for_each, pullback, pushforward, restricted
 from nthgrad._implicit.packing import Packing
 from nthgrad._implicit.rule import Point, Seeds, Transposed, attach

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nthgrad._core import transforms
+from nthgrad._core.private import transforms
 from nthgrad._implicit.calculus import Pull, for_each, pullback, pullback_of_leaves
 from nthgrad._implicit.packing import Packing
 from nthgrad._implicit.values import Values

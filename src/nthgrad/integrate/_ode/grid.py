@@ -10,12 +10,12 @@ from torch import Tensor
 
 from nthgrad._implicit.expansion import StandIn, expansion
 from nthgrad._implicit.values import Values, compute
+from nthgrad._solvers.control import Control
 from nthgrad._solvers.ode.explicit import fixed_step
 from nthgrad._solvers.ode.stepper import Stalled
 from nthgrad._solvers.ode.tableaus import FIXED
 from nthgrad.integrate._ode.equation import Equation, Source, Theta
 from nthgrad.integrate._ode.options import report, require_valid
-from nthgrad.integrate._settings import Settings
 
 _SLACK = 1e-4  # An interval that is a whole number of steps, to rounding, gets no more.
 
@@ -23,7 +23,7 @@ _SLACK = 1e-4  # An interval that is a whole number of steps, to rounding, gets 
 class Grid:
     """Divides each interval of `ts` into equal steps of at most `max_step`."""
 
-    def __init__(self, settings: Settings, source: Source, ts: Tensor, y0: Tensor) -> None:
+    def __init__(self, settings: Control, source: Source, ts: Tensor, y0: Tensor) -> None:
         self.settings, self._source, self._ts, self._y0 = settings, source, ts, y0
         self.times = ts  # At the ends of all steps.
         self.is_output = [True] * (len(ts) - 1)  # For each step's end.
@@ -81,6 +81,8 @@ class Grid:
 
     def _checked(self, states: Tensor) -> Tensor:
         ts = self._ts
+        if self.settings.counts is not None:
+            self.settings.counts.add(len(self.is_output))
 
         def job(values: Values) -> list[Tensor]:
             spoiled = ~values.expanded(1).isfinite().all(-1).reshape(-1, len(ts))

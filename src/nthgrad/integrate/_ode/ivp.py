@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._core import transforms
 from nthgrad._core.arguments import check_dense
+from nthgrad._core.private import transforms
 from nthgrad._solvers.control import Status
 from nthgrad._solvers.ode.tableaus import FIXED
 from nthgrad.integrate._ode.equation import Equation, Theta
@@ -39,6 +39,7 @@ def solve_ivp(
     derivatives: str | None = None,
     on_failure: str | Callable[[Status], object] | None = None,
     derivative_options: Mapping[str, Any] | None = None,
+    return_status: bool = False,
 ) -> Any:
     """Solve dy/dt = `fcn(t, y, *params)` from y(`ts[0]`) = `y0`.
 
@@ -78,6 +79,7 @@ def solve_ivp(
             `ConvergenceError`, "warn", or a callable that gets the `Status`. The last two leave
             NaN at the times that were not reached.
         derivative_options: An adaptive `method` and options that differ for the derivatives.
+        return_status: Return `(states, status)`, and do not raise when the solve fails.
 
     Returns:
         The form of `y0`, with a first axis for `ts` in each tensor.
@@ -95,6 +97,7 @@ def solve_ivp(
         adjoint=adjoint,
         derivatives=derivatives,
         preconditioner=preconditioner,
+        return_status=return_status,
         rtol=rtol,
         atol=atol,
         norm=norm,
@@ -106,9 +109,8 @@ def solve_ivp(
     )
     times = _read_times(ts, problem.start)
     problem.observe(fcn, params, times[0])
-    if not len(problem.start):
-        return problem.state.unpack(problem.start.expand(len(times), 0))
-    return problem.state.unpack(_solve(problem, times))
+    states = _solve(problem, times) if len(problem.start) else problem.start.expand(len(times), 0)
+    return problem.with_status(problem.state.unpack(states), states)
 
 
 def _solve(problem: Problem, ts: Tensor) -> Tensor:

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from nthgrad._solvers.control import Control, failed_status
 from nthgrad._solvers.ode.explicit import RungeKutta
 from nthgrad._solvers.ode.method import Method
 from nthgrad._solvers.ode.radau import Radau
 from nthgrad._solvers.ode.stepper import Stalled, Stepping
 from nthgrad._solvers.ode.tableaus import ADAPTIVE, FIXED
 from nthgrad._solvers.ode.tolerance import Tolerance
-from nthgrad.integrate._settings import ADAPTIVE_OPTIONS, Settings, failed_status
+from nthgrad._solvers.options import ADAPTIVE_OPTIONS
 
 STIFF = "stiff"
 ADAPTIVE_METHODS = {
@@ -27,7 +28,7 @@ _LONGEST_STEP = 0.25 / math.e
 
 
 def stepping_for(
-    settings: Settings, epsilon: float, parts: Sequence[int], first: float, last: float
+    settings: Control, epsilon: float, parts: Sequence[int], first: float, last: float
 ) -> Stepping:
     """Return how to step from one time to another. A state's tensors have the sizes `parts`."""
     sign, span = 1.0 if last >= first else -1.0, abs(last - first)
@@ -40,6 +41,7 @@ def stepping_for(
         min(settings.get("max_step", _LONGEST_STEP * span), span),
         settings.get("maxiter", 100_000),
         sign,
+        counts=settings.counts,
     )
 
 
@@ -47,7 +49,7 @@ def _explicit(name: str, _: Tolerance, like: Tensor) -> Method:
     return RungeKutta(ADAPTIVE[name], like)
 
 
-def require_valid(settings: Settings, ts: Tensor, y0: Tensor) -> None:
+def require_valid(settings: Control, ts: Tensor, y0: Tensor) -> None:
     """For plain tensors, with any leading axes."""
     gaps = ts.diff()
     if not (ts.isfinite().all() and ((gaps >= 0).all(-1) | (gaps <= 0).all(-1)).all()):
@@ -59,7 +61,7 @@ def require_valid(settings: Settings, ts: Tensor, y0: Tensor) -> None:
         raise ValueError(f"{settings.caller}: y0 must be finite, got a NaN or an infinity.")
 
 
-def report(settings: Settings, stall: Stalled) -> None:
+def report(settings: Control, stall: Stalled) -> None:
     settings.fail(
         f"stopped at t = {stall.time:.9g} after {stall.steps} steps: {stall}",
         failed_status(stall.steps, stall.ratio),

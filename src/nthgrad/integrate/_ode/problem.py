@@ -11,11 +11,12 @@ from nthgrad._core.arguments import as_flag, check_callable, check_choice
 from nthgrad._implicit.roaming import RoamingClosure
 from nthgrad._implicit.switch_rules import rule_for
 from nthgrad._solvers import arguments
+from nthgrad._solvers.control import Control, Status
 from nthgrad._solvers.ode.tableaus import FIXED
+from nthgrad._solvers.options import Methods
 from nthgrad.integrate._ode.equation import Equation, Source, Theta
 from nthgrad.integrate._ode.options import STIFF
 from nthgrad.integrate._results import Results
-from nthgrad.integrate._settings import Methods, Settings
 
 
 class Problem:
@@ -31,12 +32,15 @@ class Problem:
         adjoint: bool,
         derivatives: str | None,
         preconditioner: Callable[..., Any] | None,
+        return_status: bool,
         **options: Any,
     ) -> None:
         self._caller, self._y0, self._preconditioner = caller, y0, preconditioner
         self.uses_checkpoints = as_flag(caller, "adjoint", adjoint)
         method = "rk45" if method is None else method
-        self.settings = Settings.of(caller, methods, method, **options)
+        self.settings = Control.for_integrator(caller, methods, method, **options)
+        if as_flag(caller, "return_status", return_status):
+            self.settings = self.settings.quietly()
         if derivatives is not None:
             ways = ["steps"] if method in FIXED else ["equations", "steps"][: 2 - (method == STIFF)]
             check_choice(caller, f"derivatives, with method {method!r},", derivatives, ways)
@@ -116,6 +120,16 @@ class Problem:
             return task(Equation(self.source, slope, slope), [*extra, *tensors])
 
         return closure.explore(run, *self.observed)
+
+    def with_status(self, result: Any, numbers: Tensor) -> Any:
+        """Add the status if it is wanted. A solve that failed has left NaN among its `numbers`."""
+        if self.settings.counts is None:
+            return result
+        converged = numbers.isfinite().all()
+        steps = torch.full_like(converged, max(self.settings.counts), dtype=torch.int64)
+        return result, Status(
+            converged, steps, torch.where(converged, 0, torch.inf).to(numbers.dtype)
+        )
 
     def _precondition(self, t: Tensor, y: Tensor, h: Tensor, r: Tensor, theta: Theta) -> Tensor:
         assert self._solver is not None

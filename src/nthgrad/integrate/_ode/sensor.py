@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nthgrad._core import transforms
+from nthgrad._core.private import transforms
 from nthgrad._implicit.switches import Columns, Site
 from nthgrad._solvers.crossings import Array, Readings, first_crossing, may_cross
 from nthgrad.integrate._ode.approach import Curve

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._implicit.values import Values
+from nthgrad._solvers.control import Control
 from nthgrad._solvers.ode import trajectory
 from nthgrad._solvers.ode.stepper import Stalled, Stepping
 from nthgrad._solvers.ode.units import DerivativeTolerance
@@ -14,7 +15,6 @@ from nthgrad.integrate._ode.batch import TIMES, Batch
 from nthgrad.integrate._ode.equation import Equation
 from nthgrad.integrate._ode.options import stepping_for
 from nthgrad.integrate._ode.path import Path
-from nthgrad.integrate._settings import Settings
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Plan:
     """An equation, and how to solve it."""
 
     equation: Equation
-    settings: Settings
+    settings: Control
     uses_checkpoints: bool
     tail: float = 0.0  # In this last share of the span, switches stay as they are.
 
@@ -42,9 +42,7 @@ class Solution:
         self.stall: Stalled | None = None
         self.is_tightened = False
 
-    def stepping_for(
-        self, settings: Settings, parts: Sequence[int], times: list[float]
-    ) -> Stepping:
+    def stepping_for(self, settings: Control, parts: Sequence[int], times: list[float]) -> Stepping:
         return stepping_for(settings, self.plan.equation.source.epsilon, parts, times[0], times[-1])
 
     def solve(

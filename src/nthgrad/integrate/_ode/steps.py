@@ -13,9 +13,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from nthgrad._core import transforms
+from nthgrad._core.private import transforms
 from nthgrad._implicit.expansion import StandIn, expansion
 from nthgrad._implicit.values import Values, compute
+from nthgrad._solvers.control import Control
 from nthgrad._solvers.ode import trajectory
 from nthgrad._solvers.ode.explicit import DifferentiableRungeKutta
 from nthgrad._solvers.ode.method import Field, Jacobian, Method, System
@@ -24,7 +25,6 @@ from nthgrad._solvers.ode.tableaus import ADAPTIVE
 from nthgrad._solvers.ode.tolerance import largest
 from nthgrad.integrate._ode.equation import Equation, Source, Theta
 from nthgrad.integrate._ode.options import report, require_valid, stepping_for
-from nthgrad.integrate._settings import Settings
 
 Slope = Callable[[Tensor, Tensor], Tensor]
 
@@ -36,7 +36,7 @@ def _no_jacobian(t: float, y: Tensor) -> Jacobian:
 class Steps:
     """One solve from `y0`, with outputs at `ts`."""
 
-    def __init__(self, settings: Settings, source: Source, ts: Tensor, y0: Tensor) -> None:
+    def __init__(self, settings: Control, source: Source, ts: Tensor, y0: Tensor) -> None:
         def job(values: Values) -> list[Tensor]:
             require_valid(settings, *values.tensors)
             return []

@@ -1,0 +1,1 @@
+"""Every use of PyTorch's private API."""

@@ -1,0 +1,1 @@
+"""GPU kernels: writing Triton source, and launching it."""

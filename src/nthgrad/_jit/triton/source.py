@@ -1,0 +1,205 @@
+"""Writing a Triton kernel's source. Each operation appends a line."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from nthgrad._jit.numbers import BF16, BOOL, F16, F32, F64, I8, I32, I64, Element, Number
+
+_TYPES = {
+    BOOL: "tl.int1",
+    I8: "tl.int8",
+    I32: "tl.int32",
+    I64: "tl.int64",
+    F16: "tl.float16",
+    BF16: "tl.bfloat16",
+    F32: "tl.float32",
+    F64: "tl.float64",
+}
+_MUTABLE = "total_"
+
+
+class Tile(Number):
+    """A scalar or a block of values. Shapes broadcast."""
+
+    def __init__(self, program: Program, element: Element, name: str) -> None:
+        self.program, self.element, self._name = program, element, name
+
+    def __str__(self) -> str:
+        return self._name
+
+    def _emit(self, expression: str, element: Element | None = None) -> Tile:
+        return self.program.emit(element or self.element, expression)
+
+    def like(self, other: Tile | float) -> Tile:
+        return other if isinstance(other, Tile) else self.program.constant(other, self.element)
+
+    def _binary(self, symbol: str, other: Tile | float) -> Tile:
+        if symbol == "/" and self.element == F32:  # The plain operator is approximate.
+            return self._emit(f"tl.div_rn({self}, {self.like(other)})")
+        return self._emit(f"{self} {symbol} {self.like(other)}")
+
+    def _compare(self, symbol: str, other: Tile | float) -> Tile:
+        return self._emit(f"{self} {symbol} {self.like(other)}", BOOL)
+
+    def where(self, condition: Tile, other: Tile | float) -> Tile:
+        return self._emit(f"tl.where({condition}, {self}, {self.like(other)})")
+
+    def __invert__(self) -> Tile:
+        return self.eq(0)
+
+    def __neg__(self) -> Tile:
+        return self._emit(f"-{self}")
+
+    def abs(self) -> Tile:
+        return self._emit(f"tl.abs({self})")
+
+    def floor(self) -> Tile:
+        return self._emit(f"tl.floor({self})")
+
+    def round(self) -> Tile:
+        """Round halves to even. The library's function is missing from the interpreter."""
+        below = self.floor()
+        odd = ((below * 0.5).floor() * 2).ne(below)
+        rest = self - below
+        return (below + 1).where((rest > 0.5) | (rest.eq(0.5) & odd), below)
+
+    def to(self, element: Element) -> Tile:
+        return (
+            self
+            if element == self.element
+            else self._emit(f"{self}.to({_TYPES[element]})", element)
+        )
+
+    def view(self, element: Element) -> Tile:
+        return self._emit(f"{self}.to({_TYPES[element]}, bitcast=True)", element)
+
+    def sum(self, *axes: int) -> Tile:
+        """Sum over axes of the program's whole shape, and keep them."""
+        total = self
+        for axis in axes:
+            total = total._emit(f"tl.sum({total}, {axis}, keep_dims=True)")
+        return total
+
+
+class Total:
+    """A sum that loops may add to. Its shape is fixed, as Triton requires."""
+
+    def __init__(self, program: Program, element: Element, shape: Sequence[int]) -> None:
+        self._program = program
+        self.value = program.variable(element, f"tl.full({list(shape)}, 0, {_TYPES[element]})")
+
+    def add(self, term: Tile) -> None:
+        self._program.append(f"{self.value} += {term}")
+
+
+class Program:
+    """Arguments are declared by their first use. `tensors` gives each pointer's element.
+
+    Integers have the element `index`. They are never specialised on, so that new sizes reuse
+    the kernel; what a kernel should know of them, it states as a multiple.
+    """
+
+    def __init__(self, tensors: Mapping[str, Element], index: Element, interpreted: bool) -> None:
+        self.tensors, self.index, self._interpreted = tensors, index, interpreted
+        self.pointers: dict[str, str] = {}
+        self.integers: dict[tuple[str, int], str] = {}
+        self._numbers, self._depth = itertools.count(), 1
+        self._known: dict[str, Tile] = {}
+        self._invariants: dict[str, str] = {}
+        self._lines: list[str] = []
+
+    def source(self, name: str) -> str:
+        integers = [f"{parameter}: {_TYPES[self.index]}" for parameter in self.integers.values()]
+        header = f"def {name}({', '.join([*self.pointers.values(), *integers])}):"
+        invariants = [f"    {name} = {value}" for value, name in self._invariants.items()]
+        return "\n".join([header, *invariants, *self._lines, ""])
+
+    def append(self, line: str) -> None:
+        self._lines.append("    " * self._depth + line)
+
+    def variable(self, element: Element, initial: str, prefix: str = _MUTABLE) -> Tile:
+        tile = Tile(self, element, f"{prefix}{next(self._numbers)}")
+        self.append(f"{tile} = {initial}")
+        return tile
+
+    def emit(self, element: Element, expression: str) -> Tile:
+        """Repeated expressions share a line, which spares the compiler and the interpreter."""
+        if expression not in self._known or _MUTABLE in expression:
+            self._known[expression] = self.variable(element, expression, "v")
+        return self._known[expression]
+
+    def _invariant(self, element: Element, expression: str) -> Tile:
+        name = self._invariants.setdefault(expression, f"c{len(self._invariants)}")
+        return Tile(self, element, name)
+
+    def constant(self, number: float, element: Element) -> Tile:
+        # A bare float would be rounded to float32.
+        literal = repr(int(number)) if not element.floating else repr(float(number))
+        if not math.isfinite(number):
+            literal = f"float('{literal}')"
+        return self._invariant(element, f"tl.full([], {literal}, {_TYPES[element]})")
+
+    def integer(self, name: str, multiple: int = 1) -> Tile:
+        """Return the integer argument `name`, which the caller promises is such a multiple."""
+        parameter = self.integers.setdefault((name, multiple), _identifier(f"{name} by {multiple}"))
+        return self._invariant(self.index, f"{parameter}.to({_TYPES[self.index]}) * {multiple}")
+
+    def number(self) -> Tile:
+        """Return this instance's place in the launch."""
+        return self.emit(I32, "tl.program_id(0)").to(self.index)
+
+    def lanes(self, shape: Sequence[int], axis: int) -> Tile:
+        """Count along one axis of a block."""
+        spread = ", ".join(":" if other == axis else "None" for other in range(len(shape)))
+        return self.emit(I32, f"tl.arange(0, {shape[axis]})[{spread}]").to(self.index)
+
+    @contextmanager
+    def loop(self, stop: Tile | int, step: int = 1) -> Iterator[Tile]:
+        # Triton 3.6's interpreter cannot take `range` of an argument under a recent NumPy.
+        counter = self.variable(self.index, str(self.constant(0, self.index)), "turn")
+        self.append(f"while {counter} < {stop}:")
+        self._depth += 1
+        outside = dict(self._known)
+        yield counter
+        self.append(f"{counter} += {step}")
+        self._depth -= 1
+        self._known = outside
+
+    def _address(self, name: str, offset: Tile) -> str:
+        return f"{self.pointers.setdefault(name, _identifier(name))} + {offset}"
+
+    def _mask(self, mask: Tile | None) -> Tile | None:
+        # The interpreter turns a scalar comparison into integers when it broadcasts it.
+        return mask.ne(0) if mask is not None and self._interpreted else mask
+
+    def load(self, name: str, offset: Tile, mask: Tile | None = None) -> Tile:
+        """Lanes outside `mask` are zero."""
+        if mask is None:
+            return self.emit(self.tensors[name], f"tl.load({self._address(name, offset)})")
+        return self.emit(
+            self.tensors[name], f"tl.load({self._address(name, offset)}, {self._mask(mask)}, 0)"
+        )
+
+    def store(self, name: str, offset: Tile, value: Tile, mask: Tile | None = None) -> None:
+        """Store `value`, converted to the tensor's element."""
+        element = self.tensors[name]
+        if element == BF16:
+            value = value.to(F32)
+            if self._interpreted:  # The interpreter truncates where hardware rounds.
+                bits = value.view(I32)
+                value = (bits + 0x7FFF + ((bits >> 16) & 1)).view(F32).where(value.eq(value), value)
+        self.append(
+            f"tl.store({self._address(name, offset)}, {value.to(element)}, {self._mask(mask)})"
+        )
+
+    def atomic(self, verb: str, name: str, offset: Tile, value: Tile, mask: Tile) -> None:
+        address = self._address(name, offset)
+        self.append(f"tl.atomic_{verb}({address}, {value}, {self._mask(mask)}, sem='relaxed')")
+
+
+def _identifier(name: str) -> str:
+    return "".join(letter if letter.isalnum() else "_" for letter in name) + "_"

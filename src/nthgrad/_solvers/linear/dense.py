@@ -1,0 +1,64 @@
+"""Dense linear solves that notice a singular matrix, whatever the units of its rows and columns."""
+
+import torch
+from torch import Tensor
+
+from nthgrad._core.private import transforms
+from nthgrad._solvers.vectors import epsilon, largest, probe
+
+_UNEVEN = 100  # Rows or columns that differ in size by less can be taken as they are.
+
+
+def solve(matrix: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Return matrix⁻¹ b, and whether each matrix is singular. Works under `vmap`.
+
+    Rounding hides most zero pivots, so a matrix counts as singular when its factors cannot
+    recover one digit of a known solution.
+    """
+    magnitudes = matrix.abs()
+    rows = magnitudes.amax(-1, keepdim=True)
+    columns = (magnitudes / rows).amax(-2, keepdim=True)
+    factors, error = _factorise(matrix, columns)
+    x = torch.linalg.lu_solve(*factors, b)
+    is_uneven = (rows.mT * columns.amin(-1, True)).amin(-1) * _UNEVEN < rows.amax(-2)
+    if transforms.in_any_batch(is_uneven).any():
+        slack = 100 * epsilon(matrix)
+        is_inexact = (b - matrix @ x).abs() > slack * (magnitudes @ x.abs() + b.abs())
+        if any(transforms.in_any_batch(mask).any() for mask in (is_inexact, ~(error < slack))):
+            x, error = _solve_in_own_units(matrix, b, _power_of_two(rows), _power_of_two(columns))
+    return x, ~(error < 0.05)
+
+
+def _factorise(matrix: Tensor, columns: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor]:
+    """Return the factors, and their error on a solution that is 1 / `columns` in size."""
+    factors, pivots, _ = torch.linalg.lu_factor_ex(matrix)
+    known = probe(matrix.shape[-1:], matrix)
+    found = torch.linalg.lu_solve(factors, pivots, matrix @ (known / columns).mT)
+    error = largest(found.mT * columns - known)[..., 0, 0]
+    # A pivot that is all cancellation can still give the right answer by luck.
+    cancelled = (factors.tril(-1).abs() * factors.mT.abs()).sum(-1)
+    lost = factors.diagonal(0, -2, -1).abs() <= 4 * epsilon(matrix) * cancelled
+    return (factors, pivots), error + lost.any(-1)
+
+
+def _power_of_two(scales: Tensor) -> Tensor:
+    """Dividing by these adds no rounding error."""
+    return scales.log2().round().nan_to_num(0, 0, 0).exp2()
+
+
+def _solve_in_own_units(
+    matrix: Tensor, b: Tensor, rows: Tensor, columns: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The best units for the unknowns are the leading eigenvector of |A⁻¹| |A| (Bauer, 1963)."""
+    for _ in range(2):
+        scaled = matrix / rows / columns
+        inverse, units = torch.linalg.inv_ex(scaled).inverse.abs(), torch.ones_like(rows)
+        for _ in range(3):
+            units = inverse @ (scaled.abs() @ units)
+            units = units / units.amax(-2, keepdim=True)
+        columns = columns / _power_of_two(units.mT)
+        rows = _power_of_two((matrix.abs() / columns).sum(-1, keepdim=True))
+    scaled, b = matrix / rows / columns, b / rows
+    factors, error = _factorise(scaled, torch.ones_like(columns))
+    x = torch.linalg.lu_solve(*factors, b)
+    return (x + torch.linalg.lu_solve(*factors, b - scaled @ x)) / columns.mT, error

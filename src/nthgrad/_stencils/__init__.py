@@ -1,0 +1,1 @@
+"""Interpolation: which pixels a point reads, and the sum over them."""

@@ -1,0 +1,1 @@
+"""Calling the operator under test, without disturbing it or its inputs."""

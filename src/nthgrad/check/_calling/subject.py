@@ -1,0 +1,293 @@
+"""The caller's function and arguments, as a map that cannot disturb them."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nthgrad._core.private import inspection, transforms
+from nthgrad._implicit.calculus import is_continuous
+from nthgrad.check._calling import randomness, tree
+from nthgrad.check._calling.maps import Map, Slot, Tensors, dense
+
+Function = Callable[..., Any]
+
+
+def cast(tensor: Tensor, device: torch.device | str | None, dtype: torch.dtype | None) -> Tensor:
+    """Move `tensor`, and give it the precision of `dtype` if it is real or complex."""
+    if dtype is not None and is_continuous(tensor):
+        precision = dtype.to_real()
+        widened = torch.promote_types(precision, torch.float32).to_complex()
+        target = widened if tensor.is_complex() else precision
+        # Some devices have no float64, so widen after the move and narrow before it.
+        tensor = (tensor.to(device) if precision == torch.float64 else tensor).to(target)
+    return tensor.to(device)
+
+
+def name_of(fn: Function) -> str:
+    if isinstance(fn, partial):
+        return name_of(fn.func)
+    owner = getattr(fn, "__self__", None)
+    if isinstance(owner, type):  # `SomeFunction.apply`
+        return owner.__name__
+    return str(getattr(fn, "__name__", type(fn).__name__))
+
+
+class _Caller(nn.Module):
+    """Holds every module in sight, so that `functional_call` can swap their tensors."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        super().__init__()
+        self.held = nn.ModuleList(modules)
+
+    def forward(self, call: Callable[[], Any]) -> Any:
+        return call()
+
+
+class Subject:
+    """Finds the tensors among the arguments and parameters, and calls `fn` on copies of them.
+
+    The copies are rounded to the dtype `rounding`, and then moved to `device` and `dtype`.
+    """
+
+    def __init__(
+        self,
+        function: str,
+        fn: Function,
+        inputs: Any,
+        seed: int,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        rounding: torch.dtype | None = None,
+    ) -> None:
+        # PyTorch's gradcheck takes an output without a graph, beside others, as meant.
+        self.skips_untracked = function in ("gradcheck", "gradgradcheck")
+        self.ignored: set[str] = set()  # Outputs that are not differentiable by design.
+        self.fn, self.seed, self.calls, self.in_place = fn, seed, 0, False
+        self.function, self.inputs, self.device, self.dtype = function, inputs, device, dtype
+        self.arguments, self.keywords = _read_inputs(inputs)
+        labelled = dict(zip(_labels(fn, len(self.arguments)), self.arguments, strict=True))
+        found = [
+            leaf
+            for name, value in (labelled | self.keywords).items()
+            for leaf in tree.leaves(value, name)
+        ]
+        self._find_state(
+            [(f"{name}.", leaf) for name, leaf in found if isinstance(leaf, nn.Module)]
+        )
+        self._find_variables([(name, leaf) for name, leaf in found if isinstance(leaf, Tensor)])
+        self._held = {}
+        with torch.inference_mode(False):
+            for key, tensor in self._originals.items():
+                rounded = cast(plain_tensor(tensor).detach(), None, rounding)
+                self._held[key] = cast(cast(rounded, None, tensor.dtype), device, dtype).clone()
+        self.devices = {tensor.device for tensor in self._held.values()}
+        self._copies: dict[int, Tensor] = {}
+        self.results: list[tuple[str, Any]] = []  # Every leaf of the latest result.
+
+    def _find_state(self, modules: list[tuple[str, nn.Module]]) -> None:
+        """Find the tensors of these modules, and of the one that `fn` is or belongs to."""
+        inner = self.fn.func if isinstance(self.fn, partial) else self.fn
+        if isinstance(owner := getattr(inner, "__self__", inner), nn.Module):
+            modules.append(("", owner))
+        self._caller = _Caller([module for _, module in modules])
+        self._state = dict([*self._caller.named_parameters(), *self._caller.named_buffers()])
+        self.state = {}  # The modules' tensors, by the names that reports use.
+        for path, tensor in self._state.items():
+            _, position, name = path.split(".", 2)
+            self.state[modules[int(position)][0] + name] = tensor
+
+    def _find_variables(self, given: list[tuple[str, Tensor]]) -> None:
+        marked = any(tensor.requires_grad for _, tensor in given)
+        chosen = {id(t) for _, t in given if not marked and is_continuous(t) and not _is_sparse(t)}
+        self.names: dict[int, str] = {}
+        self._originals: dict[int, Tensor] = {}
+        for name, tensor in [*given, *self.state.items()]:
+            self._check(name, tensor)
+            self.names.setdefault(id(tensor), name)
+            self._originals[id(tensor)] = tensor
+        self._variables = [
+            key
+            for key, tensor in self._originals.items()
+            if (tensor.requires_grad or key in chosen) and tensor.numel()
+        ]
+
+    def _check(self, name: str, tensor: Tensor) -> None:
+        if tensor.is_meta or tensor.is_nested or (_is_sparse(tensor) and tensor.requires_grad):
+            kind = "meta" if tensor.is_meta else "nested" if tensor.is_nested else "sparse"
+            raise TypeError(
+                f"{self.function}: {name} must be a dense tensor with values, got a {kind} one. "
+                "Pass its values, and build it inside the function."
+            )
+
+    @property
+    def point(self) -> list[Tensor]:
+        return [self._held[key] for key in self._variables]
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """The caller's tensors, by name."""
+        return {self.names[key]: tensor for key, tensor in self._originals.items()}
+
+    def changed_constants(self) -> list[tuple[str, Tensor]]:
+        """Return the arguments, not differentiated, that the latest call wrote to."""
+        skipped = {*self._variables, *map(id, self.state.values())}
+        return [
+            (self.names[key], before)
+            for key, before in self._held.items()
+            if key not in skipped
+            and not _is_sparse(before)
+            and not same_values(self._copies[key], before)
+        ]
+
+    def bind(self, tensors: Tensors) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Return the arguments, with these tensors as the variables and copies of the others."""
+        copies = dict(zip(self._variables, tensors, strict=True))
+        copies |= {key: held.clone() for key, held in self._held.items() if key not in copies}
+        self._copies = copies
+
+        def swap(_: str, leaf: Any) -> Any:
+            return _typed_like(copies[id(leaf)], leaf) if isinstance(leaf, Tensor) else leaf
+
+        return tree.rebuild(self.arguments, "", swap), tree.rebuild(self.keywords, "", swap)
+
+    def call(self, tensors: Tensors, functional: bool = False) -> list[Tensor]:
+        """Run `fn` with these values for the variables, and return its floating-point outputs."""
+        self.calls += 1
+        arguments, keywords = self.bind([t.clone() for t in tensors] if self.in_place else tensors)
+        run = partial(self.fn, *arguments, **keywords)
+        # Every call sees the same random numbers, so dropout is a function like any other.
+        randomness.seed_globals(self.seed, self.devices)
+        if self._state:
+            state = {key: self._copies[id(tensor)] for key, tensor in self._state.items()}
+            result = torch.func.functional_call(self._caller, state, (run,))
+        else:
+            result = run()
+        self.results = [
+            (name, dense(plain_tensor(leaf)) if isinstance(leaf, Tensor) else leaf)
+            for name, leaf in tree.leaves(result, "output")
+        ]
+        return list(self._outputs().values())
+
+    def _outputs(self) -> dict[str, Tensor]:
+        return {
+            name: leaf
+            for name, leaf in self.results
+            if is_differentiable(leaf) and name not in self.ignored
+        }
+
+    @contextmanager
+    def as_map(self) -> Iterator[Map]:
+        """Yield the map. Whatever happens in the block, the caller's state is kept."""
+        originals = [self._originals[key] for key in self._variables]
+        contents = [tensor.data for tensor in originals]
+        slots = [Slot(self.names[key]) for key in self._variables]
+        root = Map(self.call, self.point, slots, [])
+        with (
+            randomness.globals_kept(self.devices),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+        ):
+            with inspection.declared_constants() as constants:
+                nodes = set(transforms.graph_nodes(self._first_call(root)))
+            self.ignored = {
+                name
+                for name, output in self._outputs().items()
+                if any(output is constant for constant in constants)
+                or (self.skips_untracked and nodes and not output.requires_grad)
+            }
+            root.outputs = [*map(Slot, self._outputs())]
+            reached = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+            root.pinned = {
+                index: tensor
+                for index, tensor in enumerate(originals)
+                if id(tensor) in reached or tensor.grad_fn in nodes
+            }
+            for index, tensor in root.pinned.items():
+                if tensor.is_complex() or tensor.dtype != root.point[index].dtype:
+                    raise ValueError(
+                        f"{self.function}: the function reads {slots[index].name} through a "
+                        "closure, which works only for real tensors in their own dtype. "
+                        "Use the argument, or pass the module itself."
+                    )
+            try:
+                with warnings.catch_warnings():
+                    # The first call has given the warnings that concern the caller's inputs.
+                    warnings.simplefilter("ignore")
+                    yield root
+            finally:
+                for index, tensor in root.pinned.items():
+                    tensor.data = contents[index]
+
+    def is_random(self, root: Map) -> bool:
+        """Whether the function draws from the global generators."""
+        randomness.seed_globals(self.seed)
+        unused = torch.get_rng_state()
+        first, again = root.evaluate(root.point), root.evaluate(root.point)
+        if not torch.equal(unused, torch.get_rng_state()):
+            return True
+        self.seed ^= 1
+        other = root.evaluate(root.point)
+        self.seed ^= 1
+        return all(map(same_values, first, again)) and not all(map(same_values, first, other))
+
+    def _first_call(self, root: Map) -> list[Tensor]:
+        try:
+            return self.call(root.leaves(root.point))
+        except RuntimeError as error:
+            if "leaf Variable" not in str(error):
+                raise
+        self.in_place = True
+        return self.call(root.leaves(root.point))
+
+
+def is_differentiable(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and is_continuous(leaf) and leaf.numel() > 0
+
+
+def same_values(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape:
+        return False
+    return bool(((first == second) | ((first != first) & (second != second))).all())
+
+
+def _is_sparse(tensor: Tensor) -> bool:
+    return tensor.layout != torch.strided
+
+
+def plain_tensor(tensor: Tensor) -> Tensor:
+    return tensor if type(tensor) in (Tensor, nn.Parameter) else tensor.as_subclass(Tensor)
+
+
+def _typed_like(tensor: Tensor, original: Tensor) -> Tensor:
+    if type(original) is Tensor or isinstance(original, nn.Parameter):
+        return tensor
+    typed = tensor.as_subclass(type(original))
+    vars(typed).update(vars(original))
+    return typed
+
+
+def _read_inputs(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Return the positional arguments and the keywords."""
+    if isinstance(inputs, Mapping):
+        return (), dict(inputs)
+    return tuple(inputs) if type(inputs) in (tuple, list) else (inputs,), {}
+
+
+def _labels(fn: Function, count: int) -> list[str]:
+    """Name the positional arguments as the function does, where it has a signature."""
+    owner = getattr(fn, "__self__", None)
+    skipped = 0
+    if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+        fn, skipped = owner.forward, owner.setup_context is torch.autograd.Function.setup_context
+    try:
+        parameters = inspect.signature(fn.forward if isinstance(fn, nn.Module) else fn).parameters
+    except (TypeError, ValueError):
+        return [f"inputs[{index}]" for index in range(count)]
+    names = [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD][skipped:]
+    return [names[index] if index < len(names) else f"inputs[{index}]" for index in range(count)]

@@ -1,0 +1,1 @@
+"""Comparing an operator with a reference."""

@@ -1,0 +1,1 @@
+"""Measuring slopes by differences, and comparing the operator's own with them."""

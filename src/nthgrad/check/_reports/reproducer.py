@@ -1,0 +1,65 @@
+"""Failed checks as files of tensors and plain values, which load without running any code."""
+
+import pickle
+import zipfile
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nthgrad.check._calling.subject import Subject, plain_tensor
+from nthgrad.check._reports.report import PathLike
+
+FORMAT = "nthgrad.check.reproducer"
+VERSION = 1
+
+_PLAIN = (bool, int, float, complex, str, type(None), torch.dtype, torch.device, torch.Size)
+
+
+def describe(kind: str, name: str, subject: Subject, options: Mapping[str, Any]) -> dict[str, Any]:
+    unsaved: list[str] = []
+    copies: dict[int, Tensor] = {}
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            if id(value) not in copies:
+                copy = plain_tensor(value).detach().to("cpu", copy=True)
+                copies[id(value)] = copy.requires_grad_(value.requires_grad)
+            return copies[id(value)]
+        if type(value) in (tuple, list):
+            return type(value)(map(plain, value))
+        if type(value) is dict:
+            return {plain(key): plain(item) for key, item in value.items()}
+        if type(value) in _PLAIN:
+            return value
+        unsaved.append(type(value).__name__)
+        return f"<{type(value).__name__}>"
+
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "kind": kind,
+        "name": name,
+        "inputs": plain(subject.keywords or subject.arguments),
+        "tensors": {label: plain(tensor) for label, tensor in subject.tensors.items()},
+        "devices": {label: str(tensor.device) for label, tensor in subject.tensors.items()},
+        "unsaved": unsaved,
+        "options": dict(options),
+    }
+
+
+def read(path: PathLike) -> dict[str, Any]:
+    saved = None
+    with open(path, "rb") as file, suppress(RuntimeError, pickle.UnpicklingError):
+        if zipfile.is_zipfile(file):
+            saved = torch.load(path, weights_only=True)
+    if not isinstance(saved, dict) or saved.get("format") != FORMAT:
+        raise ValueError(f"replay: path must hold a reproducer, got another file, {path}.")
+    if saved["version"] > VERSION:
+        raise ValueError(
+            f"replay: the reproducer must have version {VERSION} or lower, got "
+            f"{saved['version']}. Upgrade nthgrad."
+        )
+    return saved

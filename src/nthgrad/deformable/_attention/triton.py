@@ -1,0 +1,170 @@
+"""The attention form as one Triton kernel, on tiles of (row, point, channel).
+
+A row is one head of one query. Levels that live on the GPU are read and checked there.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from nthgrad._core.calls import Call, Operands, flattened
+from nthgrad._core.operands import Layout
+from nthgrad._jit.numbers import ELEMENTS, I64, Element, total
+from nthgrad._jit.plan import FIELD_RESULT, RESULT, Plan, inputs_and_wanted, planned
+from nthgrad._jit.triton import scatter
+from nthgrad._jit.triton.backend import TRITON
+from nthgrad._jit.triton.launch import Launch, common_multiple
+from nthgrad._jit.triton.source import Program, Tile
+from nthgrad._stencils.axis import position_dtype
+from nthgrad._stencils.taps import flat_index
+from nthgrad._stencils.tiles import Tiles
+from nthgrad.deformable._attention import form as attention
+from nthgrad.deformable._attention.form import SHAPES, STARTS, Form, Sizes, attend
+
+_DATA = ("field", "value")  # The tensors that have channels.
+
+
+class _Spec(NamedTuple):
+    form: Form
+    real: Element
+    shape: tuple[int, int, int]
+    multiple: int  # Of the channels, and of all strides beside them.
+    phase: str
+    grouped: bool  # Whether several programs share a row's channels, and leave partial sums.
+
+
+def _levels(program: Program, form: Form) -> tuple[list[list[Tile]], Tile]:
+    """Return each level's first pixel and its lengths, x first, and whether they fit the field."""
+    pixels = program.integer("pixels").to(I64)
+    start = pixels.like(0)
+    levels, valid = [], pixels > 0
+    for level in range(len(form.counts)):
+        if STARTS in program.tensors:
+            valid &= program.load(STARTS, program.integer(f"{STARTS}.0") * level).to(I64).eq(start)
+        lengths, area = [], pixels.like(1)
+        for axis in reversed(range(form.dims)):
+            if SHAPES in program.tensors:
+                offset = (
+                    program.integer(f"{SHAPES}.0") * level + program.integer(f"{SHAPES}.1") * axis
+                )
+                length = program.load(SHAPES, offset).to(I64)
+                valid &= (length >= 1) & (length <= pixels) & (area * length <= pixels)
+            else:
+                length = program.integer(f"length{level * form.dims + axis}").to(I64)
+            lengths.append(length.to(program.index))
+            area *= length
+        levels.append([start.to(program.index), *lengths])
+        start += area
+    return levels, valid & start.eq(pixels)
+
+
+def write_attend(program: Program, spec: _Spec) -> None:
+    form, real, shape = spec.form, spec.real, spec.shape
+    (inputs, wanted), machine = inputs_and_wanted(program.tensors), Tiles(program, real, shape)
+    groups, heads, queries = map(program.integer, ("groups", "heads", "queries"))
+    row = program.number() // groups * shape[0] + program.lanes(shape, 0)
+    group = program.number() % groups
+    entry, query, head = row // heads // queries, row // heads % queries, row % heads
+    channel = group * shape[2] + program.lanes(shape, 2)
+    in_rows = row < program.integer("rows")
+    in_channels = channel < program.integer("channels", spec.multiple)
+
+    def offset(name: str, *indices: Tile | int) -> Tile:
+        return total([program.integer(f"{name}.{axis}") * i for axis, i in enumerate(indices)])
+
+    def data_offset(name: str, place: Tile) -> Tile:
+        strides = [program.integer(f"{name}.{axis}", spec.multiple) for axis in range(3)]
+        return strides[0] * entry + strides[1] * place + strides[2] * head + channel
+
+    levels, valid = _levels(program, form)
+    if "value" in inputs:
+        value = program.load("value", data_offset("value", query), in_rows & in_channels).to(real)
+    output = machine.sum()
+    with program.loop(sum(form.counts), shape[1]) as first:
+        point = first + program.lanes(shape, 1)
+        present = in_rows & (point < sum(form.counts))
+        start, *lengths = levels[0]
+        for level, bound in zip(levels[1:], itertools.accumulate(form.counts), strict=False):
+            start, *lengths = (
+                new.where(point >= bound, old)
+                for new, old in zip(level, (start, *lengths), strict=True)
+            )
+
+        def load_point(name: str, *axis: int) -> Tile:
+            at = offset(name, entry, query, head, point, *axis)
+            return program.load(name, at, present).to(real)
+
+        def coordinates(name: str) -> list[Tile]:
+            return [load_point(name, axis) for axis in range(form.dims)]
+
+        def tap(name: str, indices: Sequence[Tile], mask: Tile) -> tuple[Tile, Tile]:
+            pixel = flat_index(indices, lengths) + start
+            is_inside = pixel < program.integer("pixels")  # Along a very long axis it can round up.
+            return data_offset(name, pixel), mask & is_inside & in_channels
+
+        def load(indices: Sequence[Tile], mask: Tile) -> Tile:
+            return program.load("field", *tap("field", indices, mask)).to(real)
+
+        def add(indices: Sequence[Tile], share: Tile, mask: Tile) -> None:
+            at, mask = tap(FIELD_RESULT, indices, mask)
+            scatter.scatter(program, spec.phase, at, share, mask)
+
+        sizes, parts = [length.to(real) for length in lengths], [group] * spec.grouped
+        stencils = attention.locate(machine, form, sizes, inputs, coordinates, present & valid)
+        found = attention.gradients(
+            stencils, wanted, load_point("weight"), lambda: value, load, add
+        )
+        for name, axis, result in found:
+            if name == "value":
+                output.add(result.where(present, 0))
+            else:
+                at = offset(RESULT + name, entry, *parts, query, head, point, *axis)
+                program.store(RESULT + name, at, result, present)
+    if "value" in wanted:
+        name = RESULT + "value"
+        program.store(name, data_offset(name, query), output.value.sum(1), in_rows & in_channels)
+
+
+def _fill(plan: Plan[Form, Sizes], deterministic: bool) -> None:
+    form, (batch, queries, heads, channels, pixels, levels), wanted, _ = plan.call
+    rows, real = batch * queries * heads, position_dtype(plan.real, flattened(levels))
+    plan.require(lambda name, given: name not in _DATA or given.strides[3] == 1)
+    across = 32 if channels <= 32 else 64
+    height = 2 if deterministic and "field" in wanted else 4  # Those passes would spill.
+    shape, groups = (height, 128 // across, across), -(-channels // across)
+    for name in wanted if groups > 1 else ():
+        if name not in _DATA:
+            plan.sum_in_parts(name, groups, real)
+    integers = {"queries": queries, "heads": heads, "channels": channels, "pixels": pixels}
+    integers |= {"rows": rows, "groups": groups}
+    integers |= {f"length{place}": length for place, length in enumerate(flattened(levels))}
+
+    def launch(phase: str, outputs: dict[str, Layout], more: dict[str, int]) -> Launch:
+        tensors = plan.inputs | outputs
+        data = [given for name, given in tensors.items() if name.removeprefix(RESULT) in _DATA]
+        multiple = common_multiple([channels, *(s for t in data for s in t.strides[:3])])
+        spec = _Spec(form, ELEMENTS[real], shape, multiple, phase, groups > 1)
+        return Launch(write_attend, spec, tensors, integers | more, -(-rows // shape[0]) * groups)
+
+    scatter.add_passes(plan, launch, real, queries * sum(form.counts) * 2**form.dims, deterministic)
+
+
+_run = planned(attend, TRITON, _fill)
+
+
+def _stays_on_device(integers: Tensor) -> bool:
+    return not integers.is_cpu
+
+
+def run(call: Call[Form, Sizes], operands: Operands) -> Sequence[Tensor]:
+    kept = {n: t for n, t in operands.items() if n in (SHAPES, STARTS) and _stays_on_device(t)}
+    others = {name: tensor for name, tensor in operands.items() if name not in kept}
+    if SHAPES in kept and STARTS in others:
+        kept[STARTS] = others.pop(STARTS).to(kept[SHAPES].device, non_blocking=True)
+    call, others = attention.with_known_levels(call, others)
+    return _run(call, others | kept)
+
+
+attend.register(TRITON.name, run)

@@ -1,1 +1,0 @@
-"""The sampling form as vector kernels for the host processor."""

@@ -1,1 +1,0 @@
-"""Multi-scale deformable attention."""

@@ -1,0 +1,3 @@
+"""The elliptic integrals."""
+
+from nthgrad.special._elliptic import cpu, portable  # noqa: F401, they register themselves

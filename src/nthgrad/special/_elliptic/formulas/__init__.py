@@ -1,0 +1,1 @@
+"""Each integral and its partial derivatives, for tensors and kernels alike."""
