@@ -46,7 +46,8 @@ def filtered_lrelu(
     tensors = input, filter_up, filter_down, bias
     options = up, down, padding, gain, slope, clamp, flip_filter
     if has_torch_function(tensors):
-        return handle_torch_function(filtered_lrelu, tensors, *tensors, *options)
+        given: tuple[Any, ...] = *tensors, *options
+        return handle_torch_function(filtered_lrelu, tensors, *given)
     arguments.check_floating(_NAME, "input", input)
     named = {name: t for name, t in zip(_LABELS, tensors, strict=True) if t is not None}
     return _filtered_lrelu((*named.values(),), ((*named,), options))

@@ -1,5 +1,6 @@
 """PyTorch's private API for the kernels' operators."""
 
+import operator
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -35,6 +36,9 @@ _SPECIAL_KEYS = ~_plain_keys()
 
 def test_of_likeness(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """Return a quick test for tensors of these types, dispatch keys, dtypes, shapes and strides."""
+    if len({*map(id, tensors)}) < len(tensors):  # PyTorch's test refuses a tensor given twice.
+        tests = [test_of_likeness([tensor]) for tensor in tensors]
+        return lambda *given: len(given) == len(tests) and all(map(operator.call, tests, given))
     guards = _C._dynamo.guards.TensorGuards(
         *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
     )
