@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from nthgrad import check
+from nthgrad.check._reports import progress
 from tests.check.corpus.entry import custom, exactly, normal
 
 SAVED = Path(__file__).parent / "saved"
@@ -25,6 +26,9 @@ def reports():
     return {
         "derivatives": check.derivatives(DOUBLED, normal(3, 4)),
         "parity": check.parity(lambda x: x / 0, torch.sin, normal(3, 4)),
+        "kernel": check.kernel(
+            DOUBLED, torch.sin, lambda rows=3: normal(rows, 4), dtype=torch.half
+        ),
         "sweep": check.sweep(lambda n: check.parity(DOUBLED, torch.sin, normal(n)), n=[1, 2]),
     }
 
@@ -54,6 +58,55 @@ def test_other_files_are_refused(tmp_path, content):
         check.load(tmp_path / "file")
     with pytest.raises(ValueError, match="path must hold a reproducer"):
         check.replay(tmp_path / "file", torch.sin)
+
+
+def _changed(value, change):
+    """Yield copies of nested data, each with one part replaced by what `change` gives for it."""
+    yield from change(value)
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from (value | {key: other} for other in _changed(item, change))
+    elif isinstance(value, list) and value:
+        yield from ([other, *value[1:]] for other in _changed(value[0], change))
+
+
+@pytest.mark.parametrize("kind", ["derivatives", "kernel", "sweep"])
+def test_a_report_with_any_part_of_the_wrong_type_is_refused(tmp_path, kind):
+    reports()[kind].save_json(path := tmp_path / "report.json")
+    for broken in _changed(json.loads(path.read_text()), lambda _: [[[[[[]]]]]]):
+        path.write_text(json.dumps(broken))
+        with pytest.raises(ValueError, match="path must hold a saved report"):
+            check.load(path)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"kind": "other"}, {"options": {"order": -1}}, {"options": {"new": 1}}, {"tensors": 3}],
+)
+def test_a_malformed_reproducer_is_refused(tmp_path, change):
+    torch.save(torch.load(SAVED / "reproducer-1.pt") | change, tmp_path / "file")
+    with pytest.raises(ValueError, match="path must hold a reproducer"):
+        check.replay(tmp_path / "file", torch.sin)
+
+
+def test_text_fits_100_columns():
+    for report in reports().values():
+        assert max(map(len, str(report).splitlines())) <= 100
+
+
+def test_the_page_gives_the_settings_after_its_heat_maps():
+    page = reports()["kernel"].to_html()
+    places = [page.index(w) for w in ("<svg", "axis 1", "float16 [1, 4]", torch.__version__)]
+    assert places == sorted(places)
+
+
+def test_a_long_check_shows_progress_on_a_terminal(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0.0)
+    check.derivatives(torch.sin, normal(3), order=1)
+    assert not capsys.readouterr().err
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    check.derivatives(torch.sin, normal(3), order=1)
+    assert "Checking: 1 calls" in capsys.readouterr().err
 
 
 def test_the_page_has_heat_maps_and_needs_no_other_file():

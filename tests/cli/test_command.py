@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import tempfile
+import textwrap
 import types
 
 import pytest
@@ -65,12 +66,80 @@ def run(line):
         ("--only nothing", 2, "--only"),
         ("--jobs 0", 2, "--jobs"),
         ("my_cases.py:without_forward", 1, "required but unsupported"),
+        ("my_cases.py:good --kernel --dtype bfloat16", 0, "1 pass"),
+        ("my_cases.py:bad --kernel", 2, "needs a reference"),
+        ("--kernel", 2, "FILE_OR_MODULE"),
+        (f"my_cases.py:good --json {'x' * 300}", 2, "cannot write"),
     ],
 )
 def test_exit_status(line, status, words):
     result = run(f"check {line}")
     assert result.exit_code == status, result.output
     assert words in " ".join(result.output.replace("│", " ").split())
+
+
+def verdicts(tmp_path, source, options=""):
+    """Run a file of cases, and return the exit status and the reports by case and check."""
+    header = "import os, signal, sys, torch\nfrom nthgrad.check import Case\nx = torch.randn(3)\n"
+    (tmp_path / "more.py").write_text(header + textwrap.dedent(source))
+    status = run(f"check more.py --order 1 --json out.json {options}").exit_code
+    rows = check.load("out.json").rows
+    return status, {(row.options["case"], row.options["check"]): row.report for row in rows}
+
+
+def test_every_case_runs_however_it_is_nested_or_named(tmp_path):
+    source = """
+        good, bad = (lambda: Case(torch.sin, x)), (lambda: Case(lambda x: x * x.detach(), x))
+        first, second, third = {"k": good()}, {"k": bad()}, {"k": good()}
+        mixed = {"ok": good(), "group": [bad(), ({"deep": bad()},)]}
+        twins = [Case(torch.sin, x, name="twin"), Case(torch.detach, x, name="twin")]
+        class Suite:
+            held = bad()
+    """
+    status, reports = verdicts(tmp_path, source)
+    assert status == 1
+    assert "".join(report.verdict[0] for report in reports.values()) == "pfppffpff"
+
+
+def test_an_operator_that_ends_its_process_fails_and_the_others_run(tmp_path):
+    source = """
+        bad = Case(lambda x: x * x.detach(), x)
+        exits = Case(lambda x: sys.exit(0), x)
+        vanishes = Case(lambda x: os._exit(0), x)
+        is_killed = Case(lambda x: os.kill(os.getpid(), signal.SIGTERM), x)
+        good = Case(torch.sin, x)
+    """
+    status, reports = verdicts(tmp_path, source)
+    assert status == 1
+    assert [report.verdict for report in reports.values()] == ["fail"] * 4 + ["pass"]
+    assert "status 0" in reports["vanishes", "derivatives"].failures[0].detail
+
+
+@pytest.mark.parametrize("line", ["import sys; sys.exit(0)", "import os; os._exit(0)"])
+def test_a_file_that_exits_as_it_loads_is_no_pass(tmp_path, line):
+    (tmp_path / "exiting.py").write_text(line)
+    assert run("check exiting.py").exit_code == 2
+
+
+def test_a_float32_only_operator_needs_no_reference(tmp_path):
+    source = """
+        def single(x):
+            assert x.dtype == torch.float32
+            return x.sin()
+        case = Case(single, x)
+    """
+    status, reports = verdicts(tmp_path, source, "--dtype float32")
+    assert (status, [report.verdict for report in reports.values()]) == (0, ["pass", "skipped"])
+
+
+def test_a_case_asks_for_the_kernel_check(tmp_path):
+    source = """
+        def wrong_above_8(x):
+            return x.sin() * (1 + (torch.arange(len(x)) >= 8))
+        sized = Case(wrong_above_8, lambda n=4: torch.randn(n), reference=torch.sin, kernel=True)
+    """
+    status, reports = verdicts(tmp_path, source)
+    assert (status, reports["sized", "kernel"].sizes) == (1, (("n", 9),))
 
 
 def test_reports_and_reproducers_are_saved(tmp_path):

@@ -1,9 +1,10 @@
 """Check any PyTorch operator's derivatives, and its agreement across devices."""
 
-from nthgrad.check._assertions import CheckError, assert_derivatives, assert_parity
+from nthgrad.check._assertions import CheckError, assert_derivatives, assert_kernel, assert_parity
 from nthgrad.check._case import Case
 from nthgrad.check._derivatives import derivatives
 from nthgrad.check._gradcheck import gradcheck, gradgradcheck
+from nthgrad.check._kernel import kernel
 from nthgrad.check._parity import parity
 from nthgrad.check._replay import replay
 from nthgrad.check._reports.json import load
@@ -31,10 +32,12 @@ __all__ = [
     "SweepReport",
     "SweepRow",
     "assert_derivatives",
+    "assert_kernel",
     "assert_parity",
     "derivatives",
     "gradcheck",
     "gradgradcheck",
+    "kernel",
     "load",
     "parity",
     "replay",

@@ -7,6 +7,7 @@ import torch
 
 from nthgrad._core.arguments import check_choice, check_integer
 from nthgrad._solvers.options import check_option
+from nthgrad.check._reports import causes
 
 REVERSE, FORWARD = "reverse", "forward"
 MODES = (REVERSE, FORWARD)
@@ -65,6 +66,13 @@ def as_required(function: str, value: str | Iterable[str], among: list[Chain]) -
         check_choice(function, "each of require", name, choices)
         required |= choices[name]
     return required
+
+
+def as_allowed(function: str, value: str | Iterable[str]) -> frozenset[str]:
+    names = as_names(function, "allow", value)
+    for name in names:
+        check_choice(function, "each of allow", name, causes.CONTRACTS)
+    return frozenset(names)
 
 
 def as_device(function: str, name: str, value: str | torch.device | None) -> torch.device | None:

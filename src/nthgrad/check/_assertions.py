@@ -8,6 +8,7 @@ from torch.autograd.gradcheck import GradcheckError
 from nthgrad._core.arguments import also_spelled
 from nthgrad.check._calling.subject import Function
 from nthgrad.check._derivatives import derivatives
+from nthgrad.check._kernel import kernel
 from nthgrad.check._parity import parity
 from nthgrad.check._reports.report import Report
 
@@ -51,6 +52,15 @@ def assert_derivatives(fcn: Function, inputs: Any, order: int = 2, **options: An
     """
     __tracebackhide__ = True
     return require_pass(derivatives(fcn, inputs, order, **options))
+
+
+def assert_kernel(candidate: Function, reference: Function, inputs: Any, **options: Any) -> Report:
+    """Run `kernel`, and raise as `assert_derivatives` does.
+
+    >>> _ = nthgrad.check.assert_kernel(torch.square, lambda x: x * x, torch.randn(9).half())
+    """
+    __tracebackhide__ = True
+    return require_pass(kernel(candidate, reference, inputs, **options))
 
 
 def assert_parity(

@@ -1,10 +1,10 @@
 """A check written down, for the command line to run."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from nthgrad._core.arguments import also_spelled, check_callable
+from nthgrad._core.arguments import also_spelled, as_flag, check_callable
 from nthgrad.check import _arguments
 from nthgrad.check._calling.subject import Function
 
@@ -19,6 +19,10 @@ class Case:
         reference: What `fn` must agree with, in float64 on the CPU. None means `fn` itself.
         order: Used unless the command gives `--order`.
         name: None takes the variable's name.
+        kernel: Whether to run `kernel` in place of the other checks. It needs `reference`, and
+            then `inputs` may be a function of sizes.
+        allow: As in `derivatives`.
+        sizes: As in `kernel`.
 
     >>> softmax = nthgrad.check.Case(torch.softmax, (torch.randn(3, 5), -1))
     """
@@ -32,6 +36,9 @@ class Case:
     require: str | Iterable[str] = ()
     rtol: float | None = None
     name: str | None = None
+    kernel: bool = False
+    allow: str | Iterable[str] = ()
+    sizes: Mapping[str, Iterable[int]] | None = None
 
     def __post_init__(self) -> None:
         check_callable("Case", "fn", self.fn)
@@ -41,9 +48,12 @@ class Case:
         _arguments.as_tolerance("Case", "rtol", self.rtol)
         if not isinstance(self.name, str | None):
             raise TypeError(f"Case: name must be a string, got {self.name!r}.")
-        for field in ("modes", "require"):  # An iterator would be empty by the time the case runs.
+        for field in ("modes", "require", "allow"):  # An iterator would be empty at the next use.
             if isinstance(value := getattr(self, field), Iterator):
                 object.__setattr__(self, field, tuple(value))
+        _arguments.as_allowed("Case", self.allow)
+        if as_flag("Case", "kernel", self.kernel) and self.reference is None:
+            raise TypeError("Case: reference must be callable with kernel=True, got None.")
         chains = _arguments.chains(_arguments.as_modes("Case", self.modes), self.order)
         _arguments.as_required("Case", self.require, chains)
 

@@ -7,16 +7,23 @@ from typing import Any
 import torch
 
 from nthgrad._core.arguments import also_spelled, check_callable
-from nthgrad._implicit.calculus import is_continuous
 from nthgrad.check import _arguments
 from nthgrad.check._arguments import MODES, REVERSE, Chain, chain_name
-from nthgrad.check._calling.maps import Map, Tensors, as_real, coarsest, is_refusal, summary
+from nthgrad.check._calling.maps import (
+    Map,
+    Tensors,
+    as_real,
+    coarsest,
+    is_refusal,
+    refusal,
+    summary,
+)
 from nthgrad.check._calling.randomness import Stream
 from nthgrad.check._calling.subject import Function, Subject, name_of
 from nthgrad.check._measuring.evidence import LIMIT
 from nthgrad.check._measuring.slopes import Outcome, Slopes
 from nthgrad.check._parity import parity
-from nthgrad.check._reports import causes, reproducer
+from nthgrad.check._reports import causes, progress, reproducer
 from nthgrad.check._reports.causes import Finding
 from nthgrad.check._reports.report import ChainResult, Failure, Report, Status, worst
 from nthgrad.check._rules.contracts import Contracts
@@ -32,6 +39,7 @@ def derivatives(
     dtype: torch.dtype | None = None,
     modes: str | Iterable[str] = ("reverse", "forward"),
     require: str | Iterable[str] = (),
+    allow: str | Iterable[str] = (),
     rtol: float | None = None,
     seed: int = 0,
 ) -> Report:
@@ -51,6 +59,8 @@ def derivatives(
         modes: "reverse", "forward" or both.
         require: The chains that fail if they are unsupported: "all", a mode for that mode
             alone at every order, or names such as "forward over reverse".
+        allow: The causes of contracts that `fcn` breaks on purpose, such as "mutated argument" for
+            a backward that overwrites its cotangent. They become notes.
         rtol: A relative error to accept, for a derivative that is approximate by design.
             None means 1e-5 in float64 and 1e-3 in float32.
         seed: Selects the random directions, and the random numbers that `fcn` draws.
@@ -66,12 +76,13 @@ def derivatives(
     seed = _arguments.check_seed(function, seed)
     chains = _arguments.chains(_arguments.as_modes(function, modes), order)
     required = _arguments.as_required(function, require, chains)
+    allowed = _arguments.as_allowed(function, allow)
     _arguments.check_dtype(function, "dtype", dtype)
     device = _arguments.as_device(function, "device", device)
     if reason := _arguments.why_absent(device, dtype):
         return Report("derivatives", name_of(fcn), "skipped", order, seed, notes=(reason,))
     subject = Subject(function, fcn, inputs, seed, device, dtype)
-    return check_chains(subject, chains, required, rtol)
+    return check_chains(subject, chains, required, rtol, allow=allowed)
 
 
 def check_chains(
@@ -80,6 +91,7 @@ def check_chains(
     required: set[Chain],
     rtol: float | None,
     cotangents: Tensors | None = None,
+    allow: frozenset[str] = frozenset(),
 ) -> Report:
     order = max(map(len, chains))
     function, fcn, seed = subject.function, subject.fn, subject.seed
@@ -88,9 +100,11 @@ def check_chains(
             f"{function}: inputs must hold a floating-point or complex tensor with elements, "
             "or fcn must have parameters; got neither."
         )
-    run = _Run(subject, chains, rtol, cotangents)
-    if run.doubtful and coarsest(subject.point).eps > 1e-10:
-        run.settle_in_float64()
+    with progress.counting_calls():
+        run = _Run(subject, chains, rtol, cotangents, allow)
+        if run.doubtful and coarsest(subject.point).eps > 1e-10:
+            run.settle_in_float64()
+    run.advise()
     for chain in sorted(required):
         if run.results[chain].status == "unsupported":
             run.fail(chain, Finding(causes.REQUIRED, run.results[chain].detail))
@@ -100,6 +114,7 @@ def check_chains(
         options: dict[str, Any] = {"order": order, "modes": run.modes, "rtol": rtol, "seed": seed}
         options["require"] = sorted(map(chain_name, required))
         options |= {"device": subject.device, "dtype": subject.dtype}
+        options |= {"allow": sorted(allow)} if allow else {}
         saved = reproducer.describe("derivatives", name_of(fcn), subject, options)
         saved["point"] = run.point
     return Report(
@@ -113,6 +128,7 @@ def check_chains(
         notes=tuple(dict.fromkeys(run.notes)),
         calls=subject.calls,
         _reproducer=saved,
+        **subject.described(),
     )
 
 
@@ -120,9 +136,14 @@ class _Run:
     """A walk down the tree of chains, which stops below any that fails or is unsupported."""
 
     def __init__(
-        self, subject: Subject, chains: list[Chain], rtol: float | None, cotangents: Tensors | None
+        self,
+        subject: Subject,
+        chains: list[Chain],
+        rtol: float | None,
+        cotangents: Tensors | None,
+        allow: frozenset[str],
     ) -> None:
-        self.subject, self.rtol, self.cotangents = subject, rtol, cotangents
+        self.subject, self.rtol, self.cotangents, self.allow = subject, rtol, cotangents, allow
         self.modes = tuple(mode for mode in MODES if any(mode in chain for chain in chains))
         self.stream = Stream(subject.seed)
         self.failures: list[Failure] = []
@@ -138,13 +159,25 @@ class _Run:
                 return
             self._check_cotangents(root)
             self.random = subject.is_random(root)
-            contracts = Contracts(root, self.stream, self.notes, random=self.random)
-            finding = self._written_constant() or next(filter(None, contracts.of_values()), None)
-            if finding:
-                self.failures.append(Failure(0, "value", *finding))
+            contracts = self._contracts(root)
+            self._write_notes()
+            findings = [*subject.written(allow, self.notes), *contracts.of_values()]
+            self.failures += [Failure(0, "value", *finding) for finding in findings]
+            if any(finding.cause in causes.SPOILING for finding in findings):
                 self._mark_below((), "skipped", "the value fails")
             else:
                 self._visit(root.over_reals(), contracts)
+
+    def advise(self) -> None:
+        """Say what to do next about a result that is not plainly right or wrong."""
+        for chain, result in self.results.items():
+            if result.status == "pass" and self.subject.unseen:
+                self._mark(chain, "inconclusive", self.subject.unseen)
+        if any(f.cause == causes.DETACHED and f.order == 2 for f in self.failures):
+            self.notes.append(causes.ADVICE[causes.DETACHED])
+        if any(result.detail.startswith("too noisy") for result in self.results.values()):
+            is_half = coarsest(self.subject.point).eps > 1e-5
+            self.notes.append(causes.ADVICE["half precision" if is_half else "noise"])
 
     @property
     def doubtful(self) -> bool:
@@ -171,19 +204,16 @@ class _Run:
     def _modes_after(self, chain: Chain) -> list[str]:
         return [mode for mode in MODES if (*chain, mode) in self.results]
 
-    def _written_constant(self) -> Finding | None:
-        for name, tensor in self.subject.changed_constants():
-            if not is_continuous(tensor):
-                return Finding(causes.MUTATED, f"The forward writes to {name}.", name)
-            # Running statistics are written on purpose.
-            self.notes.append(f"The function writes to {name}. Each call was given a copy.")
+    def _contracts(self, map: Map) -> Contracts:
+        return Contracts(map, self.stream, self.notes, self.random, self.allow)
+
+    def _write_notes(self) -> None:
         for name in sorted(self.subject.ignored):
             self.notes.append(f"{name} is declared not differentiable, and is not checked.")
         if self.random:
             self.notes.append("The function is random. Each call started from the same seed.")
         if self.subject.in_place:
             self.notes.append("The function works in place. Each call was given copies.")
-        return None
 
     def _mark(self, chain: Chain, status: Status, detail: str = "", **figures: Any) -> None:
         self.results[chain] = ChainResult(len(chain), chain_name(chain), status, detail, **figures)
@@ -202,7 +232,7 @@ class _Run:
         for mode, outcome in outcomes.items():
             self._record(map, (*map.chain, mode), outcome)
         for mode in slopes.open_modes:
-            if self._modes_after((*map.chain, mode)):
+            if self._modes_after((*map.chain, mode)) and not outcomes[mode].earlier:
                 self._descend(map.derivative(mode, self._seeds(map, mode)))
 
     def _seeds(self, map: Map, mode: str) -> list[torch.Tensor]:
@@ -221,15 +251,16 @@ class _Run:
             for mode in self._modes_after(map.chain):
                 chain = (*map.chain, mode)
                 if is_refusal(error, chain):
-                    self._record(map, chain, Outcome(refusal=summary(error)))
+                    self._record(map, chain, Outcome(refusal=refusal(error)))
                 else:
                     self._record(map, chain, Outcome(Finding(causes.RAISES, summary(error))))
         else:
-            self._visit(map, Contracts(map, self.stream, self.notes, random=self.random))
+            self._visit(map, self._contracts(map))
 
     def _record(self, map: Map, chain: Chain, outcome: Outcome) -> None:
-        if outcome.finding:
-            self.fail(chain, outcome.finding)
+        if findings := [*outcome.earlier, *filter(None, [outcome.finding])]:
+            self.failures += [Failure(len(chain), chain_name(chain), *each) for each in findings]
+            self._mark(chain, "fail", findings[0].cause)
             self._mark_below(chain, "skipped", f"{chain_name(chain)} fails")
             self._keep_point(map, outcome.point or map.point)
         elif outcome.refusal:
@@ -262,7 +293,7 @@ class _Run:
         fcn, inputs, seed = subject.fn, subject.inputs, subject.seed
         widened = Subject(subject.function, fcn, inputs, seed, "cpu", torch.float64, subject.dtype)
         try:
-            precise = _Run(widened, [*self.results], self.rtol, self.cotangents)
+            precise = _Run(widened, [*self.results], self.rtol, self.cotangents, self.allow)
         except Exception:  # The operator has no float64 on the CPU.
             return
         subject.calls += widened.calls
@@ -283,6 +314,7 @@ class _Run:
             modes=self.modes,
             reference_device="cpu",
             reference_dtype=torch.float64,
+            allow=causes.CONTRACTS,
             seed=seed,
         )
         subject.calls += compared.calls

@@ -1,7 +1,8 @@
 """Comparing two implementations, or one across devices, dtypes and back ends."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -9,10 +10,13 @@ import torch
 from nthgrad._core import backends
 from nthgrad._core.arguments import as_flag, check_callable, check_choice
 from nthgrad.check import _arguments
+from nthgrad.check._arguments import REVERSE
 from nthgrad.check._calling.subject import Function, Subject, name_of
 from nthgrad.check._comparing.agreement import Agreement
-from nthgrad.check._reports import reproducer
-from nthgrad.check._reports.report import Report, worst
+from nthgrad.check._comparing.trial import Trial
+from nthgrad.check._reports import progress, reproducer
+from nthgrad.check._reports.report import ChainResult, Failure, Report, worst
+from nthgrad.check._rules.contracts import Contracts
 
 Device = str | torch.device | None
 
@@ -32,6 +36,7 @@ def parity(
     reference_backend: str | None = None,
     modes: str | Iterable[str] = ("reverse", "forward"),
     require: str | Iterable[str] = (),
+    allow: str | Iterable[str] = (),
     accumulate: Callable[..., object] | None = None,
     rtol: float | None = None,
     atol: float | None = None,
@@ -41,7 +46,7 @@ def parity(
 
     Both get the same values: the inputs rounded to the coarser of the two dtypes. To compare
     a function with itself somewhere else, pass it twice. The verdict is "skipped" if a device
-    is absent. `inputs`, `modes`, `require` and `seed` are as in `derivatives`.
+    is absent. `inputs`, `modes`, `require`, `allow` and `seed` are as in `derivatives`.
 
     Args:
         order: From 0, for the outputs alone, to 6.
@@ -74,6 +79,7 @@ def parity(
     compile = as_flag(function, "compile", compile)
     modes = _arguments.as_modes(function, modes)
     required = _arguments.as_required(function, require, _arguments.chains(modes, order))
+    allowed = _arguments.as_allowed(function, allow)
     ours = _Place.read("", device, dtype, backend)
     theirs = _Place.read("reference_", reference_device, reference_dtype, reference_backend)
 
@@ -83,7 +89,7 @@ def parity(
             return Report("parity", name, "skipped", order, seed, notes=(reason,))
 
     subjects = [
-        Subject(function, fn, inputs, seed, place.device, place.dtype, other.dtype)
+        Subject(function, fn, inputs, seed, place.device, place.dtype, other.dtype, reference)
         for fn, place, other in ((candidate, ours, theirs), (reference, theirs, ours))
     ]
     if compile:
@@ -93,9 +99,19 @@ def parity(
             subject.fn = backends.backend(place.backend)(subject.fn)
     if accumulate is not None and backend is not None:
         accumulate = backends.backend(backend)(accumulate)
-    with subjects[0].as_map() as mine, subjects[1].as_map() as other:
-        run = Agreement(subjects, (mine, other), seed, rtol, atol)
-        run.compare(order, modes, required, accumulate)
+    with progress.counting_calls(), subjects[1].as_map() as other:
+        subjects[0].like = subjects[1].result
+        with subjects[0].as_map() as mine:
+            run = Agreement(subjects, (mine, other), seed, rtol, atol)
+            run.compare(order, modes, required, accumulate)
+            if run.passes(REVERSE) and not compile:
+                is_random = subjects[0].is_random(mine)
+                contracts = Contracts(mine, run.stream, run.notes, is_random, allowed)
+                run.overturn(Failure(1, REVERSE, *found) for found in contracts.of_cotangents())
+        if run.eps > 1e-5 and rtol is atol is None and candidate is not reference:
+            run.overturn(_subtle_faults(subjects, run))
+    if unseen := subjects[0].unseen:
+        run.results.append(ChainResult(0, "other outputs", "inconclusive", unseen))
 
     saved = None
     if run.failures:
@@ -110,6 +126,7 @@ def parity(
             "atol": atol,
             "seed": seed,
         }
+        options |= {"allow": sorted(allowed)} if allowed else {}
         saved = reproducer.describe(function, name, subjects[0], options)
     return Report(
         "parity",
@@ -123,7 +140,24 @@ def parity(
         tuple(run.notes),
         subjects[0].calls,
         saved,
+        **subjects[0].described(),
     )
+
+
+def _subtle_faults(subjects: Sequence[Subject], run: Agreement) -> list[Failure]:
+    """In half precision a fault can hide within each element's tolerance. Look as `kernel` does."""
+    if not run.passes("value"):
+        return []
+    with ExitStack() as stack, suppress(RuntimeError):  # The reference may have only one dtype.
+        exact = Trial.widened(stack, subjects[1].fn, subjects[0], subjects[1].device)
+        trial = Trial(stack, subjects[0], exact, int(run.passes(REVERSE)), None)
+        for is_aligned in (False, True):
+            trial.compare(is_aligned=is_aligned)
+        failed = {(failure.chain, failure.output) for failure in trial.failures}
+        rows = {(r.chain, r.name): r for r in trial.comparisons if (r.chain, r.name) in failed}
+        run.comparisons = [rows.get((row.chain, row.name), row) for row in run.comparisons]
+        return trial.failures
+    return []
 
 
 @dataclasses.dataclass(frozen=True)

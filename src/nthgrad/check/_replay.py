@@ -9,10 +9,17 @@ from nthgrad._core.arguments import also_spelled, check_callable
 from nthgrad.check import _arguments
 from nthgrad.check._calling.subject import Function, Subject
 from nthgrad.check._derivatives import derivatives
+from nthgrad.check._kernel import kernel
 from nthgrad.check._parity import parity
 from nthgrad.check._reports import reproducer
 from nthgrad.check._reports.report import PathLike, Report
 from nthgrad.check._rules.batched import with_batched
+
+_CHECKS: dict[str, Callable[..., Report]] = {
+    "derivatives": derivatives,
+    "parity": parity,
+    "kernel": kernel,
+}
 
 
 @also_spelled(fn="fcn")
@@ -24,7 +31,7 @@ def replay(
     Args:
         path: A reproducer.
         fcn: The function, or the candidate. Reproducers hold no code.
-        reference: For a failure of `parity`. None means `fcn`.
+        reference: For a failure of `kernel` or `parity`. For the second, None means `fcn`.
         **options: Replace the saved ones. `accumulate` is never saved.
     """
     check_callable("replay", "fcn", fcn)
@@ -39,7 +46,10 @@ def replay(
     for name, tensor in saved["tensors"].items():
         if not _arguments.why_absent(device := torch.device(saved["devices"][name]), None):
             tensor.data = tensor.data.to(device)
-    check: Callable[..., Report] = derivatives if saved["kind"] == "derivatives" else parity
+    check = _CHECKS[saved["kind"]]
+    if check is kernel and reference is None:
+        raise TypeError("replay: reference must be callable for a failure of kernel, got None.")
+    _check_options(path, check, saved["options"])
     functions = [fcn] if check is derivatives else [fcn, fcn if reference is None else reference]
     state = Subject("replay", fcn, (), 0).state
     swapped = {name: tensor.data for name, tensor in state.items() if name in saved["tensors"]}
@@ -55,3 +65,15 @@ def replay(
     finally:
         for name, content in swapped.items():
             state[name].data = content
+
+
+def _check_options(path: PathLike, check: Callable[..., Report], options: dict[str, Any]) -> None:
+    """A check reads its options before it looks for its device, so an absent one ends it there."""
+    functions = [print] * (1 if check is derivatives else 2)
+    try:
+        _arguments.as_device("replay", "device", options.get("device"))
+        check(*functions, (), **options | {"device": "meta"})
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"replay: path must hold a reproducer, got {path}, with bad options ({error})"
+        ) from None

@@ -3,18 +3,17 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from nthgrad._core.arguments import as_flag, check_callable
 from nthgrad.check._calling import randomness
 from nthgrad.check._calling.subject import name_of
+from nthgrad.check._reports.progress import tracked
 from nthgrad.check._reports.report import Report, SweepReport, SweepRow
 
 MAX_CELLS = 100_000
-
-_Item = TypeVar("_Item")
 
 
 def sweep(
@@ -26,7 +25,7 @@ def sweep(
     The caller's random state is kept.
 
     Args:
-        check: Takes one keyword per axis, and returns what `derivatives` or `parity` does.
+        check: Takes one keyword per axis, and returns a `Report`.
         progress: Whether to show a progress bar, if the error stream is a terminal.
         **axes: The values of each keyword, with at most 100,000 combinations.
 
@@ -55,16 +54,6 @@ def _read_axis(name: str, axis: Iterable[Any]) -> list[Any]:
     if not values:
         raise ValueError(f"sweep: {name} must have at least one value, got none.")
     return values
-
-
-def tracked(items: Iterable[_Item], count: int) -> Iterable[_Item]:
-    """Show a progress bar over `items`, if the error stream is a terminal."""
-    from rich.console import Console
-    from rich.progress import track
-
-    console = Console(stderr=True)
-    hidden = not (console.is_terminal or console.is_jupyter)
-    return track(items, "Checking", count, console=console, transient=True, disable=hidden)
 
 
 def run_cell(check: Callable[..., Report], cell: Mapping[str, Any]) -> SweepRow:

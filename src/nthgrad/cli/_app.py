@@ -2,6 +2,7 @@
 
 import enum
 import os
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Annotated
 
@@ -10,15 +11,15 @@ import typer
 from rich.console import Console
 
 import nthgrad
-from nthgrad.check import SweepReport, _arguments
+from nthgrad.check import SweepReport, SweepRow, _arguments
 from nthgrad.check._assertions import save_temporary_reproducer
-from nthgrad.check._reports import text
-from nthgrad.cli import _info, _workers
+from nthgrad.check._reports import progress, text
+from nthgrad.cli import _catalogue, _info, _workers
 from nthgrad.cli._plan import Plan
 from nthgrad.cli._user_cases import LoadError
 
 _DEFAULT_JOBS = 4  # Each imports PyTorch, and holds a few hundred megabytes.
-_MAX_JOBS = 61  # The most that Python's pool takes on Windows.
+_MAX_JOBS = 61
 
 app = typer.Typer(
     help="PyTorch operators that can be differentiated to any order, and their checker.",
@@ -44,7 +45,7 @@ def _read_device(name: str) -> torch.device | None:
 
 
 def _writable(path: Path | None) -> Path | None:
-    if path is not None and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+    if path is not None and not (os.path.isdir(path.parent) and os.access(path.parent, os.W_OK)):
         raise typer.BadParameter(f"expected a file in a writable folder, got {str(path)!r}")
     return path
 
@@ -88,6 +89,9 @@ def check(
     only: Annotated[
         str, typer.Option(help="Run the cases whose names contain this.", show_default=False)
     ] = "",
+    kernel: Annotated[
+        bool, typer.Option("--kernel", help="Check each case as a kernel, against its reference.")
+    ] = False,
     jobs: Annotated[
         int | None,
         typer.Option(
@@ -110,32 +114,57 @@ def check(
     Exits with 1 if a check fails or is inconclusive, and with 2 for wrong usage.
     """
     devices = [_read_device(name) for name in device or ()]
-    plan = Plan(target, devices, [getattr(torch, name) for name in dtype or ()], order, seed)
-    try:
-        cases = plan.cases()
-    except LoadError as error:
-        raise typer.BadParameter(str(error), param_hint="FILE_OR_MODULE") from None
-    chosen = {name: case for name, case in cases.items() if only in name}
-    if not chosen:
-        message = f"expected part of one of {', '.join(map(repr, cases))}, got {only!r}"
-        raise typer.BadParameter(message, param_hint="--only")
-
+    if kernel and target is None:
+        raise typer.BadParameter(
+            "expected a FILE_OR_MODULE of cases with it", param_hint="--kernel"
+        )
+    plan = Plan(
+        target, devices, [getattr(torch, name) for name in dtype or ()], order, seed, kernel
+    )
     if jobs is None:
         jobs = min(torch.get_num_threads(), _DEFAULT_JOBS) if target is None else 1
-    report = SweepReport(target or "nthgrad's operators", _workers.run(plan, chosen, jobs))
+    report = SweepReport(target or "nthgrad's operators", _run(plan, only, jobs))
     console = Console()
-    if not console.is_terminal:
-        console.width = 160
+    console.width = min(console.width, text.WIDTH) if console.is_terminal else text.WIDTH
     console.print(report)
+    for option, path, save in (
+        ("--json", json, report.save_json),
+        ("--html", html, report.save_html),
+    ):
+        try:
+            if path is not None:
+                save(path)
+        except OSError as error:
+            raise typer.BadParameter(f"cannot write it: {error}", param_hint=option) from None
     for row in report.rows:
         if row.report.has_reproducer:
-            path = save_temporary_reproducer(row.report)
-            console.print(text.text(f"Reproducer for {row.options['case']}: {path}"))
-    if json is not None:
-        report.save_json(json)
-    if html is not None:
-        report.save_html(html)
+            saved = save_temporary_reproducer(row.report)
+            console.print(
+                text.text(f"Reproducer for {row.options['case']}: {saved}"), soft_wrap=True
+            )
     raise typer.Exit(0 if report.verdict in ("pass", "skipped") else 1)
+
+
+def _run(plan: Plan, only: str, count: int) -> tuple[SweepRow, ...]:
+    """Return the rows in the order of the cases. They do not depend on the `count` of processes."""
+    threads = max(1, torch.get_num_threads() // count)
+    with ExitStack() as stack:
+        workers = [
+            stack.enter_context(closing(_workers.Worker(plan, threads))) for _ in range(count)
+        ]
+        try:
+            everything = workers[0].jobs()
+        except LoadError as error:
+            raise typer.BadParameter(str(error), param_hint="FILE_OR_MODULE") from None
+        names = [*dict.fromkeys(job.case for job in everything)]
+        if not (chosen := [name for name in names if only in name]):
+            message = f"expected part of one of {', '.join(map(repr, names))}, got {only!r}"
+            raise typer.BadParameter(message, param_hint="--only")
+        groups = [[name] for name in chosen] if plan.target else _catalogue.batches(chosen)
+        batches = [[job for job in everything if job.case in group] for group in groups]
+        finished = progress.tracked(_workers.run(workers[: len(batches)], batches), len(batches))
+        rows = [row for batch in finished for row in batch]
+    return tuple(sorted(rows, key=lambda row: names.index(row.options["case"])))
 
 
 @app.command()

@@ -2,20 +2,31 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from nthgrad.check import Case, Failure, Report, SweepRow, _arguments, derivatives, parity
+from nthgrad.check import Case, Failure, Report, SweepRow, _arguments, derivatives, kernel, parity
 from nthgrad.check._calling.maps import summary
+from nthgrad.check._kernel import makes_inputs
 from nthgrad.check._reports import causes
 from nthgrad.check._sweep import run_cell
 from nthgrad.cli import _catalogue, _info, _user_cases
 
-Kind = Literal["derivatives", "parity"]
+Kind = Literal["derivatives", "parity", "kernel"]
 Cell = tuple[Kind, torch.device | None, torch.dtype | None]
+
+
+class Job(NamedTuple):
+    """One check of one case."""
+
+    case: str
+    check: Kind
+    device: torch.device | None
+    dtype: torch.dtype | None
 
 
 @dataclass(frozen=True)
@@ -27,20 +38,43 @@ class Plan:
     dtypes: Sequence[torch.dtype]
     order: int | None
     seed: int
+    as_kernels: bool = False
 
     def cases(self) -> dict[str, Case]:
         if self.target is None:
             return _catalogue.cases(self.seed)
-        return _user_cases.load(self.target, self.seed)
+        cases = _user_cases.load(self.target, self.seed)
+        for name, case in cases.items():
+            if self._is_kernel(case) and case.reference is None:
+                raise _user_cases.LoadError(
+                    f"the kernel check needs a reference, and {name!r} has none"
+                )
+        return cases
 
-    def run(self, name: str, case: Case) -> list[SweepRow]:
-        cells = self._library_cells(name) if self.target is None else self._user_cells(case)
-        rows = []
-        for kind, device, dtype in cells:
-            cell = {"case": name, "check": kind, "device": device, "dtype": dtype}
-            given = {key: value for key, value in cell.items() if value is not None}
-            rows.append(run_cell(functools.partial(self._check, case), given))
-        return rows
+    def jobs(self, cases: Mapping[str, Case]) -> list[Job]:
+        return [
+            Job(name, *cell)
+            for name, case in cases.items()
+            for cell in (self._user_cells(case) if self.target else self._library_cells(name))
+        ]
+
+    def run(self, job: Job, case: Case) -> SweepRow:
+        return self._row(job, functools.partial(self._check, case))
+
+    def failed(self, job: Job, detail: str) -> SweepRow:
+        return self._row(
+            job, lambda **_: self._failure(job.case, job.check, self.order or 1, detail)
+        )
+
+    def _row(self, job: Job, check: Callable[..., Report]) -> SweepRow:
+        return run_cell(check, {key: v for key, v in job._asdict().items() if v is not None})
+
+    def _failure(self, case: str, check: Kind, order: int, detail: str) -> Report:
+        failure = Failure(0, "value", causes.RAISES, detail)
+        return Report(check, case, "fail", order, self.seed, failures=(failure,))
+
+    def _is_kernel(self, case: Case) -> bool:
+        return self.as_kernels or case.kernel or makes_inputs(case.inputs)
 
     def _library_cells(self, name: str) -> Iterator[Cell]:
         """Differences are taken in the widest dtype, and `parity` carries that to the others."""
@@ -56,6 +90,9 @@ class Plan:
         """Inputs stay as they are unless the command moves them: a kernel may run nowhere else."""
         dtypes: Sequence[torch.dtype | None] = self.dtypes
         for device, dtype in itertools.product(self.devices or [None], dtypes or [None]):
+            if self._is_kernel(case):
+                yield "kernel", device, dtype
+                continue
             yield "derivatives", device, dtype
             if case.reference is not None or self.devices or self.dtypes:
                 yield "parity", device, dtype
@@ -65,11 +102,25 @@ class Plan:
         if self.target is None and (reason := _catalogue.why_skipped(case, place["dtype"])):
             return Report(check, case, "skipped", order, self.seed, notes=(reason,))
         try:
+            if check == "kernel":
+                return self._kernel(entry, **place)
             run = self._derivatives if check == "derivatives" else self._parity
             return run(entry, order, **place)
-        except Exception as error:  # One broken case must not hide the others.
-            failure = Failure(0, "value", causes.RAISES, summary(error))
-            return Report(check, case, "fail", order, self.seed, failures=(failure,))
+        except (Exception, SystemExit) as error:  # One broken case must not hide the others.
+            if (
+                check == "parity"
+                and self.target
+                and entry.reference is None
+                and _runs(entry, **place)
+            ):
+                reason = f"It has no reference, and no float64 on the CPU ({summary(error)})."
+                return Report(check, case, "skipped", order, self.seed, notes=(reason,))
+            return self._failure(case, check, order, summary(error))
+
+    def _kernel(self, case: Case, **place: Any) -> Report:
+        assert case.reference is not None
+        options: dict[str, Any] = {"allow": case.allow, "sizes": case.sizes, "rtol": case.rtol}
+        return kernel(case.fn, case.reference, case.inputs, seed=self.seed, **options, **place)
 
     def _derivatives(self, case: Case, order: int, **place: Any) -> Report:
         names = _arguments.as_names("Case", "require", case.require)
@@ -79,6 +130,7 @@ class Plan:
             order,
             modes=case.modes,
             require=[name for name in names if name.count(" over ") < order],
+            allow=case.allow,
             rtol=case.rtol,
             seed=self.seed,
             **place,
@@ -95,9 +147,18 @@ class Plan:
             order,
             # Both modes run the same kernels, and `derivatives` has checked their rules.
             modes="reverse" if is_ours else case.modes,
+            allow=case.allow,
             reference_device="cpu",
             reference_dtype=torch.float64,
             reference_backend="portable" if is_ours else None,
             seed=self.seed,
             **place,
         )
+
+
+def _runs(case: Case, **place: Any) -> bool:
+    """Whether the operator at least runs where it was asked to."""
+    theirs = {f"reference_{name}": value for name, value in place.items()}
+    with suppress(Exception, SystemExit):
+        return bool(parity(case.fn, case.fn, case.inputs, 0, **place, **theirs))
+    return False

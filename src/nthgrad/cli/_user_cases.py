@@ -1,17 +1,23 @@
 """Finding the cases in a user's file or module."""
 
 import importlib
+import itertools
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import GeneratorType, ModuleType, SimpleNamespace
 from typing import Any
+
+import numpy as np
+from torch import Tensor
 
 from nthgrad.check import Case
 from nthgrad.check._calling import randomness
 from nthgrad.check._calling.maps import summary
+
+_MOST_YIELDED = 10_000
 
 
 class LoadError(Exception):
@@ -26,21 +32,25 @@ def load(target: str, seed: int) -> dict[str, Case]:
     randomness.seed_globals(seed)
     try:
         names = _run(source)
+        home = names["__name__"]
         if name is not None:
             if name not in names:
-                known = ", ".join(key for key, value in names.items() if any(_cases(key, value)))
+                known = ", ".join(
+                    key for key, value in names.items() if any(_cases(key, value, home))
+                )
                 raise LoadError(f"{source} has no {name!r}; its cases are: {known or 'none'}")
-            value = names[name]() if callable(names[name]) else names[name]
-            names = {name: list(value) if isinstance(value, Iterator) else value}
+            names = {name: names[name]() if callable(names[name]) else names[name]}
+        pairs = [pair for key, value in [*names.items()] for pair in _cases(key, value, home)]
     except LoadError:
         raise
     except (Exception, SystemExit) as error:
         raise LoadError(f"loading {source} raised {summary(error)}") from None
     found: dict[str, Case] = {}
-    for label, case in (pair for key, value in names.items() for pair in _cases(key, value)):
+    for path, label, case in pairs:
         if not any(case is other for other in found.values()):
             chosen = case.name or label
-            found[f"{chosen} ({label})" if chosen in found else chosen] = case
+            longer = (f"{chosen} ({path})" + "'" * marks for marks in itertools.count())
+            found[next(n for n in itertools.chain([chosen], longer) if n not in found)] = case
     if not found:
         raise LoadError(f"expected nthgrad.check.Case objects in {target}, got none")
     return found
@@ -61,10 +71,33 @@ def _run(source: str) -> dict[str, Any]:
     return vars(importlib.import_module(source))
 
 
-def _cases(label: str, value: Any) -> Iterator[tuple[str, Case]]:
+def _cases(
+    path: str, value: Any, home: str, label: str = "", within: tuple[int, ...] = ()
+) -> Iterator[tuple[str, str, Case]]:
+    """Yield each case inside `value` with its path, and a shorter label if a dict gives one."""
     if isinstance(value, Case):
-        yield label, value
-    elif isinstance(value, Mapping):
-        yield from ((str(key), item) for key, item in value.items() if isinstance(item, Case))
-    elif isinstance(value, (list, tuple)):
-        yield from ((f"{label}[{n}]", c) for n, c in enumerate(value) if isinstance(c, Case))
+        yield path, label or path, value
+    elif id(value) not in within and not path.startswith("__"):
+        for place, key, item in _contents(path, value, home):
+            yield from _cases(place, item, home, key, (*within, id(value)))
+
+
+def _contents(path: str, value: Any, home: str) -> Iterator[tuple[str, str, Any]]:
+    """Look into containers, and into the classes and objects of the module `home`."""
+    kind = value if isinstance(value, type) else type(value)
+    if isinstance(value, Mapping):
+        yield from ((f"{path}[{key!r}]", str(key), item) for key, item in [*value.items()])
+    elif isinstance(value, (GeneratorType, map, filter)):
+        for number, item in enumerate(value):
+            if not isinstance(item, (Case, list, tuple, dict)):
+                break  # Perhaps an endless stream of data.
+            if number == _MOST_YIELDED:
+                raise LoadError(f"expected at most {_MOST_YIELDED} items from {path}, got more")
+            yield f"{path}[{number}]", "", item
+    elif isinstance(value, Collection) and not isinstance(
+        value, (str, bytes, range, Tensor, np.ndarray)
+    ):
+        yield from ((f"{path}[{number}]", "", item) for number, item in enumerate(value))
+    elif isinstance(value, SimpleNamespace) or kind.__module__ == home:
+        attributes = getattr(value, "__dict__", {})
+        yield from ((f"{path}.{name}", "", item) for name, item in attributes.items())

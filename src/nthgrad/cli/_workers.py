@@ -1,43 +1,112 @@
-"""Running a plan's cases, here or in several processes."""
+"""Running the checks in other processes, so that an operator that ends one still fails."""
 
 import multiprocessing
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ProcessPoolExecutor
+import pickle
+import queue
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
 
 import torch
 
-from nthgrad.check import Case, SweepRow
-from nthgrad.check._sweep import tracked
-from nthgrad.cli import _catalogue
-from nthgrad.cli._plan import Plan
-
-Rows = dict[str, list[SweepRow]]  # By the name of their case.
-
-_cases: dict[str, Case] = {}  # A worker loads its own, since few functions can be pickled.
+from nthgrad.check import SweepRow
+from nthgrad.check._reports import progress
+from nthgrad.cli._plan import Job, Plan
+from nthgrad.cli._user_cases import LoadError
 
 
-def run(plan: Plan, cases: Mapping[str, Case], jobs: int) -> tuple[SweepRow, ...]:
-    """Return the rows in the order of `cases`. They do not depend on `jobs`."""
-    batches = _catalogue.batches(cases) if plan.target is None else [[name] for name in cases]
-    if (jobs := min(jobs, len(batches))) > 1:
-        finished = _in_workers(plan, batches, jobs)
-    else:
-        finished = ({name: plan.run(name, cases[name]) for name in names} for names in batches)
-    rows = {name: part[name] for part in tracked(finished, len(batches)) for name in part}
-    return tuple(row for name in cases for row in rows[name])
+class _Ended(Exception):
+    """A worker's process has gone. Says how."""
 
 
-def _in_workers(plan: Plan, batches: list[list[str]], jobs: int) -> Iterator[Rows]:
-    threads = max(1, torch.get_num_threads() // jobs)
-    context = multiprocessing.get_context("spawn")  # Neither CUDA nor OpenMP survives a fork.
-    with ProcessPoolExecutor(jobs, context, _start_worker, (plan, threads)) as pool:
-        yield from pool.map(_run_batch, [plan] * len(batches), batches)
+class Worker:
+    """A process that loads the cases for itself, since few functions can be pickled."""
+
+    def __init__(self, plan: Plan, threads: int) -> None:
+        self._arguments = plan, threads
+        self._jobs: list[Job] | None = None
+
+    def jobs(self) -> list[Job]:
+        """Start the process if it is not running, and return the checks that the plan implies."""
+        if self._jobs is None:
+            context = multiprocessing.get_context("spawn")  # CUDA and OpenMP do not survive a fork.
+            self._pipe, theirs = context.Pipe()
+            self._process = context.Process(target=_serve, args=(theirs, *self._arguments))
+            self._process.start()
+            theirs.close()
+            try:
+                answer = self._receive()
+            except _Ended as end:
+                answer = LoadError(f"loading {self._arguments[0].target} {end}")
+            if isinstance(answer, LoadError):
+                raise answer
+            self._jobs = answer
+        return self._jobs
+
+    def run(self, job: Job) -> SweepRow:
+        plan = self._arguments[0]
+        try:
+            if job not in self.jobs():
+                return plan.failed(job, "The file defines other cases each time that it is loaded.")
+            with suppress(OSError):  # The answer then tells how it ended.
+                self._pipe.send(job)
+            row: SweepRow = self._receive()
+        except (_Ended, LoadError) as end:
+            self._jobs = None
+            return plan.failed(job, f"The check {end}.")
+        return row
+
+    def close(self) -> None:
+        if self._jobs is not None:
+            self._pipe.close()
+            self._process.join(5)
+            self._process.kill()
+
+    def _receive(self) -> Any:
+        # A child of the operator's may hold the pipe open, so the process is watched too.
+        while not self._pipe.poll(0.2) and self._process.is_alive():
+            pass
+        with suppress(EOFError, OSError):
+            if self._pipe.poll():
+                return pickle.loads(self._pipe.recv_bytes())
+        self._process.join(5)
+        self._process.kill()
+        code = self._process.exitcode or 0
+        how = f"by signal {-code}" if code < 0 else f"with status {code}"
+        raise _Ended(f"ended its process {how}")
 
 
-def _start_worker(plan: Plan, threads: int) -> None:
+def run(workers: Sequence[Worker], batches: Sequence[Sequence[Job]]) -> Iterator[list[SweepRow]]:
+    """Yield each batch's rows, in order."""
+    idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+    for worker in workers:
+        idle.put(worker)
+
+    def run_batch(batch: Sequence[Job]) -> list[SweepRow]:
+        worker = idle.get()
+        try:
+            return [worker.run(job) for job in batch]
+        finally:
+            idle.put(worker)
+
+    pool = ThreadPoolExecutor(len(workers))
+    try:
+        yield from pool.map(run_batch, batches)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _serve(pipe: Connection, plan: Plan, threads: int) -> None:
     torch.set_num_threads(threads)
-    _cases.update(plan.cases())
-
-
-def _run_batch(plan: Plan, names: list[str]) -> Rows:
-    return {name: plan.run(name, _cases[name]) for name in names}
+    with progress.hidden(), suppress(EOFError, KeyboardInterrupt):
+        try:
+            cases = plan.cases()
+        except LoadError as error:
+            pipe.send_bytes(pickle.dumps(error))
+            return
+        # Plain pickles: `send` would share tensors' memory, which ends with this process.
+        pipe.send_bytes(pickle.dumps(plan.jobs(cases)))
+        while job := pipe.recv():
+            pipe.send_bytes(pickle.dumps(plan.run(job, cases[job.case])))

@@ -248,7 +248,7 @@ FAULTS = {
     "output buffer reused": Entry(
         lambda: (_with_reused_output(), normal(6)), "state shared between calls", "value"),
     "saved state consumed": Entry(
-        lambda: (_ConsumesSavedState.apply, normal(6)), "state shared between calls"),
+        lambda: (_ConsumesSavedState.apply, normal(6)), "overwritten saved tensor"),
     "dropout with a fresh mask": Entry(
         lambda: (_dropout_with_fresh_mask(), normal(40)), "state shared between calls"),
     "tied maximum counted twice": Entry(

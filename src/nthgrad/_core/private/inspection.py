@@ -1,7 +1,9 @@
 """The private PyTorch API that the checker needs, to look inside graphs and allocations."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -38,18 +40,30 @@ def empty_is_nan() -> Iterator[None]:
         _C._set_deterministic_fill_uninitialized_memory(fills)
 
 
-@contextmanager
-def empty_is_zero() -> Iterator[None]:
+def empty_is_zero() -> AbstractContextManager[object]:
     """Fill with zeros the uninitialised tensors that Python code asks for."""
-    mode: Any = _ZeroingMode
-    with mode():
-        yield
+
+    def zeroing(name: str, run: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+        result = run(*arguments)
+        return result.zero_() if name.startswith(("empty", "new_empty")) else result
+
+    return watching_operations(zeroing)
 
 
-class _ZeroingMode(TorchDispatchMode):
+class watching_operations(TorchDispatchMode):
+    """Hands each of ATen's operations, forward and backward, to `handle(name, run, arguments)`."""
+
+    def __init__(self, handle: Callable[[str, Callable[..., Any], Sequence[Any]], Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._handle = handle
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return "torch._dynamo" in sys.modules  # Importing it only to turn it off takes seconds.
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        return result.zero_() if func.__name__.startswith(("empty", "new_empty")) else result
+        run = functools.partial(func, **(kwargs or {}))
+        return self._handle(func.__name__.partition(".")[0], run, args)
 
 
 @contextmanager

@@ -38,6 +38,11 @@ def is_refusal(error: Exception, chain: Chain) -> bool:
     return bool(_REFUSAL.search(str(error)) and not _MISTAKE.search(str(error)))
 
 
+def refusal(error: Exception) -> str:
+    """Say why a mode is not offered. Most custom Functions have no `jvp`: two words will do."""
+    return "no jvp" if "implement the jvp function" in str(error) else summary(error)
+
+
 def summary(error: BaseException) -> str:
     sentence = re.split(r"\n|(?<=[a-z)]\.) ", str(error).strip())[0]
     return f"{type(error).__name__}: {sentence[:200]}".removesuffix(": ")
@@ -127,7 +132,8 @@ class Map:
                 pull = torch.func.vjp(lambda *moving: self.call(moving, True), *primals)[1]
                 return list(pull(list(cotangents)))
             outputs = self.call(primals, False)
-            return gradients(outputs, primals, dict(enumerate(cotangents)), create_graph=True)
+            copies = {index: cotangent.clone() for index, cotangent in enumerate(cotangents)}
+            return gradients(outputs, primals, copies, create_graph=True)
 
         def forward(tensors: Tensors, functional: bool) -> list[Tensor]:
             tangents = {index: tangent.clone() for index, tangent in enumerate(tensors[count:])}

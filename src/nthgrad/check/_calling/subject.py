@@ -1,8 +1,10 @@
 """The caller's function and arguments, as a map that cannot disturb them."""
 
 import inspect
+import platform
+import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -12,8 +14,10 @@ from torch import Tensor, nn
 
 from nthgrad._core.private import inspection, transforms
 from nthgrad._implicit.calculus import is_continuous
-from nthgrad.check._calling import randomness, tree
+from nthgrad.check._calling import randomness, results, tree
 from nthgrad.check._calling.maps import Map, Slot, Tensors, dense
+from nthgrad.check._reports import causes, progress
+from nthgrad.check._reports.causes import Finding
 
 Function = Callable[..., Any]
 
@@ -53,6 +57,7 @@ class Subject:
     """Finds the tensors among the arguments and parameters, and calls `fn` on copies of them.
 
     The copies are rounded to the dtype `rounding`, and then moved to `device` and `dtype`.
+    `namesake` lends its parameters' names if `fn` has none.
     """
 
     def __init__(
@@ -64,6 +69,7 @@ class Subject:
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         rounding: torch.dtype | None = None,
+        namesake: Function | None = None,
     ) -> None:
         # PyTorch's gradcheck takes an output without a graph, beside others, as meant.
         self.skips_untracked = function in ("gradcheck", "gradgradcheck")
@@ -71,7 +77,10 @@ class Subject:
         self.fn, self.seed, self.calls, self.in_place = fn, seed, 0, False
         self.function, self.inputs, self.device, self.dtype = function, inputs, device, dtype
         self.arguments, self.keywords = _read_inputs(inputs)
-        labelled = dict(zip(_labels(fn, len(self.arguments)), self.arguments, strict=True))
+        labels = _labels(fn, len(self.arguments))
+        if namesake and labels[:1] == ["inputs[0]"]:
+            labels = _labels(namesake, len(labels))
+        labelled = dict(zip(labels, self.arguments, strict=True))
         found = [
             leaf
             for name, value in (labelled | self.keywords).items()
@@ -89,6 +98,9 @@ class Subject:
         self.devices = {tensor.device for tensor in self._held.values()}
         self._copies: dict[int, Tensor] = {}
         self.results: list[tuple[str, Any]] = []  # Every leaf of the latest result.
+        self.result: Any = None
+        self.like: Any = None  # Another side's result, in whose order this one's keys are read.
+        self.copy: Callable[[Tensor], Tensor] = Tensor.clone  # Of each tensor that is held fixed.
 
     def _find_state(self, modules: list[tuple[str, nn.Module]]) -> None:
         """Find the tensors of these modules, and of the one that `fn` is or belongs to."""
@@ -134,21 +146,45 @@ class Subject:
         """The caller's tensors, by name."""
         return {self.names[key]: tensor for key, tensor in self._originals.items()}
 
-    def changed_constants(self) -> list[tuple[str, Tensor]]:
-        """Return the arguments, not differentiated, that the latest call wrote to."""
+    @property
+    def held(self) -> list[Tensor]:
+        """All the tensors, as the function gets them."""
+        return [*self._held.values()]
+
+    @property
+    def unseen(self) -> str:
+        """Say which output cannot be checked, if there is one."""
+        opaque = ((name, leaf) for name, leaf in self.results if isinstance(leaf, results.Opaque))
+        return next(
+            (f"cannot see into {n}, a {leaf.kind}; return tensors" for n, leaf in opaque), ""
+        )
+
+    def described(self) -> dict[str, Any]:
+        """Return a report's `inputs` and `versions`."""
+        inputs = tuple(
+            f"{self.names[key]}: {str(t.dtype).removeprefix('torch.')} {[*t.shape]} on {t.device}"
+            for key, t in self._held.items()
+        )
+        ours, python = sys.modules["nthgrad"].__version__, platform.python_version()
+        versions = f"nthgrad {ours}, PyTorch {torch.__version__}, Python {python}"
+        return {"inputs": inputs, "versions": versions}
+
+    def written(self, allow: Collection[str], notes: list[str]) -> Iterator[Finding]:
+        """Find the arguments, not differentiated, that the latest call wrote to."""
         skipped = {*self._variables, *map(id, self.state.values())}
-        return [
-            (self.names[key], before)
-            for key, before in self._held.items()
-            if key not in skipped
-            and not _is_sparse(before)
-            and not same_values(self._copies[key], before)
-        ]
+        for key, before in self._held.items():
+            if key in skipped or _is_sparse(before) or same_values(self._copies[key], before):
+                continue
+            name = self.names[key]
+            if is_continuous(before) or causes.MUTATED in allow:  # Such as running statistics.
+                notes.append(f"The function writes to {name}. Each call was given a copy.")
+            else:
+                yield Finding(causes.MUTATED, f"The forward writes to {name}.", name)
 
     def bind(self, tensors: Tensors) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Return the arguments, with these tensors as the variables and copies of the others."""
         copies = dict(zip(self._variables, tensors, strict=True))
-        copies |= {key: held.clone() for key, held in self._held.items() if key not in copies}
+        copies |= {key: self.copy(held) for key, held in self._held.items() if key not in copies}
         self._copies = copies
 
         def swap(_: str, leaf: Any) -> Any:
@@ -159,6 +195,7 @@ class Subject:
     def call(self, tensors: Tensors, functional: bool = False) -> list[Tensor]:
         """Run `fn` with these values for the variables, and return its floating-point outputs."""
         self.calls += 1
+        progress.count_call()
         arguments, keywords = self.bind([t.clone() for t in tensors] if self.in_place else tensors)
         run = partial(self.fn, *arguments, **keywords)
         # Every call sees the same random numbers, so dropout is a function like any other.
@@ -168,10 +205,13 @@ class Subject:
             result = torch.func.functional_call(self._caller, state, (run,))
         else:
             result = run()
-        self.results = [
-            (name, dense(plain_tensor(leaf)) if isinstance(leaf, Tensor) else leaf)
-            for name, leaf in tree.leaves(result, "output")
-        ]
+        self.result, self.results = (
+            result,
+            [
+                (name, dense(plain_tensor(leaf)) if isinstance(leaf, Tensor) else leaf)
+                for name, leaf in results.leaves(result, "output", self.like)
+            ],
+        )
         return list(self._outputs().values())
 
     def _outputs(self) -> dict[str, Tensor]:

@@ -1,10 +1,11 @@
 """The walk that `parity` takes over outputs, chains of modes and gradient buffers."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,12 +17,14 @@ from nthgrad.check._calling.maps import (
     Tensors,
     coarsest,
     is_refusal,
+    refusal,
     shaped,
     summary,
     typical,
     wide,
 )
 from nthgrad.check._calling.randomness import Stream
+from nthgrad.check._calling.results import Opaque, Unmatched
 from nthgrad.check._calling.subject import Subject, cast
 from nthgrad.check._comparing.compare import Difference
 from nthgrad.check._measuring.lines import bands
@@ -86,6 +89,16 @@ class Agreement:
         if (REVERSE,) in maps:
             self._compare_accumulation(accumulate)
 
+    def passes(self, chain: str) -> bool:
+        return any(row.chain == chain and row.status == "pass" for row in self.results)
+
+    def overturn(self, failures: Iterable[Failure]) -> None:
+        """Take in faults that other checks have found in chains that passed here."""
+        for failure in failures:
+            self.failures.append(failure)
+            row = ChainResult(failure.order, failure.chain, "fail", failure.cause)
+            self.results = [row if old.chain == row.chain else old for old in self.results]
+
     def _mark(self, order: int, chain: str, status: Status, detail: str = "") -> None:
         self.results.append(ChainResult(order, chain, status, detail))
 
@@ -95,22 +108,17 @@ class Agreement:
 
     def _compare_outputs(self) -> bool:
         """Returns whether the outputs correspond, so that derivatives can be compared."""
-        ours, theirs = (_outputs(subject) for subject in self.subjects)
-        described = [[_describe(leaf) for leaf in side.values()] for side in (ours, theirs)]
-        if described[0] != described[1]:
-            got, expected = (", ".join(side) or "nothing" for side in described)
-            detail = f"The candidate returns {got}, and the reference {expected}."
+        if detail := mismatch(*self.subjects):
             self._fail(0, "value", Finding(causes.STRUCTURE, detail))
             return False
-        names = [name for name, leaf in theirs.items() if _has_elements(leaf)]
+        names = [*numbers(self.subjects[1])]
         if not names:
             self.notes.append("Neither returns a number to compare.")
             return False
 
         def run(map: Map, subject: Subject, point: Tensors) -> list[Tensor]:
             map.evaluate(point)
-            leaves = filter(_has_elements, _outputs(subject).values())
-            return [leaf.detach().clone() for leaf in leaves]
+            return [leaf.detach().clone() for leaf in numbers(subject).values()]
 
         mine, other = self.roots
         actual = run(mine, self.subjects[0], mine.point)
@@ -141,7 +149,7 @@ class Agreement:
             if side:
                 self._mark(order, name, "skipped", f"not in the reference: {summary(error)}")
             elif is_refusal(error, chain):
-                self._mark(order, name, "unsupported", summary(error))
+                self._mark(order, name, "unsupported", refusal(error))
             else:
                 self._fail(order, name, Finding(causes.RAISES, summary(error)))
             return None
@@ -193,7 +201,7 @@ class Agreement:
             comparison = difference.comparison(order, chain)
             self.comparisons.append(comparison)
             if comparison.mismatches:
-                failures.append(_failure(difference, comparison))
+                failures.append(difference.failure(comparison))
         self.failures += failures
         if failures:
             self._mark(order, chain, "fail", failures[0].cause)
@@ -271,34 +279,43 @@ class Agreement:
                     self.results[-1] = ChainResult(1, chain, "fail", causes.OVERWRITE)
 
 
-def _failure(difference: Difference, comparison: Comparison) -> Failure:
-    worst = comparison.worst[0]
-    return Failure(
-        comparison.order,
-        comparison.chain,
-        *difference.cause(),
-        output=f"{comparison.name}.{worst.part}".removesuffix("."),
-        output_index=worst.index,
-        actual=worst.actual,
-        expected=worst.expected,
+def numbers(subject: Subject) -> dict[str, Tensor]:
+    """Return the latest result's tensors that have elements, with other numbers as tensors too."""
+    leaves = {name: _as_tensor(leaf) for name, leaf in subject.results}
+    return {name: t for name, t in leaves.items() if isinstance(t, Tensor) and t.numel()}
+
+
+def mismatch(candidate: Subject, reference: Subject) -> str:
+    """Say how the two latest results differ in form, if they do."""
+    for name, leaf in candidate.results:
+        if isinstance(leaf, Unmatched):
+            return (
+                f"The candidate's {name} has the keys {leaf.keys}, and the reference's has others."
+            )
+    got, expected = (
+        ", ".join(_describe(_as_tensor(leaf)) for _, leaf in side.results) or "nothing"
+        for side in (candidate, reference)
     )
+    return "" if got == expected else f"The candidate returns {got}, and the reference {expected}."
 
 
-def _outputs(subject: Subject) -> dict[str, Any]:
-    """Return the leaves of the latest result, with Python's numbers as tensors."""
-    dtypes = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
-    return {
-        name: torch.tensor(leaf, dtype=dtypes[type(leaf)]) if type(leaf) in dtypes else leaf
-        for name, leaf in subject.results
-    }
-
-
-def _has_elements(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor) and leaf.numel() > 0
+def _as_tensor(leaf: Any) -> Any:
+    is_numeric = isinstance(leaf, (bool, int, float, complex, np.generic, np.ndarray))
+    return (
+        torch.from_numpy(array)
+        if is_numeric and (array := np.array(leaf)).dtype.kind in "biufc"
+        else leaf
+    )
 
 
 def _describe(leaf: Any) -> str:
     if not isinstance(leaf, Tensor):
-        return repr(leaf) if isinstance(leaf, str | None) else type(leaf).__name__
+        return (
+            leaf.kind
+            if isinstance(leaf, Opaque)
+            else repr(leaf)
+            if isinstance(leaf, str | bytes | None)
+            else type(leaf).__name__
+        )
     kind = "complex" if leaf.is_complex() else "real" if is_continuous(leaf) else "integer"
     return f"{kind} {tuple(leaf.shape)}"

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from nthgrad._implicit.calculus import is_continuous
 from nthgrad.check._calling.maps import Slot, as_real, largest, typical, wide
-from nthgrad.check._reports import causes, heat
-from nthgrad.check._reports.report import Comparison, Element
+from nthgrad.check._reports import causes, heat, places
+from nthgrad.check._reports.report import Comparison, Element, Failure
 from nthgrad.check._rules import patterns
 
 _WORST = 5
@@ -64,7 +64,11 @@ class Difference:
         self._lowest = self._lowest.fmin(torch.fmin(*sides))
         self._highest = self._highest.fmax(torch.fmax(*sides))
         if not self._fixed:
-            self.allowed = self._base + 2 * (self._rounding + typical(self._rounding))
+            self.allowed = self._base + 2 * (self._rounding + self._shared_rounding())
+
+    def _shared_rounding(self) -> float:
+        """An element that rounding hardly moves may be the difference of two that it does."""
+        return max(typical(self._rounding), float(self._rounding.square().mean().sqrt()))
 
     def _masks(self) -> tuple[Tensor, Tensor]:
         """Return the mismatches, and apart from them those that a kink explains."""
@@ -119,6 +123,27 @@ class Difference:
             heat.of_elements(f"{self.slot.name}, {chain}", excess, self.shape),
         )
 
+    def failure(
+        self, row: Comparison, cause: str = "", detail: str = "", where: str = ""
+    ) -> Failure:
+        """Without a `cause`, it is guessed from the mismatches."""
+        if not cause:
+            cause, detail = self.cause()
+            if cause not in (causes.FACTOR, causes.SIGN, causes.MISSING, causes.SWAPPED):
+                where = places.describe(places.ranges(self._masks()[0].view(self._real_shape)))
+        worst, place = row.worst[0], ", ".join(filter(None, [places.short_name(row.name), where]))
+        return Failure(
+            row.order,
+            row.chain,
+            cause,
+            f"{place}: {detail[0].lower()}{detail[1:]}",
+            output=f"{row.name}.{worst.part}".removesuffix("."),
+            output_index=worst.index,
+            actual=worst.actual,
+            expected=worst.expected,
+            where=where,
+        )
+
     def _element(self, flat: int) -> Element:
         name, index = self.slot.element(self._real_shape, flat)
         part = name.removeprefix(self.slot.name).removeprefix(".")
@@ -133,20 +158,24 @@ class Difference:
             return bool(((values.flatten() - expected).abs() <= 2 * self.allowed).all())
 
         if not actual[mismatches].isfinite().all():
-            return causes.NON_FINITE, "The candidate is not finite where the reference is."
+            return causes.NON_FINITE, "It is not finite where the reference is."
         if not actual.any():
-            return causes.MISSING, "The candidate is zero everywhere."
+            return causes.MISSING, "It is zero everywhere."
         factor = float(actual @ expected / (expected @ expected))
         if explains(-actual):
-            return causes.SIGN, "The candidate has the opposite sign everywhere."
-        if len(actual) > 1 and explains(actual / factor):
-            return causes.FACTOR, f"The candidate is {factor:.6g} times the reference everywhere."
+            return causes.SIGN, "It has the opposite sign everywhere."
+        # A few wrong elements also move the fitted factor, but the others do not follow it.
+        others = (actual @ (expected * ~mismatches)) / (expected @ (expected * ~mismatches))
+        is_shared = not abs(others - factor) > abs(factor - 1) / 2
+        is_shared = is_shared or float(expected[~mismatches].norm()) < float(expected.norm()) / 4
+        if len(actual) > 1 and is_shared and explains(actual / factor):
+            return causes.FACTOR, f"It is {factor:.6g} times the reference everywhere."
         if self.slot.paired and explains(patterns.conjugated(actual)):
-            return causes.CONJUGATE, "The candidate is the conjugate of the reference."
+            return causes.CONJUGATE, "It is the conjugate of the reference."
         for words, swap in patterns.swaps(self.shape):
             if explains(swap(actual)):
-                return causes.SWAPPED, f"The candidate is right with {words} swapped."
+                return causes.SWAPPED, f"It is right with {words} swapped."
         for interior in patterns.interiors(self.shape, self.slot.paired):
             if not (mismatches * interior).any():
-                return causes.BORDER, "The candidate is right except at the border."
+                return causes.BORDER, "It is right except at the border."
         return causes.VALUE, f"{int(mismatches.sum())} of {len(actual)} elements differ."

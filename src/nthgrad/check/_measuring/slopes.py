@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nthgrad.check._arguments import REVERSE
-from nthgrad.check._calling.maps import Map, Tensors, is_refusal, summary, typical, wide
+from nthgrad.check._calling.maps import Map, Tensors, is_refusal, refusal, summary, typical, wide
 from nthgrad.check._calling.randomness import Stream
 from nthgrad.check._measuring import ladder
 from nthgrad.check._measuring.confirm import Cleared, Fault, try_suspect
@@ -36,6 +36,7 @@ class Outcome:
 
     finding: Finding | None = None
     point: Tensors | None = None  # Where the finding was made.
+    earlier: list[Finding] = field(default_factory=list)  # Those that did not end the check.
     refusal: str | None = None
     doubts: list[str] = field(default_factory=list)
     sensitivity: float | None = None
@@ -65,7 +66,7 @@ class Slopes:
             yield outcome
         except Exception as error:
             if is_refusal(error, (*self.map.chain, mode)):
-                outcome.refusal = summary(error)
+                outcome.refusal = refusal(error)
             else:
                 outcome.finding = Finding(causes.RAISES, summary(error))
 
@@ -73,7 +74,9 @@ class Slopes:
         map = self.map
         for mode in self.open_modes:
             with self._errors_recorded(mode) as outcome:
-                outcome.finding = next(filter(None, contracts.of_mode(mode)), None)
+                outcome.earlier = contracts.of_mode(mode)
+                if outcome.earlier and outcome.earlier[-1].cause in causes.SPOILING:
+                    outcome.finding = outcome.earlier.pop()
                 if not outcome.finding:
                     frozen, outcome.finding = singular.examine(map, mode, self.stream)
                     self.frozen = [old | new for old, new in zip(self.frozen, frozen, strict=True)]
@@ -81,7 +84,13 @@ class Slopes:
             return self.outcomes
         elsewhere = nearby(map, self.stream)
         for input in range(len(map.point)):
+            checked = self.open_modes
             self._check_input(input, elsewhere)
+            # The other inputs' gradients may be wrong too, and each is worth naming.
+            for outcome in (self.outcomes[mode] for mode in checked if not map.chain):
+                if outcome.finding and outcome.finding.heat_map and input < len(map.point) - 1:
+                    outcome.earlier.append(outcome.finding)
+                    outcome.finding = None
         self._check_kinks()
         self._write_notes()
         return self.outcomes
@@ -197,7 +206,7 @@ class Slopes:
                 finding = Diagnosis(line, mode, measured, rtol, result, self.stream).finding()
                 if line.point is not self.map.point:
                     finding = finding._replace(detail=f"{finding.detail} Seen at a nearby point.")
-                outcome.finding, outcome.point = finding, line.point
+                outcome.finding, outcome.point = finding, outcome.point or line.point
                 return None
             if result.atol:
                 measured[suspect.output].floor += result.atol

@@ -24,6 +24,31 @@ RAISES = "raises an error"
 REQUIRED = "required but unsupported"
 STRUCTURE = "different outputs"
 VALUE = "wrong value"
+TAIL = "wrong at the end of an axis"
+SAVED = "overwritten saved tensor"
+BOUNDS = "out of bounds"
+OVERFLOW = "overflow"
+
+# A kernel may break these on purpose, and `allow` waives them.
+CONTRACTS = (MUTATED, SAVED, STRIDES, BOUNDS, UNINITIALISED, STATE, NONLINEAR, SELECTION, OVERFLOW)
+# After one of these, no result can be trusted enough to judge the formula.
+SPOILING = (UNINITIALISED, STATE, NONLINEAR)
+
+ADVICE = {
+    DETACHED: "If the kernel is meant for first derivatives only, pass order=1, or mark its "
+    "backward once_differentiable so that a second derivative raises.",
+    "half precision": "Differences cannot see through half precision. Write the operator in plain "
+    "PyTorch, and pass both to nthgrad.check.kernel.",
+    "noise": "Try inputs in float64 or further from any singularity, or compare with a reference "
+    "through nthgrad.check.kernel.",
+    "nothing to compare": "Give it floating-point inputs and outputs, or pass order=0.",
+    "rounding hides an error of 10%": "Try inputs with more elements, or of a more moderate size.",
+}
+
+
+def kind(cause: str) -> str:
+    """Group the causes that are only guesses at why numbers differ from a reference's."""
+    return cause if cause in (*CONTRACTS, RAISES, STRUCTURE) else VALUE
 
 
 class Finding(NamedTuple):

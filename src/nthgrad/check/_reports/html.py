@@ -1,12 +1,12 @@
 """Reports as one page."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 
 from nthgrad.check._reports import tables
-from nthgrad.check._reports.report import SweepReport
+from nthgrad.check._reports.report import HeatMap, Report, SweepReport
 
 
 def _colour(excess: float) -> str:
@@ -19,6 +19,45 @@ def _colour(excess: float) -> str:
     return f"hsl(8 85% {62 - 5 * min(decades, 6):.0f}%)"
 
 
+class _Ruler(NamedTuple):
+    """One side of a heat map."""
+
+    axis: int
+    starts: list[int]  # The first index of each tile, and then the axis's length.
+
+    def span(self, tile: int) -> str:
+        first, last = self.starts[tile], self.starts[tile + 1] - 1
+        return f"{first} to {last}" if first < last else str(first)
+
+    @property
+    def ticks(self) -> list[tuple[float, int]]:
+        """A few indices, each with its share of the way along the side."""
+        count = len(self.starts) - 1
+        tiles = sorted({round(quarter * (count - 1) / 4) for quarter in range(5)})
+        indices = [*(self.starts[tile] for tile in tiles[:-1]), self.starts[-1] - 1]
+        return [((tile + 0.5) / count, index) for tile, index in zip(tiles, indices, strict=True)]
+
+
+def _rulers(map: HeatMap) -> list[_Ruler | None]:
+    """Return those down and across. A vector has only the second, and an old report neither."""
+    rulers: list[_Ruler | None] = [None] * (2 - len(map.axes))
+    for axis, tiles in zip(
+        map.axes, (len(map.cells), len(map.cells[0]))[len(rulers) :], strict=True
+    ):
+        size, extra = divmod(map.shape[axis], tiles)  # As `tensor_split` cuts.
+        rulers.append(_Ruler(axis, [n * size + min(n, extra) for n in range(tiles + 1)]))
+    return rulers
+
+
+def _maps(report: Report, shows_all: bool) -> list[HeatMap]:
+    """Return the failures' maps, and then perhaps the others. One with no error is left out."""
+    failing = [f.heat_map for f in report.failures] + [
+        c.heat_map for c in report.comparisons if c.mismatches
+    ]
+    passing = [c.heat_map for c in report.comparisons if not c.mismatches and shows_all]
+    return [map for map in failing + passing if map and any(any(row) for row in map.cells)]
+
+
 def render(report: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("nthgrad.check", "_reports"),
@@ -27,6 +66,6 @@ def render(report: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return environment.get_template("report.html.jinja").render(
-        report=report, is_sweep=isinstance(report, SweepReport), tables=tables, colour=_colour
-    )
+    environment.globals |= {"tables": tables, "colour": _colour, "rulers": _rulers, "maps": _maps}
+    template = environment.get_template("report.html.jinja")
+    return template.render(report=report, is_sweep=isinstance(report, SweepReport))

@@ -8,7 +8,7 @@ import typing
 from pathlib import Path
 from typing import Any
 
-from nthgrad.check._reports.report import PathLike, Report, SweepReport
+from nthgrad.check._reports.report import HeatMap, PathLike, Report, SweepReport
 
 FORMAT = "nthgrad.check.report"
 VERSION = 1
@@ -28,17 +28,39 @@ def _encode(value: Any) -> Any:
 
 
 def _decode(value: Any, kind: Any) -> Any:
-    if value is None:
-        return None
-    if isinstance(kind, types.UnionType):
-        return _decode(value, typing.get_args(kind)[0])
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+    """Rebuild a value of this type, or raise if it is not one."""
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin is types.UnionType:
+        return None if value is None else _decode(value, parts[0])
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and type(value) is dict:
         hints = typing.get_type_hints(kind)
         names = [name for name in _fields(kind) if name in value]
-        return kind(**{name: _decode(value[name], hints[name]) for name in names})
-    if typing.get_origin(kind) is tuple:
-        return tuple(_decode(item, typing.get_args(kind)[0]) for item in value)
-    return float(value) if kind is float else value
+        return _consistent(kind(**{name: _decode(value[name], hints[name]) for name in names}))
+    if origin is tuple and type(value) is list:
+        kinds = parts[:1] * len(value) if parts[-1] is ... else parts
+        return tuple(_decode(*pair) for pair in zip(value, kinds, strict=True))
+    if origin is dict and type(value) is dict:
+        return {key: _decode(item, parts[1]) for key, item in value.items()}
+    if kind is float and (type(value) in (int, float) or value in ("nan", "inf", "-inf")):
+        return float(value)
+    if type(value) is kind or (origin is typing.Literal and value in parts):
+        return value
+    raise ValueError(
+        f"it has {value!r:.40} in place of {getattr(kind, '__name__', kind)}{[*parts] or ''}"
+    )
+
+
+def _consistent(value: Any) -> Any:
+    if isinstance(value, Report) and value.verdict != "fail":
+        statuses = {chain.status for chain in value.chains}
+        if value.failures or "fail" in statuses or (value and statuses.isdisjoint({"pass"})):
+            raise ValueError(f"its verdict {value.verdict!r} contradicts its results")
+    if isinstance(value, HeatMap):
+        lengths = [len(value.cells), *{len(row) for row in value.cells}]
+        has_axes = len(value.axes) <= 2 and all(0 <= axis < len(value.shape) for axis in value.axes)
+        if len(lengths) != 2 or 0 in lengths or not has_axes:
+            raise ValueError("a heat map has no cells, ragged rows or an unknown axis")
+    return value
 
 
 def dumps(report: Any) -> str:
@@ -52,11 +74,13 @@ def load(path: PathLike) -> Report | SweepReport:
         saved = json.loads(Path(path).read_bytes())
         if not isinstance(saved, dict) or saved.get("format") != FORMAT:
             raise ValueError(f"its format is not {FORMAT!r}")
-        if saved["version"] > VERSION:
+        if _decode(saved["version"], int) > VERSION:
             raise ValueError(f"its version is {saved['version']}, above {VERSION}; upgrade nthgrad")
         report: Report | SweepReport = _decode(
             saved, SweepReport if saved["kind"] == "sweep" else Report
         )
-    except (KeyError, TypeError, ValueError) as error:
+        if report.verdict != saved["verdict"]:
+            raise ValueError(f"its verdict {saved['verdict']!r} contradicts its rows")
+    except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
         raise ValueError(f"load: path must hold a saved report, got {path}: {error}.") from None
     return report

@@ -16,15 +16,19 @@ PathLike = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class HeatMap:
-    """Errors over a tensor's last two axes, in tiles, as multiples of the tolerance.
+    """Errors over two of a tensor's axes, in tiles, as multiples of the tolerance.
 
     Attributes:
         title: The tensor or derivative shown.
-        cells: The rows of tiles.
+        cells: The rows of tiles. Each has the worst along the other axes.
+        shape: The tensor's.
+        axes: Those that run down and across the map; fewer for a vector or a number.
     """
 
     title: str
     cells: tuple[tuple[float, ...], ...]
+    shape: tuple[int, ...] = ()
+    axes: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Failure:
         actual: What the operator gave.
         expected: What was measured, or what the reference gave.
         heat_map: The error over the output's elements.
+        where: The wrong part of the output, such as "rows 48 to 49 of axis 2", if only a part is.
     """
 
     order: int
@@ -56,6 +61,7 @@ class Failure:
     actual: float | None = None
     expected: float | None = None
     heat_map: HeatMap | None = field(default=None, repr=False)
+    where: str = ""
 
 
 @dataclass(frozen=True)
@@ -163,22 +169,25 @@ class _Document:
 
 @dataclass(frozen=True)
 class Report(_Document):
-    """The result of `derivatives` or `parity`. It prints as tables, and is true for a pass.
+    """The result of `derivatives`, `parity` or `kernel`. It prints, and is true for a pass.
 
     Attributes:
-        kind: Which of the two made it.
+        kind: Which of those made it.
         name: What was checked.
         verdict: "pass", "fail", "inconclusive" or "skipped".
         order: The highest order asked for.
         seed: The seed that repeats the check.
         chains: A result for each chain of modes.
         failures: The faults, lowest order first.
-        comparisons: For `parity`, a row for each output and derivative.
+        comparisons: For `parity` and `kernel`, a row for each output and derivative.
         notes: What was left out or accepted, and why.
         calls: How often the function, or the candidate, was called.
+        inputs: Each tensor's name, dtype and shape, as text.
+        sizes: The named sizes that `kernel` made them with.
+        versions: Of the software that ran the check.
     """
 
-    kind: Literal["derivatives", "parity"]
+    kind: Literal["derivatives", "parity", "kernel"]
     name: str
     verdict: Verdict
     order: int
@@ -189,6 +198,9 @@ class Report(_Document):
     notes: tuple[str, ...] = ()
     calls: int = 0
     _reproducer: dict[str, Any] | None = field(default=None, repr=False, compare=False)
+    inputs: tuple[str, ...] = ()
+    sizes: tuple[tuple[str, int], ...] = ()
+    versions: str = field(default="", compare=False)
 
     def __bool__(self) -> bool:
         return self.verdict == "pass"

@@ -1,8 +1,7 @@
 """Failed checks as files of tensors and plain values, which load without running any code."""
 
-import pickle
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -16,6 +15,20 @@ FORMAT = "nthgrad.check.reproducer"
 VERSION = 1
 
 _PLAIN = (bool, int, float, complex, str, type(None), torch.dtype, torch.device, torch.Size)
+# A test of each entry, which may look at the whole file.
+_ENTRIES: dict[str, Callable[[Any, Any], object]] = {
+    "version": lambda version, _: type(version) is int and version > 0,
+    "kind": lambda kind, _: kind in ("derivatives", "parity", "kernel"),
+    "inputs": lambda inputs, _: type(inputs) in (tuple, dict),
+    "tensors": lambda tensors, _: all(isinstance(t, Tensor) for t in tensors.values()),
+    "devices": lambda devices, saved: all(torch.device(devices[n]) for n in saved["tensors"]),
+    "unsaved": lambda names, _: type(names) is list and all(type(n) is str for n in names),
+    "options": lambda options, saved: (
+        type(options) is dict
+        and "order" in options
+        and {*saved.get("batched", ())} <= {"reverse", "forward"}
+    ),
+}
 
 
 def describe(kind: str, name: str, subject: Subject, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -52,14 +65,28 @@ def describe(kind: str, name: str, subject: Subject, options: Mapping[str, Any])
 
 def read(path: PathLike) -> dict[str, Any]:
     saved = None
-    with open(path, "rb") as file, suppress(RuntimeError, pickle.UnpicklingError):
+    # PyTorch's loader meets a damaged file with errors of many types.
+    with open(path, "rb") as file, suppress(Exception):
         if zipfile.is_zipfile(file):
             saved = torch.load(path, weights_only=True)
-    if not isinstance(saved, dict) or saved.get("format") != FORMAT:
+    if (
+        not isinstance(saved, dict)
+        or not isinstance(saved.get("format"), str)
+        or saved["format"] != FORMAT
+    ):
         raise ValueError(f"replay: path must hold a reproducer, got another file, {path}.")
-    if saved["version"] > VERSION:
+    if type(saved.get("version")) is int and saved["version"] > VERSION:
         raise ValueError(
             f"replay: the reproducer must have version {VERSION} or lower, got "
             f"{saved['version']}. Upgrade nthgrad."
         )
+    for name, is_sound in _ENTRIES.items():
+        try:
+            is_whole = is_sound(saved[name], saved)
+        except (KeyError, TypeError, AttributeError, RuntimeError):
+            is_whole = False
+        if not is_whole:
+            raise ValueError(
+                f"replay: path must hold a reproducer, got {path}, whose {name!r} is damaged."
+            )
     return saved

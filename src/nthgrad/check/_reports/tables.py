@@ -29,6 +29,9 @@ def headline(report: Report | SweepReport) -> str:
         verdicts = [row.report.verdict for row in report.rows]
         counts = ", ".join(f"{verdicts.count(v)} {v}" for v in dict.fromkeys(verdicts))
         return f"{report.name}: {counts}"
+    sizes = ", ".join(f"{name}={size}" for name, size in report.sizes)
+    if report.kind == "kernel":
+        return f"kernel {report.name}{sizes and ', at '}{sizes}"
     return f"{report.kind} of {report.name}, to order {report.order}"
 
 
@@ -67,7 +70,7 @@ def comparisons(report: Report) -> Table:
                 row.name,
                 *map(_figure, (row.max_abs_error, row.max_rel_error, row.max_error_at_zero)),
                 f"{row.mismatches} of {row.count}",
-                str(row.kink_mismatches),
+                str(row.kink_mismatches or ""),
             ]
             for row in report.comparisons
         ],
@@ -89,6 +92,11 @@ def worst_elements(report: Report) -> Table:
             for element in row.worst
         ],
     )
+
+
+def setting(report: Report) -> list[str]:
+    """Say what it takes to run the check again."""
+    return [*report.inputs, f"seed {report.seed}", *filter(None, [report.versions])]
 
 
 def failure_title(failure: Failure) -> str:
@@ -125,7 +133,7 @@ def sweep(report: SweepReport) -> Table:
                 _remark(result),
             ]
         )
-    header = ["result", "sees", "max abs", "max rel", "mismatches", "at kinks", "remark"]
+    header = ["result", "sees", "max abs", "max rel", "wrong", "kinks", "remark"]
     return _table([*names, *header], rows)
 
 

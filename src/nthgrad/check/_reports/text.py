@@ -6,6 +6,7 @@ from typing import Any
 
 from rich import box
 from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -13,6 +14,7 @@ from nthgrad.check._reports import tables
 from nthgrad.check._reports.report import Report, SweepReport
 
 _STYLES = {"pass": "green", "fail": "bold red", "inconclusive": "yellow"}
+WIDTH = 100
 _DETAILED_ROWS = 5  # Of a sweep's failures.
 
 
@@ -31,10 +33,13 @@ def _table(content: tables.Table) -> Iterator[Table]:
         yield table
 
 
-def _failures(report: Report) -> Iterator[Text]:
+def _failures(report: Report) -> Iterator[RenderableType]:
     for failure in report.failures:
         yield text(tables.failure_title(failure), _STYLES["fail"])
-        yield from (text(f"  {line}") for line in tables.failure_lines(failure))
+        yield from (
+            Padding(text(line), (0, 0, 0, 2), expand=False)
+            for line in tables.failure_lines(failure)
+        )
 
 
 def _parts(report: Report | SweepReport) -> Iterator[RenderableType]:
@@ -45,6 +50,9 @@ def _parts(report: Report | SweepReport) -> Iterator[RenderableType]:
         for row in [row for row in report.rows if row.report.failures][:_DETAILED_ROWS]:
             yield text(tables.row_title(row.options), "bold")
             yield from _failures(row.report)
+            yield from map(text, row.report.notes[:3])
+        doubts = [row.report.notes for row in report.rows if row.report.verdict == "inconclusive"]
+        yield from map(text, dict.fromkeys(notes[-1] for notes in doubts if notes))
         return
     for content in (tables.chains, tables.comparisons, tables.worst_elements):
         yield from _table(content(report))
@@ -58,5 +66,5 @@ def render(report: Any) -> Group:
 
 def as_string(report: Any) -> str:
     file = io.StringIO()
-    Console(file=file, width=160, color_system=None, force_jupyter=False).print(render(report))
+    Console(file=file, width=WIDTH, color_system=None, force_jupyter=False).print(render(report))
     return "\n".join(line.rstrip() for line in file.getvalue().splitlines())

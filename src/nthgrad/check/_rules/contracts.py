@@ -6,9 +6,9 @@ rounding error in the inputs would make them.
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -19,20 +19,22 @@ from nthgrad.check._arguments import REVERSE
 from nthgrad.check._calling.maps import (
     Map,
     Slot,
+    Sparse,
     Tensors,
-    as_real,
     coarsest,
     gradients,
     largest,
     replaced,
     summary,
-    typical,
     wide,
 )
 from nthgrad.check._calling.randomness import Stream
+from nthgrad.check._calling.subject import Subject
 from nthgrad.check._measuring.lines import jittered
 from nthgrad.check._reports import causes
 from nthgrad.check._reports.causes import Finding
+from nthgrad.check._rules import placements
+from nthgrad.check._rules.yardstick import Yardstick, located
 
 Findings = Iterator[Finding | None]
 Layout = Callable[[Tensor], Tensor]
@@ -80,50 +82,6 @@ def _other_layouts(tensors: Tensors) -> dict[str, Layout]:
     return layouts
 
 
-def _located(slot: Slot, tensor: Tensor, flat: int) -> tuple[str, tuple[int, ...]]:
-    paired = Slot(slot.name, slot.paired or tensor.is_complex())
-    return paired.element(as_real(tensor.detach()).shape, flat)
-
-
-class _Yardstick:
-    """The results of one way of running, and how far another way may stray from them."""
-
-    def __init__(
-        self, map: Map, run: Callable[[Tensors], Tensors], slots: Sequence[Slot], stream: Stream
-    ) -> None:
-        self.results, self.slots, self.of_inputs = run(map.point), slots, slots is map.inputs
-        self.vectors = [wide(result) for result in self.results]
-        eps = coarsest([*map.point, *map.values]).eps
-        self._limits = [max(eps**0.4, 16 * eps) * largest(vector) for vector in self.vectors]
-        for _ in range(2):
-            with suppress(Exception):  # Outside the domain.
-                for index, other in enumerate(run(jittered(map.point, stream, 4 * eps))):
-                    self._limits[index] += 8 * largest(wide(other) - self.vectors[index])
-        # A result that is all rounding error is judged by the others, and by the inputs.
-        shared = 64 * eps * max(largest(vector) for vector in self.vectors)
-        size = typical(wide(map.point[0])) or 1.0
-        shared += 4 * eps * min(size, 1 / size)
-        self._limits = [limit + shared for limit in self._limits]
-
-    def compare(
-        self, results: Tensors, cause: str, detail: str, *, slack: float = 1.0
-    ) -> Finding | None:
-        for index, result in enumerate(results):
-            actual, expected = wide(result), self.vectors[index]
-            errors = (actual - expected).abs_().nan_to_num_(math.inf, math.inf)
-            error, flat = errors.masked_fill_(~expected.isfinite(), 0.0).max(0)
-            if error > slack * self._limits[index]:
-                return self.finding(index, int(flat), cause, detail, float(actual[flat]))
-        return None
-
-    def finding(self, index: int, flat: int, cause: str, detail: str, actual: float) -> Finding:
-        name, place = _located(self.slots[index], self.results[index], flat)
-        finding = Finding(cause, detail, actual=actual, expected=float(self.vectors[index][flat]))
-        if self.of_inputs:
-            return finding._replace(input=name, input_index=place)
-        return finding._replace(output=name, output_index=place)
-
-
 def _mutation(slots: Sequence[Slot], before: Tensors, after: Tensors, by: str) -> Finding | None:
     for slot, old, new in zip(slots, before, after, strict=True):
         # Autograd gives a tensor a new history when it knows of a write.
@@ -135,14 +93,14 @@ def _mutation(slots: Sequence[Slot], before: Tensors, after: Tensors, by: str) -
                 return Finding(
                     causes.MUTATED,
                     f"The {by} writes to {slot.name}, which belongs to its caller.",
-                    *_located(slot, old, flat),
+                    *located(slot, old, flat),
                     actual=float(actual[flat]),
                     expected=float(expected[flat]),
                 )
     return None
 
 
-def _uninitialised(run: Callable[[], Tensors], yardstick: _Yardstick) -> Finding | None:
+def _uninitialised(run: Callable[[], Tensors], yardstick: Yardstick) -> Finding | None:
     try:
         with inspection.empty_is_nan():
             poisoned = [wide(result).isnan() for result in run()]
@@ -163,7 +121,7 @@ def _uninitialised(run: Callable[[], Tensors], yardstick: _Yardstick) -> Finding
     return None
 
 
-def _drift(run: Callable[[], Tensors], yardstick: _Yardstick) -> Finding | None:
+def _drift(run: Callable[[], Tensors], yardstick: Yardstick) -> Finding | None:
     """Find a result that moves the same way from call to call, as noise would not."""
     for index, first in enumerate(yardstick.vectors):
         previous = wide(run()[index])
@@ -177,19 +135,89 @@ def _drift(run: Callable[[], Tensors], yardstick: _Yardstick) -> Finding | None:
     return None
 
 
+def _pull(outputs: Tensors, leaves: Tensors, cotangents: Sparse, **options: bool) -> list[Tensor]:
+    """A backward may overwrite its cotangents, so each gets copies."""
+    copies = {index: cotangent.clone() for index, cotangent in cotangents.items()}
+    return gradients(outputs, leaves, copies, **options)
+
+
 class Contracts:
-    def __init__(self, map: Map, stream: Stream, notes: list[str], *, random: bool) -> None:
+    def __init__(
+        self,
+        map: Map,
+        stream: Stream,
+        notes: list[str],
+        random: bool,
+        allow: Collection[str] = (),
+        noise: Mapping[str, float] | None = None,
+    ) -> None:
+        """`noise` has the typical rounding error of outputs and gradients, by name."""
         self.map, self.stream, self.notes, self.random = map, stream, notes, random
+        self._allow, self._noise = allow, noise or {}
         # Random numbers are laid down in the order of memory, so another layout gets others.
         self.input_layouts = {} if random else _other_layouts(map.point)
         self.elsewhere = jittered(map.point, stream, 0.2)
 
-    def of_values(self) -> Findings:
+    def of_values(self) -> list[Finding]:
+        return self._breaches(self._of_values())
+
+    def of_mode(self, mode: str) -> list[Finding]:
+        return self._breaches(self._of_mode(mode))
+
+    def of_cotangents(self) -> list[Finding]:
+        """Only that of the cotangents' layouts."""
+        seeds, yardstick = self._seeded(REVERSE)
+        return self._breaches(self._cotangent_layouts(seeds, yardstick))
+
+    def of_kernel(self, subject: Subject, order: int, is_thorough: bool) -> list[Finding]:
+        """Those of the values or of the gradients, with every tensor in awkward memory too."""
+
+        def in_awkward_memory() -> Findings:
+            if not (self.random or self.map.pinned):
+                seeds, yardstick = self._seeded(REVERSE) if order else (None, self._values)
+                yield from placements.findings(
+                    subject, self.map, seeds, yardstick, self.notes.append
+                )
+
+        usual = self._of_mode(REVERSE) if order else self._of_values()
+        return self._breaches(itertools.chain(usual if is_thorough else (), in_awkward_memory()))
+
+    def _breaches(self, findings: Iterable[Finding | None]) -> list[Finding]:
+        """Keep the first finding of each cause that is not allowed."""
+        found: dict[str, Finding] = {}
+        for finding in filter(None, findings):
+            if finding.cause in self._allow:
+                self.notes += [] if self.map.chain else [f"Allowed: {finding.detail}"]
+                continue
+            found.setdefault(finding.cause, finding)
+            if finding.cause in causes.SPOILING:
+                break
+        return [*found.values()]
+
+    def _yardstick(self, run: Callable[[Tensors], Tensors], slots: Sequence[Slot]) -> Yardstick:
+        named = self.map.derivative_slots(REVERSE)[1] if slots is self.map.inputs else slots
+        is_known = all(slot.name in self._noise for slot in named)
+        noise = [self._noise[slot.name] for slot in named] if is_known else None
+        return Yardstick(self.map, run, slots, self.stream, noise)
+
+    @cached_property
+    def _values(self) -> Yardstick:
+        return self._yardstick(self.map.evaluate, self.map.outputs)
+
+    def _seeded(self, mode: str) -> tuple[dict[int, Tensor], Yardstick]:
+        """Draw cotangents or tangents, and take the derivative along them."""
+        map, reverse = self.map, mode == REVERSE
+        sources, slots = (map.values, map.inputs) if reverse else (map.point, map.outputs)
+        apply = map.pull if reverse else map.push
+        seeds = {index: self.stream.like(source) for index, source in enumerate(sources)}
+        return seeds, self._yardstick(lambda point: apply(point, seeds), slots)
+
+    def _of_values(self) -> Findings:
         map = self.map
         leaves = map.leaves(map.point)
         map.call(leaves, False)
         yield _mutation(map.inputs, map.point, leaves, "forward")
-        yardstick = _Yardstick(map, map.evaluate, map.outputs, self.stream)
+        yardstick = self._values
         yield _uninitialised(lambda: map.evaluate(map.point), yardstick)
         yield _drift(lambda: map.evaluate(map.point), yardstick)
         if map.pinned:
@@ -202,19 +230,16 @@ class Contracts:
             yield yardstick.compare(outputs, causes.STRIDES, detail)
         yield from self._expanded_inputs()
 
-    def of_mode(self, mode: str) -> Findings:
+    def _of_mode(self, mode: str) -> Findings:
         map = self.map
         reverse = mode == REVERSE
-        sources, slots = (map.values, map.inputs) if reverse else (map.point, map.outputs)
-        apply = map.pull if reverse else map.push
-        seeds = {index: self.stream.like(source) for index, source in enumerate(sources)}
-        yardstick = _Yardstick(map, lambda point: apply(point, seeds), slots, self.stream)
+        apply, (seeds, yardstick) = map.pull if reverse else map.push, self._seeded(mode)
         yield _uninitialised(lambda: apply(map.point, seeds), yardstick)
         yield _drift(lambda: apply(map.point, seeds), yardstick)
         if reverse:
             yield from self._of_backward(seeds, yardstick)
         # Clipping and dropping signs show under a large negative factor.
-        factor = -2.0 if coarsest(sources).eps > 1e-5 else -256.0
+        factor = -2.0 if coarsest([*seeds.values()]).eps > 1e-5 else -256.0
         scaled = apply(map.point, {index: factor * seed for index, seed in seeds.items()})
         if all(result.isfinite().all() for result in scaled):
             kind = "cotangent" if reverse else "tangent"
@@ -222,7 +247,7 @@ class Contracts:
             results = [result / factor for result in scaled]
             yield yardstick.compare(results, causes.NONLINEAR, detail, slack=4)
 
-    def _of_backward(self, cotangents: dict[int, Tensor], yardstick: _Yardstick) -> Findings:
+    def _of_backward(self, cotangents: dict[int, Tensor], yardstick: Yardstick) -> Findings:
         map = self.map
         leaves = map.leaves(map.point)
         outputs = map.call(leaves, False)
@@ -231,72 +256,78 @@ class Contracts:
         gradients(outputs, leaves, copies)
         seeded, _ = map.derivative_slots(REVERSE)
         yield _mutation(seeded, [*cotangents.values()], [*copies.values()], "backward")
-        yield _mutation(map.inputs, map.point, leaves, "backward")
-        yield _mutation(map.outputs, kept, [output.detach() for output in outputs], "backward")
-        yield from self._repeated_backward(cotangents, yardstick)
+        overwritten = [
+            _mutation(map.inputs, map.point, leaves, "backward"),
+            _mutation(map.outputs, kept, [output.detach() for output in outputs], "backward"),
+        ]
+        yield from overwritten
+        yield from self._repeated_backward(cotangents, yardstick, 1 if any(overwritten) else 2)
         yield from self._cotangent_layouts(cotangents, yardstick)
         if map.pinned:
             return
         leaves = map.leaves(map.point)
         outputs = map.call(leaves, False)
         self._call_elsewhere()
-        found = gradients(outputs, leaves, cotangents)
+        found = _pull(outputs, leaves, cotangents)
         detail = "The gradient changes when another call comes between forward and backward."
         yield yardstick.compare(found, causes.STATE, detail)
         self._call_elsewhere(cotangents)
         yield yardstick.compare(found, causes.STATE, "A later backward overwrites this gradient.")
         for name, outputs, leaves in self._in_other_layouts():
             detail = f"The gradient changes when the inputs are {name} in memory."
-            yield yardstick.compare(gradients(outputs, leaves, cotangents), causes.STRIDES, detail)
+            yield yardstick.compare(_pull(outputs, leaves, cotangents), causes.STRIDES, detail)
         if not map.chain and len(map.point) > 1:
             yield from self._one_input_at_a_time(cotangents, yardstick)
 
-    def _repeated_backward(self, cotangents: dict[int, Tensor], yardstick: _Yardstick) -> Findings:
-        for option, cause, detail in (
-            ("retain_graph", causes.STATE, "A second backward through one graph differs."),
-            ("create_graph", causes.SELECTION, "The gradient changes under create_graph=True."),
-        ):
+    def _repeated_backward(self, cotangents: Sparse, yardstick: Yardstick, times: int) -> Findings:
+        for option in ("retain_graph", "create_graph"):
             leaves = self.map.leaves(self.map.point)
             outputs = self.map.call(leaves, False)
             try:
-                for _ in range(2):
-                    found = gradients(outputs, leaves, cotangents, **{option: True})
+                found = [_pull(outputs, leaves, cotangents, **{option: True}) for _ in range(times)]
             except Exception as error:
                 if option == "retain_graph":
                     self.notes.append(f"A second backward is refused: {summary(error)}")
                 return
-            yield yardstick.compare(found, cause, detail)
+            if option == "create_graph":
+                detail = "The gradient changes under create_graph=True."
+                yield yardstick.compare(found[0], causes.SELECTION, detail)
+            elif yardstick.compare(found[0], "", "") is None:
+                # A backward that draws random numbers differs without writing anything.
+                cause = causes.STATE if self.random else causes.SAVED
+                why = "" if self.random else ": the first changed what was saved"
+                detail = f"A second backward through one graph differs{why}."
+                yield yardstick.compare(found[-1], cause, detail)
 
-    def _cotangent_layouts(self, cotangents: dict[int, Tensor], yardstick: _Yardstick) -> Findings:
-        map = self.map
+    def _cotangent_layouts(self, cotangents: dict[int, Tensor], yardstick: Yardstick) -> Findings:
+        map, expanded = self.map, "expanded, as after sum()"
 
-        def pull(layout: Layout) -> Tensors:
+        def pull(layout: Layout) -> tuple[Tensors, bool]:
+            """Also says whether the backward wrote to a cotangent."""
             leaves = map.leaves(map.point)
-            laid = {index: layout(cotangent) for index, cotangent in cotangents.items()}
-            return gradients(map.call(leaves, False), leaves, laid)
+            laid = {index: layout(cotangent.clone()) for index, cotangent in cotangents.items()}
+            before = [cotangent.clone() for cotangent in laid.values()]
+            found = gradients(map.call(leaves, False), leaves, laid)
+            return found, not all(
+                torch.equal(*pair) for pair in zip(before, laid.values(), strict=True)
+            )
 
-        def pull_expanded() -> Tensors:
-            # Measured from a contiguous cotangent of the same values.
-            parts = pull(_expanded), pull(lambda c: _expanded(c).contiguous()), yardstick.results
-            return [a - b + c for a, b, c in zip(*parts, strict=True)]
-
-        layouts = _other_layouts([*cotangents.values()])
-        runs: dict[str, Callable[[], Tensors]] = {
-            name: partial(pull, layout) for name, layout in layouts.items()
-        }
-        for name, run in {**runs, "expanded, as after sum()": pull_expanded}.items():
+        layouts = _other_layouts([*cotangents.values()]) | {expanded: _expanded}
+        for name, layout in layouts.items():
+            # An expanded one is measured from a contiguous cotangent of the same values.
+            same, writes = (
+                pull(lambda c: _expanded(c).contiguous()) if name == expanded else (None, 0)
+            )
             try:
-                found = run()
+                found, _ = pull(layout)
             except RuntimeError as error:
                 detail = f"The backward fails when its cotangent is {name}: {summary(error)}"
-                yield Finding(causes.STRIDES, detail)
+                yield Finding(causes.MUTATED if writes else causes.STRIDES, detail)
             else:
                 detail = f"The gradient changes when the cotangent is {name}."
-                yield yardstick.compare(found, causes.STRIDES, detail, slack=16)
+                yield yardstick.compare(found, causes.STRIDES, detail, slack=16, against=same)
 
-    def _one_input_at_a_time(
-        self, cotangents: dict[int, Tensor], yardstick: _Yardstick
-    ) -> Findings:
+    def _one_input_at_a_time(self, cotangents: dict[int, Tensor], yardstick: Yardstick) -> Findings:
         map = self.map
         for index, slot in enumerate(map.inputs):
             leaves = [
@@ -306,7 +337,7 @@ class Contracts:
                 outputs = map.call(leaves, False)
             except RuntimeError:  # The function itself differentiates the other inputs.
                 continue
-            (found,) = gradients(outputs, [leaves[index]], cotangents)
+            (found,) = _pull(outputs, [leaves[index]], cotangents)
             detail = f"The gradient changes when only {slot.name} requires one."
             results = replaced(yardstick.results, {index: found})
             yield yardstick.compare(results, causes.SELECTION, detail)
@@ -338,7 +369,7 @@ class Contracts:
             point = replaced(map.point, {index: expanded.contiguous()})
             constant = Map(map.call, point, map.inputs, map.outputs)
             try:
-                yardstick = _Yardstick(constant, map.evaluate, map.outputs, self.stream)
+                yardstick = Yardstick(constant, map.evaluate, map.outputs, self.stream)
                 leaves = replaced(map.leaves(point), {index: expanded.requires_grad_()})
                 outputs = map.call(leaves, False)
             except Exception:  # A constant tensor may be outside the domain, or refused.

@@ -18,6 +18,8 @@ from nthgrad.check._reports import causes, heat
 from nthgrad.check._reports.report import HeatMap
 from nthgrad.check._rules.patterns import Rearrange, conjugated, interiors, swaps
 
+_TILES = 25  # Each costs a backward pass.
+
 Guess = tuple[str, str] | None
 
 
@@ -200,4 +202,4 @@ class Diagnosis:
             error = weighted_error(self.line, REVERSE, {self.output: weights * mask}, self.measured)
             return error / float(mask.norm())
 
-        return heat.of_tiles(title, tile_excess, len(weights), self.shapes[1])
+        return heat.of_tiles(title, tile_excess, len(weights), self.shapes[1], _TILES)
