@@ -1,6 +1,8 @@
 """The checker beside `torch.autograd.gradcheck`, on the corpus and on large tensors."""
 
 import contextlib
+import itertools
+import statistics
 import time
 import warnings
 from collections import Counter
@@ -16,6 +18,9 @@ from tests.check.corpus.awkward import AWKWARD
 from tests.check.corpus.builtins import calls
 from tests.check.corpus.entry import Entry, run_checker
 from tests.check.corpus.faults import FAULTS
+from tests.check.corpus.kernel_entry import DTYPES, Kernel, run_kernel
+from tests.check.corpus.kernels import KERNELS
+from tests.check.corpus.unseen_kernels import UNSEEN
 
 SEEDS = range(10)
 
@@ -79,6 +84,28 @@ def score(seeds: range) -> None:
     )
 
 
+def score_kernels(title: str, kernels: dict[str, Kernel], seeds: range) -> None:
+    """An inconclusive verdict counts as a miss, or as a false alarm."""
+    rows = []
+    for dtype in DTYPES:
+        runs: dict[str, list[tuple[bool, float]]] = {"fail": [], "pass": []}
+        for (name, kernel), seed in itertools.product(kernels.items(), seeds):
+            for variant in kernel.faulty + kernel.correct:
+                expected, start = (
+                    "fail" if variant in kernel.faulty else "pass",
+                    time.perf_counter(),
+                )
+                verdict = run_kernel(kernel, variant, dtype, seed).verdict
+                runs[expected].append((verdict == expected, time.perf_counter() - start))
+                if verdict != expected:
+                    print(f"{name}, {variant}, {dtype}, seed {seed}: {verdict}")
+        counts = [f"{sum(ok for ok, _ in each)} of {len(each)}" for each in runs.values()]
+        times = [f"{statistics.median(t for _, t in each):.2g}" for each in runs.values()]
+        rows.append([str(dtype).removeprefix("torch."), *counts, *times])
+    header = ["dtype", "faults found", "correct passed", "median s, faulty", "correct"]
+    print_table(f"{title}, {len(seeds)} seeds", header, rows)
+
+
 def _seconds(job: Callable[..., object], size: int) -> float:
     x = torch.randn(size, dtype=torch.float64, requires_grad=True)
     start = time.perf_counter()
@@ -104,6 +131,9 @@ def scale() -> None:
 def run(wanted: Callable[[str], bool]) -> None:
     if wanted("checker corpus"):
         score(SEEDS)
+    if wanted("checker kernels"):
+        score_kernels("Kernels that the check was developed against", KERNELS, SEEDS)
+        score_kernels("Kernels that were set aside", UNSEEN, SEEDS)
     if wanted("checker scale"):
         scale()
     _survey(wanted)

@@ -112,7 +112,8 @@ class Accuracy:
     def _size_of_error(self, part: Tensor) -> str:
         error, size = _rms((self._actual - self._exact)[part]), _rms(self._exact[part])
         share = f", {100 * error / size:.2g}% of its size" if error < size else ""
-        words = f"The error is {error / self.noise:.2g} times what rounding explains{share}."
+        times = float(f"{error / self.noise:.2g}")
+        words = f"The error is {times:g} times what rounding explains{share}."
         if part is self._counts and error < size / 10:
             words += " Look for a sum kept in low precision, or a small term that is missing."
         return words

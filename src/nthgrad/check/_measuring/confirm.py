@@ -56,19 +56,23 @@ def try_suspect(
         Fault(line, suspect, actual, float(measured.slope[suspect.element])), mode, stream, 6
     ):
         return Cleared(at_kink=True)
-    outcome = _judge(line, suspect, actual, rtol, floor)
+    expected = float(measured.slope[suspect.element])
+    blur = float(measured.noise[suspect.element]) + floor
+    # Far beyond the error bars, one look at the narrowed line is enough.
+    is_flagrant = line.eps < 1e-10 and min(abs(actual - expected), abs(expected)) > 1e4 * blur
+    outcome = None if is_flagrant else _judge(line, suspect, actual, rtol, floor)
     if isinstance(outcome, Cleared):
         return outcome
-    size = max(abs(outcome.expected), typical(measured.slope))
-    gap = abs(actual - outcome.expected)
+    expected = outcome.expected if outcome else expected
+    size, gap = max(abs(expected), typical(measured.slope)), abs(actual - expected)
     if (
         gap < _SOLVER_LIMIT * size
-        and gap / 300 < jump_height(line, suspect, stream) < _SOLVER_LIMIT * size
+        and gap / 300 < jump_height(line, suspect, gap / 300, stream) < _SOLVER_LIMIT * size
     ):
         return Cleared(rtol=4 * gap / size)
     narrow, actual = _narrowed(line, mode, suspect, rtol, floor)
-    if narrow is not line:
-        outcome = _judge(narrow, suspect, actual, rtol, floor)
+    if narrow is not line or outcome is None:
+        outcome = _judge(narrow, suspect, actual, rtol, floor, 81 if is_flagrant else 9)
     # At a tie, each neighbour agrees by chance as often as one time in two.
     if isinstance(outcome, Fault) and _is_unsteady(outcome, mode, stream, 24):
         return Cleared(at_kink=True)
@@ -94,12 +98,14 @@ def _is_unsteady(fault: Fault, mode: str, stream: Stream, neighbours: int) -> bo
 
 
 def _judge(
-    line: Line, suspect: Suspect, actual: float, rtol: float, floor: float
+    line: Line, suspect: Suspect, actual: float, rtol: float, floor: float, ratio: float = 9
 ) -> Fault | Cleared:
+    """`ratio` is that of one window's width to the next one's, in float64."""
+
     def allowed(window: _Window) -> float:
         return ladder.ALARM * window.error + rtol * abs(window.slope) + floor
 
-    windows = _windows(line, suspect)
+    windows = _windows(line, suspect, ratio if line.eps < 1e-10 else 4)
     against = [window for window in windows if abs(actual - window.slope) > allowed(window)]
     if not against or not math.isfinite(actual):
         return Cleared()
@@ -129,13 +135,11 @@ def _judge(
     return Fault(line, suspect, actual, witness.slope)
 
 
-def _windows(line: Line, suspect: Suspect) -> list[_Window]:
+def _windows(line: Line, suspect: Suspect, ratio: float) -> list[_Window]:
     output, element = suspect
     centre = float(wide(line.values[output])[element])
     windows = []
-    for width in ladder.long_ladder(
-        4 * line.eps, typical(line.direction), 9 if line.eps < 1e-10 else 4
-    ):
+    for width in ladder.long_ladder(4 * line.eps, typical(line.direction), ratio):
         changes = np.array(
             [float(line.at(width * t)[output][element]) - centre if t else 0.0 for t in _NODES]
         )
@@ -192,8 +196,10 @@ def _narrowed(
         return abs(claimed(part) - float(slope)) / allowed
 
     steps = ladder.short_ladder(line.eps)
-    if not excess(line, steps) > 1:
+    if not (whole := excess(line, steps)) > 1:
         steps = ladder.long_ladder(line.eps, typical(line.direction))
+    elif whole > 1e3:
+        steps = steps[:3] if excess(line, steps[:3]) > 100 else steps
     elements, narrow = line.direction.nonzero()[:, 0], line
     if len(line.direction) == line.values[output].numel():  # Most often it is elementwise.
         same = restricted(torch.tensor([element], device="cpu"))

@@ -32,10 +32,9 @@ class _Ruler(NamedTuple):
     @property
     def ticks(self) -> list[tuple[float, int]]:
         """A few indices, each with its share of the way along the side."""
-        count = len(self.starts) - 1
-        tiles = sorted({round(quarter * (count - 1) / 4) for quarter in range(5)})
-        indices = [*(self.starts[tile] for tile in tiles[:-1]), self.starts[-1] - 1]
-        return [((tile + 0.5) / count, index) for tile, index in zip(tiles, indices, strict=True)]
+        length = self.starts[-1]
+        indices = sorted({round(quarter * (length - 1) / 4) for quarter in range(5)})
+        return [((index + 0.5) / length, index) for index in indices]
 
 
 def _rulers(map: HeatMap) -> list[_Ruler | None]:
