@@ -5,7 +5,7 @@ TORCH ?= 2.13.0
 BIN := $(VENV)/bin
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: test pytest test-versions test-slow fuzz docs demo discriminator bench
+.PHONY: test pytest test-versions test-slow test-ptx test-arm fuzz docs demo discriminator bench
 .PRECIOUS: $(VENV)/.has-%
 
 test: $(VENV)/.has-test
@@ -20,10 +20,20 @@ pytest: $(VENV)/.has-test
 # The oldest and the newest supported PyTorch, the first with the oldest llvmlite.
 test-versions:
 	$(MAKE) pytest VENV=.venv-oldest TORCH=2.11.0 PINS=llvmlite==0.45.1
-	$(MAKE) pytest VENV=.venv-newest TORCH=2.14.1
+	$(MAKE) pytest VENV=.venv-newest TORCH=2.16.0
 
 test-slow: $(VENV)/.has-test
 	$(BIN)/pytest -m slow
+
+# The Triton kernels' compiled code, executed with no GPU.
+test-ptx: $(VENV)/.has-test
+	$(PYTEST) --emulate 80 tests/gpu/test_kernels.py
+	$(PYTEST) --emulate 90 tests/gpu/test_kernels.py
+	$(BIN)/python -m tests.fuzz.run sampling attention resampling activation --emulate 80 --minutes 10
+
+# The CPU kernels on aarch64, under qemu. It needs x86-64 Linux and micromamba.
+test-arm:
+	tests/platforms/on_arm.sh .venv-arm
 
 fuzz: $(VENV)/.has-test
 	OMP_WAIT_POLICY=passive $(BIN)/python -m tests.fuzz.run

@@ -13,8 +13,18 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--emulate", type=int, help="run Triton's machine code for this GPU, such as 80 for sm_80"
+    )
+
+
 def pytest_configure(config):
-    if config.option.markexpr != "gpu":
+    if config.option.emulate:
+        from tests.gpu.emulator.device import Device
+
+        Device(config.option.emulate)
+    elif config.option.markexpr != "gpu":
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.
     # Workers and subprocesses inherit this folder, so none touches the user's own cache.
     if not hasattr(config, "workerinput"):
@@ -43,7 +53,10 @@ def _no_earlier_calls():
 
 
 @pytest.fixture(scope="session")
-def interpreter():
+def interpreter(pytestconfig):
+    """What runs Triton's kernels on CPU tensors: its interpreter, or else the emulator."""
+    if pytestconfig.option.emulate:
+        return
     builder = pytest.importorskip("triton.runtime.interpreter").interpreter_builder
     # These checks only ever fire in debug mode, yet take most of the interpreter's time.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from torch.func import grad, hessian, jacfwd, jacrev, vmap
+from torch.func import functionalize, grad, hessian, jacfwd, jacrev, vmap
 from torch.testing import assert_close
 
 from nthgrad._core import gradients
@@ -125,6 +125,26 @@ class Contract:
         cotangents = [layout(torch.randn(t.shape, dtype=t.dtype)) for t in as_tuple(output)]
         cotangent = (*cotangents,) if isinstance(output, tuple) else cotangents[0]
         assert_close(pull(cotangent), torch.func.vjp(reference, *arguments)[1](cotangent))
+
+    def test_functionalize(self, case):
+        def edited(function):
+            return lambda first, *others: as_tuple(function(first.clone().mul_(2), *others))
+
+        ours, reference, arguments = case
+        expected = with_gradients(edited(reference), *arguments)
+        assert_close(with_gradients(functionalize(edited(ours)), *arguments), expected)
+        assert_close(functionalize(partial(with_gradients, edited(ours)))(*arguments), expected)
+
+    def test_a_tensor_without_all_its_memory_is_refused(self, backend, case):
+        """Also where the same call has succeeded before."""
+        ours, _, arguments = case
+        ours(*arguments)
+        for place, argument in enumerate(arguments):
+            for size in (0, argument.nbytes - 1):
+                given = [tensor.clone() for tensor in arguments]
+                given[place].untyped_storage().resize_(size)
+                with pytest.raises(ValueError, match=f"bytes, got {size}"):
+                    ours(*given)
 
     def test_meta_tensors_get_the_real_layouts(self, backend, case):
         ours, _, (data, *others) = case

@@ -2,13 +2,14 @@ import functools
 import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 
 import nthgrad
 from nthgrad._core import backends
-from nthgrad._jit.llvm import target
+from nthgrad._jit.llvm import launch, target
 from nthgrad._jit.triton import backend as triton
 from nthgrad.sampling._sample.form import sample
 
@@ -100,12 +101,47 @@ class TestWithoutTriton:
 
 
 def test_triton_without_a_c_compiler_is_unavailable(interpreter, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
     monkeypatch.setattr(triton, "interprets", lambda: False)
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("CC", raising=False)
     with pytest.raises(FileNotFoundError, match="C compiler"):
-        triton._require.__wrapped__()
+        triton._require.__wrapped__(torch.device("cuda"))
+
+
+def test_each_gpu_gets_the_back_end_that_it_can_run(interpreter, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda d: [(6, 1), (7, 0)][d.index])
+    monkeypatch.setattr(triton, "interprets", lambda: False)
+    monkeypatch.setattr("triton.runtime.driver", mock.Mock())
+    uncached = triton.TRITON._replace(require=triton._require.__wrapped__)
+    monkeypatch.setitem(backends._registered, "triton", uncached)
+    monkeypatch.setattr(backends, "_default_for", backends._default_for.__wrapped__)
+    old, new = (types.SimpleNamespace(device=torch.device("cuda", n)) for n in range(2))
+    with pytest.warns(RuntimeWarning, match=r"cuda:0 \(it needs compute capability 7.0, got 6.1"):
+        assert [backends.resolve("auto", each) for each in (old, new)] == ["portable", "triton"]
+
+
+class TestThreadPool:
+    @pytest.fixture(autouse=True)
+    def _looked_up_again(self, monkeypatch, set_threads):
+        set_threads(2)
+        monkeypatch.setattr(
+            launch, "_parallel_for", functools.cache(launch._parallel_for.__wrapped__)
+        )
+
+    def test_windows_asks_for_the_loaded_library_by_its_bare_name(self, monkeypatch):
+        monkeypatch.setattr(launch, "sys", types.SimpleNamespace(platform="win32"))
+        monkeypatch.setattr(launch.ctypes, "CDLL", load := mock.Mock())
+        assert launch.available_threads() == 2
+        load.assert_called_once_with("torch_cpu.dll")
+
+    def test_without_it_one_thread_does_the_work(self, monkeypatch):
+        monkeypatch.setattr(launch.ctypes, "CDLL", mock.Mock(side_effect=OSError("absent")))
+        image, grid = torch.randn(2, 3, 99, 99), torch.rand(2, 200, 200, 2)
+        with pytest.warns(RuntimeWarning, match="using one thread"):
+            got = nthgrad.grid_sample(image, grid)
+        expected = torch.nn.functional.grid_sample(image, grid, align_corners=False)
+        torch.testing.assert_close(got, expected, rtol=0, atol=1e-4)
 
 
 def test_triton_refuses_cpu_tensors_outside_its_interpreter(interpreter, monkeypatch):

@@ -1,4 +1,4 @@
-"""Fuzz the CPU kernels and the solvers. `SUBJECT --seed N --trials 1` repeats one."""
+"""Fuzz the kernels and the solvers. `SUBJECT --seed N --trials 1` repeats one."""
 
 import argparse
 import itertools
@@ -9,19 +9,24 @@ import tempfile
 import time
 import traceback
 
+import nthgrad
 from tests.fuzz.problems.verdicts import Refused
 from tests.fuzz.trials import SUBJECTS, trial
+from tests.gpu.emulator.device import Device
 
 _SECONDS_PER_SHARE = 20
 _MOST_REFUSED = 0.02  # Of a subject's trials.
 
 
-def _work(subject, seed, last, seconds, spent, failures, refusals):
+def _work(subject, seed, last, seconds, spent, failures, refusals, architecture):
     """Run trials from `seed` on. If a guard page ends the process, `seed` names the culprit."""
+    if architecture:
+        Device(architecture)
     start = time.process_time()
     while seed.value < last and time.process_time() - start < seconds:
         try:
-            trial(subject, seed.value)
+            with nthgrad.backend("triton" if architecture else "auto"):
+                trial(subject, seed.value)
         except Refused as refusal:
             print(f"REFUSED {subject} --seed {seed.value}: {refusal}", flush=True)
             refusals.value += 1
@@ -38,6 +43,7 @@ def main():
     parser.add_argument("--minutes", type=float, default=60, help="of processor time, in all")
     parser.add_argument("--seed", type=int, default=0, help="each subject's first")
     parser.add_argument("--trials", type=int, default=2**30, help="the most for each subject")
+    parser.add_argument("--emulate", type=int, help="a GPU to run on, such as 80 for sm_80")
     options = parser.parse_args()
 
     context = multiprocessing.get_context("spawn")
@@ -50,7 +56,7 @@ def main():
             break
         seconds = min(_SECONDS_PER_SHARE * SUBJECTS[subject], limit - spent.value)
         arguments = subject, seeds[subject], last, seconds, spent, failures, refusals[subject]
-        worker = context.Process(target=_work, args=arguments)
+        worker = context.Process(target=_work, args=(*arguments, options.emulate))
         worker.start()
         worker.join()
         if worker.exitcode:

@@ -57,6 +57,7 @@ CASES = {
     "lrelu": (lambda: activation(5, "lrelu", 1.0), torch.float16),
     "softplus": (lambda: last(activation(72, "softplus")), torch.float32),
     "saved bits": (with_saved_bits, torch.float32),
+    "small maps": (lambda: filtering_case("bias_act", [(8, 8, 4, 4), (8,)]), torch.float32),
     "tanh": (lambda: activation(3, "tanh"), torch.float64),
 }
 

@@ -1,4 +1,4 @@
-"""Build the Triton kernels' machine code, with no GPU, and print what each one uses as JSON.
+"""Run the Triton kernels' compiled code with no GPU, and print what each one uses as JSON.
 
     python -m tests.gpu.machine_code 90
 
@@ -7,87 +7,68 @@ It must run without TRITON_INTERPRET, so the tests start it as a process of its 
 
 import json
 import re
-import subprocess
 import sys
-import tempfile
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import mangle_type
 
 import nthgrad
-from nthgrad._core import backends
-from nthgrad._jit.triton.launch import OPTIONS, Launch
 from nthgrad.deformable._attention import triton as attention
 from tests.deformable import attention_cases
-from tests.derivatives import as_tuple
+from tests.derivatives import assert_matches_float64
 from tests.gpu import cases
+from tests.gpu.emulator.device import Device
+from tests.gpu.emulator.threads import WARP
 
 
-def build(launch, tensors, architecture):
-    function, pointers, _ = launch.kernel
-    types = [mangle_type(tensors[name]) for name in pointers]
-    types += [parameter.annotation_type for parameter in function.params[len(pointers) :]]
-    aligned = {(place,): [["tt.divisibility", 16]] for place in range(len(pointers))}
-    source = ASTSource(function, dict(zip(function.arg_names, types, strict=True)), attrs=aligned)
-    kernel = triton.compile(source, GPUTarget("cuda", architecture, 32), OPTIONS)
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        usage = subprocess.check_output(command, text=True)
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    ptx = kernel.asm["ptx"]
-    loads = re.findall(r"ld\.global(?:\.v(\d))?\.[bfu](\d+)", ptx)
+def describe(record):
+    """The counts are for one warp, on average."""
+    loads = re.findall(r"ld\.global(?:\.v(\d))?\.[bfu](\d+)", record.ptx)
     return {
-        "outputs": [name.removeprefix("result ") for name in pointers if name.startswith("result")],
-        "registers": registers,
-        "spilled bytes": stack,
+        **dict(zip(("registers", "spilled bytes"), record.resources(), strict=True)),
         "widest load": max(int(lanes or 1) * int(bits) for lanes, bits in loads),
-        "fused multiply-adds": len(re.findall(r"\bfma\.", ptx)),
-        "approximate divisions": len(re.findall(r"\bdiv\.(full|approx)", ptx)),
+        "approximate divisions": len(re.findall(r"\bdiv\.(full|approx)", record.ptx)),
+        "threads": record.threads,
+        **{name: count * WARP / record.threads for name, count in record.counts.items()},
     }
 
 
-def main(architecture):
-    def run(name, ours, arguments, order=1):
-        built = report[name] = {}
-
-        def record(launch, tensors):
-            if id(launch.kernel) not in built:
-                built[id(launch.kernel)] = build(launch, tensors, architecture)
-
-        Launch.__call__ = record
-        leaves = [argument.requires_grad_() for argument in arguments]
-        outputs = as_tuple(ours(*leaves))
-        for _ in range(order):
-            seeds = [torch.ones_like(output) for output in outputs]
-            outputs = torch.autograd.grad(outputs, leaves, seeds, create_graph=True)[1:2]
-
-    report = {}
-    backends.resolve = lambda *_: "triton"
-    for name in cases.CASES:
-        ours, _, arguments = cases.make(name)
-        run(name, ours, arguments, 2 if name in ("bilinear", "attention", "softplus") else 1)
+def detector():
+    """Attention as Deformable DETR has it, with its levels on the device. A warp takes one row."""
+    levels = [(16, 16), (8, 8), (4, 4), (2, 2)]
+    _, composed, arguments = attention_cases.case(levels, queries=1, heads=8, channels=32, points=4)
+    shapes = torch.tensor(levels)
     attention._stays_on_device = lambda _: True
-    value, *points = (tensor.float() for tensor in attention_cases.inputs())
-    levels = torch.tensor(attention_cases.LEVELS), torch.tensor([0, 35, 47])
-    run(
-        "levels on the device",
-        lambda v, *p: nthgrad.ms_deform_attn(v, levels[0], *p, level_start_index=levels[1]),
-        (value, *points),
-        0,
-    )
-    wide = torch.empty_strided((2, 1, 4, 4), (2**32, 1, 4, 1), dtype=torch.float16)
-    run("64-bit offsets", nthgrad.grid_sample, (wide, torch.zeros(2, 1, 1, 2)), 0)
+
+    def ours(value, *points):
+        return nthgrad.ms_deform_attn(value, shapes, *points)
+
+    return ours, composed, [argument.float() for argument in arguments]
+
+
+def main(architecture):
+    device, report = Device(architecture), {}
+
+    def run(name, ours, reference, arguments):
+        device.last.clear()
+        assert_matches_float64(ours, reference, arguments)
+        report[name] = [*map(describe, {id(r.kernel): r for r in device.last}.values())]
+
+    torch.manual_seed(0)
+    for name in cases.CASES:
+        run(name, *cases.make(name))
+    run("detector", *detector())
     torch.use_deterministic_algorithms(True)
     for name in ("bilinear", "nearest", "attention"):
-        ours, _, arguments = cases.make(name)
-        run(f"{name}, deterministic", ours, arguments)
-    print(json.dumps({name: [*kernels.values()] for name, kernels in report.items()}, indent=1))
+        run(f"{name}, deterministic", *cases.make(name))
+    torch.use_deterministic_algorithms(False)
+
+    wide = torch.empty_strided((2, 1, 4, 4), (2**32, 1, 4, 1), dtype=torch.float16)
+    wide[0], wide[1] = 1, 2  # Only these pages are ever touched.
+    assert nthgrad.grid_sample(wide, torch.zeros(2, 1, 1, 2)).flatten().tolist() == [1, 2]
+    report["64-bit offsets"] = [describe(device.last[-1])]
+    print(json.dumps(report, indent=1))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    with nthgrad.backend("triton"):
+        main(int(sys.argv[1]))

@@ -1,6 +1,7 @@
-"""The Triton back end on a GPU (`pytest -m gpu`), and as far as it goes in the interpreter."""
+"""The Triton back end on a GPU (`pytest -m gpu`), in the emulator, and in the interpreter."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -19,9 +20,10 @@ from tests.derivatives import (
     loss_of,
     value_and_gradients,
 )
+from tests.filtering import reference as filtering
 from tests.gpu.cases import CASES, make
 from tests.memory import HOSTILE
-from tests.sampling.cases import case
+from tests.sampling.cases import case, randn
 from tests.sampling.reference import PADDINGS
 
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
@@ -174,10 +176,39 @@ def test_new_sizes_reuse_the_kernels(device):
         ]:
             value_and_gradients(on(device, function), *arguments)
 
-    run(3, 5)
+    run(5, 5)
     built = launch._kernel.cache_info().misses
     run(7, 9)
     assert launch._kernel.cache_info().misses == built
+
+
+def test_new_numbers_reuse_the_kernels(device):
+    def run(number):
+        image, filter, padding = randn(1, 2, 9, 8), randn(4, 3), (number, 2, 3 - number, number)
+        for name, arguments, options in [
+            ("bias_act", (image,), {"act": "lrelu", "clamp": 0.3 * number}),
+            ("bias_act", (image,), {"act": "tanh", "gain": 0.7 - number}),
+            (
+                "upfirdn2d",
+                (image, filter),
+                {"up": 3, "down": 2, "padding": padding, "gain": number},
+            ),
+        ]:
+            ours, reference = (partial(getattr(m, name), **options) for m in (nthgrad, filtering))
+            assert_matches_float64(on(device, ours), reference, arguments)
+
+    run(1)
+    built = launch._kernel.cache_info().misses
+    for number in (2, 3, 6):
+        run(number)
+    assert launch._kernel.cache_info().misses == built
+
+
+def test_a_repeated_call_follows_its_tensors_alignment(device):
+    memory = torch.randn(1 + 2 * 8 * 16, device=device)
+    for start in (0, 0, 1, 1, 0):
+        image = memory[start : start + 256].view(2, 8, 16)
+        assert_close(nthgrad.bias_act(image, act="relu", gain=1), image.relu())
 
 
 @on_gpu_only

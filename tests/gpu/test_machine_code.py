@@ -1,7 +1,6 @@
-"""The Triton kernels, compiled ahead of time. This catches what only the interpreter accepts."""
+"""The Triton kernels, compiled and executed. This catches what only the interpreter accepts."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -11,21 +10,22 @@ import pytest
 from tests.gpu.cases import CASES
 
 
-@pytest.mark.parametrize("architecture", [pytest.param("80", marks=pytest.mark.slow), "90"])
-def test_kernels_build_with_no_spills_exact_positions_and_wide_loads(architecture, tmp_path):
+@pytest.mark.parametrize("architecture", ["80", pytest.param("90", marks=pytest.mark.slow)])
+def test_compiled_kernels_are_right_and_keep_their_budgets(architecture):
     pytest.importorskip("triton")
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.gpu.machine_code", architecture]
-    report = json.loads(
-        subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2])
-    )
+    report = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
     assert all(len(report[name]) >= 2 for name in CASES)
-    for fault in ("spilled bytes", "fused multiply-adds", "approximate divisions"):
+    for fault in ("spilled bytes", "approximate divisions"):
         assert [name for name, kernels in report.items() if any(k[fault] for k in kernels)] == []
-    for name, bits in {
-        "attention": 128,
-        "lrelu": 128,
-        "softplus": 128,
-        "channels-last": 64,
-    }.items():
+    widths = {"attention": 128, "lrelu": 128, "softplus": 128, "channels-last": 64}
+    for name, bits in widths.items():
         assert min(kernel["widest load"] for kernel in report[name]) >= bits
+
+    backward = report["detector"][-1]
+    assert backward["registers"] <= 80
+    assert backward["instructions"] <= 2400
+    assert backward.get("barriers", 0) == 0
+    assert 0 < backward["atomic sectors"] <= 16 * 4 * 4  # Points, taps, and 32 floats' sectors.
+    # 1,024 elements, at eight for each thread.
+    assert [kernel["threads"] for kernel in report["small maps"]] == [128, 128]

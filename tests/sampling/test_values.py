@@ -18,6 +18,8 @@ from tests.sampling.reference import MODES, PADDINGS
 assert_same = partial(assert_close, rtol=1e-12, atol=1e-12)
 _MORE_SIZES = [(1, 1, 1), (4, 4, 1), (3, 5, 2), (2, 8, 9)]
 PYTORCH_MODES = [(2, "nearest"), (2, "bilinear"), (2, "bicubic"), (3, "nearest"), (3, "bilinear")]
+if torch.__version__ >= "2.16":
+    PYTORCH_MODES.append((3, "bicubic"))
 
 
 def assert_like_pytorch(image, grid, **options):

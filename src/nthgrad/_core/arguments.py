@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from nthgrad._core.private import internals
+from nthgrad._core.private import internals, soundness
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 FLOAT_DTYPES = (torch.float32, torch.float64, *HALF_DTYPES)
@@ -23,7 +23,21 @@ def check_dense(function: str, name: str, value: object) -> Tensor:
     if value.layout != torch.strided or value.is_nested:
         kind = "a nested tensor" if value.is_nested else value.layout
         raise TypeError(f"{function}: {name} must be a dense tensor, got {kind}.")
+    check_usable(function, name, value)
     return value
+
+
+def check_usable(function: str, name: str, tensor: Tensor) -> None:
+    """Require that a tensor has its memory, and that PyTorch can be relied on."""
+    if torch.compiler.is_dynamo_compiling():
+        return
+    soundness.require()
+    has, needs = internals.bytes_held_and_needed(tensor)
+    if has < needs:
+        raise ValueError(
+            f"{function}: {name} must have a storage of at least {needs} bytes, got {has}. "
+            "It may have been freed, as FSDP frees parameters between uses."
+        )
 
 
 def check_floating(function: str, name: str, value: object) -> Tensor:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from nthgrad._core.arguments import check_choice
@@ -21,7 +22,7 @@ class Backend(NamedTuple):
     device: str
     place: str  # Where its tensors must be, for an error message.
     settings: Callable[[], tuple[Hashable, ...]]  # What its plans depend on, besides the call.
-    require: Callable[[], None] = lambda: None  # Raises if it cannot run on this machine.
+    require: Callable[[torch.device], None] = lambda _: None  # Raises if it cannot run there.
     is_emulated: Callable[[], bool] = lambda: False  # Whether it takes tensors on the CPU too.
 
 
@@ -72,10 +73,10 @@ def backend(name: str) -> Iterator[None]:
 def resolve(name: str, tensor: Tensor) -> str:
     """Return the back end that serves `tensor` under the choice `name`."""
     if name in (AUTO, PORTABLE):
-        return _default_for(tensor.device.type) if name == AUTO else name
+        return _default_for(tensor.device) if name == AUTO else name
     chosen = _registered[name]
     with reporting_failure(name):
-        chosen.require()
+        chosen.require(tensor.device)
     if tensor.device.type != chosen.device and not (tensor.is_cpu and chosen.is_emulated()):
         raise ValueError(
             f"backend: {name!r} needs tensors on {chosen.place}, got {tensor.device}. "
@@ -85,13 +86,14 @@ def resolve(name: str, tensor: Tensor) -> str:
 
 
 @functools.cache
-def _default_for(device: str) -> str:
-    for name in (name for name, each in _registered.items() if each.device == device):
+def _default_for(device: torch.device) -> str:
+    for name in (name for name, each in _registered.items() if each.device == device.type):
         try:
-            _registered[name].require()
+            _registered[name].require(device)
             return name
         except Exception as error:
-            message = f"using the slower 'portable' back end, since {name!r} cannot run ({error})."
+            reason = f"{name!r} cannot run on {device} ({error})"
+            message = f"using the slower 'portable' back end, since {reason}."
             warnings.warn(f"nthgrad: {message}", RuntimeWarning, stacklevel=2)
     return PORTABLE
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._core import backends, batching, moved, shortcuts
+from nthgrad._core.arguments import check_usable
 from nthgrad._core.calls import (
     Call,
     Form,
@@ -119,7 +120,7 @@ class Family(Generic[Form, Sizes]):
             return self._dispatch(call, operands)
 
     def _shortcut(self, call: Call[Form, Sizes], operands: Operands) -> Node | None:
-        """Return the call with its kernels found, if its operands are plain and on the CPU."""
+        """Return the call with its kernels found, if its operands are plain."""
         if torch.compiler.is_compiling():
             return None
         names, tensors = (*operands,), (*operands.values(),)
@@ -133,9 +134,8 @@ class Family(Generic[Form, Sizes]):
         return node
 
     def _kernels(self, call: Call[Form, Sizes], operands: Operands) -> Kernels:
-        name, run, read = self._choose(call, operands)
-        # A plan for the CPU depends on nothing that `shortcuts` would not notice.
-        if name == "cpu" and isinstance(run, Planned):
+        run, read = self._choose(call, operands)
+        if isinstance(run, Planned):  # It depends on nothing that `shortcuts` would not notice.
             kernels = run.plan(call, read)
         else:
             kernels = _by_place(run, call, (*read,))
@@ -146,14 +146,16 @@ class Family(Generic[Form, Sizes]):
 
     def _choose(
         self, call: Call[Form, Sizes], operands: Operands
-    ) -> tuple[str, Run[Form, Sizes], Operands]:
-        """Return the back end's name, its function for this call, and the operands to give it."""
+    ) -> tuple[Run[Form, Sizes], Operands]:
+        """Return the back end's function for this call, and the operands to give it."""
         name = backends.resolve(call.backend, next(iter(operands.values())))
         unread = self.declare(call.form).unread((*operands,), call.wanted)
         read = {n: t for n, t in operands.items() if n not in unread} if unread else operands
+        for operand, tensor in read.items():
+            check_usable("nthgrad", operand, tensor)
         if self._is_empty(call, (*read,)):
-            return name, self._zeros, read
-        return name, self._backends.get(name) or self._backends[backends.PORTABLE], read
+            return self._zeros, read
+        return self._backends.get(name) or self._backends[backends.PORTABLE], read
 
     def _has_no_terms(self, call: Call[Form, Sizes], names: tuple[str, ...]) -> bool:
         declared = self.declare(call.form)
@@ -163,7 +165,7 @@ class Family(Generic[Form, Sizes]):
         return [output.zero_() for output in self.allocate(call, operands)]
 
     def _run(self, call: Call[Form, Sizes], operands: Operands) -> Sequence[Tensor]:
-        _, run, read = self._choose(call, operands)
+        run, read = self._choose(call, operands)
         return run(call, read)
 
     def _dispatch(self, call: Call[Form, Sizes], operands: Operands) -> Sequence[Tensor]:

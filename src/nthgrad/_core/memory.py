@@ -9,7 +9,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from nthgrad._core.private.internals import empty_may_fill, empty_strided_cpu
+from nthgrad._core.private.internals import empty_strided_cpu, wants_repeatable_results
 
 _HUGE_PAGE = 2 << 20
 
@@ -59,7 +59,7 @@ def empty_cpu(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dty
 
     Faulting in a large tensor by small pages costs more than most kernels do.
     """
-    if empty_may_fill():
+    if wants_repeatable_results():
         tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
     else:
         tensor = empty_strided_cpu(shape, strides, dtype)

@@ -34,7 +34,8 @@ def find(subject: Hashable, tensors: Sequence[Any]) -> tuple[Hashable | None, An
     if internals.anything_intercepts():
         return None, None
     try:
-        key = subject, get_num_threads(), tensors[0].shape, tensors[-1].shape
+        settings = get_num_threads(), internals.wants_repeatable_results()
+        key = subject, settings, tensors[0].shape, tensors[-1].shape
         for fits, kept in _kept.get(key, ()):
             if fits(*tensors):
                 return key, kept
@@ -44,7 +45,7 @@ def find(subject: Hashable, tensors: Sequence[Any]) -> tuple[Hashable | None, An
 
 
 def may_keep(tensors: Sequence[Tensor]) -> bool:
-    return all(tensor.is_cpu for tensor in tensors) and internals.are_plain(tensors)
+    return all(t.is_cpu or t.is_cuda for t in tensors) and internals.are_plain(tensors)
 
 
 def keep(key: Hashable, tensors: Sequence[Tensor], kept: object) -> None:

@@ -7,6 +7,7 @@ and the gap says how that place moves with the tensors.
 
 import collections
 import functools
+import inspect
 import itertools
 import sys
 from collections.abc import Hashable, Iterable
@@ -21,7 +22,6 @@ from nthgrad._core.private import transforms
 from nthgrad._implicit.switch_rules import KINK, Switch, rule_for
 from nthgrad._implicit.watch import name_of, written_by
 
-_CUSTOM_FUNCTION = torch.autograd.Function.apply.__code__
 _ROUNDING = 4  # Units in the last place of a level, within which a gap may be only rounding.
 
 
@@ -143,11 +143,20 @@ class Switches(TorchFunctionMode):
         """Say where in the user's code the call is. An `autograd.Function` has its own rules."""
         lines, frame = [], sys._getframe(2)
         while frame is not self._entry and frame.f_back:
-            if frame.f_code is _CUSTOM_FUNCTION:
+            if _is_custom_forward(frame.f_code) and transforms.inside_custom_forward():
                 return None
             lines.append(_position(frame.f_code, frame.f_lasti))
             frame = frame.f_back
         return tuple(lines)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_custom_forward(code: CodeType) -> bool:
+    """Whether this is some `autograd.Function`'s `forward`. Its `apply` may leave no frame."""
+    classes: list[Any] = [torch.autograd.Function]
+    for each in classes:
+        classes += each.__subclasses__()
+    return any(getattr(inspect.unwrap(c.forward), "__code__", None) == code for c in classes)
 
 
 @functools.lru_cache(maxsize=4096)

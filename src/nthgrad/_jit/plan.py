@@ -2,20 +2,25 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Generic
+from typing import Any, Generic, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from nthgrad._core.backends import Backend, reporting_failure
-from nthgrad._core.calls import Call, Form, Kernels, Operands, Planned, Sizes, allocate
+from nthgrad._core.calls import Call, Form, Kernels, Operands, Planned, Sizes
 from nthgrad._core.family import Family
 from nthgrad._core.memory import empty_cpu
 from nthgrad._core.operands import Layout, working_dtype
-from nthgrad._jit.llvm.launch import Launch
 
 RESULT = "result "  # Marks the name of an output among a kernel's tensors.
 FIELD_RESULT = RESULT + "field"
+
+
+@runtime_checkable
+class Launch(Protocol):
+    def by_place(self, names: Sequence[str]) -> Callable[[list[Tensor]], None]:
+        """Return a function of a list of tensors, which have these names."""
 
 
 def inputs_and_wanted(tensors: Iterable[str]) -> tuple[list[str], list[str]]:
@@ -97,8 +102,10 @@ def _by_place(
     return lambda tensors: launch(dict(zip(names, tensors, strict=True)))
 
 
-def _empty_beside(like: Tensor, *layout: Any) -> Tensor:
-    return allocate([Layout(*layout)], like)[0]
+def _empty_beside(
+    like: Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+) -> Tensor:
+    return like.new_empty_strided(shape, strides, dtype=dtype)
 
 
 def planned(
@@ -122,6 +129,8 @@ def planned(
             return plan.runner(on_cpu)
 
     def find(call: Call[Form, Sizes], operands: Operands) -> Kernels:
+        if len(devices := {tensor.device for tensor in operands.values()}) > 1:
+            raise ValueError(f"nthgrad: a call's tensors must be on one device, got {devices}.")
         described = tuple([(name, (t.shape, t.stride(), t.dtype)) for name, t in operands.items()])
         return kernels(call, described, next(iter(operands.values())).is_cpu, *backend.settings())
 

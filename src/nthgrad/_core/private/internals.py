@@ -17,8 +17,8 @@ _dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 _tracing: Callable[[], bool] = _C._is_tracing
 _autocasting: Callable[[], bool] = _C._is_any_autocast_enabled
 
-# Whether `torch.empty` fills its result with NaN, as it does when asked for repeatable results.
-empty_may_fill: Callable[[], bool] = _C._get_deterministic_algorithms
+# As `torch.are_deterministic_algorithms_enabled`. Then `torch.empty` fills its result with NaN.
+wants_repeatable_results: Callable[[], bool] = _C._get_deterministic_algorithms
 # Takes two tuples and a dtype. It needs half the time of `torch.empty_strided`, and never fills.
 empty_strided_cpu: Callable[..., Tensor] = _C._dynamo.guards._empty_strided_cpu
 
@@ -35,14 +35,50 @@ _SPECIAL_KEYS = ~_plain_keys()
 
 
 def test_of_likeness(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Return a quick test for tensors of these types, dispatch keys, dtypes, shapes and strides."""
+    """Return a quick test for tensors that have all their memory, and are otherwise like these.
+
+    That is in type, dispatch keys, device, dtype, shape and strides.
+    """
     if len({*map(id, tensors)}) < len(tensors):  # PyTorch's test refuses a tensor given twice.
         tests = [test_of_likeness([tensor]) for tensor in tensors]
         return lambda *given: len(given) == len(tests) and all(map(operator.call, tests, given))
     guards = _C._dynamo.guards.TensorGuards(
         *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
     )
-    return cast("Callable[..., bool]", guards.check)
+    are_alike = guards.check
+    needs = [(place, t.element_size(), _reach(t)) for place, t in enumerate(tensors) if t.numel()]
+
+    def test(*given: Tensor) -> bool:
+        if not are_alike(*given):
+            return False
+        for place, size, elements in needs:
+            tensor = given[place]
+            if (tensor.storage_offset() + elements) * size > tensor.untyped_storage().nbytes():
+                return False
+        return True
+
+    return test
+
+
+def bytes_held_and_needed(tensor: Tensor) -> tuple[int, int]:
+    """Both are 0 for a tensor that is not meant to have memory of its own."""
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    if _tracing() or _C._dispatch_keys(tensor).raw_repr() & _SPECIAL_KEYS or not tensor.numel():
+        return 0, 0
+    needed = (int(tensor.storage_offset()) + _reach(tensor)) * tensor.element_size()
+    with _C._DisableFuncTorch():
+        return tensor.untyped_storage().nbytes(), needed
+
+
+def _reach(tensor: Tensor) -> int:
+    """Count the elements of memory from a tensor's first to its last."""
+    return 1 + sum(map(operator.mul, tensor.shape, tensor.stride())) - sum(tensor.stride())
+
+
+def extension_file() -> str:
+    """Return the path of PyTorch's compiled Python module."""
+    return str(_C.__file__)
 
 
 def anything_intercepts() -> bool:

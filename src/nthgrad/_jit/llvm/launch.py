@@ -5,13 +5,16 @@ import functools
 import itertools
 import os
 import struct
+import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from nthgrad._core.backends import reporting_failure
+from nthgrad._core.private import internals
 from nthgrad._jit.llvm.compiler import Kernel
 
 _Entry = ctypes.CFUNCTYPE(None)
@@ -29,15 +32,21 @@ if hasattr(os, "register_at_fork"):
 
 def available_threads() -> int:
     # A forked child inherits the pool's state without its threads, and would wait for them.
-    return 1 if _forked else torch.get_num_threads()
+    wanted = 1 if _forked else torch.get_num_threads()
+    return wanted if wanted > 1 and _parallel_for() else 1
 
 
 @functools.cache
-def _parallel_for() -> Callable[..., int]:
-    folder = Path(torch.__file__).parent / "lib"
-    names = ("libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll")
-    path = next((folder / name for name in names if (folder / name).exists()), names[0])
-    return ctypes.CDLL(str(path)).torch_parallel_for
+def _parallel_for() -> Any:
+    """Find PyTorch's function in the library that is already loaded, wherever its file lies."""
+    # Windows finds a loaded library by its bare name. Elsewhere a search covers what one links to.
+    name = "torch_cpu.dll" if sys.platform == "win32" else internals.extension_file()
+    try:
+        return ctypes.CDLL(name).torch_parallel_for
+    except (OSError, AttributeError) as error:
+        message = f"nthgrad: using one thread, since PyTorch's pool cannot be found ({error})."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return None
 
 
 class Launch:

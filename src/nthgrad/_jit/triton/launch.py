@@ -5,7 +5,7 @@ import linecache
 import math
 import operator
 import os
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,9 +27,10 @@ class _Kernel(NamedTuple):
     function: Any
     pointers: tuple[str, ...]
     integers: tuple[tuple[str, int], ...]
+    reals: tuple[tuple[str, Element], ...]
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def _kernel(
     write: Callable[[Program, Any], None],
     spec: Hashable,
@@ -50,12 +51,13 @@ def _kernel(
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
     scope = {"tl": triton.language, "__name__": __name__}
     exec(compile(source, file, "exec", dont_inherit=True), scope)
-    function = triton.jit(scope[name], do_not_specialize=list(program.integers.values()))
-    return _Kernel(function, tuple(program.pointers), tuple(program.integers))
+    numbers = [*program.integers.values(), *program.reals.values()]
+    function = triton.jit(scope[name], do_not_specialize=numbers)
+    return _Kernel(function, (*program.pointers,), (*program.integers,), (*program.reals,))
 
 
 class Launch:
-    """`write(program, spec)` with its integers bound, waiting for tensors of these layouts.
+    """`write(program, spec)` with its numbers bound, waiting for tensors of these layouts.
 
     Each tensor's strides are the integers "<name>.0", "<name>.1" and so on.
     """
@@ -67,6 +69,7 @@ class Launch:
         tensors: Mapping[str, Layout],
         integers: Mapping[str, int],
         programs: int,
+        reals: Mapping[str, float] | None = None,
     ) -> None:
         integers = dict(integers)
         reach = max(map(abs, integers.values()))
@@ -75,19 +78,54 @@ class Launch:
             reach = max(reach, math.prod(shape), sum(map(operator.mul, shape, strides)) // 2)
         elements = tuple((name, ELEMENTS[given.dtype]) for name, given in tensors.items())
         self.kernel = _kernel(write, spec, elements, I32 if reach < 1 << 30 else I64)
-        self.integers = [integers[name] // multiple for name, multiple in self.kernel.integers]
-        self._programs = programs
+        self._numbers = [integers[name] // multiple for name, multiple in self.kernel.integers]
+        self._numbers += [_bits((reals or {})[name], real) for name, real in self.kernel.reals]
+        self._grid = programs, 1, 1
 
-    def __call__(self, tensors: Mapping[str, Tensor]) -> None:
-        pointers = [tensors[name] for name in self.kernel.pointers]
-        # The interpreter computes in NumPy, which warns about NaN.
-        place = (
-            np.errstate(all="ignore")
-            if pointers[0].is_cpu
-            else torch.cuda.device(pointers[0].device)
-        )
-        with reporting_failure("triton"), place:
-            self.kernel.function[(self._programs,)](*pointers, *self.integers, **OPTIONS)
+    def by_place(self, names: Sequence[str]) -> Callable[[list[Tensor]], None]:
+        """Return this launch as a function of a list of tensors, which have these names.
+
+        Triton takes far longer to find a compiled kernel than to start it, so it is asked once
+        for each device, and for each way in which the tensors are aligned.
+        """
+        import triton
+
+        places, numbers = [*map(names.index, self.kernel.pointers)], self._numbers
+        if interprets():
+            return lambda tensors: self._interpret([tensors[place] for place in places])
+        driver = triton.runtime.driver.active
+        starters: dict[tuple[int, ...], Callable[..., None]] = {}
+
+        def launch(tensors: list[Tensor]) -> None:
+            if (device := tensors[places[0]].get_device()) != driver.get_current_device():
+                with torch.cuda.device(device):
+                    return launch(tensors)
+            addresses = [tensors[place].data_ptr() for place in places]
+            key = device, *[address % 16 == 0 for address in addresses]
+            try:
+                if start := starters.get(key):
+                    start(*addresses, *numbers, stream=driver.get_current_stream(device))
+                else:
+                    starters[key] = self._through_triton([tensors[p] for p in places])[self._grid]
+            except Exception:
+                with reporting_failure("triton"):
+                    raise
+            return None
+
+        return launch
+
+    def _through_triton(self, tensors: Sequence[Tensor]) -> Any:
+        """Launch, and return the compiled kernel."""
+        return self.kernel.function[self._grid](*tensors, *self._numbers, **OPTIONS)
+
+    def _interpret(self, tensors: Sequence[Tensor]) -> None:
+        with reporting_failure("triton"), np.errstate(all="ignore"):  # NumPy warns about NaN.
+            self._through_triton(tensors)
+
+
+def _bits(number: float, real: Element) -> int:
+    with np.errstate(over="ignore"):
+        return int(np.array(number, f"f{real.bits // 8}").view(f"i{real.bits // 8}"))
 
 
 def common_multiple(lengths: Iterable[int]) -> int:

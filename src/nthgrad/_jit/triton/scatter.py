@@ -14,6 +14,7 @@ from nthgrad._core.calls import Operands
 from nthgrad._core.operands import Layout
 from nthgrad._jit.numbers import F32, F64, I32, I64
 from nthgrad._jit.plan import FIELD_RESULT, Plan
+from nthgrad._jit.triton.launch import Launch
 from nthgrad._jit.triton.source import Program, Tile
 
 # Passes. Only the first of a call computes its other outputs.
@@ -44,7 +45,7 @@ def scatter(program: Program, phase: str, offset: Tile, term: Tile, mask: Tile) 
 
 def add_passes(
     plan: Plan[Any, Any],
-    launch: Callable[[str, dict[str, Layout], dict[str, int]], Callable[[Operands], None]],
+    launch: Callable[[str, dict[str, Layout], dict[str, int]], Launch],
     real: torch.dtype,
     most_terms: int,
     deterministic: bool,

@@ -27,6 +27,7 @@ class Tile(Number):
 
     def __init__(self, program: Program, element: Element, name: str) -> None:
         self.program, self.element, self._name = program, element, name
+        self.factors: tuple[Tile, Tile] | None = None  # If it is a product.
 
     def __str__(self) -> str:
         return self._name
@@ -40,7 +41,9 @@ class Tile(Number):
     def _binary(self, symbol: str, other: Tile | float) -> Tile:
         if symbol == "/" and self.element == F32:  # The plain operator is approximate.
             return self._emit(f"tl.div_rn({self}, {self.like(other)})")
-        return self._emit(f"{self} {symbol} {self.like(other)}")
+        result = self._emit(f"{self} {symbol} {self.like(other)}")
+        result.factors = (self, self.like(other)) if symbol == "*" else None
+        return result
 
     def _compare(self, symbol: str, other: Tile | float) -> Tile:
         return self._emit(f"{self} {symbol} {self.like(other)}", BOOL)
@@ -89,11 +92,19 @@ class Total:
     """A sum that loops may add to. Its shape is fixed, as Triton requires."""
 
     def __init__(self, program: Program, element: Element, shape: Sequence[int]) -> None:
-        self._program = program
+        self._program, self._shape, self._empty_at = program, [*shape], program.depth
         self.value = program.variable(element, f"tl.full({list(shape)}, 0, {_TYPES[element]})")
 
     def add(self, term: Tile) -> None:
-        self._program.append(f"{self.value} += {term}")
+        """Only here is a product fused with its addition, so positions round as on the CPU."""
+        if self._empty_at == self._program.depth:  # The compiler would keep 0 + term.
+            self._program.append(f"{self.value} = tl.broadcast_to({term}, {self._shape})")
+        elif term.factors:
+            a, b = (f"tl.broadcast_to({factor}, {self._shape})" for factor in term.factors)
+            self._program.append(f"{self.value} = tl.fma({a}, {b}, {self.value})")
+        else:
+            self._program.append(f"{self.value} += {term}")
+        self._empty_at = 0
 
 
 class Program:
@@ -107,19 +118,21 @@ class Program:
         self.tensors, self.index, self._interpreted = tensors, index, interpreted
         self.pointers: dict[str, str] = {}
         self.integers: dict[tuple[str, int], str] = {}
-        self._numbers, self._depth = itertools.count(), 1
+        self.reals: dict[tuple[str, Element], str] = {}
+        self._numbers, self.depth = itertools.count(), 1
         self._known: dict[str, Tile] = {}
         self._invariants: dict[str, str] = {}
         self._lines: list[str] = []
 
     def source(self, name: str) -> str:
         integers = [f"{parameter}: {_TYPES[self.index]}" for parameter in self.integers.values()]
-        header = f"def {name}({', '.join([*self.pointers.values(), *integers])}):"
+        reals = [f"{given}: tl.int{real.bits}" for (_, real), given in self.reals.items()]
+        header = f"def {name}({', '.join([*self.pointers.values(), *integers, *reals])}):"
         invariants = [f"    {name} = {value}" for value, name in self._invariants.items()]
         return "\n".join([header, *invariants, *self._lines, ""])
 
     def append(self, line: str) -> None:
-        self._lines.append("    " * self._depth + line)
+        self._lines.append("    " * self.depth + line)
 
     def variable(self, element: Element, initial: str, prefix: str = _MUTABLE) -> Tile:
         tile = Tile(self, element, f"{prefix}{next(self._numbers)}")
@@ -148,6 +161,12 @@ class Program:
         parameter = self.integers.setdefault((name, multiple), _identifier(f"{name} by {multiple}"))
         return self._invariant(self.index, f"{parameter}.to({_TYPES[self.index]}) * {multiple}")
 
+    def real(self, name: str, element: Element) -> Tile:
+        """Return the real argument `name`. It comes as bits, as Triton rounds floats to float32."""
+        parameter = self.reals.setdefault((name, element), _identifier(f"{name} bits"))
+        bits = f"{parameter}.to(tl.int{element.bits})"
+        return self._invariant(element, f"{bits}.to({_TYPES[element]}, bitcast=True)")
+
     def number(self) -> Tile:
         """Return this instance's place in the launch."""
         return self.emit(I32, "tl.program_id(0)").to(self.index)
@@ -161,12 +180,25 @@ class Program:
     def loop(self, stop: Tile | int, step: int = 1) -> Iterator[Tile]:
         # Triton 3.6's interpreter cannot take `range` of an argument under a recent NumPy.
         counter = self.variable(self.index, str(self.constant(0, self.index)), "turn")
-        self.append(f"while {counter} < {stop}:")
-        self._depth += 1
+        with self._block(f"while {counter} < {stop}:"):
+            yield counter
+            self.append(f"{counter} += {step}")
+
+    def by_vector_atomics(self) -> Iterator[bool]:
+        """Go through two branches: for GPUs that add four floats in one instruction, and others."""
+        if not self._interpreted:
+            with self._block("if tl.target_info.cuda_capability_geq(9, 0):"):
+                yield True
+        with self._block("if True:" if self._interpreted else "else:"):
+            yield False
+
+    @contextmanager
+    def _block(self, header: str) -> Iterator[None]:
+        self.append(header)
+        self.depth += 1
         outside = dict(self._known)
-        yield counter
-        self.append(f"{counter} += {step}")
-        self._depth -= 1
+        yield
+        self.depth -= 1
         self._known = outside
 
     def _address(self, name: str, offset: Tile) -> str:

@@ -19,7 +19,7 @@ def solve(matrix: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     rows = magnitudes.amax(-1, keepdim=True)
     columns = (magnitudes / rows).amax(-2, keepdim=True)
     factors, error = _factorise(matrix, columns)
-    x = torch.linalg.lu_solve(*factors, b)
+    x = _lu_solve(*factors, b)
     is_uneven = (rows.mT * columns.amin(-1, True)).amin(-1) * _UNEVEN < rows.amax(-2)
     if transforms.in_any_batch(is_uneven).any():
         slack = 100 * epsilon(matrix)
@@ -33,12 +33,23 @@ def _factorise(matrix: Tensor, columns: Tensor) -> tuple[tuple[Tensor, Tensor], 
     """Return the factors, and their error on a solution that is 1 / `columns` in size."""
     factors, pivots, _ = torch.linalg.lu_factor_ex(matrix)
     known = probe(matrix.shape[-1:], matrix)
-    found = torch.linalg.lu_solve(factors, pivots, matrix @ (known / columns).mT)
+    found = _lu_solve(factors, pivots, matrix @ (known / columns).mT)
     error = largest(found.mT * columns - known)[..., 0, 0]
     # A pivot that is all cancellation can still give the right answer by luck.
     cancelled = (factors.tril(-1).abs() * factors.mT.abs()).sum(-1)
     lost = factors.diagonal(0, -2, -1).abs() <= 4 * epsilon(matrix) * cancelled
     return (factors, pivots), error + lost.any(-1)
+
+
+def _lu_solve(factors: Tensor, pivots: Tensor, b: Tensor) -> Tensor:
+    x: Tensor
+    if factors.is_mps:  # It lacks the one operator, and has its parts.
+        permutation, lower, upper = torch.lu_unpack(factors, pivots)
+        x = torch.linalg.solve_triangular(lower, permutation.mT @ b, upper=False)
+        x = torch.linalg.solve_triangular(upper, x, upper=True)
+    else:
+        x = torch.linalg.lu_solve(factors, pivots, b)
+    return x
 
 
 def _power_of_two(scales: Tensor) -> Tensor:
@@ -60,5 +71,5 @@ def _solve_in_own_units(
         rows = _power_of_two((matrix.abs() / columns).sum(-1, keepdim=True))
     scaled, b = matrix / rows / columns, b / rows
     factors, error = _factorise(scaled, torch.ones_like(columns))
-    x = torch.linalg.lu_solve(*factors, b)
-    return (x + torch.linalg.lu_solve(*factors, b - scaled @ x)) / columns.mT, error
+    x = _lu_solve(*factors, b)
+    return (x + _lu_solve(*factors, b - scaled @ x)) / columns.mT, error

@@ -106,7 +106,8 @@ class Radau(Method):
         return y
 
     def linear_steps(self, matrices: Tensor) -> tuple[Tensor, Tensor]:
-        wide, n = matrices.double(), matrices.shape[-2]
+        # Apple's GPUs have no float64.
+        wide, n = (matrices.cpu() if matrices.is_mps else matrices).double(), matrices.shape[-2]
         first, stages = wide[0], wide[1:]
         a, start_slope = wide.new_tensor(_A), wide.new_tensor(_TO_CUBIC[0])
         # With increments z Zᵢ, the matrices Z solve Zᵢ − Σⱼ aᵢⱼ Zⱼ Mⱼ = Σⱼ aᵢⱼ Mⱼ.
@@ -122,7 +123,7 @@ class Radau(Method):
         shifted = torch.eye(n, device=wide.device) - scaled[..., :n]
         damped = torch.linalg.solve_ex(shifted, defect[..., :n], left=False)[0]
         error = torch.cat([damped, defect[..., n:] + damped @ scaled[..., n:]], -1)
-        return z[-1].to(matrices.dtype), error.to(matrices.dtype)
+        return z[-1].to(matrices), error.to(matrices)
 
     def _guess(self, h: float, y: Tensor) -> Tensor:
         """Continue the last step's cubic."""

@@ -88,10 +88,9 @@ def gradients(
     weight: T,
     value: Callable[[], T],
     load: Load[T],
-    add: Add[T],
 ) -> Iterator[tuple[str, tuple[int, ...], T]]:
-    """Splat through `add`, and yield each other gradient, point by point: (name, axis, result)."""
-    plain, coordinates = stencils.terms(()), [(axis,) for axis in range(stencils.dims)]
+    """Yield each gradient but the field's, point by point: (name, axis, result)."""
+    coordinates = [(axis,) for axis in range(stencils.dims)]
     terms = {
         (name, axis): stencils.terms(axis, name)
         for name in wanted
@@ -104,8 +103,11 @@ def gradients(
             result = stencils.machine.sum_channels(result * value())
         result = stencils.blanked(result)
         yield name, axis, result if name == "weight" else result * weight
-    if "field" in wanted:
-        stencils.scatter([(plain, value() * weight)], add)
+
+
+def splat(stencils: Stencils[T], weight: T, value: T, add: Add[T]) -> None:
+    """Add up the field's gradient."""
+    stencils.scatter([(stencils.terms(()), value * weight)], add)
 
 
 def level_starts(levels: Levels) -> list[int]:

@@ -74,8 +74,11 @@ def ms_deform_attn(
             method=method,
             level_start_index=level_start_index,
         )
-    options = spatial_shapes, num_points_list, method, level_start_index
-    return _ms_deform_attn((sampling_locations, attention_weights, value), options)
+    tensors = sampling_locations, attention_weights, value
+    levels, options = (spatial_shapes, level_start_index), (num_points_list, method)
+    if isinstance(spatial_shapes, Tensor) and not isinstance(level_start_index, Sequence):
+        return _ms_deform_attn((*tensors, *levels), options)
+    return _ms_deform_attn(tensors, (*levels, *options))
 
 
 @shortcut
@@ -84,9 +87,9 @@ def _ms_deform_attn(
     weights: Tensor,
     value: Tensor,
     shapes: Shapes,
+    starts: Starts,
     counts: Sequence[int] | None,
     method: str,
-    starts: Starts,
 ) -> Prepared[Tensor]:
     call, operands = _read(value, shapes, locations, weights, counts, method, starts)
     if is_distributed(*operands.values()):

@@ -67,8 +67,14 @@ def gradients(
         weight,
         lambda: given["value"].unsqueeze(3),
         lambda indices, mask: tensors.load(tables["field"], rows(indices), mask).to(weight.dtype),
-        lambda indices, share, mask: tensors.add(tables["sums"], rows(indices), share, mask),
     )
+    if "field" in call.wanted:
+        attention.splat(
+            stencils,
+            weight,
+            given["value"].unsqueeze(3),
+            lambda indices, share, mask: tensors.add(tables["sums"], rows(indices), share, mask),
+        )
     return [(name, axis, t.sum(3) if name == "value" else t[..., 0]) for name, axis, t in found]
 
 

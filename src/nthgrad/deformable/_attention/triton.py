@@ -3,13 +3,14 @@
 A row is one head of one query. Levels that live on the GPU are read and checked there.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
-from nthgrad._core.calls import Call, Operands, flattened
+from nthgrad._core.calls import Call, Kernels, Operands, Planned, flattened
 from nthgrad._core.operands import Layout
 from nthgrad._jit.numbers import ELEMENTS, I64, Element, total
 from nthgrad._jit.plan import FIELD_RESULT, RESULT, Plan, inputs_and_wanted, planned
@@ -24,6 +25,7 @@ from nthgrad.deformable._attention import form as attention
 from nthgrad.deformable._attention.form import SHAPES, STARTS, Form, Sizes, attend
 
 _DATA = ("field", "value")  # The tensors that have channels.
+_STRIPS = 4  # As many as the adjacent channels that a thread loads at once.
 
 
 class _Spec(NamedTuple):
@@ -67,20 +69,32 @@ def write_attend(program: Program, spec: _Spec) -> None:
     row = program.number() // groups * shape[0] + program.lanes(shape, 0)
     group = program.number() % groups
     entry, query, head = row // heads // queries, row // heads % queries, row % heads
-    channel = group * shape[2] + program.lanes(shape, 2)
     in_rows = row < program.integer("rows")
-    in_channels = channel < program.integer("channels", spec.multiple)
+    narrow = (*shape[:2], shape[2] // _STRIPS)
+    # A tile's channels, and the same in strips. Where a thread adds one number at a time, a
+    # strip's atomics fill whole sectors of memory, and its threads need no other's positions.
+    channel = group * shape[2] + program.lanes(shape, 2)
+    strips = [
+        group * shape[2] + s + program.lanes(narrow, 2) for s in range(0, shape[2], narrow[2])
+    ]
+
+    def exists(channel: Tile) -> Tile:
+        return channel < program.integer("channels", spec.multiple)
 
     def offset(name: str, *indices: Tile | int) -> Tile:
         return total([program.integer(f"{name}.{axis}") * i for axis, i in enumerate(indices)])
 
-    def data_offset(name: str, place: Tile) -> Tile:
+    def data_offset(name: str, place: Tile, channel: Tile) -> Tile:
         strides = [program.integer(f"{name}.{axis}", spec.multiple) for axis in range(3)]
         return strides[0] * entry + strides[1] * place + strides[2] * head + channel
 
+    def load_value(channel: Tile) -> Tile:
+        """Every point loads its own copy, or threads would have to pass it to each other."""
+        at = data_offset("value", query + program.lanes(shape, 1) * 0, channel)
+        return program.load("value", at, in_rows & exists(channel)).to(real)
+
     levels, valid = _levels(program, form)
-    if "value" in inputs:
-        value = program.load("value", data_offset("value", query), in_rows & in_channels).to(real)
+    values = {str(part): load_value(part) for part in (channel, *strips) if "value" in inputs}
     output = machine.sum()
     with program.loop(sum(form.counts), shape[1]) as first:
         point = first + program.lanes(shape, 1)
@@ -99,32 +113,39 @@ def write_attend(program: Program, spec: _Spec) -> None:
         def coordinates(name: str) -> list[Tile]:
             return [load_point(name, axis) for axis in range(form.dims)]
 
-        def tap(name: str, indices: Sequence[Tile], mask: Tile) -> tuple[Tile, Tile]:
+        def tap(name: str, channel: Tile, indices: Sequence[Tile], mask: Tile) -> tuple[Tile, Tile]:
             pixel = flat_index(indices, lengths) + start
             is_inside = pixel < program.integer("pixels")  # Along a very long axis it can round up.
-            return data_offset(name, pixel), mask & is_inside & in_channels
+            return data_offset(name, pixel, channel), mask & is_inside & exists(channel)
 
         def load(indices: Sequence[Tile], mask: Tile) -> Tile:
-            return program.load("field", *tap("field", indices, mask)).to(real)
+            return program.load("field", *tap("field", channel, indices, mask)).to(real)
 
-        def add(indices: Sequence[Tile], share: Tile, mask: Tile) -> None:
-            at, mask = tap(FIELD_RESULT, indices, mask)
+        def add(channel: Tile, indices: Sequence[Tile], share: Tile, mask: Tile) -> None:
+            at, mask = tap(FIELD_RESULT, channel, indices, mask)
             scatter.scatter(program, spec.phase, at, share, mask)
 
         sizes, parts = [length.to(real) for length in lengths], [group] * spec.grouped
         stencils = attention.locate(machine, form, sizes, inputs, coordinates, present & valid)
-        found = attention.gradients(
-            stencils, wanted, load_point("weight"), lambda: value, load, add
-        )
-        for name, axis, result in found:
+        weight, lane = load_point("weight"), program.lanes(narrow, 2)
+        for name, axis, result in attention.gradients(
+            stencils, wanted, weight, lambda: values[str(channel)], load
+        ):
             if name == "value":
                 output.add(result.where(present, 0))
             else:
                 at = offset(RESULT + name, entry, *parts, query, head, point, *axis)
-                program.store(RESULT + name, at, result, present)
+                # In a strip's shape, the result is stored by a thread that already holds it.
+                program.store(RESULT + name, at + lane, result, present & lane.eq(0))
+        for has_vectors in program.by_vector_atomics() if "field" in wanted else ():
+            is_whole = has_vectors and spec.multiple > 1 and spec.phase == scatter.ATOMIC
+            for part in [channel] if is_whole else strips:
+                attention.splat(stencils, weight, values[str(part)], functools.partial(add, part))
     if "value" in wanted:
         name = RESULT + "value"
-        program.store(name, data_offset(name, query), output.value.sum(1), in_rows & in_channels)
+        program.store(
+            name, data_offset(name, query, channel), output.value.sum(1), in_rows & exists(channel)
+        )
 
 
 def _fill(plan: Plan[Form, Sizes], deterministic: bool) -> None:
@@ -132,8 +153,7 @@ def _fill(plan: Plan[Form, Sizes], deterministic: bool) -> None:
     rows, real = batch * queries * heads, position_dtype(plan.real, flattened(levels))
     plan.require(lambda name, given: name not in _DATA or given.strides[3] == 1)
     across = 32 if channels <= 32 else 64
-    height = 2 if deterministic and "field" in wanted else 4  # Those passes would spill.
-    shape, groups = (height, 128 // across, across), -(-channels // across)
+    shape, groups = (4, 128 // across, across), -(-channels // across)
     for name in wanted if groups > 1 else ():
         if name not in _DATA:
             plan.sum_in_parts(name, groups, real)
@@ -158,7 +178,7 @@ def _stays_on_device(integers: Tensor) -> bool:
     return not integers.is_cpu
 
 
-def run(call: Call[Form, Sizes], operands: Operands) -> Sequence[Tensor]:
+def _with_levels_from_host(call: Call[Form, Sizes], operands: Operands) -> Sequence[Tensor]:
     kept = {n: t for n, t in operands.items() if n in (SHAPES, STARTS) and _stays_on_device(t)}
     others = {name: tensor for name, tensor in operands.items() if name not in kept}
     if SHAPES in kept and STARTS in others:
@@ -167,4 +187,11 @@ def run(call: Call[Form, Sizes], operands: Operands) -> Sequence[Tensor]:
     return _run(call, others | kept)
 
 
-attend.register(TRITON.name, run)
+def _find(call: Call[Form, Sizes], operands: Operands) -> Kernels:
+    if all(_stays_on_device(operands[name]) for name in (SHAPES, STARTS) if name in operands):
+        return _run.plan(call, operands)
+    names = (*operands,)
+    return lambda *tensors: _with_levels_from_host(call, dict(zip(names, tensors, strict=True)))
+
+
+attend.register(TRITON.name, Planned(_find))

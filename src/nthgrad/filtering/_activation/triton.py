@@ -21,9 +21,12 @@ from nthgrad.filtering._activation.form import (
 )
 from nthgrad.filtering._activation.formulas import Activation
 
+_TILE = 1024  # Elements for each program.
+
 
 class _Spec(NamedTuple):
-    form: Form
+    act: str
+    numbers: tuple[str, ...]  # The names of its arguments.
     real: Element
     shape: tuple[int, int]
     multiple: int  # Of a row's length.
@@ -55,8 +58,8 @@ def write_activate(program: Program, spec: _Spec) -> None:
             return program.load(name, start(name) + channel, in_channels).to(spec.real)
         return program.load(name, element(name), exists).to(spec.real)
 
-    numbers = [program.constant(number, spec.real) for number in spec.form.floats()]
-    activation = Activation(spec.form.act, elementary, *numbers)
+    numbers = [program.real(name, spec.real) for name in spec.numbers]
+    activation = Activation(spec.act, elementary, *numbers)
     for name, result in gradients(activation, {n: load(n) for n in inputs}, wanted).items():
         output = RESULT + name
         if name in BITS:
@@ -74,7 +77,9 @@ def _fill(plan: Plan[Form, Sizes], deterministic: bool) -> None:
     form, (groups, outer, channels, inner), wanted, _ = plan.call
     plan.require(has_dense_groups)
     rows, length = (outer, channels) if inner == 1 else (outer * channels, inner)
-    shape = (16, 64) if inner == 1 else (4, 256) if "bias" in plan.inputs else (1, 1024)
+    widest = 64 if inner == 1 else 256 if "bias" in plan.inputs else _TILE
+    width = next((width for width in (4, 16, 64) if length <= width), widest)
+    shape = (_TILE // width, width)
     if has_bits([*plan.inputs, *wanted]):
         rows, length, shape = plan.call.sizes.words, WORD, (32, WORD)
     bands, pieces = -(-rows // shape[0]), -(-length // shape[1])
@@ -83,10 +88,12 @@ def _fill(plan: Plan[Form, Sizes], deterministic: bool) -> None:
     tensors = plan.inputs | plan.buffers
     steps = [given.strides[0] for given in tensors.values() if len(given.shape) == 4]
     multiple = common_multiple([length, *steps, inner if inner > 1 else channels])
-    spec = _Spec(form, ELEMENTS[plan.real], shape, multiple, inner == 1)
+    numbers = dict(zip(("alpha", "gain", "clamp"), form.floats(), strict=False))
+    spec = _Spec(form.act, (*numbers,), ELEMENTS[plan.real], shape, multiple, inner == 1)
     integers = {"channels": channels, "inner": inner, "rows": rows, "length": length}
     integers |= {"bands": bands, "row pieces": pieces}
-    plan.launches.append(Launch(write_activate, spec, tensors, integers, groups * bands * pieces))
+    programs = groups * bands * pieces
+    plan.launches.append(Launch(write_activate, spec, tensors, integers, programs, numbers))
 
 
 register_plan(activate, TRITON, _fill)

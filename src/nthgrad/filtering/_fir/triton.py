@@ -16,7 +16,7 @@ _MOST_UNROLLED_TAPS = 64
 
 
 class _Spec(NamedTuple):
-    view: Resampling  # Without its lengths.
+    view: Resampling  # Without its lengths, and with only that part of its padding that is fixed.
     real: Element
     channels_last: bool
     rows: int  # For each lane; 0 takes one row, in a loop over its taps.
@@ -48,12 +48,11 @@ class _Lanes:
         mask = exists if live is None else exists & live
         return self._program.load(name, offset, mask).to(self._spec.real)
 
-    def taps(
-        self, axis: Axis, target: Tile, *, unrolled: bool
-    ) -> Iterator[tuple[Tile, Tile, Tile]]:
+    def taps(self, side: str, target: Tile, *, unrolled: bool) -> Iterator[tuple[Tile, Tile, Tile]]:
         """Yield the taps of a pixel's phase: (place in the filter, source index, whether live)."""
         # The first source is ⌈(target · down − pad) / up⌉, found without dividing a negative.
-        whole, rest = divmod(axis.pad, axis.up)
+        axis: Axis = getattr(self._spec.view, side)
+        whole, rest = (self._program.integer(f"{side} {part}") for part in ("whole", "rest"))
         reach = target * axis.down + (axis.up - 1 - rest)
         first = reach // axis.up - whole
         phase = axis.up - 1 - reach % axis.up if axis.up > 1 else target.like(0)
@@ -72,7 +71,7 @@ class _Lanes:
 
 
 def write_resample(program: Program, spec: _Spec) -> None:
-    lanes, (_, target, rows, columns, correlate) = _Lanes(program, spec), spec.view
+    lanes, (_, target, rows, _, correlate) = _Lanes(program, spec), spec.view
     y, count = lanes.place["y"], spec.rows or 1
     sums = [Total(program, spec.real, (_LANES,)) for _ in range(count)]
 
@@ -80,23 +79,23 @@ def write_resample(program: Program, spec: _Spec) -> None:
         offset = lanes.group * program.integer("filter.0") + program.integer("filter.1") * down
         return program.load("filter", offset + across * program.integer("filter.2"), live)
 
-    for across, x, live in lanes.taps(columns, lanes.place["x"], unrolled=spec.rows > 0):
+    for across, x, live in lanes.taps("columns", lanes.place["x"], unrolled=spec.rows > 0):
         if not spec.rows:
-            for down, row, both in lanes.taps(rows, y, unrolled=False):
+            for down, row, both in lanes.taps("rows", y, unrolled=False):
                 both &= live
                 sums[0].add(weight(down, across, both).to(spec.real) * lanes.source(row, x, both))
             continue
         blocks, pixels = count // rows.phases, {}
+        top = y * (blocks * rows.stride) - program.integer("rows whole")
         for place, phase, shift in rows.live_taps(correlate):
             factor = weight(place, across, live).to(spec.real)
             for block in range(blocks):
                 if (step := block * rows.stride + shift) not in pixels:
-                    pixels[step] = lanes.source(y * (blocks * rows.stride) + step, x, live)
+                    pixels[step] = lanes.source(top + step, x, live)
                 sums[block * rows.phases + phase].add(factor * pixels[step])
     for number, total in enumerate(sums):
-        offset, exists = lanes.pixel(
-            RESULT + target, "target", y * count + number, lanes.place["x"]
-        )
+        row = y * count + number - program.integer("rows before")
+        offset, exists = lanes.pixel(RESULT + target, "target", row, lanes.place["x"])
         program.store(RESULT + target, offset, total.value, exists)
 
 
@@ -108,7 +107,9 @@ def write_correlate(program: Program, spec: _Spec) -> None:
     with program.loop(rows.taps) as down, program.loop(columns.taps) as across:
         offset, sources, live = program.lanes((1,), 0), [], lanes.present
         for number, (axis, at, tap) in enumerate([(rows, y, down), (columns, x, across)], 2):
-            spread = at * axis.down + tap - axis.pad
+            spread = (
+                at * axis.down + tap - program.integer("rows pad" if number == 2 else "columns pad")
+            )
             live &= (spread >= 0) & (spread % axis.up).eq(0)
             sources.append(spread // axis.up)
             offset += (tap if correlate else axis.taps - 1 - tap) * program.integer(
@@ -132,7 +133,11 @@ def _launch(plan: Plan[Form, Sizes], wanted: str) -> Launch:
     taps = rows.taps * -(-columns.taps // columns.up)
     unrolled = wanted != "filter" and rows.phases <= _ROWS and taps <= _MOST_UNROLLED_TAPS
     each = _ROWS // rows.phases * rows.phases if unrolled else 0
-    bands = -(-rows.target // (each or 1))
+    # Unrolled taps depend on pad mod up. Starting some rows early makes that the same for any pad.
+    early = range(rows.phases if unrolled else 1)
+    before = min(early, key=lambda count: (rows.pad + count * rows.down) % rows.up)
+    rows = rows._replace(pad=rows.pad + before * rows.down)
+    bands = -(-(before + rows.target) // (each or 1))
     lanes = batch * channels * bands * columns.target
     blocks = -(-lanes // _LANES)
     if wanted == "filter":
@@ -140,6 +145,7 @@ def _launch(plan: Plan[Form, Sizes], wanted: str) -> Launch:
     integers = {
         "blocks": blocks,
         "lanes": lanes,
+        "rows before": before,
         "channel count": channels,
         "x count": columns.target,
         "y count": bands,
@@ -148,10 +154,17 @@ def _launch(plan: Plan[Form, Sizes], wanted: str) -> Launch:
         "target height": rows.target,
         "target width": columns.target,
         # Not an argument, but it decides the width of the integers.
-        "reach": max((axis.target + _ROWS) * axis.down + abs(axis.pad) for axis in (rows, columns)),
+        "reach": max(
+            (axis.target + 2 * _ROWS) * axis.down + abs(axis.pad) for axis in (rows, columns)
+        ),
     }
-    rows, columns = (axis._replace(source=0, target=0) for axis in (rows, columns))
-    view = view._replace(rows=rows, columns=columns)
+    for side, axis in (("rows", rows), ("columns", columns)):
+        whole, rest = divmod(axis.pad, axis.up)
+        integers |= {f"{side} pad": axis.pad, f"{side} whole": whole, f"{side} rest": rest}
+    view = view._replace(
+        rows=rows._replace(source=0, target=0, pad=rows.pad % rows.up * unrolled),
+        columns=columns._replace(source=0, target=0, pad=0),
+    )
     spec = _Spec(view, ELEMENTS[real], call.form.channels_last, each)
     tensors = plan.inputs | {RESULT + wanted: plan.buffers[RESULT + wanted]}
     write = write_correlate if wanted == "filter" else write_resample

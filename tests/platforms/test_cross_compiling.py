@@ -1,0 +1,58 @@
+"""The CPU kernels, compiled for systems that the tests do not run on.
+
+A kernel is linked inside the running Python, so it may use only symbols that are certainly there.
+"""
+
+import lief
+import pytest
+import torch
+from llvmlite import binding
+
+from nthgrad import special
+from nthgrad._jit.llvm import compiler, target
+from tests.derivatives import value_and_gradients
+from tests.gpu import cases
+
+_AVX2 = "+avx,+avx2,+fma,+f16c"
+# On Windows, llvmlite makes ELF objects too.
+SYSTEMS = {
+    "arm64-apple-darwin": target.Target("apple-m1", "", 128, True),
+    "x86_64-pc-windows-msvc-elf": target.Target("haswell", _AVX2, 256, True),
+}
+# The C library's, and for large stack frames on Windows, that of kernel32 and ntdll.
+ALWAYS_LOADED = {"memcpy", "memset", "bzero", "__chkstk"}
+
+
+@pytest.mark.parametrize("triple", SYSTEMS)
+def test_kernels_need_only_symbols_that_every_process_has(triple, monkeypatch):
+    sources = []
+
+    def keep_source(builder, _name):
+        sources.append(builder.source())
+        return compiler.Kernel(0, tuple(builder.arguments), None)
+
+    monkeypatch.setattr(target, "host", lambda: SYSTEMS[triple])
+    monkeypatch.setattr(compiler, "_kernel", keep_source)
+    monkeypatch.setattr(compiler, "_kernels", {})
+    monkeypatch.setattr("nthgrad._jit.llvm.launch.Launch.__init__", lambda *_, **__: None)
+    monkeypatch.setattr("nthgrad._jit.llvm.launch.Launch.by_place", lambda *_: len)
+    for name in cases.CASES:
+        ours, _, arguments = cases.make(name)
+        value_and_gradients(ours, *arguments)
+    for dtype in (torch.float32, torch.float64):
+        value_and_gradients(special.ellipeinc, *torch.rand(2, 9, dtype=dtype))
+
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    monkeypatch.setattr(binding, "get_process_triple", lambda: triple)
+    needed = set()
+    for source in sources:
+        code = lief.parse(compiler._compile(source, SYSTEMS[triple], None))
+        names = {symbol.name for symbol in code.symbols if symbol.name and not _is_defined(symbol)}
+        needed |= {name.removeprefix("_") if "apple" in triple else name for name in names}
+    assert len(sources) >= 2 * len(cases.CASES)
+    assert needed - ALWAYS_LOADED == set()
+
+
+def _is_defined(symbol):
+    return symbol.numberof_sections if hasattr(symbol, "numberof_sections") else symbol.shndx
