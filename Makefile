@@ -5,7 +5,7 @@ TORCH ?= 2.13.0
 BIN := $(VENV)/bin
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: test pytest test-versions test-slow test-ptx test-arm fuzz docs demo discriminator bench
+.PHONY: test pytest test-versions test-slow test-ptx test-arm fuzz docs audit demo discriminator bench
 .PRECIOUS: $(VENV)/.has-%
 
 test: $(VENV)/.has-test
@@ -40,6 +40,9 @@ fuzz: $(VENV)/.has-test
 
 docs: $(VENV)/.has-test
 	$(BIN)/mkdocs build --strict
+
+audit: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.audit
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python -m examples.demo

@@ -47,6 +47,7 @@ plugins:
 
 nav:
   - Quick start: index.md
+  - Whole models: models.md
   - Operators:
       - Sampling: sampling.md
       - Deformable attention: attention.md

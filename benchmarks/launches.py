@@ -1,11 +1,9 @@
 """The Python time of a call on the Triton back end, with a driver that does nothing."""
 
-import timeit
-
 import torch
 
 import nthgrad
-from benchmarks.measure import print_table
+from benchmarks.measure import best_times, print_table
 from nthgrad._jit.triton.launch import Launch
 from tests.gpu.emulator.device import Device
 
@@ -25,10 +23,8 @@ def main() -> None:
         "bias_act": lambda: nthgrad.bias_act(image, bias, act="lrelu"),
     }
     with nthgrad.backend("triton"):
-        best = {
-            name: min(timeit.repeat(call, number=100, repeat=50)) for name, call in calls.items()
-        }
-    rows = [[name, f"{seconds * 1e4:.0f}"] for name, seconds in best.items()]
+        best = best_times(calls, rounds=10)
+    rows = [[name, f"{seconds * 1e6:.0f}"] for name, seconds in best.items()]
     print_table("One forward call", ["operator", "µs"], rows)
 
 

@@ -12,7 +12,7 @@ LAYERS = [
     {"compat"},
     {"nn", "copula"},
     {"optimize", "integrate", "deformable"},
-    {"sampling", "filtering", "special", "interpolate", "linalg", "check"},
+    {"sampling", "filtering", "attention", "special", "interpolate", "linalg", "check"},
     {"_implicit", "_stencils"},
     {"_solvers", "_jit"},
     {"_core"},

@@ -18,7 +18,7 @@ jobs:
         python: ["3.11"]
         include:
           - { os: ubuntu-latest, torch: "2.11.0", python: "3.11" }
-          - { os: ubuntu-latest, torch: "2.14.1", python: "3.13" }
+          - { os: ubuntu-latest, torch: "2.16.0", python: "3.13" }
     runs-on: ${{ matrix.os }}
     timeout-minutes: 60
     env:

@@ -3,10 +3,12 @@
 from nthgrad import check, compat, copula, integrate, interpolate, linalg, nn, optimize, special
 from nthgrad._core import moved as _moved
 from nthgrad._core.backends import backend
+from nthgrad.attention._function import scaled_dot_product_attention
 from nthgrad.deformable._attention.function import ms_deform_attn
 from nthgrad.filtering._activation.function import bias_act
 from nthgrad.filtering._filtered_lrelu import filtered_lrelu
 from nthgrad.filtering._fir.function import downsample2d, filter2d, upfirdn2d, upsample2d
+from nthgrad.integrations._any_order import AnyOrder, any_order
 from nthgrad.integrations._torch import Patch, patch
 from nthgrad.integrations._transformers import patch_transformers
 from nthgrad.sampling._affine import affine_grid
@@ -23,8 +25,10 @@ _moved.restore_modules()
 __version__ = "0.1.0"
 
 __all__ = [
+    "AnyOrder",
     "Patch",
     "affine_grid",
+    "any_order",
     "backend",
     "bias_act",
     "check",
@@ -44,6 +48,7 @@ __all__ = [
     "optimize",
     "patch",
     "patch_transformers",
+    "scaled_dot_product_attention",
     "special",
     "upfirdn2d",
     "upsample2d",

@@ -9,7 +9,7 @@ if [ ! -e "$root/ready" ]; then
   micromamba create -qy -p "$root/host" -c conda-forge qemu-execve-aarch64 python=3.11 pip
   micromamba create -qy -p "$root/arm" -c conda-forge --platform linux-aarch64 python=3.11 libstdcxx
   platforms=$(printf -- '--platform manylinux_2_%s_aarch64 ' $(seq 17 28))
-  "$root/host/bin/pip" install --quiet --no-compile --upgrade --only-binary :all: $platforms \
+  "$root/host/bin/pip" install --quiet --upgrade --only-binary :all: $platforms \
     --platform manylinux2014_aarch64 --target "$root/arm/lib/python3.11/site-packages" \
     torch==2.11.0 llvmlite numpy jinja2 platformdirs rich typer \
     hypothesis mpmath pytest pytest-xdist scipy

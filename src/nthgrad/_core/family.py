@@ -108,6 +108,17 @@ class Family(Generic[Form, Sizes]):
             return node.run
         return _by_place(self, call, (*operands,))
 
+    def binding(self, call: Call[Form, Sizes], names: Sequence[str]) -> Kernels:
+        """As `bound`, but from its first operands. Later ones must have the same layouts."""
+        found: list[Kernels] = []
+
+        def run(*tensors: Tensor) -> Sequence[Tensor]:
+            if not found:
+                found.append(self.bound(call, dict(zip(names, tensors, strict=True))))
+            return found[0](*tensors)
+
+        return run
+
     def unrecorded(self, call: Call[Form, Sizes], operands: Operands) -> Sequence[Tensor]:
         if internals.are_plain(operands.values()):
             return self._run(call, operands)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nthgrad._core import replacements
 from nthgrad._core.private import transforms
 from nthgrad._implicit import sparse
 from nthgrad._implicit.calculus import alias, is_continuous, pullback, restricted
@@ -67,7 +68,8 @@ class Function:
         for slot, tensor in zip(self._slots, params, strict=True):
             leaves[slot] = tensor
         rest = leaves if self._is_flat else transforms.unflatten(leaves, self._structure)
-        return self._function(*arguments, *rest)
+        with replacements.in_this_thread():  # Its derivatives must be right at every order.
+            return self._function(*arguments, *rest)
 
     def _watch(
         self,

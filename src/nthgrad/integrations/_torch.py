@@ -12,7 +12,7 @@ from nthgrad.sampling._affine import affine_grid
 from nthgrad.sampling._sample.function import grid_sample
 
 
-def _grid_sampler(
+def grid_sampler(
     input: Tensor, grid: Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool
 ) -> Tensor:
     sampler = grid_sampler_3d if input.ndim == 5 else grid_sampler_2d
@@ -25,7 +25,7 @@ _REPLACEMENTS: dict[tuple[Any, str], object] = {
     (torch, "grid_sampler_2d"): grid_sampler_2d,
     (torch, "grid_sampler_3d"): grid_sampler_3d,
     # The first two end in these, which catches code that imported them by name earlier.
-    (torch, "grid_sampler"): _grid_sampler,
+    (torch, "grid_sampler"): grid_sampler,
     (torch, "affine_grid_generator"): affine_grid,
 }
 

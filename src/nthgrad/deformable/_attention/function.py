@@ -94,10 +94,10 @@ def _ms_deform_attn(
     call, operands = _read(value, shapes, locations, weights, counts, method, starts)
     if is_distributed(*operands.values()):
         return _attend_on_shards, (call, operands)
-    names = (*operands,)
+    kernels = attend.binding(call, (*operands,))
 
-    def run(*tensors: Tensor) -> Tensor:
-        return _attend(call, dict(zip(names, tensors, strict=True)))[0].flatten(2)
+    def run(position: Tensor, weight: Tensor, *others: Tensor) -> Tensor:
+        return kernels(position.flatten(3, -2), weight.flatten(3), *others)[0].flatten(2)
 
     return run, (*operands.values(),)
 

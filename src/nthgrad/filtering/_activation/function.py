@@ -2,6 +2,7 @@
 
 import math
 import string
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -57,11 +58,7 @@ def _bias_act(input: Tensor, bias: Tensor | None, dim: int, *activation: Any) ->
     arguments.check_floating("bias_act", "input", input)
     bias = read_bias("bias_act", input, bias, dim)
     form = read_activation("bias_act", *activation)
-
-    def run(input: Tensor, bias: Tensor | None = None) -> Tensor:
-        return activate_tensor(input, bias, dim, form)
-
-    return run, (input, bias)
+    return _activation(input, bias, dim, form, False), (input, bias)
 
 
 def read_bias(function: str, input: Tensor, bias: Tensor | None, dim: int) -> Tensor | None:
@@ -102,24 +99,35 @@ def activate_tensor(
     input: Tensor, bias: Tensor | None, dim: int, form: Form, *, saves_bits: bool = False
 ) -> Tensor:
     """`saves_bits` is for a leaky ReLU with no bias, whose input need not outlive the call."""
-    if is_distributed(input, bias):
-        return _activate_on_shards(input, bias, dim, form)
+    return _activation(input, bias, dim, form, saves_bits)(input, bias)
+
+
+def _activation(
+    like: Tensor, bias: Tensor | None, dim: int, form: Form, saves_bits: bool
+) -> Callable[..., Tensor]:
+    """Return a function of an input and a bias that have these layouts."""
+    if is_distributed(like, bias):
+        return lambda input, bias: _activate_on_shards(input, bias, dim, form)
     # The kernels take elements in the order of memory.
-    order = list(range(input.ndim))
-    if channels_last := input.ndim > 2 and is_channels_last(input):
+    order, last = list(range(like.ndim)), like.ndim - 1
+    if channels_last := like.ndim > 2 and is_channels_last(like):
         order.append(order.pop(1))
-        input = input.permute(order)
-    sizes = Sizes(1, 1, 1, input.numel())
+    shape, sizes = [like.shape[axis] for axis in order], Sizes(1, 1, 1, like.numel())
     if bias is not None:
-        axis = order.index(arguments.concrete(dim) % input.ndim)
-        outer, inner = math.prod(input.shape[:axis]), math.prod(input.shape[axis + 1 :])
-        sizes = Sizes(1, outer, bias.shape[0], inner)
-    operands = {"input": input.reshape(sizes)} | ({} if bias is None else {"bias": bias[None]})
+        axis = order.index(arguments.concrete(dim) % like.ndim)
+        sizes = Sizes(1, math.prod(shape[:axis]), bias.shape[0], math.prod(shape[axis + 1 :]))
     bits = (BITS if len(form.numbers) == 3 else BITS[:1]) if saves_bits else ()
     call = Call(form, sizes, ("value", *bits), backends.choice.name)
-    output = activate(call, operands)[0].view(input.shape)
-    last = input.ndim - 1
-    return output.permute(0, last, *range(1, last)) if channels_last else output
+    kernels = activate.binding(call, ("input",) if bias is None else ("input", "bias"))
+
+    def run(input: Tensor, bias: Tensor | None = None) -> Tensor:
+        rows = (input.permute(order) if channels_last else input).reshape(*sizes)
+        output = (kernels(rows) if bias is None else kernels(rows, bias.unsqueeze(0)))[0].view(
+            shape
+        )
+        return output.permute(0, last, *range(1, last)) if channels_last else output
+
+    return run
 
 
 def _activate_on_shards(input: Tensor, bias: Tensor | None, dim: int, form: Form) -> Tensor:

@@ -1,6 +1,6 @@
 """The public functions of FIR resampling."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -155,34 +155,44 @@ def _resample_image(
     gain = arguments.as_real(function, "gain", gain) * (rows.up * columns.up if centred else 1)
 
     def run(image: Tensor, weights: Tensor | None = None) -> Tensor:
-        return _resample(image, weights, rows, columns, correlate, gain)
+        return _resampler(image, weights, rows, columns, correlate, gain)(image, weights)
 
     if not is_distributed(input, filter):
-        return run, (input, filter)
+        return _resampler(input, filter, rows, columns, correlate, gain), (input, filter)
     inputs = {"input": (input, "nc")} | ({} if filter is None else {"filter": (filter, "")})
     return lambda: on_shards(function, lambda *parts: [run(*parts)], inputs, ["nc"])[0], ()
 
 
-def _resample(
-    input: Tensor, filter: Tensor | None, rows: Axis, columns: Axis, correlate: bool, gain: float
-) -> Tensor:
-    real = torch.promote_types(input.dtype, torch.float32)
-    filter = input.new_ones((1, 1), dtype=real) if filter is None else filter.to(real)
-    scaled = filter if gain == 1 else filter * gain
-    channels_last = is_channels_last(input)
+def _resampler(
+    like: Tensor, filter: Tensor | None, rows: Axis, columns: Axis, correlate: bool, gain: float
+) -> Callable[..., Tensor]:
+    """Return a function of an image and a filter that have these layouts."""
+    real, (batch, channels) = torch.promote_types(like.dtype, torch.float32), like.shape[:2]
+    is_flat = filter is not None and filter.ndim == 1
+    passes = [(like.dtype, like.dtype, rows, columns)]
+    if is_flat and rows.taps > _SHORT_FILTER * min(rows.up, columns.up):
+        passes = [
+            (like.dtype, real, _unchanged(rows.source), columns),
+            (real, like.dtype, rows, _unchanged(columns.target)),
+        ]
+    kernels = []
+    for source, target, down, across in passes:
+        form = Form(correlate, is_channels_last(like), _DTYPE_NAMES[source], _DTYPE_NAMES[target])
+        call = Call(
+            form, Sizes(1, batch, channels, down, across), ("output",), backends.choice.name
+        )
+        kernels.append(resample.binding(call, ("input", "filter")))
 
-    def run(image: Tensor, weights: Tensor, dtype: torch.dtype, *axes: Axis) -> Tensor:
-        form = Form(correlate, channels_last, _DTYPE_NAMES[image.dtype], _DTYPE_NAMES[dtype])
-        sizes = Sizes(1, image.shape[0], image.shape[1], *axes)
-        call = Call(form, sizes, ("output",), backends.choice.name)
-        return resample(call, {"input": image[None], "filter": weights[None]})[0].squeeze(0)
+    def run(image: Tensor, filter: Tensor | None = None) -> Tensor:
+        filter = image.new_ones((1, 1), dtype=real) if filter is None else filter.to(real)
+        scaled, image = filter if gain == 1 else filter * gain, image.unsqueeze(0)
+        if len(kernels) == 2:
+            image, scaled = kernels[0](image, filter[None, None])[0], scaled[:, None]
+        elif is_flat:
+            scaled = scaled[:, None] * filter
+        return kernels[-1](image, scaled.unsqueeze(0))[0].squeeze(0)
 
-    if filter.ndim == 2:
-        return run(input, scaled, input.dtype, rows, columns)
-    if rows.taps <= _SHORT_FILTER * min(rows.up, columns.up):
-        return run(input, scaled[:, None] * filter, input.dtype, rows, columns)
-    across = run(input, filter[None], real, _unchanged(rows.source), columns)
-    return run(across, scaled[:, None], input.dtype, rows, _unchanged(columns.target))
+    return run
 
 
 def _unchanged(length: int) -> Axis:

@@ -1,0 +1,41 @@
+"""The largest eigenvalues of the Hessian of DistilGPT2's loss, in its six transformer blocks.
+
+The Hessian has 43 million rows, and is never stored. The first run downloads the model.
+"""
+
+import torch
+from torch import Tensor, nn
+
+import nthgrad
+from nthgrad import linalg
+
+TEXT = "The sharper a minimum is, the more a small step in the weights can change the loss."
+
+
+def hessian(model: nn.Module, tokens: Tensor, prefix: str) -> linalg.LinearOperator:
+    """Return the loss's Hessian in the parameters whose names have this prefix."""
+    chosen = {n: p.detach() for n, p in model.named_parameters() if n.startswith(prefix)}
+
+    def loss(flat: Tensor) -> Tensor:
+        parts = flat.split([parameter.numel() for parameter in chosen.values()])
+        weights = {n: part.view_as(p) for (n, p), part in zip(chosen.items(), parts, strict=True)}
+        logits = torch.func.functional_call(model, weights, tokens).logits
+        return nn.functional.cross_entropy(logits[0, :-1], tokens[0, 1:])
+
+    return linalg.hess(loss, [nn.utils.parameters_to_vector(chosen.values())], 0)
+
+
+@nthgrad.any_order()
+def main() -> None:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name = "distilbert/distilgpt2"
+    model = AutoModelForCausalLM.from_pretrained(name).eval().requires_grad_(False)
+    tokens = AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
+    operator = hessian(model, tokens, "transformer.h.")
+    values, _ = linalg.symeig(operator, 2, "largest", rtol=1e-2, block_size=2)
+    print(f"The largest of {operator.shape[0]:,} eigenvalues:", values.tolist())
+
+
+if __name__ == "__main__":
+    main()

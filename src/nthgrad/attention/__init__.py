@@ -1,0 +1,1 @@
+"""Softmax attention. The public name is exported by `nthgrad`."""
