@@ -191,7 +191,7 @@ def test_new_numbers_reuse_the_kernels(device):
             (
                 "upfirdn2d",
                 (image, filter),
-                {"up": 3, "down": 2, "padding": padding, "gain": number},
+                {"up": (3, 3), "down": (2, 2), "padding": padding, "gain": number},
             ),
         ]:
             ours, reference = (partial(getattr(m, name), **options) for m in (nthgrad, filtering))

@@ -95,7 +95,16 @@ def test_single_precision_derivatives():
     assert single == pytest.approx(expected, rel=1e-4)
 
 
-def test_the_square_root_of_a_singular_matrix():
+def test_a_tiny_eigenvalue_that_is_exact_keeps_its_root():
+    diagonal = torch.tensor([1e-30, 1], dtype=DOUBLE)
+    assert_close(
+        matrix_function(diagonal.diag(), "sqrt"), diagonal.sqrt().diag(), rtol=1e-14, atol=0
+    )
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_square_root_of_a_singular_matrix(seed):
+    torch.manual_seed(seed)
     thin = torch.randn(5, 2, dtype=DOUBLE)
     X = matrix_function(thin @ thin.T, "sqrt")
     assert_close(X @ X, thin @ thin.T)

@@ -106,6 +106,7 @@ def two_orders(case):
 def test_an_operator_asks_only_for_what_mps_has(name, monkeypatch):
     case = cases()[name]
     monkeypatch.setattr(torch.Tensor, "is_mps", property(lambda t: not has_float64(t)), False)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", property(has_float64), False)
     # Under a dispatch mode, a family is one opaque operator.
     monkeypatch.setattr(torch._C, "_len_torch_dispatch_stack", lambda: 0)
     with nthgrad.backend("portable"), Recorder() as seen:

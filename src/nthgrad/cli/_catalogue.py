@@ -115,6 +115,10 @@ _KERNELS: dict[str, Builder] = {
         _uniform(0, 1, 1, 3, 2, 2, 2),
     ),
     "upfirdn2d": lambda: (nthgrad.upfirdn2d, _image(), _normal(3, 4), 2, 1, 1),
+    "scaled_dot_product_attention": lambda: (
+        partial(nthgrad.scaled_dot_product_attention, is_causal=True),
+        *_normal(3, 1, 2, 3, 2),
+    ),
     "bias_act": lambda: (nthgrad.bias_act, _image(), _normal(3), 1, "swish"),
     "filtered_lrelu": lambda: (
         partial(nthgrad.filtered_lrelu, up=2, down=2, padding=2),

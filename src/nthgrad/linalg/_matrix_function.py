@@ -56,10 +56,13 @@ def matrix_function(A: LinearOperator | Tensor, fcn: str | Callable[[Tensor], Te
 
     def decompose(values: Values) -> tuple[Tensor, Tensor]:
         _operands.check_hermitian_matrix(_NAME, "A", values.tensors[0], is_flagged)
-        eigenvalues, Q = torch.linalg.eigh(hermitian_part(values.expanded(0)))
+        eigenvalues, Q = torch.linalg.eigh(matrix := hermitian_part(values.expanded(0)))
         if fcn is torch.sqrt:  # Rounding can push the zeros of a semidefinite matrix below zero.
             noise = Q.shape[-1] * epsilon(Q) * largest(eigenvalues)
-            eigenvalues = eigenvalues.masked_fill((eigenvalues < 0) & (eigenvalues >= -noise), 0)
+            # Or above it. But a small one that is no cancellation of larger terms is real.
+            terms = (Q.abs() * (matrix.abs() @ Q.abs())).sum(-2)
+            is_zero = (eigenvalues >= -noise) & (eigenvalues <= Q.shape[-1] * epsilon(Q) * terms)
+            eigenvalues = eigenvalues.masked_fill(is_zero, 0)
         return eigenvalues, Q
 
     eigenvalues, Q = compute(decompose, given)

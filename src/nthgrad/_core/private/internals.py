@@ -64,11 +64,11 @@ def bytes_held_and_needed(tensor: Tensor) -> tuple[int, int]:
     """Both are 0 for a tensor that is not meant to have memory of its own."""
     while _C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _C._functorch.get_unwrapped(tensor)
-    if _tracing() or _C._dispatch_keys(tensor).raw_repr() & _SPECIAL_KEYS or not tensor.numel():
+    if _tracing() or _C._dispatch_keys(tensor).raw_repr() & _SPECIAL_KEYS:
         return 0, 0
-    needed = (int(tensor.storage_offset()) + _reach(tensor)) * tensor.element_size()
-    with _C._DisableFuncTorch():
-        return tensor.untyped_storage().nbytes(), needed
+    with _C.DisableTorchFunction():  # A solver's watch would put another tensor in its place.
+        needed = (int(tensor.storage_offset()) + _reach(tensor)) * tensor.element_size()
+        return tensor.untyped_storage().nbytes(), needed if tensor.numel() else 0
 
 
 def _reach(tensor: Tensor) -> int:

@@ -189,8 +189,10 @@ class Agreement:
             Difference(name, mine, other, self.eps, *self.tolerances)
             for name, mine, other in zip(names, actual, expected or reference(point), strict=True)
         ]
-        for round in range(_ROUNDS):
-            if not any(difference.mismatched for difference in differences):
+        for round in range(3 * _ROUNDS):
+            left = sum(difference.mismatches for difference in differences)
+            # The last few may be where kinks cross, on a side that has not come up yet.
+            if not left or (round >= _ROUNDS and left > 8):
                 break
             with suppress(Exception):  # Outside the domain.
                 sides = [reference(moved) for moved in self._rounded(point, round)]

@@ -54,13 +54,17 @@ class Difference:
         self.allowed = self._base
         self._rounding = torch.zeros_like(self._base)
         self._lowest = self._highest = self.expected
+        self._changes: list[Tensor] = []
 
     def widen(self, above: Tensor, below: Tensor) -> None:
         """Take in the reference's results at inputs a rounding error away, on opposite sides."""
         sides = wide(above), wide(below)
         # A jump shows on one side only, so the smaller change is the smooth one.
         changes = [(side - self.expected).abs_() for side in sides]
-        self._rounding = self._rounding.fmax(torch.fmin(*changes).nan_to_num_(0.0, 0.0))
+        self._changes.append(torch.fmin(*changes).nan_to_num_(0.0, 0.0))
+        # Where two kinks cross, both sides may jump. That shows beside a pair that does not.
+        seen = torch.stack(self._changes)
+        self._rounding = seen.where(seen <= 1e3 * (seen.amin(0) + self._base), 0.0).amax(0)
         self._lowest = self._lowest.fmin(torch.fmin(*sides))
         self._highest = self._highest.fmax(torch.fmax(*sides))
         if not self._fixed:
@@ -84,7 +88,11 @@ class Difference:
 
     @property
     def mismatched(self) -> bool:
-        return bool(self._masks()[0].any())
+        return bool(self.mismatches)
+
+    @property
+    def mismatches(self) -> int:
+        return int(self._masks()[0].sum())
 
     @property
     def sensitivity(self) -> float:
@@ -154,8 +162,12 @@ class Difference:
         actual, expected = self.actual, self.expected
         mismatches = self._masks()[0]
 
+        is_sharp = not bool((self.allowed > expected.abs() / 4).all())  # Or any guess would fit.
+
         def explains(values: Tensor) -> bool:
-            return bool(((values.flatten() - expected).abs() <= 2 * self.allowed).all())
+            return (
+                bool(((values.flatten() - expected).abs() <= 2 * self.allowed).all()) and is_sharp
+            )
 
         if not actual[mismatches].isfinite().all():
             return causes.NON_FINITE, "It is not finite where the reference is."
