@@ -25,11 +25,13 @@ class Replacement(NamedTuple):
             float32.
         applies: Whether the operator is at fault for these arguments.
         is_whole: Whether `formula` takes over, with no help: it gets the operator first.
+        is_unsafe: Whether not even the operator's plain backward may run, for these arguments.
     """
 
     formula: Operator
     applies: Callable[..., bool] = lambda *_, **__: True
     is_whole: bool = False
+    is_unsafe: Callable[..., bool] = lambda *_, **__: False
 
 
 TABLE: dict[str, Replacement] = {}  # By the operator's name in `torch.ops.aten`.
@@ -112,7 +114,7 @@ def _replaced(
             return entry.formula(operator, *args, **kwargs)
         if any(tensor.layout != torch.strided or tensor.is_nested for tensor in tensors):
             return proceed(*args, **kwargs)
-        if may_run_forward():
+        if may_run_forward() or entry.is_unsafe(*args, **kwargs):
             models = operator(*_mapped(Tensor.detach, args), **_mapped(Tensor.detach, kwargs))
             return _shaped_like(models, _evaluate(entry.formula, args, kwargs))
         results = proceed(*args, **kwargs)

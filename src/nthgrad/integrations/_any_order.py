@@ -65,7 +65,7 @@ replacements.TABLE |= {
     "layer_norm": Replacement(norms.layer_norm),
     "batch_norm": Replacement(norms.batch_norm, norms.uses_own_statistics),
     "instance_norm": Replacement(norms.instance_norm, norms.uses_own_statistics),
-    "group_norm": Replacement(norms.group_norm),
+    "group_norm": Replacement(norms.group_norm, is_unsafe=norms.may_crash),
     "_weight_norm": Replacement(norms.weight_norm),
     "linalg_det": Replacement(matrices.det),
     "linalg_slogdet": Replacement(matrices.slogdet),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 
@@ -51,6 +52,13 @@ def group_norm(
     grouped = x.unflatten(1, (groups, x.shape[1] // groups))
     unit = _standardised(grouped, [*range(2, x.ndim + 1)], eps).flatten(1, 2)
     return _affine(unit, weight, bias, x.ndim - 2)
+
+
+def may_crash(x: Tensor, *_: object, **__: object) -> bool:
+    """Up to PyTorch 2.13 at least, the CPU's backward of a channels-last `group_norm` ends the
+    process when it is asked for the weight's gradient alone.
+    """
+    return x.is_cpu and not x.is_contiguous() and torch.__version__ < "2.16"
 
 
 def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
