@@ -50,6 +50,7 @@ nav:
   - Whole models: models.md
   - Operators:
       - Sampling: sampling.md
+      - Resizing, scans and deformations: resampling.md
       - Deformable attention: attention.md
       - Filtering: filtering.md
       - Elliptic integrals: special.md
@@ -74,6 +75,8 @@ nav:
   - Reference:
       - nthgrad: reference/nthgrad.md
       - nthgrad.nn: reference/nn.md
+      - nthgrad.ndimage: reference/ndimage.md
+      - nthgrad.flow: reference/flow.md
       - nthgrad.special: reference/special.md
       - nthgrad.interpolate: reference/interpolate.md
       - nthgrad.copula: reference/copula.md

@@ -21,7 +21,13 @@ from skimage.data import astronaut
 from torch import Tensor
 
 import nthgrad
-from examples.registration import deform, identity_grid, register
+from examples.registration import (
+    deform,
+    identity_grid,
+    register,
+    register_without_folds,
+    smooth_flow,
+)
 
 
 class Result(NamedTuple):
@@ -57,16 +63,49 @@ def sampler_seconds(sample: Callable[..., Tensor], image: Tensor, grid: Tensor) 
     return min(timeit.repeat(step, number=1, repeat=10))
 
 
-def align(name: str, moving: Tensor, knots: int, schedule: list[tuple[int, int]]) -> Result:
-    points, dims = identity_grid(moving), moving.ndim - 2
-    truth = ripple(points)
-    fixed = F.grid_sample(moving, truth, padding_mode="border", align_corners=False)
-    controls = torch.zeros(1, dims, *[knots] * dims, requires_grad=True)
-    steps = sum(count for _, count in schedule)
-    for _ in track(register(moving, fixed, controls, schedule), f"Aligning the {name}", steps):
-        pass
+def deformed(image: Tensor) -> Tensor:
+    return F.grid_sample(
+        image, ripple(identity_grid(image)), "bilinear", "border", align_corners=False
+    )
 
-    found = deform(controls.detach(), points)
+
+def align_photograph() -> Result:
+    moving, controls = load_photograph(), torch.zeros(1, 2, 20, 20, requires_grad=True)
+    losses = register(moving, deformed(moving), controls, [(16, 300), (4, 300), (1, 400)])
+    for _ in track(losses, "Aligning the photograph", 1000):
+        pass
+    return measure("photograph", moving, deform(controls.detach(), identity_grid(moving)))
+
+
+def align_brain() -> Result:
+    moving, controls = load_brain(), torch.zeros(1, 3, 14, 14, 14, requires_grad=True)
+    losses = register_without_folds(
+        moving, deformed(moving), controls, [(4, 200), (2, 200), (1, 150)]
+    )
+    for _ in track(losses, "Aligning the brain MRI", 550):
+        pass
+    size = moving.shape[2:]
+    flow = smooth_flow(controls.detach(), size, [length // 3 for length in size])
+
+    # Brightness sorts this scan roughly into background, fluid, grey matter and white matter.
+    labels = torch.bucketize(moving, torch.tensor([0.1, 0.55, 0.78]))
+    truth = nthgrad.grid_sample(labels, ripple(identity_grid(moving)), labels=True)
+    carried = nthgrad.warp_flow(labels, flow, labels=True)
+    print(f"Dice of three tissue labels: {dice(labels, truth):.3f} → {dice(carried, truth):.3f}")
+    print(f"Smallest Jacobian determinant: {nthgrad.flow.jacobian_determinant(flow).min():.2f}")
+    steps = flow.movedim(1, -1) * 2 / torch.tensor(size[::-1])
+    return measure("brain MRI", moving, identity_grid(moving) + steps)
+
+
+def dice(found: Tensor, truth: Tensor) -> float:
+    """Return the overlap of two label maps, from 0 to 1, as a mean over all but the background."""
+    shared, *counts = (each.flatten().bincount() for each in (truth[found == truth], found, truth))
+    return (2 * shared / sum(counts))[1:].mean().item()
+
+
+def measure(name: str, moving: Tensor, found: Tensor) -> Result:
+    points, fixed = identity_grid(moving), deformed(moving)
+    truth = ripple(points)
     after = nthgrad.grid_sample(moving, found, padding_mode="border")
     # An empty background says nothing about the warp.
     visible, pixels = fixed.mean(1) > 0.1, torch.tensor(moving.shape[:1:-1]) / 2
@@ -108,10 +147,7 @@ def main() -> None:
     parser.add_argument("--picture", type=Path, default=Path("out/registration.png"))
     path = parser.parse_args().picture
     torch.manual_seed(0)
-    results = [
-        align("photograph", load_photograph(), 20, [(16, 300), (4, 300), (1, 400)]),
-        align("brain MRI", load_brain(), 14, [(4, 200), (2, 200), (1, 150)]),
-    ]
+    results = [align_photograph(), align_brain()]
     table = Table("", *(result.name for result in results))
     labels = [
         "Size",

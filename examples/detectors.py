@@ -50,6 +50,8 @@ def main() -> None:
         model = (
             kind.from_config(configuration) if is_random else kind.from_pretrained(name)
         ).eval()
+        for parameter in model.parameters() if is_random else ():
+            parameter.data += 1e-3 * torch.randn_like(parameter)  # Some start at zero.
         nthgrad.patch_transformers(model)  # Only for speed.
         weights = {n: p for n, p in model.named_parameters() if p.requires_grad}
         for objective in (loss_after_a_step, jitter):

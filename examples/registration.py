@@ -1,4 +1,4 @@
-"""Deformable registration in 2D or 3D, with a cubic B-spline warp and a bending penalty."""
+"""Deformable registration in 2D or 3D: by a cubic B-spline, or by a warp that does not fold."""
 
 from collections.abc import Iterator, Sequence
 
@@ -46,6 +46,38 @@ def register(
         for _ in range(steps):
             warped = nthgrad.grid_sample(source, deform(controls, points), padding_mode="border")
             loss = F.mse_loss(warped, target) + 1e-4 * bending_energy(controls)
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+            annealing.step()
+            yield loss.item()
+
+
+def smooth_flow(controls: Tensor, size: Sequence[int], coarse: Sequence[int]) -> Tensor:
+    """Follow the velocity that `controls` give, as shares of the image, on a `coarse` grid."""
+    pixels = [
+        controls.new_tensor(each[::-1]).view(-1, *[1] * len(size)) - 1 for each in (coarse, size)
+    ]
+    velocity = nthgrad.flow.from_control_points(controls * pixels[0], coarse)
+    flow = nthgrad.flow.exponential(velocity, 5) * (pixels[1] / pixels[0])
+    return nthgrad.resize(flow, size, align_corners=True)
+
+
+def register_without_folds(
+    moving: Tensor, fixed: Tensor, controls: Tensor, schedule: Sequence[tuple[int, int]]
+) -> Iterator[float]:
+    """Do as `register` does, for the controls of `smooth_flow`."""
+    coarse = [length // 3 for length in fixed.shape[2:]]
+    for factor, steps in schedule:
+        size = [length // factor for length in fixed.shape[2:]]
+        source, target = (nthgrad.resize(x, size, antialias=True) for x in (moving, fixed))
+        optimiser = torch.optim.Adam([controls], lr=0.2 / max(size))
+        annealing = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
+        for _ in range(steps):
+            warped = nthgrad.warp_flow(
+                source, smooth_flow(controls, size, coarse), padding_mode="border"
+            )
+            loss = F.mse_loss(warped, target) + 0.05 * nthgrad.flow.bending_energy(controls).mean()
             optimiser.zero_grad()
             loss.backward()
             optimiser.step()

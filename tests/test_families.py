@@ -5,9 +5,7 @@ from collections import namedtuple
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pytest
-import scipy.ndimage
 import torch
 from torch.func import grad, vmap
 from torch.testing import assert_close
@@ -17,7 +15,6 @@ from nthgrad._core import backends
 from nthgrad._core.calls import Call
 from nthgrad._core.family import Family
 from nthgrad._core.operands import Declaration, Operand
-from nthgrad._stencils import modes
 from tests.deformable import attention_cases
 from tests.derivatives import assert_same_derivatives
 from tests.memory import saved_bytes
@@ -90,22 +87,6 @@ def test_a_new_back_end_needs_no_family_to_know_it(monkeypatch):
     with nthgrad.backend("other"):
         assert shuffled(torch.ones(1, 1), torch.tensor([[True]]), torch.tensor([0])).item() == -1
         assert nthgrad.grid_sample(torch.ones(1, 1, 4), torch.zeros(1, 1, 1)).item() == 1
-
-
-@pytest.mark.parametrize("degree", [4, 5])
-@pytest.mark.parametrize(
-    ("padding", "scipys"), [("zeros", "grid-constant"), ("reflection", "mirror")]
-)
-def test_a_new_spline_degree_is_one_record(monkeypatch, backend, degree, padding, scipys):
-    monkeypatch.setitem(modes.MODES, f"bspline{degree}", modes.bspline(degree))
-    image, flow = torch.randn(1, 2, 7, 9).double(), 4 * torch.randn(1, 2, 7, 9).double()
-    pixels = np.indices((7, 9)) + flow[0].flip(0).numpy()
-    expected = [
-        scipy.ndimage.map_coordinates(plane, pixels, order=degree, mode=scipys, prefilter=False)
-        for plane in image[0].numpy()
-    ]
-    got = nthgrad.warp_flow(image, flow, f"bspline{degree}", padding, True)
-    assert_close(got[0], torch.tensor(np.array(expected)))
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ PACKAGE = Path(__file__).parent.parent / "src" / "nthgrad"
 LAYERS = [
     {"cli", "integrations"},
     {"compat"},
-    {"nn", "copula"},
+    {"nn", "copula", "ndimage", "flow"},
     {"optimize", "integrate", "deformable"},
     {"sampling", "filtering", "attention", "special", "interpolate", "linalg", "check"},
     {"_implicit", "_stencils"},
@@ -103,7 +103,7 @@ def test_no_test_imports_from_the_benchmarks():
 
 def test_every_familys_folder_looks_alike():
     folders = [path.parent for path in PACKAGE.rglob("form.py")]
-    assert len(folders) == 5
+    assert len(folders) == 6
     for folder in folders:
         names = {path.stem for path in folder.iterdir()} - {"__init__", "__pycache__", "formulas"}
         assert {"function", "form", "portable", "cpu"} <= names, folder

@@ -1,6 +1,18 @@
 """PyTorch operators that can be differentiated to any order."""
 
-from nthgrad import check, compat, copula, integrate, interpolate, linalg, nn, optimize, special
+from nthgrad import (
+    check,
+    compat,
+    copula,
+    flow,
+    integrate,
+    interpolate,
+    linalg,
+    ndimage,
+    nn,
+    optimize,
+    special,
+)
 from nthgrad._core import moved as _moved
 from nthgrad._core.backends import backend
 from nthgrad.attention._function import scaled_dot_product_attention
@@ -12,6 +24,9 @@ from nthgrad.integrations._any_order import AnyOrder, any_order
 from nthgrad.integrations._torch import Patch, patch
 from nthgrad.integrations._transformers import patch_transformers
 from nthgrad.sampling._affine import affine_grid
+from nthgrad.sampling._extras import spline_coefficients
+from nthgrad.sampling._resample import Resampled, resample
+from nthgrad.sampling._resize import resize
 from nthgrad.sampling._sample.function import (
     grid_sample,
     grid_sample_jet,
@@ -27,6 +42,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AnyOrder",
     "Patch",
+    "Resampled",
     "affine_grid",
     "any_order",
     "backend",
@@ -37,6 +53,7 @@ __all__ = [
     "downsample2d",
     "filter2d",
     "filtered_lrelu",
+    "flow",
     "grid_sample",
     "grid_sample_jet",
     "grid_splat",
@@ -44,12 +61,16 @@ __all__ = [
     "interpolate",
     "linalg",
     "ms_deform_attn",
+    "ndimage",
     "nn",
     "optimize",
     "patch",
     "patch_transformers",
+    "resample",
+    "resize",
     "scaled_dot_product_attention",
     "special",
+    "spline_coefficients",
     "upfirdn2d",
     "upsample2d",
     "warp_affine",

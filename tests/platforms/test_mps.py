@@ -11,6 +11,7 @@ import pytest
 import torch
 import torchgen
 import yaml
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -22,7 +23,7 @@ from tests.derivatives import as_tuple
 
 PACKAGE = Path(nthgrad.__file__).parent
 # MPS has no float64. These files make it on the CPU, wherever their input is.
-ON_THE_CPU = ("special/_elliptic/", "_solvers/ode/radau.py")
+ON_THE_CPU = ("special/_elliptic/", "sampling/_resample.py", "_solvers/ode/radau.py")
 MISSING = {"_linalg_eigh", "_linalg_svd"}  # The manual lists these, and who needs them.
 NEEDING_THEM = {"minimize", "symeig", "svd", "matrix_function"}
 
@@ -109,7 +110,8 @@ def test_an_operator_asks_only_for_what_mps_has(name, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cpu", property(has_float64), False)
     # Under a dispatch mode, a family is one opaque operator.
     monkeypatch.setattr(torch._C, "_len_torch_dispatch_stack", lambda: 0)
-    with nthgrad.backend("portable"), Recorder() as seen:
+    # PyTorch chooses its own attention kernel by the real device.
+    with nthgrad.backend("portable"), sdpa_kernel(SDPBackend.MATH), Recorder() as seen:
         results = two_orders(case)
     assert len(seen.operators) > 5
     lacking = {operator for operator in seen.operators if not mps_has(operator)}

@@ -1,7 +1,9 @@
 """Allocation of outputs, and what their strides allow."""
 
 import ctypes
+import math
 import mmap
+import os
 import sys
 from collections.abc import Sequence
 from itertools import pairwise
@@ -21,6 +23,22 @@ def dense_strides(shape: Sequence[int], nesting: Sequence[int]) -> tuple[int, ..
         strides[axis] = step
         step = step * shape[axis]
     return tuple(strides)
+
+
+def _physical_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE if hasattr(os, "sysconf") else 1 << 42
+
+
+_MOST_BYTES = _physical_bytes()
+
+
+def require_room(function: str, shape: Sequence[int], like: Tensor) -> None:
+    """Refuse a result that the machine cannot hold. The system might grant it, and then fail."""
+    if like.is_cpu and (needed := math.prod(shape) * like.element_size()) > _MOST_BYTES:
+        raise ValueError(
+            f"{function}: the result must fit in this machine's {_MOST_BYTES / 2**30:.0f} GiB, "
+            f"got shape {(*shape,)}, which needs {needed / 2**30:.3g} GiB."
+        )
 
 
 def is_channels_last(tensor: Tensor) -> bool:

@@ -64,7 +64,7 @@ def directions(names: Iterable[str]) -> list[str]:
 
 def working_dtype(operands: Mapping[str, Any]) -> torch.dtype:
     """Return the dtype to compute in: half precision is only for storage."""
-    dtypes = (operand.dtype for operand in operands.values())
+    dtypes = (operand.dtype for operand in operands.values() if operand.dtype.is_floating_point)
     return functools.reduce(torch.promote_types, dtypes, torch.float32)
 
 
@@ -116,7 +116,7 @@ class Declaration:
         if isinstance(sources := self[name].dtype, torch.dtype):
             return sources
         floating = [other for other, dtype in given.items() if dtype.is_floating_point]
-        return next(given[other] for other in (name, *sources, *floating) if other in given)
+        return next(given[other] for other in (name, *sources, *floating) if other in floating)
 
     def along(
         self, operands: Mapping[str, _Item], deltas: Mapping[str, _Item], wanted: Sequence[str]

@@ -66,9 +66,10 @@ class Axis(Generic[T]):
         elif not repeats:  # Nothing changes further out.
             pixel = pixel.clamp_min(-self.mode.reach).clamp_max(self.size + (self.mode.reach - 1))
 
-        if self.taps % 2 and self.taps > 1:
+        to_even = self.taps == 1 and not self.mode.rounds_up
+        if self.taps % 2 and not to_even:
             pixel = pixel + 0.5
-        cell = pixel.round() if self.taps == 1 else pixel.floor()
+        cell = pixel.round() if to_even else pixel.floor()
         first = cell - self.mode.centre if self.mode.centre else cell
         return Cell(first, pixel - cell, gain, defined)
 

@@ -1,6 +1,7 @@
 """The interpolation modes: each tap's weight, and its derivatives."""
 
 import math
+from collections import ChainMap
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ class Mode(NamedTuple):
     """
 
     polynomials: tuple[tuple[float, ...], ...]
+    rounds_up: bool = False  # Whether a lone tap is the higher pixel at a tie, not the even one.
 
     @property
     def taps(self) -> int:
@@ -87,17 +89,20 @@ def bspline(degree: int) -> Mode:
     return Mode(tuple(tuple(coefficient(tap, power) for power in counted) for tap in counted))
 
 
-_A = -0.75  # Keys' cubic convolution, with PyTorch's parameter.
-_BICUBIC = (
-    (0, _A, -2 * _A, _A),
-    (1, 0, -_A - 3, _A + 2),
-    (0, -_A, 2 * _A + 3, -_A - 2),
-    (0, 0, _A, -_A),
-)
+def _cubic_convolution(a: float) -> Mode:
+    """Keys' kernel."""
+    return Mode(
+        ((0, a, -2 * a, a), (1, 0, -a - 3, a + 2), (0, -a, 2 * a + 3, -a - 2), (0, 0, a, -a))
+    )
+
+
 MODES = {
     "nearest": bspline(0),
     "bilinear": bspline(1),
-    "bicubic": Mode(_BICUBIC),
-    "bspline2": bspline(2),
-    "bspline3": bspline(3),
+    "bicubic": _cubic_convolution(-0.75),  # PyTorch's.
+    **{f"bspline{degree}": bspline(degree) for degree in range(2, 6)},
 }
+# With those that only other tools' conventions call for.
+ALL_MODES = ChainMap(
+    MODES, {"half-up": bspline(0)._replace(rounds_up=True), "catmull-rom": _cubic_convolution(-0.5)}
+)

@@ -43,7 +43,8 @@ class Tensors:
 
 def load(table: Tensor, rows: Tensor, mask: Tensor) -> Tensor:
     """Read some `rows` of a table `(pixel, channel)`."""
-    return table[rows.squeeze(-1)].where(mask, 0)
+    found = table[rows.squeeze(-1)]
+    return (found if found.is_floating_point() else found.long()).where(mask, 0)
 
 
 def add(table: Tensor, rows: Tensor, terms: Tensor, mask: Tensor) -> None:

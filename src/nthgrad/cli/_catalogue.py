@@ -80,6 +80,12 @@ def _monte_carlo(k: Tensor) -> Any:
     return integrate.mcquad(lambda x: (k * x).cos(), lambda x: -x * x, k.new_zeros(()), **options)
 
 
+def _turned(image: Tensor, change: Tensor) -> Tensor:
+    affine = torch.eye(3, dtype=change.dtype, device=change.device)
+    target = affine + torch.cat([change, 0 * change[:1]]) / 10
+    return nthgrad.resample(image, affine, target, mode="bspline2").volume
+
+
 def _clayton(t: Tensor) -> Tensor:
     return 1 / (1 + t)
 
@@ -114,6 +120,9 @@ _KERNELS: dict[str, Builder] = {
         _uniform(-0.1, 1.1, 1, 3, 2, 2, 2, 2),
         _uniform(0, 1, 1, 3, 2, 2, 2),
     ),
+    "resize": lambda: (nthgrad.resize, _image(), (3, 7), "bicubic"),
+    "spline_coefficients": lambda: (nthgrad.spline_coefficients, _image()),
+    "resample": lambda: (_turned, _image(), _normal(2, 3)),
     "upfirdn2d": lambda: (nthgrad.upfirdn2d, _image(), _normal(3, 4), 2, 1, 1),
     "scaled_dot_product_attention": lambda: (
         partial(nthgrad.scaled_dot_product_attention, is_causal=True),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
-from nthgrad._jit.numbers import BF16, BOOL, F16, F32, I32, I64, Element, Number
+from nthgrad._jit.numbers import BF16, BOOL, F16, F32, I32, I64, U8, U16, Element, Number
 
 if TYPE_CHECKING:
     from nthgrad._jit.llvm.builder import Builder
@@ -143,7 +143,7 @@ class Value(Number):
             return self._widen_half().to(element)
         if element in (F16, BF16):
             return self.to(F32)._narrow_to_half(element)
-        if source == BOOL:
+        if source in (BOOL, U8, U16):
             return self._cast("uitofp" if element.floating else "zext", element)
         if source.floating != element.floating:
             return self._cast("sitofp" if element.floating else "fptosi", element)

@@ -7,11 +7,28 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from nthgrad._jit.numbers import BF16, BOOL, F16, F32, F64, I8, I32, I64, Element, Number
+from nthgrad._jit.numbers import (
+    BF16,
+    BOOL,
+    F16,
+    F32,
+    F64,
+    I8,
+    I16,
+    I32,
+    I64,
+    U8,
+    U16,
+    Element,
+    Number,
+)
 
 _TYPES = {
     BOOL: "tl.int1",
     I8: "tl.int8",
+    U8: "tl.uint8",
+    I16: "tl.int16",
+    U16: "tl.uint16",
     I32: "tl.int32",
     I64: "tl.int64",
     F16: "tl.float16",

@@ -19,7 +19,7 @@ from nthgrad._core.family import Family
 from nthgrad._core.operands import Declaration, Operand, declared_as, direction_of
 from nthgrad._jit.formulas import T, like
 from nthgrad._stencils.axis import Axis, Cell, position_dtype
-from nthgrad._stencils.modes import MODES, Mode
+from nthgrad._stencils.modes import ALL_MODES, Mode
 from nthgrad._stencils.taps import Add, Load, Stencils, Terms, total
 
 JET = ("value", "gradient", "hessian")
@@ -32,10 +32,11 @@ class Form(NamedTuple):
     padding: str
     aligned: bool
     channels_last: bool
+    in_pixels: bool = False  # Whether a grid or a matrix counts in them, not from −1 to 1.
 
     @property
     def interpolation(self) -> Mode:
-        return MODES[self.mode]
+        return ALL_MODES[self.mode]
 
     @property
     def taps(self) -> int:
@@ -147,7 +148,9 @@ def locate(
     `load` gives a positional operand's coordinates, or its matrix row after row.
     """
     is_affine, width = form.source == "affine", form.dims + 1
-    lattice = [lattice_coordinate(*place, aligned) for place in places] if is_affine else []
+    lattice = [
+        i if form.in_pixels else lattice_coordinate(i, n, aligned) for i, n in places if is_affine
+    ]
     vectors = {name: load(name) for name in filter(is_positional, names)}
     for name, matrix in vectors.items() if is_affine else ():
         rows = [matrix[start : start + width] for start in range(0, len(matrix), width)]
@@ -155,6 +158,8 @@ def locate(
     cells = [
         axis.at_pixel(places[d][0] + x, like(x, 1))
         if form.source == "flow"
+        else axis.at_pixel(x, like(x, 1))
+        if form.in_pixels
         else axis.at_coordinate(x)
         for d, (axis, x) in enumerate(zip(axes, vectors["position"], strict=True))
     ]

@@ -1,9 +1,10 @@
 """The public functions that sample and splat: at a grid, or at points computed as they go."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
@@ -14,12 +15,19 @@ from nthgrad._core.memory import is_channels_last
 from nthgrad._core.shards import call_on_shards, is_distributed
 from nthgrad._core.shortcuts import Prepared, shortcut
 from nthgrad._stencils.axis import PADDINGS
-from nthgrad._stencils.modes import MODES
+from nthgrad._stencils.modes import ALL_MODES, MODES
+from nthgrad.sampling import _extras, _labels
 from nthgrad.sampling._affine import spatial_size
 from nthgrad.sampling._sample.form import JET, Form, Sizes, sample
 
 _POINT_AXES = ("D_out", "H_out", "W_out")
 _POSITION_NAMES = {"grid": "grid", "affine": "theta", "flow": "flow"}
+_SOURCES = {
+    "grid_sample": "grid",
+    "grid_sample_jet": "grid",
+    "warp_affine": "affine",
+    "warp_flow": "flow",
+}
 
 
 def grid_sample(
@@ -28,6 +36,11 @@ def grid_sample(
     mode: str = "bilinear",
     padding_mode: str = "zeros",
     align_corners: bool | None = None,
+    *,
+    units: str = "normalized",
+    fill: float | Tensor | None = None,
+    prefilter: bool = False,
+    labels: bool = False,
 ) -> Tensor:
     """Interpolate `input` at the points of `grid`, as `torch.nn.functional.grid_sample` does.
 
@@ -35,14 +48,20 @@ def grid_sample(
     derivatives come from the cell with the higher index.
 
     Args:
-        input: Shape `(N, C, *size)`, with one to three spatial axes.
-        grid: Shape `(N, *out, len(size))`, with as many axes in `out` as in `size`.
+        input: Shape `(N, C, *size)`, with one to three spatial axes. Integers and booleans are read
+            as they are, and give the grid's dtype. Either tensor's N may be 1, to serve all.
+        grid: Shape `(N, *out, len(size))`, where `out` has one axis, or as many as `size`.
             Coordinates come x first, and run from −1 to 1 across the input.
-        mode: "nearest", "bilinear", "bicubic", or "bspline2" or "bspline3", which read
-            the input as the coefficients of a quadratic or cubic B-spline.
+        mode: "nearest", "bilinear", "bicubic", or "bspline2" to "bspline5", which read
+            the input as the coefficients of a B-spline of that degree.
         padding_mode: "zeros", "border", "reflection" or "circular".
         align_corners: Whether ±1 are the centres of the outermost pixels, not their outer
             edges. None means False.
+        units: "pixels" makes coordinates count pixels from 0, so that whole ones are exact.
+        fill: What lies outside, in place of "zeros": a number, or one for each channel.
+        prefilter: Whether a B-spline passes through the pixels. See `spline_coefficients`.
+        labels: Whether the input holds integer labels. Each point then gets the one whose pixels
+            have the most weight there, or at a tie the smallest. There is no derivative.
 
     Returns:
         Shape `(N, C, *out)`; channels-last if `input` is.
@@ -52,9 +71,16 @@ def grid_sample(
     tensor([[[[1.5000, 1.0000]]]])
     """
     options = mode, padding_mode, align_corners
-    if has_torch_function_variadic(input, grid):
-        return handle_torch_function(grid_sample, (input, grid), input, grid, *options)
-    return _sample((grid, input), options)[0]
+    if has_torch_function_variadic(input, grid, fill):
+        extras = _given(units=units, fill=fill, prefilter=prefilter, labels=labels)
+        return handle_torch_function(
+            grid_sample, (input, grid, fill), input, grid, *options, **extras
+        )
+    if fill is None and prefilter is False and labels is False:
+        return _sample((grid, input), (*options, units))[0]
+    return _with_extras(
+        "grid_sample", _sample, input, grid, (*options, units), fill, prefilter, labels
+    )[0]
 
 
 def grid_sample_jet(
@@ -64,6 +90,10 @@ def grid_sample_jet(
     mode: str = "bilinear",
     padding_mode: str = "zeros",
     align_corners: bool | None = None,
+    *,
+    units: str = "normalized",
+    fill: float | Tensor | None = None,
+    prefilter: bool = False,
 ) -> tuple[Tensor, ...]:
     """Return `grid_sample`'s value with its spatial derivatives, from one pass.
 
@@ -85,16 +115,26 @@ def grid_sample_jet(
             [0.2500, 0.0000]])
     """
     options = mode, padding_mode, align_corners
-    if has_torch_function_variadic(input, grid):
-        return handle_torch_function(grid_sample_jet, (input, grid), input, grid, order, *options)
-    return tuple(_sample_jet((grid, input), (order, *options)))
+    if has_torch_function_variadic(input, grid, fill):
+        extras, given = _given(units=units, fill=fill, prefilter=prefilter), (input, grid, order)
+        return handle_torch_function(
+            grid_sample_jet, (input, grid, fill), *given, *options, **extras
+        )
+    if fill is None and prefilter is False:
+        return tuple(_sample_jet((grid, input), (order, *options, units)))
+    everything = order, *options, units
+    return tuple(
+        _with_extras("grid_sample_jet", _sample_jet, input, grid, everything, fill, prefilter)
+    )
 
 
 def grid_gradient(
     cotangent: Tensor, input: Tensor, grid: Tensor, options: tuple[str, str, bool | None]
 ) -> Tensor:
     """Return `grid_sample`'s gradient in the grid, for a cotangent whose shape has been checked."""
-    run, tensors = _read("grid_sample", input, grid, ("position",), options, value=cotangent)
+    run, tensors = _read(
+        "grid_sample", input, grid, ("position",), (*options, "normalized"), value=cotangent
+    )
     return run(*tensors)[0]
 
 
@@ -116,12 +156,13 @@ def _read(
     input: Tensor,
     grid: Tensor,
     wanted: tuple[str, ...],
-    options: tuple[str, str, bool | None],
+    options: Sequence[Any],
     **jet: Tensor,
 ) -> Prepared[Sequence[Tensor]]:
     input, grid = _check_tensors(function, "input", input, "grid", grid)
-    batch, _, *field = input.shape
-    check_shape(function, "grid", grid, (batch, *_POINT_AXES[-len(field) :], len(field)))
+    field, batch = input.shape[2:], _batch(input, grid)
+    axes = ("P",) if grid.ndim == 3 and len(field) > 1 else _POINT_AXES[-len(field) :]
+    check_shape(function, "grid", grid, (batch, *axes, len(field)))
     _, *points, _ = grid.shape
     operands = {"position": grid, "field": input, **jet}
     return _prepare(function, "grid", operands, field, points, wanted, options)
@@ -134,6 +175,8 @@ def grid_splat(
     mode: str = "bilinear",
     padding_mode: str = "zeros",
     align_corners: bool | None = None,
+    *,
+    units: str = "normalized",
 ) -> Tensor:
     """Spread each value over the pixels around its point, and sum: the adjoint of `grid_sample`.
 
@@ -142,7 +185,7 @@ def grid_splat(
 
     Args:
         values: Shape `(N, C, *points)`.
-        grid: Shape `(N, *points, len(points))`: where each value lands.
+        grid: Shape `(N, *points, D)`: where each value lands. `points` has D axes, or one.
         size: The result's spatial lengths, or its whole shape.
 
     Returns:
@@ -153,18 +196,23 @@ def grid_splat(
     """
     options = mode, padding_mode, align_corners
     if has_torch_function_variadic(values, grid):
-        return handle_torch_function(grid_splat, (values, grid), values, grid, size, *options)
-    return _splat((grid, values), (size, *options))[0]
+        given = values, grid, size, *options
+        return handle_torch_function(grid_splat, (values, grid), *given, **_given(units=units))
+    return _splat((grid, values), (size, *options, units))[0]
 
 
 @shortcut
 def _splat(
     grid: Tensor, values: Tensor, size: Sequence[int], *options: Any
 ) -> Prepared[Sequence[Tensor]]:
+    arguments.check_floating("grid_splat", "values", values)
     values, grid = _check_tensors("grid_splat", "values", values, "grid", grid)
     batch, channels, *points = values.shape
-    check_shape("grid_splat", "grid", grid, (batch, *points, len(points)))
-    field = spatial_size("grid_splat", size, len(points), batch, channels)
+    dims = (
+        grid.shape[2] if values.ndim == grid.ndim == 3 and grid.shape[2] in (2, 3) else len(points)
+    )
+    check_shape("grid_splat", "grid", grid, (_batch(values, grid), *points, dims))
+    field = spatial_size("grid_splat", size, dims, batch, channels)
     operands = {"position": grid, "value": values}
     return _prepare("grid_splat", "grid", operands, field, points, ("field",), options)
 
@@ -176,6 +224,11 @@ def warp_affine(
     mode: str = "bilinear",
     padding_mode: str = "zeros",
     align_corners: bool | None = None,
+    *,
+    units: str = "normalized",
+    fill: float | Tensor | None = None,
+    prefilter: bool = False,
+    labels: bool = False,
 ) -> Tensor:
     """Return `grid_sample(input, affine_grid(theta, size))` without storing the grid.
 
@@ -192,9 +245,16 @@ def warp_affine(
               [4., 3.]]]])
     """
     options = mode, padding_mode, align_corners
-    if has_torch_function_variadic(input, theta):
-        return handle_torch_function(warp_affine, (input, theta), input, theta, size, *options)
-    return _warp_affine((theta, input), (size, *options))[0]
+    if has_torch_function_variadic(input, theta, fill):
+        extras = _given(units=units, fill=fill, prefilter=prefilter, labels=labels)
+        given = input, theta, size, *options
+        return handle_torch_function(warp_affine, (input, theta, fill), *given, **extras)
+    everything = size, *options, units
+    if fill is None and prefilter is False and labels is False:
+        return _warp_affine((theta, input), everything)[0]
+    return _with_extras(
+        "warp_affine", _warp_affine, input, theta, everything, fill, prefilter, labels
+    )[0]
 
 
 @shortcut
@@ -203,7 +263,7 @@ def _warp_affine(
 ) -> Prepared[Sequence[Tensor]]:
     input, theta = _check_tensors("warp_affine", "input", input, "theta", theta)
     batch, _, *field = input.shape
-    check_shape("warp_affine", "theta", theta, (batch, len(field), len(field) + 1))
+    check_shape("warp_affine", "theta", theta, (_batch(input, theta), len(field), len(field) + 1))
     points = field if size is None else spatial_size("warp_affine", size, len(field), batch)
     operands = {"position": theta, "field": input}
     return _prepare("warp_affine", "affine", operands, field, points, ("value",), options)
@@ -215,11 +275,15 @@ def warp_flow(
     mode: str = "bilinear",
     padding_mode: str = "zeros",
     align_corners: bool | None = None,
+    *,
+    fill: float | Tensor | None = None,
+    prefilter: bool = False,
+    labels: bool = False,
 ) -> Tensor:
     """Read `input` at each pixel's own position plus its `flow`.
 
     Differentiable to any order in both tensors. A zero flow returns a finite input exactly,
-    except in the B-spline modes, which smooth it. Other arguments are as in `grid_sample`;
+    except in the B-spline modes without `prefilter`. Other arguments are as in `grid_sample`;
     here `align_corners` only decides where reflection's mirrors stand.
 
     Args:
@@ -230,35 +294,123 @@ def warp_flow(
     tensor([[[2., 3., 0.]]])
     """
     options = mode, padding_mode, align_corners
-    if has_torch_function_variadic(input, flow):
-        return handle_torch_function(warp_flow, (input, flow), input, flow, *options)
-    return _warp_flow((flow, input), options)[0]
+    if has_torch_function_variadic(input, flow, fill):
+        extras = _given(fill=fill, prefilter=prefilter, labels=labels)
+        return handle_torch_function(
+            warp_flow, (input, flow, fill), input, flow, *options, **extras
+        )
+    everything = *options, "normalized"  # A flow counts in pixels by itself.
+    if fill is None and prefilter is False and labels is False:
+        return _warp_flow((flow, input), everything)[0]
+    return _with_extras("warp_flow", _warp_flow, input, flow, everything, fill, prefilter, labels)[
+        0
+    ]
 
 
 @shortcut
 def _warp_flow(flow: Tensor, input: Tensor, *options: Any) -> Prepared[Sequence[Tensor]]:
     input, flow = _check_tensors("warp_flow", "input", input, "flow", flow)
-    batch, _, *field = input.shape
-    check_shape("warp_flow", "flow", flow, (batch, len(field), *field))
+    field = input.shape[2:]
+    check_shape("warp_flow", "flow", flow, (_batch(input, flow), len(field), *field))
     operands = {"position": flow, "field": input}
     return _prepare("warp_flow", "flow", operands, field, field, ("value",), options)
+
+
+class _Own(str):
+    """A mode that the library itself asks for, and that need not be a public one."""
+
+
+def sample_in_pixels(input: Tensor, grid: Tensor, mode: str, padding: str, aligned: bool) -> Tensor:
+    return _sample((grid, input), (_Own(mode), padding, aligned, "pixels"))[0]
+
+
+def warp_in_pixels(
+    input: Tensor,
+    matrix: Tensor,
+    size: Sequence[int],
+    mode: str,
+    padding: str,
+    aligned: bool,
+    labels: bool = False,
+) -> Tensor:
+    """Here `matrix` takes the spatial axes in their order, and not x first."""
+    theta = torch.cat([matrix[..., :-1].flip(-1), matrix[..., -1:]], -1).flip(-2)
+    options = (*size,), _Own(mode), padding, aligned, "pixels"
+    return _with_extras("warp_affine", _warp_affine, input, theta, options, None, False, labels)[0]
+
+
+def _given(**extras: Any) -> dict[str, Any]:
+    """Leave out the defaults, which a handler written for PyTorch's function may not know."""
+    defaults = {"units": "normalized", "fill": None, "prefilter": False, "labels": False}
+    return {n: v for n, v in extras.items() if isinstance(v, Tensor) or v != defaults[n]}
+
+
+def _with_extras(
+    function: str,
+    run: Callable[[Sequence[Any], tuple[Any, ...]], Sequence[Tensor]],
+    input: Tensor,
+    position: Tensor,
+    options: tuple[Any, ...],
+    fill: float | Tensor | None,
+    prefilter: bool,
+    labels: bool = False,
+) -> Sequence[Tensor]:
+    """`options` end with the mode, the padding, the alignment and the units."""
+    source, (mode, padding, aligned, _) = _SOURCES[function], options[-4:]
+    prefilter = arguments.as_flag(function, "prefilter", prefilter)
+    input, position = _check_tensors(function, "input", input, _POSITION_NAMES[source], position)
+    if fill is not None and padding != "zeros":
+        raise ValueError(f"{function}: padding_mode must be 'zeros' with a fill, got {padding!r}.")
+    form = _read_form(function, source, input, input.ndim - 2, options[-4:])
+    if not arguments.as_flag(function, "labels", labels):
+        return _extras.sample_with(
+            function,
+            lambda field, at: run((at, field), options),
+            input,
+            position,
+            (mode, padding, aligned),
+            fill,
+            prefilter,
+        )
+    outside = _labels.check(function, input, prefilter, 0 if fill is None else fill)
+    # With no channel there is no work, and the call only checks and gives the shape.
+    batch, _, *points = run((position.detach(), input[:, :0]), options)[0].shape
+    input, position = (t.expand(batch, *t.shape[1:]) for t in (input, position))
+    return [_labels.sample(form, input, position, points, outside)]
+
+
+def _batch(data: Tensor, position: Tensor) -> int:
+    """Return the batch that `position` must have. Either tensor's may be 1."""
+    is_free = (
+        position.ndim > 0
+        and data.shape[0] != position.shape[0]
+        and 1 in (data.shape[0], position.shape[0])
+    )
+    return position.shape[0] if is_free else data.shape[0]
 
 
 def _check_tensors(
     function: str, name: str, data: Tensor, position_name: str, position: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Check the data and its coordinates, and return them as autocast wants them."""
-    arguments.check_floating(function, name, data)
+    _extras.check_image(function, name, data)
     arguments.check_floating(function, position_name, position)
     arguments.check_device(function, position_name, position, name, data)
-    if not 3 <= data.ndim <= 5:
-        raise ValueError(
-            f"{function}: {name} must have shape (N, C, W), (N, C, H, W) or (N, C, D, H, W), "
-            f"got {tuple(data.shape)}."
-        )
     data, position = arguments.autocast_to_widest(data, position)
-    arguments.check_dtype_beside(function, position_name, position, name, data)
+    if data.is_floating_point():
+        arguments.check_dtype_beside(function, position_name, position, name, data)
     return data, position
+
+
+def _read_form(function: str, source: str, data: Tensor, dims: int, options: Sequence[Any]) -> Form:
+    mode, padding, align_corners, units = options
+    check_choice(function, "mode", mode, ALL_MODES if isinstance(mode, _Own) else MODES)
+    check_choice(function, "padding_mode", padding, PADDINGS)
+    check_choice(function, "units", units, ("normalized", "pixels"))
+    aligned = arguments.as_flag(function, "align_corners", align_corners)
+    return Form(
+        source, dims, str(mode), padding, aligned, is_channels_last(data), units == "pixels"
+    )
 
 
 def _prepare(
@@ -268,24 +420,30 @@ def _prepare(
     field: Sequence[int],
     points: Sequence[int],
     wanted: tuple[str, ...],
-    options: tuple[str, str, bool | None],
+    options: Sequence[Any],
 ) -> Prepared[Sequence[Tensor]]:
     """Check the options, and return what runs the call. Its outputs are laid out like its data."""
-    _, data, *_ = operands.values()
-    mode, padding, align_corners = options
-    check_choice(function, "mode", mode, MODES)
-    check_choice(function, "padding_mode", padding, PADDINGS)
-    aligned = arguments.as_flag(function, "align_corners", align_corners)
+    position, data, *_ = operands.values()
+    form = _read_form(function, source, data, len(field), options)
     batch, channels, *_ = data.shape  # Quicker than a slice.
+    if is_shared := batch != position.shape[0]:
+        batch = position.shape[0] if batch == 1 else batch
     if 0 in field and batch * math.prod(points) != 0:
         name = "size" if wanted == ("field",) else "input"
         raise ValueError(
             f"{function}: {name} must have at least one pixel along each spatial axis, "
             f"got {tuple(field)}."
         )
-    form = Form(source, len(field), mode, padding, aligned, is_channels_last(data))
     call = Call(form, Sizes(batch, channels, (*field,), (*points,)), wanted, backends.choice.name)
     if is_distributed(*operands.values()):
         public = {"field": "input", "value": "values", "position": _POSITION_NAMES[source]}
+        operands = {
+            n: t.expand(batch, *t.shape[1:]) if is_shared else t for n, t in operands.items()
+        }
         return call_on_shards, (function, sample.declare(form), sample, call, operands, public)
-    return sample.bound(call, operands), (*operands.values(),)
+    if not is_shared:
+        return sample.bound(call, operands), (*operands.values(),)
+    kernels = sample.binding(call, (*operands,))
+    return lambda *given: kernels(*(t.expand(batch, *t.shape[1:]) for t in given)), (
+        *operands.values(),
+    )

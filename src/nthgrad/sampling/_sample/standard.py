@@ -20,6 +20,7 @@ def run(call: Call[Form, Sizes], operands: Operands) -> list[Tensor]:
     source = "value" if splats else "field"
     require_plain_call(call, operands, ("position", source), ("field",) if splats else JET)
     data, real = operands[source], working_dtype(operands)
+    data = data if data.is_floating_point() else data.to(real)
     if call.wanted == ("value",) and _is_native(call):
         return [_sample_natively(call, data.to(real), operands["position"].to(real)).to(data.dtype)]
     sampler = Sampler(call, operands, real)
@@ -39,7 +40,7 @@ def grid_sampler(image: Tensor, grid: Tensor, mode: str, padding: str, aligned: 
 def _is_native(call: Call[Form, Sizes]) -> bool:
     form, sizes = call.form, call.sizes
     # A flow counts in pixels, which a trip through GridSample's coordinates would round.
-    if form.source == "flow" or len(sizes.points) != form.dims:
+    if form.source == "flow" or form.in_pixels or len(sizes.points) != form.dims:
         return False
     if form.mode == "bicubic" and form.dims == 3:
         return False

@@ -17,6 +17,7 @@ from nthgrad._jit.llvm.chunks import Spans
 from nthgrad._jit.llvm.values import Index, Pointer, Value
 from nthgrad._jit.numbers import total
 from nthgrad._jit.plan import RESULT
+from nthgrad.sampling._sample.cpu import rows
 from nthgrad.sampling._sample.cpu.block import Block, Placed
 from nthgrad.sampling._sample.cpu.points import Motion, Points
 from nthgrad.sampling._sample.cpu.prefetch import Prefetcher, fetch_channels
@@ -29,6 +30,9 @@ Place = Callable[[Value, Value, Value], Placed]  # As `Block.place`.
 
 
 def write_read(builder: Builder, spec: Spec) -> None:
+    if rows.suits(spec):
+        rows.write(builder, spec)
+        return
     runs, points = builder.integer("runs"), Points(builder, spec)
     with builder.tasks() as task:
         sheet, run = Sheet.numbered(builder, task // runs), task % runs

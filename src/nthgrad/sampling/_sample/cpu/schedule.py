@@ -51,7 +51,9 @@ _STAGING = 0.2  # For each element of the field.
 def for_reading(
     call: Call[Form, Sizes], field: Layout, real: Element, processor: Target
 ) -> Schedule:
-    if call.form.mode == "nearest" and not set(call.wanted) & set(JET):
+    if not field.dtype.is_floating_point:
+        return Schedule(call.sizes.channels)  # Integers are read tap by tap.
+    if call.form.taps == 1 and not set(call.wanted) & set(JET):
         return Schedule(call.sizes.channels)  # Its slopes are zero, so no pixel is read.
     walk = _choose(call, field, real, _GATHERING if processor.gathers else _LOADING)
     return walk._replace(read_fetch=_fetch(call, field, walk, 1.5 * _SHEET_BYTES))
@@ -100,7 +102,7 @@ def _fetch(
     count = math.prod(sizes.points)
     total_bytes = sizes.batch * sizes.channels * (plane_bytes + count * field.dtype.itemsize)
     # A single tap leaves little time in which to prefetch, so that pays only for larger calls.
-    caches = 8 if call.form.mode == "nearest" else 2
+    caches = 8 if call.form.taps == 1 else 2
     if walk.staged or total_bytes <= caches * _SECOND_CACHE_BYTES:
         return "nothing"
     in_planes = not call.form.channels_last and addresses.pixel_step(field) == 1

@@ -1,0 +1,104 @@
+"""What the samplers do around their kernel: the prefilter, and the fill."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
+
+from nthgrad._core import arguments
+from nthgrad._stencils.axis import PADDINGS
+from nthgrad._stencils.modes import MODES
+from nthgrad.sampling import _outside
+from nthgrad.sampling._band.function import as_working, needs_prefilter, prefiltered
+
+INTEGERS = (
+    torch.bool,
+    torch.uint8,
+    torch.int8,
+    torch.uint16,
+    torch.int16,
+    torch.int32,
+    torch.int64,
+)
+_BOUNDARIES = {"zeros": "grid-constant", "border": "border", "circular": "grid-wrap"}
+
+
+def check_image(function: str, name: str, image: Tensor) -> None:
+    """Require one to three spatial axes, of floating-point numbers or of integers."""
+    if arguments.check_dense(function, name, image).dtype not in INTEGERS:
+        arguments.check_floating(function, name, image)
+    if not 3 <= image.ndim <= 5:
+        raise ValueError(
+            f"{function}: {name} must have shape (N, C, W), (N, C, H, W) or (N, C, D, H, W), "
+            f"got {tuple(image.shape)}."
+        )
+
+
+def spline_coefficients(
+    input: Tensor,
+    mode: str = "bspline3",
+    padding_mode: str = "zeros",
+    align_corners: bool | None = None,
+) -> Tensor:
+    """Return the coefficients of the B-spline that passes through the pixels of `input`.
+
+    Sampling them with the same options equals sampling `input` with `prefilter=True`. Other modes
+    need no coefficients, and keep the values. Differentiable to any order.
+
+    Args:
+        input: Shape `(N, C, *size)`, with one to three spatial axes. Integers give float32.
+
+    >>> coefficients = nthgrad.spline_coefficients(torch.tensor([[[1.0, 4.0, 2.0]]]))
+    >>> nthgrad.warp_flow(coefficients, torch.zeros(1, 1, 3), "bspline3")
+    tensor([[[1.0000, 4.0000, 2.0000]]])
+    """
+    options = mode, padding_mode, align_corners
+    if has_torch_function_unary(input):
+        return handle_torch_function(spline_coefficients, (input,), input, *options)
+    check_image("spline_coefficients", "input", input)
+    found = _coefficients("spline_coefficients", as_working(input), *options)
+    return found.to(input.dtype) if input.is_floating_point() else found
+
+
+def _coefficients(
+    function: str, data: Tensor, mode: str, padding: str, aligned: bool | None
+) -> Tensor:
+    arguments.check_choice(function, "mode", mode, MODES)
+    arguments.check_choice(function, "padding_mode", padding, PADDINGS)
+    mirror = "mirror" if arguments.as_flag(function, "align_corners", aligned) else "reflect"
+    return prefiltered(data, range(2, data.ndim), mode, _BOUNDARIES.get(padding, mirror))
+
+
+def sample_with(
+    function: str,
+    sample: Callable[[Tensor, Tensor], Sequence[Tensor]],
+    input: Tensor,
+    position: Tensor,
+    options: tuple[str, str, bool | None],
+    fill: _outside.Fill | None,
+    prefilter: bool,
+) -> Sequence[Tensor]:
+    """`sample` gives the value, and perhaps its derivatives, of a field at some positions."""
+    dtype = input.dtype if input.is_floating_point() else position.dtype
+    real = torch.promote_types(dtype, torch.float32)
+    position, prefilter = position.to(real), prefilter and needs_prefilter(options[0])
+    if fill is None:
+        field = _coefficients(function, input.to(real), *options) if prefilter else input
+        return [entry.to(dtype) for entry in sample(field, position)]
+    vector = _outside.read_fill(function, fill, position.new_empty(0, input.shape[1]))
+    finite = _outside.finite_part(vector)
+    input = input.to(real) if input.is_floating_point() else input  # To round only once.
+
+    def spread(vector: Tensor, like: Tensor) -> Tensor:
+        return vector.view(-1, *[1] * (like.ndim - 2))
+
+    field = _coefficients(function, input - spread(finite, input), *options) if prefilter else input
+    value, *slopes = (entry.to(real) for entry in sample(field, position))
+    inside, *changes = sample(position.new_ones(()).expand(1, 1, *input.shape[2:]), position)
+    if prefilter:  # The spline of input − fill is zero outside.
+        value = value + spread(finite, value)
+    else:
+        slopes = [s - spread(finite, s) * change for s, change in zip(slopes, changes, strict=True)]
+    value = _outside.blended(value, inside, spread(vector, value), is_added=prefilter)
+    return [entry.to(dtype) for entry in (value, *slopes)]
