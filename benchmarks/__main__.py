@@ -14,6 +14,7 @@ _SUBJECTS = (
     "sampling",
     "drawn",
     "attention",
+    "convolution",
     "resampling",
     "models",
     "filtering",

@@ -103,10 +103,11 @@ def test_no_test_imports_from_the_benchmarks():
 
 def test_every_familys_folder_looks_alike():
     folders = [path.parent for path in PACKAGE.rglob("form.py")]
-    assert len(folders) == 6
+    assert len(folders) == 7
     for folder in folders:
         names = {path.stem for path in folder.iterdir()} - {"__init__", "__pycache__", "formulas"}
-        assert {"function", "form", "portable", "cpu"} <= names, folder
+        assert {"function", "form", "portable"} <= names, folder
+        assert "cpu" in names or folder.name == "_convolution", folder  # It uses the samplers'.
         assert names <= {"function", "form", "portable", "cpu", "standard", "triton"}, folder
 
 

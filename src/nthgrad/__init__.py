@@ -17,6 +17,7 @@ from nthgrad._core import moved as _moved
 from nthgrad._core.backends import backend
 from nthgrad.attention._function import scaled_dot_product_attention
 from nthgrad.deformable._attention.function import ms_deform_attn
+from nthgrad.deformable._convolution.function import deform_conv2d, deform_conv3d
 from nthgrad.filtering._activation.function import bias_act
 from nthgrad.filtering._filtered_lrelu import filtered_lrelu
 from nthgrad.filtering._fir.function import downsample2d, filter2d, upfirdn2d, upsample2d
@@ -50,6 +51,8 @@ __all__ = [
     "check",
     "compat",
     "copula",
+    "deform_conv2d",
+    "deform_conv3d",
     "downsample2d",
     "filter2d",
     "filtered_lrelu",

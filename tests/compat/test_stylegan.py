@@ -3,6 +3,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.testing import assert_close
 
 from nthgrad.compat import mmcv1, mmcv2, stylegan
@@ -119,6 +120,25 @@ class TestConvolutions:
 
         assert_close(penalty_gradients(getattr(mmcv2, name)), penalty_gradients(getattr(F, name)))
 
+    @pytest.mark.parametrize("frozen", [False, True])
+    def test_a_style_keeps_its_gradient_through_the_weight(self, name, leaves, frozen):
+        x, weight, latent = leaves[0], nn.Parameter(leaves[1].detach(), not frozen), randn(1, 81)
+        affine = nn.Linear(81, 3).double().requires_grad_(not frozen)
+
+        def slope(convolve):
+            image = convolve(x, weight * affine(latent.requires_grad_())[..., None, None])
+            with conv2d_gradfix.no_weight_gradients():
+                return torch.autograd.grad(image.sin().sum(), latent)
+
+        assert_close(slope(getattr(stylegan, name)), slope(getattr(F, name)))
+
+    def test_a_rescaled_weight_still_gets_none(self, name, leaves):
+        weight, gain = nn.Parameter(leaves[1].detach()), nn.Parameter(randn(3, 1, 1, 1))
+        output = getattr(stylegan, name)(leaves[0], weight / weight.norm() * gain)
+        with conv2d_gradfix.no_weight_gradients():
+            output.sum().backward()
+        assert (weight.grad, gain.grad) == (None, None)
+
     def test_function_transforms(self, name, leaves):
         def hessian(convolve):
             return torch.func.hessian(lambda w: convolve(leaves[0], w).sin().sum())(leaves[1])
@@ -132,3 +152,28 @@ def test_grid_sample_gradfix():
         grid_sample_gradfix.grid_sample(image, grid),
         F.grid_sample(image, grid, align_corners=False),
     )
+
+
+@pytest.mark.parametrize(("up", "down"), [(1, 1), (2, 1), (1, 2), (3, 2)])
+@pytest.mark.parametrize("kernel", [(1, 1), (3, 2)])
+@pytest.mark.parametrize("padding", [(1, 1, 2, 2), (2, -1, 0, 3)])
+def test_conv2d_resample_is_its_three_steps(up, down, kernel, padding):
+    x, w, f, flip = randn(2, 4, 7, 8), randn(6, 2, *kernel), randn(4, 5), padding[0] == 1
+    sides = [*padding]
+    for side, taps in enumerate([5, 5, 4, 4]):  # What centres the filter, in each resampling.
+        sides[side] += (up > 1) * ((taps - up) // 2 if side % 2 else (taps + up - 1) // 2)
+        sides[side] += (down > 1) * ((taps - down + 1 - side % 2) // 2)
+    first = f if up > 1 else torch.ones(1, 1).double()
+    expected = reference.upfirdn2d(x, first, (up, up), (1, 1), sides, flip, up**2)
+    expected = F.conv2d(expected, w if flip else w.flip(2, 3), groups=2)
+    if down > 1:
+        expected = reference.upfirdn2d(expected, f, (1, 1), (down, down), (0,) * 4, flip)
+    assert_close(stylegan.conv2d_resample(x, w, f, up, down, padding, 2, flip, flip), expected)
+
+
+def test_the_submodules_have_paths():
+    from nthgrad.compat.stylegan.fma import fma
+    from nthgrad.compat.stylegan.upfirdn2d import _get_filter_size, _parse_padding
+
+    assert (_parse_padding([1, 2]), _get_filter_size(torch.ones(3, 4))) == ((1, 1, 2, 2), (4, 3))
+    assert fma(*torch.tensor([2.0, 3.0, 4.0])) == 10

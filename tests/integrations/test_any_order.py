@@ -85,7 +85,7 @@ def test_three_ways_to_use_it():
     assert not is_right()
     with nthgrad.any_order():
         with nthgrad.any_order():
-            assert F.grid_sample is nthgrad.grid_sample
+            assert F.grid_sample is not sampler
         assert is_right()
     decorated = nthgrad.any_order()(is_right)
     assert (is_right(), decorated(), is_right()) == (False, True, False)

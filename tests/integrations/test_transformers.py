@@ -139,8 +139,7 @@ def test_copies_stay_patched(models, calls):
     for clone in (copy.deepcopy(patched), pickle.loads(pickle.dumps(patched))):
         loss(clone)
     assert len(calls) == 2 * layers
-    with pytest.raises(ValueError, match="not yet patched"):
-        nthgrad.patch_transformers(patched)
+    assert nthgrad.patch_transformers(patched) == 0
 
 
 def test_a_patched_layer_compiles(calls):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import nthgrad
-from tests.deformable import attention_cases
+from tests.deformable import attention_cases, convolution_cases
 from tests.derivatives import as_tuple
 from tests.filtering import reference as filtering
 from tests.sampling import reference as sampling
@@ -63,6 +63,10 @@ def attention(shapes, method="default", sampler=attention_cases.textbook_sampler
     )
 
 
+def convolution(function):
+    return lambda x, offset, w, b, mask: function(x, offset, w, b, padding=(1, 0), mask=mask)
+
+
 def _filtered_lrelu(image, up, down, bias):
     large = filtering.upfirdn2d(image + bias[:, None, None], up, (2, 2), padding=(3,) * 4, gain=4)
     return filtering.upfirdn2d(filtering.bias_act(large, act="lrelu"), down, down=(2, 2))
@@ -78,6 +82,11 @@ KERNELS = {
     "warp_flow": sampler("warp_flow", [IMAGE, ("n", 2, "h", "w")]),
     "ms_deform_attn": attention(LEVELS),
     "ms_deform_attn, shapes in a tensor": attention(torch.tensor(LEVELS)),
+    "deform_conv2d": Case(
+        convolution(nthgrad.deform_conv2d),
+        convolution(convolution_cases.reference),
+        [IMAGE, ("n", 12, "h", "w"), (6, 2, 3, 1), (6,), ("n", 6, "h", "w")],
+    ),
     "upfirdn2d": resampler(
         lambda x, f: nthgrad.upfirdn2d(x, f, 2, 3, (2, -1, 0, 3)), (3, 4), 2, 3, (2, -1, 0, 3)
     ),

@@ -120,6 +120,12 @@ _KERNELS: dict[str, Builder] = {
         _uniform(-0.1, 1.1, 1, 3, 2, 2, 2, 2),
         _uniform(0, 1, 1, 3, 2, 2, 2),
     ),
+    "deform_conv2d": lambda: (
+        nthgrad.deform_conv2d,
+        _normal(1, 2, 3, 3),
+        _normal(1, 8, 2, 2),
+        _normal(2, 2, 2, 2),
+    ),
     "resize": lambda: (nthgrad.resize, _image(), (3, 7), "bicubic"),
     "spline_coefficients": lambda: (nthgrad.spline_coefficients, _image()),
     "resample": lambda: (_turned, _image(), _normal(2, 3)),

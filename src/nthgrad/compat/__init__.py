@@ -2,6 +2,7 @@
 
 from nthgrad.compat import (
     deformable_detr,
+    groundingdino,
     mmcv1,
     mmcv2,
     mxnet,
@@ -13,6 +14,7 @@ from nthgrad.compat import (
 
 __all__ = [
     "deformable_detr",
+    "groundingdino",
     "mmcv1",
     "mmcv2",
     "mxnet",

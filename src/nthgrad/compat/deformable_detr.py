@@ -4,13 +4,11 @@
 serves here.
 """
 
-import sys
-import types
-from importlib.machinery import ModuleSpec
 from typing import Any
 
 from torch import Tensor
 
+from nthgrad.compat import _modules
 from nthgrad.deformable._attention.function import Shapes, ms_deform_attn, ms_deform_attn_gradients
 from nthgrad.nn import MSDeformAttn
 
@@ -22,8 +20,6 @@ __all__ = [
     "ms_deform_attn_core_pytorch",
     "ms_deform_attn_forward",
 ]
-
-_EXTENSION = "MultiScaleDeformableAttention"
 
 
 def ms_deform_attn_core_pytorch(
@@ -73,13 +69,12 @@ class MSDeformAttnFunction:
     apply = staticmethod(ms_deform_attn_forward)
 
 
+EXTENSION_FUNCTIONS = {f.__name__: f for f in (ms_deform_attn_forward, ms_deform_attn_backward)}
+
+
 def install() -> None:
     """Make `import MultiScaleDeformableAttention` give this module's two extension functions.
 
     Call it before importing the repository's code.
     """
-    extension = types.ModuleType(_EXTENSION, __doc__)
-    extension.__spec__ = ModuleSpec(_EXTENSION, None)
-    for function in (ms_deform_attn_forward, ms_deform_attn_backward):
-        setattr(extension, function.__name__, function)
-    sys.modules[_EXTENSION] = extension
+    _modules.provide_extension("MultiScaleDeformableAttention", EXTENSION_FUNCTIONS)

@@ -10,13 +10,25 @@ from nthgrad.compat._mmcv import (
     fused_bias_leakyrelu,
     multi_scale_deformable_attn_pytorch,
 )
+from nthgrad.compat._mmcv.attention import MultiScaleDeformableAttention
+from nthgrad.compat._mmcv.convolution import (
+    DeformConv2d,
+    DeformConv2dPack,
+    ModulatedDeformConv2d,
+    ModulatedDeformConv2dPack,
+)
 from nthgrad.compat.stylegan.conv2d_gradfix import conv2d, conv_transpose2d, no_weight_gradients
 from nthgrad.filtering._fir import function as fir
 from nthgrad.filtering._fir.function import PerAxis
 from nthgrad.nn import FusedBiasLeakyReLU
 
 __all__ = [
+    "DeformConv2d",
+    "DeformConv2dPack",
     "FusedBiasLeakyReLU",
+    "ModulatedDeformConv2d",
+    "ModulatedDeformConv2dPack",
+    "MultiScaleDeformableAttention",
     "MultiScaleDeformableAttnFunction",
     "conv2d",
     "conv_transpose2d",

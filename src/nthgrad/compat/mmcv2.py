@@ -13,12 +13,25 @@ from nthgrad.compat._mmcv import (
     fused_bias_leakyrelu,
     multi_scale_deformable_attn_pytorch,
 )
+from nthgrad.compat._mmcv.attention import MultiScaleDeformableAttention
+from nthgrad.compat._mmcv.convolution import (
+    DeformConv2d,
+    DeformConv2dPack,
+    ModulatedDeformConv2d,
+    ModulatedDeformConv2dPack,
+)
+from nthgrad.compat._mmcv.extension import install
 from nthgrad.compat.stylegan.conv2d_gradfix import conv2d, conv_transpose2d, no_weight_gradients
 from nthgrad.filtering._fir.function import PerAxis
 from nthgrad.nn import FusedBiasLeakyReLU
 
 __all__ = [
+    "DeformConv2d",
+    "DeformConv2dPack",
     "FusedBiasLeakyReLU",
+    "ModulatedDeformConv2d",
+    "ModulatedDeformConv2dPack",
+    "MultiScaleDeformableAttention",
     "MultiScaleDeformableAttnFunction",
     "bias_act",
     "conv2d",
@@ -27,6 +40,7 @@ __all__ = [
     "filter2d",
     "filtered_lrelu",
     "fused_bias_leakyrelu",
+    "install",
     "multi_scale_deformable_attn_pytorch",
     "no_weight_gradients",
     "upfirdn2d",

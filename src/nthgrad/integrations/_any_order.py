@@ -61,7 +61,7 @@ replacements.TABLE |= {
     "scaled_dot_product_attention": _or_pytorchs_error(scaled_dot_product_attention)._replace(
         applies=_may_be_fused
     ),
-    "grid_sampler": _or_pytorchs_error(_torch.grid_sampler),
+    "grid_sampler": _or_pytorchs_error(_torch.sample_by_code),
     "layer_norm": Replacement(norms.layer_norm),
     "batch_norm": Replacement(norms.batch_norm, norms.uses_own_statistics),
     "instance_norm": Replacement(norms.instance_norm, norms.uses_own_statistics),

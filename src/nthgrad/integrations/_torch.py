@@ -1,32 +1,143 @@
-"""Routing PyTorch's own sampling functions to nthgrad."""
+"""Routing PyTorch's sampling functions, and torchvision's deformable convolution, to nthgrad.
+
+Each stand-in gives the original's strides, and hands over to it whatever nthgrad refuses.
+"""
 
 import threading
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function_variadic
 
-from nthgrad._core.private import internals
-from nthgrad.compat.torch import grid_sampler_2d, grid_sampler_3d
-from nthgrad.sampling._affine import affine_grid
-from nthgrad.sampling._sample.function import grid_sample
+import nthgrad.compat.torch as by_code
+from nthgrad._core.arguments import FLOAT_DTYPES, check_usable
+from nthgrad._core.memory import is_channels_last
+from nthgrad._core.private import internals, scripting
+from nthgrad.deformable._convolution.function import deform_conv2d
+from nthgrad.sampling import _affine
+from nthgrad.sampling._sample import function as sampling
+
+_F = torch.nn.functional
+_NATIVE_MODES = ("bilinear", "nearest", "bicubic")
+_NATIVE_PADDINGS = ("zeros", "border", "reflection")
+_pytorchs_sampler, _pytorchs_grid = _F.grid_sample, _F.affine_grid
 
 
-def grid_sampler(
-    input: Tensor, grid: Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool
+class _Refusal(RuntimeError, ValueError, TypeError):
+    """PyTorch's error. Code that was written for nthgrad's catches it too."""
+
+
+def _or_else(ours: Callable[..., Tensor], theirs: Callable[..., Tensor], *given: Any) -> Tensor:
+    try:
+        return ours(*given)
+    except (TypeError, ValueError):
+        for value in given:
+            if type(value) is Tensor and value.layout == torch.strided and not value.is_quantized:
+                check_usable("nthgrad", "each tensor", value)
+    try:
+        return theirs(*given)
+    except RuntimeError as error:
+        if type(error) is RuntimeError:
+            raise _Refusal(*error.args) from None
+        raise
+
+
+def _in_planes(input: Tensor, grid: Tensor) -> Tensor:
+    """Return the input in the layout from which PyTorch's strides follow."""
+    if not (isinstance(input, Tensor) and isinstance(grid, Tensor) and input.ndim == grid.ndim > 2):
+        raise TypeError("PyTorch words this error.")
+    if input.dtype not in FLOAT_DTYPES or input.shape[0] != grid.shape[0]:
+        raise TypeError("PyTorch takes this, or words the error.")
+    return (
+        input.contiguous() if input.layout == torch.strided and is_channels_last(input) else input
+    )
+
+
+def _sample(input: Tensor, grid: Tensor, *options: Any) -> Tensor:
+    return sampling.grid_sample(_in_planes(input, grid), grid, *options)
+
+
+def sample_by_code(input: Tensor, grid: Tensor, *codes: Any) -> Tensor:
+    planes = _in_planes(input, grid)
+    sampler = by_code.grid_sampler_3d if input.ndim == 5 else by_code.grid_sampler_2d
+    return sampler(planes, grid, *codes)
+
+
+def _make_grid(theta: Tensor, *options: Any) -> Tensor:
+    if isinstance(theta, Tensor) and theta.ndim == 3 and theta.requires_grad:
+        theta = theta.mT.flatten(1).view(theta.mT.shape).mT  # PyTorch's gradient lies transposed.
+    return _affine.affine_grid(theta, *options)
+
+
+def grid_sample(
+    input: Tensor,
+    grid: Tensor,
+    mode: str = "bilinear",
+    padding_mode: str = "zeros",
+    align_corners: bool | None = None,
 ) -> Tensor:
-    sampler = grid_sampler_3d if input.ndim == 5 else grid_sampler_2d
-    return sampler(input, grid, interpolation_mode, padding_mode, align_corners)
+    given = input, grid, mode, padding_mode, align_corners or False
+    is_native = mode in _NATIVE_MODES and padding_mode in _NATIVE_PADDINGS
+    if is_native and has_torch_function_variadic(input, grid) and input.ndim > 3:
+        return _pytorchs_sampler(*given)  # A subclass knows it by name. It ends in a stand-in.
+    return _or_else(_sample, _pytorchs_sampler, *given)
 
 
-_REPLACEMENTS: dict[tuple[Any, str], object] = {
-    (torch.nn.functional, "grid_sample"): grid_sample,
-    (torch.nn.functional, "affine_grid"): affine_grid,
-    (torch, "grid_sampler_2d"): grid_sampler_2d,
-    (torch, "grid_sampler_3d"): grid_sampler_3d,
+def affine_grid(theta: Tensor, size: list[int], align_corners: bool | None = None) -> Tensor:
+    return _or_else(_make_grid, _pytorchs_grid, theta, size, align_corners or False)
+
+
+def _low_level_sampler(name: str, axes: tuple[int, ...]) -> Callable[..., Tensor]:
+    theirs = getattr(torch, name)
+
+    def sampler(
+        input: Tensor, grid: Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool
+    ) -> Tensor:
+        ours = sample_by_code if getattr(input, "ndim", 0) in axes else theirs
+        return _or_else(ours, theirs, input, grid, interpolation_mode, padding_mode, align_corners)
+
+    return sampler
+
+
+def _low_level_grid() -> Callable[..., Tensor]:
+    theirs = torch.affine_grid_generator
+    return lambda theta, size, align_corners: _or_else(
+        _make_grid, theirs, theta, size, align_corners
+    )
+
+
+class _DeformConv:
+    """Stands where all of torchvision's ways end, even if torchvision is imported later."""
+
+    def __call__(self, *given: Any) -> Tensor:
+        return _or_else(self._convolve, lambda *given: self._theirs()(*given), *given)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._theirs(), name)
+
+    @staticmethod
+    def _theirs() -> Any:
+        return type(torch.ops.torchvision)("torchvision").deform_conv2d
+
+    @staticmethod
+    def _convolve(
+        input: Tensor, weight: Tensor, offset: Tensor, mask: Tensor, bias: Tensor, *options: Any
+    ) -> Tensor:
+        steps = options[0:2], options[2:4], options[4:6]
+        return deform_conv2d(input, offset, weight, bias, *steps, mask if options[8] else None)
+
+
+_STAND_INS: dict[tuple[Any, str], Any] = {
+    (_F, "grid_sample"): grid_sample,
+    (_F, "affine_grid"): affine_grid,
     # The first two end in these, which catches code that imported them by name earlier.
-    (torch, "grid_sampler"): grid_sampler,
-    (torch, "affine_grid_generator"): affine_grid,
+    (torch, "grid_sampler"): _low_level_sampler("grid_sampler", (4, 5)),
+    (torch, "affine_grid_generator"): _low_level_grid(),
+    (torch, "grid_sampler_2d"): _low_level_sampler("grid_sampler_2d", (4,)),
+    (torch, "grid_sampler_3d"): _low_level_sampler("grid_sampler_3d", (5,)),
+    (torch.ops.torchvision, "deform_conv2d"): _DeformConv(),
 }
 
 _lock = threading.Lock()
@@ -40,9 +151,10 @@ class Patch:
     def __enter__(self) -> Self:
         with _lock:
             if not _active:
-                for (module, name), replacement in _REPLACEMENTS.items():
-                    _originals[module, name] = getattr(module, name)
-                    setattr(module, name, replacement)
+                for (module, name), stand_in in _STAND_INS.items():
+                    _originals[module, name] = vars(module).get(name)
+                    scripting.compile_as(stand_in, module, name)
+                    setattr(module, name, stand_in)
             _active.add(self)
         return self
 
@@ -54,20 +166,28 @@ class Patch:
         with _lock:
             if _active == {self}:
                 for (module, name), original in _originals.items():
-                    setattr(module, name, original)
+                    if original is None:  # An operator, which PyTorch looks up on first use.
+                        delattr(module, name)
+                    else:
+                        setattr(module, name, original)
                 internals.forget_compilers_view_of_torch()
             _active.discard(self)
 
 
 def patch() -> Patch:
-    """Route `F.grid_sample`, `F.affine_grid` and `torch.grid_sampler_2d` and `_3d` to nthgrad.
+    """Route PyTorch's samplers and torchvision's `deform_conv2d` to nthgrad.
+
+    Those are `F.grid_sample`, `F.affine_grid` and `torch.grid_sampler_2d` and `_3d`. They become
+    quicker and gain every derivative, and their results keep PyTorch's strides. What nthgrad does
+    not take, such as a quantized image, goes to the original.
 
     The patch holds for the whole process, until the `with` block ends or the result's `undo()`
-    is called. It does not reach C++ or `torch.ops.aten`, and TorchScript cannot compile
-    calls to the patched functions.
+    is called. C++, `torch.ops.aten` and TorchScript keep the originals.
 
+    >>> import torch.nn.functional as F
+    >>> image, grid = torch.tensor([[[[0.0, 4.0]]]]), torch.zeros(1, 1, 1, 2)
     >>> with nthgrad.patch():
-    ...     torch.nn.functional.grid_sample is nthgrad.grid_sample
-    True
+    ...     torch.func.jacfwd(F.grid_sample, 1)(image, grid).flatten()[0]
+    tensor(4.)
     """
     return Patch().__enter__()

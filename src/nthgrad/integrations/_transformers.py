@@ -91,25 +91,27 @@ def patch_transformers(model: nn.Module) -> int:
     Its parameters and `state_dict` stay the same, and other models are not affected.
 
     Returns:
-        The number of layers that were changed.
+        The number of layers that were changed. A second call changes none.
 
     Raises:
-        ValueError: If there is none to change.
+        ValueError: If the model has no deformable attention.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"patch_transformers: model must be a Module, got {type(model).__name__}.")
-    changed = 0
+    changed, is_patched = 0, False
     for layer in model.modules():
-        if replacement := _FUNCTIONS.get(getattr(vars(layer).get(_BOUND), "__name__", "")):
+        bound = vars(layer).get(_BOUND)
+        is_patched |= hasattr(layer, "_switched_from") or bound in _FUNCTIONS.values()
+        if replacement := _FUNCTIONS.get(getattr(bound, "__name__", "")):
             setattr(layer, _BOUND, replacement)
         elif switched := _switched(cast(type, type(layer))):
             layer.__class__ = switched
         else:
             continue
         changed += 1
-    if not changed:
+    if not (changed or is_patched):
         raise ValueError(
-            "patch_transformers: model must have deformable attention that is not yet patched, "
+            "patch_transformers: model must have deformable attention, "
             f"got a {type(model).__name__} without any."
         )
     return changed

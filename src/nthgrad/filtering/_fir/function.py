@@ -227,11 +227,10 @@ def read_axes(
     """Check the factors and the padding, and describe the rows and the columns."""
     ups = _per_axis(function, "up", up, (2,), 1, _LARGEST_FACTOR)
     downs = _per_axis(function, "down", down, (2,), 1, _LARGEST_FACTOR)
-    pads = _per_axis(function, "padding", padding, (2, 4), -_LARGEST_PADDING, _LARGEST_PADDING)
-    sides = [(pad, pad) for pad in pads] if len(pads) == 2 else [pads[:2], pads[2:]]
+    pads = read_sides(function, padding)
     axes = []
     for length, count, u, d, (before, after) in zip(
-        size, taps, ups[::-1], downs[::-1], sides[::-1], strict=True
+        size, taps, ups[::-1], downs[::-1], (pads[2:], pads[:2]), strict=True
     ):
         if centred:
             before, after = before + (count + u - d) // 2, after + (count - u - d + 1) // 2
@@ -246,6 +245,12 @@ def read_axes(
             f"down={down} and {taps[0]}×{taps[1]} taps."
         )
     return rows, columns
+
+
+def read_sides(function: str, padding: PerAxis) -> tuple[int, ...]:
+    """Return the padding before and after in x, and then in y."""
+    pads = _per_axis(function, "padding", padding, (2, 4), -_LARGEST_PADDING, _LARGEST_PADDING)
+    return (pads[0], pads[0], pads[1], pads[1]) if len(pads) == 2 else pads
 
 
 def _per_axis(

@@ -147,6 +147,7 @@ def merged(walk: Schedule, call: Call[Form, Sizes], tensors: dict[str, Address])
     if not (
         call.form.source == "grid"
         and sizes.channels == 1
+        and not call.form.channels_last
         and count <= _FEW_POINTS < count * sizes.batch < 1 << 30
         and span < 1 << 30
         and all(each.strides["batch"] == count * each.strides["point"] for each in others)
