@@ -6,7 +6,9 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import scipy.optimize
+import scipy.sparse.linalg
 import torch
 import torch.nn.functional as F
 import xitorch
@@ -185,6 +187,60 @@ def _minima_found() -> list[str]:
     return ["minima, from x₀", str(len(mgh.SUMS_OF_SQUARES)), *map(str, counts)]
 
 
+def _against_scipy(name: str, ours: Solver, theirs: Solver, target: float) -> list[str]:
+    times = measure.best_times({"ours": ours, "SciPy": theirs}, rounds=3)
+    difference = (ours() - theirs()).abs().max() / theirs().abs().max()
+    speed = ratio(times["SciPy"] / times["ours"], target)
+    return [name, *map(milliseconds, times.values()), speed, f"{difference:.0e}"]
+
+
+def _decays() -> list[str]:
+    t, truth = torch.linspace(0, 5, 50).double(), 0.5 + torch.rand(1000, 3).double()
+    start, times = torch.ones(3).double(), t.numpy()
+    seen = truth[:, :1] * (-truth[:, 1:2] * t).exp() + truth[:, 2:] + 0.02 * _randn(1000, 50)
+
+    def fit(row: Tensor) -> Tensor:
+        return optimize.least_squares(lambda y: y[0] * (-y[1] * t).exp() + y[2] - row, start)
+
+    def by_scipy(row: np.ndarray) -> np.ndarray:
+        return scipy.optimize.least_squares(
+            lambda y: y[0] * np.exp(-y[1] * times) + y[2] - row, np.ones(3)
+        ).x
+
+    jobs = (
+        partial(torch.func.vmap(fit), seen),
+        lambda: torch.tensor(np.array([*map(by_scipy, seen.numpy())])),
+    )
+    return _against_scipy("1,000 fits of a decay, values only", *jobs, 20)
+
+
+def _poisson(side: int) -> list[str]:
+    line = scipy.sparse.diags([-1.0, 2.0, -1.0], [-1, 0, 1], (side, side))
+    matrix = scipy.sparse.kronsum(line, line, "coo")
+    indices, b = torch.tensor(np.array(matrix.coords)), _randn(side**2)
+
+    def ours() -> Tensor:
+        values = torch.tensor(matrix.data, requires_grad=True)
+        x = linalg.solve(
+            linalg.LinearOperator.sparse(indices, values, matrix.shape), b, method="direct"
+        )
+        return torch.autograd.grad(x @ x, values)[0]
+
+    def by_hand() -> Tensor:
+        factors = scipy.sparse.linalg.splu(matrix.tocsc())
+        x = factors.solve(b.numpy())
+        return torch.tensor(-factors.solve(2 * x, "T")[matrix.row] * x[matrix.col])
+
+    return _against_scipy(f"Poisson on {side}², direct, with its gradient", ours, by_hand, 0.8)
+
+
+_AGAINST_SCIPY = {
+    "solver: fits": _decays,
+    "solver: direct, 128": partial(_poisson, 128),
+    "solver: direct, 64": partial(_poisson, 64),
+}
+
+
 def run(selected: Callable[[str], bool]) -> None:
     with warnings.catch_warnings(action="ignore"):  # The peers' own.
         print_table(
@@ -206,3 +262,7 @@ def run(selected: Callable[[str], bool]) -> None:
                 ["task", "problems", "ours", "SciPy hybr or BFGS", "SciPy lm or L-BFGS-B"],
                 [*map(_roots_found, (1, 10, 100)), _minima_found()],
             )
+        rows = [peers() for name, peers in _AGAINST_SCIPY.items() if selected(name)]
+        print_table(
+            "Against SciPy", ["workload", "ours, ms", "SciPy, ms", "ratio", "difference"], rows
+        )

@@ -1,7 +1,7 @@
 import torch
 import torch.nn.functional as F
 
-from examples import plain_operators
+from examples import conductivity, decay_fit, plain_operators
 from examples.discriminator import FUSED, Discriminator, backpropagate
 from examples.registration import deform, identity_grid, register
 
@@ -26,3 +26,19 @@ def test_the_discriminators_r1_step_matches_plain_pytorch():
             [torch.tensor(losses), *(parameter.grad for parameter in model.parameters())]
         )
     torch.testing.assert_close(*results)
+
+
+def test_a_robust_fit_ignores_its_outlier():
+    seen = decay_fit.measurements()
+    found, influence = decay_fit.fit_with_influence(seen, "cauchy")
+    assert abs(found[1] - 0.7) < 0.05
+    assert influence[decay_fit.OUTLIER].abs() < influence.abs().max() / 100
+    moved, _ = decay_fit.fit_with_influence(seen + 1e-6 * seen.sin(), "cauchy")
+    torch.testing.assert_close((moved - found)[1] / 1e-6, influence @ seen.sin(), rtol=1e-4, atol=0)
+
+
+def test_newtons_method_recovers_a_conductivity():
+    truth, steps = conductivity.hidden_conductivity(), []
+    found = conductivity.recover(conductivity.temperatures(truth), lambda *step: steps.append(step))
+    assert (found / truth - 1).abs().mean() < 0.03
+    assert len(steps) < 25

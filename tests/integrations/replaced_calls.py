@@ -140,6 +140,12 @@ def calls():
         },
         "cdist, by a product": (lambda a: torch.cdist(a, a[:2] + 1), normal(26, 2)),
         "pdist": (lambda a: F.pdist(a, 3), normal(4, 2)),
+        "pairwise_distance": (F.pairwise_distance, normal(2, 3), normal(2, 3).cos()),
+        "cosine_embedding_loss": (
+            lambda a, b: F.cosine_embedding_loss(a, b, torch.tensor([1, -1]), -0.9),
+            normal(2, 3),
+            normal(2, 3).cos(),
+        ),
         "mse_loss": (F.mse_loss, *pair),
         "huber_loss": (lambda a, b: F.huber_loss(a, b, "none", 0.7), *pair),
         "soft_margin_loss": (

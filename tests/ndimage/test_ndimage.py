@@ -63,7 +63,7 @@ def drawn_call(name, rng, numbers):
     return shape, [max(2, order), *axis], {"mode": mode}
 
 
-@pytest.mark.filterwarnings("ignore:It is recommended")
+@pytest.mark.filterwarnings("ignore:It is recommended", "ignore:zoom")
 @pytest.mark.parametrize("name", ndimage.__all__)
 @pytest.mark.parametrize("where", ["auto", "portable"])
 @pytest.mark.parametrize("count", [25, pytest.param(400, marks=pytest.mark.slow)])
@@ -161,3 +161,14 @@ def test_a_matrix_with_fewer_columns_cuts_a_slice():
 def test_zoom_warns_of_a_mode_that_ends_too_soon():
     with pytest.warns(UserWarning, match="grid-constant"):
         ndimage.zoom(np.ones(3), 2, grid_mode=True)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_ties_outside_fall_as_in_scipy(mode):
+    line, halves = np.arange(4.0), np.arange(-20, 20, 0.5)
+    for name, given in [
+        ("map_coordinates", [[halves]]),
+        ("affine_transform", [[[0.5]], -20, (80,)]),
+    ]:
+        expected = getattr(scipy.ndimage, name)(line, *given, order=0, mode=mode)
+        assert_close(getattr(ndimage, name)(line, *given, order=0, mode=mode), expected)

@@ -25,7 +25,7 @@ PACKAGE = Path(nthgrad.__file__).parent
 # MPS has no float64. These files make it on the CPU, wherever their input is.
 ON_THE_CPU = ("special/_elliptic/", "sampling/_resample.py", "_solvers/ode/radau.py")
 MISSING = {"_linalg_eigh", "_linalg_svd"}  # The manual lists these, and who needs them.
-NEEDING_THEM = {"minimize", "symeig", "svd", "matrix_function"}
+NEEDING_THEM = {"minimize", "least_squares", "symeig", "svd", "matrix_function"}
 
 
 def _system(method):

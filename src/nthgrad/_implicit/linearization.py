@@ -103,6 +103,10 @@ class Linearization(Jacobian):
         rows = Rows(self.y, self.batch_dims)
         return lambda v: rows.pack(times(rows.unpack(v), transposed))
 
+    def expanded(self, index: int) -> Tensor:
+        """Return one of the residual's tensors, with an axis for every `vmap`."""
+        return self._point.expanded(2 + index)
+
     def lift(self, function: Callable[..., Any]) -> Callable[[Tensor], Any]:
         """Bind `function(x, *tensors)` to the tensors of the residual, under every `vmap`."""
         return self._point.lift(lambda x, _y, _converged, *rest: function(x, *rest))

@@ -152,6 +152,10 @@ _COMPOSED: dict[str, Builder] = {
         _from_zero(optimize.equilibrium, lambda y, a: torch.tanh(a + y.flip(0) / 2)),
         _normal(3),
     ),
+    "least_squares": lambda: (
+        _from_zero(optimize.least_squares, lambda y, a: torch.cat([y - a, y * y])),
+        _small()[:1],
+    ),
     "minimize": lambda: (
         _from_zero(optimize.minimize, lambda y, a: (y.cosh() - a * y).sum()),
         _small(),

@@ -75,6 +75,8 @@ replacements.TABLE |= {
     "linalg_householder_product": Replacement(matrices.householder_product),
     "linalg_lstsq": Replacement(matrices.lstsq, is_whole=True),
     "linalg_vector_norm": Replacement(distances.vector_norm, distances.is_smooth_norm),
+    "norm.ScalarOpt_dim": Replacement(distances.vector_norm, distances.is_smooth_norm),
+    "cosine_embedding_loss": Replacement(losses.cosine_embedding, _has_tangents),
     "cdist": Replacement(distances.cdist),
     "pdist": Replacement(distances.pdist),
     "mse_loss": Replacement(losses.mse),
@@ -111,6 +113,7 @@ if hasattr(torch.nn.functional, "linear_cross_entropy"):  # It has no second der
     ):
         replacements.TABLE[f"torch_nn::{_name}"] = Replacement(losses.linear_cross_entropy)
 replacements.OTHER_NAMES |= {"linear_cross_entropy", "max_unpool1d", "orgqr"}
+replacements.OTHER_NAMES |= {"pairwise_distance", "triplet_margin_loss"}
 replacements.OTHER_NAMES |= {"multi_head_attention_forward", "grid_sample", "det", "slogdet"}
 replacements.OTHER_NAMES |= {"logdet", "linalg_solve", "linalg_tensorsolve"}
 

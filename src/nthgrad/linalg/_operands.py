@@ -57,8 +57,8 @@ def as_companion(
 def as_preconditioner(
     function: str, value: object, A: LinearOperator, method: str | None
 ) -> LinearOperator | None:
-    if method == "dense" and value is not None:
-        raise ValueError(f"{function}: method 'dense' takes no preconditioner.")
+    if method in ("dense", "direct") and value is not None:
+        raise ValueError(f"{function}: method {method!r} takes no preconditioner.")
     return as_companion(function, "preconditioner", value, A)
 
 

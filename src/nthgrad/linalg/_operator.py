@@ -1,13 +1,21 @@
 """Matrices that are known by their products."""
 
 import numbers
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from nthgrad._core.arguments import as_flag, as_lengths, check_callable
+from nthgrad._core.arguments import (
+    as_flag,
+    as_lengths,
+    check_callable,
+    check_dense,
+    check_device,
+    check_shape,
+)
+from nthgrad._core.private import transforms
 from nthgrad._implicit import sparse
 from nthgrad._implicit.calculus import for_each, is_functional, pullback
 from nthgrad._solvers.arguments import check_dtype, check_tensor
@@ -54,12 +62,41 @@ def map_product(product: Product, stack: Tensor) -> Tensor:
     return for_each(product, stack) if len(stack) else product(stack.sum(0)).unsqueeze(0)[:0]
 
 
+def _scattered(x: Tensor, sources: Tensor, values: Tensor, targets: Tensor, size: int) -> Tensor:
+    """PyTorch's own sparse products have no second derivative and no batching rule."""
+    terms = x.index_select(-1, sources) * values
+    return terms.new_zeros((*terms.shape[:-1], size)).index_add(-1, targets, terms)
+
+
+class Entries(NamedTuple):
+    """A sparse matrix. Values at the same place add up."""
+
+    indices: Tensor  # (2, count): rows, then columns.
+    values: Tensor  # (*batch, count)
+
+    def product(self, x: Tensor, rows: int) -> Tensor:
+        return _scattered(x, self.indices[1], self.values, self.indices[0], rows)
+
+    def adjoint(self) -> "Entries":
+        return Entries(self.indices.flip(0), self.values.conj())
+
+    def times(self, factor: Any) -> "Entries":
+        return Entries(self.indices, self.values * factor)
+
+    def plus(self, other: "Entries") -> "Entries":
+        batch = broadcast(
+            "LinearOperator +", left=self.values.shape[:-1], right=other.values.shape[:-1]
+        )
+        values = [each.values.expand(*batch, -1) for each in (self, other)]
+        return Entries(torch.cat([self.indices, other.indices], 1), torch.cat(values, -1))
+
+
 class LinearOperator:
     """A batch of matrices of shape `(*batch, rows, columns)`, known by their products.
 
-    Make one with `m` or `from_function`, or subclass it and define `_mv(x)`, which acts on the
-    last axis of x and broadcasts over the others. `_rmv`, `_mm`, `_rmm` and `_fullmatrix` are
-    optional. The tensors that these use need no declaring. `is_hermitian=True` is trusted:
+    Make one with `m`, `sparse` or `from_function`, or subclass it and define `_mv(x)`, which acts
+    on the last axis of x and broadcasts over the others. `_rmv`, `_mm`, `_rmm` and `_fullmatrix`
+    are optional. The tensors that these use need no declaring. `is_hermitian=True` is trusted:
     solvers and `fullmatrix` read the operator as (A + Aᴴ)/2.
 
     >>> A = nthgrad.linalg.LinearOperator.from_function(lambda x: x.cumsum(-1), (3, 3))
@@ -95,8 +132,51 @@ class LinearOperator:
         A sparse tensor's entries are read once, so wrap it again after it changes.
         """
         check_matrix("LinearOperator.m", "mat", mat)
-        kind = Matrix if mat.layout == torch.strided else _Sparse
-        return kind(mat, as_flag("LinearOperator.m", "is_hermitian", is_hermitian))
+        is_hermitian = as_flag("LinearOperator.m", "is_hermitian", is_hermitian)
+        if mat.layout == torch.strided:
+            return Matrix(mat, is_hermitian)
+        if mat.ndim != 2:
+            raise ValueError(
+                f"LinearOperator.m: a sparse mat must have 2 axes, got {tuple(mat.shape)}."
+            )
+        return _Sparse(*sparse.entries(mat), mat.shape, is_hermitian)
+
+    @staticmethod
+    def sparse(
+        indices: Tensor, values: Tensor, shape: Sequence[int], *, is_hermitian: bool = False
+    ) -> "LinearOperator":
+        """Make a sparse matrix that is differentiable in `values`. Those at one place add up.
+
+        Args:
+            indices: Integers of shape `(2, count)`: each value's row, then its column.
+            values: Shape `(count,)`, or `(*batch, count)` for matrices with one pattern.
+            shape: `(rows, columns)`.
+
+        >>> indices, values = torch.tensor([[0, 1, 1], [1, 0, 0]]), torch.tensor([1.0, 2.0, 3.0])
+        >>> nthgrad.linalg.LinearOperator.sparse(indices, values, (2, 2)).fullmatrix()
+        tensor([[0., 1.],
+                [5., 0.]])
+        """
+        name = "LinearOperator.sparse"
+        if len(lengths := as_lengths(name, "shape", shape)) != 2:
+            raise ValueError(f"{name}: shape must be (rows, columns), got {lengths}.")
+        if check_dense(name, "indices", indices).dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"{name}: indices must have dtype int64 or int32, got {indices.dtype}.")
+        check_shape(name, "indices", indices, (2, "count"))
+        check_tensor(name, "values", values)
+        check_shape(name, "values", values, (*values.shape[:-1], indices.shape[1]))
+        check_device(name, "indices", indices, "values", values)
+        is_outside = (indices < 0) | (
+            indices >= torch.tensor(lengths, device=indices.device)[:, None]
+        )
+        if (wrong := transforms.in_any_batch(is_outside).any(0).nonzero()).numel():
+            place = int(wrong[0])
+            raise ValueError(
+                f"{name}: indices must lie inside {lengths}, "
+                f"got {indices[:, place]} at entry {place}."
+            )
+        shape = (*values.shape[:-1], *lengths)
+        return _Sparse(indices.to(torch.int64, copy=True), values, shape, is_hermitian)
 
     @staticmethod
     def from_function(
@@ -172,7 +252,8 @@ class LinearOperator:
         if isinstance(self, Matrix):
             return Matrix(self.matrix.mH, False)
         shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])
-        return _Composite(self.rmm, self.mm, shape, False, self.dtype, self.device)
+        adjoint = _Composite(self.rmm, self.mm, shape, False, self.dtype, self.device)
+        return adjoint.made_by(Entries.adjoint, self)
 
     def matmul(self, b: "LinearOperator", is_hermitian: bool = False) -> "LinearOperator":
         """Return the product with another operator."""
@@ -194,7 +275,8 @@ class LinearOperator:
         if isinstance(self, Matrix) and isinstance(b, Matrix):
             return Matrix(self.matrix + b.matrix, is_hermitian)
         products = lambda x: self.mm(x) + b.mm(x), lambda x: self.rmm(x) + b.rmm(x)
-        return _Composite(*products, (*batch, *self.shape[-2:]), is_hermitian, dtype, self.device)
+        total = _Composite(*products, (*batch, *self.shape[-2:]), is_hermitian, dtype, self.device)
+        return total.made_by(Entries.plus, self, b)
 
     def __sub__(self, b: "LinearOperator") -> "LinearOperator":
         self._combine("-", b, self.shape[-2:], -2)
@@ -219,7 +301,8 @@ class LinearOperator:
         conjugate = scalar.conj() if isinstance(scalar, Tensor) else scalar.conjugate()
         products = lambda x: self.mm(x) * scalar, lambda x: self.rmm(x) * conjugate
         dtype = self.dtype.to_complex() if is_complex else self.dtype
-        return _Composite(*products, self.shape, is_hermitian, dtype, self.device)
+        scaled = _Composite(*products, self.shape, is_hermitian, dtype, self.device)
+        return scaled.made_by(lambda entries: entries.times(scalar), self)
 
     __rmul__ = __mul__
 
@@ -235,6 +318,9 @@ class LinearOperator:
     def _is_own_adjoint(self) -> bool:
         """Whether the product is Hermitian by construction, and so are its derivatives."""
         return False
+
+    def _sparse_entries(self) -> Entries | None:
+        return None
 
     def _mv(self, x: Tensor) -> Tensor:
         return self._mm(x.unsqueeze(-1)).squeeze(-1)
@@ -347,19 +433,20 @@ class Matrix(LinearOperator):
 
 
 class _Sparse(LinearOperator):
-    def __init__(self, matrix: Tensor, is_hermitian: bool) -> None:
-        if matrix.ndim != 2:
-            raise ValueError(
-                f"LinearOperator.m: a sparse mat must have 2 axes, got {tuple(matrix.shape)}."
-            )
-        super().__init__(matrix.shape, is_hermitian, matrix.dtype, matrix.device)
-        # PyTorch's sparse products have no second derivative and no batching rule.
-        (self._rows, self._columns), self._values = sparse.entries(matrix)
+    def __init__(
+        self, indices: Tensor, values: Tensor, shape: Sequence[int], is_hermitian: bool
+    ) -> None:
+        super().__init__(shape, is_hermitian, values.dtype, values.device)
+        (self._rows, self._columns), self._values = indices, values
+
+    def _sparse_entries(self) -> Entries:
+        return Entries(torch.stack([self._rows, self._columns]), self._values)
 
     def _mv(self, x: Tensor) -> Tensor:
-        terms = x.index_select(-1, self._columns) * self._values
-        zero: Tensor = terms.new_zeros((*x.shape[:-1], self.shape[0]))
-        return zero.index_add(-1, self._rows, terms)
+        return _scattered(x, self._columns, self._values, self._rows, self.shape[-2])
+
+    def _rmv(self, x: Tensor) -> Tensor:
+        return _scattered(x, self._rows, self._values.conj(), self._columns, self.shape[-1])
 
 
 class _Function(LinearOperator):
@@ -388,6 +475,8 @@ class _Function(LinearOperator):
 
 
 class _Composite(LinearOperator):
+    _recipe: tuple[Callable[..., Entries], Sequence[LinearOperator]] | None = None
+
     def __init__(self, mm: Product, rmm: Product, *rest: Any) -> None:
         super().__init__(*rest)
         self._forward, self._adjoint = mm, rmm
@@ -397,3 +486,15 @@ class _Composite(LinearOperator):
 
     def _rmm(self, x: Tensor) -> Tensor:
         return self._adjoint(x)
+
+    def made_by(self, combine: Callable[..., Entries], *parts: LinearOperator) -> "_Composite":
+        """Say how its entries follow from those of its parts, if they are sparse."""
+        self._recipe = combine, parts
+        return self
+
+    def _sparse_entries(self) -> Entries | None:
+        if self._recipe is None:
+            return None
+        combine, parts = self._recipe
+        entries = [part._sparse_entries() for part in parts]
+        return combine(*entries) if all(entries) else None

@@ -18,9 +18,9 @@ from nthgrad._solvers.control import Control, Outcome, Status
 from nthgrad._solvers.linear import dense, krylov
 from nthgrad._solvers.linear.refinement import System
 from nthgrad._solvers.vectors import Product, length
-from nthgrad.linalg import _operands
+from nthgrad.linalg import _direct, _operands
 from nthgrad.linalg._operands import Lift, Operands
-from nthgrad.linalg._operator import LinearOperator, broadcast
+from nthgrad.linalg._operator import LinearOperator, Matrix, broadcast
 
 _ADVICE = (
     "The system may be singular or ill-conditioned. Try a preconditioner, a larger maxiter, a "
@@ -50,7 +50,8 @@ def solve(
         B: Shape `(..., n, k)`, or `(n,)` for one vector.
         E: Shape `(..., k)`: a shift for each column. None means no shift.
         M: Shape `(..., n, n)`. None means the identity.
-        method: "dense", "cg", "bicgstab" or "gmres". The default is "dense" for matrices and
+        method: "dense", "cg", "bicgstab" or "gmres"; or "direct", which factors a sparse A with
+            SciPy, once for all derivatives. The default is "dense" for matrices and
             small operators, else "cg" if the system is flagged Hermitian, else "gmres".
         preconditioner: An approximate inverse of the system, for the iterative methods.
         return_status: Return `(X, status)`, and do not raise when there is no solution.
@@ -68,13 +69,18 @@ def solve(
     if derivative_options is None:
         # A cotangent has a scale of its own, so an absolute tolerance does not carry over.
         derivative_options = {"method": method} | {k: v for k, v in options.items() if k != "atol"}
-    methods = krylov.METHODS
+    methods = {**krylov.METHODS, "direct": ()}
+    derivative_methods = methods if method == "direct" else krylov.METHODS
     control = Control.for_solver(
-        "solve", methods, method, options, _ADVICE, methods, derivative_options
+        "solve", methods, method, options, _ADVICE, derivative_methods, derivative_options
     )
     later = control.derived
 
-    if method == "dense" or (method is None and P is None and _operands.is_dense(A, M)):
+    if method == "direct" and not isinstance(A, Matrix):
+        y, status = _direct.solve(A, rows, shifts, M, control, return_status)
+    elif method in ("dense", "direct") or (
+        method is None and P is None and _operands.is_dense(A, M)
+    ):
         y, status = _solve_dense(A, rows, shifts, M, control, later, return_status)
     else:
         y, status = _solve_iteratively(A, rows, shifts, M, P, control, later, return_status)

@@ -11,7 +11,7 @@ from nthgrad.ndimage._arrays import Job, read_mode, read_order
 from nthgrad.ndimage._filters import coefficients, with_outside
 from nthgrad.sampling import _outside
 from nthgrad.sampling._band.form import Form
-from nthgrad.sampling._band.formulas import wrapped
+from nthgrad.sampling._band.formulas import mirrored, wrapped
 from nthgrad.sampling._band.function import needs_prefilter
 from nthgrad.sampling._sample.function import sample_in_pixels, warp_in_pixels
 
@@ -44,6 +44,10 @@ class Spline(NamedTuple):
     def _margin(self) -> int:
         return _MARGIN * (self.prefilter and self.mode in ("nearest", "grid-constant"))
 
+    @property
+    def _folds_ties(self) -> bool:
+        return self.name == "half-up" and self.mode in ("mirror", "reflect")
+
     def _field(self, data: Tensor, axes: list[int], outside: Tensor) -> Tensor:
         if self._margin:
             form = Form("interpolate", "half-up", self.mode, -_MARGIN)
@@ -73,6 +77,11 @@ class Spline(NamedTuple):
         size = data.shape[1:]
         if self.mode == "wrap":
             points = torch.stack([wrapped(*pair) for pair in zip(points, size, strict=True)])
+        elif self._folds_ties:
+            points = torch.stack(
+                [mirrored(*pair, self.mode) for pair in zip(points, size, strict=True)]
+            )
+            points = (points + 0.5).floor()
         grid = (points + self._margin).to(data.dtype).flip(0).T[None]
         field, padding = self._field(data, [*range(1, data.ndim)], outside)[None], self._padding()
         found = sample_in_pixels(field, grid, self.name, *padding)
@@ -91,7 +100,7 @@ class Spline(NamedTuple):
         self, data: Tensor, matrix: Tensor, shape: Sequence[int], outside: Tensor
     ) -> Tensor:
         """`data` is (C, *size), and `matrix` (D, D + 1). Returns (C, *shape)."""
-        if self.mode == "wrap":
+        if self.mode == "wrap" or self._folds_ties:
             steps = [torch.arange(n, dtype=matrix.dtype, device=matrix.device) for n in shape]
             points = matrix[:, -1:]
             for column, index in zip(matrix.T, torch.meshgrid(*steps, indexing="ij"), strict=False):

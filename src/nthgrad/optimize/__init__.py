@@ -1,7 +1,7 @@
-"""Roots, fixed points and minima that can be differentiated to any order."""
+"""Roots, fixed points, minima and fits that can be differentiated to any order."""
 
 from nthgrad._solvers.control import ConvergenceError, ConvergenceWarning, SingularError, Status
-from nthgrad.optimize._api import equilibrium, minimize, rootfinder
+from nthgrad.optimize._api import equilibrium, least_squares, minimize, rootfinder
 
 __all__ = [
     "ConvergenceError",
@@ -9,6 +9,7 @@ __all__ = [
     "SingularError",
     "Status",
     "equilibrium",
+    "least_squares",
     "minimize",
     "rootfinder",
 ]

@@ -1,12 +1,18 @@
-"""`rootfinder`, `equilibrium` and `minimize`: three residuals for one root primitive."""
+"""The public solvers. Each gives the one root primitive another residual."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
+from nthgrad._core.arguments import as_real, check_callable, check_choice
+from nthgrad._core.private import transforms
 from nthgrad._core.private.transforms import isolated
+from nthgrad._solvers.arguments import check_params, check_tensor
 from nthgrad.optimize import _methods
+from nthgrad.optimize._fit import LOSSES
 from nthgrad.optimize._solve import Kind, solve, value_and_gradient
 
 _ROOT = Kind("rootfinder", _methods.ROOT, lambda f, y: f(y))
@@ -93,6 +99,7 @@ def minimize(
     y0: Tensor,
     params: Sequence[Any] = (),
     *,
+    bounds: Any = None,
     method: str | None = None,
     batch_dims: int = 0,
     return_status: bool = False,
@@ -106,9 +113,79 @@ def minimize(
     also from a maximum or a saddle; `rootfinder`'s other methods find any stationary point. The
     default is Newton's method, after L-BFGS when there are more than 100 unknowns.
 
+    Args:
+        bounds: `(low, high)`, each a number, None or a tensor that broadcasts to `y0`. `fcn` is
+            never called outside them, and the result is differentiable in them.
+
     >>> nthgrad.optimize.minimize(lambda y: (y.exp() - 2 * y).sum(), torch.zeros(1))
     tensor([0.6931])
     """
+    kind = _MINIMUM if bounds is None else replace(_MINIMUM, methods=_methods.BOUNDED_MINIMUM)
     return solve(
-        _MINIMUM, fcn, y0, params, method, batch_dims, return_status, derivative_options, options
+        kind,
+        fcn,
+        y0,
+        params,
+        method,
+        batch_dims,
+        return_status,
+        derivative_options,
+        options,
+        bounds,
     )
+
+
+@isolated
+def least_squares(
+    fcn: Callable[..., Tensor],
+    y0: Tensor,
+    params: Sequence[Any] = (),
+    *,
+    bounds: Any = None,
+    loss: str = "linear",
+    f_scale: float | Tensor = 1.0,
+    batch_dims: int = 0,
+    return_status: bool = False,
+    derivative_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Any:
+    """Find the y at which the squares of the residuals `fcn(y, *params)` have the least sum.
+
+    The method is Levenberg and Marquardt's. Derivatives are those of the true minimum, with the
+    residuals' curvature, and raise where the data do not determine y. The other arguments are
+    those of `minimize`.
+
+    Args:
+        fcn: Returns any number of real residuals, after the `batch_dims` axes of `y0`.
+        loss: "linear", or one that gives outliers less weight: "soft_l1", "huber", "cauchy" or
+            "arctan", as in SciPy.
+        f_scale: The size from which a residual counts as an outlier. It may be a 0-d tensor.
+        **options: Also `linear_solver`: "dense", or "krylov", which never forms the Jacobian.
+
+    >>> t, seen = torch.tensor([0.0, 1.0, 2.0]), torch.tensor([4.0, 2.0, 1.0])
+    >>> nthgrad.optimize.least_squares(lambda y: y[0] * y[1] ** t - seen, torch.ones(2))
+    tensor([4.0000, 0.5000])
+    """
+    name = "least_squares"
+    check_callable(name, "fcn", fcn)
+    check_params(name, params)
+    check_choice(name, "loss", loss, LOSSES)
+    if check_tensor(name, "y0", y0).is_complex():
+        raise TypeError(f"{name}: y0 must be real, got {y0.dtype}.")
+    if isinstance(f_scale, Tensor):
+        is_valid = not (f_scale.ndim or transforms.in_any_batch(~(f_scale > 0) | f_scale.isinf()))
+    else:
+        is_valid = 0 < as_real(name, "f_scale", f_scale) < math.inf
+    if not is_valid:
+        raise ValueError(f"{name}: f_scale must be one positive number, got {f_scale}.")
+
+    def scaled(y: Tensor, scale: float | Tensor, *params: Any) -> Any:
+        residuals = fcn(y, *params)
+        return residuals / scale if isinstance(residuals, Tensor) else residuals
+
+    function: Callable[..., Any] = fcn
+    kind = replace(_MINIMUM, name=name, methods=_methods.FIT, loss=LOSSES[loss])
+    if loss != "linear" or isinstance(f_scale, Tensor):
+        function, params = scaled, (f_scale, *params)
+    settings = batch_dims, return_status, derivative_options, options
+    return solve(kind, function, y0, params, None, *settings, bounds)

@@ -76,3 +76,6 @@ MINIMUM = ROOT | {
     "gd": Method(descent.gradient_descent, ("step", "momentum"), True),
     "adam": Method(descent.adam, ("step", "beta1", "beta2", "eps"), True),
 }
+BOUNDED_MINIMUM = {name: method for name, method in MINIMUM.items() if method.descends}
+# `_fit.py` has the method itself. This one stands by for a function with no second derivative.
+FIT: dict[str | None, Method] = {None: Method(descent.lbfgs, ("linear_solver",), True)}

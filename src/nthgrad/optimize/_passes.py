@@ -12,6 +12,7 @@ from torch import Tensor
 from nthgrad._solvers.control import Control, Outcome
 from nthgrad._solvers.linear import scaling
 from nthgrad._solvers.nonlinear import curvature, verdict
+from nthgrad._solvers.nonlinear.box import Box
 from nthgrad._solvers.nonlinear.monitor import Derivative, Monitor, Problem
 from nthgrad._solvers.vectors import epsilon, largest, length
 
@@ -39,6 +40,7 @@ class _Rescaled:
 
     def __init__(self, problem: Problem, units: Tensor, weights: Tensor, floor: Tensor) -> None:
         self._problem, self._units, self._weights, self._floor = problem, units, weights, floor
+        self.box = problem.box and Box(problem.box.low / units, problem.box.high / units)
 
     def weighted(self, f: Tensor) -> Tensor:
         return f.masked_fill(f.abs() <= self._floor, 0) * self._weights
@@ -81,7 +83,7 @@ class Passes:
         self.is_regular = self.contracts = False  # What the only pass showed of the Jacobian.
 
     def solve(self) -> Outcome:
-        monitor = Monitor(self._control, self._y, self._f)
+        monitor = Monitor(self._control, self._y, self._f, self._problem.box)
         if monitor.has_default_tolerance and "maxiter" not in self._control.options:
             monitor.when_slow = self._is_solved_in_own_units
         self._plan.run(self._problem, monitor)
@@ -102,7 +104,8 @@ class Passes:
         if "maxiter" in control.options:
             left = control.get("maxiter") - spent
             control = replace(control, options={**control.options, "maxiter": left})
-        monitor = Monitor(control, z := start / units, problem.residual(z), spent)
+        z = start / units if problem.box is None else problem.box.project(start / units)
+        monitor = Monitor(control, z, problem.residual(z), problem.box, spent)
         monitor.give_up(~rows)
         if not monitor.finished.all():
             run(problem, monitor)

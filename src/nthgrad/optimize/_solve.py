@@ -25,7 +25,10 @@ from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers import arguments
 from nthgrad._solvers.control import Control, Outcome, Status
 from nthgrad._solvers.linear import krylov
-from nthgrad._solvers.nonlinear.monitor import Derivative, NotDifferentiable
+from nthgrad._solvers.nonlinear.box import Box
+from nthgrad._solvers.nonlinear.monitor import Derivative, NotDifferentiable, Problem
+from nthgrad.optimize import _bounds
+from nthgrad.optimize._fit import Fit, Loss
 from nthgrad.optimize._methods import Method
 from nthgrad.optimize._passes import Passes, Plan
 
@@ -46,6 +49,7 @@ class Kind:
     residual: Callable[[Function, Tensor], Tensor]
     is_minimum: bool = False
     is_fixed_point: bool = False
+    loss: Loss | None = None  # Of a fit, whose function returns residuals.
 
 
 def value_and_gradient(function: Function, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -55,6 +59,8 @@ def value_and_gradient(function: Function, y: Tensor) -> tuple[Tensor, Tensor]:
 
 class _Problem:
     """A function on plain tensors, as the real rows that the methods iterate on."""
+
+    box: Box | None = None
 
     def __init__(self, kind: Kind, function: Function, rows: Rows) -> None:
         self._kind, self._function, self._rows = kind, function, rows
@@ -97,7 +103,15 @@ def _check_result(kind: Kind, result: object, y0: Tensor, batch_dims: int) -> No
     if not isinstance(result, Tensor):
         raise TypeError(f"{kind.name}: fcn must return a tensor, got {type(result).__name__}.")
     shape = tuple(result.shape)
-    if kind.is_minimum:
+    if kind.loss:
+        if shape[:batch_dims] != y0.shape[:batch_dims] or (y0.numel() and not result.numel()):
+            axes = "".join(f"{length}, " for length in y0.shape[:batch_dims])
+            raise ValueError(
+                f"{kind.name}: fcn must return residuals of shape ({axes}...), got {shape}."
+            )
+        if result.dtype != y0.dtype:
+            raise TypeError(_wrong_dtype(kind, result, y0))
+    elif kind.is_minimum:
         batch = tuple(y0.shape[:batch_dims])
         if shape[:batch_dims] != batch or result.shape[batch_dims:].numel() != 1:
             expected = f"shape {batch}, a value for each problem" if batch else "one value"
@@ -109,9 +123,11 @@ def _check_result(kind: Kind, result: object, y0: Tensor, batch_dims: int) -> No
             f"{kind.name}: fcn must return the shape of y0, {tuple(y0.shape)}, got {shape}."
         )
     elif result.dtype != y0.dtype:
-        raise TypeError(
-            f"{kind.name}: fcn must return the dtype of y0, {y0.dtype}, got {result.dtype}."
-        )
+        raise TypeError(_wrong_dtype(kind, result, y0))
+
+
+def _wrong_dtype(kind: Kind, result: Tensor, y0: Tensor) -> str:
+    return f"{kind.name}: fcn must return the dtype of y0, {y0.dtype}, got {result.dtype}."
 
 
 def solve(
@@ -124,6 +140,7 @@ def solve(
     return_status: bool,
     derivative_options: Mapping[str, Any] | None,
     options: Mapping[str, Any],
+    bounds: Any = None,
 ) -> Any:
     name = kind.name
     check_callable(name, "fcn", fcn)
@@ -141,17 +158,29 @@ def solve(
         control, for_derivatives = (
             replace(c, double_tolerance=3e-8) for c in (control, for_derivatives)
         )
+    y0, limits = (y0, []) if bounds is None else _bounds.read(name, bounds, y0)
     closure = Closure(name, fcn, params)
     first = closure.observe(y0)
     _check_result(kind, first, y0, batch_dims)
     # Outside transforms and other solvers, that evaluation is already the plain one.
     is_reusable = not (kind.is_minimum or is_functional() or has_torch_function((y0,)))
     chosen = kind.methods[method]
-    plan = Plan(chosen.run, chosen.finish, kind.is_fixed_point, chosen.descends)
     is_regular = contracts = False
+
+    def evaluate(y: Tensor, *tensors: Tensor) -> Tensor:
+        result: Tensor = closure.evaluate([y], tensors)
+        return kind.loss.cost(result, batch_dims) if kind.loss else result
+
+    def residual(y: Tensor, *tensors: Tensor) -> Tensor:
+        return kind.residual(lambda z: evaluate(z, *tensors), y)
+
+    def bounded_residual(y: Tensor, _doubts: Tensor, *tensors: Tensor) -> Tensor:
+        return _bounds.equation(lambda z: residual(z, *tensors[3:]), y, *tensors[:3])
 
     def check(jacobian: Linearization, problems: Tensor, transposed: bool) -> None:
         nonlocal is_regular
+        if limits:
+            _bounds.require_force(name, jacobian, problems)
         # A gradient through a fast contraction fails by itself if the Jacobian is singular.
         if not (is_regular or (contracts and transposed)):
             require_regular(for_derivatives, jacobian, problems)
@@ -161,8 +190,16 @@ def solve(
         nonlocal is_regular, contracts
         start = values.expanded(0)
         rows = Rows(start, len(values.levels) + batch_dims)
-        function = values.lift(lambda y, _, *tensors: closure.evaluate([y], tensors))
-        problem, y = _Problem(kind, function, rows), rows.pack(start).clone()
+        own, y = slice(1 + len(limits), None), rows.pack(start).clone()
+        problem: Problem = _Problem(kind, values.lift(lambda y, *t: evaluate(y, *t[own])), rows)
+        if limits:
+            problem = _bounds.Bounded(
+                problem, Box(*(rows.pack(values.expanded(i)) for i in (1, 2)))
+            )
+        run = chosen.run
+        if kind.loss:
+            run = Fit(values.lift(lambda y, *t: closure.evaluate([y], t[own])), rows, kind.loss).run
+        plan = Plan(run, chosen.finish, kind.is_fixed_point, chosen.descends)
         if y.numel():
             if is_reusable:
                 f = rows.pack(kind.residual(lambda _: first.detach(), start))
@@ -178,25 +215,26 @@ def solve(
             outcome = Outcome(y, y.new_ones(len(y), dtype=torch.bool), 0, y.new_zeros(len(y)))
         if not return_status:
             control.conclude(outcome)
-        return [
-            rows.unpack(outcome.solution),
-            *(t.reshape(rows.batch_shape) for t in outcome.status),
-        ]
+        solution, verdict = outcome.solution, [t.reshape(rows.batch_shape) for t in outcome.status]
+        if isinstance(problem, _bounds.Bounded):
+            solution, sides, doubts = problem.conclude(solution, rows.pack(start), control)
+            verdict += [doubts.reshape(rows.batch_shape), rows.unpack(sides)]
+        return [rows.unpack(solution), *verdict]
 
-    y, *verdict = compute(job, y0, *closure.tensors)
-    status = Status(*verdict)
+    y, *verdict = compute(job, y0, *limits, *closure.tensors)
+    status = Status(*verdict[:3])
     if wants_derivatives(y):
         closure.remember(y)
         y = root(
-            lambda y, *tensors: kind.residual(lambda z: closure.evaluate([z], tensors), y),
+            bounded_residual if limits else residual,
             y,
-            closure.tensors,
+            [*verdict[3:], *limits, *closure.tensors],
             converged=status.converged,
             linear=general_solver(for_derivatives),
             check=check,
             is_symmetric=kind.is_minimum,
             control=for_derivatives,
             require_unchanged=closure.require_unchanged,
-            mapping=(lambda y, *rest: closure.evaluate([y], rest)) if kind.is_fixed_point else None,
+            mapping=evaluate if kind.is_fixed_point else None,
         )
     return (y, status) if return_status else y

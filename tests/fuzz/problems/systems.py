@@ -11,6 +11,13 @@ from tests.linalg.operators import MatrixFree
 SIZES = [1, 2, 3, 7, 39, 41, 64, 65, 150]
 
 
+def as_sparse(matrix, is_hermitian):
+    """Give each entry in two parts."""
+    indices = torch.ones(matrix.shape).nonzero().T.repeat(1, 2)
+    values = torch.cat([0.25 * matrix.flatten(), 0.75 * matrix.flatten()])
+    return linalg.LinearOperator.sparse(indices, values, matrix.shape, is_hermitian=is_hermitian)
+
+
 def case(rng):
     size, dtype = rng.choice(SIZES), drawing.dtype(rng)
     method = rng.choice([None, None, "dense", "gmres", "bicgstab", "cg"])
@@ -22,6 +29,8 @@ def case(rng):
     C = (C + C.mH) / 2 if is_hermitian else C
     C, rows, columns = C.to(dtype), rows.to(dtype.to_real()), columns.to(dtype.to_real())
     wrap = rng.choice([linalg.LinearOperator.m, MatrixFree, MatrixFree])
+    if rng.random() < 0.25:
+        wrap, method = as_sparse, rng.choice(["direct", "direct", method])
     phases = torch.randn(size, 2, dtype=torch.float64)
 
     def answer(p, q):

@@ -16,6 +16,9 @@ _ENDLESS = 1e23  # A slope that is the same after so many times the step has no 
 
 def _descend(problem: Problem, monitor: Monitor, value: Tensor, step: Tensor) -> Tensor:
     """Move to a lower objective along `step`, and return it. Rows that find none are finished."""
+    if box := monitor.box:  # What a bound holds back stays there, or the step need not go down.
+        is_held = (box.touches(monitor.y) & (monitor.f == 0)) | box.blocks(monitor.y, step)
+        step = step.masked_fill(is_held, 0)
     trial = reduce_objective(problem, monitor, value, step, 0.9)
     monitor.accept_rounding(~trial.accepted, length(step), math.sqrt(epsilon(step)))
     is_endless = length(trial.y - monitor.y) > _ENDLESS * length(step)
@@ -43,6 +46,8 @@ def lbfgs(problem: Problem, monitor: Monitor, iterations: int = _ITERATIONS) -> 
         value = _descend(problem, monitor, value, step)
         unit = length(monitor.y - y)
         dy, df = quotient(monitor.y - y, unit), quotient(monitor.f - f, unit)
+        if monitor.box:
+            df = df.masked_fill(monitor.box.touches(monitor.y), 0)
         curvature = dot(dy, df)
         pairs.append((dy, df, quotient(1.0, curvature).clamp(min=0)))
         scale = torch.where(curvature > 0, curvature / dot(df, df), scale)

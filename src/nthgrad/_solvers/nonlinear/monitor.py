@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nthgrad._solvers.control import Control
 from nthgrad._solvers.linear.scaling import each_tolerance
+from nthgrad._solvers.nonlinear.box import Box
 from nthgrad._solvers.vectors import epsilon, length, probe, quotient
 
 OPTIONS = ("maxiter", "rtol", "atol", "f_tol", "f_rtol", "x_tol", "x_rtol")
@@ -26,9 +27,20 @@ class Derivative(NamedTuple):
     product: Callable[[Tensor], Tensor]
     matrix: Callable[[], Tensor]
 
+    def without(self, held: Tensor) -> "Derivative":
+        """Return it with the rows and columns of the `held` unknowns from the identity."""
+
+        def matrix() -> Tensor:
+            is_cut = held.unsqueeze(-1) | held.unsqueeze(-2)
+            return self.matrix().masked_fill(is_cut, 0) + held.diag_embed()
+
+        return Derivative(lambda v: v.where(held, self.product(v.masked_fill(held, 0))), matrix)
+
 
 class Problem(Protocol):
     """Separate equations f(y) = 0, one in each real row. To minimise, f is a gradient."""
+
+    box: Box | None  # With one, f is zero where a bound holds an unknown back.
 
     def residual(self, y: Tensor) -> Tensor: ...
 
@@ -47,9 +59,11 @@ class Monitor:
     The default test is on the estimated error in y, so the scale of f does not matter.
     """
 
-    def __init__(self, control: Control, y: Tensor, f: Tensor, earlier: int = 0) -> None:
+    def __init__(
+        self, control: Control, y: Tensor, f: Tensor, box: Box | None, earlier: int = 0
+    ) -> None:
         """`earlier` iterations count in the reports of progress."""
-        self.control, self._earlier = control, earlier
+        self.control, self.box, self._earlier = control, box, earlier
         self.y, self.f, self.residual = y, f, length(f)
         self.iterations = 0
         self.converged = self.residual == 0
@@ -93,9 +107,18 @@ class Monitor:
         return torch.where(self._slope > 0, sign / self._slope, 1)
 
     def advance(
-        self, y: Tensor, f: Tensor, error: Tensor | None = None, is_reported: bool = False
+        self,
+        y: Tensor,
+        f: Tensor,
+        error: Tensor | None = None,
+        is_reported: bool = False,
+        is_descent: bool = False,
     ) -> None:
-        """Move to `y`. Without an estimate of its `error`, the last step's secant gives one."""
+        """Move to `y`. Without an estimate of its `error`, the last step's secant gives one.
+
+        With `is_descent`, the latest point is the best one, whatever its f.
+        """
+        y = y if self.box is None else self.box.project(y)
         if self.finished.any():
             y, f = torch.where(self.finished, self.y, y), torch.where(self.finished, self.f, f)
         residual, self._size = length(f), length(y)
@@ -110,7 +133,7 @@ class Monitor:
         if not is_reported:
             self.report(self.iterations, residual)
 
-        improved = residual < self._least
+        improved = residual < (math.inf if is_descent else self._least)
         if improved.all():
             self.best, self.best_f, self._least = y, f, residual
             self._best_iteration = torch.full_like(residual, self.iterations)
@@ -142,6 +165,11 @@ class Monitor:
         """Take a step from a dense solve, which is as good for each unknown as for the largest."""
         bound = each_tolerance(self.control.default_tolerance(step)) * self.y.abs()
         self.is_resolved = bool((rows & (step.abs() <= bound)).all())
+
+    def accept(self, rows: Tensor) -> None:
+        """Accept rows in which f is nothing but rounding."""
+        if self.has_default_tolerance:
+            self._settle(rows)
 
     def accept_rounding(self, stalled: Tensor, error: Tensor, rtol: float) -> None:
         """Accept rows that cannot improve, if the error left is small enough to be rounding."""

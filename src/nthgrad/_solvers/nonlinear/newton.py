@@ -1,6 +1,8 @@
 """Newton's method with a line search, for roots and for minima, dense or by Krylov iterations."""
 
+import functools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -16,6 +18,8 @@ _DENSE_RESCUE_ENTRIES = 2048**2
 _ITERATIONS = 500
 _FREE_STEPS = 12
 _CRAWL = 0.98
+
+_Descent = Callable[[Derivative, Monitor, Tensor], Tensor]  # The step for a gradient.
 
 
 def _is_dense(monitor: Monitor) -> bool:
@@ -133,7 +137,7 @@ def find_minimum(problem: Problem, monitor: Monitor) -> None:
     idle = torch.zeros_like(value)  # Iterations since the value last fell.
     while monitor.running(limit):
         derivative = problem.derivative(monitor.y)
-        step = (_dense_descent if is_dense else _truncated_descent)(derivative, monitor)
+        step = _descent(_dense_descent if is_dense else _truncated_descent, derivative, monitor)
         error = length(step)
         trial = reduce_objective(problem, monitor, value, step, None)
         monitor.accept_rounding(~trial.accepted, error, math.sqrt(epsilon(step)))
@@ -144,6 +148,29 @@ def find_minimum(problem: Problem, monitor: Monitor) -> None:
         idle, value = (idle + 1) * ~(trial.merit < value), trial.merit
         monitor.advance(trial.y, trial.f, error)
         monitor.give_up(~trial.accepted | ((idle > 20) & monitor.stalled(20)))
+
+
+def finish_minimum(problem: Problem, monitor: Monitor) -> None:
+    """From close by, all steps can use one Hessian. A row stops if its steps do not shrink fast."""
+    inverse = torch.linalg.inv_ex(problem.derivative(monitor.y).matrix()).inverse
+    longest = 0.1 * length(monitor.y)
+    while monitor.running(monitor.iterations + 1):
+        step = -(inverse * monitor.f.unsqueeze(-2)).sum(-1)
+        monitor.give_up(~((size := length(step)) < longest) | (dot(step, monitor.f) > 0))
+        y, longest = monitor.y + step.masked_fill(monitor.finished, 0), size / 4
+        monitor.advance(y, problem.residual(y), size)
+
+
+def _descent(solve: _Descent, derivative: Derivative, monitor: Monitor) -> Tensor:
+    """An unknown that would cross its bound goes to the bound, and the others are solved again."""
+    y, f, box = monitor.y, monitor.f, monitor.box
+    if box is not None:
+        derivative = derivative._replace(matrix=functools.cache(derivative.matrix))
+    step, held = solve(derivative, monitor, f), torch.zeros_like(y, dtype=torch.bool)
+    while box is not None and (stops := box.stops(y, step, f) & ~held).any():
+        held, fixed = held | stops, box.project(y + step) - y
+        step = fixed.where(held, solve(derivative.without(held), monitor, f.masked_fill(held, 0)))
+    return step
 
 
 def balanced_hessian(hessian: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -162,9 +189,9 @@ def balanced_hessian(hessian: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return values, vectors, units * excess
 
 
-def _dense_descent(derivative: Derivative, monitor: Monitor) -> Tensor:
+def _dense_descent(derivative: Derivative, monitor: Monitor, f: Tensor) -> Tensor:
     values, vectors, units = balanced_hessian(derivative.matrix())
-    weights = ((monitor.f / units).unsqueeze(-2) @ vectors).squeeze(-2)
+    weights = ((f / units).unsqueeze(-2) @ vectors).squeeze(-2)
     top = largest(values)
     along = -weights / values.abs().maximum(10 * epsilon(top) * top).masked_fill(top == 0, 1)
     # The gradient can have no part along the way down from a saddle.
@@ -176,12 +203,12 @@ def _dense_descent(derivative: Derivative, monitor: Monitor) -> Tensor:
     return step
 
 
-def _truncated_descent(derivative: Derivative, monitor: Monitor) -> Tensor:
+def _truncated_descent(derivative: Derivative, monitor: Monitor, f: Tensor) -> Tensor:
     """Conjugate gradients, stopped at the first direction of negative curvature."""
     balanced = scaling.balance(derivative.product, derivative.product, monitor.y)
     units = torch.ones_like(monitor.y) if balanced is None else balanced[0]
-    size = length(units * monitor.f)
-    r = quotient(-units * monitor.f, size)
+    size = length(units * f)
+    r = quotient(-units * f, size)
     step, direction, rho = torch.zeros_like(r), r, dot(r, r)
     active = ~monitor.finished
     for _ in range(2 * r.shape[-1]):

@@ -66,6 +66,7 @@ def reduce_objective(
     best, done = Trial(monitor.y, monitor.f, value, monitor.finished), monitor.finished
     for _ in range(40):
         y = torch.addcmul(monitor.y, t, step)
+        y = y if monitor.box is None else monitor.box.project(y)
         merit, f = problem.objective(y)
         new_slope = dot(f, step)
         lower = merit < value + _SUFFICIENT * t * slope

@@ -121,7 +121,7 @@ class LinearOperator(linalg.LinearOperator, EditableModule):
 
     def scipy_linalg_op(self) -> Any:
         """Return this operator as SciPy's, on NumPy arrays."""
-        from scipy.sparse.linalg import LinearOperator as SciPyOperator  # type: ignore[import-untyped]
+        from scipy.sparse.linalg import LinearOperator as SciPyOperator
 
         def on_arrays(product: Any) -> Any:
             def call(array: Any) -> Any:

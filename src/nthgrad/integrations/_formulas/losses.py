@@ -29,6 +29,15 @@ def soft_margin(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
     return reduced(-F.logsigmoid(x * target), reduction)
 
 
+def cosine_embedding(
+    a: Tensor, b: Tensor, target: Tensor, margin: float = 0, reduction: int = _MEAN
+) -> Tensor:
+    axis = target.ndim
+    cosine = (a * b).sum(axis) * (((a * a).sum(axis) + 1e-12) * ((b * b).sum(axis) + 1e-12)).rsqrt()
+    apart = (cosine - margin).clamp_min(0).where(target == -1, 0)
+    return reduced((1 - cosine).where(target == 1, apart), reduction)
+
+
 def multi_margin(
     x: Tensor,
     target: Tensor,

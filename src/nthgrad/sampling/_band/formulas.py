@@ -47,11 +47,15 @@ def entries(call: Call[Form, Sizes], dtype: torch.dtype) -> tuple[Array, Array, 
     return first, second, weights[rows, places]
 
 
-def _mirrored(positions: Array, length: int, margin: float) -> Array:
-    """The mirrors stand `margin` outside the outermost pixels' centres."""
+def mirrored(positions: Any, length: int, boundary: str) -> Any:
+    """Fold them back as SciPy does, which decides the way a tie falls. It takes tensors too."""
+    margin = 0.5 * (boundary == "reflect")
     span = length - 1 + 2 * margin
-    folded: Array = np.abs(positions + margin) % (2 * span or 1)
-    return np.minimum(folded, 2 * span - folded) - margin if span else 0 * folded
+    folded = abs(positions + margin) % (2 * span or 1)
+    is_back = (folded > span) & ((positions < 0) | (folded - margin >= length))
+    inside = (positions >= 0) & (positions <= length - 1)
+    moved = folded + is_back * 2 * (span - folded) - margin
+    return (inside * positions + ~inside * moved) * (span > 0)
 
 
 def wrapped(positions: Any, length: int) -> Any:
@@ -69,7 +73,7 @@ def _padded(first: Array, weights: Array, length: int, boundary: str) -> Taps:
     elif boundary == "grid-constant":
         weights = weights * ((reached >= 0) & (reached < length))
     elif boundary not in ("nearest", "border"):
-        reached = _mirrored(reached, length, 0.5 * (boundary == "reflect"))
+        reached = mirrored(reached, length, boundary)
     return Taps(reached.clip(0, length - 1).astype(np.int64), weights)
 
 
@@ -78,10 +82,8 @@ def _interpolation(form: Form, positions: Array, length: int) -> Taps:
     counts = (boundary != "constant") | (positions >= 0) & (positions <= length - 1)
     if boundary == "wrap":
         positions = wrapped(positions, length)
-    elif boundary in ("mirror", "reflect"):  # It matters only for which way a tie falls.
-        is_outside = (positions < 0) | (positions > length - 1)
-        mirrored = _mirrored(positions, length, 0.5 * (boundary == "reflect"))
-        positions = np.where(is_outside, mirrored, positions)
+    elif boundary in ("mirror", "reflect"):
+        positions = mirrored(positions, length, boundary)
     positions = positions + 0.5 * (mode.taps % 2)
     cells: Any = np.floor(positions)
     weights = np.stack([w + 0 * cells for w in mode.weights(positions - cells, 0)], 1)

@@ -1,0 +1,183 @@
+"""Least squares by the Levenberg–Marquardt method, with geodesic acceleration.
+
+A step s solves (JᵀJ + λ D²) s = −Jᵀr, for residuals r with the Jacobian J. D holds the largest
+length that each column of J has had, so the unknowns' units do not matter (Moré, 1978). The damping
+λ grows when a step fails. A second solve bends the step along a curved valley, and a step that
+would bend too much is cut short (Transtrum and Sethna, 2012).
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from nthgrad._solvers.nonlinear.box import Box
+from nthgrad._solvers.nonlinear.monitor import Monitor
+from nthgrad._solvers.vectors import Product, dot, epsilon, largest, length, norm, quotient
+
+_ITERATIONS = 1000
+_FIRST_DAMPING = 1e-3
+_PROBE = 0.1  # The share of a step at which its bending is measured.
+_BEND = 0.4  # The most that it may be turned aside, as a share of its length.
+_PATIENCE = 8  # Steps whose gain the cost's rounding hides. Newton's method is quicker from there.
+
+
+class Slopes(NamedTuple):
+    """The weighted Jacobian at a point."""
+
+    times: Product
+    transposed: Product
+    lengths: Tensor  # Of its columns. Without a `matrix`, these are estimates.
+    matrix: Tensor | None
+
+
+class Fit(Protocol):
+    """Separate problems, one in each row. A robust loss acts through weights on the residuals."""
+
+    def residuals(self, y: Tensor) -> Tensor: ...
+
+    def cost(self, r: Tensor) -> Tensor: ...
+
+    def weights(self, r: Tensor) -> Tensor | float: ...
+
+    def slopes(self, y: Tensor, weights: Tensor | float) -> Slopes: ...
+
+
+class _Model:
+    """The damped equations at a point, in which the `held` unknowns do not move."""
+
+    def __init__(self, slopes: Slopes, units: Tensor) -> None:
+        self._slopes, self._units, self._normal = slopes, units, None
+        if slopes.matrix is not None:
+            # Squaring J squares its condition number.
+            wide = slopes.matrix if units.is_mps else slopes.matrix.double()
+            wide = wide / units.unsqueeze(-2)
+            self._normal = wide.mT @ wide
+        self.least_damping = 4 * epsilon(units if self._normal is None else self._normal)
+
+    def curvature(self, v: Tensor) -> Tensor:
+        return self._slopes.transposed(self._slopes.times(v))
+
+    def solver(self, damping: Tensor, held: Tensor) -> Callable[[Tensor], Tensor]:
+        """Return the step as a function of the gradient."""
+        free = ~held / self._units
+        if (normal := self._normal) is None:
+
+            def product(v: Tensor) -> Tensor:
+                return free * self.curvature(free * v) + damping * v
+
+            return lambda gradient: free * _conjugate_gradients(product, -free * gradient)
+        matrix = normal * ~(held.unsqueeze(-1) | held.unsqueeze(-2))
+        matrix.diagonal(0, -2, -1).add_(damping + held)
+
+        def solve(gradient: Tensor) -> Tensor:
+            b = (-free * gradient).to(matrix.dtype)
+            step: Tensor = torch.linalg.solve_ex(matrix, b.unsqueeze(-1)).result.squeeze(-1)
+            return free * step.to(free.dtype)
+
+        return solve
+
+
+def _conjugate_gradients(product: Product, b: Tensor) -> Tensor:
+    size = length(b)
+    r = direction = quotient(b, size)
+    x, rho = torch.zeros_like(b), dot(r, r)
+    for _ in range(2 * b.shape[-1] + 20):
+        if not (active := rho > 1e-8).any():
+            break
+        image = product(direction)
+        alpha = quotient(rho, dot(direction, image)) * active
+        x, r, previous = x + alpha * direction, r - alpha * image, rho
+        direction = r + quotient(rho := dot(r, r), previous) * direction
+    return x * size
+
+
+def fit(problem: Fit, monitor: Monitor, is_relative: bool, least_gain: float = 0) -> Tensor:
+    """Return the rows that are near a minimum, but have not converged.
+
+    With `is_relative`, D measures each unknown's step against its own size. That suits one that
+    must cross many orders of magnitude. A row stops at a relative gain below `least_gain`.
+    """
+    box, y, eps = monitor.box, monitor.y, epsilon(monitor.y)
+    cost, reach = problem.cost(r := problem.residuals(y)), y.abs()
+    damping, growth = torch.full_like(cost, _FIRST_DAMPING), torch.full_like(cost, 2)
+    slopes, units = problem.slopes(y, weights := problem.weights(r)), torch.zeros_like(y)
+    gradient, flat_steps = slopes.transposed(weights * r), torch.zeros_like(cost)
+    limit, previous = monitor.iterations + _ITERATIONS, torch.full_like(cost, math.inf)
+    while monitor.running(limit):
+        units = units.maximum(slopes.lengths)
+        if is_relative:
+            units = quotient(largest(slopes.lengths * y), y.abs()).maximum(slopes.lengths)
+        model = _Model(slopes, units.masked_fill(units == 0, 1))
+        damping, size = damping.clamp(min=model.least_damping), length(slopes.lengths * y)
+        step, solve = _step(model, damping, box, y, gradient)
+        change = slopes.times(step)
+        gain = -dot(gradient, step) - dot(change, change) / 2
+        noise = 8 * eps * (cost + size * norm(weights * r))
+        is_flat, share = gain.abs() <= noise, torch.ones_like(cost)
+
+        if (bends := (norm(change) > 1e5 * eps * size) & ~is_flat & ~monitor.finished).any():
+            nearby = problem.residuals(_inside(box, y + _PROBE * step * bends))
+            curve = (weights * (nearby - r) / _PROBE - change) / _PROBE
+            turn = solve(slopes.transposed(curve.nan_to_num(0, 0, 0))).where(bends, 0)
+            share = (
+                (_BEND * length(units * step) / length(units * turn)).nan_to_num(1, 1).clamp(max=1)
+            )
+            gain = -share * dot(gradient, step) - share**2 * dot(change, change) / 2
+            step = share * (step + share * turn)
+
+        is_valid = step.isfinite().all(-1, keepdim=True)
+        trial = _inside(box, y + step.where(is_valid & ~monitor.finished, 0))
+        new_cost = problem.cost(new_r := problem.residuals(trial))
+        is_lower = (new_cost < cost) | (is_flat & (new_cost <= cost + noise))
+        accepted, moved = is_lower & is_valid & ~monitor.finished, length(step)
+        if accepted.any():
+            ratio, y = quotient(cost - new_cost, gain), trial.where(accepted, y)
+            r, cost = new_r.where(accepted, r), new_cost.where(accepted, cost)
+            slopes = problem.slopes(y, weights := problem.weights(r))
+            gradient = slopes.transposed(weights * r)
+            shrink = (1 - (2 * ratio - 1) ** 3).clamp(0.1, 2).where(~is_flat, 1e-3)
+            shrink = torch.where(share < 0.5, 1 / share, shrink)
+        else:
+            shrink = growth
+
+        # Only an undamped step measures the error.
+        is_undamped = damping * length(units * step) ** 2 <= 1e-3 * dot(change, change)
+        is_undamped &= (damping <= math.sqrt(model.least_damping)) & (share == 1)
+        f = gradient if box is None else gradient.masked_fill(box.blocks(y, -gradient), 0)
+        monitor.advance(y, f, moved.where(is_undamped & is_valid, math.inf), is_descent=True)
+        # Where J is singular at the solution, steps go on gaining, but crawl.
+        crawls = length(units * step) <= math.sqrt(eps) * length(units * y.abs().maximum(reach))
+        flat_steps = flat_steps + (is_flat | (crawls & accepted))
+        is_rounding = (f.abs() <= 8 * eps * slopes.lengths * (size + norm(weights * r))).all(
+            -1, True
+        )
+        monitor.accept(is_flat & is_rounding & (flat_steps > 2) & ~(moved < previous / 2))
+        if least_gain:
+            flat_steps = flat_steps.masked_fill(accepted & (gain < least_gain * cost), math.inf)
+        monitor.give_up((flat_steps > _PATIENCE) | ~(damping < 1e30))
+        damping, previous = damping * shrink.where(accepted, growth), moved
+        growth = (2 * growth).masked_fill(accepted, 2)
+    return (flat_steps > 0) | ~(damping < 1e30)
+
+
+def _inside(box: Box | None, y: Tensor) -> Tensor:
+    return y if box is None else box.project(y)
+
+
+def _step(
+    model: _Model, damping: Tensor, box: Box | None, y: Tensor, gradient: Tensor
+) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """An unknown that would cross its bound goes to the bound, and the others are solved again."""
+    held = torch.zeros_like(y, dtype=torch.bool) if box is None else box.blocks(y, -gradient)
+    step = (solve := model.solver(damping, held))(gradient)
+    if box is None:
+        return step, solve
+    fixed = torch.zeros_like(y)
+    while (stops := box.stops(y, step, gradient) & ~held).any():
+        held, fixed = held | stops, torch.where(stops, box.project(y + step) - y, fixed)
+        solve = model.solver(damping, held)
+        step = fixed + solve(gradient + model.curvature(fixed))
+    return box.project(y + step) - y, solve

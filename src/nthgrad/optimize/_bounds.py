@@ -1,0 +1,128 @@
+"""Minima within bounds. An unknown that a bound holds back obeys the equation y = bound."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nthgrad._implicit.linearization import Linearization
+from nthgrad._implicit.values import Values, compute
+from nthgrad._solvers.control import Control, SingularError
+from nthgrad._solvers.nonlinear.box import Box
+from nthgrad._solvers.nonlinear.monitor import Derivative, Problem
+from nthgrad._solvers.vectors import Product, epsilon, signs
+
+
+def read(name: str, bounds: Any, y0: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """Return the start moved inside, and both bounds with its shape."""
+    if not isinstance(bounds, tuple | list) or len(bounds) != 2:
+        raise TypeError(f"{name}: bounds must be a pair (low, high), got {bounds!r}.")
+    if y0.is_complex():
+        raise TypeError(f"{name}: y0 must be real where there are bounds, got {y0.dtype}.")
+    limits = [_limit(name, *pair, y0) for pair in zip(bounds, (-math.inf, math.inf), strict=True)]
+
+    def job(values: Values) -> list[Tensor]:
+        start, low, high = map(values.expanded, range(3))
+        if (crossed := ~(low <= high) | (low == math.inf) | (high == -math.inf)).any():
+            raise ValueError(
+                f"{name}: bounds must have low ≤ high, with a finite number between, "
+                f"got {low[crossed][0]:g} and {high[crossed][0]:g}."
+            )
+        return [Box(low, high).project(start)]
+
+    return compute(job, y0, *limits)[0], limits
+
+
+def _limit(name: str, bound: Any, default: float, y0: Tensor) -> Tensor:
+    if isinstance(bound, tuple | list) and any(isinstance(each, Tensor) for each in bound):
+        bound = torch.stack(
+            [torch.as_tensor(each, dtype=y0.dtype, device=y0.device) for each in bound]
+        )
+    try:
+        limit = torch.as_tensor(
+            default if bound is None else bound, dtype=y0.dtype, device=y0.device
+        )
+        return limit.expand_as(y0)
+    except (TypeError, ValueError, RuntimeError):
+        got = f"shape {tuple(bound.shape)}" if hasattr(bound, "shape") else repr(bound)
+        raise ValueError(
+            f"{name}: each of bounds must be numbers that broadcast to the shape of y0, "
+            f"{tuple(y0.shape)}, got {got}."
+        ) from None
+
+
+class Bounded:
+    """A problem, evaluated at the nearest point inside. A bound cancels a push against it."""
+
+    def __init__(self, problem: Problem, box: Box) -> None:
+        self._problem, self._box = problem, box
+        self.box: Box | None = box
+
+    def _inside(self, y: Tensor) -> Tensor:
+        return self._box.project(y.nan_to_num(0))
+
+    def residual(self, y: Tensor) -> Tensor:
+        return self.objective(y)[1]
+
+    def mapping(self, y: Tensor) -> Tensor:
+        return y - self.residual(y)
+
+    def objective(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        value, gradient = self._problem.objective(inside := self._inside(y))
+        lost = 0 * y.sum(-1, keepdim=True)  # NaN, if y has one.
+        return value + lost, gradient.masked_fill(self._box.blocks(inside, -gradient), 0) + lost
+
+    def derivative(self, y: Tensor) -> Derivative:
+        y = self._inside(y)
+        return self._problem.derivative(y).without(self._box.blocks(y, -self._problem.residual(y)))
+
+    def conclude(self, y: Tensor, start: Tensor, control: Control) -> tuple[Tensor, Tensor, Tensor]:
+        """Return y, −1, 0 or 1 for the bound that holds each unknown, and the rows in doubt.
+
+        There, an unknown touches its bound with no more force than the error in y could cause.
+        """
+        if not y.numel():
+            return y, y, y.any(-1)
+        (low, high), gradient = self._box, self._problem.residual(y := self._inside(y))
+        is_low = (y <= low) & ((low < high) | (gradient >= 0))
+        sides = ((y >= high) & ~is_low).to(y.dtype) - is_low.to(y.dtype)
+        error = control.default_tolerance(y) * y.abs() + 8 * epsilon(y) * start.abs()
+        gap = torch.minimum(y - low, high - y)
+        if not (is_near := (gap <= 1e3 * error.amax(-1, True)) & (low < high)).any():
+            return y, sides, is_near.any(-1)
+        product = self._hessian(y, error)
+
+        def size(v: Tensor) -> Tensor:
+            return torch.stack([product(v * signs(y, seed)) for seed in range(3)]).abs().sum(0)
+
+        force = gradient.abs() + size(gap.where(is_near, 0)) * (gap > 0)
+        return y, sides, (is_near & (force <= size(error))).any(-1)
+
+    def _hessian(self, y: Tensor, error: Tensor) -> Product:
+        try:
+            (product := self._problem.derivative(y).product)(error)
+        except RuntimeError:  # With no second derivative, the result has no derivative anyway.
+            return torch.zeros_like
+        return product
+
+
+def equation(
+    gradient: Callable[[Tensor], Tensor], y: Tensor, sides: Tensor, low: Tensor, high: Tensor
+) -> Tensor:
+    """Return the residual of a minimum whose unknowns `sides` holds. Its Jacobian is symmetric."""
+    bound = torch.where(sides < 0, low, torch.where(sides > 0, high, 0))
+    # The value stays inside even where a check moves y, and the slope is that of y itself.
+    free = y.detach().clamp(low.detach(), high.detach()) + (y - y.detach())
+    return torch.where(sides == 0, gradient(torch.where(sides == 0, free, bound)), y - bound)
+
+
+def require_force(name: str, jacobian: Linearization, problems: Tensor) -> None:
+    """The equation's first tensor marks the problems that are in doubt."""
+    doubtful = jacobian.expanded(0)
+    if (doubtful & problems).any():
+        raise SingularError(
+            f"{name}: the solution touches a bound with no force on it, so its derivative differs "
+            "on the two sides. Move that bound a little, or leave it out."
+        )

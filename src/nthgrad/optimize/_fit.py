@@ -1,0 +1,102 @@
+"""A function's residuals, as the rows that the least-squares method iterates on."""
+
+import contextlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nthgrad._implicit.linearization import DENSE_SIZE, Jacobian, Rows
+from nthgrad._solvers.nonlinear import marquardt, newton
+from nthgrad._solvers.nonlinear.monitor import Monitor, Problem
+from nthgrad._solvers.vectors import probe
+
+_DENSE_ENTRIES = 1 << 26
+_PROBES = 8
+_NEAR = 1e-4  # A step that gains a smaller share of the cost ends close to the minimum.
+
+
+class Loss(NamedTuple):
+    """ρ(z) and its slope, where z is a residual's square."""
+
+    value: Callable[[Tensor], Tensor]
+    slope: Callable[[Tensor], Tensor] | None = None
+
+    def cost(self, residuals: Tensor, batch_dims: int) -> Tensor:
+        return self.value(residuals * residuals).unsqueeze(-1).flatten(batch_dims).sum(-1) / 2
+
+
+LOSSES = {
+    "linear": Loss(lambda z: z),
+    "soft_l1": Loss(lambda z: 2 * z / ((1 + z).sqrt() + 1), lambda z: (1 + z).rsqrt()),
+    "huber": Loss(
+        lambda z: z.where(z <= 1, 2 * z.clamp(min=1).sqrt() - 1), lambda z: z.clamp(min=1).rsqrt()
+    ),
+    "cauchy": Loss(torch.log1p, lambda z: 1 / (1 + z)),
+    "arctan": Loss(torch.atan, lambda z: 1 / (1 + z * z)),
+}
+
+
+class Fit:
+    def __init__(self, function: Callable[[Tensor], Tensor], rows: Rows, loss: Loss) -> None:
+        self._function, self._rows, self._loss = function, rows, loss
+        self._linear_solver: str | None = None
+        self._is_dense = False
+
+    def run(self, problem: Problem, monitor: Monitor) -> None:
+        """Newton's method finishes, since residuals that are not zero make the other one crawl.
+
+        A row that fails goes on more patiently, and at last starts again with other scales.
+        """
+        self._linear_solver = monitor.control.get("linear_solver")
+        start, skipped = monitor.y, monitor.finished
+
+        def by_newton(method: Callable[[Problem, Monitor], None], rows: Tensor) -> None:
+            if monitor.restart(problem, monitor.y, skipped | ~rows):
+                with contextlib.suppress(RuntimeError):  # There may be no second derivative.
+                    method(problem, monitor)
+
+        is_near = marquardt.fit(self, monitor, False, _NEAR)
+        nearly = monitor.y
+        if self._is_dense:
+            by_newton(newton.finish_minimum, is_near)
+        if monitor.restart(problem, nearly, skipped | ~is_near):
+            by_newton(newton.find_minimum, marquardt.fit(self, monitor, False))
+        if monitor.restart(problem, start, skipped):
+            by_newton(newton.find_minimum, marquardt.fit(self, monitor, True))
+
+    def residuals(self, y: Tensor) -> Tensor:
+        return self._function(self._rows.unpack(y)).reshape(len(y), -1)
+
+    def cost(self, r: Tensor) -> Tensor:
+        return self._loss.cost(r, 1).unsqueeze(-1)
+
+    def weights(self, r: Tensor) -> Tensor | float:
+        return 1.0 if self._loss.slope is None else self._loss.slope(r * r).sqrt()
+
+    def slopes(self, y: Tensor, weights: Tensor | float) -> marquardt.Slopes:
+        jacobian = Jacobian(
+            lambda y: weights * self.residuals(y) if self._loss.slope else self.residuals(y), y
+        )
+        (count, size), length = y.shape, jacobian.value.shape[1]
+        is_small = size <= DENSE_SIZE and count * size * length <= _DENSE_ENTRIES
+        self._is_dense = self._linear_solver == "dense" if self._linear_solver else is_small
+        if not self._is_dense:
+            noise = probe((_PROBES, 1, length), y).sign().expand(-1, count, -1)
+            return marquardt.Slopes(
+                lambda v: jacobian.times(v[None])[0],
+                lambda u: jacobian.times(u[None], transposed=True)[0],
+                jacobian.times(noise, transposed=True).square().mean(0).sqrt(),
+                None,
+            )
+        is_wide = length < size
+        basis = torch.eye(min(size, length), dtype=y.dtype, device=y.device).unsqueeze(1)
+        stack = jacobian.times(basis.expand(-1, count, -1), transposed=is_wide).transpose(0, 1)
+        columns = (stack.mT if is_wide else stack).contiguous()
+        return marquardt.Slopes(
+            lambda v: (v.unsqueeze(-2) @ columns).squeeze(-2),
+            lambda u: (u.unsqueeze(-2) @ columns.mT).squeeze(-2),
+            torch.linalg.vector_norm(columns, dim=-1),
+            columns.mT,
+        )
