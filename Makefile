@@ -5,7 +5,7 @@ TORCH ?= 2.13.0
 BIN := $(VENV)/bin
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: test pytest test-versions test-slow test-ptx test-arm fuzz docs audit demo discriminator bench
+.PHONY: test pytest test-versions test-slow test-ptx test-arm fuzz docs pictures audit demo discriminator bench
 .PRECIOUS: $(VENV)/.has-%
 
 test: $(VENV)/.has-test
@@ -39,7 +39,11 @@ fuzz: $(VENV)/.has-test
 	OMP_WAIT_POLICY=passive $(BIN)/python -m tests.fuzz.run
 
 docs: $(VENV)/.has-test
-	$(BIN)/mkdocs build --strict
+	$(BIN)/zensical build --strict --clean
+
+# The manual's pictures. One of them needs Chromium.
+pictures: $(VENV)/.has-demo
+	$(BIN)/python docs/pictures.py
 
 audit: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.audit
