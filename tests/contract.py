@@ -18,6 +18,8 @@ from tests.derivatives import (
 )
 from tests.memory import channels_last, expanded, reversed_axes, spaced
 
+_LONG_RUN = [pytest.param(modes, marks=pytest.mark.slow) for modes in ("ffff", "rffr")]
+
 
 def with_gradients(function, *arguments):
     slopes = grad(loss_of(function), tuple(range(len(arguments))))(*arguments)
@@ -29,7 +31,7 @@ class Contract:
     def _small_operands_are_dropped_like_large_ones(self, monkeypatch):
         monkeypatch.setattr(gradients, "_WORTH_DROPPING", 1)
 
-    @pytest.mark.parametrize("modes", [*sequences(2), "ffff", "rrrr", "frrf", "rffr"])
+    @pytest.mark.parametrize("modes", [*sequences(2), "rrrr", "frrf", *_LONG_RUN])
     def test_nested_modes(self, backend, case, modes):
         ours, reference, arguments = case
         assert_same_derivatives(ours, reference, arguments, modes)

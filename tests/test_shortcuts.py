@@ -124,7 +124,7 @@ def test_transforms_after_a_plain_call(warm):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        (torch.Tensor.int, TypeError, "dtype"),
+        (torch.Tensor.cfloat, TypeError, "dtype"),
         (torch.Tensor.double, TypeError, "dtype"),
         (torch.Tensor.to_sparse, TypeError, "dense"),
         (torch.Tensor.numpy, TypeError, "must be a tensor"),

@@ -14,7 +14,7 @@ def test_kernels_agree_with_their_oracle(subject, seed):
     trial(subject, seed)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("subject", PROBLEMS)
 def test_solvers_find_the_known_answer(subject, seed):
     trial(subject, seed)

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import nthgrad
 from nthgrad import copula, integrate, interpolate, linalg
+from nthgrad.compat import mmcv2
 from tests.derivatives import as_tuple
 from tests.stacks.cases import LEVELS
 
@@ -42,6 +43,13 @@ class Equilibrium(nn.Module):
         return nthgrad.optimize.equilibrium(self.step, torch.zeros_like(x), [x])
 
 
+def convolution(channels, *per_pixel):
+    def arguments():
+        return torch.rand(1, channels, 3, 3), *(torch.rand(1, n, 2, 2) for n in per_pixel)
+
+    return lambda make: make(channels, 3, 2), arguments
+
+
 # How to make each module, and its arguments.
 MODULES = {
     nthgrad.nn.MSDeformAttn: (
@@ -56,6 +64,15 @@ MODULES = {
             (torch.rand(2, 3, 4), torch.rand(2, 4)),
         ),
     ),
+    mmcv2.MultiScaleDeformableAttention: (
+        lambda make: make(8, 2, 2, 2, dropout=0, batch_first=True),
+        lambda: (torch.rand(2, 26, 8), *[None] * 5, torch.rand(2, 26, 2, 2), LEVELS),
+    ),
+    nthgrad.nn.DeformConv2d: convolution(2, 8),
+    mmcv2.DeformConv2d: convolution(2, 8),
+    mmcv2.DeformConv2dPack: convolution(2),
+    mmcv2.ModulatedDeformConv2d: convolution(2, 8, 4),
+    mmcv2.ModulatedDeformConv2dPack: convolution(2),
     copula.MixExpPhi: (lambda make: make(), lambda: (torch.rand(4),)),
     copula.DiracPhi: (lambda make: make(2, [3, 3], (0, 1), (0, 2)), lambda: (torch.rand(4),)),
     copula.PhiInv: (lambda make: make(copula.MixExpPhi()), lambda: (torch.rand(4),)),

@@ -126,6 +126,12 @@ _KERNELS: dict[str, Builder] = {
         _normal(1, 8, 2, 2),
         _normal(2, 2, 2, 2),
     ),
+    "deform_conv3d": lambda: (
+        nthgrad.deform_conv3d,
+        _normal(1, 1, 2, 2, 2),
+        _normal(1, 3, 2, 2, 2),
+        _normal(2, 1, 1, 1, 1),
+    ),
     "resize": lambda: (nthgrad.resize, _image(), (3, 7), "bicubic"),
     "spline_coefficients": lambda: (nthgrad.spline_coefficients, _image()),
     "resample": lambda: (_turned, _image(), _normal(2, 3)),

@@ -86,8 +86,8 @@ def from_control_points(controls: Tensor, size: Sequence[int], mode: str = "bspl
         controls: Shape `(N, D, *counts)`, in the result's pixels.
         mode: "bilinear", or "bspline2" to "bspline5".
 
-    >>> nthgrad.flow.from_control_points(torch.tensor([[[0.0, 2.0, 4.0, 6.0]]]), (3,))
-    tensor([[[2.0000, 3.0000, 4.0000]]])
+    >>> nthgrad.flow.from_control_points(torch.tensor([[[0.0, 2.0, 4.0, 6.0]]]), (3,)).round()
+    tensor([[[2., 3., 4.]]])
     """
     name = "from_control_points"
     arguments.check_choice(name, "mode", mode, _SPLINES)

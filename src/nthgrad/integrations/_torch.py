@@ -111,7 +111,9 @@ def _low_level_grid() -> Callable[..., Tensor]:
 class _DeformConv:
     """Stands where all of torchvision's ways end, even if torchvision is imported later."""
 
-    def __call__(self, *given: Any) -> Tensor:
+    def __call__(self, *given: Any, **named: Any) -> Any:
+        if named:
+            return self._theirs()(*given, **named)
         return _or_else(self._convolve, lambda *given: self._theirs()(*given), *given)
 
     def __getattr__(self, name: str) -> Any:

@@ -5,6 +5,7 @@
 the functions, which also carry their modules' members, and each can be imported by its path.
 """
 
+import sys
 from typing import Any
 
 from nthgrad.compat import _modules
@@ -57,7 +58,7 @@ _MODULES: dict[str, dict[str, Any]] = {
 }
 for _name, _members in _MODULES.items():
     vars(_members[_name]).update(_members)
-    _modules.provide(f"{__name__}.{_name}", _members)
+    sys.modules[f"{__name__}.{_name}"] = _members[_name]  # The path and the attribute agree.
 
 
 def install() -> None:
