@@ -1,7 +1,10 @@
-"""The largest eigenvalues of the Hessian of DistilGPT2's loss, in its six transformer blocks.
+"""The largest eigenvalues of the Hessian of DistilGPT2's loss, in one transformer block's weights.
 
-The Hessian has 43 million rows, and is never stored. The first run downloads the model.
+The Hessian has 7 million rows, and is never stored. The first run downloads the model. Give another
+prefix of the weights' names to widen it: `transformer.h.` takes six times the memory and time.
 """
+
+import sys
 
 import torch
 from torch import Tensor, nn
@@ -32,8 +35,8 @@ def main() -> None:
     name = "distilbert/distilgpt2"
     model = AutoModelForCausalLM.from_pretrained(name).eval().requires_grad_(False)
     tokens = AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
-    operator = hessian(model, tokens, "transformer.h.")
-    values, _ = linalg.symeig(operator, 2, "largest", rtol=1e-2, block_size=2)
+    operator = hessian(model, tokens, (sys.argv[1:] or ["transformer.h.0."])[0])
+    values, _ = linalg.symeig(operator, 2, "largest", rtol=1e-2, block_size=2, progress=True)
     print(f"The largest of {operator.shape[0]:,} eigenvalues:", values.tolist())
 
 
