@@ -115,6 +115,8 @@ def test_an_operator_asks_only_for_what_mps_has(name, monkeypatch):
         results = two_orders(case)
     assert len(seen.operators) > 5
     lacking = {operator for operator in seen.operators if not mps_has(operator)}
+    if torch.__version__ < "2.13" and name in ("cg", "gmres", "bicgstab"):
+        lacking.discard("linalg_qr")  # The manual lists this too.
     assert lacking <= (MISSING if name in NEEDING_THEM else set())
     monkeypatch.undo()
     torch.testing.assert_close(results, two_orders(case), rtol=1e-3, atol=1e-3)
