@@ -136,6 +136,7 @@ def test_kornias_warps():
     assert_invisible(transform.remap, image, *(6 * torch.rand(2, 2, 4, 5).double()))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "interface"), reason="MONAI needs TorchScript")
 def test_monais_warps():
     from monai.data import MetaTensor
     from monai.networks import blocks, layers
@@ -197,6 +198,7 @@ def test_torchvisions_operator_is_routed():
             x, weight, offset, mask, bias, *steps, 1, 1, True
         )
 
+    original = vars(torch.ops.torchvision).get("deform_conv2d")
     with nthgrad.patch():
         assert_same_derivatives(foreign, expected, tensors, "rf")
-    assert "deform_conv2d" not in vars(torch.ops.torchvision)
+    assert vars(torch.ops.torchvision).get("deform_conv2d") is original

@@ -137,3 +137,22 @@ def test_a_large_fit_forms_no_jacobian():
 def test_bad_arguments(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         least_squares(**{"fcn": misfit, "y0": START, **options})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_product_of_parameters_is_refused_however_it_rounds(dtype):
+    for start in 0.5 + torch.rand(12, 3, dtype=dtype):
+        seen = SEEN.to(dtype).clone().requires_grad_()
+        y = least_squares(
+            lambda y, s: y[0] * y[1] * (-y[2] * TIMES.to(y)).exp() - s, start, (seen,)
+        )
+        with pytest.raises(SingularError):
+            y[0].backward()
+
+
+def test_curvature_alone_can_determine_a_parameter():
+    def residuals(y, a):
+        return torch.stack([y.sum() - a, (y[0] - y[1]) ** 2 + 1])
+
+    start, a = torch.tensor([0.3, 0.1]).double(), torch.tensor(1.0).double()
+    assert_close(grad(lambda a: least_squares(residuals, start, (a,))[0])(a).item(), 0.5)

@@ -177,12 +177,21 @@ def solve(
     def bounded_residual(y: Tensor, _doubts: Tensor, *tensors: Tensor) -> Tensor:
         return _bounds.equation(lambda z: residual(z, *tensors[3:]), y, *tensors[:3])
 
+    def require_determined(loss: Loss, hessian: Linearization, problems: Tensor) -> None:
+        own = slice(4 if limits else 0, None)
+        residuals = hessian.lift(lambda y, *tensors: closure.evaluate([y], tensors[own]))
+        held = hessian.expanded(1) != 0 if limits else torch.zeros_like(hessian.y, dtype=torch.bool)
+        is_open = Fit(residuals, Rows(hessian.y, hessian.batch_dims), loss).is_open(hessian, held)
+        for_derivatives.require_regular(is_open & problems.flatten(), "the residuals' Jacobian")
+
     def check(jacobian: Linearization, problems: Tensor, transposed: bool) -> None:
         nonlocal is_regular
         if limits:
             _bounds.require_force(name, jacobian, problems)
         # A gradient through a fast contraction fails by itself if the Jacobian is singular.
         if not (is_regular or (contracts and transposed)):
+            if kind.loss:
+                require_determined(kind.loss, jacobian, problems)
             require_regular(for_derivatives, jacobian, problems)
             is_regular = bool(problems.all())
 
