@@ -3,14 +3,20 @@
 import torch
 import torch.nn.functional as F
 
+
+def _elu(x, alpha=1):
+    """At 0 every derivative is the left one. PyTorch's own changes sides at order 2."""
+    return x.where(x > 0, alpha * x.masked_fill(x > 0, 0).expm1())
+
+
 ACTIVATIONS = {
     "linear": (lambda x: x * 1, 1),
     "relu": (F.relu, 2**0.5),
     "lrelu": (lambda x: F.leaky_relu(x, 0.2), 2**0.5),
     "tanh": (torch.tanh, 1),
     "sigmoid": (torch.sigmoid, 1),
-    "elu": (F.elu, 1),
-    "selu": (F.selu, 1),
+    "elu": (_elu, 1),
+    "selu": (lambda x: 1.0507009873554805 * _elu(x, 1.6732632423543772), 1),
     "softplus": (lambda x: F.softplus(x, threshold=50), 1),
     "swish": (lambda x: x * torch.sigmoid(x), 2**0.5),
 }
