@@ -13,7 +13,8 @@ from nthgrad._solvers.arguments import check_finite
 from nthgrad._solvers.control import Control, Outcome, Status
 from nthgrad._solvers.linear.sparse import Factors
 from nthgrad._solvers.vectors import length
-from nthgrad.linalg._operator import Entries, LinearOperator
+from nthgrad.linalg._entries import Entries
+from nthgrad.linalg._operator import LinearOperator
 
 
 def _entries(name: str, operator: LinearOperator) -> Entries:

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,27 +11,13 @@ from nthgrad._core.arguments import (
     as_flag,
     as_lengths,
     check_callable,
-    check_dense,
-    check_device,
-    check_shape,
 )
-from nthgrad._core.private import transforms
 from nthgrad._implicit import sparse
 from nthgrad._implicit.calculus import for_each, is_functional, pullback
 from nthgrad._solvers.arguments import check_dtype, check_tensor
 from nthgrad._solvers.vectors import Product
-
-
-def broadcast(function: str, **shapes: Sequence[int]) -> tuple[int, ...]:
-    """Broadcast batch shapes. PyTorch's own function imports SymPy."""
-    result = [1] * max(map(len, shapes.values()))
-    for shape in shapes.values():
-        for axis, length in enumerate(shape, -len(shape)):
-            if length != 1 and result[axis] not in (1, length):
-                listed = ", ".join(f"{tuple(s)} for {name}" for name, s in shapes.items())
-                raise ValueError(f"{function}: batch dimensions must broadcast, got {listed}.")
-            result[axis] = result[axis] if length == 1 else length
-    return tuple(result)
+from nthgrad.linalg._entries import Entries, check_entries, scattered
+from nthgrad.linalg._shapes import broadcast
 
 
 def check_matrix(function: str, name: str, value: object) -> Tensor:
@@ -60,35 +46,6 @@ def adjoint_product(product: Product, zero: Tensor, x: Tensor) -> Tensor:
 def map_product(product: Product, stack: Tensor) -> Tensor:
     """Apply `product` to each entry along the first axis, of which there may be none."""
     return for_each(product, stack) if len(stack) else product(stack.sum(0)).unsqueeze(0)[:0]
-
-
-def _scattered(x: Tensor, sources: Tensor, values: Tensor, targets: Tensor, size: int) -> Tensor:
-    """PyTorch's own sparse products have no second derivative and no batching rule."""
-    terms = x.index_select(-1, sources) * values
-    return terms.new_zeros((*terms.shape[:-1], size)).index_add(-1, targets, terms)
-
-
-class Entries(NamedTuple):
-    """A sparse matrix. Values at the same place add up."""
-
-    indices: Tensor  # (2, count): rows, then columns.
-    values: Tensor  # (*batch, count)
-
-    def product(self, x: Tensor, rows: int) -> Tensor:
-        return _scattered(x, self.indices[1], self.values, self.indices[0], rows)
-
-    def adjoint(self) -> "Entries":
-        return Entries(self.indices.flip(0), self.values.conj())
-
-    def times(self, factor: Any) -> "Entries":
-        return Entries(self.indices, self.values * factor)
-
-    def plus(self, other: "Entries") -> "Entries":
-        batch = broadcast(
-            "LinearOperator +", left=self.values.shape[:-1], right=other.values.shape[:-1]
-        )
-        values = [each.values.expand(*batch, -1) for each in (self, other)]
-        return Entries(torch.cat([self.indices, other.indices], 1), torch.cat(values, -1))
 
 
 class LinearOperator:
@@ -157,25 +114,7 @@ class LinearOperator:
         tensor([[0., 1.],
                 [5., 0.]])
         """
-        name = "LinearOperator.sparse"
-        if len(lengths := as_lengths(name, "shape", shape)) != 2:
-            raise ValueError(f"{name}: shape must be (rows, columns), got {lengths}.")
-        if check_dense(name, "indices", indices).dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"{name}: indices must have dtype int64 or int32, got {indices.dtype}.")
-        check_shape(name, "indices", indices, (2, "count"))
-        check_tensor(name, "values", values)
-        check_shape(name, "values", values, (*values.shape[:-1], indices.shape[1]))
-        check_device(name, "indices", indices, "values", values)
-        is_outside = (indices < 0) | (
-            indices >= torch.tensor(lengths, device=indices.device)[:, None]
-        )
-        if (wrong := transforms.in_any_batch(is_outside).any(0).nonzero()).numel():
-            place = int(wrong[0])
-            raise ValueError(
-                f"{name}: indices must lie inside {lengths}, "
-                f"got {indices[:, place]} at entry {place}."
-            )
-        shape = (*values.shape[:-1], *lengths)
+        shape = check_entries(indices, values, shape)
         return _Sparse(indices.to(torch.int64, copy=True), values, shape, is_hermitian)
 
     @staticmethod
@@ -443,10 +382,10 @@ class _Sparse(LinearOperator):
         return Entries(torch.stack([self._rows, self._columns]), self._values)
 
     def _mv(self, x: Tensor) -> Tensor:
-        return _scattered(x, self._columns, self._values, self._rows, self.shape[-2])
+        return scattered(x, self._columns, self._values, self._rows, self.shape[-2])
 
     def _rmv(self, x: Tensor) -> Tensor:
-        return _scattered(x, self._rows, self._values.conj(), self._columns, self.shape[-1])
+        return scattered(x, self._rows, self._values.conj(), self._columns, self.shape[-1])
 
 
 class _Function(LinearOperator):

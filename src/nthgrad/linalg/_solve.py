@@ -20,7 +20,8 @@ from nthgrad._solvers.linear.refinement import System
 from nthgrad._solvers.vectors import Product, length
 from nthgrad.linalg import _direct, _operands
 from nthgrad.linalg._operands import Lift, Operands
-from nthgrad.linalg._operator import LinearOperator, Matrix, broadcast
+from nthgrad.linalg._operator import LinearOperator, Matrix
+from nthgrad.linalg._shapes import broadcast
 
 _ADVICE = (
     "The system may be singular or ill-conditioned. Try a preconditioner, a larger maxiter, a "

@@ -16,7 +16,8 @@ from nthgrad._solvers.options import check_option
 from nthgrad._solvers.vectors import Product
 from nthgrad.linalg import _clusters, _operands
 from nthgrad.linalg._operands import Operands
-from nthgrad.linalg._operator import LinearOperator, Matrix, broadcast, hermitian_part
+from nthgrad.linalg._operator import LinearOperator, Matrix, hermitian_part
+from nthgrad.linalg._shapes import broadcast
 from nthgrad.linalg._spectral_options import (
     TOO_MANY_COPIES,
     exact_status,

@@ -49,6 +49,10 @@ def read_order(function: str, order: int, least: int = 0) -> str:
     return ("half-up", "bilinear")[order] if order < 2 else f"bspline{order}"
 
 
+def read_axis(function: str, name: str, axis: int, count: int) -> int:
+    return arguments.check_integer(function, name, axis, -count, count - 1) % count
+
+
 def for_each_axis(function: str, name: str, value: Any, count: int) -> list[Any]:
     is_one = (
         value.ndim == 0

@@ -9,7 +9,14 @@ from numpy.polynomial.hermite_e import HermiteE
 from torch import Tensor
 
 from nthgrad._core.arguments import as_real, check_integer
-from nthgrad.ndimage._arrays import ArgumentError, Job, for_each_axis, read_mode, read_order
+from nthgrad.ndimage._arrays import (
+    ArgumentError,
+    Job,
+    for_each_axis,
+    read_axis,
+    read_mode,
+    read_order,
+)
 from nthgrad.sampling import _outside
 from nthgrad.sampling._band import formulas
 from nthgrad.sampling._band.form import Form
@@ -37,10 +44,6 @@ def with_outside(data: Tensor, passes: Passes, outside: Tensor) -> Tensor:
     return result if inside is None else _outside.blended(result, inside, outside)
 
 
-def _axis(function: str, name: str, axis: int, count: int) -> int:
-    return check_integer(function, name, axis, -count, count - 1) % count
-
-
 def spline_filter1d(
     input: Any, order: int = 3, axis: int = -1, output: Any = np.float64, mode: str = "mirror"
 ) -> Any:
@@ -54,7 +57,7 @@ def spline_filter1d(
     """
     job = Job("spline_filter1d", input, output)
     spline, mode = read_order(job.function, order), read_mode(job.function, mode)
-    axes = [_axis(job.function, "axis", axis, job.input.ndim)]
+    axes = [read_axis(job.function, "axis", axis, job.input.ndim)]
     return job.run(job.input.shape, lambda data, _: coefficients(data, axes, spline, mode), 0.0)
 
 
@@ -99,7 +102,9 @@ def gaussian_filter(
     job = Job(name := "gaussian_filter", input, output)
     count = job.input.ndim
     axes = range(count) if axes is None else axes if np.iterable(axes) else [axes]
-    if len(set(axes := [_axis(name, "each of axes", axis, count) for axis in axes])) < len(axes):
+    if len(set(axes := [read_axis(name, "each of axes", axis, count) for axis in axes])) < len(
+        axes
+    ):
         raise ArgumentError(f"{name}: axes must be distinct, got {axes}.")
     given = {"sigma": sigma, "order": order, "mode": mode, "radius": radius}
     columns = [for_each_axis(name, label, value, len(axes)) for label, value in given.items()]

@@ -7,9 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._core.arguments import as_flag, as_lengths, check_integer
+from nthgrad._core.arguments import as_flag, as_lengths
 from nthgrad._core.private import transforms
-from nthgrad.ndimage._arrays import ArgumentError, Job, as_tensor, for_each_axis, needs_derivative
+from nthgrad.ndimage._arrays import (
+    ArgumentError,
+    Job,
+    as_tensor,
+    for_each_axis,
+    needs_derivative,
+    read_axis,
+)
 from nthgrad.ndimage._splines import Spline, Step
 
 _MOST_AXES = 3
@@ -228,7 +235,7 @@ def rotate(
     """
     job = Job("rotate", input, output)
     spline, n = Spline.read(job, order, mode, prefilter), job.input.ndim
-    plane = sorted({check_integer("rotate", "each of axes", axis, -n, n - 1) % n for axis in axes})
+    plane = sorted({read_axis("rotate", "each of axes", axis, n) for axis in axes})
     if len(plane) != 2 or len(axes) != 2:
         raise ArgumentError(f"rotate: axes must be two different axes, got {axes}.")
     # Whole quarter turns are exact.

@@ -109,8 +109,6 @@ def _check_result(kind: Kind, result: object, y0: Tensor, batch_dims: int) -> No
             raise ValueError(
                 f"{kind.name}: fcn must return residuals of shape ({axes}...), got {shape}."
             )
-        if result.dtype != y0.dtype:
-            raise TypeError(_wrong_dtype(kind, result, y0))
     elif kind.is_minimum:
         batch = tuple(y0.shape[:batch_dims])
         if shape[:batch_dims] != batch or result.shape[batch_dims:].numel() != 1:
@@ -118,16 +116,15 @@ def _check_result(kind: Kind, result: object, y0: Tensor, batch_dims: int) -> No
             raise ValueError(f"{kind.name}: fcn must return {expected}, got shape {shape}.")
         if not result.is_floating_point():
             raise TypeError(f"{kind.name}: fcn must return real values, got {result.dtype}.")
+        return
     elif shape != y0.shape:
         raise ValueError(
             f"{kind.name}: fcn must return the shape of y0, {tuple(y0.shape)}, got {shape}."
         )
-    elif result.dtype != y0.dtype:
-        raise TypeError(_wrong_dtype(kind, result, y0))
-
-
-def _wrong_dtype(kind: Kind, result: Tensor, y0: Tensor) -> str:
-    return f"{kind.name}: fcn must return the dtype of y0, {y0.dtype}, got {result.dtype}."
+    if result.dtype != y0.dtype:
+        raise TypeError(
+            f"{kind.name}: fcn must return the dtype of y0, {y0.dtype}, got {result.dtype}."
+        )
 
 
 def solve(
