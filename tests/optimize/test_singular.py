@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from nthgrad.optimize import minimize, rootfinder
+from nthgrad.optimize import SingularError, minimize, rootfinder
 from tests.optimize import mgh
 
 POWELL = mgh.SYSTEMS["Powell singular"]
@@ -77,3 +77,17 @@ def test_a_tiny_saddle_is_left():
     y, converged = solve_nearby(minimize, objective, START.new_tensor([2e-6, 0]))
     assert converged.all()
     assert (y.abs() * 1e6 - 1).abs().max() < 1e-6
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("size", [2, 3, 6])
+def test_rounding_does_not_hide_a_missing_equation(size, dtype):
+    a = torch.ones(size - 1, dtype=dtype, requires_grad=True)
+    for _ in range(40):
+        left, right = torch.randn(2, size, size - 1, dtype=dtype)
+        # As if several operations had rounded each element.
+        noise = 1 + 2 * torch.finfo(dtype).eps * torch.randn(size, size, dtype=dtype)
+        tensors = left @ right.T * noise, left @ (a - 1)
+        y = rootfinder(lambda y, A, b: A @ y - b, torch.zeros(size, dtype=dtype), tensors)
+        with pytest.raises(SingularError):
+            y[0].backward()

@@ -18,6 +18,7 @@ from nthgrad._solvers.vectors import Product
 
 DENSE_SIZE = 256  # Up to here a Jacobian is formed by default,
 DENSE_RESCUE_SIZE = 4096  # and up to here when a Krylov method has failed.
+_NOISE = 2  # Machine epsilons in an element of a Jacobian, which many operations have rounded.
 
 
 class Rows:
@@ -204,7 +205,7 @@ def solve_rows(jacobian: Linearization, b: Tensor, transposed: bool, control: Co
     if idle.any():
         identity = torch.eye(size, dtype=b.dtype, device=b.device)
         matrix = torch.where(idle[:, None, None], identity, matrix)
-    u, singular = dense.solve(matrix.mT if transposed else matrix, b.permute(1, 2, 0))
+    u, singular = dense.solve(matrix.mT if transposed else matrix, b.permute(1, 2, 0), _NOISE)
     control.require_regular(singular, "the Jacobian at the solution")
     zero = b.new_zeros(b.shape[:-1])
     return Outcome(u.permute(2, 0, 1), zero == 0, 1, zero)

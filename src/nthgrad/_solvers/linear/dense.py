@@ -7,34 +7,41 @@ from nthgrad._core.private import transforms
 from nthgrad._solvers.vectors import epsilon, largest, probe
 
 _UNEVEN = 100  # Rows or columns that differ in size by less can be taken as they are.
+_SHAKES = 4
 
 
-def solve(matrix: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+def solve(matrix: Tensor, b: Tensor, noise: float = 0.25) -> tuple[Tensor, Tensor]:
     """Return matrix⁻¹ b, and whether each matrix is singular. Works under `vmap`.
 
     Rounding hides most zero pivots, so a matrix counts as singular when its factors cannot
-    recover one digit of a known solution.
+    recover one digit of a known solution, or when the errors of its elements could spoil that
+    digit. Those are `noise` machine epsilons each, by default what one rounding leaves.
     """
     magnitudes = matrix.abs()
     rows = magnitudes.amax(-1, keepdim=True)
     columns = (magnitudes / rows).amax(-2, keepdim=True)
-    factors, error = _factorise(matrix, columns)
+    factors, error = _factorise(matrix, columns, noise * rows)
     x = _lu_solve(*factors, b)
     is_uneven = (rows.mT * columns.amin(-1, True)).amin(-1) * _UNEVEN < rows.amax(-2)
     if transforms.in_any_batch(is_uneven).any():
         slack = 100 * epsilon(matrix)
         is_inexact = (b - matrix @ x).abs() > slack * (magnitudes @ x.abs() + b.abs())
         if any(transforms.in_any_batch(mask).any() for mask in (is_inexact, ~(error < slack))):
-            x, error = _solve_in_own_units(matrix, b, _power_of_two(rows), _power_of_two(columns))
+            rows, columns = _power_of_two(rows), _power_of_two(columns)
+            x, error = _solve_in_own_units(matrix, b, rows, columns, noise)
     return x, ~(error < 0.05)
 
 
-def _factorise(matrix: Tensor, columns: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor]:
+def _factorise(
+    matrix: Tensor, columns: Tensor, noise: Tensor | float
+) -> tuple[tuple[Tensor, Tensor], Tensor]:
     """Return the factors, and their error on a solution that is 1 / `columns` in size."""
     factors, pivots, _ = torch.linalg.lu_factor_ex(matrix)
     known = probe(matrix.shape[-1:], matrix)
-    found = _lu_solve(factors, pivots, matrix @ (known / columns).mT)
-    error = largest(found.mT * columns - known)[..., 0, 0]
+    # A single change of b can miss the direction in which the matrix is singular.
+    shakes = probe((len(known), _SHAKES), matrix, 1) * (noise * epsilon(matrix))
+    found = _lu_solve(factors, pivots, matrix @ (known / columns).mT + shakes)
+    error = largest(found.mT * columns - known).amax((-2, -1))
     # A pivot that is all cancellation can still give the right answer by luck.
     cancelled = (factors.tril(-1).abs() * factors.mT.abs()).sum(-1)
     lost = factors.diagonal(0, -2, -1).abs() <= 4 * epsilon(matrix) * cancelled
@@ -58,7 +65,7 @@ def _power_of_two(scales: Tensor) -> Tensor:
 
 
 def _solve_in_own_units(
-    matrix: Tensor, b: Tensor, rows: Tensor, columns: Tensor
+    matrix: Tensor, b: Tensor, rows: Tensor, columns: Tensor, noise: float
 ) -> tuple[Tensor, Tensor]:
     """The best units for the unknowns are the leading eigenvector of |A⁻¹| |A| (Bauer, 1963)."""
     for _ in range(2):
@@ -70,6 +77,6 @@ def _solve_in_own_units(
         columns = columns / _power_of_two(units.mT)
         rows = _power_of_two((matrix.abs() / columns).sum(-1, keepdim=True))
     scaled, b = matrix / rows / columns, b / rows
-    factors, error = _factorise(scaled, torch.ones_like(columns))
+    factors, error = _factorise(scaled, torch.ones_like(columns), noise)
     x = _lu_solve(*factors, b)
     return (x + _lu_solve(*factors, b - scaled @ x)) / columns.mT, error
