@@ -109,3 +109,18 @@ def test_a_corner_that_is_no_minimum_is_left():
 def test_bad_bounds_are_refused_before_any_call(solve, bounds, message):
     with pytest.raises((TypeError, ValueError), match=message):
         solve(lambda y: pytest.fail("it was called"), tensor([0, 0]), bounds=bounds)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_unknowns_in_tiny_units_stay_on_their_bounds(dtype):
+    for _ in range(5):
+        B = torch.eye(30, dtype=dtype) + 0.05 * torch.randn(30, 30, dtype=dtype)
+        wish, units = torch.randn(30, dtype=dtype), 10 ** (-12 * torch.rand(30, dtype=dtype))
+        best = scipy.optimize.lsq_linear(B.double(), wish.double(), (-0.5, 0.5), "bvls").x
+        y = minimize(
+            lambda y, B, wish, units: (B @ (y / units) - wish).square().sum(),
+            0 * units,
+            (B, wish, units),
+            bounds=(-units / 2, units / 2),
+        )
+        assert_close(y / units, torch.tensor(best, dtype=dtype), rtol=0, atol=1e-4)

@@ -5,7 +5,7 @@ import torch
 from torch.func import grad, jacrev, vmap
 from torch.testing import assert_close
 
-from nthgrad.optimize import ConvergenceError, SingularError, least_squares
+from nthgrad.optimize import ConvergenceError, SingularError, least_squares, minimize
 from tests.derivatives import assert_same_derivatives
 from tests.optimize import mgh
 
@@ -156,3 +156,17 @@ def test_curvature_alone_can_determine_a_parameter():
 
     start, a = torch.tensor([0.3, 0.1]).double(), torch.tensor(1.0).double()
     assert_close(grad(lambda a: least_squares(residuals, start, (a,))[0])(a).item(), 0.5)
+
+
+@pytest.mark.parametrize("is_fit", [True, False])
+def test_a_spare_scale_does_not_keep_the_solver_wandering(is_fit):
+    def ratio(y):
+        return y[0] / (y[1] + y[2] * TIMES) - SEEN
+
+    best = scipy.optimize.least_squares(lambda y: ratio([1, *y.tolist()]).numpy(), [1, 1], **TIGHT)
+    for start in 0.5 + torch.rand(10, 3, dtype=torch.float64):
+        if is_fit:
+            y = least_squares(ratio, start, maxiter=80)
+        else:
+            y = minimize(lambda y: ratio(y).square().sum(), start, maxiter=200)
+        assert_close(y[1:] / y[0], torch.tensor(best.x), rtol=1e-6, atol=0)

@@ -247,5 +247,6 @@ def _shortfall(outcome: Outcome, evaluations: int, method: str) -> str:
     error = outcome.residual[~outcome.converged].max()
     return (
         f"did not meet its tolerance: the estimated error is {error:.2g} after {evaluations} "
-        f"evaluations. The integral may diverge. {_ADVICE[method]}"
+        f"evaluations. The integral may diverge, or fcn's own rounding may exceed the tolerance. "
+        f"{_ADVICE[method]}"
     )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,22 @@ from nthgrad._solvers.control import Control, SingularError
 from nthgrad._solvers.nonlinear.box import Box
 from nthgrad._solvers.nonlinear.monitor import Derivative, Problem
 from nthgrad._solvers.vectors import Product, epsilon, signs
+
+
+class Held(NamedTuple):
+    """How the bounds act on a solution. These come first among its equation's tensors."""
+
+    doubts: Tensor  # The problems in which an unknown touches its bound with no force.
+    sides: Tensor  # For each unknown, −1 or 1 for the bound that holds it, or else 0.
+    low: Tensor
+    high: Tensor
+
+    @classmethod
+    def of(cls, jacobian: Linearization) -> "Held":
+        return cls(*map(jacobian.expanded, range(HELD)))
+
+
+HELD = len(Held._fields)
 
 
 def read(name: str, bounds: Any, y0: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -108,20 +124,17 @@ class Bounded:
         return product
 
 
-def equation(
-    gradient: Callable[[Tensor], Tensor], y: Tensor, sides: Tensor, low: Tensor, high: Tensor
-) -> Tensor:
-    """Return the residual of a minimum whose unknowns `sides` holds. Its Jacobian is symmetric."""
+def equation(gradient: Callable[..., Tensor], y: Tensor, *tensors: Tensor) -> Tensor:
+    """Return the residual of a minimum within bounds. Its Jacobian is symmetric."""
+    (_, sides, low, high), own = Held(*tensors[:HELD]), tensors[HELD:]
     bound = torch.where(sides < 0, low, torch.where(sides > 0, high, 0))
     # The value stays inside even where a check moves y, and the slope is that of y itself.
     free = y.detach().clamp(low.detach(), high.detach()) + (y - y.detach())
-    return torch.where(sides == 0, gradient(torch.where(sides == 0, free, bound)), y - bound)
+    return torch.where(sides == 0, gradient(torch.where(sides == 0, free, bound), *own), y - bound)
 
 
-def require_force(name: str, jacobian: Linearization, problems: Tensor) -> None:
-    """The equation's first tensor marks the problems that are in doubt."""
-    doubtful = jacobian.expanded(0)
-    if (doubtful & problems).any():
+def require_force(name: str, held: Held, problems: Tensor) -> None:
+    if (held.doubts & problems).any():
         raise SingularError(
             f"{name}: the solution touches a bound with no force on it, so its derivative differs "
             "on the two sides. Move that bound a little, or leave it out."

@@ -210,7 +210,8 @@ class Passes:
 
     def _shortfall(self, y: Tensor, f: Tensor) -> tuple[Tensor, Tensor]:
         """Mark the equations of converged rows that do not hold. Also return their terms' sizes."""
-        needed = f.abs().mul_(1 / self._each_tolerance).masked_fill_(~self._converged, 0)
+        needed = f.abs().mul_(verdict.PROBES / self._each_tolerance)
+        needed = needed.masked_fill_(~self._converged, 0)
         units = torch.add(scaling.sizes_of(y), self._reach, alpha=epsilon(y))
         sizes = verdict.sensitivity(self._problem.residual, y, f, units, needed)
         if (is_short := sizes < needed).any():

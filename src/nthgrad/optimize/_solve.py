@@ -171,20 +171,17 @@ def solve(
     def residual(y: Tensor, *tensors: Tensor) -> Tensor:
         return kind.residual(lambda z: evaluate(z, *tensors), y)
 
-    def bounded_residual(y: Tensor, _doubts: Tensor, *tensors: Tensor) -> Tensor:
-        return _bounds.equation(lambda z: residual(z, *tensors[3:]), y, *tensors[:3])
-
     def require_determined(loss: Loss, hessian: Linearization, problems: Tensor) -> None:
-        own = slice(4 if limits else 0, None)
+        own = slice(_bounds.HELD if limits else 0, None)
         residuals = hessian.lift(lambda y, *tensors: closure.evaluate([y], tensors[own]))
-        held = hessian.expanded(1) != 0 if limits else torch.zeros_like(hessian.y, dtype=torch.bool)
+        held = (_bounds.Held.of(hessian).sides if limits else torch.zeros_like(hessian.y)) != 0
         is_open = Fit(residuals, Rows(hessian.y, hessian.batch_dims), loss).is_open(hessian, held)
         for_derivatives.require_regular(is_open & problems.flatten(), "the residuals' Jacobian")
 
     def check(jacobian: Linearization, problems: Tensor, transposed: bool) -> None:
         nonlocal is_regular
         if limits:
-            _bounds.require_force(name, jacobian, problems)
+            _bounds.require_force(name, _bounds.Held.of(jacobian), problems)
         # A gradient through a fast contraction fails by itself if the Jacobian is singular.
         if not (is_regular or (contracts and transposed)):
             if kind.loss:
@@ -231,10 +228,11 @@ def solve(
     status = Status(*verdict[:3])
     if wants_derivatives(y):
         closure.remember(y)
+        held = _bounds.Held(*verdict[3:], *limits) if limits else ()
         y = root(
-            bounded_residual if limits else residual,
+            partial(_bounds.equation, residual) if limits else residual,
             y,
-            [*verdict[3:], *limits, *closure.tensors],
+            [*held, *closure.tensors],
             converged=status.converged,
             linear=general_solver(for_derivatives),
             check=check,

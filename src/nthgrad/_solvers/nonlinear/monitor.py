@@ -193,10 +193,14 @@ class Monitor:
         short = error <= scale * torch.where(stuck, math.sqrt(epsilon(f)), crawl)
         rows = short & ~self.is_negligible(error) & ~self.finished
         if rows.any():
-            # Each equation has its own bound, or a stiff one would excuse the others.
-            shifts = (epsilon(f) * self._size * probe(f.shape, f, seed) for seed in range(3))
-            noise = torch.stack([derivative.product(shift) for shift in shifts]).abs().sum(0)
-            self._settle(rows & ((f.abs() <= noise) & noise.isfinite()).all(-1, keepdim=True))
+            self._settle(rows & self.is_rounding(derivative, f))
+
+    def is_rounding(self, derivative: Derivative, f: Tensor) -> Tensor:
+        """Mark the rows whose `f` is no more than rounding y could cause."""
+        # Each equation has its own bound, or a stiff one would excuse the others.
+        shifts = (epsilon(f) * self._size * probe(f.shape, f, seed) for seed in range(3))
+        noise = torch.stack([derivative.product(shift) for shift in shifts]).abs().sum(0)
+        return ((f.abs() <= noise) & noise.isfinite()).all(-1, keepdim=True)
 
     def give_up(self, rows: Tensor) -> None:
         self.finished = self.finished | rows

@@ -17,6 +17,7 @@ DENSE_SIZE = 256
 _DENSE_RESCUE_ENTRIES = 2048**2
 _ITERATIONS = 500
 _FREE_STEPS = 12
+_AIMLESS_STEPS = 4
 _CRAWL = 0.98
 
 _Descent = Callable[[Derivative, Monitor, Tensor], Tensor]  # The step for a gradient.
@@ -135,11 +136,18 @@ def find_minimum(problem: Problem, monitor: Monitor) -> None:
     is_dense, limit = _is_dense(monitor), monitor.iterations + 4 * _ITERATIONS
     value, _ = problem.objective(monitor.y)
     idle = torch.zeros_like(value)  # Iterations since the value last fell.
+    # Along the floor of a level valley, rounding alone drives the steps, so they never shrink.
+    least, error, aimless = value, torch.full_like(value, math.inf), idle
     while monitor.running(limit):
         derivative = problem.derivative(monitor.y)
         step = _descent(_dense_descent if is_dense else _truncated_descent, derivative, monitor)
-        error = length(step)
+        error, previous = length(step), error
         trial = reduce_objective(problem, monitor, value, step, None)
+        has_gained = trial.merit < least - 100 * epsilon(least) * least.abs()
+        least, aimless = trial.merit.where(has_gained, least), aimless + (error >= previous)
+        aimless = aimless.masked_fill(has_gained, 0)
+        if (wanders := aimless >= _AIMLESS_STEPS).any():
+            monitor.accept(wanders & monitor.is_rounding(derivative, monitor.f))
         monitor.accept_rounding(~trial.accepted, error, math.sqrt(epsilon(step)))
         if (length(trial.f) > 0.5 * monitor.residual).any():
             # A saddle has no gradient either, but has one a step further on.
@@ -190,7 +198,7 @@ def balanced_hessian(hessian: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _dense_descent(derivative: Derivative, monitor: Monitor, f: Tensor) -> Tensor:
-    values, vectors, units = balanced_hessian(derivative.matrix())
+    values, vectors, units = balanced_hessian(hessian := derivative.matrix())
     weights = ((f / units).unsqueeze(-2) @ vectors).squeeze(-2)
     top = largest(values)
     along = -weights / values.abs().maximum(10 * epsilon(top) * top).masked_fill(top == 0, 1)
@@ -200,7 +208,9 @@ def _dense_descent(derivative: Derivative, monitor: Monitor, f: Tensor) -> Tenso
     least = 0.01 * torch.maximum(norm(along), 1e-3 * norm(monitor.y * units))
     along[..., :1] = torch.where(saddle & (first.abs() < least), least.copysign(first), first)
     step: Tensor = (vectors @ along.unsqueeze(-1)).squeeze(-1) / units
-    return step
+    # Rounding in the vectors must not move an unknown that nothing pulls, as when a bound holds it.
+    is_alone = (hessian.count_nonzero(-1) == 1) & (hessian.diagonal(0, -2, -1) > 0)
+    return step.masked_fill(is_alone & (f == 0), 0)
 
 
 def _truncated_descent(derivative: Derivative, monitor: Monitor, f: Tensor) -> Tensor:

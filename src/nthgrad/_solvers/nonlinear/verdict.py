@@ -15,13 +15,13 @@ from nthgrad._solvers.vectors import epsilon, largest, signs
 
 Residual = Callable[[Tensor], Tensor]
 
-_PROBES = 4
+PROBES = 4
 
 
 def sensitivity(residual: Residual, y: Tensor, f: Tensor, units: Tensor, enough: Tensor) -> Tensor:
-    """Estimate |J| `units` by differences, stopping early once it is `enough` for each equation."""
+    """Sum `PROBES` estimates of |J| `units`, or fewer once that is `enough` for each equation."""
     step, total = math.sqrt(epsilon(y)), torch.zeros_like(f)
-    for seed in range(_PROBES):
+    for seed in range(PROBES):
         # The second goes against the first, in case a kink or the domain's edge is on one side.
         direction = signs(y, max(0, seed - 1)) * (-step if seed == 1 else step)
         change = residual(torch.addcmul(y, units, direction)).sub(f).abs_().nan_to_num_(0, 0)
