@@ -21,7 +21,8 @@ def test_solvers_find_the_known_answer(subject, seed):
 
 
 @pytest.mark.parametrize(
-    ("subject", "seed"), [("solutions", 700253), ("bounded", 700045), ("bounded", 800065)]
+    ("subject", "seed"),
+    [("solutions", 700253), ("bounded", 700045), ("bounded", 700088), ("bounded", 800065)],
 )
 def test_rare_problems_in_very_uneven_units(subject, seed):
     trial(subject, seed)

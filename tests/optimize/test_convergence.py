@@ -187,3 +187,18 @@ def test_a_slope_with_no_bottom_is_refused_soon(method):
     with pytest.raises(ConvergenceError):
         minimize(slope, torch.full((1,), 1e-5, dtype=torch.float64), method=method)
     assert len(calls) < 10_000
+
+
+@pytest.mark.parametrize(("dtype", "weight"), [(torch.float32, 1e-8), (torch.float64, 1e-14)])
+@pytest.mark.parametrize(
+    "level",
+    [lambda y: y.relu() - 1, lambda y: y.clamp(-2, 2) - 1, lambda y: (9 * y).tanh() - 0.5],
+    ids=["relu", "clamp", "tanh"],
+)
+def test_a_light_equation_on_a_level_stretch_is_not_taken_for_solved(level, dtype, weight):
+    def equations(y):
+        return torch.stack([y[0] + 0.1 * y[0] ** 3 - 1, weight * level(y[1])])
+
+    start = torch.tensor([0, -7], dtype=dtype)
+    y, status = rootfinder(equations, start, method="broyden1", return_status=True, maxiter=60)
+    assert status.converged == (level(y[1]).abs() < 1e-4)

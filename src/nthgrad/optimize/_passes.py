@@ -215,7 +215,7 @@ class Passes:
         units = torch.add(scaling.sizes_of(y), self._reach, alpha=epsilon(y))
         sizes = verdict.sensitivity(self._problem.residual, y, f, units, needed)
         if (is_short := sizes < needed).any():
-            is_short &= f.abs() > 8 * verdict.rounding(
+            is_short &= f.abs() > verdict.ROUNDINGS * verdict.rounding(
                 self._problem.residual, y, f, units, is_short
             )
         return is_short, sizes

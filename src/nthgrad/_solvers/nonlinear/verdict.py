@@ -5,6 +5,7 @@ each f is compared with what a small relative change of the unknowns does to it.
 values of f, so it serves functions outside autograd too.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 
@@ -16,6 +17,7 @@ from nthgrad._solvers.vectors import epsilon, largest, signs
 Residual = Callable[[Tensor], Tensor]
 
 PROBES = 4
+ROUNDINGS = 8  # An equation holds if it is within so many of its own.
 
 
 def sensitivity(residual: Residual, y: Tensor, f: Tensor, units: Tensor, enough: Tensor) -> Tensor:
@@ -35,12 +37,38 @@ def rounding(residual: Residual, y: Tensor, f: Tensor, units: Tensor, wanted: Te
 
     Where its terms cancel, as in exp(y) − 1 near 0, that is far above ε |J| |y|.
     """
-    change, step = torch.zeros_like(f), 2 * epsilon(y)
-    for seed in range(16):
-        new = (residual(y + step * units * signs(y, seed)) - f).abs().nan_to_num(0, 0)
-        change, step = torch.where(change > 0, change, new), 16 * step
-        if not (wanted & (change == 0)).any():
+
+    def change_by(shift: Tensor) -> Tensor:
+        return (residual(y + shift) - f).abs().nan_to_num(0, 0)
+
+    change = torch.zeros_like(f)
+    # Both ways, since a bound or a kink can leave an equation level on one side.
+    for rung, sign in itertools.product(range(16), (2, -2)):
+        shift = sign * 16.0**rung * epsilon(y) * units * signs(y, rung)
+        new = change_by(shift).masked_fill_(change > 0, 0)
+        if rung > 2:
+            new = _least_change(change_by, shift, new, (f * wanted).abs() / ROUNDINGS)
+        if not (wanted & ((change := change + new) == 0)).any():
             break
+    return change
+
+
+def _least_change(change_by: Residual, shift: Tensor, change: Tensor, small: Tensor) -> Tensor:
+    """Close in on where an equation starts to change, until its change is `small`.
+
+    Rounding changes it by a whole jump, however close. At the end of a level stretch, as in
+    max(y, 0) − 1 for y < 0, the change shrinks to nothing.
+    """
+    is_large = (change >= small) & (small > 0)
+    one = is_large & (is_large.cumsum(-1) == 1)
+    low, high = torch.zeros_like(change[..., :1]), torch.ones_like(change[..., :1])
+    for _ in range(24):
+        if not (one & (change >= small)).any():
+            break
+        new = change_by(shift * (middle := (low + high) / 2))
+        change = change.minimum(new).where(new > 0, change)
+        has_changed = (one & (new > 0)).any(-1, keepdim=True)
+        low, high = low.where(has_changed, middle), middle.where(has_changed, high)
     return change
 
 
