@@ -28,6 +28,10 @@ def test_rare_problems_in_very_uneven_units(subject, seed):
     trial(subject, seed)
 
 
+def test_a_kink_that_the_error_estimate_misses():
+    trial("odes", 800109)
+
+
 def run_until_caught():
     for seed in range(100):
         trial("sampling", seed)

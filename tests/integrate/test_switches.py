@@ -271,3 +271,13 @@ def test_switches_that_nothing_moves_are_never_too_many():
         )[1]
 
     assert grad(last)(double(1.0)).item() == pytest.approx(1.5995, 2e-3)
+
+
+@pytest.mark.parametrize("method", ["rk45", "tsit5"])
+def test_a_value_keeps_its_tolerance_across_most_kinks(method):
+    errors = []
+    for place in torch.linspace(0.1, 0.9, 20).tolist():
+        start = torch.ones((), dtype=torch.float64)
+        y = solve_ivp(lambda t, y, a: (t - a).relu() * y, [0, 1], start, (place,), method=method)
+        errors.append(abs(y[-1].log().item() - (1 - place) ** 2 / 2))
+    assert sorted(errors)[15] < 2e-7

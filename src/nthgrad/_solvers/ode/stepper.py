@@ -15,6 +15,9 @@ from nthgrad._solvers.ode.tolerance import Tolerance, largest, rounding_in_step
 _WINDOW = 1000  # Steps between looks at the rate of progress.
 _RMS_SAFETY = 0.8  # A mean over many elements changes more smoothly than their largest.
 _BLIND_STEP = 1e-6  # The first, if nothing suggests a length.
+# Both formulas of a pair miss a kink by about as much, so their difference hides most of the error.
+_KINK_FACTOR = 30
+_KINK_RATIO = 5  # A step that fails by less has probably not met one.
 
 
 @dataclass(frozen=True)
@@ -47,13 +50,16 @@ class Step(NamedTuple):
 
 
 class Stepper:
-    def __init__(self, stepping: Stepping, like: Tensor) -> None:
+    def __init__(self, stepping: Stepping, like: Tensor, has_kinks: bool = False) -> None:
+        """With `has_kinks`, steps get a tighter tolerance where one has failed badly."""
         self.stepping, self.method = stepping, stepping.method(stepping.tolerance, like)
         self.h = 0.0  # The next step's length, or 0 before the first.
         self.steps = 0
         self.is_retrying = False  # Whether this attempt follows a rejected one.
         self._safety = _RMS_SAFETY if stepping.tolerance.is_rms else self.method.safety
         self._last_nan = -math.inf  # The count of steps when one last met a NaN.
+        self._has_kinks = has_kinks
+        self._kink_before = -math.inf  # The end of the last step that seemed to meet one.
         self._marks: list[float] = []  # The progress after each window of steps.
         self._scale = stepping.max_step  # A step that is 1e-30 of this has vanished.
 
@@ -90,6 +96,9 @@ class Stepper:
                 error, larger, partial(rounding_in_step, system, sign * s, h, y)
             ):
                 ratio = tolerance.ratio(error, larger)
+            if self._has_kinks and _KINK_RATIO < ratio < math.inf:
+                self._kink_before = stop
+            ratio *= _KINK_FACTOR if s < self._kink_before else 1
             growth = min(self.growth(ratio), ceiling)
             proposal = min(h if method.would_keep(growth) else h * growth, stepping.max_step)
             if ratio <= 1:

@@ -61,8 +61,10 @@ class Path:
         self.horizon = math.inf  # Beyond this progress, switches stay as they are.
         self.ledger = Ledger(order, span)
         self._batch, self._span, self._order, self._recorder = batch, span, order, recorder
-        self._stepper = Stepper(stepping, batch.y0.flatten())
-        kinds = self._kinds(order) if follows else ()
+        self._is_rms = stepping.tolerance.is_rms
+        kinds = self._kinds(order) if follows else set()
+        has_kinks = not self._is_rms and KINK in batch.equation.source.switches() - kinds
+        self._stepper = Stepper(stepping, batch.y0.flatten(), has_kinks)
         self._sensor = Sensor(batch, max(kinds), self.ledger.is_too_wide) if kinds else None
 
     def is_free_of_switches(self, order: int) -> bool:
@@ -92,7 +94,7 @@ class Path:
 
     def _kinds(self, order: int) -> set[int]:
         """Return the kinds of switch to follow. A mean error is for speed: no optional kinks."""
-        wanted = {JUMP, KINK} if order > self._stepper.stepping.tolerance.is_rms else {JUMP}
+        wanted = {JUMP, KINK} if order > self._is_rms else {JUMP}
         return wanted & self._batch.equation.source.switches()
 
     def _segment(
