@@ -9,6 +9,8 @@ import tempfile
 import time
 import traceback
 
+import pytest
+
 import nthgrad
 from tests.fuzz.problems.verdicts import Refused
 from tests.fuzz.trials import SUBJECTS, trial
@@ -30,7 +32,7 @@ def _work(subject, seed, last, seconds, spent, failures, refusals, architecture)
         except Refused as refusal:
             print(f"REFUSED {subject} --seed {seed.value}: {refusal}", flush=True)
             refusals.value += 1
-        except Exception:
+        except (Exception, pytest.fail.Exception):
             print(f"FAILED {subject} --seed {seed.value}\n{traceback.format_exc(-2)}", flush=True)
             failures.value += 1
         seed.value += 1

@@ -28,6 +28,10 @@ def test_rare_problems_in_very_uneven_units(subject, seed):
     trial(subject, seed)
 
 
+def test_a_leap_far_beyond_where_the_function_has_faded():
+    trial("singular", 900171)
+
+
 def test_a_kink_that_the_error_estimate_misses():
     trial("odes", 800109)
 

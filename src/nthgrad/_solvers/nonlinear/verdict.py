@@ -85,9 +85,10 @@ def has_faded(residual: Residual, start: Tensor, first: Tensor, y: Tensor, flat:
     if not flat.any():
         return flat.any(-1, keepdim=True)
     one = flat & (flat.cumsum(-1) == 1)
-    low, high = torch.zeros_like(y[..., :1]), torch.ones_like(y[..., :1])
-    for _ in range(60):
-        middle = (low + high) / 2
+    # y may lie very far beyond the place where it faded, so this halves logarithms.
+    low, high = torch.full_like(y[..., :1], torch.finfo(y.dtype).tiny), torch.ones_like(y[..., :1])
+    for _ in range(20):
+        middle = low.sqrt() * high.sqrt()
         is_before = (one & (residual(start.lerp(y, middle)).abs() > end)).any(-1, keepdim=True)
         low, high = torch.where(is_before, middle, low), torch.where(is_before, high, middle)
         if (high - low < 0.01 * high)[one.any(-1)].all():
