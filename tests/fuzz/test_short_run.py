@@ -32,6 +32,11 @@ def test_a_leap_far_beyond_where_the_function_has_faded():
     trial("singular", 900171)
 
 
+@pytest.mark.parametrize("seed", [25, 76, 103, 190, 458, 482, 490])
+def test_a_minimum_on_the_side_of_a_curved_valley_has_no_derivative(seed):
+    trial("spare", seed)
+
+
 def test_a_kink_that_the_error_estimate_misses():
     trial("odes", 800109)
 

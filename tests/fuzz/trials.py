@@ -16,7 +16,7 @@ from tests.fuzz import draws
 # Each is a module with a `case(rng)`, here or in `problems`, and its share of a long run.
 KERNELS = {"sampling": 5, "attention": 2, "resampling": 2, "activation": 1, "special": 2}
 PROBLEMS = {"solutions": 4, "singular": 2, "systems": 2, "integrals": 2, "spectra": 2, "odes": 4}
-PROBLEMS |= {"fits": 2, "bounded": 2}
+PROBLEMS |= {"fits": 2, "bounded": 2, "spare": 1}
 SUBJECTS = KERNELS | PROBLEMS
 
 

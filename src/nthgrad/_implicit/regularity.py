@@ -31,9 +31,9 @@ def require_regular(control: Control, jacobian: Linearization, problems: Tensor)
         double_tolerance=1e-6,
     )
 
-    def divide(b: Tensor, transposed: bool) -> Tensor:
-        outcome = solve_rows(jacobian, b.where(is_used, 0)[None], transposed, own)
-        return outcome.solution[0].where(outcome.converged[0, :, None], math.nan)
+    def divide(stack: Tensor, transposed: bool) -> Tensor:
+        outcome = solve_rows(jacobian, stack.where(is_used, 0), transposed, own)
+        return outcome.solution.where(outcome.converged.unsqueeze(-1), math.nan)
 
     def residual(y: Tensor) -> Tensor:
         return rows.pack(jacobian.residual(rows.unpack(y)))
@@ -44,18 +44,21 @@ def require_regular(control: Control, jacobian: Linearization, problems: Tensor)
     b = torch.where(
         b == 0, largest(b).clamp(min=torch.finfo(b.dtype).tiny ** 0.5) * signs(y), b
     )  # The trial change in y must affect every equation.
-    error = torch.full_like(b, math.nan)
+    # On the side of a level valley, b has no part along the floor. With other signs it has.
+    stack = torch.stack([b, b * signs(y, 1)])
+    errors = torch.full_like(stack, math.nan)
     try:
-        error = divide(b, transposed=False)
+        errors = divide(stack, transposed=False)
     except SingularError:
         raise
     except RuntimeError:  # This product needs a second derivative, which the transposed does not.
         pass
-    if not error.isfinite().all():
+    if not errors.isfinite().all():
         is_singular = jacobian.system(True).is_singular(y[None], control.caller)
         control.require_regular(is_singular[0] & is_used[:, 0], _WHAT)
         return
-    condition = largest(error / sizes_of(y)).clamp(min=epsilon(y)) / epsilon(y)
+    error = errors[0]
+    condition = largest(errors / sizes_of(y)).amax(0).clamp(min=epsilon(y)) / epsilon(y)
 
     def changed_at(shift: float) -> Tensor:
         """Mark what J⁻ᵀ ΔJᵀ keeps large. An element may be so by chance, but not three times."""
@@ -68,7 +71,7 @@ def require_regular(control: Control, jacobian: Linearization, problems: Tensor)
             # The error over ε is about the condition number, by which J⁻ᵀ could enlarge the change.
             if (condition * change.abs() <= 0.01 * old.abs()).all():
                 return is_large & False
-            v, before = divide(change, transposed=True), v
+            v, before = divide(change[None], transposed=True)[0], v
             is_large = is_large & (v.abs() > (_CHANGE if step else 1e-3) * before.abs())
             if not is_large.any():
                 break

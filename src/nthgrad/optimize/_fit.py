@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nthgrad._implicit.linearization import DENSE_SIZE, Jacobian, Linearization, Rows
+from nthgrad._implicit.linearization import DENSE_SIZE, Jacobian, Rows
 from nthgrad._solvers.nonlinear import marquardt, newton
 from nthgrad._solvers.nonlinear.monitor import Monitor, Problem
-from nthgrad._solvers.vectors import dot, epsilon, probe
+from nthgrad._solvers.vectors import probe
 
 _DENSE_ENTRIES = 1 << 26
 _PROBES = 8
@@ -100,25 +100,3 @@ class Fit:
             torch.linalg.vector_norm(columns, dim=-1),
             columns.mT,
         )
-
-    def is_open(self, hessian: Linearization, held: Tensor) -> Tensor:
-        """Mark the rows in which some direction changes neither the residuals nor their cost.
-
-        In y₀ · y₁ · x, only the product counts. The Hessian is then singular only as far as y is
-        exact, but the Jacobian is at every y. The `held` unknowns, at their bounds, cannot move.
-        """
-        y, rows = self._rows.pack(hessian.y), self._rows
-        _, _, lengths, matrix = self.slopes(y, 1.0)
-        if matrix is None or not y.numel():
-            return y.new_zeros(len(y), dtype=torch.bool)
-        held = rows.pack(held) | (lengths == 0)
-        units = lengths.masked_fill(held, torch.inf)
-        scaled = torch.cat(
-            [(matrix / units.unsqueeze(-2)).nan_to_num(0, 0, 0), held.diag_embed()], -2
-        )
-        _, values, directions = torch.linalg.svd(scaled, full_matrices=False)
-        step = directions[:, -1] / units
-        curvature = dot(step, rows.pack(hessian.times(rows.unpack(step)[None], True)[0]))[:, 0]
-        is_flat = values[:, -1] <= 20 * epsilon(y) * values[:, 0]
-        is_open: Tensor = is_flat & (curvature.abs() <= epsilon(y) ** 0.5)
-        return is_open

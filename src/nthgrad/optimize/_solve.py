@@ -171,21 +171,12 @@ def solve(
     def residual(y: Tensor, *tensors: Tensor) -> Tensor:
         return kind.residual(lambda z: evaluate(z, *tensors), y)
 
-    def require_determined(loss: Loss, hessian: Linearization, problems: Tensor) -> None:
-        own = slice(_bounds.HELD if limits else 0, None)
-        residuals = hessian.lift(lambda y, *tensors: closure.evaluate([y], tensors[own]))
-        held = (_bounds.Held.of(hessian).sides if limits else torch.zeros_like(hessian.y)) != 0
-        is_open = Fit(residuals, Rows(hessian.y, hessian.batch_dims), loss).is_open(hessian, held)
-        for_derivatives.require_regular(is_open & problems.flatten(), "the residuals' Jacobian")
-
     def check(jacobian: Linearization, problems: Tensor, transposed: bool) -> None:
         nonlocal is_regular
         if limits:
             _bounds.require_force(name, _bounds.Held.of(jacobian), problems)
         # A gradient through a fast contraction fails by itself if the Jacobian is singular.
         if not (is_regular or (contracts and transposed)):
-            if kind.loss:
-                require_determined(kind.loss, jacobian, problems)
             require_regular(for_derivatives, jacobian, problems)
             is_regular = bool(problems.all())
 

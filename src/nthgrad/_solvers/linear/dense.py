@@ -1,5 +1,7 @@
 """Dense linear solves that notice a singular matrix, whatever the units of its rows and columns."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,7 @@ from nthgrad._solvers.vectors import epsilon, largest, probe
 
 _UNEVEN = 100  # Rows or columns that differ in size by less can be taken as they are.
 _SHAKES = 4
+_MENDINGS = 4
 
 
 def solve(matrix: Tensor, b: Tensor, noise: float = 0.25) -> tuple[Tensor, Tensor]:
@@ -24,12 +27,39 @@ def solve(matrix: Tensor, b: Tensor, noise: float = 0.25) -> tuple[Tensor, Tenso
     x = _lu_solve(*factors, b)
     is_uneven = (rows.mT * columns.amin(-1, True)).amin(-1) * _UNEVEN < rows.amax(-2)
     if transforms.in_any_batch(is_uneven).any():
-        slack = 100 * epsilon(matrix)
-        is_inexact = (b - matrix @ x).abs() > slack * (magnitudes @ x.abs() + b.abs())
-        if any(transforms.in_any_batch(mask).any() for mask in (is_inexact, ~(error < slack))):
+        slack, misfit = 100 * epsilon(matrix), _misfit(matrix, x, b)
+        if any(transforms.in_any_batch(~(each < slack)).any() for each in (misfit, error)):
             rows, columns = _power_of_two(rows), _power_of_two(columns)
-            x, error = _solve_in_own_units(matrix, b, rows, columns, noise)
+            other, error = _solve_in_own_units(matrix, b, rows, columns, noise)
+            x = torch.where(_misfit(matrix, other, b) < misfit, other, x)
+            x = _mend(matrix / rows, x, b / rows, slack)
     return x, ~(error < 0.05)
+
+
+def _misfit(matrix: Tensor, x: Tensor, b: Tensor) -> Tensor:
+    """Return the largest share of its own terms by which an equation fails, for each column."""
+    residual = (b - matrix @ x).abs()
+    shares = (residual / (matrix.abs() @ x.abs() + b.abs())).masked_fill(residual == 0, 0)
+    return shares.nan_to_num(math.inf, math.inf).amax(-2, keepdim=True)
+
+
+def _mend(matrix: Tensor, x: Tensor, b: Tensor, slack: float) -> Tensor:
+    """Solve again where an equation fails by over `slack` of its terms.
+
+    The units that suit a matrix can be far from those of one solution. Pivoting is safe when each
+    equation is divided by the size of its terms at that solution (Skeel, 1979).
+    """
+    for _ in range(_MENDINGS):
+        if not transforms.in_any_batch(is_poor := _misfit(matrix, x, b) > slack).any():
+            break
+        terms = (matrix.abs() @ x.abs() + b.abs()) * is_poor
+        terms = (terms / terms.amax(-2, keepdim=True)).nan_to_num(0).amax(-1, keepdim=True)
+        rows = _power_of_two(terms.clamp(min=epsilon(matrix) ** 3))
+        factors, pivots, _ = torch.linalg.lu_factor_ex(matrix / rows)
+        new = _lu_solve(factors, pivots, b / rows)
+        new = new + _lu_solve(factors, pivots, (b - matrix @ new) / rows)
+        x = torch.where(is_poor & new.isfinite().all(-2, keepdim=True), new, x)
+    return x
 
 
 def _factorise(
