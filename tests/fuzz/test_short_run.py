@@ -37,6 +37,11 @@ def test_a_minimum_on_the_side_of_a_curved_valley_has_no_derivative(seed):
     trial("spare", seed)
 
 
+@pytest.mark.slow
+def test_a_stiff_derivative_that_is_all_noise_comes_to_an_end():
+    trial("odes", 910002)
+
+
 def test_a_kink_that_the_error_estimate_misses():
     trial("odes", 800109)
 

@@ -5,6 +5,7 @@ size is not known beforehand, so a solve notes how large the derivative and its 
 Where `atol` was too loose for that size, the solve is repeated with a smaller one.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -18,10 +19,13 @@ _SLACK = 4  # An error within this factor of the right tolerance is not worth an
 _SOLVES = 4
 _PATIENCE = 200  # Steps before a rejection is worth a look at rounding.
 _FADING = 0.98  # With each step, of the allowance for rounding.
+# A repeated solve that needs so many times the first one's steps, and so many more, chases noise.
+_STEP_FACTOR, _SPARE_STEPS = 10, 3000
 
 
 class DerivativeTolerance(Tolerance):
     _noise: Tensor | None  # What rounding has been seen to need.
+    _wanted: float | Tensor
     _next_look: int
 
     def __init__(self, given: Tolerance, groups: Sequence[int], units: Tensor) -> None:
@@ -33,7 +37,7 @@ class DerivativeTolerance(Tolerance):
                 0 marks the solution itself, where `atol` stays as given.
         """
         super().__init__(given.rtol, given.atol, given.parts, given.is_rms)
-        self._groups, self._units = groups, units
+        self._groups, self._units, self._budget = groups, units, math.inf
         self._begin(given.atol, _PATIENCE)
 
     def passed(self, error: Tensor, size: Tensor) -> None:
@@ -49,6 +53,8 @@ class DerivativeTolerance(Tolerance):
 
     def excuse(self, error: Tensor, size: Tensor, rounding: Callable[[], Tensor]) -> bool:
         """A derivative may be a difference of large terms, whose rounding no step resolves."""
+        if self._steps > self._budget:
+            self._loosen(error.abs() > self.allowed(size) / 4)
         if self._steps < self._next_look:
             return False
         error = error.abs()
@@ -62,11 +68,20 @@ class DerivativeTolerance(Tolerance):
 
     def solve(self, run: Callable[[], _Result]) -> _Result:
         """Call `run`, which steps with this tolerance, until it suits the solution."""
+        result = run()
+        budget = _STEP_FACTOR * self._steps + _SPARE_STEPS
         for _ in range(_SOLVES - 1):
-            result = run()
-            if not self._tighten():
-                return result
-        return run()
+            if self._steps > budget or not self._tighten():
+                break
+            self._budget = budget
+            result, self._budget = run(), math.inf
+        return result
+
+    def _loosen(self, is_failing: Tensor) -> None:
+        """Go back towards `atol`. A derivative that is really 0 has no size to be resolved."""
+        factors = torch.ones_like(self._units).masked_fill(is_failing, 4)
+        self._wanted = (factors * self._wanted).clamp(max=self.atol)
+        self._set_noise(torch.zeros_like(factors) if self._noise is None else self._noise)
 
     def _set_noise(self, noise: Tensor) -> None:
         self._noise, self._absolute = noise, noise.clamp(min=self._wanted)
