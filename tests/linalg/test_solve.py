@@ -223,10 +223,10 @@ def test_bad_input(error, message, call):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_two_nearly_equal_rows_in_a_long_band_with_uneven_units(dtype):
     for place in range(0, 99, 5):
-        band = (torch.eye(100) + 0.01 * torch.randn(100, 100).tril(1).triu(-1)).double()
-        band[place + 1] = band[place] + 0.01 * band[place + 1]
+        band = (torch.eye(100) + 0.2 * torch.randn(100, 100).tril(1).triu(-1)).double()
+        band[place + 1] = band[place] + 0.001 * band[place + 1]
         rows, columns = 2.0 ** torch.randint(-20, 20, (2, 100)).double()
         b = torch.randn(100, dtype=torch.float64)
         x = linalg.solve((rows[:, None] * band * columns).to(dtype), (rows * b).to(dtype))
         expected = torch.linalg.solve(band, b)
-        assert (x * columns - expected).norm() < 1e4 * torch.finfo(dtype).eps * expected.norm()
+        assert (x * columns - expected).norm() < 3e5 * torch.finfo(dtype).eps * expected.norm()
