@@ -9,8 +9,8 @@ from nthgrad._core.private import transforms
 from nthgrad._solvers.vectors import epsilon, largest, probe
 
 _UNEVEN = 100  # Rows or columns that differ in size by less can be taken as they are.
-_SHAKES = 4
-_MENDINGS = 4
+_SHAKES = 4  # Changes of the right-hand side that stand for the elements' errors.
+_MENDINGS = 4  # The most further solves for a column that is still inexact.
 
 
 def solve(matrix: Tensor, b: Tensor, noise: float = 0.25) -> tuple[Tensor, Tensor]:
@@ -55,9 +55,8 @@ def _mend(matrix: Tensor, x: Tensor, b: Tensor, slack: float) -> Tensor:
         terms = (matrix.abs() @ x.abs() + b.abs()) * is_poor
         terms = (terms / terms.amax(-2, keepdim=True)).nan_to_num(0).amax(-1, keepdim=True)
         rows = _power_of_two(terms.clamp(min=epsilon(matrix) ** 3))
-        factors, pivots, _ = torch.linalg.lu_factor_ex(matrix / rows)
-        new = _lu_solve(factors, pivots, b / rows)
-        new = new + _lu_solve(factors, pivots, (b - matrix @ new) / rows)
+        factors, pivots, _ = torch.linalg.lu_factor_ex(scaled := matrix / rows)
+        new = _refined_solve(factors, pivots, scaled, b / rows)
         x = torch.where(is_poor & new.isfinite().all(-2, keepdim=True), new, x)
     return x
 
@@ -89,6 +88,12 @@ def _lu_solve(factors: Tensor, pivots: Tensor, b: Tensor) -> Tensor:
     return x
 
 
+def _refined_solve(factors: Tensor, pivots: Tensor, matrix: Tensor, b: Tensor) -> Tensor:
+    """Solve, and then solve for what that left of b."""
+    x = _lu_solve(factors, pivots, b)
+    return x + _lu_solve(factors, pivots, b - matrix @ x)
+
+
 def _power_of_two(scales: Tensor) -> Tensor:
     """Dividing by these adds no rounding error."""
     return scales.log2().round().nan_to_num(0, 0, 0).exp2()
@@ -108,5 +113,4 @@ def _solve_in_own_units(
         rows = _power_of_two((matrix.abs() / columns).sum(-1, keepdim=True))
     scaled, b = matrix / rows / columns, b / rows
     factors, error = _factorise(scaled, torch.ones_like(columns), noise)
-    x = _lu_solve(*factors, b)
-    return (x + _lu_solve(*factors, b - scaled @ x)) / columns.mT, error
+    return _refined_solve(*factors, scaled, b) / columns.mT, error

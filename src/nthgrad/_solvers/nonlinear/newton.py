@@ -17,7 +17,7 @@ DENSE_SIZE = 256
 _DENSE_RESCUE_ENTRIES = 2048**2
 _ITERATIONS = 500
 _FREE_STEPS = 12
-_AIMLESS_STEPS = 4
+_AIMLESS_STEPS = 4  # Steps no shorter than the one before, since the value last clearly fell.
 _CRAWL = 0.98
 
 _Descent = Callable[[Derivative, Monitor, Tensor], Tensor]  # The step for a gradient.
@@ -146,7 +146,7 @@ def find_minimum(problem: Problem, monitor: Monitor) -> None:
         has_gained = trial.merit < least - 100 * epsilon(least) * least.abs()
         least, aimless = trial.merit.where(has_gained, least), aimless + (error >= previous)
         aimless = aimless.masked_fill(has_gained, 0)
-        if (wanders := aimless >= _AIMLESS_STEPS).any():
+        if monitor.has_default_tolerance and (wanders := aimless >= _AIMLESS_STEPS).any():
             monitor.accept(wanders & monitor.is_rounding(derivative, monitor.f))
         monitor.accept_rounding(~trial.accepted, error, math.sqrt(epsilon(step)))
         if (length(trial.f) > 0.5 * monitor.residual).any():

@@ -17,7 +17,7 @@ from nthgrad._solvers.vectors import epsilon, largest, signs
 Residual = Callable[[Tensor], Tensor]
 
 PROBES = 4
-ROUNDINGS = 8  # An equation holds if it is within so many of its own.
+ROUNDINGS = 8  # An equation holds if it is within so many of its own rounding errors.
 
 
 def sensitivity(residual: Residual, y: Tensor, f: Tensor, units: Tensor, enough: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from nthgrad._solvers.ode.tolerance import Tolerance, largest, rounding_in_step
 _WINDOW = 1000  # Steps between looks at the rate of progress.
 _RMS_SAFETY = 0.8  # A mean over many elements changes more smoothly than their largest.
 _BLIND_STEP = 1e-6  # The first, if nothing suggests a length.
-# Both formulas of a pair miss a kink by about as much, so their difference hides most of the error.
+# The error estimate is the gap between two formulas. Both miss a kink alike, so it is far too low.
 _KINK_FACTOR = 30
 _KINK_RATIO = 5  # A step that fails by less has probably not met one.
 
