@@ -13,6 +13,10 @@ if TYPE_CHECKING:
     from nthgrad._core.family import Family
 
 
+def batch_first(tensor: Tensor, axis: int | None, size: int) -> Tensor:
+    return tensor.expand(size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
+
+
 def run(
     family: "Family[Any, Any]",
     call: Call[Any, Any],

@@ -30,10 +30,6 @@ def is_continuous(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def batch_first(tensor: Tensor, axis: int | None, size: int) -> Tensor:
-    return tensor.expand(size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
-
-
 def recording_if_needed(*tensors: Tensor) -> Any:
     """Keep `pullback`'s own leaves out of a result that no gradient can flow through."""
     tracked = transforms.active() or any(tensor.requires_grad for tensor in tensors)

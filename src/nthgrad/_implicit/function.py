@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._core import replacements
+from nthgrad._catalogue import sparse, switch
 from nthgrad._core.private import transforms
-from nthgrad._implicit import sparse
 from nthgrad._implicit.calculus import alias, is_continuous, pullback, restricted
 from nthgrad._implicit.watch import CallsAutograd, Hooks, Watch
 
@@ -68,7 +67,7 @@ class Function:
         for slot, tensor in zip(self._slots, params, strict=True):
             leaves[slot] = tensor
         rest = leaves if self._is_flat else transforms.unflatten(leaves, self._structure)
-        with replacements.in_this_thread():  # Its derivatives must be right at every order.
+        with switch.in_this_thread():  # Its derivatives must be right at every order.
             return self._function(*arguments, *rest)
 
     def _watch(

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
+from nthgrad._core.batching import batch_first
 from nthgrad._core.private import internals, transforms
-from nthgrad._implicit.calculus import alias, batch_first, pullback, recording_if_needed, restricted
+from nthgrad._implicit.calculus import alias, pullback, recording_if_needed, restricted
 from nthgrad._implicit.packing import Packing
 
 Seeds = dict[int, Tensor]  # By the position of their input.

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from nthgrad._core import replacements
+from nthgrad._catalogue import sparse
 from nthgrad._core.private import transforms
-from nthgrad._implicit import sparse
 from nthgrad._implicit.calculus import alias
 from nthgrad._implicit.trace import Trace
 
@@ -104,7 +103,7 @@ class Watch(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        replacements.notice(name := name_of(func))
+        name = name_of(func)
         replaced = self.stand_in(args, name)
         kwargs = self.stand_in(kwargs, name) if kwargs else {}
         if func is torch.autograd.grad or func in _STARTS_TRACKING:

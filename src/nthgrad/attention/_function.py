@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
-from nthgrad._core import arguments, replacements
+from nthgrad._core import arguments, fork
 from nthgrad._core.private import dispatcher, internals, transforms
 from nthgrad.attention import _rules
 
@@ -157,9 +157,9 @@ def _choose(batch: tuple[int, ...], given: Any, scale: float | None, is_grouped:
     is_plainest = query.is_cpu and mask is None and not is_grouped and query.element_size() > 2
     if is_plainest or transforms.active() or transforms.tangents_flow():
         return _laid_out_like(query, evaluate(given, options))
-    with replacements.passing():
+    with dispatcher.passing():
         output = F.scaled_dot_product_attention(*given, **options)
-    forked: Tensor = replacements.with_derivatives_of(evaluate, output, given, options)
+    forked: Tensor = fork.with_derivatives_of(evaluate, output, given, options)
     return forked
 
 

@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from nthgrad._implicit.undefined import undefined
+from nthgrad._core.undefined import undefined
 from nthgrad.copula._derivatives import Phi, log_derivative
 
 _REMEDY = "Clamp y to a small positive number, or leave that point out of the loss."

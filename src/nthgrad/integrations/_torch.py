@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function_variadic
 
-import nthgrad.compat.torch as by_code
-from nthgrad._core.arguments import FLOAT_DTYPES, check_usable
-from nthgrad._core.memory import is_channels_last
+from nthgrad._core.arguments import check_usable
 from nthgrad._core.private import internals, scripting
 from nthgrad.deformable._convolution.function import deform_conv2d
 from nthgrad.sampling import _affine
+from nthgrad.sampling._as_pytorch import in_planes, sample_by_code
 from nthgrad.sampling._sample import function as sampling
 
 _F = torch.nn.functional
@@ -44,25 +43,8 @@ def _or_else(ours: Callable[..., Tensor], theirs: Callable[..., Tensor], *given:
         raise
 
 
-def _in_planes(input: Tensor, grid: Tensor) -> Tensor:
-    """Return the input in the layout from which PyTorch's strides follow."""
-    if not (isinstance(input, Tensor) and isinstance(grid, Tensor) and input.ndim == grid.ndim > 2):
-        raise TypeError("PyTorch words this error.")
-    if input.dtype not in FLOAT_DTYPES or input.shape[0] != grid.shape[0]:
-        raise TypeError("PyTorch takes this, or words the error.")
-    return (
-        input.contiguous() if input.layout == torch.strided and is_channels_last(input) else input
-    )
-
-
 def _sample(input: Tensor, grid: Tensor, *options: Any) -> Tensor:
-    return sampling.grid_sample(_in_planes(input, grid), grid, *options)
-
-
-def sample_by_code(input: Tensor, grid: Tensor, *codes: Any) -> Tensor:
-    planes = _in_planes(input, grid)
-    sampler = by_code.grid_sampler_3d if input.ndim == 5 else by_code.grid_sampler_2d
-    return sampler(planes, grid, *codes)
+    return sampling.grid_sample(in_planes(input, grid), grid, *options)
 
 
 def _make_grid(theta: Tensor, *options: Any) -> Tensor:

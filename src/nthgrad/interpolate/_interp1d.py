@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._core.arguments import as_flag, check_choice, check_device, check_floating
-from nthgrad._implicit.undefined import undefined as undefined_term
+from nthgrad._core.undefined import undefined as undefined_term
 from nthgrad.interpolate import _samples, _spline
 
 Extrapolation = str | complex | Tensor | Callable[[Tensor], Tensor]

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nthgrad._catalogue import sparse
 from nthgrad._core.arguments import (
     as_flag,
     as_lengths,
     check_callable,
 )
-from nthgrad._implicit import sparse
 from nthgrad._implicit.calculus import for_each, is_functional, pullback
 from nthgrad._solvers.arguments import check_dtype, check_tensor
 from nthgrad._solvers.vectors import Product

@@ -4,6 +4,7 @@ import torch
 
 try:
     from nthgrad._core.private import (  # noqa: F401
+        checkpoints,
         dispatcher,
         functionalize,
         inspection,

@@ -5,8 +5,8 @@ Every call passes through there, however the caller came by the function.
 
 import functools
 import importlib
-import inspect
 import operator
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -72,16 +72,22 @@ def may_take_fast_path() -> bool:
     return torch.backends.mha._is_fastpath_enabled and is_plain
 
 
-def recompute_within(context: Callable[[], AbstractContextManager[Any]]) -> None:
-    """If this runs under `checkpoint`, have its second run take place in `context` too."""
-    hooks = transforms.saving_hooks()
-    if hooks and getattr(hooks[0], "__qualname__", "").startswith("_checkpoint_hook."):
-        frame = inspect.getclosurevars(hooks[0]).nonlocals["frame"]
-        if getattr(run := frame.recompute_fn, "context", None) is not context:
+class _Thread(threading.local):
+    is_passing = False
 
-            def run_within(*args: Any) -> None:
-                with context():
-                    run(*args)
 
-            frame.recompute_fn = run_within
-            frame.recompute_fn.context = context
+_thread = _Thread()
+
+
+def is_passing() -> bool:
+    return _thread.is_passing
+
+
+class passing:
+    """Within this block, PyTorch's own operators are meant."""
+
+    def __enter__(self) -> None:
+        self._previous, _thread.is_passing = _thread.is_passing, True
+
+    def __exit__(self, *_: object) -> None:
+        _thread.is_passing = self._previous

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
+from nthgrad._core.batching import batch_first
 from nthgrad._core.private import internals, transforms
-from nthgrad._implicit.calculus import batch_first
 
 
 def undefined(x: Tensor, mask: Tensor, order: int, message: str) -> Tensor:
@@ -57,6 +57,6 @@ class _Undefined(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, axes: tuple[Any, ...], x: Tensor, mask: Tensor, *rest: Any) -> Any:
         x, mask = (
-            batch_first(t, a, info.batch_size) for t, a in zip((x, mask), axes, strict=False)
+            batch_first(t, axis, info.batch_size) for t, axis in zip((x, mask), axes, strict=False)
         )
         return undefined(x, mask, *rest), 0

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nthgrad._core import replacements
+from nthgrad._catalogue import routing
+from nthgrad._catalogue.repairs.losses import reduced
+from nthgrad._catalogue.repairs.reductions import logsumexp
+from nthgrad._core import fork
 from nthgrad._core.private import dispatcher, internals, transforms
-from nthgrad.integrations._formulas.losses import reduced
-from nthgrad.integrations._formulas.reductions import logsumexp
 
 _IMPOSSIBLE = -1e30  # A logarithm of zero whose derivatives are not NaN.
 Lengths = Tensor | Sequence[int]
@@ -28,7 +29,7 @@ def ctc_loss(
     zero_infinity: bool = False,
 ) -> Tensor:
     """PyTorch's gradient has an extra exp(scores), which only a `log_softmax` before it cancels."""
-    is_plain = not replacements.may_run_forward()
+    is_plain = not routing.may_run_forward()
     given = scores if is_plain else scores.detach()
     losses: Tensor = operator(given, targets, frames, lengths, blank, 0, zero_infinity)
     batched = (scores if scores.ndim == 3 else scores[:, None]).to(losses.dtype)
@@ -40,7 +41,7 @@ def ctc_loss(
             batched.where((counts & (losses.view(-1) != 0))[..., None], -math.inf).exp().sum((0, 2))
         )
         losses = losses - (extra - extra.detach()).view_as(losses)
-        losses = replacements.with_derivatives_of(lambda a, _: _ctc(*a), losses, given_too, {})
+        losses = fork.with_derivatives_of(lambda a, _: _ctc(*a), losses, given_too, {})
     else:
         exact = _ctc(*given_too).view_as(losses)
         losses = losses + (exact - exact.detach())
@@ -75,8 +76,8 @@ def _ctc(scores: Tensor, targets: Tensor, frames: Tensor, lengths: Tensor, blank
 def lstm(operator: dispatcher.Operator, *arguments: Any) -> Any:
     """Under `torch.func`, PyTorch's own takes neither a batch nor a packed sequence."""
     has_dropout = any(type(each) is float and each for each in arguments)  # Its only real number.
-    if not (replacements.may_run_forward() or has_dropout):
-        return replacements.with_derivatives_of(_lstm, operator(*arguments), arguments, {})
+    if not (routing.may_run_forward() or has_dropout):
+        return fork.with_derivatives_of(_lstm, operator(*arguments), arguments, {})
     results, (x, start, parameters, *options) = _lstm(arguments), arguments
     if isinstance(start, Tensor) or not internals.autocast_is_on(x):
         return results

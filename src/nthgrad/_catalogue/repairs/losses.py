@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nthgrad.integrations._formulas.reductions import log_softmax
+from nthgrad._catalogue.repairs.reductions import log_softmax
 
 _NONE, _MEAN = 0, 1
 

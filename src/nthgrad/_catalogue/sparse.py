@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._core.private import transforms
-from nthgrad._implicit.undefined import undefined
+from nthgrad._core.undefined import undefined
 
 _CONSTRUCTOR = "SparseCooTensorWithDimsAndTensors"
 _KEEP_GRAPH = "ToSparse Coalesce Add Sub Mul Neg TBackward Transpose ToCopy Clone"

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from nthgrad._core.private.dispatcher import Operator
-from nthgrad.linalg import symeig
 
 _EXPANDED = 3  # Determinants up to this size are polynomials, and so right where they vanish.
 
@@ -48,21 +47,6 @@ def slogdet(a: Tensor) -> tuple[Tensor, Tensor]:
         logarithm = diagonal.log().sum(-1)
         return (1 - swaps % 2 * 2) * (1j * logarithm.imag).exp(), logarithm.real
     return (1 - swaps % 2 * 2) * diagonal.detach().sign().prod(-1), diagonal.abs().log().sum(-1)
-
-
-def eigh(operator: Operator, a: Tensor, triangle: str = "L") -> Any:
-    """As in PyTorch, the values come from one triangle, and the tangent counts as Hermitian."""
-    expected, fixed, moving = operator(a.detach(), triangle), a.detach(), (a + a.mH) / 2
-    lower = (fixed if triangle.upper() == "L" else fixed.mH).tril(-1)
-    whole = lower + lower.mH + fixed.diagonal(0, -2, -1).real.diag_embed()
-    if not a.numel():
-        return expected
-    values, vectors = symeig(whole + (moving - moving.detach()))
-    if isinstance(expected, Tensor):
-        return values.contiguous()
-    # Each eigenvector may have another sign, or phase.
-    phases = (vectors.detach().conj() * expected[1]).sum(-2, True).sgn()
-    return values.contiguous(), (vectors * phases.where(phases != 0, 1)).mT.contiguous().mT
 
 
 def householder_product(vectors: Tensor, scales: Tensor) -> Tensor:

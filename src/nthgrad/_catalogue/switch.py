@@ -1,0 +1,56 @@
+"""Where the repairs hold: in the whole process, or in one thread."""
+
+import functools
+import threading
+
+import torch
+
+from nthgrad._core.private import dispatcher
+
+
+class _Thread(threading.local):
+    depth = 0  # Of blocks that hold for this thread alone.
+
+
+_thread, _lock, _holders = _Thread(), threading.RLock(), set[object]()
+_has_fast_path = torch.backends.mha.get_fastpath_enabled
+
+
+def is_on() -> bool:
+    return bool(_holders or _thread.depth)
+
+
+def hold(owner: object) -> None:
+    """Switch the repairs on in every thread, until each owner has been released."""
+    with _lock:
+        install()
+        _holders.add(owner)
+
+
+def release(owner: object) -> None:
+    _holders.discard(owner)
+
+
+class in_this_thread:
+    """Within this block, the repairs hold."""
+
+    def __enter__(self) -> None:
+        with _lock:
+            install()
+        _thread.depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        _thread.depth -= 1
+
+
+@functools.cache
+def install() -> None:
+    """Put the repairs in place, for good. They do nothing where they are not on."""
+    from nthgrad._catalogue import table  # It imports this module.
+
+    table.install()
+    torch.backends.mha.get_fastpath_enabled = _may_take_fast_path
+
+
+def _may_take_fast_path() -> bool:
+    return dispatcher.may_take_fast_path() if is_on() else _has_fast_path()

@@ -1,0 +1,92 @@
+"""Keeping an operator's own value and plain gradient, and taking the rest from a formula."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nthgrad._core.private import dispatcher, internals, transforms
+from nthgrad._core.private.dispatcher import Operator, passing
+
+_BLANK = torch.empty(0, device="cpu")
+
+
+def tensors_in(values: Sequence[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif type(value) in (list, tuple):
+            yield from tensors_in(value)
+
+
+def mapped(change: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return change(value)
+    if type(value) is dict:
+        return {key: mapped(change, item) for key, item in value.items()}
+    is_sequence = type(value) in (list, tuple)
+    return type(value)(mapped(change, item) for item in value) if is_sequence else value
+
+
+def as_tuple(results: Any) -> tuple[Tensor, ...]:
+    return (results,) if isinstance(results, Tensor) else tuple(results)
+
+
+def with_derivatives_of(evaluate: Operator, results: Any, args: Any, kwargs: Any) -> Any:
+    """Return `results`, whose derivatives beyond the first are `evaluate(args, kwargs)`'s."""
+    outputs, inputs = [*as_tuple(results)], [*tensors_in([*args, *kwargs.values()])]
+    places = [place for place, output in enumerate(outputs) if output.requires_grad]
+    if not places or dispatcher.is_symbolic(inputs[0]):  # A compiled graph has one backward.
+        return results
+    skeleton = mapped(lambda _: _BLANK, (args, kwargs))  # Only autograd may hold the tensors.
+
+    def recompute(tensors: Sequence[Tensor]) -> list[Tensor]:
+        remaining = iter(tensors)
+        with passing():
+            found = as_tuple(evaluate(*mapped(lambda _: next(remaining), skeleton)))
+        return [found[place] for place in places if place < len(found)]
+
+    forked = _fork(recompute, len(places), *(outputs[place] for place in places), *inputs)
+    for place, output in zip(places, forked, strict=True):
+        outputs[place] = output
+    return outputs[0] if isinstance(results, Tensor) else (*outputs,)
+
+
+class _Fork(torch.autograd.Function):
+    """Sends a cotangent to the operator's backward, unless the gradient may be differentiated."""
+
+    @staticmethod
+    def forward(ctx: Any, recompute: Operator, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.recompute = recompute
+        ctx.save_for_backward(*tensors[count:])
+        ctx.set_materialize_grads(False)
+        return (*(output.detach() for output in tensors[:count]),)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        needed = ctx.needs_input_grad[2 + len(cotangents) :]
+        gradients: list[Tensor | None] = [None] * len(needed)
+        if not transforms.derivatives_are_possible():
+            return None, None, *cotangents, *gradients
+        edges = ctx.next_functions[len(cotangents) :]
+        free = [n for n, (e, _) in enumerate(edges) if needed[n] and internals.gradient_is_used(e)]
+        is_recorded = torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Each input gets a node of its own, since one may be, or be computed from, another.
+            inputs = [t.view_as(t) if n in free else t for n, t in enumerate(ctx.saved_tensors)]
+            pairs = [
+                (output, cotangent.to(output.dtype).reshape(output.shape))
+                for output, cotangent in zip(ctx.recompute(inputs), cotangents, strict=False)
+                if cotangent is not None and output.requires_grad
+            ]
+        if pairs and free:
+            outputs, seeds = zip(*pairs, strict=True)
+            leaves, options = [inputs[n] for n in free], {"allow_unused": True}
+            found = torch.autograd.grad(outputs, leaves, seeds, True, is_recorded, **options)
+            for place, gradient in zip(free, found, strict=True):
+                gradients[place] = gradient
+        return None, None, *[None] * len(cotangents), *gradients
+
+
+_fork = internals.recorder(_Fork)
