@@ -121,7 +121,7 @@ def test_every_familys_folder_looks_alike():
         (upward_imports, "from nthgrad._core import memory; from . import _solve", 0),
         (upward_imports, "from nthgrad import optimize, check, grid_sample", 3),
         (upward_imports, "def late():\n import nthgrad.nn, nthgrad", 2),
-        (upward_imports, "from ..sampling import _grid", 1),
+        (upward_imports, "from ..optimize import _fit", 1),
         (private_uses, "import torch; torch.__version__; self._apply; operator._mv", 0),
         (private_uses, "from torch.utils import _pytree; import torch._dynamo", 2),
         (private_uses, "from torch.autograd import forward_ad as ad; ad._current_level", 1),

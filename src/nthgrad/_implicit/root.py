@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
+from nthgrad._core.batching import batch_first
 from nthgrad._core.private import internals, transforms
 from nthgrad._implicit.calculus import (
     ONCE_DIFFERENTIABLE,
     alias,
-    batch_first,
     pullback,
     pushforward,
     recording_if_needed,
