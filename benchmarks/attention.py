@@ -16,11 +16,11 @@ Levels = list[tuple[int, int]]
 
 ENCODER = [(100, 167), (50, 84), (25, 42), (13, 21)]
 DECODER = [(80, 80), (40, 40), (20, 20)]
-# Levels, batch, queries (None for one on each pixel) and targets.
-WORKLOADS: dict[str, tuple[Levels, int, int | None, tuple[float, ...]]] = {
-    "attention, encoder": (ENCODER, 1, None, (30, 20, 20)),
-    "attention, decoder": (DECODER, 2, 300, (15, 8, 8)),
-    "attention, odd encoder": ([(93, 151), (47, 76), (24, 38)], 1, None, (30, 20)),
+# Levels, batch, queries (None for one on each pixel), and whether to time the second order.
+WORKLOADS: dict[str, tuple[Levels, int, int | None, bool]] = {
+    "attention, encoder": (ENCODER, 1, None, True),
+    "attention, decoder": (DECODER, 2, 300, True),
+    "attention, odd encoder": ([(93, 151), (47, 76), (24, 38)], 1, None, False),
 }
 
 
@@ -48,14 +48,14 @@ def operators(levels: Levels) -> tuple[Operator, Operator]:
 
 
 def _measure(name: str) -> list[str]:
-    levels, batch, queries, targets = WORKLOADS[name]
+    levels, batch, queries, has_second = WORKLOADS[name]
     inputs, (ours, theirs) = make_inputs(levels, batch, queries), operators(levels)
     passes = Passes(inputs, ours(*inputs))
     peaks = [peak_bytes(partial(passes.step, operator)) for operator in (ours, theirs)]
     given = measure.total_bytes(passes.given("step"))
-    row = [name, ratio((given + peaks[1]) / (given + peaks[0]), 5 if queries is None else None)]
-    for run, target in zip((passes.forward, passes.step, passes.second), targets, strict=False):
-        row += measure.race(run, ours, theirs, target)
+    row = [name, ratio((given + peaks[1]) / (given + peaks[0]))]
+    for run in (passes.forward, passes.step, passes.second)[: 3 if has_second else 2]:
+        row += measure.race(run, ours, theirs)
     return row
 
 
@@ -88,7 +88,7 @@ def _detector() -> list[list[str]]:
 
 def run(selected: Callable[[str], bool]) -> None:
     print_table(
-        "Deformable attention: our milliseconds, and times better than the composition (target)",
+        "Deformable attention: our milliseconds, and times better than the composition",
         ["Workload", "step's memory, ×", "forward", "×", "step", "×", "second", "×"],
         [_measure(name) for name in WORKLOADS if selected(name)],
     )

@@ -18,7 +18,7 @@ from benchmarks.measure import Operator, Passes, milliseconds, print_table, rati
 _CALLS = 200
 _MOST_ELEMENTS = 1 << 24  # In the input, and in the output. Larger calls are drawn again.
 _SHORTEST_SECONDS = 100e-6  # Of PyTorch's forward pass. Quicker calls mostly measure overhead.
-_TARGETS = {"forward": 2.2, "step": 3}
+_PASSES = ("forward", "step")
 _POINTS = {
     "near the identity": sampling_points.affine,
     "turned": partial(sampling_points.turned, degrees=180),
@@ -79,7 +79,7 @@ def _times(draw: Draw) -> dict[str, tuple[float, float]]:
     """Return our seconds and PyTorch's, for each pass."""
     inputs, operators = draw.inputs(), draw.operators()
     passes, times = Passes(inputs, operators[0](*inputs)), {}
-    for name in _TARGETS:
+    for name in _PASSES:
         ours, theirs = (partial(getattr(passes, name), operator) for operator in operators)
         measure.require_agreement(ours(), theirs())
         mine, other = measure.best_times({"ours": ours, "theirs": theirs}, 3, 0.02).values()
@@ -95,25 +95,25 @@ def run(selected: Callable[[str], bool], seed: int) -> None:
         d: times for d, times in measured.items() if times["forward"][1] >= _SHORTEST_SECONDS
     }
     summary, worst = [], []
-    for name, target in _TARGETS.items():
+    for name in _PASSES:
         counted = {draw: times[name] for draw, times in measured.items()}
         ratios = {draw: other / mine for draw, (mine, other) in counted.items()}
         summary.append(
             [
                 name,
                 str(len(ratios)),
-                ratio(statistics.geometric_mean(ratios.values()), target),
-                ratio(min(ratios.values()), 1),
+                ratio(statistics.geometric_mean(ratios.values())),
+                ratio(min(ratios.values())),
                 ratio(max(ratios.values())),
                 str(sum(value < 1 for value in ratios.values())),
             ]
         )
         worst += [
-            [name, str(draw), milliseconds(counted[draw][0]), ratio(ratios[draw], 1)]
+            [name, str(draw), milliseconds(counted[draw][0]), ratio(ratios[draw])]
             for draw in sorted(ratios, key=ratios.__getitem__)[:5]
         ]
     print_table(
-        f"{_CALLS} calls drawn from seed {seed}: times faster than PyTorch (target)",
+        f"{_CALLS} calls drawn from seed {seed}: times faster than PyTorch",
         ["Pass", "calls of 100 µs or more", "geometric mean", "worst", "best", "slower"],
         summary,
     )

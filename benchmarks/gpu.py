@@ -31,15 +31,14 @@ class Workload(NamedTuple):
     inputs: Sequence[Tensor]
     ours: Operator
     theirs: Operator
-    targets: tuple[float | None, ...]
+    has_second: bool
 
 
 def workloads(selected: Callable[[str], bool], device: str) -> Iterator[Workload]:
     for workload in sampling.WORKLOADS:
         if selected(workload.name):
             inputs = [torch.cat([tensor.to(device)] * _SCALE) for tensor in workload.inputs()]
-            targets = (1.2, 2, 10)[: len(workload.targets)]
-            yield Workload(workload.name, inputs, *workload.operators(), targets)
+            yield Workload(workload.name, inputs, *workload.operators(), workload.has_second)
     shapes = {
         name: (lv, batch * _SCALE, q, torch.float32)
         for name, (lv, batch, q, _) in attention.WORKLOADS.items()
@@ -49,9 +48,9 @@ def workloads(selected: Callable[[str], bool], device: str) -> Iterator[Workload
     for name, (levels, batch, queries, dtype) in shapes.items():
         if selected(name):
             inputs = [t.to(device, dtype) for t in attention.make_inputs(levels, batch, queries)]
-            yield Workload(name, inputs, *attention.operators(levels), (5, 5, 10))
+            yield Workload(name, inputs, *attention.operators(levels), True)
     for name in filter(selected, (*filtering.WORKLOADS, filtering.ACTIVATION)):
-        yield Workload(name, *filtering.contestants(name, _SCALE, device), (None, None))
+        yield Workload(name, *filtering.contestants(name, _SCALE, device), False)
 
 
 def wall_seconds(job: Job) -> float:
@@ -82,14 +81,14 @@ def peak_bytes(job: Job) -> int:
 
 
 def rows(workload: Workload, bandwidth: float) -> Iterator[list[str]]:
-    name, inputs, ours, theirs, targets = workload
+    name, inputs, ours, theirs, has_second = workload
     passes = Passes(inputs, ours(*inputs), len(inputs[:2]) - 1)
 
     def portable(*given: Tensor) -> Tensor:
         with nthgrad.backend("portable"):
             return ours(*given)
 
-    for stage, target in zip(_PASSES, targets, strict=False):
+    for stage in _PASSES[: 3 if has_second else 2]:
         run, peer, label = getattr(passes, stage), theirs, "PyTorch"
         try:
             expected = run(peer)
@@ -113,7 +112,7 @@ def rows(workload: Workload, bandwidth: float) -> Iterator[list[str]]:
             name,
             stage,
             f"{kernels[0] * 1e6:.0f}",
-            ratio(kernels[1] / kernels[0], target),
+            ratio(kernels[1] / kernels[0]),
             f"{walls[0] * 1e6:.0f}",
             ratio(walls[1] / walls[0]),
             f"{touched / kernels[0] / bandwidth:.0%}",
@@ -138,7 +137,7 @@ def main() -> None:
         "Workload",
         "Pass",
         "kernel µs",
-        "× (target)",
+        "×",
         "wall µs",
         "×",
         "of copy",

@@ -20,7 +20,7 @@ _COLUMNS = [
     "ms",
     "Peer, ms",
     "Fastest peer",
-    "Ratio (target)",
+    "Ratio",
     "Our error",
     "Its error",
 ]
@@ -119,7 +119,7 @@ def _robertson(stack, t, y, rates):
     return stack([back - slow, slow - back - fast, fast])
 
 
-def _stiff(name: str, count: int | None, target: float) -> list[str]:
+def _stiff(name: str, count: int | None) -> list[str]:
     """Values only. SciPy solves at most 50 of a batch, and its time is scaled up."""
     torch.manual_seed(0)
     rates = _tensor([0.04, 3e7, 1e4]) * (0.5 + torch.rand(count, 3) if count else torch.ones(1, 3))
@@ -141,7 +141,7 @@ def _stiff(name: str, count: int | None, target: float) -> list[str]:
     times = best_times({"ours": ours, "peer": partial(peer, **tolerances)})
     mine, theirs = times["ours"], times["peer"] * len(rates) / len(sample)
     timings = map(milliseconds, (mine, theirs))
-    return [name, *timings, "Radau", ratio(theirs / mine, target), *(f"{e:.0e}" for e in errors)]
+    return [name, *timings, "Radau", ratio(theirs / mine), *(f"{e:.0e}" for e in errors)]
 
 
 def _integral() -> Contest:
@@ -157,29 +157,27 @@ def _integral() -> Contest:
 
 
 WORKLOADS = [
-    ("ode: Lotka–Volterra to 10, 20 outputs", _lotka_volterra, 1.5),
+    ("ode: Lotka–Volterra to 10, 20 outputs", _lotka_volterra),
     (
         "ode: other rates, to 13, 37 outputs",
         partial(_lotka_volterra, 13.0, 37, (10.0, 5.0), (1.1, 0.4, 0.4, 0.1)),
-        1.5,
     ),
-    ("ode: 9 populations as one state", partial(_populations, 9), 1.5),
-    ("ode: 100 populations, ours by vmap", partial(_mapped_populations, 100), None),
-    ("ode: 100 populations as one state", partial(_populations, 100), None),
-    ("ode: network 8-64-8, batch 64", _neural, None),
+    ("ode: 9 populations as one state", partial(_populations, 9)),
+    ("ode: 100 populations, ours by vmap", partial(_mapped_populations, 100)),
+    ("ode: 100 populations as one state", partial(_populations, 100)),
+    ("ode: network 8-64-8, batch 64", _neural),
     *(
         (
             f"ode: training {activation.__name__}, {'adjoint' if adjoint else 'steps'}{label}",
             partial(_training, activation, adjoint, *sizes),
-            1.2,
         )
         for label, sizes in (("", ()), (", 5-47-5, batch 91", (91, 5, 47)))
         for adjoint in (False, True)
         for activation in (torch.tanh, torch.relu)
     ),
-    ("integral: 4 damped cosines", _integral, None),
+    ("integral: 4 damped cosines", _integral),
 ]
-STIFF = [("ode: Robertson to 1e5", None, 0.25), ("ode: 1,000 Robertsons, ours by vmap", 1000, 30)]
+STIFF = [("ode: Robertson to 1e5", None), ("ode: 1,000 Robertsons, ours by vmap", 1000)]
 
 
 def run(wanted: Callable[[str], bool]) -> None:

@@ -106,22 +106,16 @@ def require_agreement(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> None:
 
 
 def race(
-    run: Callable[[Operator], Sequence[Tensor]],
-    ours: Operator,
-    theirs: Operator,
-    target: float | None,
+    run: Callable[[Operator], Sequence[Tensor]], ours: Operator, theirs: Operator
 ) -> list[str]:
     """Return two cells of a table: our time, and the peer's divided by it."""
     require_agreement(run(ours), run(theirs))
     mine, other = best_times({"ours": lambda: run(ours), "theirs": lambda: run(theirs)}).values()
-    return [milliseconds(mine), ratio(other / mine, target)]
+    return [milliseconds(mine), ratio(other / mine)]
 
 
-def ratio(measured: float, target: float | None = None) -> str:
-    text = f"{measured:.{2 if measured < 3 else 1 if measured < 20 else 0}f}"
-    if target is None:
-        return text
-    return f"{text} ({target:g})" if measured >= target else f"{text} (misses {target:g})"
+def ratio(measured: float) -> str:
+    return f"{measured:.{2 if measured < 3 else 1 if measured < 20 else 0}f}"
 
 
 def milliseconds(seconds: float) -> str:

@@ -19,8 +19,7 @@ from benchmarks.measure import (
 )
 from tests.memory import peak_bytes
 
-# Heads and length, with the targets for the step, the JVP and the Hessian-vector product.
-_SHAPES = {(48, 197): (0.95, 1.5, 1.2), (12, 1024): (0.95, 3, 2), (4, 4096): (0.95, 3, 2)}
+_SHAPES = [(48, 197), (12, 1024), (4, 4096)]  # Heads and length.
 
 
 def _composed(*tensors: Tensor) -> Tensor:
@@ -49,11 +48,11 @@ class _Passes:
 
 def _attention() -> None:
     rows, ours = [], nthgrad.scaled_dot_product_attention
-    for shape, targets in _SHAPES.items():
+    for shape in _SHAPES:
         passes = _Passes(*shape)
-        row = race(passes.step, ours, F.scaled_dot_product_attention, targets[0])
-        row += race(passes.jvp, ours, _composed, targets[1])
-        row += race(passes.product, ours, _composed, targets[2])
+        row = race(passes.step, ours, F.scaled_dot_product_attention)
+        row += race(passes.jvp, ours, _composed)
+        row += race(passes.product, ours, _composed)
         mine, other = (peak_bytes(lambda f=f, p=passes: p.product(f)) for f in (ours, _composed))
         rows.append([" × ".join(map(str, shape)), *row, ratio(other / mine)])
     header = ["heads × length", "step, ms", "× fused", "JVP, ms", "× math", "H v, ms", "× math"]

@@ -26,7 +26,7 @@ def _by_itk(volume: Any, size: tuple[int, ...], matrix: Any, offset: Any) -> Job
     return lambda: sitk.Resample(image, size[::-1], transform, sitk.sitkBSpline)
 
 
-def _workloads() -> dict[str, tuple[Job, dict[str, tuple[Job, float | None]]]]:
+def _workloads() -> dict[str, tuple[Job, dict[str, Job]]]:
     volume = torch.randn(_OLD)
     array, batch, zoom = volume.numpy(), volume[None, None], np.divide(_NEW, _OLD)
     cos, sin = math.cos(math.radians(17)), math.sin(math.radians(17))
@@ -42,24 +42,24 @@ def _workloads() -> dict[str, tuple[Job, dict[str, tuple[Job, float | None]]]]:
         "cubic zoom": (
             lambda: ndimage.zoom(volume, zoom),
             {
-                "SciPy": (lambda: scipy.ndimage.zoom(array, zoom), 120),
-                "SimpleITK": (_by_itk(array, _NEW, np.diag(1 / zoom), 0 * offset), None),
-                "three dense matrices": (lambda: (a @ (b @ volume @ c.T).flatten(1)).view(_NEW), 1),
+                "SciPy": lambda: scipy.ndimage.zoom(array, zoom),
+                "SimpleITK": _by_itk(array, _NEW, np.diag(1 / zoom), 0 * offset),
+                "three dense matrices": lambda: (a @ (b @ volume @ c.T).flatten(1)).view(_NEW),
             },
         ),
         "linear resize": (
             lambda: nthgrad.resize(batch, _NEW),
-            {"F.interpolate": (lambda: F.interpolate(batch, _NEW, mode="trilinear"), 3)},
+            {"F.interpolate": lambda: F.interpolate(batch, _NEW, mode="trilinear")},
         ),
         "cubic spline_filter": (
             lambda: ndimage.spline_filter(volume, output=np.float32),
-            {"SciPy": (lambda: scipy.ndimage.spline_filter(array, output=np.float32), 8)},
+            {"SciPy": lambda: scipy.ndimage.spline_filter(array, output=np.float32)},
         ),
         "cubic affine_transform": (
             lambda: ndimage.affine_transform(volume, turn, offset),
             {
-                "SciPy": (lambda: scipy.ndimage.affine_transform(array, turn, offset), 14),
-                "SimpleITK": (_by_itk(array, _OLD, turn, offset), None),
+                "SciPy": lambda: scipy.ndimage.affine_transform(array, turn, offset),
+                "SimpleITK": _by_itk(array, _OLD, turn, offset),
             },
         ),
         "resize of 20 labels": (
@@ -70,8 +70,7 @@ def _workloads() -> dict[str, tuple[Job, dict[str, tuple[Job, float | None]]]]:
                         F.one_hot(labels[:, 0].long()).movedim(-1, 1).float(),
                         _NEW,
                         mode="trilinear",
-                    ).argmax(1),
-                    None,
+                    ).argmax(1)
                 )
             },
         ),
@@ -86,11 +85,11 @@ def run(wanted: Callable[[str], bool]) -> None:
     for name, (ours, peers) in _workloads().items():
         result, (mine,) = ours(), best_times({name: ours}, rounds=3).values()
         memory = ratio(peak_bytes(ours) / (result.nbytes + math.prod(_OLD) * result.element_size()))
-        for peer, (theirs, target) in peers.items():
+        for peer, theirs in peers.items():
             if peer != "SimpleITK":
                 require_agreement([result.float()], [torch.as_tensor(theirs()).float()])
             (other,) = best_times({peer: theirs}, rounds=1).values()
-            rows.append([name, milliseconds(mine), memory, peer, ratio(other / mine, target)])
+            rows.append([name, milliseconds(mine), memory, peer, ratio(other / mine)])
     print_table(
         "Resampling", ["workload", "ms", "peak ÷ (input + result)", "peer", "× faster"], rows
     )

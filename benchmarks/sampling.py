@@ -26,11 +26,11 @@ from tests.memory import peak_bytes
 class Workload:
     name: str
     shape: tuple[int, ...]
-    targets: tuple[float | None, ...]  # For forward, step and second, as far as they are run.
     position: Callable[[Tensor], Tensor] = affine
     mode: str = "bilinear"
     padding: str = "zeros"
     memory_format: torch.memory_format = torch.contiguous_format
+    has_second: bool = False  # Whether the second order is timed too.
 
     def inputs(self) -> tuple[Tensor, Tensor]:
         torch.manual_seed(0)
@@ -49,38 +49,37 @@ class Workload:
 _IMAGE, _BRAIN = (8, 3, 345, 456), (1, 1, 160, 192, 160)
 _FEATURES, _TRIPLANE = (4, 64, 128, 128), (3, 32, 256, 256)
 _LAST = torch.channels_last
-_REPORTED = (None, None)
 _uniform_points = partial(uniform, size=(512, 256))
 WORKLOADS = [
-    Workload("volume", (1, 3, 128, 128, 128), (12, 8, 10), clustered),
-    Workload("registration", _BRAIN, (10, 7, 50)),
-    Workload("image", _IMAGE, (2.5, 3, 10)),
-    Workload("image, bicubic", _IMAGE, (2.5, 3, 20), mode="bicubic"),
-    Workload("features", _FEATURES, (3, 3.5, 5)),
-    Workload("triplane", _TRIPLANE, (4, 5, 5), _uniform_points),
-    Workload("warp_affine, image", _IMAGE, (6, 5), near_identity),
-    Workload("warp_affine, registration", _BRAIN, (15, 10), near_identity),
-    Workload("odd registration", (1, 1, 149, 181, 157), (10, 7)),
-    Workload("odd image", (7, 3, 333, 471), (2.5, 3)),
-    Workload("odd features", (3, 61, 131, 127), (3, 3.5)),
-    Workload("channels-last image", _IMAGE, _REPORTED, memory_format=_LAST),
-    Workload("channels-last features", _FEATURES, _REPORTED, memory_format=_LAST),
-    Workload("channels-last triplane", _TRIPLANE, _REPORTED, _uniform_points, memory_format=_LAST),
+    Workload("volume", (1, 3, 128, 128, 128), clustered, has_second=True),
+    Workload("registration", _BRAIN, has_second=True),
+    Workload("image", _IMAGE, has_second=True),
+    Workload("image, bicubic", _IMAGE, mode="bicubic", has_second=True),
+    Workload("features", _FEATURES, has_second=True),
+    Workload("triplane", _TRIPLANE, _uniform_points, has_second=True),
+    Workload("warp_affine, image", _IMAGE, near_identity),
+    Workload("warp_affine, registration", _BRAIN, near_identity),
+    Workload("odd registration", (1, 1, 149, 181, 157)),
+    Workload("odd image", (7, 3, 333, 471)),
+    Workload("odd features", (3, 61, 131, 127)),
+    Workload("channels-last image", _IMAGE, memory_format=_LAST),
+    Workload("channels-last features", _FEATURES, memory_format=_LAST),
+    Workload("channels-last triplane", _TRIPLANE, _uniform_points, memory_format=_LAST),
 ]
 _PHOTOS = (32, 3, 224, 224)
 EVERYDAY = [
-    Workload("tiny", (1, 3, 15, 16), (0.4, 0.55), partial(uniform, size=(10, 10))),
-    Workload("digits", (64, 1, 28, 28), (1.2, 1.3), turned),
-    Workload("thumbnails", (128, 3, 32, 32), (1.5, 2), turned),
-    Workload("crops", (4, 3, 96, 96), (1.5, 2), turned),
-    Workload("augmentation", _PHOTOS, (1.7, 2.5), turned),
-    Workload("augmentation, reflection", _PHOTOS, (2, 2.5), turned, padding="reflection"),
-    Workload("augmentation, nearest", _PHOTOS, (1.5, 2), turned, mode="nearest"),
-    Workload("RAFT's lookup, fine", (7040, 1, 55, 128), (1.4, 2.5), lookup_windows),
-    Workload("RAFT's lookup, coarse", (7040, 1, 6, 16), (1.4, 1.8), lookup_windows),
-    Workload("mask points", (100, 1, 256, 256), (1.4, 2), partial(uniform, size=(12544, 1))),
-    Workload("keypoints", (1, 256, 60, 80), (1.5, 2), partial(uniform, size=(1, 500))),
-    Workload("coarse flow", (4, 196, 7, 16), (1.5, 1.5)),
+    Workload("tiny", (1, 3, 15, 16), partial(uniform, size=(10, 10))),
+    Workload("digits", (64, 1, 28, 28), turned),
+    Workload("thumbnails", (128, 3, 32, 32), turned),
+    Workload("crops", (4, 3, 96, 96), turned),
+    Workload("augmentation", _PHOTOS, turned),
+    Workload("augmentation, reflection", _PHOTOS, turned, padding="reflection"),
+    Workload("augmentation, nearest", _PHOTOS, turned, mode="nearest"),
+    Workload("RAFT's lookup, fine", (7040, 1, 55, 128), lookup_windows),
+    Workload("RAFT's lookup, coarse", (7040, 1, 6, 16), lookup_windows),
+    Workload("mask points", (100, 1, 256, 256), partial(uniform, size=(12544, 1))),
+    Workload("keypoints", (1, 256, 60, 80), partial(uniform, size=(1, 500))),
+    Workload("coarse flow", (4, 196, 7, 16)),
 ]
 
 
@@ -101,7 +100,7 @@ def _measure(workload: Workload) -> tuple[list[str], list[str], list[str]]:
     inputs, (ours, theirs) = workload.inputs(), workload.operators()
     passes = Passes(inputs, ours(*inputs))
     speed, others, memory = [workload.name], [workload.name], [workload.name]
-    for name, target in zip(("forward", "step", "second"), workload.targets, strict=False):
+    for name in ("forward", "step", "second")[: 3 if workload.has_second else 2]:
         run = getattr(passes, name)
         jobs = {"nthgrad": partial(run, ours), "PyTorch": partial(run, theirs)}
         measure.require_agreement(run(ours), run(theirs))
@@ -114,7 +113,7 @@ def _measure(workload: Workload) -> tuple[list[str], list[str], list[str]]:
             memory.append(" / ".join(f"{peak / touched:.2f}" for peak in peaks))
         times = measure.best_times(jobs)
         mine = times["nthgrad"]
-        speed += [milliseconds(mine), ratio(times["PyTorch"] / mine, target)]
+        speed += [milliseconds(mine), ratio(times["PyTorch"] / mine)]
         if name == "forward":
             for peer in ("ONNX Runtime", "OpenCV"):
                 others.append(ratio(times[peer] / mine) if peer in times else "")
@@ -128,8 +127,8 @@ def _measure_everyday(workload: Workload) -> list[str]:
     passes, copy = Passes(inputs, output), measure.copy_job(measure.total_bytes([*inputs, output]))
     mine, floor = measure.best_times({"ours": partial(passes.forward, ours), "copy": copy}).values()
     row = [workload.name, ratio(mine / floor)]
-    for run, target in zip((passes.forward, passes.step), workload.targets, strict=True):
-        row += measure.race(run, ours, theirs, target)
+    for run in (passes.forward, passes.step):
+        row += measure.race(run, ours, theirs)
     return row
 
 
@@ -150,7 +149,7 @@ def _first_calls() -> list[list[str]]:
 def run(selected: Callable[[str], bool]) -> None:
     rows = [_measure(workload) for workload in WORKLOADS if selected(workload.name)]
     print_table(
-        "Grid sampling: our milliseconds, and times faster than PyTorch (target)",
+        "Grid sampling: our milliseconds, and times faster than PyTorch",
         ["Workload", "forward", "×", "step", "×", "second", "×"],
         [row[0] for row in rows],
     )
@@ -165,7 +164,7 @@ def run(selected: Callable[[str], bool]) -> None:
         [row[2] for row in rows],
     )
     print_table(
-        "Everyday shapes: our milliseconds, and times faster than PyTorch (target)",
+        "Everyday shapes: our milliseconds, and times faster than PyTorch",
         ["Workload", "forward over a copy", "forward", "×", "step", "×"],
         [_measure_everyday(each) for each in EVERYDAY if selected(f"everyday, {each.name}")],
     )

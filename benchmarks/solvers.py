@@ -109,15 +109,15 @@ def _eigenpairs(size: int = 2000, count: int = 4) -> Contest:
 
 
 WORKLOADS = [
-    ("solver: root, 2×3", _small_root, 2),
-    ("solver: odd root, 3×5", partial(_small_root, 3, 5), 2),
-    ("solver: equilibrium, 64×256", _equilibrium, 1.5),
-    ("solver: odd equilibrium, 57×301", partial(_equilibrium, 57, 301), 1.5),
-    ("solver: 4 eigenpairs of 2,000", _eigenpairs, 5),
+    ("solver: root, 2×3", _small_root),
+    ("solver: odd root, 3×5", partial(_small_root, 3, 5)),
+    ("solver: equilibrium, 64×256", _equilibrium),
+    ("solver: odd equilibrium, 57×301", partial(_equilibrium, 57, 301)),
+    ("solver: 4 eigenpairs of 2,000", _eigenpairs),
 ]
 
 
-def contest(name: str, build: Callable[[], Contest], target: float | None) -> list[str]:
+def contest(name: str, build: Callable[[], Contest]) -> list[str]:
     torch.manual_seed(0)
     inputs, ours, peers, exact = build()
     leaves = [tensor.requires_grad_() for tensor in inputs]
@@ -142,7 +142,7 @@ def contest(name: str, build: Callable[[], Contest], target: float | None) -> li
     our_error, their_error = error(step(ours)), error(trials[best][1])
     if not our_error <= max(their_error, 1e-12):
         raise AssertionError(f"{name}: our error is {our_error:.1e}, xitorch's {their_error:.1e}")
-    speedup = ratio(times[best] / times["ours"], target)
+    speedup = ratio(times[best] / times["ours"])
     timings = map(milliseconds, (times["ours"], times[best]))
     return [name, *timings, best, speedup, f"{our_error:.0e}", f"{their_error:.0e}"]
 
@@ -187,10 +187,10 @@ def _minima_found() -> list[str]:
     return ["minima, from x₀", str(len(mgh.SUMS_OF_SQUARES)), *map(str, counts)]
 
 
-def _against_scipy(name: str, ours: Solver, theirs: Solver, target: float) -> list[str]:
+def _against_scipy(name: str, ours: Solver, theirs: Solver) -> list[str]:
     times = measure.best_times({"ours": ours, "SciPy": theirs}, rounds=3)
     difference = (ours() - theirs()).abs().max() / theirs().abs().max()
-    speed = ratio(times["SciPy"] / times["ours"], target)
+    speed = ratio(times["SciPy"] / times["ours"])
     return [name, *map(milliseconds, times.values()), speed, f"{difference:.0e}"]
 
 
@@ -211,7 +211,7 @@ def _decays() -> list[str]:
         partial(torch.func.vmap(fit), seen),
         lambda: torch.tensor(np.array([*map(by_scipy, seen.numpy())])),
     )
-    return _against_scipy("1,000 fits of a decay, values only", *jobs, 20)
+    return _against_scipy("1,000 fits of a decay, values only", *jobs)
 
 
 def _poisson(side: int) -> list[str]:
@@ -231,7 +231,7 @@ def _poisson(side: int) -> list[str]:
         x = factors.solve(b.numpy())
         return torch.tensor(-factors.solve(2 * x, "T")[matrix.row] * x[matrix.col])
 
-    return _against_scipy(f"Poisson on {side}², direct, with its gradient", ours, by_hand, 0.8)
+    return _against_scipy(f"Poisson on {side}², direct, with its gradient", ours, by_hand)
 
 
 _AGAINST_SCIPY = {
@@ -244,7 +244,7 @@ _AGAINST_SCIPY = {
 def run(selected: Callable[[str], bool]) -> None:
     with warnings.catch_warnings(action="ignore"):  # The peers' own.
         print_table(
-            "Solvers with their gradient, in float64: xitorch's time over ours (target)",
+            "Solvers with their gradient, in float64: xitorch's time over ours",
             [
                 "workload",
                 "ours, ms",

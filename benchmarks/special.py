@@ -11,7 +11,6 @@ from torch import Tensor
 from benchmarks.measure import best_times, milliseconds, print_table, ratio
 from nthgrad import special
 
-_TARGET = 8
 _CHECKED_POINTS = 2000
 _CARLSON, _QUARTER, _TURNS, _UNIT = (0.0, 10.0), (0.0, math.pi / 2), (-10.0, 10.0), (0.0, 1.0)
 # The function, the points, and the range that each argument is uniform in.
@@ -60,7 +59,7 @@ def _measure(name: str) -> list[str]:
     return [
         name.removeprefix("elliptic "),
         milliseconds(mine),
-        ratio(other / mine, _TARGET),
+        ratio(other / mine),
         ratio(gradient / mine),
         *_errors(function, inputs, *results),
     ]
@@ -68,7 +67,7 @@ def _measure(name: str) -> list[str]:
 
 def run(wanted: Callable[[str], bool]) -> None:
     print_table(
-        "Elliptic integrals: our milliseconds, times faster than SciPy (target), "
+        "Elliptic integrals: our milliseconds, times faster than SciPy, "
         "and mean / worst error in units of 2⁻⁵²",
         ["Workload", "values", "×", "all gradients over values", "our error", "SciPy's error"],
         [_measure(name) for name in WORKLOADS if wanted(name)],
