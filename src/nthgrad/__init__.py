@@ -14,6 +14,7 @@ from nthgrad import (
     special,
 )
 from nthgrad._core import moved as _moved
+from nthgrad._core import pickling as _pickling
 from nthgrad._core.backends import backend
 from nthgrad.attention._function import scaled_dot_product_attention
 from nthgrad.deformable._attention.function import ms_deform_attn
@@ -36,9 +37,7 @@ from nthgrad.sampling._sample.function import (
     warp_flow,
 )
 
-_moved.restore_modules()
-
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AnyOrder",
@@ -79,3 +78,6 @@ __all__ = [
     "warp_affine",
     "warp_flow",
 ]
+
+_pickling.use_public_names(__name__)
+_moved.restore_modules()

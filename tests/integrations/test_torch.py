@@ -171,7 +171,7 @@ def test_errors_are_pytorchs():
             F.grid_sample(*given, align_corners=False)
         with nthgrad.patch(), pytest.raises(expected.type) as got:
             F.grid_sample(*given, align_corners=False)
-        assert str(got.value) == str(expected.value)
+        assert (got.type, str(got.value)) == (expected.type, str(expected.value))
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
@@ -202,3 +202,8 @@ def test_torchvisions_operator_is_routed():
     with nthgrad.patch():
         assert_same_derivatives(foreign, expected, tensors, "rf")
     assert vars(torch.ops.torchvision).get("deform_conv2d") is original
+
+
+def test_a_patch_has_a_public_type():
+    with nthgrad.patch() as patch:
+        assert isinstance(patch, nthgrad.Patch)

@@ -256,11 +256,11 @@ def test_a_value_repeated_beyond_the_block():
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("mode", ["uppest", "lowest"])
+@pytest.mark.parametrize("mode", ["largest", "smallest"])
 @pytest.mark.parametrize(("shape", "dtype"), [((2, 20, 14), DOUBLE), ((14, 20), COMPLEX)])
 def test_singular_triplets(method, mode, shape, dtype):
     A, weights = torch.randn(2, *shape, dtype=dtype).unbind()
-    wanted = slice(2) if mode == "uppest" else slice(-2, None)
+    wanted = slice(2) if mode == "largest" else slice(-2, None)
 
     def loss(U, sigma, Vh):
         return (weights * (U * sigma.unsqueeze(-2) ** 2 @ Vh)).real.sum()

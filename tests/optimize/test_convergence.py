@@ -202,3 +202,20 @@ def test_a_light_equation_on_a_level_stretch_is_not_taken_for_solved(level, dtyp
     start = torch.tensor([0, -7], dtype=dtype)
     y, status = rootfinder(equations, start, method="broyden1", return_status=True, maxiter=60)
     assert status.converged == (level(y[1]).abs() < 1e-4)
+
+
+@pytest.mark.parametrize(("options", "bound"), [({"rtol": 1e-3}, 2e-2), ({"atol": 1e-3}, 1e-3)])
+def test_a_roots_tolerance_bounds_its_error(options, bound):
+    def solve(**more):
+        return rootfinder(
+            lambda y: y - 20,
+            torch.zeros(()).double(),
+            method="linearmixing",
+            alpha=-0.5,
+            return_status=True,
+            **more,
+        )
+
+    y, status = solve(**options)
+    assert bound / 10 < abs(y - 20) <= bound
+    assert status.iterations < solve()[1].iterations

@@ -97,7 +97,7 @@ def two_orders(case):
         for each in as_tuple(case.inputs)
     ]
     leaves = [each for each in arguments if getattr(each, "requires_grad", False)]
-    loss = sum(output.sin().sum() for output in as_tuple(case.fn(*arguments)))
+    loss = sum(output.sin().sum() for output in as_tuple(case.fcn(*arguments)))
     slopes = torch.autograd.grad(loss, leaves, create_graph=True, materialize_grads=True)
     sum(slope.square().sum() for slope in slopes).backward()
     return loss.float(), slopes

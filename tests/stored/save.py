@@ -40,6 +40,11 @@ def save(folder):
     report.save_reproducer(folder / "reproducer.pt")
     torch.save(report, folder / "report.pt")
 
+    report = check.kernel(cases.short_sum, cases.whole_sum, lambda n=5: torch.randn(2, n).half())
+    report.save_json(folder / "kernel-report.json")
+    report.save_reproducer(folder / "kernel-reproducer.pt")
+    torch.save(report, folder / "kernel-report.pt")
+
 
 def _used(make, use):
     return (made := make()), use(made)

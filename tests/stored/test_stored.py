@@ -10,41 +10,45 @@ from torch.testing import assert_close
 from nthgrad import check
 from tests.stored import cases
 
-pytestmark = pytest.mark.parametrize(
-    "folder",
-    [path.parent for path in Path(__file__).parent.glob("*/calls.pt")],
-    ids=lambda p: p.name,
-)
+FOLDERS = sorted(path.parent for path in Path(__file__).parent.glob("*/calls.pt"))
+in_each_folder = pytest.mark.parametrize("folder", FOLDERS, ids=lambda path: path.name)
+
+
+def each_file(pattern):
+    paths = [path for folder in FOLDERS for path in sorted(folder.glob(pattern))]
+    return pytest.mark.parametrize("path", paths, ids=lambda p: f"{p.parent.name}/{p.name}")
 
 
 def unpickle(path):
     return torch.load(path, weights_only=False)
 
 
+@in_each_folder
 def test_a_pickle_of_any_public_function_or_class(folder):
     saved = unpickle(folder / "callables.pt")
     assert len(saved) > 100
     assert saved == {name: pkgutil.resolve_name(name) for name in saved}
 
 
-@pytest.mark.parametrize("name", cases.MODULES)
-def test_modules_and_their_state_dicts(folder, name):
-    state, arguments, expected = torch.load(folder / "state_dicts.pt")[name]
-    fresh = cases.MODULES[name][0]()
-    fresh.load_state_dict(state)
-    for module in (fresh, unpickle(folder / "modules.pt")[name]):
-        assert_close(module(*arguments), expected)
+@in_each_folder
+def test_modules_and_their_state_dicts(folder):
+    pickled = unpickle(folder / "modules.pt")
+    for name, (state, arguments, expected) in torch.load(folder / "state_dicts.pt").items():
+        fresh = cases.MODULES[name][0]()
+        fresh.load_state_dict(state)
+        for module in (fresh, pickled[name]):
+            assert_close({name: module(*arguments)}, {name: expected})
 
 
-@pytest.mark.parametrize("name", cases.OBJECTS)
-def test_objects_that_hold_tensors(folder, name):
-    saved, expected = unpickle(folder / "objects.pt")[name]
-    assert_close(cases.OBJECTS[name][1](saved), expected)
+@in_each_folder
+def test_objects_that_hold_tensors(folder):
+    for name, (saved, expected) in unpickle(folder / "objects.pt").items():
+        assert_close({name: cases.OBJECTS[name][1](saved)}, {name: expected})
 
 
-@pytest.mark.parametrize("name", cases.KERNELS)
-def test_exported_programs_run_and_train(folder, name):
-    program = torch.export.load(folder / f"{name}.pt2")
+@each_file("*.pt2")
+def test_exported_programs_run_and_train(path):
+    folder, name, program = path.parent, path.stem, torch.export.load(path)
     arguments, expected = torch.load(folder / "calls.pt")[name]
     assert f"nthgrad.{name}.default" in {str(node.target) for node in program.graph.nodes}
     leaves = [argument.requires_grad_() for argument in arguments]
@@ -56,6 +60,7 @@ def test_exported_programs_run_and_train(folder, name):
     assert_close(gradients(got), gradients(cases.Program(cases.KERNELS[name][0])(*leaves)))
 
 
+@in_each_folder
 def test_reports_and_reproducers(folder):
     report = check.load(folder / "report.json")
     assert report == unpickle(folder / "report.pt")
@@ -63,3 +68,13 @@ def test_reports_and_reproducers(folder):
     again = check.replay(folder / "reproducer.pt", cases.Doubled.apply).failures[0]
     assert again.actual == pytest.approx(report.failures[0].actual)
     assert check.replay(folder / "reproducer.pt", torch.sin).verdict == "pass"
+
+
+@each_file("kernel-report.json")
+def test_a_kernels_report_and_reproducer(path):
+    report, reproducer = check.load(path), path.with_name("kernel-reproducer.pt")
+    assert report == unpickle(path.with_suffix(".pt"))
+    assert (report.kind, report.verdict, report.sizes) == ("kernel", "fail", (("n", 1),))
+    again = check.replay(reproducer, cases.short_sum, cases.whole_sum).failures[0]
+    assert again.expected == pytest.approx(report.failures[0].expected)
+    assert check.replay(reproducer, cases.whole_sum, cases.whole_sum).verdict == "pass"

@@ -1,10 +1,8 @@
 """Checks on arguments, with errors that name the function, the expectation and the value."""
 
-import functools
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from numbers import Integral, Real
-from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -13,7 +11,6 @@ from nthgrad._core.private import internals, soundness
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 FLOAT_DTYPES = (torch.float32, torch.float64, *HALF_DTYPES)
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def check_dense(function: str, name: str, value: object) -> Tensor:
@@ -97,26 +94,6 @@ def check_choice(function: str, name: str, value: object, choices: Collection[ob
     if not isinstance(value, (str, int)) or value not in choices:
         listed = ", ".join(map(repr, choices))
         raise ValueError(f"{function}: {name} must be one of {listed}, got {value!r}.")
-
-
-def also_spelled(**others: str) -> Callable[[_Function], _Function]:
-    """Let a function take each of these keywords for the parameter that it names."""
-
-    def decorate(function: _Function) -> _Function:
-        @functools.wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
-            for other, name in others.items():
-                if other in kwargs:
-                    if name in kwargs:
-                        raise TypeError(f"{function.__name__}: give {name} or {other}, got both.")
-                    kwargs[name] = kwargs.pop(other)
-            return function(*args, **kwargs)
-
-        vars(call)["_also_spelled"] = others
-        return cast(_Function, call)
-
-    return decorate
 
 
 def check_callable(function: str, name: str, value: object) -> None:

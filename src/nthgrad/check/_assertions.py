@@ -5,7 +5,6 @@ from typing import Any
 
 from torch.autograd.gradcheck import GradcheckError
 
-from nthgrad._core.arguments import also_spelled
 from nthgrad.check._calling.subject import Function
 from nthgrad.check._derivatives import derivatives
 from nthgrad.check._kernel import kernel
@@ -42,7 +41,6 @@ def require_pass(report: Report) -> Report:
     raise error
 
 
-@also_spelled(fn="fcn")
 def assert_derivatives(fcn: Function, inputs: Any, order: int = 2, **options: Any) -> Report:
     """Run `derivatives`, and raise `CheckError` with the report unless it passes.
 

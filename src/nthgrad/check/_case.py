@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from nthgrad._core.arguments import also_spelled, as_flag, check_callable
+from nthgrad._core.arguments import as_flag, check_callable
 from nthgrad.check import _arguments
 from nthgrad.check._calling.subject import Function
 
@@ -14,9 +14,9 @@ class Case:
     """An operator with its inputs. `nthgrad check FILE` runs every case that the file defines.
 
     Args:
-        fn: A function or a module.
+        fcn: A function or a module.
         inputs: As in `derivatives`, as are `modes`, `require` and `rtol`.
-        reference: What `fn` must agree with, in float64 on the CPU. None means `fn` itself.
+        reference: What `fcn` must agree with, in float64 on the CPU. None means `fcn` itself.
         order: Used unless the command gives `--order`.
         name: None takes the variable's name.
         kernel: Whether to run `kernel` in place of the other checks. It needs `reference`, and
@@ -27,7 +27,7 @@ class Case:
     >>> softmax = nthgrad.check.Case(torch.softmax, (torch.randn(3, 5), -1))
     """
 
-    fn: Function
+    fcn: Function
     inputs: Any
     _: KW_ONLY
     reference: Function | None = None
@@ -41,7 +41,7 @@ class Case:
     sizes: Mapping[str, Iterable[int]] | None = None
 
     def __post_init__(self) -> None:
-        check_callable("Case", "fn", self.fn)
+        check_callable("Case", "fcn", self.fcn)
         if self.reference is not None:
             check_callable("Case", "reference", self.reference)
         _arguments.check_order("Case", self.order)
@@ -57,10 +57,6 @@ class Case:
         chains = _arguments.chains(_arguments.as_modes("Case", self.modes), self.order)
         _arguments.as_required("Case", self.require, chains)
 
-    @property
-    def fcn(self) -> Function:
-        """The operator, which the constructor also takes under this name."""
-        return self.fn
-
-
-Case.__init__ = also_spelled(fcn="fn")(Case.__init__)  # type: ignore[method-assign]
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles of version 0.1 call the operator `fn`."""
+        vars(self).update({"fcn" if key == "fn" else key: item for key, item in state.items()})

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from nthgrad._core.arguments import also_spelled, check_callable
+from nthgrad._core.arguments import check_callable
 from nthgrad.check import _arguments
 from nthgrad.check._arguments import MODES, REVERSE, Chain, chain_name
 from nthgrad.check._calling.maps import (
@@ -29,7 +29,6 @@ from nthgrad.check._reports.report import ChainResult, Failure, Report, Status, 
 from nthgrad.check._rules.contracts import Contracts
 
 
-@also_spelled(fn="fcn")
 def derivatives(
     fcn: Function,
     inputs: Any,

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from nthgrad._core.arguments import also_spelled, check_callable
+from nthgrad._core.arguments import check_callable
 from nthgrad.check import _arguments
 from nthgrad.check._arguments import FORWARD, REVERSE, Chain
 from nthgrad.check._assertions import require_pass
@@ -14,7 +14,6 @@ from nthgrad.check._derivatives import check_chains
 from nthgrad.check._rules.batched import with_batched
 
 
-@also_spelled(fcn="func")
 def gradcheck(
     func: Function,
     inputs: Any,
@@ -57,7 +56,6 @@ def gradcheck(
     return _check("gradcheck", func, inputs, chains, vmapped, rtol, raise_exception)
 
 
-@also_spelled(fcn="func")
 def gradgradcheck(
     func: Function,
     inputs: Any,

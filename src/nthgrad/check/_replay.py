@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from nthgrad._core.arguments import also_spelled, check_callable
+from nthgrad._core.arguments import check_callable
 from nthgrad.check import _arguments
 from nthgrad.check._calling.subject import Function, Subject
 from nthgrad.check._derivatives import derivatives
@@ -22,7 +22,6 @@ _CHECKS: dict[str, Callable[..., Report]] = {
 }
 
 
-@also_spelled(fn="fcn")
 def replay(
     path: PathLike, fcn: Function, reference: Function | None = None, **options: Any
 ) -> Report:

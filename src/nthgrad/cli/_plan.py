@@ -120,12 +120,12 @@ class Plan:
     def _kernel(self, case: Case, **place: Any) -> Report:
         assert case.reference is not None
         options: dict[str, Any] = {"allow": case.allow, "sizes": case.sizes, "rtol": case.rtol}
-        return kernel(case.fn, case.reference, case.inputs, seed=self.seed, **options, **place)
+        return kernel(case.fcn, case.reference, case.inputs, seed=self.seed, **options, **place)
 
     def _derivatives(self, case: Case, order: int, **place: Any) -> Report:
         names = _arguments.as_names("Case", "require", case.require)
         return derivatives(
-            case.fn,
+            case.fcn,
             case.inputs,
             order,
             modes=case.modes,
@@ -141,8 +141,8 @@ class Plan:
         if is_ours and not (self.order or self.dtypes) and place["dtype"] != torch.float64:
             order = 1  # Compiling every kernel for a second dtype would double the time.
         return parity(
-            case.fn,
-            case.fn if case.reference is None else case.reference,
+            case.fcn,
+            case.fcn if case.reference is None else case.reference,
             case.inputs,
             order,
             # Both modes run the same kernels, and `derivatives` has checked their rules.
@@ -160,5 +160,5 @@ def _runs(case: Case, **place: Any) -> bool:
     """Whether the operator at least runs where it was asked to."""
     theirs = {f"reference_{name}": value for name, value in place.items()}
     with suppress(Exception, SystemExit):
-        return bool(parity(case.fn, case.fn, case.inputs, 0, **place, **theirs))
+        return bool(parity(case.fcn, case.fcn, case.inputs, 0, **place, **theirs))
     return False

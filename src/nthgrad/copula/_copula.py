@@ -21,6 +21,7 @@ from nthgrad._core.arguments import (
     check_count,
     check_integer,
 )
+from nthgrad._core.pickling import pickled_part
 from nthgrad._core.private.transforms import isolated
 from nthgrad.copula._bracket import falling_root
 from nthgrad.copula._derivatives import Phi, anywhere, log_derivative, working_dtype
@@ -218,6 +219,7 @@ def _conditional_quantile(phi: Phi, total: Tensor, given: int, level: Tensor) ->
     return falling_root(_NAME, excess, low, high, 4 * limits.eps * size)
 
 
+@pickled_part
 def _drop_second_copy(_: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
     """ACNet saves the generator twice."""
     for key in [key for key in state if key.startswith(f"{prefix}phi_inv.phi.")]:

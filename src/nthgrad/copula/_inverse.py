@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import has_torch_function
 
-from nthgrad._core.arguments import also_spelled, check_callable, check_floating
+from nthgrad._core.arguments import check_callable, check_floating
 from nthgrad._core.private import internals, transforms
 from nthgrad._implicit.closure import Closure
 from nthgrad._implicit.linearization import Linearization, divide_by_slope
@@ -42,9 +42,8 @@ class PhiInv(nn.Module):
         self.phi = phi
 
     @transforms.isolated
-    @also_spelled(max_iter="maxiter")
     def forward(
-        self, y: Tensor, t0: Tensor | None = None, maxiter: int = 400, tol: float = 0.0
+        self, y: Tensor, t0: Tensor | None = None, max_iter: int = 400, tol: float = 0.0
     ) -> Tensor:
         """Return the t with φ(t) = y, for `y` in [0, 1].
 

@@ -24,10 +24,6 @@ _NATIVE_PADDINGS = ("zeros", "border", "reflection")
 _pytorchs_sampler, _pytorchs_grid = _F.grid_sample, _F.affine_grid
 
 
-class _Refusal(RuntimeError, ValueError, TypeError):
-    """PyTorch's error. Code that was written for nthgrad's catches it too."""
-
-
 def _or_else(ours: Callable[..., Tensor], theirs: Callable[..., Tensor], *given: Any) -> Tensor:
     try:
         return ours(*given)
@@ -35,12 +31,7 @@ def _or_else(ours: Callable[..., Tensor], theirs: Callable[..., Tensor], *given:
         for value in given:
             if type(value) is Tensor and value.layout == torch.strided and not value.is_quantized:
                 check_usable("nthgrad", "each tensor", value)
-    try:
-        return theirs(*given)
-    except RuntimeError as error:
-        if type(error) is RuntimeError:
-            raise _Refusal(*error.args) from None
-        raise
+    return theirs(*given)
 
 
 def _sample(input: Tensor, grid: Tensor, *options: Any) -> Tensor:

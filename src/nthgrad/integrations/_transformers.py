@@ -12,6 +12,7 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
+from nthgrad._core.pickling import pickled_part
 from nthgrad.deformable._attention.function import Shapes, ms_deform_attn
 
 
@@ -31,6 +32,7 @@ def _kernel_forward(
     return ms_deform_attn(value, shapes, sampling_locations, attention_weights)
 
 
+@pickled_part
 def _attention_v2(
     value: Tensor,
     value_spatial_shapes: Shapes,
@@ -80,8 +82,9 @@ def _switched(layer: Any) -> type[nn.Module] | None:
     return type(layer.__name__, (layer,), members)
 
 
+@pickled_part
 def _blank(layer: type) -> nn.Module:
-    """Start an unpickled or copied layer. Saved models refer to this function by name."""
+    """Start an unpickled or copied layer."""
     return object.__new__(_switched(layer) or layer)
 
 

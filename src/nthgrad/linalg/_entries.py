@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._core.arguments import as_lengths, check_dense, check_device, check_shape
+from nthgrad._core.pickling import pickled_part
 from nthgrad._core.private import transforms
 from nthgrad._solvers.arguments import check_tensor
 from nthgrad.linalg._shapes import broadcast
@@ -18,6 +19,7 @@ def scattered(x: Tensor, sources: Tensor, values: Tensor, targets: Tensor, size:
     return terms.new_zeros((*terms.shape[:-1], size)).index_add(-1, targets, terms)
 
 
+@pickled_part
 class Entries(NamedTuple):
     """A sparse matrix. Values at the same place add up."""
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from nthgrad._core.arguments import also_spelled, check_callable, check_choice
+from nthgrad._core.arguments import check_callable, check_choice
 from nthgrad._core.private.transforms import isolated
 from nthgrad._implicit.closure import Closure
 from nthgrad._implicit.expansion import StandIn, expansion
@@ -29,7 +29,6 @@ _TABLE_ENTRIES = 2**25
 
 
 @isolated
-@also_spelled(f="fcn")
 def matrix_function(A: LinearOperator | Tensor, fcn: str | Callable[[Tensor], Tensor]) -> Tensor:
     """Return Q fcn(λ) Qᴴ for Hermitian A = Q diag(λ) Qᴴ, of shape `(..., n, n)`.
 

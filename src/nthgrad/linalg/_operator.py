@@ -13,6 +13,7 @@ from nthgrad._core.arguments import (
     as_lengths,
     check_callable,
 )
+from nthgrad._core.pickling import pickled_part
 from nthgrad._implicit.calculus import for_each, is_functional, pullback
 from nthgrad._solvers.arguments import check_dtype, check_tensor
 from nthgrad._solvers.vectors import Product
@@ -343,6 +344,7 @@ class LinearOperator:
         return batch, torch.promote_types(self.dtype, b.dtype)
 
 
+@pickled_part
 class Matrix(LinearOperator):
     """A dense tensor."""
 
@@ -371,6 +373,7 @@ class Matrix(LinearOperator):
         return self._given
 
 
+@pickled_part
 class _Sparse(LinearOperator):
     def __init__(
         self, indices: Tensor, values: Tensor, shape: Sequence[int], is_hermitian: bool
@@ -388,6 +391,7 @@ class _Sparse(LinearOperator):
         return scattered(x, self._rows, self._values.conj(), self._columns, self.shape[-1])
 
 
+@pickled_part
 class _Function(LinearOperator):
     def __init__(self, mv: Product, rmv: Product | None, vectorized: bool, *rest: Any) -> None:
         super().__init__(*rest)
@@ -413,6 +417,7 @@ class _Function(LinearOperator):
         return result.reshape(*x.shape[:-1], result.shape[-1]).movedim(front, mapped)
 
 
+@pickled_part
 class _Composite(LinearOperator):
     _recipe: tuple[Callable[..., Entries], Sequence[LinearOperator]] | None = None
 

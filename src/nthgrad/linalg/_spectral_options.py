@@ -11,7 +11,6 @@ from nthgrad._solvers.control import Control, Outcome, Status
 from nthgrad._solvers.linear import eigen, krylov
 from nthgrad.linalg._operator import LinearOperator
 
-_OLDER_MODES = {"lowest": "smallest", "uppest": "largest", "uppermost": "largest"}
 TOO_MANY_COPIES = (
     "a wanted value is repeated more often than the iterative method follows, and a derivative "
     "needs every copy. Use a larger block_size, or method='dense'."
@@ -29,7 +28,6 @@ def read_options(
 
 
 def wants_smallest(caller: str, mode: str) -> bool:
-    mode = _OLDER_MODES.get(mode, mode) if isinstance(mode, str) else mode
     check_choice(caller, "mode", mode, ("smallest", "largest"))
     return mode == "smallest"
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._core.arguments import also_spelled, as_flag
+from nthgrad._core.arguments import as_flag
 from nthgrad._core.private.results import NamedResults
 from nthgrad._core.private.transforms import isolated
 from nthgrad._implicit.values import Values, compute
@@ -44,7 +44,6 @@ class Eigenpairs(NamedResults):
 
 
 @isolated
-@also_spelled(neig="k")
 def symeig(
     A: LinearOperator | Tensor,
     k: int | None = None,
@@ -120,7 +119,6 @@ def symeig(
     return Eigenpairs(blocks if return_blocks else values, X, *([status] if return_status else []))
 
 
-@also_spelled(neig="k")
 def lsymeig(
     A: LinearOperator | Tensor,
     k: int | None = None,
@@ -131,7 +129,6 @@ def lsymeig(
     return symeig(A, k, "smallest", M, **options)
 
 
-@also_spelled(neig="k")
 def usymeig(
     A: LinearOperator | Tensor,
     k: int | None = None,

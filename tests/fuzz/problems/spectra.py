@@ -49,7 +49,7 @@ def _built(rng, size, dtype, modes):
         U, values, V = parts(t)
         A = MatrixFree(unit * (U * values) @ V.T, not is_svd)
         if is_svd:
-            U, values, Vh = linalg.svd(A, count, "lowest", method=method)
+            U, values, Vh = linalg.svd(A, count, "smallest", method=method)
             return losses(U.flip(-1), values.flip(-1) / unit, Vh.T.flip(-1))
         values, X = linalg.lsymeig(A, count, method=method)
         return losses(X, values / unit, X)

@@ -1,8 +1,4 @@
-"""Named results for functions that first returned plain tuples.
-
-`torch.func` takes a named tuple for another structure than a tuple, so `vjp` would refuse a tuple
-of cotangents for it, and `vmap` a tuple of `out_dims`. These types pass for `tuple` there.
-"""
+"""Named tuples whose last fields are optional, in a form that `torch.func` can take apart."""
 
 import inspect
 from typing import Any, Self
@@ -10,17 +6,7 @@ from typing import Any, Self
 from torch.utils import _pytree
 
 
-class _PassesForTuple(type):
-    __hash__ = type.__hash__
-
-    def __eq__(cls, other: object) -> bool:
-        return other is cls or other is tuple
-
-    def __str__(cls) -> str:
-        return str(tuple)
-
-
-class NamedResults(tuple[Any, ...], metaclass=_PassesForTuple):
+class NamedResults(tuple[Any, ...]):
     """A subclass annotates its fields. An instance may lack the last ones."""
 
     __slots__ = ()

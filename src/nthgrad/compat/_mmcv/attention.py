@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from nthgrad._core.arguments import also_spelled
+from nthgrad.compat._mmcv.spellings import also_spelled
 from nthgrad.deformable._attention.function import Shapes, Starts
 from nthgrad.nn import MSDeformAttn
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nthgrad._core.arguments import also_spelled, check_count
+from nthgrad._core.arguments import check_count
+from nthgrad.compat._mmcv.spellings import also_spelled
 from nthgrad.deformable._convolution.function import PerAxis
 from nthgrad.nn import DeformConv2d as Layer
 

@@ -48,13 +48,13 @@ def solve(
 def symeig(
     method: Method, problem: Sequence[Any], options: Mapping[str, Any], later: Mapping[str, Any]
 ) -> tuple[Tensor, Tensor]:
-    A, neig, mode, M = problem
-    mode = "uppest" if mode == "uppermost" else mode
+    A, neig, end, M = problem
+    mode = "lowest" if end == "smallest" else "uppest"
     found, basis = run(method, A, neig or A.shape[-1], mode, M, **options)
     if not transforms.derivatives_are_possible():
         return found, basis
     # Derivatives need whole clusters, which a method does not return.
-    values, X = linalg.symeig(flagged(A), neig, mode, flagged(M), **later)
+    values, X = linalg.symeig(flagged(A), neig, end, flagged(M), **later)
     with torch.no_grad(), transforms.without_tangents():
         turn = X.mH @ (basis if M is None else M.mm(basis))  # Signs, and rotations in a cluster.
         differs = ~((X @ turn - basis).abs() <= 0.01 * basis.abs().amax(-2, keepdim=True))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nthgrad._core.pickling import pickled_part
 from nthgrad._implicit.closure import Closure
 from nthgrad.compat.xitorch._paths import assign, look_up, named_tensors, repeated_like, unique
 from nthgrad.compat.xitorch.debug.modes import is_debug_enabled
@@ -93,6 +94,7 @@ def check_in_debug_mode(fcn: Callable[..., Any], *arguments: Any) -> None:
         owner.assertparams(fcn, *arguments)
 
 
+@pickled_part
 class PureFunction:
     """A callable, with access to the tensors of the objects behind `sources`."""
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nthgrad import linalg
+from nthgrad._core.pickling import pickled_part
 from nthgrad._core.private import transforms
 from nthgrad._solvers.vectors import epsilon, probe
 from nthgrad.compat.xitorch._modules import EditableModule
@@ -155,6 +156,7 @@ class LinearOperator(linalg.LinearOperator, EditableModule):
                 )
 
 
+@pickled_part
 class Wrapped(LinearOperator):
     """A native operator with xitorch's methods. Solvers take it out again."""
 

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from nthgrad import interpolate
+from nthgrad._core.pickling import pickled_part
 from nthgrad.compat.xitorch._modules import EditableModule
 from nthgrad.compat.xitorch._options import Method, runtime_errors, split
 from nthgrad.compat.xitorch._paths import named_tensors
 from nthgrad.integrate import _squad
 
 
+@pickled_part
 class _Rule(_squad.SQuad, EditableModule):
     _looks_ahead = False
 
@@ -23,6 +25,7 @@ class _Rule(_squad.SQuad, EditableModule):
         return [prefix + name for name, _ in named_tensors(self)]
 
 
+@pickled_part
 class _Interpolant(interpolate.Interp1D, EditableModule):
     def getparamnames(self, methodname: str = "__call__", prefix: str = "") -> list[str]:
         return [prefix + name for name, _ in named_tensors(self)]

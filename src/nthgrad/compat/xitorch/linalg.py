@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from nthgrad import linalg
+from nthgrad._core.arguments import check_choice
 from nthgrad._solvers.linear import eigen
 from nthgrad.compat.xitorch import _custom, _options
 from nthgrad.compat.xitorch._operator import LinearOperator, flagged, unwrapped
@@ -18,6 +19,7 @@ __all__ = ["lsymeig", "solve", "svd", "symeig", "usymeig"]
 Options = Mapping[str, Any] | None
 
 _EIGEN_METHODS = {"exacteig": "dense", "custom_exacteig": "dense", "davidson": "davidson"}
+_ENDS = {"lowest": "smallest", "uppest": "largest", "uppermost": "largest"}
 
 
 @runtime_errors
@@ -68,12 +70,13 @@ def symeig(
 ) -> tuple[Tensor, Tensor]:
     """See `nthgrad.linalg.symeig`."""
     _check_in_debug_mode(A, M)
+    end = _read_end("symeig", mode)
     chosen, options = _options.split(method, fwd_options)
     if callable(chosen):
         later = _eigen_options("symeig", None, None, bck_options)
-        return _custom.symeig(chosen, (A, neig, mode.lower(), M), options, later)
+        return _custom.symeig(chosen, (A, neig, end, M), options, later)
     options = _eigen_options("symeig", chosen, options, bck_options)
-    values, vectors = linalg.symeig(flagged(A), neig, mode.lower(), flagged(M), **options)
+    values, vectors = linalg.symeig(flagged(A), neig, end, flagged(M), **options)
     return values, vectors
 
 
@@ -116,8 +119,13 @@ def svd(
     if callable(chosen):
         return _custom.svd(lambda G: symeig(G, k, mode, None, bck_options, chosen, **options), A)
     options = _eigen_options("svd", chosen, options, bck_options)
-    U, sigma, Vh = linalg.svd(unwrapped(A), k, mode.lower(), **options)
+    U, sigma, Vh = linalg.svd(unwrapped(A), k, _read_end("svd", mode), **options)
     return U.flip(-1), sigma.flip(-1), Vh.flip(-2)
+
+
+def _read_end(caller: str, mode: str) -> str:
+    check_choice(caller, "mode", mode.lower(), _ENDS)
+    return _ENDS[mode.lower()]
 
 
 def _check_in_debug_mode(*operators: LinearOperator | None) -> None:
