@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from nthgrad._catalogue import switch
 from nthgrad._core.private import transforms
 from nthgrad._implicit.calculus import pullback
 from nthgrad.copula._series import Series
@@ -50,12 +51,13 @@ def log_ratio(phi: Phi, t: Tensor, y: Tensor) -> Tensor:
 
 def log_derivative(phi: Phi, t: Tensor, order: int) -> Tensor:
     flat = t.reshape(-1)
-    if _knows_its_derivatives(phi):
-        result: Tensor = phi.log_derivative(flat, order)  # type: ignore[attr-defined]
-    elif order == 0:
-        result = phi(flat).log()
-    else:
-        result = _from_values(phi, flat, order)
+    with switch.in_this_thread():
+        if _knows_its_derivatives(phi):
+            result: Tensor = phi.log_derivative(flat, order)  # type: ignore[attr-defined]
+        elif order == 0:
+            result = phi(flat).log()
+        else:
+            result = _from_values(phi, flat, order)
     return result.reshape(t.shape)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nthgrad._catalogue import switch
 from nthgrad._core.arguments import check_callable, check_integer
 from nthgrad._core.private import transforms
 from nthgrad._implicit.calculus import is_continuous, pullback, restricted, transpose
@@ -72,8 +73,12 @@ def _operators(name: str, fcn: Callable[..., Tensor], params: Sequence[Any], idx
 
 
 def _checked(name: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    # It gets a copy, in case it works in place.
-    return lambda x: arguments.check_tensor(name, "the result of fcn", function(x.clone()))
+    def call(x: Tensor) -> Tensor:
+        with switch.in_this_thread():
+            result = function(x.clone())  # It may work in place.
+        return arguments.check_tensor(name, "the result of fcn", result)
+
+    return call
 
 
 class _Derivative(LinearOperator):

@@ -1,5 +1,6 @@
 """Matrices that are known by their products."""
 
+import functools
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._catalogue import sparse
+from nthgrad._catalogue import sparse, switch
 from nthgrad._core.arguments import (
     as_flag,
     as_lengths,
@@ -47,6 +48,11 @@ def adjoint_product(product: Product, zero: Tensor, x: Tensor) -> Tensor:
 def map_product(product: Product, stack: Tensor) -> Tensor:
     """Apply `product` to each entry along the first axis, of which there may be none."""
     return for_each(product, stack) if len(stack) else product(stack.sum(0)).unsqueeze(0)[:0]
+
+
+def _repaired(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    with switch.in_this_thread():
+        return function(*operands)
 
 
 class LinearOperator:
@@ -181,7 +187,7 @@ class LinearOperator:
 
     def fullmatrix(self) -> Tensor:
         """Return the dense matrices."""
-        matrix = self._fullmatrix().expand(self.shape)
+        matrix = _repaired(self._fullmatrix).expand(self.shape)
         return hermitian_part(matrix) if self.is_hermitian else matrix
 
     @property
@@ -302,7 +308,8 @@ class LinearOperator:
         if len(self.shape) > 2:
             broadcast(function, A=self.shape[:-2], x=x.shape[:axis])
         if not isinstance(self, (Matrix, _Sparse, _Composite)):
-            x = x.clone()  # A user's product may work in place.
+            # A user's product may work in place, and may use operators that need repairs.
+            x, product = x.clone(), functools.partial(_repaired, product)
         if x.dtype == self.dtype:
             result = product(x)
         elif x.dtype.to_real() != self.dtype.to_real():
