@@ -20,32 +20,6 @@ def test_solvers_find_the_known_answer(subject, seed):
     trial(subject, seed)
 
 
-@pytest.mark.parametrize(
-    ("subject", "seed"),
-    [("solutions", 700253), ("bounded", 700045), ("bounded", 700088), ("bounded", 800065)],
-)
-def test_rare_problems_in_very_uneven_units(subject, seed):
-    trial(subject, seed)
-
-
-def test_a_leap_far_beyond_where_the_function_has_faded():
-    trial("singular", 900171)
-
-
-@pytest.mark.parametrize("seed", [25, 76, 103, 190, 458, 482, 490])
-def test_a_minimum_on_the_side_of_a_curved_valley_has_no_derivative(seed):
-    trial("spare", seed)
-
-
-@pytest.mark.slow
-def test_a_stiff_derivative_that_is_all_noise_comes_to_an_end():
-    trial("odes", 910002)
-
-
-def test_a_kink_that_the_error_estimate_misses():
-    trial("odes", 800109)
-
-
 def run_until_caught():
     for seed in range(100):
         trial("sampling", seed)

@@ -203,3 +203,26 @@ def test_a_blow_up_raises():
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=f"solve_ivp: .*{message}"):
         stiff(torch.mul, [0, 1], torch.ones(2), **options)
+
+
+@pytest.mark.slow
+def test_a_second_derivative_that_is_all_noise_comes_to_an_end():
+    """All but one mode have died out by the first time asked for, and so have their derivatives."""
+    spectrum = double([29450, 352, 116, 206, 81455, 44, 202, 2.1])
+    units = double([129, 3.3e-5, 17, 4e-6, 96, 1.6e-3, 4.3e-5, 931])
+    basis = torch.eye(8) + 0.1 * torch.arange(64.0).double().square().sin().view(8, 8)
+    inverse = basis.inverse()
+
+    def solver(times, y0, rates, target):
+        def field(_, y):
+            return -units * (basis @ (rates * spectrum * (inverse @ (y / units - target))))
+
+        return stiff(field, times, y0 * units, atol=4e-15)[1:] / units
+
+    def answer(times, y0, rates, target):
+        decay = torch.exp(-(times[1:, None] - times[0]) * rates * spectrum)
+        return target + (decay * (inverse @ (y0 - target))) @ basis.T
+
+    spread = torch.arange(8.0).double().sin().abs()
+    arguments = double([0, 0.83, 1]), 3 + spread, 2 - spread, 1 + spread.flip(0)
+    assert_derivatives(solver, answer, arguments, "fr", 2e-5)

@@ -281,3 +281,16 @@ def test_a_value_keeps_its_tolerance_across_most_kinks(method):
         y = solve_ivp(lambda t, y, a: (t - a).relu() * y, [0, 1], start, (place,), method=method)
         errors.append(abs(y[-1].log().item() - (1 - place) ** 2 / 2))
     assert sorted(errors)[15] < 2e-7
+
+
+def test_a_kink_that_the_error_estimate_misses():
+    """The first element is a clock. The second grows past a kink, and the third past a jump."""
+    y0, speed = double([0, 1.561215877532959, 1.4834928512573242]), double(1.2444232625961313)
+    kink, jump = 0.6171199662015644, 0.36785445556026464
+
+    def field(_, y):
+        return torch.stack([speed, (y[0] - kink).relu() * y[1], (y[0] > jump) * y[2]])
+
+    found = solve_ivp(field, double([3, 4]), y0, method="tsit5", rtol=1e-7, atol=1e-9)[1]
+    areas = torch.stack([(speed - kink) ** 2 / 2, speed - jump]) / speed
+    assert_close(found[1:], y0[1:] * areas.exp(), rtol=1e-6, atol=0)
