@@ -1,3 +1,4 @@
+import multiprocessing
 import subprocess
 import sys
 import tempfile
@@ -39,6 +40,16 @@ def _in_a_folder_with_cases(tmp_path, monkeypatch):
     (tmp_path / "my_cases.py").write_text(CASES, encoding="utf-8-sig", newline="\r\n")
     (tmp_path / "raising.py").write_text("1 / 0")
     (tmp_path / "empty.py").write_text("")
+
+
+@pytest.fixture(autouse=True)
+def _workers_start_with_pytorch_loaded(monkeypatch):
+    """Importing it takes longer than the checks. `python -m nthgrad` starts workers afresh."""
+    if "forkserver" in multiprocessing.get_all_start_methods():
+        context = multiprocessing.get_context("forkserver")
+        lazy = ["torch._dynamo", "torch._decomp.decompositions_for_jvp"]
+        context.set_forkserver_preload(["nthgrad.cli", *lazy])
+        monkeypatch.setattr(multiprocessing, "get_context", lambda _=None: context)
 
 
 def run(line):
@@ -204,6 +215,11 @@ def test_version():
     assert run("--version").output == f"nthgrad {nthgrad.__version__}\n"
 
 
-def test_info_through_the_module():
-    output = subprocess.check_output([sys.executable, "-m", "nthgrad", "info"], text=True)
+def test_info():
+    output = run("info").output
     assert all(word in output for word in (nthgrad.__version__, torch.__version__, "portable"))
+
+
+def test_the_module_runs_a_check():
+    command = [sys.executable, "-m", "nthgrad", "check", "my_cases.py:good", "--kernel"]
+    assert "1 pass" in subprocess.check_output(command, encoding="utf-8")
