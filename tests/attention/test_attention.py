@@ -86,6 +86,18 @@ def test_options_to_order_three(name):
         assert_same_derivatives(*pair, tensors, modes)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("shift", [-1e5, -1e9, 1e9, "lowest"])
+def test_plain_backward_of_rows_that_a_mask_shifts_far(dtype, shift):
+    query, key, value = (torch.randn(1, 1, 8, 8, dtype=dtype, requires_grad=True) for _ in "qkv")
+    mask = torch.zeros(8, 8, dtype=dtype)
+    mask[:2] = torch.finfo(dtype).min if shift == "lowest" else shift
+    with nthgrad.any_order():
+        F.scaled_dot_product_attention(query, key, value, mask).sum().backward()
+    # Each of the 8 rows' weights sum to 1, in each of the 8 channels.
+    assert value.grad.sum().item() == pytest.approx(64, rel=16 * torch.finfo(dtype).eps)
+
+
 @pytest.mark.parametrize("modes", sequences(2))
 def test_full_size_tiles(modes):
     pair = (partial(function, is_causal=modes[0] == "f") for function in (attention, composed))

@@ -155,12 +155,31 @@ def _choose(batch: tuple[int, ...], given: Any, scale: float | None, is_grouped:
         return evaluate(given, options)
     # In the plainest case, `_rules` itself calls the fused kernels, and so repeats no work.
     is_plainest = query.is_cpu and mask is None and not is_grouped and query.element_size() > 2
-    if is_plainest or transforms.active() or transforms.tangents_flow():
+    if is_plainest or transforms.active() or transforms.tangents_flow() or _blunts_backward(given):
         return _laid_out_like(query, evaluate(given, options))
     with dispatcher.passing():
         output = F.scaled_dot_product_attention(*given, **options)
     forked: Tensor = fork.with_derivatives_of(evaluate, output, given, options)
     return forked
+
+
+def _blunts_backward(given: Any) -> bool:
+    """Whether the mask shifts a whole row so far that the fused backward would be wrong.
+
+    That kernel rebuilds the weights from each row's log-sum-exp, which it saves as one number.
+    Beside a shift of −10⁹, nothing is left of the logarithm of the sum.
+    """
+    query, _, _, mask, *_ = given
+    if mask is None or mask.dtype == torch.bool or mask.is_meta:
+        return False
+    if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given[:3])):
+        return False
+    if mask.is_cuda and torch.cuda.is_current_stream_capturing():  # Its values cannot be read.
+        return True
+    # A shift within the range of `exp` costs no more digits than the scores themselves may.
+    reach = -math.log(torch.finfo(torch.promote_types(query.dtype, torch.float32)).tiny)
+    shifts = mask.amax(-1).abs()
+    return bool(((shifts > reach) & shifts.isfinite()).any())
 
 
 def _laid_out_like(query: Tensor, output: Tensor) -> Tensor:
