@@ -20,6 +20,8 @@ class Kernel(NamedTuple):
     inputs: Callable  # From a dtype to the arguments.
     correct: list[str]
     faulty: list[str]
+    order: int = 1
+    writes: bool = False  # To an argument, so that `upcasting` would lose the result.
 
 
 def fused(forward, backward):
@@ -71,5 +73,6 @@ def upcasting(reference):
 def run_kernel(kernel, variant, dtype, seed):
     """Odd seeds take the upcasting reference."""
     torch.manual_seed(seed)
-    reference = upcasting(kernel.reference) if seed % 2 else kernel.reference
-    return check.kernel(kernel.build(variant), reference, kernel.inputs(dtype), seed=seed)
+    reference = upcasting(kernel.reference) if seed % 2 and not kernel.writes else kernel.reference
+    inputs = kernel.inputs(dtype)
+    return check.kernel(kernel.build(variant), reference, inputs, order=kernel.order, seed=seed)
