@@ -169,7 +169,7 @@ _COMPOSED: dict[str, Builder] = {
     "solve": lambda: (linalg.solve, _spread_matrix(), _normal(3, 2)),
     "symeig": lambda: (_symmetric(linalg.symeig, k=2), _spread_matrix()),
     "svd": lambda: (partial(linalg.svd, k=2), _spread_matrix()),
-    "matrix_function": lambda: (_symmetric(linalg.matrix_function, f="sqrt"), _spread_matrix()),
+    "matrix_function": lambda: (_symmetric(linalg.matrix_function, fcn="sqrt"), _spread_matrix()),
     "quad": lambda: (lambda k: integrate.quad(lambda x: torch.cos(k * x), 0, 1), _small()),
     "solve_ivp": lambda: (
         lambda y0: integrate.solve_ivp(lambda t, y: -y * y, [0, 0.02], y0, max_step=0.02),
