@@ -13,6 +13,7 @@ LAYERS = [
     {"nn", "copula", "ndimage", "flow"},
     {"optimize", "integrate"},
     {"interpolate", "linalg", "check"},
+    {"_switches"},
     {"_implicit"},
     {"_catalogue"},
     {"deformable"},

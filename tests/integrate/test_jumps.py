@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.func import grad, hessian, jacfwd, jacrev, vmap
 from torch.testing import assert_close
 
-from nthgrad._solvers import crossings
+from nthgrad._switches import crossings
 from nthgrad.integrate import ConvergenceError, quad
 from nthgrad.interpolate import Interp1D
 from nthgrad.optimize import rootfinder

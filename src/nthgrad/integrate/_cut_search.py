@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nthgrad._implicit.switches import Columns, Site
 from nthgrad._implicit.values import Level, Values
-from nthgrad._solvers import crossings
-from nthgrad._solvers.crossings import Array, Brackets, resolution
-from nthgrad._solvers.quadrature.gauss import Domain
-from nthgrad.integrate._switching import Integrand, Reader, within
+from nthgrad._switches import crossings
+from nthgrad._switches.crossings import Array, Brackets, resolution
+from nthgrad._switches.lines import Integrand, Reader, within
+from nthgrad._switches.reading import Columns, Site
+from nthgrad.integrate._quadrature.gauss import Domain
 
 LIMIT_STEPS = 16  # A switch within so many steps of rounding from a limit moves with the limit.
 # The first points, as distances from either end. They are uneven, so that no period fits them.

@@ -21,11 +21,11 @@ from nthgrad._core.private import transforms
 from nthgrad._implicit.calculus import for_each, is_continuous
 from nthgrad._implicit.linearization import divide_by_slope
 from nthgrad._implicit.root import root, wants_derivatives
-from nthgrad._implicit.switches import Columns, Switches
 from nthgrad._implicit.values import compute
 from nthgrad._solvers.control import Control
+from nthgrad._switches.lines import Integrand
+from nthgrad._switches.reading import Columns, Switches
 from nthgrad.integrate import _cut_search
-from nthgrad.integrate._switching import Integrand
 
 
 class Cuts(NamedTuple):

@@ -16,16 +16,16 @@ from torch import Tensor
 from nthgrad._implicit.calculus import for_each, pullback, pushforward, restricted
 from nthgrad._implicit.packing import Packing
 from nthgrad._implicit.rule import Point, Seeds, attach
-from nthgrad._implicit.switches import Columns
 from nthgrad._implicit.values import Values, compute, together_or_apart
 from nthgrad._solvers.control import Control, Outcome, Status, failed_status
-from nthgrad._solvers.quadrature import jumps
-from nthgrad._solvers.quadrature.gauss import Accuracy, Domain, Integrand, gauss_kronrod
-from nthgrad._solvers.quadrature.tanh_sinh import tanh_sinh
 from nthgrad._solvers.vectors import probe
+from nthgrad._switches.lines import within
+from nthgrad._switches.reading import Columns
 from nthgrad.integrate._cut_search import LIMIT_STEPS
 from nthgrad.integrate._cuts import Cuts, heights
-from nthgrad.integrate._switching import within
+from nthgrad.integrate._quadrature import jumps
+from nthgrad.integrate._quadrature.gauss import Accuracy, Domain, Integrand, gauss_kronrod
+from nthgrad.integrate._quadrature.tanh_sinh import tanh_sinh
 
 METHODS = {"gauss_kronrod": gauss_kronrod, "tanh_sinh": tanh_sinh}
 

@@ -15,15 +15,15 @@ from nthgrad._core.private import transforms
 from nthgrad._implicit.calculus import for_each, is_continuous
 from nthgrad._implicit.packing import widest_real
 from nthgrad._implicit.roaming import RoamingClosure
-from nthgrad._implicit.switch_rules import rule_for
 from nthgrad._solvers import arguments
 from nthgrad._solvers.control import Control, Status
 from nthgrad._solvers.options import ADAPTIVE_OPTIONS
-from nthgrad._solvers.quadrature.gauss import gauss_legendre
+from nthgrad._switches.lines import within
+from nthgrad._switches.rules import rule_for
 from nthgrad.integrate._cuts import find_cuts, no_cuts
 from nthgrad.integrate._integral import METHODS, Integral
+from nthgrad.integrate._quadrature.gauss import gauss_legendre
 from nthgrad.integrate._results import Results
-from nthgrad.integrate._switching import within
 
 _METHODS = {**dict.fromkeys(METHODS, ADAPTIVE_OPTIONS), "leggauss": ("n",)}
 

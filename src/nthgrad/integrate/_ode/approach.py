@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nthgrad._implicit.calculus import pullback, transpose
-from nthgrad._solvers.ode import trajectory
-from nthgrad._solvers.ode.stepper import Step, Stepping
 from nthgrad._solvers.vectors import probe
+from nthgrad.integrate._ode.stepping import trajectory
+from nthgrad.integrate._ode.stepping.stepper import Step, Stepping
 
 _BEND = 0.05  # Over the time that errors leave open, a gap may stray so far from a straight line.
 

@@ -12,9 +12,9 @@ from nthgrad._core.private import transforms
 from nthgrad._implicit.calculus import for_each, pullback, transpose
 from nthgrad._implicit.values import Values
 from nthgrad._solvers.control import Control
-from nthgrad._solvers.ode.method import Jacobian, System
+from nthgrad._switches.regions import Layout, Regions
 from nthgrad.integrate._ode.equation import Equation, Theta
-from nthgrad.integrate._ode.regions import Layout, Regions
+from nthgrad.integrate._ode.stepping.method import Jacobian, System
 
 TIMES, START, THETA = 0, 1, 2  # The inputs of a solve are ts, y₀, and then θ.
 _DENSE_SIZE = 400  # Up to so many of the user's unknowns, a Jacobian is a matrix by default.

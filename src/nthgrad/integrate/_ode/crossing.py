@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from nthgrad._implicit.calculus import for_each, pullback, with_tangents
-from nthgrad._implicit.switches import Site
-from nthgrad._solvers.crossings import Array
-from nthgrad._solvers.ode.method import Method
 from nthgrad._solvers.vectors import probe
+from nthgrad._switches.crossings import Array
+from nthgrad._switches.reading import Site
+from nthgrad._switches.regions import Layout
 from nthgrad.integrate._ode.approach import Approach, Curve
 from nthgrad.integrate._ode.batch import Batch, Hold, Row
 from nthgrad.integrate._ode.equation import Flip
-from nthgrad.integrate._ode.regions import Layout
 from nthgrad.integrate._ode.sensor import Sensor, widened
+from nthgrad.integrate._ode.stepping.method import Method
 
 _WINDOWS = 4.0 ** np.arange(6)  # In instants. Rounding can keep a slow gap at zero for a while.
 _STIFF_RATE = 1000  # A rate that errors in y change by so many times `rtol` has no derivative.

@@ -21,7 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nthgrad._implicit.calculus import restricted, with_tangents
-from nthgrad.integrate._ode.regions import Layout, Regions
+from nthgrad._switches.regions import Layout, Regions
 
 Theta = Sequence[Tensor]  # A function uses the tensors that it knows, and ignores later ones.
 Slope = Callable[[Tensor, Tensor, Theta, Any], Tensor]  # The last is a mode to watch it, or None.

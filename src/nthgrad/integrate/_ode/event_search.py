@@ -10,14 +10,14 @@ from torch import Tensor
 
 from nthgrad._implicit.calculus import for_each, pullback
 from nthgrad._implicit.values import Values, entry_by_entry
-from nthgrad._solvers.crossings import Array, Readings, first_crossing
-from nthgrad._solvers.ode.stepper import Stalled
+from nthgrad._switches.crossings import Array, Readings, first_crossing
 from nthgrad.integrate._ode.approach import Approach, Curve
 from nthgrad.integrate._ode.batch import START, THETA, TIMES
 from nthgrad.integrate._ode.equation import Theta
 from nthgrad.integrate._ode.options import report
 from nthgrad.integrate._ode.path import Path
 from nthgrad.integrate._ode.solution import Plan, Solution
+from nthgrad.integrate._ode.stepping.stepper import Stalled
 
 _TAIL = 100  # Times `rtol`: the share of the span by which two solves may disagree about a time.
 

@@ -15,14 +15,14 @@ from nthgrad._core.private import transforms
 from nthgrad._implicit.calculus import Pull, for_each, pullback, pullback_of_leaves
 from nthgrad._implicit.packing import Packing
 from nthgrad._implicit.values import Values
-from nthgrad._solvers.ode.adjoint import Sweep
-from nthgrad._solvers.ode.method import Jacobian
-from nthgrad._solvers.ode.stepper import Stalled, Stepping
-from nthgrad._solvers.ode.units import DerivativeTolerance
 from nthgrad.integrate._ode.batch import TIMES, Batch, Hold, within_domain
 from nthgrad.integrate._ode.options import STIFF, report
 from nthgrad.integrate._ode.path import Segment
 from nthgrad.integrate._ode.solution import Plan, Solution
+from nthgrad.integrate._ode.stepping.adjoint import Sweep
+from nthgrad.integrate._ode.stepping.method import Jacobian
+from nthgrad.integrate._ode.stepping.stepper import Stalled, Stepping
+from nthgrad.integrate._ode.stepping.units import DerivativeTolerance
 
 _FEW = 32  # In a tensor with no more elements, each may have units of its own.
 _SLOW = 20  # Times the solve's evaluations.

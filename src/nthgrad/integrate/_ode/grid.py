@@ -11,11 +11,11 @@ from torch import Tensor
 from nthgrad._implicit.expansion import StandIn, expansion
 from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers.control import Control
-from nthgrad._solvers.ode.explicit import fixed_step
-from nthgrad._solvers.ode.stepper import Stalled
-from nthgrad._solvers.ode.tableaus import FIXED
 from nthgrad.integrate._ode.equation import Equation, Source, Theta
 from nthgrad.integrate._ode.options import report, require_valid
+from nthgrad.integrate._ode.stepping.explicit import fixed_step
+from nthgrad.integrate._ode.stepping.stepper import Stalled
+from nthgrad.integrate._ode.stepping.tableaus import FIXED
 
 _SLACK = 1e-4  # An interval that is a whole number of steps, to rounding, gets no more.
 

@@ -10,13 +10,13 @@ from torch import Tensor
 from nthgrad._core.arguments import check_dense
 from nthgrad._core.private import transforms
 from nthgrad._solvers.control import Status
-from nthgrad._solvers.ode.tableaus import FIXED
 from nthgrad.integrate._ode.equation import Equation, Theta
 from nthgrad.integrate._ode.flow import Flow
 from nthgrad.integrate._ode.grid import Grid
 from nthgrad.integrate._ode.options import METHODS, STIFF
 from nthgrad.integrate._ode.problem import Problem
 from nthgrad.integrate._ode.solution import Plan
+from nthgrad.integrate._ode.stepping.tableaus import FIXED
 from nthgrad.integrate._ode.steps import Steps
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nthgrad._implicit.switch_rules import JUMP
-from nthgrad._implicit.switches import Site
-from nthgrad._solvers.crossings import Array
+from nthgrad._switches.crossings import Array
+from nthgrad._switches.reading import Site
+from nthgrad._switches.rules import JUMP
 from nthgrad.integrate._ode.crossing import Crossing
 
 _MOST = 1000  # Crossings of one operation that a derivative follows, for each entry of a batch.

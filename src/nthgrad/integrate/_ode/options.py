@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from nthgrad._solvers.control import Control, failed_status
-from nthgrad._solvers.ode.explicit import RungeKutta
-from nthgrad._solvers.ode.method import Method
-from nthgrad._solvers.ode.radau import Radau
-from nthgrad._solvers.ode.stepper import Stalled, Stepping
-from nthgrad._solvers.ode.tableaus import ADAPTIVE, FIXED
-from nthgrad._solvers.ode.tolerance import Tolerance
 from nthgrad._solvers.options import ADAPTIVE_OPTIONS
+from nthgrad.integrate._ode.stepping.explicit import RungeKutta
+from nthgrad.integrate._ode.stepping.method import Method
+from nthgrad.integrate._ode.stepping.radau import Radau
+from nthgrad.integrate._ode.stepping.stepper import Stalled, Stepping
+from nthgrad.integrate._ode.stepping.tableaus import ADAPTIVE, FIXED
+from nthgrad.integrate._ode.stepping.tolerance import Tolerance
 
 STIFF = "stiff"
 ADAPTIVE_METHODS = {

@@ -17,17 +17,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nthgrad._implicit.switch_rules import JUMP, KINK
-from nthgrad._solvers.crossings import Array
-from nthgrad._solvers.ode.method import System
-from nthgrad._solvers.ode.radau import Radau
-from nthgrad._solvers.ode.stepper import Stalled, Step, Stepper, Stepping
-from nthgrad._solvers.ode.trajectory import Recorder
+from nthgrad._switches.crossings import Array
+from nthgrad._switches.rules import JUMP, KINK
 from nthgrad.integrate._ode.approach import Curve
 from nthgrad.integrate._ode.batch import Batch, Hold
 from nthgrad.integrate._ode.crossing import Crossing, Transfer
 from nthgrad.integrate._ode.ledger import CannotFollow, Ledger
 from nthgrad.integrate._ode.sensor import Sensor
+from nthgrad.integrate._ode.stepping.method import System
+from nthgrad.integrate._ode.stepping.radau import Radau
+from nthgrad.integrate._ode.stepping.stepper import Stalled, Step, Stepper, Stepping
+from nthgrad.integrate._ode.stepping.trajectory import Recorder
 
 _AT_ONCE, _NUMBERS_AT_ONCE = 16, 4096  # Steps to read together, and their states' size.
 _MARGIN = 0.005  # Of a step: half the length of the one that crosses a switch.

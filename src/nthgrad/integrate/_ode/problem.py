@@ -9,13 +9,13 @@ from torch import Tensor
 
 from nthgrad._core.arguments import as_flag, check_callable, check_choice
 from nthgrad._implicit.roaming import RoamingClosure
-from nthgrad._implicit.switch_rules import rule_for
 from nthgrad._solvers import arguments
 from nthgrad._solvers.control import Control, Status
-from nthgrad._solvers.ode.tableaus import FIXED
 from nthgrad._solvers.options import Methods
+from nthgrad._switches.rules import rule_for
 from nthgrad.integrate._ode.equation import Equation, Source, Theta
 from nthgrad.integrate._ode.options import STIFF
+from nthgrad.integrate._ode.stepping.tableaus import FIXED
 from nthgrad.integrate._results import Results
 
 

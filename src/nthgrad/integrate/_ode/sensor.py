@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nthgrad._core.private import transforms
-from nthgrad._implicit.switches import Columns, Site
-from nthgrad._solvers.crossings import Array, Readings, first_crossing, may_cross
+from nthgrad._switches.crossings import Array, Readings, first_crossing, may_cross
+from nthgrad._switches.reading import Columns, Site
+from nthgrad._switches.regions import Divided, Layout, Regions
 from nthgrad.integrate._ode.approach import Curve
 from nthgrad.integrate._ode.batch import Alike, Batch, Changed, Hold
 from nthgrad.integrate._ode.equation import Theta
-from nthgrad.integrate._ode.regions import Divided, Layout, Regions
 
 
 class Sensor:

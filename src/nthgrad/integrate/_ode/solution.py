@@ -8,13 +8,13 @@ from torch import Tensor
 
 from nthgrad._implicit.values import Values
 from nthgrad._solvers.control import Control
-from nthgrad._solvers.ode import trajectory
-from nthgrad._solvers.ode.stepper import Stalled, Stepping
-from nthgrad._solvers.ode.units import DerivativeTolerance
 from nthgrad.integrate._ode.batch import TIMES, Batch
 from nthgrad.integrate._ode.equation import Equation
 from nthgrad.integrate._ode.options import stepping_for
 from nthgrad.integrate._ode.path import Path
+from nthgrad.integrate._ode.stepping import trajectory
+from nthgrad.integrate._ode.stepping.stepper import Stalled, Stepping
+from nthgrad.integrate._ode.stepping.units import DerivativeTolerance
 
 
 @dataclass(frozen=True)

@@ -17,14 +17,14 @@ from nthgrad._core.private import transforms
 from nthgrad._implicit.expansion import StandIn, expansion
 from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers.control import Control
-from nthgrad._solvers.ode import trajectory
-from nthgrad._solvers.ode.explicit import DifferentiableRungeKutta
-from nthgrad._solvers.ode.method import Field, Jacobian, Method, System
-from nthgrad._solvers.ode.stepper import Stalled, Stepper
-from nthgrad._solvers.ode.tableaus import ADAPTIVE
-from nthgrad._solvers.ode.tolerance import largest
 from nthgrad.integrate._ode.equation import Equation, Source, Theta
 from nthgrad.integrate._ode.options import report, require_valid, stepping_for
+from nthgrad.integrate._ode.stepping import trajectory
+from nthgrad.integrate._ode.stepping.explicit import DifferentiableRungeKutta
+from nthgrad.integrate._ode.stepping.method import Field, Jacobian, Method, System
+from nthgrad.integrate._ode.stepping.stepper import Stalled, Stepper
+from nthgrad.integrate._ode.stepping.tableaus import ADAPTIVE
+from nthgrad.integrate._ode.stepping.tolerance import largest
 
 Slope = Callable[[Tensor, Tensor], Tensor]
 

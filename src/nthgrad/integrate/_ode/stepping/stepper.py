@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nthgrad._solvers.ode.method import Method, System
-from nthgrad._solvers.ode.tolerance import Tolerance, largest, rounding_in_step
+from nthgrad.integrate._ode.stepping.method import Method, System
+from nthgrad.integrate._ode.stepping.tolerance import Tolerance, largest, rounding_in_step
 
 _WINDOW = 1000  # Steps between looks at the rate of progress.
 _RMS_SAFETY = 0.8  # A mean over many elements changes more smoothly than their largest.

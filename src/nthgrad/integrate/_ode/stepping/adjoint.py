@@ -19,10 +19,10 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nthgrad._solvers.ode.method import Jacobian, System
-from nthgrad._solvers.ode.stepper import Stepper, Stepping
-from nthgrad._solvers.ode.tolerance import nudged, rounding_in_step
-from nthgrad._solvers.ode.trajectory import Stretch
+from nthgrad.integrate._ode.stepping.method import Jacobian, System
+from nthgrad.integrate._ode.stepping.stepper import Stepper, Stepping
+from nthgrad.integrate._ode.stepping.tolerance import nudged, rounding_in_step
+from nthgrad.integrate._ode.stepping.trajectory import Stretch
 
 _SMALL_STATE, _SMALL_JACOBIAN = 48, 2**14
 _STEPS_AT_ONCE, _ENTRIES_AT_ONCE = 128, 2**17

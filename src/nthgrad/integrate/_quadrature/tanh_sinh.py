@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nthgrad._solvers.control import Outcome
-from nthgrad._solvers.quadrature.gauss import Accuracy, Integrand, outcome
+from nthgrad.integrate._quadrature.gauss import Accuracy, Integrand, outcome
 
 _REACH = 8  # In t. Beyond it, the steepest power law has e⁻⁴⁶ of its integral.
 _STEEPEST = -0.99

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._core.private import transforms
-from nthgrad._implicit.switches import Columns, Site, Switches
+from nthgrad._switches.reading import Columns, Site, Switches
 
 
 class Layout(NamedTuple):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nthgrad._solvers.control import Control
 from nthgrad._solvers.linear import krylov
-from nthgrad._solvers.ode.method import Jacobian
+from nthgrad.integrate._ode.stepping.method import Jacobian
 
 # Takes a complex r for each shift, and the error that each element may have. None is a failure.
 Solve = Callable[[Tensor, Tensor], Tensor | None]

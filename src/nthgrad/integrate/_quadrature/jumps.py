@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nthgrad._solvers.quadrature.gauss import Integrand
+from nthgrad.integrate._quadrature.gauss import Integrand
 
 _NARROW = 2.0**-8  # A jump inside a piece has been bisected to below this half width.
 _MOST_PIECES = 64

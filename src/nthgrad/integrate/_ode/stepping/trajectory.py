@@ -9,8 +9,8 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from nthgrad._solvers.ode.method import System
-from nthgrad._solvers.ode.stepper import Stalled, Step, Stepper, Stepping
+from nthgrad.integrate._ode.stepping.method import System
+from nthgrad.integrate._ode.stepping.stepper import Stalled, Step, Stepper, Stepping
 
 
 def powers(thetas: ArrayLike, polynomial: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from nthgrad._core.private import transforms
-from nthgrad._solvers.ode.method import System
 from nthgrad._solvers.vectors import probe
+from nthgrad.integrate._ode.stepping.method import System
 
 
 class Tolerance:

@@ -19,8 +19,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from nthgrad._core.private import transforms
-from nthgrad._implicit.switch_rules import KINK, Switch, rule_for
 from nthgrad._implicit.watch import name_of, written_by
+from nthgrad._switches.rules import KINK, Switch, rule_for
 
 _ROUNDING = 4  # Units in the last place of a level, within which a gap may be only rounding.
 

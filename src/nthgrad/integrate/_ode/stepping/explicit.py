@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from nthgrad._solvers.ode.method import Attempt, Method, System
-from nthgrad._solvers.ode.tableaus import Tableau
+from nthgrad.integrate._ode.stepping.method import Attempt, Method, System
+from nthgrad.integrate._ode.stepping.tableaus import Tableau
 
 
 def fixed_step(

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nthgrad._solvers.ode.method import Attempt, Jacobian, Method, System
-from nthgrad._solvers.ode.shifted import Solve, shifted_solver
-from nthgrad._solvers.ode.tolerance import Tolerance
+from nthgrad.integrate._ode.stepping.method import Attempt, Jacobian, Method, System
+from nthgrad.integrate._ode.stepping.shifted import Solve, shifted_solver
+from nthgrad.integrate._ode.stepping.tolerance import Tolerance
 
 _C = np.array([0.4 - math.sqrt(0.06), 0.4 + math.sqrt(0.06), 1])
 _POWERS = np.arange(1, 4)

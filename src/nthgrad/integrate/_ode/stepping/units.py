@@ -12,7 +12,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from nthgrad._solvers.ode.tolerance import Tolerance
+from nthgrad.integrate._ode.stepping.tolerance import Tolerance
 
 _Result = TypeVar("_Result")
 _SLACK = 4  # An error within this factor of the right tolerance is not worth another solve.

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from nthgrad._core.private import transforms
 from nthgrad._implicit.calculus import for_each
-from nthgrad._implicit.switches import Columns, Site, Switches
 from nthgrad._implicit.values import Values
-from nthgrad._solvers.crossings import Array, Readings
+from nthgrad._switches.crossings import Array, Readings
+from nthgrad._switches.reading import Columns, Site, Switches
 
 # (x, a mode that sees its operations or None, *θ) ↦ a real vector
 Integrand = Callable[..., Tensor]
