@@ -1,46 +1,48 @@
-"""Giving some of PyTorch's operators the derivatives of a formula in sound ones.
+"""How a call reaches its repair, and the two plainest kinds of repair.
 
-The operator itself still runs, and so decides the errors, the layouts and any running statistics.
-In reverse mode it also gives the values and the plain first gradient, so those stay as quick.
+The operator itself still runs, and so decides the values, the errors, the layouts and any running
+statistics. In reverse mode it also gives the plain first gradient, so that stays as quick.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from nthgrad._catalogue import switch
 from nthgrad._core.fork import as_tuple, mapped, tensors_in, with_derivatives_of
-from nthgrad._core.private import checkpoints, dispatcher, transforms
+from nthgrad._core.private import dispatcher, levels, replays, transforms
 from nthgrad._core.private.dispatcher import Operator, passing
 
 
-class Replacement(NamedTuple):
-    """Each function takes the operator's arguments.
+class OperatorCall(NamedTuple):
+    """A call of an operator in which some tensor may be differentiated."""
 
-    Attributes:
-        formula: Returns the operator's results, or only the first few. Its inputs are at least
-            float32.
-        applies: Whether the operator is at fault for these arguments.
-        is_whole: Whether `formula` takes over, with no help: it gets the operator first.
-        is_unsafe: Whether not even the operator's plain backward may run, for these arguments.
-    """
+    operator: Operator
+    resume: Operator  # Goes on with PyTorch's own derivatives, at this level of `torch.func`.
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    tensors: list[Tensor]
 
-    formula: Operator
-    applies: Callable[..., bool] = lambda *_, **__: True
-    is_whole: bool = False
-    is_unsafe: Callable[..., bool] = lambda *_, **__: False
+    def proceed(self) -> Any:
+        return self.resume(*self.args, **self.kwargs)
 
-
-TABLE: dict[str, Replacement] = {}  # By the operator's name in `torch.ops.aten`.
+    def values(self) -> Any:
+        """Return the operator's results, with no derivatives."""
+        with passing():
+            return self.operator(*detached(self.args), **detached(self.kwargs))
 
 
-def call(name: str, *args: Any, **kwargs: Any) -> Any:
-    """Call another replaced operator, from the formula of one that takes over."""
-    operator = getattr(torch.ops.aten, name)
-    return _replaced(TABLE[name], operator, operator, args, kwargs)
+Treatment = Callable[[OperatorCall], Any]
+Condition = Callable[..., bool]  # Of an operator's arguments.
+
+
+def detached(value: Any) -> Any:
+    return mapped(Tensor.detach, value)
 
 
 def may_run_forward() -> bool:
@@ -48,49 +50,153 @@ def may_run_forward() -> bool:
     return transforms.tangents_flow() or (transforms.active() and torch.is_grad_enabled())
 
 
-def _handle(
-    entry: Replacement, proceed: Operator, operator: Operator, args: Any, kwargs: Any
+def has_tangents(*_: object, **__: object) -> bool:
+    """The condition for an operator that is right at every order of reverse mode alone."""
+    return transforms.tangents_flow()
+
+
+def always(*_: object, **__: object) -> bool:
+    return True
+
+
+def handle(
+    treatment: Treatment, operator: Operator, resume: Operator, args: Any, kwargs: Any
 ) -> Any:
-    if not switch.is_on() or dispatcher.is_passing():
-        return proceed(*args, **kwargs)
-    return _replaced(entry, proceed, operator, args, kwargs)
+    is_on, hooks = switch.is_on(), transforms.saving_hooks()
+    if (is_on or hooks) and not dispatcher.is_passing():
+        tensors = [*tensors_in((*args, *kwargs.values()))]
+        if is_on and levels.hides_dual_level(tensors):
+            with levels.dual_level_shown():
+                return handle(treatment, operator, resume, args, kwargs)
+        if (torch.is_grad_enabled() and any(t.requires_grad for t in tensors)) or (
+            may_run_forward() and any(map(_may_carry_derivative, tensors))
+        ):
+            is_on = replays.as_in_first_run(hooks, is_on) if hooks else is_on
+            if is_on:
+                return treatment(OperatorCall(operator, resume, args, kwargs, tensors))
+    return resume(*args, **kwargs)
 
 
-def _replaced(
-    entry: Replacement, proceed: Operator, operator: Operator, args: Any, kwargs: Any
-) -> Any:
-    tensors = [*tensors_in([*args, *kwargs.values()])]
-    is_recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    if not (is_recorded or may_run_forward()) or not entry.applies(*args, **kwargs):
-        return proceed(*args, **kwargs)
-    checkpoints.recompute_within(switch.in_this_thread)
-    with passing():
-        if entry.is_whole:
-            return entry.formula(operator, *args, **kwargs)
-        if any(tensor.layout != torch.strided or tensor.is_nested for tensor in tensors):
-            return proceed(*args, **kwargs)
-        if may_run_forward() or entry.is_unsafe(*args, **kwargs):
-            models = operator(*mapped(Tensor.detach, args), **mapped(Tensor.detach, kwargs))
-            return _shaped_like(models, _evaluate(entry.formula, args, kwargs))
-        results = proceed(*args, **kwargs)
-    return with_derivatives_of(functools.partial(_evaluate, entry.formula), results, args, kwargs)
+def _may_carry_derivative(tensor: Tensor) -> bool:
+    """Midway, only this level counts. Each of the others gets the call in its turn."""
+    if transforms.is_wrapped(tensor) and not levels.is_midway():
+        return is_inexact(tensor)
+    return tangent_of(tensor) is not None
 
 
-def _evaluate(formula: Operator, args: Any, kwargs: Any) -> Any:
+def is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def tangent_of(tensor: Tensor) -> Tensor | None:
+    """Return the tangent at the level that is being served, if there is one."""
+    return forward_ad.unpack_dual(tensor).tangent if has_tangents() and is_dense(tensor) else None
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
+@contextmanager
+def repaired() -> Iterator[None]:
+    """A formula may run in a backward pass after the block, and still relies on other repairs."""
+    with (
+        switch.in_this_thread(),
+        passing(False),
+        dispatcher.without_autocast(),
+        levels.for_formulas(),
+    ):
+        yield
+
+
+def taking_over(function: Operator, when: Condition = always) -> Treatment:
+    """`function` gets the operator and then its arguments. What it calls is not repaired."""
+
+    def treat(call: OperatorCall) -> Any:
+        if not when(*call.args, **call.kwargs):
+            return call.proceed()
+        with passing():
+            return function(call.operator, *call.args, **call.kwargs)
+
+    return treat
+
+
+def by_formula(
+    formula: Operator,
+    when: Condition = always,
+    *,
+    reads: Callable[..., tuple[Any, ...]] | None = None,
+    has_gradient: bool = True,
+) -> Treatment:
+    """Give an operator the derivatives of the same function, written in other operators.
+
+    Args:
+        formula: Returns the operator's results, or only the first few. Its inputs are at least
+            float32.
+        when: Whether the operator is at fault for these arguments.
+        reads: Picks the formula's arguments, if they are not the operator's.
+        has_gradient: Whether the operator's own plain gradient is right.
+    """
+    evaluate = functools.partial(evaluated, formula)
+
+    def treat(call: OperatorCall) -> Any:
+        if not (when(*call.args, **call.kwargs) and all(map(is_dense, call.tensors))):
+            return call.proceed()
+        given = (reads(*call.args, **call.kwargs), {}) if reads else (call.args, call.kwargs)
+        if may_run_forward() or not has_gradient:
+            return with_values_of(call.values(), evaluate(*given))
+        with passing():
+            results = call.proceed()
+        return with_derivatives_of(evaluate, results, *given)
+
+    return treat
+
+
+def evaluated(formula: Operator, args: Any, kwargs: Any) -> Any:
     def widened(tensor: Tensor) -> Tensor:
         return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
-    with dispatcher.without_autocast():
+    with repaired():
         return formula(*mapped(widened, args), **mapped(widened, kwargs))
 
 
-def _shaped_like(models: Any, results: Any) -> Any:
-    """Give results the dtypes and strides of their models. The models fill in missing ones."""
-    shaped = [*as_tuple(models)]
+def with_values_of(models: Any, results: Any) -> Any:
+    """Return tensors just like the models, with the results' derivatives where there are any."""
+    joined = [*as_tuple(models)]
     for place, result in enumerate(as_tuple(results)):
-        model, result = shaped[place], result.view_as(shaped[place])
-        is_alike = result.stride() == model.stride()
-        shaped[place] = (
-            result.to(model.dtype) if is_alike else torch.empty_like(model).copy_(result)
-        )
-    return shaped[0] if isinstance(models, Tensor) else (*shaped,)
+        if result is not None and (model := joined[place]) is not None:
+            joined[place] = torch.empty_like(model).copy_(result.reshape(model.shape))
+            if not dispatcher.is_symbolic(model):  # A compiler rounds in its own way in any case.
+                joined[place].detach().copy_(model)
+    return joined[0] if isinstance(models, Tensor) else (*joined,)
+
+
+def in_place(operator: Operator) -> Treatment:
+    """Treat `x.f_()` as `x.copy_(f(x))`, where `operator` is f."""
+
+    def treat(call: OperatorCall) -> Any:
+        x, *others = call.args
+        if not is_dense(x) or (x.is_leaf and x.requires_grad):
+            return call.proceed()
+        copy = x.clone()
+        result = operator(copy, *(copy if each is x else each for each in others), **call.kwargs)
+        if result.shape != x.shape or not torch.can_cast(result.dtype, x.dtype):
+            return call.proceed()  # It words the error.
+        return x.copy_(result)
+
+    return treat
+
+
+def each_in_turn(name: str) -> Treatment:
+    """Treat a `_foreach` operator as a loop over the one with this name."""
+
+    def treat(call: OperatorCall) -> Any:
+        count = max(len(each) for each in call.args if isinstance(each, list))
+        columns = [each if isinstance(each, list) else [each] * count for each in call.args]
+        if any(len(column) != count for column in columns):
+            return call.proceed()
+        operator = getattr(torch.ops.aten, name)
+        results = [operator(*row, **call.kwargs) for row in zip(*columns, strict=True)]
+        return None if name.endswith("_") else results
+
+    return treat

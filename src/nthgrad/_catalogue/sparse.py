@@ -6,12 +6,13 @@ sparse tensor put that graph back for the constructor, and make its loss an erro
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nthgrad._core.private import transforms
+from nthgrad._core.private import internals, transforms
 from nthgrad._core.undefined import undefined
 
 _CONSTRUCTOR = "SparseCooTensorWithDimsAndTensors"
@@ -102,6 +103,47 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor, None]:
         return transforms.apply(_Assemble, cotangent, *ctx.saved_tensors, ctx.shape), None
+
+
+def has_constant_matrix(start: Tensor, matrix: Tensor, x: Tensor, **_: object) -> bool:
+    """Whether forward mode may meet a product with a fixed sparse matrix."""
+    is_fixed = not any(layer.requires_grad for layer in transforms.layers(matrix))
+    are_dense = start.layout == x.layout == torch.strided
+    return transforms.tangents_flow() and is_fixed and are_dense and x.ndim == 2
+
+
+def addmm(_: Any, start: Tensor, matrix: Tensor, x: Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
+    *_, plain = transforms.layers(matrix)
+    product = alpha * transforms.apply(_Times, lambda: plain, False, x)
+    return product + beta * start if beta else product
+
+
+class _Times(torch.autograd.Function):
+    """Multiplies by a matrix, or by its adjoint. A function hides the matrix from transforms."""
+
+    @staticmethod
+    def forward(matrix: Callable[[], Tensor], is_adjoint: bool, x: Tensor) -> Tensor:
+        return (matrix().t() @ x.conj().resolve_conj()).conj() if is_adjoint else matrix() @ x
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.matrix, ctx.is_adjoint, _ = inputs
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, transforms.apply(_Times, ctx.matrix, not ctx.is_adjoint, cotangent)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Any:
+        with internals.nested_forward_mode():
+            return transforms.apply(_Times, ctx.matrix, ctx.is_adjoint, tangents[2])
+
+    @staticmethod
+    def vmap(_: Any, axes: tuple[Any, ...], matrix: Any, is_adjoint: bool, x: Tensor) -> Any:
+        x = x.movedim(axes[2], 2)
+        return transforms.apply(_Times, matrix, is_adjoint, x.flatten(1)).unflatten(
+            1, x.shape[1:]
+        ), 2
 
 
 def _flat(indices: Tensor, shape: torch.Size) -> Tensor:

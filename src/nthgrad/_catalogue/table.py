@@ -1,30 +1,45 @@
-"""The operators that are repaired."""
+"""Which operators are repaired, and which refused. The others in `entries.py` are sound."""
 
 import functools
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from nthgrad._catalogue import routing, sparse
-from nthgrad._catalogue.repairs import distances, losses, matrices, norms, reductions, sequences
-from nthgrad._catalogue.routing import Replacement
+from nthgrad._catalogue import entries, routing, sparse, squares
+from nthgrad._catalogue.refusals import refuse
+from nthgrad._catalogue.repairs import (
+    distances,
+    elementwise,
+    losses,
+    matrices,
+    norms,
+    polynomials,
+    products,
+    reductions,
+    sequences,
+    spectra,
+)
+from nthgrad._catalogue.routing import OperatorCall, Treatment, by_formula, has_tangents
+from nthgrad._catalogue.transposed import transposed
 from nthgrad._core.private import dispatcher, transforms
 from nthgrad._core.private.dispatcher import Operator
 from nthgrad.attention._function import scaled_dot_product_attention
 from nthgrad.sampling._as_pytorch import sample_by_code
 
+Status = Literal["sound", "repaired", "refused"]
 
-def _or_pytorchs_error(ours: Operator) -> Replacement:
+
+def _or_pytorchs_error(ours: Operator, when: routing.Condition = routing.always) -> Treatment:
     """What nthgrad's operator refuses goes to PyTorch's, which takes it or words the error."""
 
-    def formula(operator: Operator, *args: Any, **kwargs: Any) -> Any:
+    def function(operator: Operator, *args: Any, **kwargs: Any) -> Any:
         with suppress(TypeError, ValueError):
             return ours(*args, **kwargs)
         return operator(*args, **kwargs)
 
-    return Replacement(formula, is_whole=True)
+    return routing.taking_over(function, when)
 
 
 def _may_be_fused(query: Tensor, *others: Any, **_: object) -> bool:
@@ -32,79 +47,165 @@ def _may_be_fused(query: Tensor, *others: Any, **_: object) -> bool:
     return not (query.is_cpu and any(others[3:4]))
 
 
-def _has_tangents(*_: object, **__: object) -> bool:
-    """For an operator that is right at every order of reverse mode alone."""
-    return transforms.tangents_flow()
-
-
-def _in_place(name: str) -> Replacement:
-    def formula(_: Operator, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return x.copy_(routing.call(name, x.clone(), *args, **kwargs))
-
-    return Replacement(formula, is_whole=True)
-
-
-def _sparse(operator: Operator, *args: Any, **kwargs: Any) -> Tensor:
-    result: Tensor = operator(*args, **kwargs)
+def _protected(call: OperatorCall) -> Tensor:
+    result: Tensor = call.proceed()
     sparse.protect(result)
     return result
 
 
-routing.TABLE |= {
-    "scaled_dot_product_attention": _or_pytorchs_error(scaled_dot_product_attention)._replace(
-        applies=_may_be_fused
+def _unless(is_sound: routing.Condition, treat: Treatment) -> Treatment:
+    return lambda call: call.proceed() if is_sound(*call.args) else treat(call)
+
+
+def _batch_norm(is_training: routing.Condition) -> Treatment:
+    def reads(*args: Any) -> tuple[Any, ...]:
+        """In training the running statistics change in place, so they must not be saved."""
+        return *args[:3], args[-1], *(() if is_training(*args) else args[3:5])
+
+    return by_formula(
+        norms.batch_norm, lambda *args: is_training(*args) or has_tangents(), reads=reads
+    )
+
+
+# The keys are names as in `entries.py`. In-place and `_foreach` twins follow their operators.
+_REPAIRS: dict[str, Treatment] = {
+    **elementwise.SLOPES,
+    "pow.Tensor_Scalar": squares.even_power(
+        _unless(elementwise.has_natural_exponent, elementwise.SLOPES["pow.Tensor_Scalar"])
     ),
-    "grid_sampler": _or_pytorchs_error(sample_by_code),
-    "layer_norm": Replacement(norms.layer_norm),
-    "batch_norm": Replacement(norms.batch_norm, norms.uses_own_statistics),
-    "instance_norm": Replacement(norms.instance_norm, norms.uses_own_statistics),
-    "group_norm": Replacement(norms.group_norm, is_unsafe=norms.may_crash),
-    "_weight_norm": Replacement(norms.weight_norm),
-    "linalg_det": Replacement(matrices.det),
-    "linalg_slogdet": Replacement(matrices.slogdet),
-    "linalg_solve_ex": Replacement(matrices.solve),
-    "linalg_householder_product": Replacement(matrices.householder_product),
-    "linalg_lstsq": Replacement(matrices.lstsq, is_whole=True),
-    "linalg_vector_norm": Replacement(distances.vector_norm, distances.is_smooth_norm),
-    "norm.ScalarOpt_dim": Replacement(distances.vector_norm, distances.is_smooth_norm),
-    "cosine_embedding_loss": Replacement(losses.cosine_embedding, _has_tangents),
-    "cdist": Replacement(distances.cdist),
-    "pdist": Replacement(distances.pdist),
-    "mse_loss": Replacement(losses.mse),
-    "huber_loss": Replacement(losses.huber),
-    "soft_margin_loss": Replacement(losses.soft_margin),
-    "multi_margin_loss": Replacement(losses.multi_margin),
-    "multilabel_margin_loss": Replacement(losses.multilabel_margin),
-    "hardsigmoid": Replacement(losses.hardsigmoid),
-    "hardsigmoid_": _in_place("hardsigmoid"),
-    "glu": Replacement(losses.glu),
-    "ctc_loss.IntList": Replacement(sequences.ctc_loss, is_whole=True),
-    "ctc_loss.Tensor": Replacement(sequences.ctc_loss, is_whole=True),
-    "lstm.input": Replacement(sequences.lstm, is_whole=True),
-    "lstm.data": Replacement(sequences.lstm, is_whole=True),
-    "embedding_bag": Replacement(reductions.embedding_bag),
-    "embedding_bag.padding_idx": Replacement(reductions.embedding_bag),
-    "logsumexp": Replacement(reductions.logsumexp, _has_tangents),
-    "_softmax": Replacement(reductions.softmax, _has_tangents),
-    "_safe_softmax": Replacement(reductions.softmax_or_zeros, _has_tangents),
-    "_log_softmax": Replacement(reductions.log_softmax, _has_tangents),
-    "max_unpool2d": Replacement(reductions.max_unpool, is_whole=True),
-    "max_unpool3d": Replacement(reductions.max_unpool, is_whole=True),
-    "segment_reduce": Replacement(reductions.segment_reduce),
-    "index_reduce": Replacement(reductions.index_reduce),
-    "index_reduce_": _in_place("index_reduce"),
-    "scatter_reduce.two": Replacement(reductions.scatter_reduce, reductions.is_product),
-    "sparse_coo_tensor.indices": Replacement(_sparse, is_whole=True),
-    "sparse_coo_tensor.indices_size": Replacement(_sparse, is_whole=True),
+    **{name: by_formula(f, has_gradient=False) for name, f in polynomials.FORMULAS.items()},
+    "mish": by_formula(elementwise.mish),
+    "logit": by_formula(elementwise.logit),
+    "silu": by_formula(elementwise.silu, has_tangents),
+    "hardsigmoid": by_formula(elementwise.hardsigmoid),
+    "glu": by_formula(elementwise.glu),
+    "scaled_dot_product_attention": _or_pytorchs_error(scaled_dot_product_attention, _may_be_fused),
+    "grid_sampler grid_sampler_2d grid_sampler_3d": _or_pytorchs_error(sample_by_code),
+    "native_layer_norm": by_formula(norms.layer_norm),
+    "native_batch_norm _native_batch_norm_legit cudnn_batch_norm miopen_batch_norm": _batch_norm(
+        lambda *args: args[-3]
+    ),
+    "_batch_norm_with_update": _batch_norm(routing.always),
+    "_native_batch_norm_legit_no_training _batch_norm_no_update": _batch_norm(lambda *_: False),
+    "native_group_norm": by_formula(norms.group_norm),
+    "native_layer_norm_backward": by_formula(norms.layer_norm_backward, has_gradient=False),
+    "native_batch_norm_backward batch_norm_backward": by_formula(
+        norms.batch_norm_backward, has_gradient=False
+    ),
+    "_weight_norm_interface": by_formula(norms.weight_norm),
+    "_linalg_det": by_formula(matrices.det),
+    "_linalg_slogdet": by_formula(matrices.slogdet),
+    "_linalg_solve_ex": matrices.with_whole_batch(by_formula(matrices.solve)),
+    "linalg_householder_product": by_formula(matrices.householder_product, has_gradient=False),
+    "ormqr": by_formula(matrices.ormqr, has_gradient=False),
+    "cholesky_solve": routing.taking_over(matrices.cholesky_solve),
+    "cholesky_inverse": by_formula(matrices.cholesky_inverse, has_gradient=False),
+    "triangular_solve": by_formula(matrices.triangular_solve),
+    "linalg_pinv.atol_rtol_tensor": by_formula(
+        matrices.truncated_pinv, matrices.truncates, has_gradient=False
+    ),
+    "linalg_lstsq": matrices.lstsq,
+    "_linalg_svd": spectra.svd,
+    "linalg_eig _linalg_eigh": spectra.eig,
+    "linalg_eigvalsh linalg_svdvals linalg_eigvals": spectra.values_alone,
+    "abs": by_formula(distances.modulus, Tensor.is_complex),
+    "linalg_vector_norm norm": by_formula(distances.vector_norm),
+    "dist": by_formula(distances.dist),
+    "renorm": by_formula(distances.renorm),
+    "hypot": by_formula(distances.hypot, has_gradient=False),
+    "std.correction": by_formula(distances.std),
+    "std_mean.correction": by_formula(distances.std_mean),
+    "_cdist_forward": by_formula(distances.cdist),
+    "_euclidean_dist": by_formula(distances.euclidean_dist),
+    "_pdist_forward": by_formula(distances.pdist),
+    "prod": by_formula(products.prod),
+    "cumprod": by_formula(products.cumprod),
+    "logcumsumexp": by_formula(products.logcumsumexp, has_gradient=False),
+    "cosine_embedding_loss": by_formula(losses.cosine_embedding, has_tangents),
+    "mse_loss": by_formula(losses.mse),
+    "huber_loss": by_formula(losses.huber),
+    "soft_margin_loss": by_formula(losses.soft_margin),
+    "multi_margin_loss": by_formula(losses.multi_margin),
+    "multilabel_margin_loss_forward": by_formula(losses.multilabel_margin),
+    """torch_nn::_linear_cross_entropy_batch_chunked
+    torch_nn::_linear_cross_entropy_batch_chunked_no_reduction""": by_formula(
+        losses.linear_cross_entropy
+    ),
+    "_ctc_loss": routing.taking_over(sequences.ctc_loss),
+    "ctc_loss.IntList": routing.taking_over(
+        sequences.ctc_loss_of_lists, lambda *_: transforms.active()
+    ),
+    "lstm": routing.taking_over(sequences.lstm),
+    "_embedding_bag _embedding_bag_forward_only": by_formula(reductions.embedding_bag),
+    "logsumexp.default": by_formula(reductions.logsumexp, has_tangents),
+    "_softmax": by_formula(reductions.softmax, has_tangents),
+    "_safe_softmax": by_formula(reductions.softmax_or_zeros, has_tangents),
+    "_log_softmax": by_formula(reductions.log_softmax, has_tangents),
+    "max_unpool2d max_unpool3d": routing.taking_over(reductions.max_unpool),
+    "as_strided_scatter": by_formula(reductions.as_strided_scatter, has_gradient=False),
+    "segment_reduce": by_formula(reductions.segment_reduce),
+    "index_reduce": by_formula(reductions.index_reduce),
+    "scatter_reduce": by_formula(reductions.scatter_reduce, reductions.is_product),
+    "_sparse_addmm": routing.taking_over(sparse.addmm, sparse.has_constant_matrix),
+    "sparse_coo_tensor.indices sparse_coo_tensor.indices_size": _protected,
+    """cholesky linalg_cholesky_ex conv_tbc _grouped_mm _masked_softmax
+    _pack_padded_sequence
+    slow_conv_transpose2d slow_conv_transpose3d slow_conv_dilated2d slow_conv_dilated3d
+    _slow_conv2d_forward slow_conv3d_forward
+    _softmax_backward_data _log_softmax_backward_data nll_loss_backward nll_loss2d_backward
+    huber_loss_backward soft_margin_loss_backward
+    fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask
+    _fake_quantize_per_tensor_affine_cachemask_tensor_qparams""": transposed,
 }
-if hasattr(torch.nn.functional, "linear_cross_entropy"):  # It has no second derivative in chunks.
-    for _name in (
-        "_linear_cross_entropy_batch_chunked",
-        "_linear_cross_entropy_batch_chunked_no_reduction",
-    ):
-        routing.TABLE[f"torch_nn::{_name}"] = Replacement(losses.linear_cross_entropy)
+_REFUSED = """
+    special_airy_ai geqrf _standard_gamma _standard_gamma_grad
+    _unique _unique2 unique_dim unique_consecutive unique_dim_consecutive
+    _fake_quantize_learnable_per_tensor_affine _fake_quantize_learnable_per_channel_affine
+"""
+# A transform may have a rule of its own for these, which calls some other operator.
+_BEFORE_TRANSFORMS = "grid_sampler_2d", "grid_sampler_3d"
+
+
+@functools.cache
+def treatments() -> dict[str, Treatment]:
+    table = {
+        name: treat for words, treat in _REPAIRS.items() for name in entries.spelled_out(words)
+    }
+    for name, (square, when) in distances.SQUARES.items():
+        table[name] = squares.noting(table[name], square, when, name == "_euclidean_dist")
+    unknown = [name for name in dispatcher.differentiable_operators() if not entries.find(name)]
+    return table | dict.fromkeys([*_REFUSED.split(), *unknown], refuse)
+
+
+def status(name: str) -> Status:
+    """Say how `any_order` treats an operator with a name such as "sin" or "pow_.Scalar"."""
+    base = name.partition(".")[0].removesuffix("_").removeprefix("_foreach_")
+    found = {treat for key, treat in treatments().items() if key.partition(".")[0] == base}
+    if refuse in found or not entries.find(name):
+        return "refused"
+    return "repaired" if found else "sound"
 
 
 def install() -> None:
-    for name, entry in routing.TABLE.items():
-        dispatcher.intercept(name, functools.partial(routing._handle, entry))
+    routes: dict[Any, Treatment] = {}
+    for name, treat in treatments().items():
+        base = name.partition(".")[0]
+        for overload in dispatcher.overloads(name):
+            routes[overload] = treat
+            for twin in dispatcher.twins(overload, base + "_"):
+                routes[twin] = routing.in_place(overload)
+        for end in ("", "_") if "::" not in base else ():
+            for twin in dispatcher.overloads(f"_foreach_{base}{end}"):
+                routes[twin] = routing.each_in_turn(base + end)
+    for overload, treat in routes.items():
+        is_early = (
+            dispatcher.is_composite(overload) or str(overload).split(".")[1] in _BEFORE_TRANSFORMS
+        )
+        is_early = is_early or overload.namespace != "aten"
+        keys = dispatcher.AUTOGRAD + dispatcher.FRONT * is_early
+        dispatcher.intercept(overload, functools.partial(routing.handle, treat, overload), keys)
+    aten = torch.ops.aten
+    dispatcher.intercept(aten.add_.Tensor, norms.count_batch, dispatcher.FRONT)
+    if torch.__version__ < "2.16":
+        backward = aten.native_group_norm_backward.default
+        dispatcher.intercept(backward, norms.group_norm_backward, ["AutogradCPU"])

@@ -56,6 +56,8 @@ def with_derivatives_of(evaluate: Operator, results: Any, args: Any, kwargs: Any
 class _Fork(torch.autograd.Function):
     """Sends a cotangent to the operator's backward, unless the gradient may be differentiated."""
 
+    is_pure = True
+
     @staticmethod
     def forward(ctx: Any, recompute: Operator, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.recompute = recompute

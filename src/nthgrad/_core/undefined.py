@@ -10,10 +10,10 @@ from nthgrad._core.batching import batch_first
 from nthgrad._core.private import internals, transforms
 
 
-def undefined(x: Tensor, mask: Tensor, order: int, message: str) -> Tensor:
+def undefined(x: Tensor, mask: Tensor | None, order: int, message: str) -> Tensor:
     """Return zeros. Their derivative of this `order` in a marked element of `x` raises.
 
-    It does so only if that element's tangent or cotangent is not zero.
+    It does so only if that element's tangent or cotangent is not zero, or if there is no mask.
     """
     result: Tensor
     if has_torch_function((x, mask)):
@@ -23,9 +23,11 @@ def undefined(x: Tensor, mask: Tensor, order: int, message: str) -> Tensor:
     return result
 
 
-def _times_derivative(ctx: Any, seed: Tensor, x: Tensor, mask: Tensor) -> Tensor:
+def _times_derivative(ctx: Any, seed: Tensor, x: Tensor, mask: Tensor | None) -> Tensor:
     if ctx.order > 1:
         return seed * undefined(x, mask, ctx.order - 1, ctx.message)
+    if mask is None:
+        raise RuntimeError(ctx.message)
     stack = seed
     while transforms.is_legacy_batched(stack):
         stack = internals.unbatch_legacy([stack])[0][0]
@@ -36,7 +38,7 @@ def _times_derivative(ctx: Any, seed: Tensor, x: Tensor, mask: Tensor) -> Tensor
 
 class _Undefined(torch.autograd.Function):
     @staticmethod
-    def forward(x: Tensor, mask: Tensor, order: int, message: str) -> Tensor:
+    def forward(x: Tensor, mask: Tensor | None, order: int, message: str) -> Tensor:
         return torch.zeros_like(x)
 
     @staticmethod
@@ -52,11 +54,10 @@ class _Undefined(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
         with internals.nested_forward_mode():
-            return _times_derivative(ctx, tangent, *map(internals.primal, ctx.saved_tensors))
+            x, mask = ctx.saved_tensors
+            return _times_derivative(ctx, tangent, internals.primal(x), mask)
 
     @staticmethod
-    def vmap(info: Any, axes: tuple[Any, ...], x: Tensor, mask: Tensor, *rest: Any) -> Any:
-        x, mask = (
-            batch_first(t, axis, info.batch_size) for t, axis in zip((x, mask), axes, strict=False)
-        )
-        return undefined(x, mask, *rest), 0
+    def vmap(info: Any, axes: tuple[Any, ...], x: Tensor, mask: Any, *rest: Any) -> Any:
+        mask = None if mask is None else batch_first(mask, axes[1], info.batch_size)
+        return undefined(batch_first(x, axes[0], info.batch_size), mask, *rest), 0

@@ -63,15 +63,6 @@ def multilabel_margin(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tens
     )
 
 
-def hardsigmoid(x: Tensor) -> Tensor:
-    return (x / 6 + 0.5).where(x.abs() < 3, (x.detach() / 6 + 0.5).clamp(0, 1))
-
-
-def glu(x: Tensor, dim: int = -1) -> Tensor:
-    value, gate = x.tensor_split(2, dim)
-    return value * gate.sigmoid()
-
-
 def linear_cross_entropy(
     x: Tensor,
     matrix: Tensor,

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nthgrad._catalogue.repairs.products import prod
 from nthgrad._core.private.dispatcher import Operator
 
 _BAG_MODES = "sum", "mean", "amax"
@@ -48,6 +49,19 @@ def max_unpool(
     )
 
 
+def as_strided_scatter(
+    base: Tensor, source: Tensor, size: list[int], stride: list[int], offset: int | None = None
+) -> Tensor:
+    """Scatter the numbers of the source's elements, to see where each one lands."""
+    own = base.shape, base.stride(), base.storage_offset()
+    views = own, (size, stride, own[2] if offset is None else offset)
+    reach = max(start + sum(n * s for n, s in zip(*view, strict=True)) for *view, start in views)
+    numbers = torch.zeros(reach + 1, dtype=torch.long, device=base.device)
+    numbers.as_strided(*views[1]).copy_(torch.arange(1, source.numel() + 1).view(size))
+    chosen = numbers.as_strided(*own)
+    return F.pad(source.flatten(), (1, 0))[chosen].where(chosen > 0, base)
+
+
 def scatter_reduce(
     base: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
@@ -59,14 +73,12 @@ def scatter_reduce(
     cells = torch.arange(whole.numel(), device=base.device).view(whole.shape)
     cells, order = cells.gather(dim, index.long()).flatten().sort()
     slots = torch.arange(len(cells), device=base.device) - torch.searchsorted(cells, cells)
-    depth = 1 << int(slots.max() if len(slots) else 0).bit_length()
+    depth = int(slots.max()) + 1 if len(slots) else 1
     factors = source.new_ones(depth, whole.numel()).index_put(
         (slots, cells), source.flatten()[order]
     )
-    while len(factors) > 1:
-        factors = factors[::2] * factors[1::2]
     kept = whole.flatten() if include_self else whole.flatten().index_fill(0, cells, 1)
-    return torch.mul(kept, factors[0]).view(base.shape)
+    return torch.mul(kept, prod(factors, 0)).view(base.shape)
 
 
 def is_product(_base: Tensor, _dim: int, *arguments: object, **_: object) -> bool:
@@ -123,7 +135,7 @@ def embedding_bag(
     sparse: bool = False,
     scales: Tensor | None = None,
     has_last_offset: bool = False,
-    padding: int | None = None,
+    padding: int = -1,
 ) -> Tensor:
     rows = F.embedding(indices, weight, scale_grad_by_freq=by_frequency, sparse=sparse)
     places, count = (
@@ -131,11 +143,16 @@ def embedding_bag(
         len(offsets) - has_last_offset,
     )
     bags = torch.searchsorted(offsets.long().contiguous(), places, right=True) - 1
-    if padding is not None:  # Those rows go to one more bag.
-        bags = bags.masked_fill(indices == padding % len(weight), count)
+    bags = bags.masked_fill(indices == padding, count)  # Those rows go to one more bag.
     rows, base = (
         rows if scales is None else rows * scales[:, None],
         rows.new_zeros(count + 1, rows.shape[1]),
     )
     owners = bags[:, None].expand(rows.shape)
-    return base.scatter_reduce(0, owners, rows, _BAG_MODES[mode], include_self=False)[:count]
+    if _BAG_MODES[mode] != "amax":
+        return base.scatter_reduce(0, owners, rows, _BAG_MODES[mode], include_self=False)[:count]
+    # Among equal rows, the first has the whole gradient. An empty bag gets a row of zeros.
+    tops = base.scatter_reduce(0, owners, rows.detach(), "amax", include_self=False)
+    winners = places[:, None].where(rows == tops.gather(0, owners), len(rows))
+    firsts = winners.new_full(base.shape, len(rows)).scatter_reduce(0, owners, winners, "amin")
+    return F.pad(rows, (0, 0, 0, 1)).gather(0, firsts[:count])

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nthgrad._catalogue import routing
-from nthgrad._catalogue.repairs.losses import reduced
 from nthgrad._catalogue.repairs.reductions import logsumexp
 from nthgrad._core import fork
 from nthgrad._core.private import dispatcher, internals, transforms
@@ -25,27 +24,27 @@ def ctc_loss(
     frames: Lengths,
     lengths: Lengths,
     blank: int = 0,
-    reduction: int = 1,
     zero_infinity: bool = False,
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     """PyTorch's gradient has an extra exp(scores), which only a `log_softmax` before it cancels."""
     is_plain = not routing.may_run_forward()
     given = scores if is_plain else scores.detach()
-    losses: Tensor = operator(given, targets, frames, lengths, blank, 0, zero_infinity)
-    batched = (scores if scores.ndim == 3 else scores[:, None]).to(losses.dtype)
+    losses, paths = operator(given, targets, frames, lengths, blank, zero_infinity)
     frames, lengths = (torch.as_tensor(n, device=scores.device).view(-1) for n in (frames, lengths))
-    given_too = batched, _padded(targets.to(scores.device), lengths), frames, lengths, blank
-    if is_plain:
-        counts = torch.arange(len(scores), device=scores.device)[:, None] < frames
-        extra = (
-            batched.where((counts & (losses.view(-1) != 0))[..., None], -math.inf).exp().sum((0, 2))
-        )
-        losses = losses - (extra - extra.detach()).view_as(losses)
-        losses = fork.with_derivatives_of(lambda a, _: _ctc(*a), losses, given_too, {})
-    else:
-        exact = _ctc(*given_too).view_as(losses)
-        losses = losses + (exact - exact.detach())
-    return reduced(losses / lengths.clamp(min=1) if reduction == 1 else losses, reduction)
+    inputs = scores, _padded(targets.to(scores.device), lengths), frames, lengths, blank
+    if not is_plain:
+        return routing.with_values_of(losses, _ctc(*inputs)), paths
+    counts = (torch.arange(len(scores), device=scores.device)[:, None] < frames) & losses.isfinite()
+    extra = scores.where(counts[..., None], -math.inf).exp().sum((0, 2))
+    losses = losses - (extra - extra.detach())
+    return fork.with_derivatives_of(lambda a, _: _ctc(*a), losses, inputs, {}), paths
+
+
+def ctc_loss_of_lists(_: dispatcher.Operator, scores: Tensor, targets: Tensor, *rest: Any) -> Any:
+    """Under `torch.func`, PyTorch fails to make tensors of the two lists of lengths."""
+    lengths = [torch.tensor(each) for each in rest[:2]]
+    with dispatcher.passing(False):
+        return torch.ops.aten.ctc_loss.Tensor(scores, targets, *lengths, *rest[2:])
 
 
 def _padded(targets: Tensor, lengths: Tensor) -> Tensor:

@@ -5,10 +5,11 @@ Every call passes through there, however the caller came by the function.
 
 import functools
 import importlib
-import operator
+import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,10 +19,12 @@ from torch.autograd import forward_ad
 from nthgrad._core.private import transforms
 
 _C: Any = torch._C
-_FRONT = "FuncTorchDynamicLayerFrontMode"  # Before any transform of `torch.func` acts.
-_KEYS = _FRONT, "AutogradCPU", "AutogradCUDA", "AutogradMPS", "AutogradXPU"
+_COMPOSITE = "CompositeImplicitAutograd"
+FRONT = ("FuncTorchDynamicLayerFrontMode",)  # Before any transform of `torch.func` acts.
+AUTOGRAD = "AutogradCPU", "AutogradCUDA", "AutogradMPS", "AutogradXPU"
 
 Operator = Callable[..., Any]
+Handler = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
 
 # Attention on the CPU. The first also returns each row's log-sum-exp, and the second takes it.
 fused_attention: Operator = torch._scaled_dot_product_flash_attention_for_cpu
@@ -35,24 +38,84 @@ def _library(space: str) -> torch.library.Library:
     return torch.library.Library(space, "IMPL")
 
 
-def intercept(name: str, handle: Callable[[Operator, Operator, Any, Any], Any]) -> None:
-    """Have `handle(proceed, operator, args, kwargs)` get each call of an operator, for good.
-
-    `proceed` goes on with this call, and `operator` starts another. Nothing is ever removed,
-    since that would free a kernel that another thread may be running.
-    """
+def overloads(name: str) -> list[Any]:
+    """Return those that this PyTorch has of "sqrt", or of "pow.Scalar", without the `out=` ones."""
     space, _, name = name.rpartition("::")
-    if space == "torch_nn":  # These are defined on import.
-        importlib.import_module("torch.nn.modules.linear_cross_entropy")
-    path = f"{space or 'aten'}.{name if '.' in name else name + '.default'}"
-    overload = operator.attrgetter(path)(torch.ops)
-    for key in _KEYS:
+    if space == "torch_nn" and hasattr(torch.nn.functional, "linear_cross_entropy"):
+        importlib.import_module("torch.nn.modules.linear_cross_entropy")  # It defines them.
+    base, _, wanted = name.partition(".")
+    packet = getattr(getattr(torch.ops, space or "aten"), base, None)
+    found = [getattr(packet, n) for n in packet.overloads() if wanted in ("", n)] if packet else []
+    return [
+        each
+        for each in found
+        if _C._dispatch_has_kernel(each.name())  # The others belong to TorchScript.
+        and not any(argument.is_out for argument in each._schema.arguments)
+    ]
+
+
+def is_composite(overload: Any) -> bool:
+    """Whether autograd sees only the operators that this one calls."""
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(overload.name(), _COMPOSITE))
+
+
+def twins(overload: Any, name: str) -> list[Any]:
+    """Return the overloads of `name` whose arguments are named and typed as this one's."""
+
+    def arguments(each: Any) -> list[tuple[str, str]]:
+        return [(argument.name, str(argument.type)) for argument in each._schema.arguments]
+
+    return [each for each in overloads(name) if arguments(each) == arguments(overload)]
+
+
+def differentiable_operators() -> list[str]:
+    """Return the names in the installed PyTorch's own list of derivatives."""
+    listing = Path(torch.__file__).parent.parent / "torchgen/packaged/autograd/derivatives.yaml"
+    return re.findall(r"^- name:\s*([^(]+)", listing.read_text("utf-8"), re.MULTILINE)
+
+
+def intercept(overload: Any, handle: Handler, keys: Sequence[str] = AUTOGRAD) -> None:
+    """Have `handle(proceed, args, kwargs)` get each call of an operator, for good.
+
+    `proceed` goes on with this call. At autograd's keys, a call arrives once for each transform
+    that differentiates, innermost first, and last for plain autograd. Nothing is ever removed,
+    since that would free a kernel that another thread may be running.
+
+    Arithmetic must not be intercepted there. The 2 in `x * 2` is a tensor in C++, which cannot be
+    handed to Python once a transform has wrapped it.
+    """
+    arguments = overload._schema.arguments
+    places = [place for place, each in enumerate(arguments) if str(each.type) == "Tensor"]
+    if _C._should_allow_numbers_as_tensors(overload._opname):  # Then `handle` must see to them.
+        places = []
+    for key in keys:
         original = torch.library.get_kernel(overload, key).call_boxed
 
-        def kernel(keys: Any, *args: Any, original: Operator = original, **kwargs: Any) -> Any:
-            return handle(functools.partial(original, keys), overload, args, kwargs)
+        def kernel(keys: Any, *args: Any, _original: Operator = original, **kwargs: Any) -> Any:
+            for place in places:
+                if place < len(args) and isinstance(args[place], (int, float, complex)):
+                    args = _with_tensor(args, place)
+            return handle(functools.partial(_original, keys), args, kwargs)
 
-        _library(space or "aten").impl(overload, kernel, key, with_keyset=True)
+        _library(overload.namespace).impl(overload, kernel, key, with_keyset=True)
+
+
+def _with_tensor(args: tuple[Any, ...], place: int) -> tuple[Any, ...]:
+    other = next(each for each in args if isinstance(each, Tensor))
+    dtype = torch.result_type(other, args[place])
+    number = torch.full((), args[place], dtype=dtype, device=other.device)
+    return *args[:place], number, *args[place + 1 :]
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether a branch may depend on this tensor's values. In a recorded graph it may not."""
+    if (
+        is_symbolic(tensor)
+        or tensor.is_meta
+        or _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY)
+    ):
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def is_symbolic(tensor: Tensor) -> bool:
@@ -84,10 +147,13 @@ def is_passing() -> bool:
 
 
 class passing:
-    """Within this block, PyTorch's own operators are meant."""
+    """Within this block, PyTorch's own operators are meant. `passing(False)` suspends that."""
+
+    def __init__(self, is_passing: bool = True) -> None:
+        self._is_passing = is_passing
 
     def __enter__(self) -> None:
-        self._previous, _thread.is_passing = _thread.is_passing, True
+        self._previous, _thread.is_passing = _thread.is_passing, self._is_passing
 
     def __exit__(self, *_: object) -> None:
         _thread.is_passing = self._previous

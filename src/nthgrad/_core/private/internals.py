@@ -161,6 +161,22 @@ def primal(tensor: Tensor) -> Tensor:
     return cast(Tensor, forward_ad.unpack_dual(tensor, level=0).primal)
 
 
+def version(tensor: Tensor) -> int:
+    """Count the changes in place. A tensor from inference mode keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def base_unseen(tensor: Tensor) -> Tensor | None:
+    """Return the tensor that this one is a view of. No mode or subclass sees the question."""
+    with _C.DisableTorchFunction():
+        return tensor._base
+
+
+def viewed_like(view: Tensor, base: Tensor) -> Tensor:
+    """Take the view of `base` that `view` is of its own base, which has the same layout."""
+    return cast(Tensor, view._view_func_unsafe(base))
+
+
 def gradient_is_used(node: object) -> bool:
     """Whether the running backward pass consumes the gradient that flows to `node`.
 

@@ -11,7 +11,7 @@ from torch._functorch.utils import unwrap_dead_wrappers
 from torch.autograd import forward_ad
 from torch.utils import _pytree
 
-from nthgrad._core.private import internals
+from nthgrad._core.private import internals, levels
 
 _C: Any = torch._C
 _Arguments = ParamSpec("_Arguments")
@@ -29,7 +29,7 @@ is_legacy_batched: Callable[[Tensor], bool] = _C._functorch.is_legacy_batchedten
 def apply(function: Any, *arguments: object) -> Any:
     """Call an `autograd.Function`, by the quickest way that is right."""
     if active():
-        return function.apply(*arguments)
+        return levels.apply(function, *arguments)
     return internals.recorder(function)(*unwrap_dead_wrappers(arguments))
 
 

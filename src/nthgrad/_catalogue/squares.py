@@ -1,0 +1,141 @@
+"""Even powers of a length, which are smooth at zero although the length is not.
+
+A length that has zeros is noted together with a formula for its square. The note follows it through
+views, signs and factors. An even power, or a product with itself, then uses the formula.
+"""
+
+import functools
+import operator
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from nthgrad._catalogue import routing
+from nthgrad._catalogue.routing import Condition, OperatorCall, Treatment
+from nthgrad._core.private import dispatcher, internals, transforms
+from nthgrad._core.private.dispatcher import Operator
+
+
+class _Note(NamedTuple):
+    """A tensor equals factor · sqrt(square), where `parts()` gives the factor and the square."""
+
+    parts: Callable[[], tuple[Any, Tensor]]
+    root: object  # Tensors that share this have the same square.
+    versions: list[tuple[Tensor, int]]  # Of the tensors that `parts` reads.
+
+
+_notes: dict[int, tuple[_Note, int]] = {}  # By a tensor's id, with its version.
+
+
+def _write(tensor: Tensor, note: _Note) -> None:
+    _notes[id(tensor)] = note, internals.version(tensor)
+    weakref.finalize(tensor, _notes.pop, id(tensor), None)
+
+
+def _read(tensor: object) -> _Note | None:
+    if not isinstance(tensor, Tensor):
+        return None
+    if id(tensor) not in _notes:
+        return _of_view(tensor)
+    note, version = _notes[id(tensor)]
+    is_current = all(internals.version(t) == v for t, v in [(tensor, version), *note.versions])
+    return note if is_current else None
+
+
+def _of_view(view: Tensor) -> _Note | None:
+    base = internals.base_unseen(view)
+    note = _read(base) if id(base) in _notes else None
+    if base is None or note is None or view.requires_grad != base.requires_grad:
+        return None
+
+    def viewed(part: Any) -> Any:
+        if not isinstance(part, Tensor):
+            return part
+        return internals.viewed_like(view, torch.empty_like(base).copy_(part))
+
+    def parts() -> tuple[Any, Tensor]:
+        factor, square = note.parts()
+        return viewed(factor), viewed(square)
+
+    return _Note(
+        parts, (note.root, view.shape, view.stride(), view.storage_offset()), note.versions
+    )
+
+
+def _versions(values: Any) -> list[tuple[Tensor, int]]:
+    return [(each, internals.version(each)) for each in values if isinstance(each, Tensor)]
+
+
+def noting(treat: Treatment, square: Operator, when: Condition, is_rough: bool) -> Treatment:
+    """Treat a length as before, and note it. The zeros of one that `is_rough` are not exact."""
+
+    def treat_and_note(call: OperatorCall) -> Any:
+        length = treat(call)
+        if not (when(*call.args, **call.kwargs) and routing.is_dense(length)):
+            return length
+        is_known = dispatcher.has_values(length) and not is_rough
+        if not is_known or transforms.in_any_batch(length.detach() == 0).any():
+            parts = functools.partial(_of_length, square, call.args, call.kwargs, length.shape)
+            _write(length, _Note(parts, object(), _versions(call.tensors)))
+            _follow_arithmetic()
+        return length
+
+    return treat_and_note
+
+
+def _of_length(square: Operator, args: Any, kwargs: Any, shape: torch.Size) -> tuple[int, Tensor]:
+    return 1, routing.evaluated(square, args, kwargs).reshape(shape)
+
+
+def even_power(treat: Treatment) -> Treatment:
+    def treat_power(call: OperatorCall) -> Any:
+        x, exponent = call.args
+        note = _read(x) if _notes else None
+        if note is None or isinstance(exponent, complex) or exponent <= 0 or exponent % 2:
+            return treat(call)
+        factor, square = note.parts()
+        return routing.with_values_of(call.values(), (factor * factor * square) ** (exponent // 2))
+
+    return treat_power
+
+
+def _after(combine: Operator, operands: tuple[Any, ...], result: Tensor) -> Tensor:
+    first, second = _read(operands[0]), _read(operands[-1])
+    if combine is operator.mul and first and second and first.root == second.root:
+        (one, square), (other, _) = first.parts(), second.parts()
+        product = (one * other * square).expand(result.shape)
+        return routing.with_values_of(result.detach(), product)  # type: ignore[no-any-return]
+    if combine is operator.mul and not first:
+        first, operands = second, operands[::-1]
+    if first:
+        earlier, others = first.parts, operands[1:]
+
+        def parts() -> tuple[Any, Tensor]:
+            factor, square = earlier()
+            return combine(factor, *others), square
+
+        _write(result, _Note(parts, first.root, first.versions + _versions(others)))
+    return result
+
+
+@functools.cache
+def _follow_arithmetic() -> None:
+    """These operators cannot be intercepted in the dispatcher, so wrap Python's signs for them."""
+
+    def following(method: Operator, combine: Operator) -> Operator:
+        @functools.wraps(method)
+        def follow(*operands: Any) -> Any:
+            result = method(*operands)
+            if not (_notes and transforms.derivatives_are_possible()):
+                return result
+            is_fit = isinstance(result, Tensor) and not torch.compiler.is_dynamo_compiling()
+            return _after(combine, operands, result) if is_fit else result
+
+        return follow
+
+    signs = {"mul": operator.mul, "rmul": operator.mul, "truediv": operator.truediv}
+    for name, combine in (signs | {"neg": operator.neg}).items():
+        setattr(Tensor, f"__{name}__", following(getattr(Tensor, f"__{name}__"), combine))
