@@ -1,4 +1,6 @@
 import functools
+import os
+import subprocess
 import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -6,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import nthgrad
 from nthgrad._core import backends
@@ -149,3 +152,36 @@ def test_triton_refuses_cpu_tensors_outside_its_interpreter(interpreter, monkeyp
     monkeypatch.setitem(backends._registered, "triton", on_hardware)
     with pytest.raises(ValueError, match="TRITON_INTERPRET=1, got cpu"), nthgrad.backend("triton"):
         call()
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_checkpoints_second_run_keeps_the_choice(used, is_reentrant):
+    grid = torch.zeros(1, 1, 1, requires_grad=True)
+    with nthgrad.backend("portable"):
+        result = checkpoint(lambda grid: call(grid).sin(), grid, use_reentrant=is_reentrant)
+    result.backward()
+    assert used == ["portable"] * 3
+
+
+def test_a_solvers_backward_keeps_the_choice(used):
+    a = torch.ones(1, 1, 1, requires_grad=True)
+    with nthgrad.backend("portable"):
+        root = nthgrad.optimize.rootfinder(lambda y: call(y) + 2 * y - a, torch.zeros(1, 1, 1))
+    used.clear()
+    root.backward()
+    assert set(used) == {"portable"}
+
+
+def test_the_environment_chooses_for_a_whole_process():
+    program = (
+        "import torch, nthgrad\n"
+        "sample = lambda: nthgrad.grid_sample(torch.ones(1, 1, 4), torch.zeros(1, 1, 1))\n"
+        "with nthgrad.backend('portable'): print(sample().item())\n"
+        "sample()"
+    )
+    environment = os.environ | {"NTHGRAD_BACKEND": "quickest"}
+    run = subprocess.run(
+        [sys.executable, "-c", program], env=environment, capture_output=True, text=True
+    )
+    assert run.stdout == "1.0\n"
+    assert "NTHGRAD_BACKEND must be one of" in run.stderr

@@ -13,6 +13,7 @@ from nthgrad import (
     optimize,
     special,
 )
+from nthgrad._catalogue.foreign.references import with_reference
 from nthgrad._core import moved as _moved
 from nthgrad._core import pickling as _pickling
 from nthgrad._core.backends import backend
@@ -77,6 +78,7 @@ __all__ = [
     "upsample2d",
     "warp_affine",
     "warp_flow",
+    "with_reference",
 ]
 
 _pickling.use_public_names(__name__)

@@ -253,15 +253,13 @@ def test_old_style_functions(area):
 
     assert_close(plain_derivatives(in_params), plain_derivatives(torch.square))
     a = A.clone().requires_grad_()
-    for function in (captured, on_a_branch):
-        with pytest.raises(RuntimeError, match="Pass that tensor in params"):
-            function(a)
-    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="Pass that tensor in params"):
-        captured(forward_ad.make_dual(A, A))
+    assert_close(torch.autograd.grad(captured(a).sum(), a)[0], torch.full_like(A, 0.5))
+    with forward_ad.dual_level():
+        assert_close(forward_ad.unpack_dual(captured(forward_ad.make_dual(A, A))).tangent, A / 2)
+    assert_close(torch.autograd.grad(on_a_branch(a).sum(), a)[0], on_a_branch(torch.ones_like(A)))
     (slope,) = torch.autograd.grad(in_params(a, OnceProduct).sum(), a, create_graph=True)
     assert_close(slope, 2 * A)
-    with pytest.raises(RuntimeError, match="once_differentiable"):
-        torch.autograd.grad(slope.sum(), a)
+    assert_close(torch.autograd.grad(slope.sum(), a)[0], torch.full_like(A, 2))
 
 
 @pytest.mark.parametrize("solver", [*CAPTURING.values(), lambda f: rootfinder(f, A)])

@@ -326,11 +326,11 @@ def test_a_function_that_feeds_on_its_own_writes_raises(method):
     assert_close(a, A)
 
 
-def test_a_rebound_constant_inside_an_old_style_function_raises():
+def test_a_rebound_constant_inside_an_old_style_function_is_the_one_of_its_solve():
     a = torch.zeros(2, dtype=DOUBLE, requires_grad=True)
     roots = [rootfinder(lambda y: OldProduct.apply(y, c) - a, ONES) for c in (A, 2 * A)]  # noqa: B023
-    with pytest.raises(RuntimeError, match=r"autograd\.Function in it gets other tensors"):
-        roots[0].sum().backward()
+    roots[0].sum().backward()
+    assert_close(a.grad, 1 / A)
 
 
 def test_other_changed_state_raises():
@@ -382,16 +382,16 @@ def through_grad(a):
     return rootfinder(lambda y: y - grad(lambda b: b.sin().sum())(a), ONES)
 
 
-def forward_mode(function):
+def test_a_captured_tensor_may_go_straight_into_a_function():
+    assert_close(plain_derivatives(through_old_function), plain_derivatives(torch.reciprocal))
     with forward_ad.dual_level():
-        return function(forward_ad.make_dual(A, ONES))
+        root = through_old_function(forward_ad.make_dual(A, ONES))
+        assert_close(forward_ad.unpack_dual(root).tangent, -(A**-2))
 
 
 @pytest.mark.parametrize(
     "call",
     [
-        lambda: through_old_function(A.clone().requires_grad_()),
-        lambda: forward_mode(through_old_function),
         lambda: through_transform(A.clone().requires_grad_()),
         lambda: through_grad(A.clone().requires_grad_()),
         lambda: torch.func.jacrev(through_transform)(A),
@@ -406,13 +406,12 @@ def test_a_tensor_that_cannot_be_captured_raises(call):
         call()
 
 
-def test_once_differentiable_is_right_once_and_then_raises():
+def test_once_differentiable_has_a_second_derivative():
     a = A.clone().requires_grad_()
     y = rootfinder(lambda y, a: OnceProduct.apply(y, a) + y - 1, ONES, [a])
     (slope,) = torch.autograd.grad(y.sum(), a, create_graph=True)
     assert_close(slope, -((1 + A) ** -2))
-    with pytest.raises(RuntimeError, match=r"once_differentiable"):
-        torch.autograd.grad(slope.sum(), a)
+    assert_close(torch.autograd.grad(slope.sum(), a)[0], 2 * (1 + A) ** -3)
 
 
 def test_a_captured_tensor_may_be_differentiated_inside():

@@ -46,9 +46,11 @@ class in_this_thread:
 @functools.cache
 def install() -> None:
     """Put the repairs in place, for good. They do nothing where they are not on."""
-    from nthgrad._catalogue import table  # It imports this module.
+    from nthgrad._catalogue import table  # These import this module.
+    from nthgrad._catalogue.foreign import hooks
 
     table.install()
+    hooks.install()
     torch.backends.mha.get_fastpath_enabled = _may_take_fast_path
 
 

@@ -1,6 +1,7 @@
 """The back ends, and the choice among them."""
 
 import functools
+import os
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator
@@ -11,8 +12,11 @@ import torch
 from torch import Tensor
 
 from nthgrad._core.arguments import check_choice
+from nthgrad._core.private import checkpoints, inherited
 
 AUTO, PORTABLE = "auto", "portable"
+_OF_PROCESS = os.environ.get("NTHGRAD_BACKEND") or AUTO
+_KEY = "nthgrad.backend"
 
 
 class Backend(NamedTuple):
@@ -42,7 +46,14 @@ def names() -> tuple[str, ...]:
 class _Choice(threading.local):
     # A thread-local, because Dynamo cannot trace a ContextVar.
     def __init__(self) -> None:
-        self.name = AUTO
+        self.of_block: str | None = None
+
+    @property
+    def name(self) -> str:
+        """The choice of this thread's block, or of the one whose backward pass it runs."""
+        if self.of_block or torch.compiler.is_dynamo_compiling():
+            return self.of_block or _OF_PROCESS
+        return inherited.get(_KEY) or _OF_PROCESS
 
 
 choice = _Choice()
@@ -52,28 +63,46 @@ choice = _Choice()
 def backend(name: str) -> Iterator[None]:
     """Run the operators called in this block, on this thread, on one back end.
 
-    A call's derivatives use the same back end, even when they are taken after the block.
+    A call's derivatives use the same back end, even when they are taken after the block. So do a
+    checkpoint's second run and a solver's backward pass. Outside any block, the environment
+    variable `NTHGRAD_BACKEND` chooses.
 
     Args:
         name: "cpu" for the vector kernels, "triton" for the GPU kernels, "portable" for plain
-            PyTorch on any device, or "auto" to follow the device, as calls outside any block do.
+            PyTorch on any device, or "auto" to follow the device.
 
     >>> with nthgrad.backend("portable"):
     ...     nthgrad.grid_sample(torch.ones(1, 1, 4), torch.zeros(1, 1, 1))
     tensor([[[1.]]])
     """
     check_choice("backend", "name", name, names())
-    previous, choice.name = choice.name, name
+    is_traced = torch.compiler.is_dynamo_compiling()
+    if not is_traced:
+        _follow_into_checkpoints()
+    previous, choice.of_block = choice.of_block, name
     try:
-        yield
+        if is_traced:
+            yield
+        else:
+            with inherited.setting(_KEY, name):
+                yield
     finally:
-        choice.name = previous
+        choice.of_block = previous
+
+
+@functools.cache
+def _follow_into_checkpoints() -> None:
+    def handle(call: checkpoints.Checkpoint) -> object:
+        return call.within(functools.partial(backend, choice.name)).proceed()
+
+    checkpoints.divert(handle, lambda: choice.name != _OF_PROCESS)
 
 
 def resolve(name: str, tensor: Tensor) -> str:
     """Return the back end that serves `tensor` under the choice `name`."""
     if name in (AUTO, PORTABLE):
         return _default_for(tensor.device) if name == AUTO else name
+    check_choice("nthgrad", "NTHGRAD_BACKEND", name, names())  # A block's has been checked.
     chosen = _registered[name]
     with reporting_failure(name):
         chosen.require(tensor.device)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._catalogue import sparse, switch
+from nthgrad._catalogue import sparse
+from nthgrad._catalogue.foreign import choices
 from nthgrad._core.private import transforms
 from nthgrad._implicit.calculus import alias, is_continuous, pullback, restricted
 from nthgrad._implicit.watch import CallsAutograd, Hooks, Watch
@@ -21,7 +22,7 @@ class Function:
     """
 
     def __init__(self, function: Callable[..., Any], params: Sequence[Any]) -> None:
-        self._function = function
+        self._function, self._choices = function, choices.current()
         self._leaves, self._structure = transforms.flatten(tuple(params))
         self._slots = [i for i, leaf in enumerate(self._leaves) if isinstance(leaf, Tensor)]
         self._is_flat = [*map(id, self._leaves)] == [*map(id, params)]
@@ -67,7 +68,7 @@ class Function:
         for slot, tensor in zip(self._slots, params, strict=True):
             leaves[slot] = tensor
         rest = leaves if self._is_flat else transforms.unflatten(leaves, self._structure)
-        with switch.in_this_thread():  # Its derivatives must be right at every order.
+        with self._choices.again():  # Its derivatives must be right at every order.
             return self._function(*arguments, *rest)
 
     def _watch(

@@ -200,7 +200,7 @@ def refuses_derivative(node: Any) -> bool:
 def is_once_differentiable(node: Any) -> bool:
     backward = getattr(getattr(node, "_forward_cls", None), "backward", None)
     name = getattr(getattr(backward, "__code__", None), "co_qualname", "")
-    return name.startswith("once_differentiable.")
+    return name.startswith("once_differentiable.") and "apply" not in vars(node)  # Not repaired.
 
 
 def isolated(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
