@@ -90,15 +90,50 @@ def test_the_defaults_in_single_precision():
 
 
 def test_a_listed_jump_costs_no_rejected_steps():
-    calls = []
+    times = []
 
     def field(t, y):
-        calls.append(None)
-        return -y if t < 0.5 else y * 0
+        times.append(t.item())
+        return -y * (times[-1] < 0.5)
 
-    y = ours.odeint(field, double(1.0), double([0, 0.5, 1]), options={"jump_t": [0.5]})
+    options = {"jump_t": [0.5], "max_step": 0.4}
+    y = ours.odeint(field, double(1.0), double([0, 0.5, 1]), options=options)
     assert_close(y, double([0, -0.5, -0.5]).exp())
-    assert len(calls) < 60
+    assert len(times) < 150  # Narrowing the steps down to the jump takes twice as many.
+
+
+@pytest.mark.parametrize("size", [1, 40])
+def test_a_state_at_rest_has_its_derivative(size):
+    a = double(1.0).requires_grad_()
+    y = ours.odeint(lambda t, y: a - y, torch.ones(size).double(), double([0, 10]))
+    assert torch.autograd.grad(y[1, 0], a)[0].item() == pytest.approx(1 - math.exp(-10), 1e-6)
+
+
+def test_doses_and_their_times_have_derivatives():
+    dose, start = double(3.0).requires_grad_(), double(30.0).requires_grad_()
+
+    def field(t, y):
+        return dose * ((t > start) & (t < start + 0.1)) - y / 10
+
+    found = ours.odeint(field, double(1.0), double([0, 48]))[1]
+    exact = math.exp(-4.8) + 10 * dose * math.expm1(0.01) * ((start - 48) / 10).exp()
+    results = ((y, *torch.autograd.grad(y, (dose, start))) for y in (found, exact))
+    assert_close(*results, rtol=1e-6, atol=0)
+
+
+def test_the_budget_of_steps_is_for_each_output():
+    t = torch.linspace(0, 20, 41).double()
+    y = ours.odeint(lambda t, y: 1j * y, 1 + 0j * t[0], t, options={"max_num_steps": 10})
+    assert_close(y, (1j * t).exp(), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("speed", [1.0, -1.0])
+def test_an_event_that_starts_at_zero_hides_no_other(speed):
+    def events(t, y):
+        return torch.stack([y, t - 2, y.abs() - 1.5])
+
+    t, _ = ours.odeint_event(lambda t, y: speed + 0 * y, double(0.0), double(0.0), event_fn=events)
+    assert t.item() == pytest.approx(1.5)
 
 
 @pytest.mark.parametrize("reverse_time", [False, True])

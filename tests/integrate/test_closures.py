@@ -15,14 +15,14 @@ from torch.testing import assert_close
 
 from nthgrad.integrate import quad, solve_ivp
 from nthgrad.optimize import rootfinder
-from tests.integrate.judges import assert_derivatives, double
+from tests.integrate.judges import assert_derivatives, double, repeated_gradients
 from tests.optimize.test_closures import OldProduct, OnceProduct
 
 A = double([2.0, 3.0])
 
 
 def by_quad(f, params=(), **options):
-    return quad(f, double(0.0), 1, params, **options)
+    return quad(f, double(0.0), 1, params, **options or {"resolution": 1})
 
 
 def by_ode(f, params=(), **options):
@@ -33,7 +33,7 @@ def by_ode(f, params=(), **options):
 # Each is exact for a cubic on both halves of (0, 1).
 CAPTURING = {
     "quad": by_quad,
-    "rk45": functools.partial(by_ode, max_step=1, rtol=1e-9),
+    "rk45": functools.partial(by_ode, max_step=0.5, rtol=1e-9),
     "rk4, adjoint": functools.partial(by_ode, method="rk4", adjoint=True),
 }
 INTEGRATORS = CAPTURING | {
@@ -83,7 +83,7 @@ def test_every_tensor_gets_its_derivatives(area, square):
 
 
 NESTED = {
-    "quad in quad": lambda a: by_quad(lambda x: 2 * a * quad(lambda y: a, 0, x)),
+    "quad in quad": lambda a: by_quad(lambda x: 2 * a * quad(lambda y: a, 0, x, resolution=1)),
     "fixed in adaptive": lambda a: by_quad(lambda x: 2 * a * quad(lambda y: a, 0, x, n=2)),
     "adaptive in fixed": lambda a: by_quad(lambda x: 2 * a * quad(lambda y: a, 0, x), n=2),
     "root in quad": lambda a: by_quad(lambda x: 2 * rootfinder(lambda y: y / a - a * x, A)),
@@ -111,7 +111,7 @@ def test_tensors_on_every_branch_get_their_derivatives(area):
 def test_a_function_that_indexes_by_time():
     def driven(controls):
         listed = list(controls.unbind())
-        return solve_ivp(lambda t, y: listed[min(int(t), 1)], [0, 2], double(0.0), rtol=1e-9)[1]
+        return solve_ivp(lambda t, y: listed[min(int(t), 1)], [0, 2], double(0.0), max_step=1)[1]
 
     for transform in (jacrev, jacfwd):
         assert_close(transform(driven)(A), torch.ones_like(A), rtol=1e-5, atol=0)
@@ -134,6 +134,25 @@ def test_a_branch_may_return_a_number():
 
 def test_python_mathematics_inside():
     assert_is(lambda a: by_quad(lambda x: a * a * math.exp(x)), lambda a: a * a * (math.e - 1))
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "rk4"}, {"derivatives": "steps"}])
+@pytest.mark.parametrize("leak", [math.sin, lambda y: torch.tensor([y], dtype=y.dtype)[0].sin()])
+def test_a_state_that_goes_around_autograd_has_no_derivative(options, leak):
+    y0 = double(0.0).requires_grad_()
+    y = solve_ivp(lambda t, y: 1 + leak(y) - y, [0, 1], y0, **options)[1]
+    with pytest.raises(RuntimeError, match=r"slope in y.*around autograd"):
+        y.backward()
+
+
+def test_a_time_that_goes_around_autograd_has_one_derivative():
+    def last(end):
+        ts = torch.stack([0 * end, end])
+        return solve_ivp(lambda t, y: math.cos(t) + 0 * y, ts, double(0.0), max_step=0.1)[1]
+
+    assert repeated_gradients(last, 0.7, 1)[1].item() == pytest.approx(math.cos(0.7))
+    with pytest.raises(RuntimeError, match=r"slope in t.*around autograd"):
+        repeated_gradients(last, 0.7, 2)
 
 
 class Layer(nn.Module):
@@ -222,7 +241,7 @@ def test_branches_may_capture_tensors_that_are_rebound(area):
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_values_may_steer_python_in_any_way(count):
     rates, k = [double(r).requires_grad_() for r in (1.0, 3.0)], double([1.0])
-    y = solve_ivp(lambda t, y: -rates[count(k, t)] * y, [0, 2], double(1.0), rtol=1e-9)[1]
+    y = solve_ivp(lambda t, y: -rates[count(k, t)] * y, [0, 2], double(1.0), max_step=1)[1]
     assert_close(torch.autograd.grad(y, rates), [double(-math.exp(-4))] * 2, rtol=1e-5, atol=0)
 
 

@@ -8,6 +8,7 @@ from torch.func import grad, jacfwd, jacrev, vmap
 from torch.testing import assert_close
 
 from nthgrad.integrate import ConvergenceError, ConvergenceWarning, SingularError, solve_event
+from nthgrad.integrate._ode import event_search
 from tests.integrate.judges import assert_derivatives, double, pytorch_agrees
 
 SETTINGS = {
@@ -206,6 +207,52 @@ def test_no_event_is_a_failure():
     assert_close(torch.autograd.grad(times[0], heights)[0], double([1 / 9.81, 0]))
 
 
+@pytest.mark.parametrize(("target", "t_max"), [(0, 100), (1, math.inf)])
+def test_a_zero_that_is_only_approached_is_no_event(target, t_max):
+    with pytest.raises(ConvergenceError, match=r"no event|may never get there"):
+        solve_event(lambda t, y: target - y, 0, double(2.0), lambda t, y: y - target, t_max=t_max)
+
+
+def test_a_level_far_below_the_start():
+    def time(level):
+        return solve_event(lambda t, y: -y, 0, double(1.0), lambda t, y: y - level, t_max=99).t
+
+    assert time(1e-13).item() == pytest.approx(13 * math.log(10), 1e-6)
+    assert grad(time)(double(1e-11)).item() == pytest.approx(-1e11, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("event", "expected"),
+    [
+        (lambda t, y: torch.atan2(y[1], y[0]) - 0.5, 1.5 * math.pi + 0.5),
+        (lambda t, y: t.tan() + 1, 0.75 * math.pi),
+        (lambda t, y: torch.stack([t - 3, y[0], y[1] + 0.5]), 2 * math.pi / 3),
+    ],
+    ids=["a wrap", "a pole", "several, one of them zero at first"],
+)
+def test_the_first_true_zero_counts(event, expected):
+    def turn(t, y):
+        return torch.stack([-y[1], y[0]])
+
+    assert solve_event(turn, 0, double([0, 1]), event, t_max=9).t.item() == pytest.approx(expected)
+
+
+def test_a_pulse_on_the_way_to_an_event():
+    def field(t, y):
+        return 1 / 1000 + torch.exp(-(((t - 300) / 2) ** 2)) / 2 / math.sqrt(math.pi)
+
+    found = solve_event(field, 0, double(1.0), lambda t, y: y - 2.5, t_max=math.inf)
+    assert found.t.item() == pytest.approx(500, 1e-5)
+
+
+def test_an_endless_search_has_a_budget(monkeypatch):
+    monkeypatch.setattr(event_search, "_ENDLESS_STEPS", 50)
+    with pytest.raises(ConvergenceError, match=r"50 steps.*no event.*finite t_max"):
+        solve_event(
+            lambda t, y: 1j * y, 0, 1j * double(1.0), lambda t, y: y.real - 2, t_max=math.inf
+        )
+
+
 def test_a_changed_event_is_noticed():
     a, times = double(1.0).requires_grad_(), []
     for level in (0.5, 0.25):
@@ -225,7 +272,7 @@ ONE = torch.ones(2)
     ("changes", "error", "message"),
     [
         ({"event": None}, TypeError, "event must be callable"),
-        ({"event": lambda t, y: y}, ValueError, r"one element, got shape \(2,\)"),
+        ({"event": lambda t, y: y[:0]}, ValueError, "event must return at least one element"),
         ({"event": lambda t, y: t > 1}, TypeError, "floating-point tensor, got torch.bool"),
         ({"event": lambda t, y: t * math.nan}, ConvergenceError, "event returned a NaN"),
         ({"direction": 2}, ValueError, "direction must be -1, 0 or 1, got 2"),

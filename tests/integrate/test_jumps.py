@@ -116,7 +116,7 @@ PIECEWISE = {
 @pytest.mark.parametrize(("piece", "reference"), PIECEWISE.values(), ids=PIECEWISE)
 def test_each_operation(piece, reference):
     def area(a):
-        return quad(lambda x: piece(x, a) * x.exp(), ZERO, 1)
+        return quad(lambda x: piece(x, a) * x.exp(), ZERO, 1, resolution=0.01)
 
     assert_orders(area, reference, 0.2503)
     assert_derivatives(area, reference, [double(0.4997)], "ff", 1e-8)
@@ -175,7 +175,7 @@ def test_any_height_and_tolerance(height, rtol):
 )
 def test_a_window_between_the_nodes(inside, width, method):
     def area(w):
-        return quad(lambda x: x * inside(x - 0.377, w), ZERO, 1, method=method)
+        return quad(lambda x: x * inside(x - 0.377, w), ZERO, 1, method=method, resolution=0.1)
 
     w = double(width)
     assert_close((area(w) / w, grad(area)(w)), (double(0.754),) * 2, rtol=1e-8, atol=0)

@@ -9,6 +9,7 @@ from torch.func import grad, hessian, jacfwd, jacrev, vmap
 from torch.testing import assert_close
 
 from nthgrad.integrate import ConvergenceError, ConvergenceWarning, quad
+from nthgrad.optimize import rootfinder
 from tests.integrate.judges import assert_derivatives, double, pytorch_agrees, repeated_gradients
 
 METHODS = ["gauss_kronrod", "tanh_sinh", "leggauss"]
@@ -112,12 +113,107 @@ def test_an_easy_value_with_hard_derivatives(method, transform, scale):
     assert curvature == pytest.approx(scale * math.sin(90) / 45, 1e-10, 0)
 
 
+def bell(x, centre, width):
+    return torch.exp(-(((x - centre) / width) ** 2) / 2) / width / math.sqrt(2 * math.pi)
+
+
+@pytest.mark.parametrize("method", ADAPTIVE)
 @pytest.mark.parametrize(
-    ("centre", "width", "reach"), [(500, 1, INF), (0, 1, 1e6), (0.37, 1e-4, 1)]
+    ("centre", "width", "reach"), [(100, 1, INF), (0, 1e3, 1e6), (0.37, 1e-3, 1)]
 )
-def test_a_peak_between_the_first_nodes_is_sought(centre, width, reach):
-    area = quad(lambda x: torch.exp(-(((x - centre) / width) ** 2)), double(-reach), reach)
-    assert area.item() == pytest.approx(width * math.pi**0.5, 1e-9)
+def test_a_narrow_peak_beside_a_broad_one(method, centre, width, reach):
+    def area(height):
+        def f(x):
+            return height * bell(x, centre, width) + 1 / (1 + (x / min(reach, 1e6)) ** 2) / min(
+                reach, 1e6
+            )
+
+        return quad(f, -reach, reach, method=method)
+
+    broad = math.pi if reach == INF else math.pi / 2
+    assert area(double(1e-3)).item() == pytest.approx(broad + 1e-3, 1e-10)
+    assert grad(area)(double(0.0)).item() == pytest.approx(1, 1e-9)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("start", [-INF, -3, 0])
+def test_a_peak_at_any_distance_for_each_entry(dtype, start):
+    def area(centre):
+        return quad(
+            lambda x: bell(x, centre, centre / 1000) + (-(x - 5).square()).exp(), start, INF
+        )
+
+    extreme = 1e15 if dtype == torch.float64 else 1e6
+    centres = torch.tensor([1.7 / extreme, 2.3e-3, 0.9, 777, 3.1 * extreme], dtype=dtype)
+    expected = 1 + math.sqrt(math.pi) * math.erfc(start - 5) / 2
+    rtol = 1e-10 if dtype == torch.float64 else 1e-4
+    assert_close(vmap(area)(centres), torch.full_like(centres, expected), rtol=rtol, atol=0)
+
+
+@pytest.mark.parametrize("count", [2, 100])
+def test_each_entry_has_its_own_scale(count):
+    scales = torch.logspace(0, -9, count, dtype=torch.float64)
+    areas = vmap(lambda tau: quad(lambda x: (-x / tau).exp(), 0, INF))(scales)
+    assert_close(areas, scales, rtol=1e-10, atol=0)
+
+
+def test_a_function_that_takes_one_point_at_a_time_is_scanned_too():
+    def f(x):
+        return double(math.exp(-((x - 300) ** 2) / 200))
+
+    assert quad(f, double(0.0), INF, resolution=0.01).item() == pytest.approx(
+        math.sqrt(200 * math.pi)
+    )
+
+
+def test_no_absolute_error_is_small_enough():
+    area = quad(lambda t: 1e-9 * torch.sin(1e9 * t) * torch.exp(-t / 1e-6), double(0.0), 3e-5)
+    assert area.item() == pytest.approx(1e-18 / (1 + 1e-6), 1e-8, 0)
+
+
+@pytest.mark.parametrize(
+    ("f", "expected"),
+    [
+        (lambda x: x**3 / (x.exp() - 1), math.pi**4 / 15),
+        (lambda x: (x.exp() - 1 - x) / x**2 * (-2 * x).exp(), 1 - math.log(2)),
+    ],
+)
+def test_a_formula_that_rounding_spoils_far_out(f, expected):
+    assert quad(f, double(0.0), INF).item() == pytest.approx(expected, 1e-9)
+
+
+def test_a_dead_tail_may_overflow():
+    def call(sigma):
+        def payoff(z):
+            return (100 * torch.exp(sigma * z - sigma**2 / 2) - 100).relu() * bell(z, 0, 1)
+
+        return quad(payoff, -INF, INF)
+
+    found, expected = (
+        repeated_gradients(f, 0.2, 2) for f in (call, lambda s: 100 * (s / math.sqrt(8)).erf())
+    )
+    assert_close(found, expected, rtol=1e-9, atol=0)
+    with pytest.raises(ConvergenceError, match="NaN"):
+        quad(lambda x: (x / 9).exp() / (x / 9).exp() / (1 + x * x), double(0.0), INF)
+
+
+def test_plain_limits_take_the_precision_of_a_solver_inside():
+    def cube_root(x):
+        return rootfinder(
+            lambda y: torch.dot(y[None] ** 3, ones) - torch.dot(x[None], ones), ones[0]
+        )
+
+    ones = double([1.0])
+    assert quad(cube_root, 1, 8).item() == pytest.approx(45 / 4, 1e-10)
+
+
+def test_a_point_that_goes_around_autograd_has_one_derivative_in_a_limit():
+    def area(b):
+        return quad(lambda x: x + math.exp(x), 0, b, resolution=1)
+
+    assert repeated_gradients(area, 1.0, 1)[1].item() == pytest.approx(1 + math.e)
+    with pytest.raises(RuntimeError, match=r"slope in x.*around autograd"):
+        repeated_gradients(area, 1.0, 2)
 
 
 @pytest.mark.parametrize("method", ADAPTIVE)
@@ -226,7 +322,7 @@ def test_a_tolerance_that_is_not_met_raises(method, f, a, b):
 
 def test_failure_policies_and_options():
     def area(p, **options):
-        return quad(lambda x: 1 + p * torch.cos(300 * x), 0, 1, **options)
+        return quad(lambda x: 1 + p * torch.cos(3000 * x), 0, 1, **options)
 
     with pytest.warns(ConvergenceWarning, match="estimated error"):
         area(double(1.0), maxiter=1, on_failure="warn")
@@ -237,8 +333,8 @@ def test_failure_policies_and_options():
         area(double(1.0), rtol=1e-20, maxiter=50)
     with pytest.raises(ConvergenceError, match="in a derivative"):
         grad(area)(double(0.0), maxiter=1)
-    slope = grad(area)(double(0.0), maxiter=1, derivative_options={"maxiter": 100})
-    assert_close(slope, double(math.sin(300) / 300))
+    slope = grad(area)(double(0.0), maxiter=1, derivative_options={"maxiter": 1000})
+    assert_close(slope, double(math.sin(3000) / 3000))
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -297,6 +393,7 @@ def test_a_cotangent_that_is_not_finite_spreads(bad):
         ((torch.sin, 0, 1), {"method": "simpson"}, ValueError, "method must be one of"),
         ((torch.sin, 0, 1), {"n": 5, "rtol": 1e-3}, TypeError, "has no option 'rtol'"),
         ((torch.sin, 0, 1), {"n": 10**9}, ValueError, "n must be an integer from 1 to 10000"),
+        ((torch.sin, 0, 1), {"resolution": 0}, ValueError, "resolution must be a number from"),
         ((torch.sin, 0, 1), {"rtol": -1}, ValueError, "rtol must be"),
         ((torch.sin, 0, 1), {"derivative_options": {"n": 3}}, TypeError, "has no option 'n'"),
     ],

@@ -5,10 +5,12 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.func import grad, hessian, jacfwd, jacrev, vmap
 from torch.testing import assert_close
 
 from nthgrad.integrate import ConvergenceError, ConvergenceWarning, solve_ivp
+from nthgrad.integrate._ode import ledger
 from tests.fuzz.problems.verdicts import assert_right
 from tests.integrate.judges import assert_derivatives, double, repeated_gradients
 
@@ -27,6 +29,8 @@ SPELLINGS = {
     "heaviside": lambda d: 1 - (d >= 0).to(d),
     "argmax": lambda d: torch.stack([d, -d]).argmax(),
     "searchsorted": lambda d: 1 - torch.searchsorted(d.new_zeros(1), d[None])[0],
+    "type_as": lambda d: 1 - (d / 2 + 1).type_as(torch.zeros(1, dtype=torch.int64)),
+    "normalize": lambda d: (1 - F.normalize(d, dim=0)) / 2,
     "twice": lambda d: 3 - 2 * (d < 0) - 3 * (2 * d >= 0),
     "through a kink": lambda d: (-d).relu() > 0,
     "out of a plateau": lambda d: ~(d.relu() > 0),
@@ -264,33 +268,72 @@ def test_too_many_jumps_are_refused_early():
         grad(last)(double(0.0))
 
 
-def test_switches_that_nothing_moves_are_never_too_many():
-    def last(gain):
-        return solve_ivp(
-            lambda t, y: gain * (1 + 1e-3 * (t * 1200).floor()), [0, 1], 0 * gain, rtol=1e-3
-        )[1]
+def test_switches_that_nothing_moves_are_never_too_many(monkeypatch):
+    monkeypatch.setattr(ledger, "_MOST", 50)
 
-    assert grad(last)(double(1.0)).item() == pytest.approx(1.5995, 2e-3)
+    def last(gain):
+        return solve_ivp(lambda t, y: gain * (1 + 1e-2 * (t * 120).floor()), [0, 1], 0 * gain)[1]
+
+    assert grad(last)(double(1.0)).item() == pytest.approx(1.595, 1e-9)
 
 
 @pytest.mark.parametrize("method", ["rk45", "tsit5"])
 def test_a_value_keeps_its_tolerance_across_most_kinks(method):
-    errors = []
-    for place in torch.linspace(0.1, 0.9, 20).tolist():
-        start = torch.ones((), dtype=torch.float64)
-        y = solve_ivp(lambda t, y, a: (t - a).relu() * y, [0, 1], start, (place,), method=method)
-        errors.append(abs(y[-1].log().item() - (1 - place) ** 2 / 2))
-    assert sorted(errors)[15] < 2e-7
+    def error(place):
+        def field(t, y):
+            return torch.stack([torch.ones_like(t), (y[0] - place).relu() * y[1]])
+
+        y = solve_ivp(field, [0, 1], double([0, 1]), method=method)
+        return abs(y[-1, 1].log().item() - (1 - place) ** 2 / 2)
+
+    assert sorted(map(error, torch.linspace(0.1, 0.9, 20).tolist()))[15] < 2e-7
 
 
-def test_a_kink_that_the_error_estimate_misses():
-    """The first element is a clock. The second grows past a kink, and the third past a jump."""
-    y0, speed = double([0, 1.561215877532959, 1.4834928512573242]), double(1.2444232625961313)
-    kink, jump = 0.6171199662015644, 0.36785445556026464
+def tank(mark, is_low):
+    return solve_ivp(lambda t, y: 1 + is_low(mark - y) + 0 * mark, [0, 1], 0 * mark.detach())[1]
 
-    def field(_, y):
-        return torch.stack([speed, (y[0] - kink).relu() * y[1], (y[0] > jump) * y[2]])
 
-    found = solve_ivp(field, double([3, 4]), y0, method="tsit5", rtol=1e-7, atol=1e-9)[1]
-    areas = torch.stack([(speed - kink) ** 2 / 2, speed - jump]) / speed
-    assert_close(found[1:], y0[1:] * areas.exp(), rtol=1e-6, atol=0)
+def test_a_tank_that_normalizes():
+    ours = partial(tank, is_low=lambda d: (1 + F.normalize(d, dim=0)) / 2)
+    for transform in (jacfwd, jacrev):
+        assert transform(ours)(double(0.8)).item() == pytest.approx(0.5)
+
+
+HIDDEN = {
+    "a number": lambda d: float(d.item() > 0),
+    "a smooth formula": lambda d: (1 + d / (d * d + 1e-40).sqrt()) / 2,
+    "a vector's direction": lambda d: 1e-6 * F.normalize(d * double([3, 4]), dim=0)[0],
+    "an angle": lambda d: torch.complex(-1 + 0 * d, d).angle() / 7,
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN)
+def test_a_jump_that_is_on_no_list_is_refused(name):
+    mark = double(0.4).requires_grad_()
+    level = tank(mark, HIDDEN[name])
+    with pytest.raises(ConvergenceError, match="jump or kink there that moves"):
+        level.backward()
+
+
+def test_a_kink_that_is_on_no_list_is_refused_from_the_second_order():
+    ours = partial(tank, is_low=lambda d: torch.hypot(d, 0 * d))
+    assert jacfwd(ours)(double(0.0) + 0.4).item() == pytest.approx(1 - math.e / 1.4**2, 1e-4)
+    with pytest.raises(ConvergenceError, match="jump or kink there that moves"):
+        jacfwd(jacfwd(ours))(double(0.4))
+
+
+def test_a_hidden_jump_that_stays_is_harmless():
+    def last(rate):
+        return solve_ivp(
+            lambda t, y: -rate * y * (t.item() < 0.4), [0, 1], double(1.0), max_step=0.1
+        )[1]
+
+    assert repeated_gradients(last, 2.0, 1)[1].item() == pytest.approx(-0.4 * math.exp(-0.8), 1e-5)
+
+
+def test_dry_friction_is_named():
+    def field(t, y):
+        return y[1], -y[1].sign() / 2
+
+    with pytest.raises(ConvergenceError, match="chatters"):
+        solve_ivp(field, [0, 5], (double(0.0), double(1.0)), maxiter=200)

@@ -111,7 +111,9 @@ def test_steps_inside_other_solvers(adjoint):
         return rootfinder(lambda k: decayed(k) - level, double(1.0))
 
     assert hessian(half_life)(double(0.5)).item() == pytest.approx(4, 1e-5)
-    area = grad(lambda a: quad(lambda x: decayed(a * x), 0, double(1.0), rtol=1e-6))(double(1.0))
+    area = grad(lambda a: quad(lambda x: decayed(a * x), 0, double(1.0), rtol=1e-6, resolution=1))(
+        double(1.0)
+    )
     assert area.item() == pytest.approx(2 / math.e - 1, 1e-5)
 
 

@@ -135,16 +135,16 @@ def restricted(
     return call
 
 
-def for_each(function: Callable[..., Tensor], *stacks: Tensor) -> Tensor:
+def for_each(function: Callable[..., Tensor], *stacks: Tensor, at_once: int = _CHUNK) -> Tensor:
     """Apply `function` to each entry along the first axis of the stacks."""
     count = len(stacks[0])
     if count == 1:
         return function(*(stack[0] for stack in stacks)).unsqueeze(0)
     if count > 2:
         try:
-            if count <= _CHUNK:
+            if count <= at_once:
                 return transforms.map_first_axis(function, *stacks)
-            chunks = zip(*(stack.split(_CHUNK) for stack in stacks), strict=True)
+            chunks = zip(*(stack.split(at_once) for stack in stacks), strict=True)
             return torch.cat([transforms.map_first_axis(function, *chunk) for chunk in chunks])
         # Not all of a user's code can be batched. Any other error comes again from the loop below.
         except RuntimeError:

@@ -67,6 +67,11 @@ class Closure:
     def tensors(self) -> list[Tensor]:
         return [*self._function.tensors]
 
+    @property
+    def exports(self) -> bool:
+        """Whether the function has taken numbers out of a tensor, and so may leave autograd."""
+        return self._function.exports
+
     def observe(self, *arguments: Tensor) -> Any:
         """Find the tensors that the function uses at these arguments. Returns its result."""
         result, notes = discover(self.caller, self._function, arguments)

@@ -29,6 +29,7 @@ class Function:
         self.tensors: list[Tensor] = [self._leaves[slot] for slot in self._slots]
         self.param_count = len(self.tensors)
         self.overwritten: set[int] = set()  # The places of the tensors that each call must copy.
+        self.exports = False  # Whether a call has taken numbers out of a tensor.
         self._required_grad = [tensor.requires_grad for tensor in self.tensors]
         self._calls_autograd = self._needs_intervention = False
         for tensor in self.tensors:
@@ -90,6 +91,7 @@ class Function:
             with hooks.mode or contextlib.nullcontext(), watches[0] as watch:
                 result = self._call(given[:count], given[count : count + self.param_count])
             self._needs_intervention |= watch.has_intervened
+            self.exports |= watch.has_exported
             return watch.stand_in(result)
 
         inputs = [*arguments, *tensors]

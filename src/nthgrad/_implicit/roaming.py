@@ -52,6 +52,7 @@ class RoamingClosure(Closure):
         super().__init__(caller, function, params)
         # The operations seen so far that may depend on the arguments.
         self.varying_steps: list[Step] = []
+        self.dependence: set[tuple[str, tuple[Any, ...], int]] = set()  # See `Trace.dependence`.
         self._may_branch = True
         self._survey: _Survey | None = None  # Set only while `explore` runs.
 
@@ -65,6 +66,18 @@ class RoamingClosure(Closure):
         if self._function.must_be_watched:
             return self.evaluate(arguments, self.tensors)
         return self._function.call(arguments, self._function.tensors)
+
+    def outline(self, *arguments: Tensor) -> None:
+        """Fill in `dependence` from one call, for a caller who does not `explore`."""
+
+        def job(values: Values) -> list[Tensor]:
+            if all(values.sizes):
+                first, trace = values.first(), Trace(self._notes)
+                self._watch(first[: len(arguments)], first[len(arguments) :], {}, trace)
+                self.dependence |= trace.dependence(len(arguments))
+            return []
+
+        compute(job, *arguments, *self.tensors)
 
     def explore(self, task: Callable[[list[Tensor]], _Result], *observed: Tensor) -> _Result:
         """Return `task(tensors)`, and record what the function did during it."""
@@ -89,6 +102,7 @@ class RoamingClosure(Closure):
                 # Through a Python number, any step can depend on the arguments.
                 varying = trace.steps if self._may_branch else trace.varying(len(observed))
                 self.varying_steps = [*varying]
+                self.dependence |= trace.dependence(len(observed))
             return []
 
         def attempt() -> _Result:
@@ -120,6 +134,7 @@ class RoamingClosure(Closure):
         result = self.elsewhere(arguments, tensors, trace := Trace(self._notes), mode)
         if survey.is_new(trace):
             self.varying_steps += trace.steps
+            self.dependence |= trace.dependence(len(arguments))
             if survey.needs_records:
                 plain = [transforms.first_entry(x).clone() for x in arguments]
                 survey.points.append(Point(plain, [*map(transforms.first_entry, tensors)]))

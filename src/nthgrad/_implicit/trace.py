@@ -16,8 +16,10 @@ import torch
 from torch import Tensor
 
 from nthgrad._core.private import transforms
+from nthgrad._implicit import operations
 
-_INPUT, _UNSEEN = "an input", "a tensor from elsewhere"
+_INPUT, _PART, _UNSEEN = "an input", "a part", "a tensor from elsewhere"
+FIRST, OTHERS, TENSORS = 1, 2, 4  # The first argument, the other ones, and the function's tensors.
 _PLAIN = (numbers.Number, np.bool_, str, type(None), type(...), torch.dtype, torch.device)
 
 
@@ -52,6 +54,8 @@ class Trace:
         sources: list[int] = []
         constants: list[Any] = []
         self._sort(arguments, sources, constants)
+        if operation == "type_as" and not (result.is_floating_point() or result.is_complex()):
+            constants.append(result.dtype)  # As if it were `to`.
         index = len(self.steps)
         self.steps.append(Step(operation, tuple(sources), tuple(constants)))
         for tensor in (*written, *map(transforms.base_of, written)):
@@ -64,7 +68,7 @@ class Trace:
             for place, part in enumerate(result):
                 if isinstance(part, Tensor):
                     self._makers[id(part)] = len(self.steps), part
-                    self.steps.append(Step("a part", (index,), (place,)))
+                    self.steps.append(Step(_PART, (index,), (place,)))
 
     def fingerprints(self) -> tuple[int, int]:
         """Hash the path that the call took through the code, and the numbers that it used."""
@@ -85,6 +89,23 @@ class Trace:
         """Return the steps that may depend on the first `count` inputs."""
         starts = [*range(count), *self._unseen()]
         return [self.steps[index] for index in self.reached_from(starts)]
+
+    def dependence(self, count: int) -> set[tuple[str, tuple[Any, ...], int]]:
+        """Return each operation, its named options, and the flags of the values that reach it.
+
+        The first `count` inputs are the arguments.
+        """
+        flags = [FIRST, *[OTHERS] * (count - 1), *[TENSORS] * (self._inputs - count)]
+        found = set()
+        for operation, sources, constants in self.steps[self._inputs :]:
+            own = FIRST | OTHERS if operation == _UNSEEN else 0
+            for source in () if operations.ignores_values(operation) else sources:
+                own |= flags[source]
+            flags.append(own)
+            if own and operation != _PART:
+                options = tuple(c for c in constants if isinstance(c, str | torch.dtype))
+                found.add((operation, options, own))
+        return found
 
     def behind(self, result: Any, with_decisions: bool) -> list[Step]:
         """Return the steps that led to `result`. Logging and counting are not among them.

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from nthgrad._catalogue import sparse
 from nthgrad._core.private import transforms
+from nthgrad._implicit import operations
 from nthgrad._implicit.calculus import alias
 from nthgrad._implicit.trace import Trace
 
@@ -69,6 +70,7 @@ class Watch(TorchFunctionMode):
         """`is_tracked` says whether autograd follows the tensors `given` to the function."""
         super().__init__()
         self.has_intervened = False  # Whether the function would behave otherwise unwatched.
+        self.has_exported = False  # Whether values went where autograd cannot follow.
         self._saving = transforms.saving_hooks()
         self._positions = itertools.count()
         self._hooks, self._is_tracked = hooks, is_tracked
@@ -120,8 +122,14 @@ class Watch(TorchFunctionMode):
             )
         for tensor in (written := written_by(name, replaced, kwargs)):
             self._hooks.before_write(tensor)
+        self.has_exported = self.has_exported or operations.exports_values(name, replaced)
         if transforms.saving_hooks() == self._saving:
-            result = func(*replaced, **kwargs)
+            is_traced = self._hooks.trace is not None
+            result = (
+                operations.run(func, name, replaced, kwargs)
+                if is_traced
+                else func(*replaced, **kwargs)
+            )
         else:  # `checkpoint` would run the function again later, with no stand-ins.
             self.has_intervened = True
             with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):

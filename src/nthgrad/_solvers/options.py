@@ -35,6 +35,7 @@ _RULES = {
     **dict.fromkeys(("f_tol", "f_rtol", "x_tol", "x_rtol", "rtol", "atol"), _TOLERANCE),
     **dict.fromkeys(("step", "max_step", "beta", "eps"), _POSITIVE),
     **dict.fromkeys(("momentum", "beta1", "beta2", "cluster_tol"), _FRACTION),
+    "resolution": _Rule("a number from 1e-6 to 1", (Real,), lambda v: 1e-6 <= v <= 1),
     "n": _Rule("an integer from 1 to 10000", (Integral,), lambda v: 0 < v <= 10_000),
     "derivative_options": _Rule("a dict", (Mapping,)),
     "alpha": _Rule("a nonzero number", (Real,), lambda v: 0 < abs(v) < math.inf),

@@ -84,7 +84,7 @@ def resolution(x: Array, length: Array) -> Array:
 
 
 def find_crossings(
-    read: Read, first: Readings, lengths: Array, sizes: Callable[[], Array]
+    read: Read, first: Readings, lengths: Array, sizes: Callable[[], Array], most: int | None = None
 ) -> Brackets:
     """Return a narrow bracket for each crossing, in order.
 
@@ -93,9 +93,12 @@ def find_crossings(
         first: Its readings at rising points that span each entry, `(entries, points)`.
         lengths: Each entry's typical length.
         sizes: Returns the function's magnitudes at the first points, with an axis for its elements.
+        most: The crossings that one entry may have.
     """
     with np.errstate(all="ignore"):
-        return _Search(read, lengths, lambda: _body(first.x, sizes())).run(first)
+        return _Search(read, lengths, lambda: _body(first.x, sizes()), most or _MOST_CROSSINGS).run(
+            first
+        )
 
 
 def may_cross(read: Callable[[Array], Readings], ends: Array) -> Array:
@@ -196,7 +199,8 @@ def _body(x: Array, sizes: Array) -> Array:
 
 
 class _Search:
-    def __init__(self, read: Read, lengths: Array, body: Callable[[], Array]) -> None:
+    def __init__(self, read: Read, lengths: Array, body: Callable[[], Array], most: int) -> None:
+        self._most = most
         self._read, self._lengths, self._find_body = read, lengths, functools.cache(body)
         self._found: list[Brackets] = []
         self._counts = np.zeros(len(lengths), np.int64)
@@ -245,7 +249,7 @@ class _Search:
         kept = ~self._is_abandoned(entry, ends)
         counts = self._counts + np.bincount(entry[kept], minlength=len(self._counts)) // 2
         switches = max(1, evidence.ends.gap.shape[-1])
-        if counts.max() > min(_MOST_CROSSINGS, _MOST_READINGS // switches):
+        if counts.max() > min(self._most, _MOST_READINGS // switches):
             raise TooMany(_joined([evidence, *self._found]))
         return kept
 

@@ -19,10 +19,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from nthgrad._core.private import transforms
+from nthgrad._implicit import operations, watch
 from nthgrad._implicit.watch import name_of, written_by
 from nthgrad._switches.rules import KINK, Switch, rule_for
 
 _ROUNDING = 4  # Units in the last place of a level, within which a gap may be only rounding.
+_WATCHING = watch.__file__, operations.__file__  # Their lines differ between calls.
 
 
 class Site(NamedTuple):
@@ -101,7 +103,8 @@ class Switches(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = name_of(func), kwargs or {}
-        rule = rule_for(name, (*args, *kwargs.values()))
+        options = (args[-1].dtype,) if name == "type_as" and not kwargs else kwargs.values()
+        rule = rule_for(name, (*args, *options))
         if rule is None or rule.smoothness > self.smoothest or (lines := self._lines()) is None:
             return func(*args, **kwargs)
         call = dict(zip(rule.parameters, args, strict=False)) | kwargs
@@ -130,6 +133,8 @@ class Switches(TorchFunctionMode):
             else:
                 place = rule.parameters.index("input")
                 args = (*args[:place], held, *args[place + 1 :])
+        if rule.sharpened:
+            return rule.sharpened(kwargs["input"] if "input" in kwargs else args[0])
         return func(*args, **kwargs)
 
     def _holds(self, site: Site) -> tuple[Tensor, Tensor] | None:
@@ -145,7 +150,8 @@ class Switches(TorchFunctionMode):
         while frame is not self._entry and frame.f_back:
             if _is_custom_forward(frame.f_code) and transforms.inside_custom_forward():
                 return None
-            lines.append(_position(frame.f_code, frame.f_lasti))
+            if frame.f_code.co_filename not in _WATCHING:
+                lines.append(_position(frame.f_code, frame.f_lasti))
             frame = frame.f_back
         return tuple(lines)
 

@@ -32,6 +32,9 @@ class Rule(NamedTuple):
     smoothness: int = JUMP
     # For an operation that is usually smooth: whether its constant arguments make it piecewise.
     applies: Callable[[Sequence[Any]], bool] = lambda _: True
+    is_partial: bool = False  # Whether it has switches that `switch` does not return.
+    # What stands in for an operation that climbs its jump by a ramp too short for any step.
+    sharpened: Callable[[Tensor], Tensor] | None = None
 
 
 def _as_real_tensors(*values: Any) -> Sequence[Tensor]:
@@ -138,6 +141,13 @@ def _of_norm(call: Call) -> Switch | None:
     )
 
 
+def _of_direction(call: Call) -> Switch | None:
+    """A vector of one element, divided by its length, is its sign."""
+    values, axis = call["input"], call.get("dim", 1)
+    is_sign = isinstance(axis, int) and (not values.ndim or values.shape[axis] == 1)
+    return _zero(call) if is_sign and call.get("eps", 1e-12) <= 1e-12 else None
+
+
 def _both_sides(name: str, default: float) -> Callable[[Call], Switch | None]:
     return _at(lambda c: [c.get("target", 0) + sign * c.get(name, default) for sign in (-1, 1)])
 
@@ -156,11 +166,16 @@ _FAMILIES = {
     "lt le gt ge less less_equal greater greater_equal": Rule(_TWO, _other),
     "maximum minimum fmax fmin": Rule(_TWO, _other, KINK),
     "sign sgn signbit heaviside atan2 arctan2": Rule(_ONE, _zero),
+    "normalize": Rule(
+        ("input", "p", "dim", "eps"), _of_direction, is_partial=True, sharpened=torch.sign
+    ),
     "copysign": Rule(
         ("size", "input"), lambda c: _zero(c) if torch.is_tensor(c["input"]) else None
     ),
     "abs absolute relu leaky_relu prelu elu celu selu softsign": Rule(_ONE, _zero, KINK),
-    "norm vector_norm linalg_norm linalg_vector_norm": Rule(("input", "p"), _of_norm, KINK),
+    "norm vector_norm linalg_norm linalg_vector_norm": Rule(
+        ("input", "p"), _of_norm, KINK, is_partial=True
+    ),
     "clamp clip clamp_min": Rule(
         ("input", "min", "max"), _at(lambda c: [c.get("min"), c.get("max")]), KINK
     ),
@@ -178,7 +193,7 @@ _FAMILIES = {
     "smooth_l1_loss": Rule(("input", "target"), _both_sides("beta", 1), KINK),
     "huber_loss": Rule(("input", "target"), _both_sides("delta", 1), KINK),
     "floor ceil trunc fix frac int long short": Rule(_ONE, _integers),
-    "to type": Rule(_ONE, _integers, applies=_makes_integers),
+    "to type type_as": Rule(_ONE, _integers, applies=_makes_integers),
     "round": Rule(_ONE, _every(lambda c: 10.0 ** -c.get("decimals", 0), 0.5)),
     "remainder mod fmod floor_divide floordiv": Rule(_TWO, _multiples),
     "rmod rfloordiv": Rule(("other", "input"), _multiples),
@@ -198,3 +213,9 @@ def rule_for(operation: str, constants: Sequence[Any]) -> Rule | None:
     """Return the rule of a piecewise operation. `relu_` and `__lt__` go by `relu` and `lt`."""
     rule = _RULES.get(operation.strip("_"))
     return rule if rule and rule.applies(constants) else None
+
+
+def is_followed(operation: str, constants: Sequence[Any]) -> bool:
+    """Whether a rule shows every place where this operation is not smooth."""
+    rule = rule_for(operation, constants)
+    return bool(rule and not rule.is_partial)

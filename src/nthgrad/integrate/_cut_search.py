@@ -13,7 +13,7 @@ from nthgrad._switches import crossings
 from nthgrad._switches.crossings import Array, Brackets, resolution
 from nthgrad._switches.lines import Integrand, Reader, within
 from nthgrad._switches.reading import Columns, Site
-from nthgrad.integrate._quadrature.gauss import Domain
+from nthgrad.integrate._quadrature.integrand import Domain
 
 LIMIT_STEPS = 16  # A switch within so many steps of rounding from a limit moves with the limit.
 # The first points, as distances from either end. They are uneven, so that no period fits them.
@@ -199,16 +199,17 @@ def _first_points(low: Tensor, high: Tensor) -> tuple[Array, Array]:
 
 
 def _rungs(a: float, b: float, edges: Sequence[float]) -> list[float]:
-    """An infinite range has most of its nodes near its origin. These cuts keep it so."""
-    if not edges or (math.isfinite(a) and math.isfinite(b)):
+    """An infinite range has most of its nodes near 0, or its end nearest that. These keep it so."""
+    if a == b or (math.isfinite(a) and math.isfinite(b)):
         return []
-    origin = a if math.isfinite(a) else b if math.isfinite(b) else 0.0
-    rungs = [] if origin in (a, b) else [origin]
-    for sign, reach in ((1, max(edges) - origin), (-1, origin - min(edges))):
+    origin = min(max(0.0, min(a, b)), max(a, b))
+    rungs = []
+    for sign, reach in ((1, max([origin, *edges]) - origin), (-1, origin - min([origin, *edges]))):
         count = int(math.log(reach, _RUNG)) if reach > 1 else 0
         rungs += [origin + sign * 1.09 * _RUNG**k for k in range(count)]
     # Next to a cut, a rung would only make a sliver.
-    return [x for x in rungs if all(abs(x - edge) > 1e-3 * (1 + abs(x)) for edge in edges)]
+    rungs = [x for x in rungs if all(abs(x - edge) > 1e-3 * abs(x) for edge in edges)]
+    return rungs if origin in (a, b, *edges) else [origin, *rungs]
 
 
 def _padded_edges(entries: Sequence[_Entry], limits: Array) -> tuple[Array, Array]:

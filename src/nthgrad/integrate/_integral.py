@@ -19,12 +19,14 @@ from nthgrad._implicit.rule import Point, Seeds, attach
 from nthgrad._implicit.values import Values, compute, together_or_apart
 from nthgrad._solvers.control import Control, Outcome, Status, failed_status
 from nthgrad._solvers.vectors import probe
+from nthgrad._switches import jumps
 from nthgrad._switches.lines import within
 from nthgrad._switches.reading import Columns
 from nthgrad.integrate._cut_search import LIMIT_STEPS
 from nthgrad.integrate._cuts import Cuts, heights
-from nthgrad.integrate._quadrature import jumps
-from nthgrad.integrate._quadrature.gauss import Accuracy, Domain, Integrand, gauss_kronrod
+from nthgrad.integrate._quadrature import suspects
+from nthgrad.integrate._quadrature.gauss import gauss_kronrod
+from nthgrad.integrate._quadrature.integrand import Accuracy, Domain, Integrand
 from nthgrad.integrate._quadrature.tanh_sinh import tanh_sinh
 
 METHODS = {"gauss_kronrod": gauss_kronrod, "tanh_sinh": tanh_sinh}
@@ -38,6 +40,8 @@ _ADVICE = {
 # The inputs are a, b, the fields of `Cuts`, and then the integrand's tensors θ.
 _EDGES, _FIXED, _PLACES = 2, 3, 4
 _THETA = 2 + len(Cuts._fields)
+_CHEAP = 64  # Up to so many numbers at each point, a call costs much the same for many points.
+_POINTS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class Integral:
     epsilon: float
     settings: Control
     require_unchanged: Callable[[], None]
+    may_branch: Callable[[], bool]
     columns: Columns  # Of the switches that the cuts hold.
     orders: float  # How many more derivatives in θ the cuts allow.
     # A derivative starts from the pieces that its integral ended with, since a step in the
@@ -180,21 +185,27 @@ class Integral:
         if not values.expanded(0).numel():
             return []
         integrand = self._on(values)
-        suspects = [jumps.at_cuts(integrand, values.expanded(_FIXED), self.epsilon)]
+        least = suspects.least_jump(integrand, 100 * self.epsilon)
+        searches = [(suspects.at_cuts(integrand, values.expanded(_FIXED), least), least)]
         if self.settings.method == "gauss_kronrod":  # No other method converges across a jump.
             pieces = self._solve(values)[1] if self.pieces is None else self.pieces
             if pieces is not None:
-                suspects.append(jumps.inside_pieces(integrand, pieces, self.epsilon))
-        for found in filter(None, suspects):
-            moves = found.heights > 0
-            for step in (-(self.epsilon**0.5), self.epsilon**0.5):
-                nudged = list(values.tensors)
-                for place in free:
-                    tensor = nudged[place]
-                    size = torch.where(tensor == 0, 1, tensor.abs())
-                    nudged[place] = tensor + step * size * probe(tensor.shape, tensor)
-                moved = self._on(replace(values, tensors=tuple(nudged)))
-                moves &= jumps.heights(moved, found.sides)[0][0] < found.heights / 4
+                least = suspects.least_jump(integrand, self.epsilon**0.4)
+                searches.append((suspects.inside_pieces(integrand, pieces, least), least))
+
+        def nudged(step: float) -> Integrand:
+            tensors = list(values.tensors)
+            for place in free:
+                tensor = tensors[place]
+                size = torch.where(tensor == 0, 1, tensor.abs())
+                tensors[place] = tensor + step * size * probe(tensor.shape, tensor)
+            return self._on(replace(values, tensors=tuple(tensors)))
+
+        for found, least in searches:
+            if found is None:
+                continue
+            steps = -(self.epsilon**0.5), self.epsilon**0.5
+            moves = jumps.moving(found, [suspects.along(nudged(step), least) for step in steps])
             if moves.any():
                 values.require_single()
                 self.settings.derived.fail(
@@ -210,10 +221,13 @@ class Integral:
         edges = torch.cat([a[..., None], edges, b[..., None]], -1).reshape(a.numel(), -1)
         lifted = values.lift(lambda x, *inputs: self.integrand(x, None, *inputs[_THETA:]))
 
-        def function(x: Tensor) -> Tensor:
-            return for_each(lifted, x.reshape(-1, *a.shape)).reshape(*x.shape, self.size)
+        is_cheap = a.numel() * self.size <= _CHEAP and not self.may_branch()
+        chunk = {"at_once": _POINTS_AT_ONCE} if is_cheap else {}
 
-        return Integrand(function, Domain(edges.T), self.size, self.pieces)
+        def function(x: Tensor) -> Tensor:
+            return for_each(lifted, x.reshape(-1, *a.shape), **chunk).reshape(*x.shape, self.size)
+
+        return Integrand(function, Domain(edges.T), self.size, is_cheap, self.pieces)
 
     def _solve(self, values: Values) -> tuple[Outcome, Tensor | None]:
         """Return the integral, and the pieces that it ended with."""
@@ -226,7 +240,8 @@ class Integral:
         settings, method = self.settings, str(self.settings.method)
         usual = 1e-10 if self.epsilon < 1e-10 else 1e-5
         atol = settings.get("atol")
-        accuracy = Accuracy(self.epsilon, settings.get("rtol", 0 if atol else usual), atol)
+        rtol = settings.get("rtol", 0 if atol else usual)
+        accuracy = Accuracy(self.epsilon, rtol, atol, settings.get("resolution", 1e-3))
         integrand = self._on(values)
         limit = {"maxiter": settings.get("maxiter")} if "maxiter" in settings.options else {}
         outcome = METHODS[method](integrand, accuracy, **limit)

@@ -1,5 +1,6 @@
 """`quad`: its arguments, and the fixed Gauss–Legendre rule."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -9,12 +10,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from nthgrad._core.arguments import as_flag, check_callable, check_dense
 from nthgrad._core.private import transforms
+from nthgrad._core.undefined import undefined
+from nthgrad._implicit import leaks
 from nthgrad._implicit.calculus import for_each, is_continuous
 from nthgrad._implicit.packing import widest_real
 from nthgrad._implicit.roaming import RoamingClosure
+from nthgrad._implicit.root import wants_derivatives
+from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers import arguments
 from nthgrad._solvers.control import Control, Status
 from nthgrad._solvers.options import ADAPTIVE_OPTIONS
@@ -25,7 +31,9 @@ from nthgrad.integrate._integral import METHODS, Integral
 from nthgrad.integrate._quadrature.gauss import gauss_legendre
 from nthgrad.integrate._results import Results
 
-_METHODS = {**dict.fromkeys(METHODS, ADAPTIVE_OPTIONS), "leggauss": ("n",)}
+_METHODS = {**dict.fromkeys(METHODS, (*ADAPTIVE_OPTIONS, "resolution")), "leggauss": ("n",)}
+
+_LEAK = f"quad: this derivative needs fcn's slope in x, which {leaks.REMEDY}"
 
 
 @transforms.isolated
@@ -40,6 +48,7 @@ def quad(
     n: int | None = None,
     rtol: float | None = None,
     atol: float | None = None,
+    resolution: float | None = None,
     maxiter: int | None = None,
     on_failure: str | Callable[[Status], object] | None = None,
     derivative_options: Mapping[str, Any] | None = None,
@@ -66,7 +75,9 @@ def quad(
         rtol: The error allowed in each element, relative to it. By default 1e-10 in double
             precision and 1e-5 in single, or 0 if only `atol` is given.
         atol: An absolute error that is also enough.
-        maxiter: The most bisections (2,000), or halvings of the step of "tanh_sinh" (10).
+        resolution: The narrowest peak to look for, as a share of a finite range, or of its
+            distance from 0 on an infinite one: 0.001 by default.
+        maxiter: The most bisections (10,000), or halvings of the step of "tanh_sinh" (10).
         on_failure: If the tolerance is not met: "raise" (the default) for a `ConvergenceError`,
             "warn", or a callable that gets the `Status`.
         derivative_options: A `method` and options that differ for the derivatives' integrals.
@@ -87,7 +98,13 @@ def quad(
         method = "gauss_kronrod" if n is None else "leggauss"
     options = {"rtol": rtol, "atol": atol, "maxiter": maxiter, "on_failure": on_failure}
     settings = Control.for_integrator(
-        "quad", _METHODS, method, n=n, **options, derivative_options=derivative_options
+        "quad",
+        _METHODS,
+        method,
+        n=n,
+        resolution=resolution,
+        **options,
+        derivative_options=derivative_options,
     )
     if return_status := as_flag("quad", "return_status", return_status):
         if method == "leggauss":
@@ -104,13 +121,20 @@ def quad(
     def point(x: Tensor) -> Tensor:
         return x.to(inside.dtype).reshape(shape)
 
+    def packed(result: Any, x: Tensor) -> Tensor:
+        f = results.pack(result)
+        return f + undefined(x, torch.ones_like(x, dtype=torch.bool), 1, _LEAK) if has_leak else f
+
+    has_leak = _has_leak(closure, results, point, low, high)
     if method == "leggauss":
         x, weights = _fixed_rules(low, high, cuts, settings.get("n", 100))
-        f = for_each(lambda x: results.pack(closure.directly(point(x))), x)
+        f = for_each(lambda x: packed(closure.directly(point(x)), x), x)
         return results.unpack((weights[:, None] * f).sum(0))
 
     def integrand(x: Tensor, mode: Any, *tensors: Tensor) -> Tensor:
-        return results.pack(closure.anywhere([point(x)], tensors, mode))
+        return packed(closure.anywhere([point(x)], tensors, mode), x)
+
+    is_unbounded = bool(transforms.in_any_batch(low.isinf() | high.isinf()))
 
     def has_switches() -> bool:
         steps = closure.varying_steps if results.packing.size else ()
@@ -118,10 +142,19 @@ def quad(
 
     def between_cuts(theta: list[Tensor], is_searched: bool) -> tuple[Tensor, Status]:
         found, check = no_cuts(low), closure.require_unchanged
-        if is_searched or marks:
+        if is_searched or marks or is_unbounded:
             found = find_cuts(integrand, [low, high, *theta], cuts, is_searched, check)
         size, epsilon = results.packing.size, results.packing.epsilon
-        integral = Integral(integrand, size, epsilon, settings, check, found.columns, found.orders)
+        integral = Integral(
+            integrand,
+            size,
+            epsilon,
+            settings,
+            check,
+            lambda: closure.may_branch,
+            found.columns,
+            found.orders,
+        )
         return integral(low, high, *found.cuts, *theta)
 
     def integrate(theta: list[Tensor]) -> tuple[Tensor, Status]:
@@ -131,6 +164,30 @@ def quad(
 
     value, status = closure.explore(integrate, inside)
     return (results.unpack(value), status) if return_status else results.unpack(value)
+
+
+def _has_leak(
+    closure: RoamingClosure, results: Results, point: Callable[[Tensor], Tensor], *limits: Tensor
+) -> bool:
+    """Whether part of the function's slope in x goes around autograd."""
+    found: list[bool] = []
+
+    def job(values: Values) -> list[Tensor]:
+        if all(values.sizes):
+            a, b, *tensors = values.first()
+            middle = within(a, b)
+            for x in (within(a, middle), middle, within(middle, b)):
+                reach = (x - within(a, x)).abs()
+                found.append(
+                    leaks.leaks(
+                        lambda x: results.pack(closure.evaluate([point(x)], tensors)), x, reach
+                    )
+                )
+        return []
+
+    if closure.exports and results.packing.size and wants_derivatives(limits[0]):
+        compute(job, *limits, *closure.tensors)
+    return any(found)
 
 
 def _read_points(points: object) -> list[Tensor | float]:
@@ -189,15 +246,38 @@ def _observe(
     )
     hints = given or own or [torch.empty(())]
     dtype, device = widest_real(hints), hints[0].device
-    for _ in range(2):
+    for attempt in range(3):
         inside = within(*(_as_scalar(limit, dtype, device) for limit in limits)).reshape(shape)
         closure = RoamingClosure("quad", fcn, params)
-        results = Results("quad", "fcn's result", closure.observe(inside), inside)
+        try:
+            first = closure.observe(inside)
+        except (RuntimeError, TypeError):
+            used = [] if given or attempt else _tensors_used(fcn, inside, params)
+            if not used or (widest_real(used), used[-1].device) == (dtype, device):
+                raise
+            dtype, device = widest_real(used), used[-1].device
+            continue
+        results = Results("quad", "fcn's result", first, inside)
         found = results.packing.dtype, results.leaves[0].device
         if found == (dtype, device):
             break
         dtype, device = found
     return closure, inside, results
+
+
+def _tensors_used(fcn: Callable[..., Any], x: Tensor, params: Sequence[Any]) -> list[Tensor]:
+    """Return those that a call meets before it fails, with any that are not on the CPU last."""
+    used: list[Tensor] = []
+
+    class Peek(TorchFunctionMode):
+        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            leaves = transforms.flatten((args, kwargs))[0]
+            used.extend(t for t in leaves if isinstance(t, Tensor) and t.dtype in arguments.DTYPES)
+            return func(*args, **(kwargs or {}))
+
+    with contextlib.suppress(RuntimeError, TypeError), Peek():
+        fcn(x.clone(), *params)
+    return sorted(used, key=lambda tensor: tensor.device.type != "cpu")
 
 
 def _fixed_rules(a: Tensor, b: Tensor, cuts: Tensor, n: int) -> tuple[Tensor, Tensor]:

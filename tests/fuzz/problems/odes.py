@@ -1,10 +1,11 @@
-"""ODEs with closed forms: linear systems, fields that switch, and events."""
+"""ODEs with closed forms: linear systems, fields that switch, short inputs, and events."""
 
 import math
 
 import torch
 
 from nthgrad.integrate import solve_event, solve_ivp
+from nthgrad.interpolate import Interp1D
 from tests.fuzz.problems import drawing
 from tests.fuzz.problems.integrals import BRANCH, PIECES
 from tests.fuzz.problems.verdicts import assert_right
@@ -15,14 +16,16 @@ class _Setting:
 
     def __init__(self, rng, size, methods):
         self.dtype, self.hold = drawing.dtype(rng), drawing.holder(rng)
-        self.t_unit = drawing.units().to(self.dtype) * rng.choice([1, 1, -1])
-        self.y_units = drawing.units_of_many(rng, size).to(self.dtype)
+        is_single = self.dtype == torch.float32
+        self.t_unit = drawing.units((), 12 if is_single else 30).to(self.dtype)
+        self.t_unit *= rng.choice([1, 1, -1])
+        self.y_units = (drawing.units_of_many(rng, size) ** (1 if is_single else 2.5)).to(
+            self.dtype
+        )
         self.p_units = drawing.units_of_many(rng, size).to(self.dtype)
         self.origin = rng.choice([0, 0, -0.5, 3])
-        is_single = self.dtype == torch.float32
-        rtol, self.tolerance = (1e-5, 2e-3) if is_single else (1e-7, 2e-5)
+        self.tolerance = 2e-3 if is_single else 2e-5
         self.options = {"method": rng.choice(methods), "adjoint": rng.random() < 0.3}
-        self.options["atol"] = rtol / 100 * self.y_units.min().item()
 
     def function(self, field, *tensors):
         """Return `fcn, params` for a field of time, state and parameters of about 1."""
@@ -67,12 +70,7 @@ def _linear(rng):
         decay = torch.exp(-(times[1:, None] - times[0]) * rates * spectrum)
         return target + (decay * (inverse @ (y0 - target))) @ basis.T
 
-    # One atol cannot suit elements that all decay to zero, unless their units are alike.
-    is_even = setting.y_units.max() < 100 * setting.y_units.min()
-    times, target = (
-        [0, rng.uniform(0.2, 0.9), 1],
-        (1 + torch.rand(size)) * (not is_even or rng.random() < 0.5),
-    )
+    times, target = [0, rng.uniform(0.2, 0.9), 1], (1 + torch.rand(size)) * (rng.random() < 0.5)
     arguments = times, 3 + torch.rand(size), 1 + torch.rand(size), target
     solver = lambda *given: setting.solve(field, *given)  # noqa: E731
     setting.check(solver, answer, arguments, drawing.modes(rng, 2 if size < 9 else 1))
@@ -110,6 +108,37 @@ def _switching(rng):
     setting.check(solver, answer, arguments, drawing.modes(rng, 2 if count > 1 else 3))
 
 
+def _input(rng):
+    """A leaky tank, perhaps empty at first, gets one short dose: a bell, a box, or from a table."""
+    setting = _Setting(rng, 1, ["rk45", "rk45", "tsit5", "stiff"])
+    kind, width = rng.choice(["bell", "box", "table"]), 10 ** -rng.uniform(1.5, 3)
+    place, knots = rng.uniform(0.2, 0.8), torch.tensor([-2, -1, 0, 1, 2], dtype=torch.float64)
+    if setting.options["method"] != "stiff" and rng.random() < 0.3:
+        setting.options["derivatives"] = "steps"
+    if setting.dtype == torch.float64 and rng.random() < 0.3:
+        setting.origin = 1e4
+
+    def field(s, y, amount, rate):
+        d = (s - place) / width
+        if kind == "table":
+            shape = Interp1D(knots.to(d), (knots == 0).to(d), "linear", extrap="bound")(d)
+        else:
+            shape = (-math.pi * d * d).exp() if kind == "bell" else d.abs() < 0.5
+        return amount * shape / width - rate * y
+
+    def answer(y0, amount, rate):
+        half = rate * width / 2
+        box = half.sinh() / half
+        gain = {"bell": (half * half / math.pi).exp(), "box": box, "table": box * box}[kind]
+        return (y0 * (-rate).exp() + amount * gain * (rate * (place - 1)).exp())[None]
+
+    def solver(y0, amount, rate):
+        return setting.solve(field, torch.tensor([0, 1], dtype=y0.dtype), y0, amount, rate)
+
+    arguments = [rng.choice([0, 1e-9, 1])], [rng.choice([0, 1, 1, 1])], [rng.uniform(0.5, 2)]
+    setting.check(solver, answer, arguments, drawing.modes(rng, 2))
+
+
 def _event(rng):
     """A point goes round a circle, until its height passes a level in the chosen direction."""
     setting = _Setting(rng, 2, ["rk45", "tsit5", "stiff"])
@@ -142,4 +171,4 @@ def _event(rng):
 
 
 def case(rng):
-    rng.choice([_linear, _switching, _event])(rng)
+    rng.choice([_linear, _switching, _input, _event])(rng)

@@ -170,6 +170,9 @@ class _Problem:
                 return self._finish(
                     _times.on_grid(self._field, self._t, self._y0, grid, interp, fixed)
                 )
+            for own in (settings, settings.get("derivative_options", {})):
+                if own.get("maxiter"):  # torchdiffeq counts anew for each output.
+                    own["maxiter"] *= max(1, len(self._t) - 1)
             cuts = [options[name] for name in ("step_t", "jump_t") if name in options]
             return self._finish(_times.in_pieces(self._field, self._t, self._y0, cuts, settings))
         except integrate.ConvergenceError as error:
@@ -188,15 +191,13 @@ class _Problem:
     def _until(self, event: Function, settings: dict[str, Any]) -> tuple[Tensor, Any]:
         if len(t := self._t) != 2:
             raise ValueError(f"odeint: with event_fn, t must have 2 times, got {len(t)}.")
-        first = event(t[0].to(self._y0[0].real.dtype), self._outside(self._y0))
-        signs = torch.where(first < 0, -1, 1)
 
-        def nearest(t: Tensor, y: State) -> Tensor:
-            found: Tensor = (event(t, self._outside(y)) * signs).min()
+        def events(t: Tensor, y: State) -> Tensor:
+            found: Tensor = event(t, self._outside(y))
             return found
 
         end = torch.where(t[1] < t[0], -math.inf, math.inf)
-        time, y = integrate.solve_event(self._field, t[0], self._y0, nearest, t_max=end, **settings)
+        time, y = integrate.solve_event(self._field, t[0], self._y0, events, t_max=end, **settings)
         return time.to(t), self._finish(map(torch.stack, zip(self._y0, y, strict=True)))
 
     def _grid(self, options: Mapping[str, Any]) -> Tensor:

@@ -28,17 +28,16 @@ def in_pieces(
     pieces = [[part[None] for part in y]]
     for start, stop in itertools.pairwise([t[0], *stops, t[-1]]):
         inside = t[(sign * t > sign * start) & (sign * t <= sign * stop)]
-        ends = torch.stack([start, stop]).detach().to(y[0].real.dtype).sort().values
-        own = functools.partial(_between, field, *ends.nextafter(ends.flip(0)).tolist())
+        own = functools.partial(_between, field, ((start + stop) / 2).item())
         found = solve_ivp(own, torch.cat([start[None], inside, stop[None]]), y, **settings)
         pieces.append([part[1:-1] for part in found])
         y = tuple(part[-1] for part in found)
     return tuple(map(torch.cat, zip(*pieces, strict=True)))
 
 
-def _between(field: Field, low: float, high: float, t: Tensor, y: State) -> State:
+def _between(field: Field, middle: float, t: Tensor, y: State) -> State:
     """At a jump, the field has the value of this piece's side."""
-    return field(t.detach().clamp(low, high) + (t - t.detach()), y)
+    return field(t.detach().nextafter(torch.full_like(t, middle).detach()) + (t - t.detach()), y)
 
 
 def even_grid(t: Tensor, size: float) -> Tensor:

@@ -68,6 +68,13 @@ class Approach:
         drifts = self._push((self._still[0], *changes))[0]
         return torch.where(drifts == 0, 0, -drifts / self.rates)
 
+    def open_time(self, chosen: Tensor) -> float:
+        """Return by how much the errors in y leave the times of the chosen zeros open."""
+        return (4 * self._blur(chosen) / self.rates[chosen].abs()).nan_to_num(0).max().item()
+
+    def _blur(self, chosen: Tensor) -> Tensor:
+        return torch.stack([self.along(error)[chosen].abs() for error in self.errors]).amax(0)
+
     def is_clean(self, chosen: Tensor, side: float) -> bool:
         """Whether the chosen gaps pass straight through zero, and do not graze it.
 
@@ -75,7 +82,7 @@ class Approach:
         (`side` = −1) or after it, the gap must follow its rate.
         """
         curve, rates = self._curve, self.rates[chosen]
-        blur = torch.stack([self.along(error)[chosen].abs() for error in self.errors]).amax(0)
+        blur = self._blur(chosen)
         open_time = (4 * blur / rates.abs()).max().clamp(min=128 * curve.resolution)
         if not (open_time.isfinite() and rates.all()):
             return False

@@ -2,15 +2,17 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from nthgrad._core.private import transforms
 from nthgrad._implicit.calculus import for_each, pullback, transpose
-from nthgrad._implicit.values import Values
+from nthgrad._implicit.values import Level, Values
 from nthgrad._solvers.control import Control
 from nthgrad._switches.regions import Layout, Regions
 from nthgrad.integrate._ode.equation import Equation, Theta
@@ -46,9 +48,7 @@ class Batch:
         self.count = math.prod(values.sizes)
         self.leading = (self.count,) if values.levels else ()
         self.y0 = self._flat(START)
-        self.time = functools.partial(
-            torch.scalar_tensor, dtype=self.y0.dtype, device=self.y0.device
-        )
+        self._span = sorted(values.tensors[TIMES][[0, -1]].tolist())
         self.evaluations = 0
         self._theta = values.tensors[THETA:]
         self._batched = {
@@ -56,6 +56,31 @@ class Batch:
             for place in range(len(self._theta))
             if values.is_batched(THETA + place)
         }
+
+    def time(self, t: float) -> Tensor:
+        """Rounding must not take a time outside the span, where fcn may have no value."""
+        low, high = self._span
+        return torch.scalar_tensor(
+            min(max(t, low), high), dtype=self.y0.dtype, device=self.y0.device
+        )
+
+    def times(self, times: ArrayLike) -> Tensor:
+        return self.y0.new_tensor(np.clip(times, *self._span))
+
+    def identity(self) -> Hashable:
+        """Return what is the same for two solves of the user's function with the same tensors."""
+        own = self._values.tensors[THETA : THETA + self.equation.count]
+        places = (t.data_ptr() if t.layout == torch.strided else id(t) for t in own)
+        return self.count, *places, *(t.shape for t in own)
+
+    def with_theta(self, a: Tensor, b: Tensor, y: Tensor, tracked: Collection[int]) -> Values:
+        """Return a, b, y and θ, with one entry if θ is shared. Autograd follows y and `tracked`."""
+        theta = [self._batched.get(i, t) for i, t in enumerate(self._theta)]
+        theta = [t.detach().requires_grad_() if i in tracked else t for i, t in enumerate(theta)]
+        y = y[0] if self.leading and not self._batched else y
+        flags = False, False, True, *(i in self._batched for i in range(len(theta)))
+        levels = (Level(self.count, flags),) if self._batched else ()
+        return Values((a, b, y.detach().requires_grad_(), *theta), levels)
 
     def parameter(self, place: int) -> Tensor:
         """Return each entry's tensor at this place in θ."""
@@ -114,7 +139,7 @@ class Batch:
 
         def fields(times: Sequence[float], states: Tensor) -> Tensor:
             slopes = functools.partial(self.slopes, hold=None)
-            return for_each(slopes, states.new_tensor(times), states.view(-1, *shape)).flatten(1)
+            return for_each(slopes, self.times(times), states.view(-1, *shape)).flatten(1)
 
         if hold is None:
             can_stack = not self.equation.source.may_branch()

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nthgrad._implicit.calculus import for_each, pullback, with_tangents
-from nthgrad._solvers.vectors import probe
+from nthgrad._implicit.calculus import for_each, pullback
 from nthgrad._switches.crossings import Array
 from nthgrad._switches.reading import Site
 from nthgrad._switches.regions import Layout
 from nthgrad.integrate._ode.approach import Approach, Curve
+from nthgrad.integrate._ode.audit import probes, slope_and_derivatives
 from nthgrad.integrate._ode.batch import Batch, Hold, Row
 from nthgrad.integrate._ode.equation import Flip
 from nthgrad.integrate._ode.sensor import Sensor, widened
@@ -82,7 +82,7 @@ class Crossing:
         later = right + curve.instant * _WINDOWS
         later = later[: max(1, np.searchsorted(later, curve.step.stop + curve.length))]
         points = np.array([self.left, *later.clip(max=end)])
-        found, _ = sensor.read(sign * points, curve.at(points), sensor.hold(codes))
+        found, _ = sensor.read(sign * points, curve.at(points), sensor.hold(codes), with_fixed=True)
         codes = widened(codes, found.shape[-1])
         self._before = np.where(np.isnan(codes), found[0], codes)
         changes = np.abs(found[1:] - self._before) > 0
@@ -128,23 +128,11 @@ class Crossing:
         state, *seeds = self._probes
         seeds = [state.view(batch.y0.shape)[..., :n], *seeds]
 
-        def slope(t: Tensor, y: Tensor, *tensors: Tensor) -> Tensor:
-            return batch.each(
-                lambda y, theta: batch.equation.primal(t, y, theta, None),
-                [y],
-                dict(zip(places, tensors, strict=True)),
-            )
-
-        def with_derivative(function: Callable[..., Tensor], *at: Tensor) -> Tensor:
-            value, (derivative,) = with_tangents(function, at, seeds)
-            return torch.cat([value, derivative], -1)
+        function = slope_and_derivatives(batch, order, seeds, None)
 
         def values(s: float) -> Tensor:
-            function = functools.partial(slope, batch.time(self._sign * s))
-            for _ in range(1, order):
-                function = functools.partial(with_derivative, function)
-            y = curve.at(s).view(batch.y0.shape)[..., :n]
-            return function(y, *map(batch.parameter, places)).reshape(batch.count, -1)
+            t, y = batch.time(self._sign * s), curve.at(s).view(batch.y0.shape)[..., :n]
+            return function(t, y, *map(batch.parameter, places)).reshape(batch.count, -1)
 
         left, right = values(self.left), values(self.past)
         # What the function's slope and rounding would make of a somewhat longer time.
@@ -205,10 +193,7 @@ class Crossing:
 
     @functools.cached_property
     def _probes(self) -> list[Tensor]:
-        """A change with no pattern in y and in all that is differentiated, in their own units."""
-        batch = self._batch
-        at = self._curve.step.before, *map(batch.parameter, sorted(batch.equation.moving))
-        return [probe(x.shape, x, seed) * torch.where(x == 0, 1, x) for seed, x in enumerate(at, 3)]
+        return probes(self._batch, self._curve.step.before)
 
     @functools.cached_property
     def _delays(self) -> Array:

@@ -38,20 +38,38 @@ class Flip(NamedTuple):
     to_gap: Tensor  # The same for a point where the gap has a slope.
 
 
+class Habits(NamedTuple):
+    """What the operations of the user's function have shown so far."""
+
+    reads_time: bool
+    may_have_pulses: bool  # It reads t in a way that is worth a look ahead.
+    has_timed_switches: bool  # Some do not depend on y.
+    is_doubtful: bool  # An operation is neither smooth by the catalogue, nor has a rule.
+
+
 class Source(NamedTuple):
     """What all the equations that derive from one user's function share."""
 
-    name: object  # The same for every call with that function's code.
+    name: object  # The same for every call with that function's code. None if it needs no advice.
     parts: Sequence[int]  # The sizes of the state's tensors.
     epsilon: float
+    origin: float  # The user's time at which the solver's is 0.
     switches: Callable[[], set[int]]  # The kinds that the function has shown: JUMP and KINK.
     may_branch: Callable[[], bool]
+    habits: Callable[[], Habits]
+    sights: dict[Any, Any]  # What a look along t has found, for the next solve at the same point.
     require_unchanged: Callable[[], None]
+    leak: str | None  # Why autograd's slope in y is not the true one.
     precondition: Callable[[Tensor, Tensor, Tensor, Tensor, Theta], Tensor] | None  # (t, y, h, r)
 
     @property
     def size(self) -> int:
         return sum(self.parts)
+
+    def require_differentiable(self) -> None:
+        self.require_unchanged()
+        if self.leak:
+            raise RuntimeError(self.leak)
 
 
 @dataclass(frozen=True)
@@ -61,6 +79,7 @@ class Equation:
     source: Source
     slope: Slope
     primal: Slope  # That of the user's own part of the state.
+    count: int  # The user's functions have so many of θ's tensors.
     transfer: Callable[[Tensor, Tensor, Theta, Flip], Tensor] = lambda _t, y, *_: y
     order: int = 0
     moving: frozenset[int] = frozenset()  # The places in θ that have been differentiated.
@@ -131,7 +150,8 @@ class Equation:
         def transfer(s: Tensor, y: Tensor, theta: Theta, flip: Flip) -> Tensor:
             return self.transfer(time(s, theta), y, theta, flip)
 
-        return replace(self, slope=warp(self.slope), primal=warp(self.primal), transfer=transfer)
+        slope, primal = warp(self.slope), warp(self.primal)
+        return replace(self, slope=slope, primal=primal, transfer=transfer)
 
     def also_moving(self, places: Collection[int]) -> "Equation":
         return replace(self, moving=self.moving | {*places})

@@ -4,6 +4,7 @@ A search on plain tensors finds the time τ. It is then a root of event(τ, y(τ
 differentiable solution, so the root primitive gives it derivatives of every order.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -27,14 +28,14 @@ from nthgrad.integrate._ode.flow import Flow
 from nthgrad.integrate._ode.options import ADAPTIVE_METHODS
 from nthgrad.integrate._ode.problem import Problem
 from nthgrad.integrate._ode.solution import Plan
-from nthgrad.integrate._ode.steps import Steps
+from nthgrad.integrate._ode.steps import AtRest, Steps
 
 
 class Event(NamedTuple):
     """Where `solve_event` stopped.
 
     Attributes:
-        t: The time, as a tensor with no axes.
+        t: The time, as a tensor with no axes and the dtype that `fcn` gets it in.
         y: The state then, in the form of `y0`.
     """
 
@@ -54,7 +55,7 @@ def solve_event(
     direction: int = 0,
     method: str | None = None,
     rtol: float | None = None,
-    atol: float | None = None,
+    atol: Any = None,
     norm: str | None = None,
     max_step: float | None = None,
     maxiter: int | None = None,
@@ -76,7 +77,8 @@ def solve_event(
         fcn: As for `solve_ivp`.
         t0: The first time.
         y0: A tensor or a tuple of tensors, real or complex.
-        event: A pure callable that returns one real number, as a tensor.
+        event: A pure callable that returns a real tensor. The first zero of any element counts,
+            but not a change of sign at a pole or a wrap.
         params: More arguments for `fcn`, but not for `event`.
         t_max: Where to give up. It may be infinite, or before `t0` to go backwards.
         direction: 1 to count only a zero that `event` reaches from below, −1 from above.
@@ -85,7 +87,7 @@ def solve_event(
         atol: The absolute tolerance.
         norm: "max" or "rms".
         max_step: The longest step.
-        maxiter: The most steps.
+        maxiter: The most steps: 100,000, or 5,000 if `t_max` is infinite.
         linear_solver: For `method="stiff"`.
         preconditioner: For `method="stiff"`.
         adjoint: Keep only checkpoints for a gradient.
@@ -139,7 +141,8 @@ def solve_event(
         raise ValueError("solve_event: y0 must have at least one element, got none.")
     first, last = _read_time("t0", t0, start), _read_time("t_max", t_max, start).detach()
     last = last.clamp(-(far := torch.finfo(start.dtype).max / 16), far)
-    problem.observe(fcn, params, first)
+    first, last = problem.observe(fcn, params, torch.stack([first, last])).unbind()
+    last = last.detach()
     guard = problem.closure(event)
     _check_event(guard.observe(*problem.observed))
 
@@ -148,7 +151,8 @@ def solve_event(
         return guard.explore(lambda own: task(first, last, start, *theta, *own), *problem.observed)
 
     found = problem.explore(solve)
-    t, y = found[0].to(start.dtype), problem.state.unpack(found[1:].to(start.dtype))
+    t = found[0] + problem.origin if problem.origin else found[0].to(start.dtype)
+    y = problem.state.unpack(found[1:].to(start.dtype))
     return problem.with_status(Event(t, y), found)
 
 
@@ -168,16 +172,18 @@ class _Task:
 
     def __call__(self, first: Tensor, last: Tensor, y0: Tensor, *tensors: Tensor) -> Tensor:
         search = EventSearch(self._plan, self._gap, self._direction)
-        t, y, is_found, is_clean = compute(search.run, torch.stack([first, last]), y0, *tensors)
+        t, y, is_found, is_clean, index = compute(
+            search.run, torch.stack([first, last]), y0, *tensors
+        )
         inputs = first, y0, *tensors
         if wants_derivatives(y0) and (
             has_torch_function(inputs) or any(map(transforms.carries_derivative, inputs))
         ):
-            self._plan = replace(self._plan, tail=search.tail)
+            self._plan = replace(self._plan, tail=search.tail, depth=search.depth)
             t = root(
                 self._residual,
                 t,
-                [is_clean, is_found, *inputs],
+                [is_clean, is_found, index, *inputs],
                 converged=is_found,
                 linear=divide_by_slope,
                 control=self._problem.settings.derived,
@@ -192,20 +198,23 @@ class _Task:
     def _gap(self, t: Tensor, y: Tensor, tensors: Theta) -> Tensor:
         at = self._problem.arguments(t.to(y.dtype), y)
         result: Tensor = self._guard.anywhere(at, tensors[self._count :])
-        return result.reshape(())
+        return result.reshape(-1)
 
     def _state(self, t: Tensor, first: Tensor, y0: Tensor, *tensors: Tensor) -> Tensor:
         plan, ts, theta = self._plan, torch.stack([first, t]), tensors[: self._count]
-        if not self._problem.differentiates_steps:
-            # Warping does not evaluate fcn at the event, which may be on a switch of its own.
-            return Flow(plan, warps=True).warped(ts, y0, *theta)[1]
-        steps = Steps(plan.settings, plan.equation.source, ts, y0)
-        if plan.uses_checkpoints:
-            return steps.solve_with_checkpoints(plan.equation, theta)[1]
-        return steps.solve(lambda t, y: plan.equation.slope(t, y, theta, None))[1]
+        if self._problem.differentiates_steps and not plan.equation.source.leak:
+            steps = Steps(plan.settings, plan.equation.source, ts, y0)
+            with contextlib.suppress(AtRest):
+                if plan.uses_checkpoints:
+                    return steps.solve_with_checkpoints(plan.equation, theta)[1]
+                return steps.solve(lambda t, y: plan.equation.slope(t, y, theta, None))[1]
+        # Warping does not evaluate fcn at the event, which may be on a switch of its own.
+        return Flow(plan, warps=True).warped(ts, y0, *theta)[1]
 
-    def _residual(self, t: Tensor, _is_clean: Tensor, is_found: Tensor, *inputs: Tensor) -> Tensor:
-        gap = self._gap(t, self._state(t, *inputs), inputs[2:])
+    def _residual(
+        self, t: Tensor, _is_clean: Tensor, is_found: Tensor, index: Tensor, *inputs: Tensor
+    ) -> Tensor:
+        gap = self._gap(t, self._state(t, *inputs), inputs[2:]).gather(0, index[None])[0]
         return torch.where(is_found, gap.to(t.dtype), t)  # A failure must not spoil its batch.
 
     def _require_unchanged(self) -> None:
@@ -242,8 +251,5 @@ def _check_event(result: object) -> None:
     if not isinstance(result, Tensor) or not result.is_floating_point():
         kind = result.dtype if isinstance(result, Tensor) else type(result).__name__
         raise TypeError(f"solve_event: event must return a floating-point tensor, got {kind}.")
-    if result.numel() != 1:
-        raise ValueError(
-            f"solve_event: event must return one element, got shape {tuple(result.shape)}. "
-            "To stop at the first of several that start above zero, return their minimum."
-        )
+    if not result.numel():
+        raise ValueError("solve_event: event must return at least one element, got none.")

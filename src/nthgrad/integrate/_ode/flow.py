@@ -51,7 +51,7 @@ class Flow:
                 states = solution.solve(order, records and part is values, solution.progress)
                 if solution.stall:
                     part.require_single()
-                    report(settings, solution.stall)
+                    report(settings, self.plan.equation.source, solution.stall)
                 kept[:] = keep(solution) if records and part is values else ()
                 return [states.view(-1, *part.expanded(START).shape).movedim(0, -2)]
 
@@ -76,7 +76,7 @@ class Flow:
 
     def push(self, inputs: Sequence[Tensor], tangents: Seeds) -> Tensor:
         equation = self.plan.equation
-        equation.source.require_unchanged()
+        equation.source.require_differentiable()
         ts, y0, *theta = inputs
         if (shifts := tangents.get(TIMES)) is not None and self.warps:
             function = restricted(self.warped, inputs, [*tangents])
@@ -99,7 +99,7 @@ class Flow:
         return changes + self._slopes(ts, states, theta) * shifts[:, None]
 
     def pull(self, point: Point, cotangent: Tensor, free: Sequence[int]) -> Seeds:
-        self.plan.equation.source.require_unchanged()
+        self.plan.equation.source.require_differentiable()
         inputs = point.inputs
         if TIMES in free and self.warps:
             _, pull = pullback(restricted(self.warped, inputs, free), *(inputs[i] for i in free))

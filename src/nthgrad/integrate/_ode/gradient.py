@@ -16,15 +16,13 @@ from nthgrad._implicit.calculus import Pull, for_each, pullback, pullback_of_lea
 from nthgrad._implicit.packing import Packing
 from nthgrad._implicit.values import Values
 from nthgrad.integrate._ode.batch import TIMES, Batch, Hold, within_domain
-from nthgrad.integrate._ode.options import STIFF, report
+from nthgrad.integrate._ode.options import STIFF, report, stepping_for
 from nthgrad.integrate._ode.path import Segment
 from nthgrad.integrate._ode.solution import Plan, Solution
 from nthgrad.integrate._ode.stepping.adjoint import Sweep
-from nthgrad.integrate._ode.stepping.method import Jacobian
-from nthgrad.integrate._ode.stepping.stepper import Stalled, Stepping
-from nthgrad.integrate._ode.stepping.units import DerivativeTolerance
+from nthgrad.integrate._ode.stepping.method import Jacobian, Stalled
+from nthgrad.integrate._ode.stepping.stepper import Stepping
 
-_FEW = 32  # In a tensor with no more elements, each may have units of its own.
 _SLOW = 20  # Times the solve's evaluations.
 _warned: set[object] = set()
 
@@ -38,10 +36,12 @@ class SlowGradientWarning(UserWarning):
 
 def keep(solution: Solution) -> list[Tensor]:
     """Return what a gradient can use again: the count of evaluations, and perhaps the record."""
+    count = torch.tensor(solution.batch.evaluations, device="cpu")
+    if not hasattr(solution, "path"):  # It failed before its first step.
+        return [count]
     path, plan = solution.path, solution.plan
     is_usable = path.segments and path.is_free_of_switches(plan.equation.order + 1)
-    is_usable = is_usable and not (solution.is_tightened and plan.uses_checkpoints)
-    count = torch.tensor(solution.batch.evaluations, device="cpu")
+    is_usable = is_usable and not (solution.is_repeated and plan.uses_checkpoints)
     return [count, *(path.segments[0].record if is_usable else ())]
 
 
@@ -67,11 +67,23 @@ def gradient(
         return nothing
     batch, settings = solution.batch, plan.settings.derived
     parts = [*plan.equation.parts, *packing.sizes[1:]]
-    stepping = solution.stepping_for(settings, parts, point.tensors[TIMES].tolist())
-    tolerance = _tolerance(solution, stepping, places, packing, nothing)
+    variables = packing.pack([batch.y0, *map(batch.parameter, places)], batch.leading).abs()
 
-    def run() -> Tensor:
-        sweep = Sweep(jumps, packing.size, replace(stepping, tolerance=tolerance))
+    def swept() -> Tensor:
+        times = point.tensors[TIMES].tolist()
+        stepping = stepping_for(settings, plan.equation.source, parts, times, is_adjoint=True)
+        stepping, tolerance = (
+            replace(stepping, outlook=solution.stepping.outlook),
+            stepping.tolerance,
+        )
+        tolerance.variables = variables.view(len(nothing), 1, -1).expand_as(nothing).flatten()
+        return tolerance.settle(
+            functools.partial(run, stepping),
+            lambda old, new: tolerance.agree(old.flatten(), new.flatten()),
+        )
+
+    def run(stepping: Stepping) -> Tensor:
+        sweep = Sweep(jumps, packing.size, stepping)
         for hold, record, transfer, stop in reversed(segments):
             if transfer and stop < max(jumps):
                 sweep.pull_back(functools.partial(transfer.pull, places, pack=packing.pack))
@@ -81,17 +93,17 @@ def gradient(
         return sweep.finish(first)
 
     try:
+        solution.look_ahead()
         segments = _segments(solution, kept[1:], max(jumps))
         forwards = int(kept[0]) if kept else batch.evaluations
         try:
-            result = tolerance.solve(run)
+            result = swept()
         except Stalled:
             if len(segments) == 1 or solution.path.ledger.has_terms:
                 raise
             # A segment may end right where the Jacobian is infinite, as that of sqrt(y) is at 0.
             segments = _segments(solution, (), max(jumps), follows=False)
-            tolerance = _tolerance(solution, stepping, places, packing, nothing)
-            result = tolerance.solve(run)
+            result = swept()
     except Stalled as stall:
         failure = stall
     else:
@@ -99,7 +111,7 @@ def gradient(
             _warn_if_slow(plan, forwards, batch.evaluations)
         return result
     point.require_single()
-    report(settings, failure)
+    report(settings, plan.equation.source, failure)
     return nothing + math.nan
 
 
@@ -119,24 +131,9 @@ def _segments(
     return [Segment(None, [*record], None, reached)]
 
 
-def _tolerance(
-    solution: Solution, stepping: Stepping, places: Sequence[int], packing: Packing, like: Tensor
-) -> DerivativeTolerance:
-    batch, given = solution.batch, stepping.tolerance
-    groups = [
-        size
-        for part in given.parts
-        for size in ([part] if part > _FEW or given.is_rms else [1] * part)
-    ]
-    # A gradient times its variable has the units of the loss.
-    sizes = packing.pack([batch.y0, *map(batch.parameter, places)], batch.leading).abs()
-    units = sizes.nan_to_num(1, 1).clamp(min=1).view(len(like), 1, -1).expand_as(like)
-    return DerivativeTolerance(given, groups, units.flatten())
-
-
 def _warn_if_slow(plan: Plan, forwards: int, backwards: int) -> None:
     name = plan.equation.source.name
-    if backwards > _SLOW * forwards > 0 and name not in _warned:
+    if backwards > _SLOW * forwards > 0 and name is not None and name not in _warned:
         _warned.add(name)
         message = (
             f"{plan.settings.caller}: a gradient took {backwards:,} evaluations of fcn, where the "
@@ -171,7 +168,7 @@ class _Linearized:
     def jacobians(self, times: NDArray[np.float64], states: Tensor) -> Tensor | None:
         y0, count = self._batch.y0, len(times)
         function = functools.partial(self._slopes, self._hold)
-        at_each = functools.partial(transforms.map_first_axis, function, y0.new_tensor(times))
+        at_each = functools.partial(transforms.map_first_axis, function, self._batch.times(times))
         theta = (tensor.expand(count, *tensor.shape) for tensor in self._theta)
         try:
             f, pull = pullback(at_each, states.view(count, *y0.shape), *theta)

@@ -14,7 +14,7 @@ from nthgrad._solvers.control import Control
 from nthgrad.integrate._ode.equation import Equation, Source, Theta
 from nthgrad.integrate._ode.options import report, require_valid
 from nthgrad.integrate._ode.stepping.explicit import fixed_step
-from nthgrad.integrate._ode.stepping.stepper import Stalled
+from nthgrad.integrate._ode.stepping.method import Stalled
 from nthgrad.integrate._ode.stepping.tableaus import FIXED
 
 _SLACK = 1e-4  # An interval that is a whole number of steps, to rounding, gets no more.
@@ -94,7 +94,7 @@ class Grid:
                     "the next output has a NaN or an infinity. The solution blows up, or the "
                     "steps are too long: set max_step."
                 )
-                report(self.settings, Stalled(time, steps, math.inf, reason))
+                report(self.settings, self._source, Stalled(time, steps, math.inf, reason))
             return []
 
         compute(job, ts, states)

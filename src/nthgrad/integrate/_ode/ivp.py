@@ -1,5 +1,6 @@
 """`solve_ivp`: its arguments, and the choice of method."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -17,7 +18,7 @@ from nthgrad.integrate._ode.options import METHODS, STIFF
 from nthgrad.integrate._ode.problem import Problem
 from nthgrad.integrate._ode.solution import Plan
 from nthgrad.integrate._ode.stepping.tableaus import FIXED
-from nthgrad.integrate._ode.steps import Steps
+from nthgrad.integrate._ode.steps import AtRest, Steps
 
 
 @transforms.isolated
@@ -29,7 +30,7 @@ def solve_ivp(
     *,
     method: str | None = None,
     rtol: float | None = None,
-    atol: float | None = None,
+    atol: Any = None,
     norm: str | None = None,
     max_step: float | None = None,
     maxiter: int | None = None,
@@ -59,11 +60,12 @@ def solve_ivp(
             step from each of `ts` to the next.
         rtol: A step's error in each element stays below `atol` + `rtol` · |y|. By default 1e-7
             in double precision, and 1e-5 in single.
-        atol: By default a hundredth of `rtol`.
+        atol: A number, or tensors in the form of `y0`. By default each element has its own: a
+            hundredth of `rtol` times the largest size that it has had.
         norm: "max" (the default), or "rms" if only the root mean square of the errors in each
             tensor of y need meet the tolerance.
-        max_step: The longest step. By default 9% of the span for an adaptive method. A fixed
-            method divides each interval into equal steps that are no longer.
+        max_step: The longest step. Without it, an adaptive method first looks along t for
+            pulses. A fixed method divides each interval into equal steps that are no longer.
         maxiter: The most steps of an adaptive method (100,000), or that `max_step` may give a
             fixed one (1,000,000).
         linear_solver: For "stiff": "dense" forms the Jacobian J of `fcn`, and "krylov" only
@@ -74,7 +76,8 @@ def solve_ivp(
             grows as the square root of the steps.
         derivatives: For an adaptive method: "equations" (the default), or "steps" to
             differentiate the accepted steps of an explicit one. That is quicker, but has no
-            error control of its own, and leaves out the movement of jumps and kinks.
+            error control of its own, and leaves out the movement of switches in y. A state at
+            rest, and an input with switches or pulses, still get "equations".
         on_failure: If the solution blows up or is too stiff: "raise" (the default) for a
             `ConvergenceError`, "warn", or a callable that gets the `Status`. The last two leave
             NaN at the times that were not reached.
@@ -107,8 +110,7 @@ def solve_ivp(
         on_failure=on_failure,
         derivative_options=derivative_options,
     )
-    times = _read_times(ts, problem.start)
-    problem.observe(fcn, params, times[0])
+    times = problem.observe(fcn, params, _read_times(ts, problem.start))
     states = _solve(problem, times) if len(problem.start) else problem.start.expand(len(times), 0)
     return problem.with_status(problem.state.unpack(states), states)
 
@@ -118,9 +120,10 @@ def _solve(problem: Problem, ts: Tensor) -> Tensor:
     if settings.method in FIXED or problem.differentiates_steps:
         kind = Grid if settings.method in FIXED else Steps
         steps = kind(settings, problem.source, ts, y0)
-        if uses_checkpoints:
-            return problem.explore(steps.solve_with_checkpoints)
-        return steps.solve(problem.directly)
+        with contextlib.suppress(AtRest):
+            if uses_checkpoints:
+                return problem.explore(steps.solve_with_checkpoints, follows_steps=True)
+            return steps.solve(problem.directly)
 
     def solve(equation: Equation, theta: Theta) -> Tensor:
         plan = Plan(equation, settings, uses_checkpoints)

@@ -18,6 +18,8 @@ _SAMPLE = 16  # which are so many.
 _FEW = 3  # Crossings that show whether a comparison makes only kinks, as in a table lookup.
 _RETURNS = 4  # A switch that turns back at once so many times is chattering.
 
+CHATTER = "the solution chatters: both sides of a switch push it back."
+
 
 class CannotFollow(Exception):
     """A derivative needs terms that are out of reach. Says why."""
@@ -37,6 +39,7 @@ class Ledger:
     """For a solve over `span`, made for a derivative of this `order`."""
 
     def __init__(self, order: int, span: tuple[float, float]) -> None:
+        self.has_chattered = False
         self._order, self._span = order, span
         self._tallies: dict[Site, _Tally] = collections.defaultdict(_Tally)
 
@@ -65,10 +68,11 @@ class Ledger:
         tally.stops, tally.counts = tally.stops + 1, tally.counts + changed.any(-1)
         tally.matters |= matters
         chatters, is_wide = tally.returns.max() >= _RETURNS, site.size > _WIDE
+        self.has_chattered |= bool(chatters)
         scale = (end - first) / (crossing.past - first) if is_wide and tally.stops >= _SAMPLE else 1
         if tally.matters:
             if chatters:
-                raise CannotFollow("the solution chatters: both sides of a switch push it back.")
+                raise CannotFollow(CHATTER)
             # Crossings may come in a burst, so a forecast must be well beyond the limit.
             if tally.counts.max() > _MOST or tally.counts.max() * scale > 2 * _MOST:
                 raise CannotFollow(

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from nthgrad._solvers.control import Control, failed_status
 from nthgrad._solvers.options import ADAPTIVE_OPTIONS
+from nthgrad.integrate._ode.equation import Source
 from nthgrad.integrate._ode.stepping.explicit import RungeKutta
-from nthgrad.integrate._ode.stepping.method import Method
+from nthgrad.integrate._ode.stepping.method import Method, Stalled
 from nthgrad.integrate._ode.stepping.radau import Radau
-from nthgrad.integrate._ode.stepping.stepper import Stalled, Stepping
+from nthgrad.integrate._ode.stepping.stepper import Stepping
 from nthgrad.integrate._ode.stepping.tableaus import ADAPTIVE, FIXED
 from nthgrad.integrate._ode.stepping.tolerance import Tolerance
 
@@ -22,23 +23,35 @@ ADAPTIVE_METHODS = {
 }
 METHODS = ADAPTIVE_METHODS | dict.fromkeys(FIXED, ("max_step", "maxiter", "on_failure"))
 
-# Of the whole span. Steps this short notice a pulse, and no round rate puts one on the zero of
-# rk23's error estimate, at h · rate = −1.
+# Of the whole span. Steps this short notice a broad pulse that comes through the state, and no
+# round rate puts one on the zero of rk23's error estimate, at h · rate = −1.
 _LONGEST_STEP = 0.25 / math.e
 
 
+def usual_rtol(epsilon: float) -> float:
+    return 1e-7 if epsilon < 1e-10 else 1e-5
+
+
 def stepping_for(
-    settings: Control, epsilon: float, parts: Sequence[int], first: float, last: float
+    settings: Control,
+    source: Source,
+    parts: Sequence[int],
+    span: Sequence[float],
+    is_adjoint: bool = False,
 ) -> Stepping:
-    """Return how to step from one time to another. A state's tensors have the sizes `parts`."""
-    sign, span = 1.0 if last >= first else -1.0, abs(last - first)
-    usual, least = (1e-7, 1e-300) if epsilon < 1e-10 else (1e-5, 1e-37)
-    rtol = settings.get("rtol", usual)
-    atol = max(settings.get("atol", (rtol or usual) / 100), least)
+    """Return how to step over a span of time. A state's tensors have the sizes `parts`."""
+    sign, length = 1.0 if span[-1] >= span[0] else -1.0, abs(span[-1] - span[0])
+    rtol, atol = settings.get("rtol", usual_rtol(source.epsilon)), settings.get("atol")
+    is_rms = settings.get("norm") == "rms"
+    own = 0 if is_adjoint else source.size
+    tolerance = Tolerance(
+        rtol, (rtol or usual_rtol(source.epsilon)) / 100, atol, parts, own, is_rms
+    )
+    longest = length if is_rms and not source.habits().reads_time else _LONGEST_STEP * length
     return Stepping(
         Radau if settings.method == STIFF else functools.partial(_explicit, str(settings.method)),
-        Tolerance(rtol, atol, parts, settings.get("norm") == "rms"),
-        min(settings.get("max_step", _LONGEST_STEP * span), span),
+        tolerance,
+        min(settings.get("max_step", longest), length),
         settings.get("maxiter", 100_000),
         sign,
         counts=settings.counts,
@@ -61,8 +74,9 @@ def require_valid(settings: Control, ts: Tensor, y0: Tensor) -> None:
         raise ValueError(f"{settings.caller}: y0 must be finite, got a NaN or an infinity.")
 
 
-def report(settings: Control, stall: Stalled) -> None:
+def report(settings: Control, source: Source, stall: Stalled) -> None:
+    where = "" if math.isnan(stall.time) else f" at t = {source.origin + stall.time:.9g}"
     settings.fail(
-        f"stopped at t = {stall.time:.9g} after {stall.steps} steps: {stall}",
+        f"stopped{where} after {stall.steps} steps: {stall}",
         failed_status(stall.steps, stall.ratio),
     )

@@ -10,7 +10,7 @@ follows a modest number of jumps, and a first derivative does the same for kinks
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -18,20 +18,23 @@ import torch
 from torch import Tensor
 
 from nthgrad._switches.crossings import Array
+from nthgrad._switches.reading import Site
 from nthgrad._switches.rules import JUMP, KINK
 from nthgrad.integrate._ode.approach import Curve
+from nthgrad.integrate._ode.audit import Audit
 from nthgrad.integrate._ode.batch import Batch, Hold
 from nthgrad.integrate._ode.crossing import Crossing, Transfer
-from nthgrad.integrate._ode.ledger import CannotFollow, Ledger
+from nthgrad.integrate._ode.ledger import CHATTER, CannotFollow, Ledger
 from nthgrad.integrate._ode.sensor import Sensor
-from nthgrad.integrate._ode.stepping.method import System
+from nthgrad.integrate._ode.stepping.method import Stalled, System
 from nthgrad.integrate._ode.stepping.radau import Radau
-from nthgrad.integrate._ode.stepping.stepper import Stalled, Step, Stepper, Stepping
+from nthgrad.integrate._ode.stepping.stepper import Step, Stepper, Stepping
 from nthgrad.integrate._ode.stepping.trajectory import Recorder
 
 _AT_ONCE, _NUMBERS_AT_ONCE = 16, 4096  # Steps to read together, and their states' size.
 _MARGIN = 0.005  # Of a step: half the length of the one that crosses a switch.
 
+_SMOOTH_IT = "Make fcn smooth there, as tanh(v / width) is for sign(v), or loosen the tolerance."
 _WAY_OUT = (
     "Make fcn smooth there, or pass derivatives='steps' to differentiate the steps themselves, "
     "without the movement of switches."
@@ -53,6 +56,7 @@ class Path:
         batch: Batch,
         stepping: Stepping,
         span: tuple[float, float],
+        fixed: Set[Site],
         order: int = 0,
         recorder: Recorder | None = None,
         follows: bool = True,
@@ -65,14 +69,22 @@ class Path:
         kinds = self._kinds(order) if follows else set()
         has_kinks = not self._is_rms and KINK in batch.equation.source.switches() - kinds
         self._stepper = Stepper(stepping, batch.y0.flatten(), has_kinks)
-        self._sensor = Sensor(batch, max(kinds), self.ledger.is_too_wide) if kinds else None
+        self._sensor = Sensor(batch, max(kinds), self.ledger.is_too_wide, fixed) if kinds else None
+        self._is_audited = bool(order or recorder)
+        self._has_hidden_jump = False
 
     def is_free_of_switches(self, order: int) -> bool:
         """Whether the finished solve shows that a derivative of this order meets none."""
         kinds, sensor = self._kinds(order), self._sensor
+        if self._has_hidden_jump:
+            return False
         if len(self.segments) > 1 or not kinds:
             return len(self.segments) <= 1
-        return bool(sensor and sensor.layout.smoothest >= max(kinds) and not sensor.ignored)
+        return bool(
+            sensor
+            and sensor.layout.smoothest >= max(kinds)
+            and not (sensor.ignored or sensor.fixed)
+        )
 
     def steps(self) -> Iterator[Step]:
         sensor, sign = self._sensor, self._stepper.stepping.sign
@@ -83,14 +95,37 @@ class Path:
                 codes = sensor.read(np.array([sign * s]), y[None], None)[0][0]
                 hold = None if sensor.has_nothing_to_read else sensor.hold(codes)
             record = self._recorder() if self._recorder else None
+            audit = Audit(self._batch, self._order, sign, hold)
             try:
                 for step, transfer in self._segment(s, y, codes, hold):
                     if record is not None:
                         record.add(step)
+                    if self._is_suspect(step):
+                        audit.add(step, self._stepper.stepping.tolerance.allowed(y.abs()))
+                        self._heed(audit)
                     s, y = step.stop, step.after + transfer.change if transfer else step.after
                     yield step
+                audit.finish()
+                self._heed(audit)
             finally:
                 self.segments.append(Segment(hold, record.tensors() if record else [], transfer, s))
+
+    def _is_suspect(self, step: Step) -> bool:
+        if not self._is_audited or self._has_hidden_jump:
+            return False
+        is_doubtful = self._batch.equation.source.habits().is_doubtful
+        return is_doubtful or (not self._is_rms and self._stepper.has_struggled(step))
+
+    def _heed(self, audit: Audit) -> None:
+        """A solve for a value only notes a jump, so that its gradient solves again."""
+        if audit.time is not None and self._order:
+            reason = (
+                "fcn has a jump or kink there that moves in a way that autograd cannot follow, so "
+                "this derivative would miss its term. Write it with a comparison of tensors, or "
+                "stop there with solve_event."
+            )
+            raise Stalled(audit.time, self._stepper.steps, math.inf, reason)
+        self._has_hidden_jump |= audit.time is not None
 
     def _kinds(self, order: int) -> set[int]:
         """Return the kinds of switch to follow. A mean error is for speed: no optional kinks."""
@@ -167,6 +202,8 @@ class Path:
         is_stiff = isinstance(method, Radau) and self._order > 1
         try:
             sensor.ignored.update(self.ledger.note(crossing, has_terms))
+            if self.ledger.has_chattered:
+                self._stepper.advice = f"Earlier, {CHATTER} {_SMOOTH_IT}"
             if has_terms and crossing.is_clean(is_stiff):
                 return curve.until(crossing.past), crossing.transfer(method)
             if has_terms and crossing.jumps(self._order, crossing.moving):

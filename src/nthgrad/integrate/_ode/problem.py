@@ -1,6 +1,8 @@
 """A user's initial value problem, checked, as an equation on real vectors."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,15 +10,25 @@ import torch
 from torch import Tensor
 
 from nthgrad._core.arguments import as_flag, check_callable, check_choice
+from nthgrad._core.private import transforms
+from nthgrad._core.undefined import undefined
+from nthgrad._implicit import leaks, operations
 from nthgrad._implicit.roaming import RoamingClosure
+from nthgrad._implicit.root import wants_derivatives
+from nthgrad._implicit.trace import FIRST, OTHERS
+from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers import arguments
 from nthgrad._solvers.control import Control, Status
 from nthgrad._solvers.options import Methods
-from nthgrad._switches.rules import rule_for
-from nthgrad.integrate._ode.equation import Equation, Source, Theta
-from nthgrad.integrate._ode.options import STIFF
+from nthgrad._switches.rules import is_followed, rule_for
+from nthgrad.integrate._ode.equation import Equation, Habits, Source, Theta
+from nthgrad.integrate._ode.options import STIFF, usual_rtol
 from nthgrad.integrate._ode.stepping.tableaus import FIXED
+from nthgrad.integrate._ode.survey import ordinary_state
 from nthgrad.integrate._results import Results
+
+_WIDE = 32  # Beyond so many unknowns, a function that takes t only as a feature is not scanned.
+_LEAK_PLACES = 0.13, 0.47, 0.89  # Shares of the span.
 
 
 class Problem:
@@ -38,13 +50,17 @@ class Problem:
         self._caller, self._y0, self._preconditioner = caller, y0, preconditioner
         self.uses_checkpoints = as_flag(caller, "adjoint", adjoint)
         method = "rk45" if method is None else method
+        atol = options["atol"]
+        is_each = any(isinstance(leaf, Tensor) for leaf in transforms.flatten(atol)[0])
+        is_each = is_each or isinstance(atol, tuple | list | Mapping)
+        options = options | {"atol": 1.0} if is_each else options
         self.settings = Control.for_integrator(caller, methods, method, **options)
         if as_flag(caller, "return_status", return_status):
             self.settings = self.settings.quietly()
         if derivatives is not None:
             ways = ["steps"] if method in FIXED else ["equations", "steps"][: 2 - (method == STIFF)]
             check_choice(caller, f"derivatives, with method {method!r},", derivatives, ways)
-        self.differentiates_steps = derivatives == "steps"
+        self._asks_for_steps = self.differentiates_steps = derivatives == "steps"
         if self.differentiates_steps and options["derivative_options"]:
             raise TypeError(
                 f"{caller}: derivatives='steps' solves no equations for derivative_options."
@@ -59,21 +75,48 @@ class Problem:
         self.state = Results(caller, "y0", y0)
         self._check_precision()
         self.start = self.state.pack(y0)
+        self.origin = 0.0
+        self._leaks = {"t": False, "y": False}
+        self._habits: tuple[int, Habits] | None = None
+        self._sights: dict[Any, Any] = {}
+        if is_each:
+            self._set_atol(self._read_atol(atol))
 
-    def observe(self, fcn: Callable[..., Any], params: Sequence[Any], t0: Tensor) -> None:
-        """Call the user's functions at the start, and check what they return."""
+    def observe(self, fcn: Callable[..., Any], params: Sequence[Any], ts: Tensor) -> Tensor:
+        """Call the user's functions at the start, and check what they return.
+
+        Returns the times as the solver counts them.
+        """
         check_callable(self._caller, "fcn", fcn)
         arguments.check_params(self._caller, params)
-        self.observed = self.arguments(t0.to(self.start.dtype), self.start)
+        ts = ts - self._choose_origin(ts)
+        self.observed = self.arguments(ts[0].to(self.start.dtype), self.start)
         self._closure = self.closure(fcn, params)
-        self._check_result("fcn", self._closure.observe(*self.observed))
+        try:
+            first = self._closure.observe(*self.observed)
+        except RuntimeError as error:
+            if self.origin:
+                error.add_note(
+                    f"{self._caller}: t is float64 here, since float32 cannot resolve these times. "
+                    "Subtract their start before mixing t with y."
+                )
+            raise
+        self._check_result("fcn", first)
+        if self._closure.exports and len(self.start) and wants_derivatives(self.start):
+            compute(self._find_leaks, ts, self.start, *self._closure.tensors)
+        if self.differentiates_steps and self.settings.method not in FIXED:
+            self._closure.outline(*self.observed)
+            self.differentiates_steps = not self._has_input()
         self._name = getattr(fcn, "__code__", None) or getattr(fcn, "func", type(fcn))
         self._solver: RoamingClosure | None = None
         if self._preconditioner is not None:
             self._solver = RoamingClosure(self._caller, self._precondition_parts)
             t, *parts = self.observed
-            result = self._solver.observe(t, *parts, torch.zeros_like(t), *parts)
+            result = self._solver.observe(
+                t, *parts, torch.zeros_like(t, dtype=self.start.dtype), *parts
+            )
             self._check_result("preconditioner", result)
+        return ts
 
     def closure(self, function: Callable[..., Any], params: Sequence[Any] = ()) -> RoamingClosure:
         """The closure sees t, and then y's tensors, which it follows one by one."""
@@ -82,11 +125,11 @@ class Problem:
         return RoamingClosure(self._caller, call, params)
 
     def arguments(self, t: Tensor, y: Tensor) -> tuple[Tensor, ...]:
-        return t, *self.state.packing.unpack(y)
+        return t.double() + self.origin if self.origin else t, *self.state.packing.unpack(y)
 
     def directly(self, t: Tensor, y: Tensor) -> Tensor:
         """Return the slope, with the function's own tensors, for autograd to follow."""
-        return self.state.pack(self._closure.directly(*self.arguments(t, y)))
+        return self._guarded(self.state.pack(self._closure.directly(*self.arguments(t, y))), t, y)
 
     @property
     def source(self) -> Source:
@@ -97,16 +140,37 @@ class Problem:
             return {rule.smoothness for rule in rules if rule}
 
         return Source(
-            self._name,
+            None if self._asks_for_steps else self._name,
             packing.sizes,
             packing.epsilon,
+            self.origin,
             switches,
             lambda: closure.may_branch,
+            self.habits,
+            self._sights,
             closure.require_unchanged,
+            self._leak("y") if self._leaks["y"] else None,
             self._precondition if self._solver else None,
         )
 
-    def explore(self, task: Callable[[Equation, Theta], Tensor]) -> Tensor:
+    def habits(self) -> Habits:
+        steps = self._closure.dependence
+        if self._habits is None or self._habits[0] != len(steps):
+            timed = [step for step in steps if step[2] & FIRST]
+            alone = [(name, options) for name, options, flags in timed if not flags & OTHERS]
+            rules = [rule for step in alone if (rule := rule_for(*step))]
+            is_feature = len(self.start) > _WIDE and all(operations.is_linear(n) for n, _ in alone)
+            is_doubtful = any(
+                flags != FIRST and not (operations.is_smooth(name) or is_followed(name, options))
+                for name, options, flags in steps
+            )
+            habits = Habits(bool(timed), bool(timed) and not is_feature, bool(rules), is_doubtful)
+            self._habits = len(steps), habits
+        return self._habits[1]
+
+    def explore(
+        self, task: Callable[[Equation, Theta], Tensor], follows_steps: bool = False
+    ) -> Tensor:
         """Return `task(equation, θ)`. θ has the preconditioner's tensors, and then fcn's."""
         closure, state = self._closure, self.state
         extra = [tensor.detach() for tensor in self._solver.tensors] if self._solver else []
@@ -115,9 +179,10 @@ class Problem:
             own = slice(len(extra), len(extra) + len(tensors))
 
             def slope(t: Tensor, y: Tensor, theta: Theta, mode: Any) -> Tensor:
-                return state.pack(closure.anywhere(self.arguments(t, y), theta[own], mode))
+                found = state.pack(closure.anywhere(self.arguments(t, y), theta[own], mode))
+                return self._guarded(found, t, y if follows_steps else None)
 
-            return task(Equation(self.source, slope, slope), [*extra, *tensors])
+            return task(Equation(self.source, slope, slope, own.stop), [*extra, *tensors])
 
         return closure.explore(run, *self.observed)
 
@@ -133,13 +198,93 @@ class Problem:
 
     def _precondition(self, t: Tensor, y: Tensor, h: Tensor, r: Tensor, theta: Theta) -> Tensor:
         assert self._solver is not None
-        given = *self.arguments(t, y), *self.arguments(h, r)
+        given = *self.arguments(t, y), h, *self.state.packing.unpack(r)
         return self.state.pack(self._solver.evaluate(given, theta[: len(self._solver.tensors)]))
 
     def _precondition_parts(self, *given: Tensor) -> Any:
         assert self._preconditioner is not None
         (t, *y), (h, *r) = given[: len(given) // 2], given[len(given) // 2 :]
         return self._preconditioner(t, self.state.assemble(y), h, self.state.assemble(r))
+
+    def _has_input(self) -> bool:
+        """Whether t may bring something that steps chosen from the values alone would miss."""
+        habits = self.habits()
+        is_bounded = self.settings.get("max_step", math.inf) < self._length
+        return habits.has_timed_switches or (habits.may_have_pulses and not is_bounded)
+
+    def _choose_origin(self, ts: Tensor) -> float:
+        """In float32, 1.7e9 + 60 is 1.7e9. Such times count from their start, and t is float64."""
+        dtype, ends = self.start.dtype, transforms.first_entry(ts[[0, -1]]) if ts.numel() else ts
+        first, last = ends.tolist()
+        self._length = abs(last - first)
+        rtol = max(self.settings.get("rtol", 0), usual_rtol(self.state.packing.epsilon))
+        is_lost = torch.finfo(dtype).eps * abs(first) > rtol * self._length > 0
+        if is_lost and dtype == torch.float32 and not ts.is_mps:
+            self.origin = first
+        return self.origin
+
+    def _find_leaks(self, values: Values) -> list[Tensor]:
+        if not all(values.sizes):
+            return []
+        ts, y0, *tensors = values.first()
+        y, span = ordinary_state(y0), (ts[-1] - ts[0]).to(y0.dtype)
+        span = span if span.abs() < torch.finfo(span.dtype).max / 32 else span.sign()  # No end.
+
+        def slope(t: Tensor, y: Tensor) -> Tensor:
+            return self.state.pack(self._closure.evaluate(self.arguments(t, y), tensors))
+
+        for share in _LEAK_PLACES:
+            t = ts[0].to(y.dtype) + share * span
+            self._leaks["t"] |= leaks.leaks(partial(slope, y=y), t, span.abs())
+            self._leaks["y"] |= leaks.leaks(partial(slope, t), y)
+        return []
+
+    def _leak(self, name: str) -> str:
+        return f"{self._caller}: this derivative needs fcn's slope in {name}, which {leaks.REMEDY}"
+
+    def _guarded(self, slope: Tensor, t: Tensor, y: Tensor | None) -> Tensor:
+        """Make autograd raise if it needs a derivative that leaks."""
+        for name, x in (("t", t), ("y", y)):
+            if x is not None and self._leaks[name]:
+                slope = slope + undefined(
+                    x, torch.ones_like(x, dtype=torch.bool), 1, self._leak(name)
+                )
+        return slope
+
+    def _read_atol(self, atol: Any) -> Tensor:
+        """Return a tolerance for each real number of the state."""
+        given, leaves = transforms.flatten(atol)[0], self.state.leaves
+        try:
+            if isinstance(self._y0, Tensor):
+                given = [atol]
+            elif isinstance(self._y0, Mapping):
+                given = transforms.flatten({key: atol[key] for key in self._y0})[0]
+            parts = [
+                torch.as_tensor(part, dtype=torch.float64, device="cpu").detach().expand(leaf.shape)
+                for part, leaf in zip(given, leaves, strict=True)
+            ]
+        except (TypeError, ValueError, LookupError, RuntimeError):
+            raise ValueError(
+                f"{self._caller}: atol must be a number, or have the form of y0 and broadcast to "
+                f"its shapes, got {atol!r}."
+            ) from None
+        pairs = zip(parts, leaves, strict=True)
+        each = torch.cat(
+            [p.flatten().repeat_interleave(1 + leaf.is_complex()) for p, leaf in pairs]
+        )
+        if not (
+            (each >= 0) & each.isfinite() & ((each > 0) | (self.settings.get("rtol") != 0))
+        ).all():
+            raise ValueError(
+                f"{self._caller}: atol must be finite and at least 0, or above it if rtol is 0, "
+                f"got {atol!r}."
+            )
+        return each
+
+    def _set_atol(self, atol: Tensor) -> None:
+        own, derived = self.settings, self.settings.derived
+        derived = replace(derived, options={**derived.options, "atol": atol})
+        self.settings = replace(own, options={**own.options, "atol": atol}, derivative=derived)
 
     def _check_precision(self) -> None:
         epsilon = self.state.packing.epsilon
@@ -165,7 +310,8 @@ class Problem:
                 raise ValueError(
                     f"{must} the shape of y0, {tuple(expected.shape)}, got {tuple(got.shape)}."
                 )
-            if got.dtype != expected.dtype:
+            is_widened = self.origin and got.is_complex() == expected.is_complex()  # By t.
+            if got.dtype != expected.dtype and not is_widened:
                 raise TypeError(f"{must} the dtype of y0, {expected.dtype}, got {got.dtype}.")
 
 

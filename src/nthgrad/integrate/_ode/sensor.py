@@ -1,7 +1,7 @@
 """Reading the switches of an equation along a step."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 
 import numpy as np
 import torch
@@ -20,7 +20,10 @@ from nthgrad.integrate._ode.equation import Theta
 class Sensor:
     """Codes and gaps have the shape `(entries, columns)`."""
 
-    def __init__(self, batch: Batch, smoothest: int, ignores: Callable[[Site], bool]) -> None:
+    def __init__(
+        self, batch: Batch, smoothest: int, ignores: Callable[[Site], bool], fixed: Set[Site]
+    ) -> None:
+        self.fixed = fixed  # The steps end at these anyway, so only a `Crossing` reads them.
         self.layout, self._batch = Layout(Columns(), smoothest), batch
         self.ignored: set[Site] = set()  # They read as not reached.
         self._ignores = ignores  # From the start.
@@ -29,7 +32,7 @@ class Sensor:
     @property
     def has_nothing_to_read(self) -> bool:
         is_complete = not self._batch.equation.source.may_branch()
-        return is_complete and self.ignored.issuperset(self.layout.columns.spans)
+        return is_complete and self.ignored.union(self.fixed).issuperset(self.layout.columns.spans)
 
     def hold(self, codes: Array) -> Hold:
         return Hold(self.layout, self._batch.row(self._batch.y0.new_tensor(codes)))
@@ -48,9 +51,11 @@ class Sensor:
         found = batch.each(call, [y, hold.codes if hold else Alike(torch.empty(0))], changed)
         return found.reshape(batch.count, 2, self.layout.columns.count)
 
-    def read(self, times: Array, states: Tensor, hold: Hold | None) -> tuple[Array, Array]:
+    def read(
+        self, times: Array, states: Tensor, hold: Hold | None, with_fixed: bool = False
+    ) -> tuple[Array, Array]:
         """Return the codes and the gaps' sizes at several points, along a first axis."""
-        ts, table = states.new_tensor(times), None
+        ts, table = self._batch.times(times), None
         if self._can_stack and len(ts) > 1:
             try:
                 table = transforms.map_first_axis(lambda t, y: self.table(t, y, hold), ts, states)
@@ -66,7 +71,7 @@ class Sensor:
         for site, span in self.layout.columns.spans.items():
             if self._ignores(site):
                 self.ignored.add(site)
-            if site in self.ignored:
+            if site in self.ignored or (site in self.fixed and not with_fixed):
                 found[..., span] = np.nan
         return found[:, :, 0], np.abs(found[:, :, 1])
 

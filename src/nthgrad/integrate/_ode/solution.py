@@ -1,20 +1,20 @@
 """One adaptive solve of an equation on plain tensors, with what a gradient needs of it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 from nthgrad._implicit.values import Values
 from nthgrad._solvers.control import Control
 from nthgrad.integrate._ode.batch import TIMES, Batch
-from nthgrad.integrate._ode.equation import Equation
+from nthgrad.integrate._ode.equation import Equation, Habits
 from nthgrad.integrate._ode.options import stepping_for
 from nthgrad.integrate._ode.path import Path
 from nthgrad.integrate._ode.stepping import trajectory
-from nthgrad.integrate._ode.stepping.stepper import Stalled, Stepping
-from nthgrad.integrate._ode.stepping.units import DerivativeTolerance
+from nthgrad.integrate._ode.stepping.method import Stalled
+from nthgrad.integrate._ode.survey import Survey
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Plan:
     settings: Control
     uses_checkpoints: bool
     tail: float = 0.0  # In this last share of the span, switches stay as they are.
+    depth: float = 1.0  # By which an earlier solve has had to lower the tolerance's floors.
 
     @property
     def recorder(self) -> trajectory.Recorder:
@@ -37,13 +38,20 @@ class Solution:
     def __init__(self, plan: Plan, values: Values) -> None:
         equation, times = plan.equation, values.tensors[TIMES].tolist()
         self.plan, self.batch = plan, Batch(equation, values, plan.settings)
-        self.stepping = self.stepping_for(plan.settings, equation.parts, times)
+        self.stepping = stepping_for(plan.settings, equation.source, equation.parts, times)
+        self.stepping.tolerance.depth = plan.depth
         self.progress = [self.stepping.sign * t for t in times]
         self.stall: Stalled | None = None
-        self.is_tightened = False
+        self.is_repeated = False
+        self._surveyed: Habits | None = None
+        longest, span = plan.settings.get("max_step", math.inf), abs(times[-1] - times[0])
+        self.survey = Survey(self.batch, self.stepping.sign, longest >= span, self.stepping.maxiter)
 
-    def stepping_for(self, settings: Control, parts: Sequence[int], times: list[float]) -> Stepping:
-        return stepping_for(settings, self.plan.equation.source.epsilon, parts, times[0], times[-1])
+    def look_ahead(self) -> None:
+        """Give `stepping` its outlook over the whole span."""
+        if (habits := self.plan.equation.source.habits()) != self._surveyed:
+            self._surveyed = habits
+            self.stepping = replace(self.stepping, outlook=self.survey.between(self.progress))
 
     def solve(
         self, order: int, records: bool, progress: Sequence[float], follows: bool = True
@@ -53,32 +61,30 @@ class Solution:
         `follows` says whether to look for switches at all.
         """
         first, last = self.progress[0], self.progress[-1]
-        y0, results = self.batch.y0.flatten(), []
+        y0, source = self.batch.y0.flatten(), self.plan.equation.source
+        span, recorder = (first, progress[-1]), self.plan.recorder if records else None
+        results = [y0.expand(len(progress), -1) * math.nan]
 
-        def run() -> None:
-            span, recorder = (first, progress[-1]), self.plan.recorder if records else None
-            self.path = Path(self.batch, self.stepping, span, order, recorder, follows)
+        def run() -> Tensor:
+            self.look_ahead()
+            self.path = Path(
+                self.batch, self.stepping, span, self.survey.fixed, order, recorder, follows
+            )
             if self.plan.tail:
                 self.path.horizon = last - self.plan.tail * (last - first)
-            states, self.stall = trajectory.sample(self.path.steps(), progress, y0)
+            states, stall = trajectory.sample(self.path.steps(), progress, y0)
             results.append(states)
-            if self.stall:
-                raise self.stall
+            if stall:
+                raise stall
+            return states
 
-        equation = self.plan.equation
+        tolerance, self.stall = self.stepping.tolerance, None
         try:
-            if not equation.order:
-                run()
-                return results[-1]
-            # Each tangent is judged as a whole, since it has the units of y times one factor.
-            n, blocks = equation.source.size, 2**equation.order
-            units = torch.ones_like(y0).view(-1, blocks * n)
-            units[:, :n] = 0
-            given = self.stepping.tolerance
-            tolerance = DerivativeTolerance(given, [n] * blocks, units.flatten())
-            self.stepping = replace(self.stepping, tolerance=tolerance)
-            tolerance.solve(run)
-        except Stalled:
-            pass
-        self.is_tightened = len(results) > 1
-        return results[-1]
+            has_looked = source.habits().may_have_pulses
+            tolerance.settle(run, tolerance.agree)
+            if source.habits().may_have_pulses and not has_looked:  # On a branch that it took.
+                tolerance.settle(run, tolerance.agree)
+        except Stalled as stall:
+            self.stall = stall
+        self.is_repeated = len(results) > 2
+        return results[0] if self.stall and math.isnan(self.stall.time) else results[-1]

@@ -2,11 +2,14 @@
 
 The steps are chosen from the values, and count as constants. If the times have derivatives, all
 steps stretch with the span, and the outputs between its ends slide along the interpolant.
+
+A state at rest lets the steps grow without bound, while its derivatives may still move. Such a
+solve is handed back, for the derivatives' own equations.
 """
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -21,12 +24,16 @@ from nthgrad.integrate._ode.equation import Equation, Source, Theta
 from nthgrad.integrate._ode.options import report, require_valid, stepping_for
 from nthgrad.integrate._ode.stepping import trajectory
 from nthgrad.integrate._ode.stepping.explicit import DifferentiableRungeKutta
-from nthgrad.integrate._ode.stepping.method import Field, Jacobian, Method, System
-from nthgrad.integrate._ode.stepping.stepper import Stalled, Stepper
+from nthgrad.integrate._ode.stepping.method import Field, Jacobian, Method, Stalled, System
+from nthgrad.integrate._ode.stepping.stepper import Step, Stepper
 from nthgrad.integrate._ode.stepping.tableaus import ADAPTIVE
 from nthgrad.integrate._ode.stepping.tolerance import largest
 
 Slope = Callable[[Tensor, Tensor], Tensor]
+
+
+class AtRest(Exception):
+    """The values say too little about the steps that a derivative needs."""
 
 
 def _no_jacobian(t: float, y: Tensor) -> Jacobian:
@@ -55,11 +62,22 @@ class Steps:
         progress = [stepper.stepping.sign * t for t in times]
         time = partial(torch.scalar_tensor, dtype=y0.dtype, device=y0.device)
         system = System(lambda t, y: slope(time(t), y), _no_jacobian)
-        steps = stepper.march(system, progress[0], progress[-1], y0)
-        states, stall = trajectory.sample(steps, progress, y0)
-        if stall:
-            report(self._settings, stall)
-        return states
+        tolerance, results = stepper.stepping.tolerance, list[Tensor]()
+
+        def run() -> Tensor:
+            stepper.h, stepper.steps = 0.0, 0
+            steps = self._moving(stepper, system, progress[0], progress[-1])
+            states, stall = trajectory.sample(steps, progress, y0)
+            results[:] = [states]
+            if stall:
+                raise stall
+            return states
+
+        try:
+            return tolerance.settle(run, tolerance.agree)
+        except Stalled as stall:
+            report(self._settings, self._source, stall)
+            return results[0] * math.nan if math.isnan(stall.time) else results[0]
 
     def solve_with_checkpoints(self, equation: Equation, theta: Theta) -> Tensor:
         """Keep the states between about √n runs of √n steps. A derivative repeats one run."""
@@ -107,21 +125,38 @@ class Steps:
 
     def _stepper(self, first: float, last: float) -> Stepper:
         source = self._source
-        stepping = stepping_for(self._settings, source.epsilon, source.parts, first, last)
+        stepping = stepping_for(self._settings, source, source.parts, (first, last))
         return Stepper(replace(stepping, method=lambda *_: self._method()), self._y0)
+
+    def _moving(self, stepper: Stepper, system: System, s: float, end: float) -> Iterator[Step]:
+        for step in stepper.march(system, s, end, self._y0):
+            before, after = step.before.detach(), step.after.detach()
+            change = (after - before).abs() * ((end - s) / (step.stop - step.start))
+            if stepper.stepping.tolerance.is_at_rest(change, before.abs()):
+                raise AtRest
+            yield step
 
     def _march(
         self, clock: "_Clock", slope: Slope, keeps: bool
     ) -> tuple[list[float], list[Tensor]]:
-        knots, polynomials = [0.0], []
+        knots, polynomials = [0.0], list[Tensor]()
         system = System(_stretched(slope, clock.start, clock.rate), _no_jacobian)
-        try:
-            for step in self._stepper(0, clock.length).march(system, 0, clock.length, self._y0):
+        stepper = self._stepper(0, clock.length)
+        tolerance = stepper.stepping.tolerance
+
+        def run() -> Tensor:
+            stepper.h, stepper.steps, knots[1:], polynomials[:] = 0.0, 0, [], []
+            for step in self._moving(stepper, system, 0, clock.length):
                 knots.append(step.stop)
-                polynomials += [step.polynomial()] if keeps else []
+                polynomials.extend([step.polynomial()] if keeps else [])
+            return step.after.detach()
+
+        try:
+            tolerance.settle(run, tolerance.agree)
         except Stalled as stall:
+            knots = knots[:1] if math.isnan(stall.time) else knots
             stall.time = transforms.first_entry(clock.start + clock.rate * stall.time).item()
-            report(self._settings, stall)
+            report(self._settings, self._source, stall)
         return knots, polynomials or [self._y0[None]]
 
     def _finish(self, clock: "_Clock", knots: list[float], states: Tensor, slope: Slope) -> Tensor:

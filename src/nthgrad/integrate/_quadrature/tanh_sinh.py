@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nthgrad._solvers.control import Outcome
-from nthgrad.integrate._quadrature.gauss import Accuracy, Integrand, outcome
+from nthgrad.integrate._quadrature.integrand import Accuracy, Integrand, outcome
 
 _REACH = 8  # In t. Beyond it, the steepest power law has e⁻⁴⁶ of its integral.
 _STEEPEST = -0.99
@@ -93,14 +93,25 @@ def tanh_sinh(integrand: Integrand, accuracy: Accuracy, maxiter: int = 10) -> Ou
         sums = [_sums(integrand, ends, some) for some in nodes.split(integrand.points_at_once)]
         return step * torch.stack(sums).sum(0)
 
+    # In the middle of a part, the nodes are about a step apart.
+    longest = (
+        2
+        * accuracy.resolution
+        * (
+            1
+            if integrand.domain.is_unbounded and integrand.domain.parts < 4
+            else integrand.domain.parts
+        )
+    )
+    longest = longest if integrand.is_cheap else _FIRST_STEP
     step, sums = _FIRST_STEP, trapezoid(_FIRST_STEP, 0)
     for halvings in range(1, min(maxiter, _MOST_HALVINGS) + 1):
         previous, sums = sums[0], (sums + trapezoid(step, step / 2)) / 2
         step /= 2
         value, magnitude = sums
         error = (value - previous).abs() + ends.error.sum(0) + accuracy.epsilon * magnitude
-        allowed = accuracy.allowed(value, magnitude, integrand.evaluations)
+        allowed = accuracy.allowed(value, magnitude, integrand, error)
         result = outcome(value, error, allowed, halvings)
-        if result.converged.all() or not error.isfinite().all():
+        if (result.converged.all() and step <= longest) or not error.isfinite().all():
             break
     return result

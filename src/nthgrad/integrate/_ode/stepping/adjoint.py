@@ -20,8 +20,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nthgrad.integrate._ode.stepping.method import Jacobian, System
-from nthgrad.integrate._ode.stepping.stepper import Stepper, Stepping
-from nthgrad.integrate._ode.stepping.tolerance import nudged, rounding_in_step
+from nthgrad.integrate._ode.stepping.outlook import Outlook
+from nthgrad.integrate._ode.stepping.stepper import Stepper, Stepping, nudged, rounding_in_step
 from nthgrad.integrate._ode.stepping.trajectory import Stretch
 
 _SMALL_STATE, _SMALL_JACOBIAN = 48, 2**14
@@ -50,7 +50,14 @@ class Sweep:
         like = jumps[self._stops[0]]
         problems, count, self._n = like.shape
         self._z = like.new_zeros(problems, count, width)
-        backwards = replace(stepping, sign=-stepping.sign, maxiter=stepping.maxiter + len(jumps))
+        self._outlook = stepping.outlook
+        backwards = replace(
+            stepping,
+            sign=-stepping.sign,
+            maxiter=stepping.maxiter + len(jumps),
+            outlook=Outlook(stepping.outlook.sights.reversed()),
+        )
+        self._tolerance.begin(self._jump(self._z, self._stops[-1]).flatten())
         self._stepper = Stepper(backwards, self._z.flatten())
         self._is_small = self._n <= _SMALL_STATE and problems * self._n * width <= _SMALL_JACOBIAN
         entries = problems * max(self._n, count) * width
@@ -112,7 +119,7 @@ class Sweep:
         The equation is linear, so a step is a matrix that one batched call of f gives for all.
         Returns None on any trouble, which single steps then meet and report.
         """
-        z, n, tolerance = self._z, self._n, self._tolerance
+        z, n, tolerance, failures = self._z, self._n, self._tolerance, 0
         pending = sorted({*stops, *(knot for knot in stretch.knots if knot < stops[-1])})
         while len(pending) > 1:
             grid = pending[: -self._at_once - 2 : -1]
@@ -135,13 +142,16 @@ class Sweep:
             if passed:
                 z, self._steps = after[passed - 1], self._steps + passed
                 tolerance.passed(errors[:passed], sizes[:passed])
+            failures = 0 if passed else failures + 1
             if passed < len(worst):
                 high, low = grid[passed : passed + 2]
-                at = self._sign * high, high - low, (after - gains)[passed].flatten()
+                at = self._sign * high, self._sign * (low - high), (after - gains)[passed].flatten()
                 rounding = partial(rounding_in_step, self._system(stretch, linear), *at)
-                if tolerance.excuse(errors[passed], sizes[passed], rounding):
-                    del pending[len(pending) - passed :]
-                    continue
+                if tolerance.excuse(errors[passed], sizes[passed], rounding, failures > 1):
+                    worst[passed:] = tolerance.ratios(errors[passed:], sizes[passed:]).tolist()
+                    if worst[passed] <= 1:
+                        del pending[len(pending) - passed :]
+                        continue
             refined = self._refine(grid[passed:], worst[passed:])
             if refined is None:
                 return None
@@ -170,7 +180,8 @@ class Sweep:
     ) -> tuple[Tensor, Tensor] | None:
         method = self._stepper.method
         c = np.array(method.nodes)[:, None]
-        s = ((1 - c) * grid[:-1] + c * grid[1:]).ravel()
+        lows = np.minimum([*map(self._outlook.past_switch, grid[1:].tolist())], grid[:-1])
+        s = ((1 - c) * grid[:-1] + c * lows).ravel()
         jacobians = linear.jacobians(self._sign * s, stretch.at_each(s))
         if jacobians is None:
             return None

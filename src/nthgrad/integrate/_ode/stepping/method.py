@@ -37,6 +37,17 @@ class System(NamedTuple):
     rerounded: Callable[[float, Tensor, int], Tensor] | None = None
 
 
+class Stalled(Exception):
+    """The steps cannot reach the end. The time is NaN if no one place is at fault."""
+
+    def __init__(
+        self, time: float, steps: int, ratio: float, reason: str, is_wild: bool = False
+    ) -> None:
+        super().__init__(reason)
+        self.is_wild = is_wild  # Whether the solution seemed to blow up.
+        self.time, self.steps, self.ratio = time, steps, ratio
+
+
 class Attempt(NamedTuple):
     after: Tensor
     error: Tensor

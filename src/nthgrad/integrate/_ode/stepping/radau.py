@@ -139,7 +139,7 @@ class Radau(Method):
             self._solver = h, shifted_solver(self._jacobian, [h * shift for shift in _SHIFTS])
         times = t + self.nodes[1] * h, t + self.nodes[2] * h, stop
         # The last step's rate is a guess at this one's, and fades with each step that trusts it.
-        rate, previous = self._rate**0.7, math.inf
+        rate, last = self._rate**0.7, None
         for count in range(_NEWTON_STEPS):
             states = y + z
             slopes = fields(times, states) if fields else torch.stack([*map(field, times, states)])
@@ -151,7 +151,10 @@ class Radau(Method):
             change = (self._join @ x).real
             z = z + change
             length = torch.linalg.vector_norm(change / allowed, math.inf).item()
-            rate = length / previous if count else rate
+            if last is not None:  # In the present units: the first may have been mere guesses.
+                rate = length / max(
+                    torch.linalg.vector_norm(last / allowed, math.inf).item(), 1e-300
+                )
             # What is left of the error is the rest of a geometric series.
             if length <= 0.1 or rate * length <= 1 - rate or (count and length <= 1):
                 self._rate = min(1, max(rate, 1e-6))
@@ -159,5 +162,5 @@ class Radau(Method):
                 return z
             if not math.isfinite(length) or (count > 1 and rate >= 0.7) or rate > 1e3:
                 return None
-            previous = length
+            last = change
         return None

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from nthgrad.integrate._ode.stepping.method import Method, System
-from nthgrad.integrate._ode.stepping.tolerance import Tolerance, largest, rounding_in_step
+from nthgrad._solvers.vectors import probe
+from nthgrad.integrate._ode.stepping.method import Method, Stalled, System
+from nthgrad.integrate._ode.stepping.outlook import Outlook
+from nthgrad.integrate._ode.stepping.tolerance import Tolerance, largest
 
 _WINDOW = 1000  # Steps between looks at the rate of progress.
 _RMS_SAFETY = 0.8  # A mean over many elements changes more smoothly than their largest.
@@ -31,14 +33,31 @@ class Stepping:
     sign: float
     may_stop_early: bool = False  # If so, the distance to the end says nothing about the problem.
     counts: set[int] | None = None  # Is told how many steps have been taken.
+    outlook: Outlook = field(default_factory=Outlook)
 
 
-class Stalled(Exception):
-    """The steps cannot reach the end."""
+def growth_factor(ratio: float, power: int, safety: float) -> float:
+    """Return the factor for a step whose error was `ratio` times the tolerance."""
+    return min(10.0, max(0.1, float(safety * max(ratio, 1e-30) ** (-1 / power))))
 
-    def __init__(self, time: float, steps: int, ratio: float, reason: str) -> None:
-        super().__init__(reason)
-        self.time, self.steps, self.ratio = time, steps, ratio
+
+def nudged(y: Tensor, seed: int) -> Tensor:
+    """Return y, changed by a few roundings."""
+    return y * (1 + 4 * torch.finfo(y.dtype).eps * probe(y.shape, y, seed))
+
+
+def rounding_in_step(system: System, t: float, h: float, y: Tensor, extent: Tensor) -> Tensor:
+    """Return how much the change in a step from t to t + h could owe to rounding.
+
+    y is nudged by a few roundings of its `extent`: 0.4 − y would not notice those of a tiny y.
+    """
+    slope = system.rerounded or (lambda t, y, _: system.field(t, y))
+    # All within the step: a switch may lie just before it.
+    shift = math.copysign(min(2 * torch.finfo(y.dtype).eps * abs(t), abs(h) / 4), h)
+    with torch.no_grad():
+        states = {k: y + (nudged(extent, k) - extent) for k in (1, 2, 3)}
+        slopes = torch.stack([slope(t + k * shift, state, 3 + k) for k, state in states.items()])
+    return (slopes.amax(0) - slopes.amin(0)).nan_to_num(0, 0).detach() * abs(h)
 
 
 class Step(NamedTuple):
@@ -56,6 +75,8 @@ class Stepper:
         self.h = 0.0  # The next step's length, or 0 before the first.
         self.steps = 0
         self.is_retrying = False  # Whether this attempt follows a rejected one.
+        self.advice = self.method.advice  # For when it needs too many steps.
+        self._rejected = -math.inf, 0.0  # The end and the length of a step that failed.
         self._safety = _RMS_SAFETY if stepping.tolerance.is_rms else self.method.safety
         self._last_nan = -math.inf  # The count of steps when one last met a NaN.
         self._has_kinks = has_kinks
@@ -64,66 +85,80 @@ class Stepper:
         self._scale = stepping.max_step  # A step that is 1e-30 of this has vanished.
 
     def growth(self, ratio: float) -> float:
-        """Return the factor for a step whose error was `ratio` times the tolerance."""
-        if not math.isfinite(ratio):
-            return 0.1
-        return min(
-            10.0, max(0.1, self._safety * max(ratio, 1e-30) ** (-1 / self.method.error_power))
-        )
+        is_finite = math.isfinite(ratio)
+        return growth_factor(ratio, self.method.error_power, self._safety) if is_finite else 0.1
 
     def is_too_short(self, h: float, s: float) -> bool:
         return h < max(4 * math.ulp(s), 1e-30 * self._scale)
 
+    def has_struggled(self, step: Step) -> bool:
+        """Whether a step several times as long failed here, as it does across a jump."""
+        until, length = self._rejected
+        return step.start < until and 4 * (step.stop - step.start) < length
+
     def march(self, system: System, s: float, end: float, y: Tensor) -> Iterator[Step]:
         """Yield each accepted step from `s` to `end`."""
         stepping, method = self.stepping, self.method
-        sign, tolerance = stepping.sign, stepping.tolerance
-        slope = method.start(system, sign * s, y)
-        size, ceiling, ratio = y.detach().abs(), math.inf, 0.0
-        self.h = self.h or self._first_step(size, slope.detach())
+        sign, tolerance, outlook = stepping.sign, stepping.tolerance, stepping.outlook
+        slope = method.start(system, sign * min(outlook.past_switch(s), end), y).detach()
+        size, ceiling, ratio, failures = y.detach().abs(), math.inf, 0.0, 0
+        self.h = self.h or self._first_step(size, slope)
+        tolerance.begin(size, slope * self.h)
         while s < end:
             self._require_progress(s, end, ratio)
-            stop = end if s + 1.001 * self.h >= end else s + self.h
+            wanted = end if s + 1.001 * self.h >= end else s + self.h
+            stop = outlook.cut(s, wanted)
             h, self.is_retrying = stop - s, ceiling == 1
             if (attempt := method.attempt(sign * s, sign * stop, y)) is None:
-                self.h, ceiling = h / (3 if self.steps else 30), 1.0
+                self._reject(s, stop, h / (3 if self.steps else 30))
+                ceiling = 1.0
                 continue
             state, error = attempt
             new_size = state.detach().abs()
             larger = torch.maximum(size, new_size)
             ratio = tolerance.ratio(error, larger)
-            if ratio > 1 and tolerance.excuse(
-                error, larger, partial(rounding_in_step, system, sign * s, h, y)
-            ):
-                ratio = tolerance.ratio(error, larger)
+            if ratio > 1:
+                rounding = partial(rounding_in_step, system, sign * s, sign * h, y)
+                if tolerance.excuse(error, larger, rounding, failures > 1):
+                    ratio = tolerance.ratio(error, larger)
             if self._has_kinks and _KINK_RATIO < ratio < math.inf:
                 self._kink_before = stop
             ratio *= _KINK_FACTOR if s < self._kink_before else 1
             growth = min(self.growth(ratio), ceiling)
             proposal = min(h if method.would_keep(growth) else h * growth, stepping.max_step)
             if ratio <= 1:
-                # A step that the end cut short says little about the next.
-                self.h = max(proposal, self.h) if stop == end and proposal >= h else proposal
+                # A step that was cut short says little about the next.
+                is_cut = (stop == end or stop < wanted) and proposal >= h
+                self.h = max(proposal, self.h) if is_cut else proposal
                 self.steps += 1
                 if stepping.counts is not None:
                     stepping.counts.add(self.steps)
                 tolerance.passed(error, larger)
                 yield Step(s, stop, y, state, method.interpolant)
                 method.accept()
-                s, y, size, ceiling = stop, state, new_size, math.inf
+                s, y, size, ceiling, failures = stop, state, new_size, math.inf, 0
+                if s < (past := outlook.past_switch(s)) and s < end:
+                    method.start(system, sign * min(past, end), y)
             else:
-                self.h, ceiling = proposal, 1.0
+                self._reject(s, stop, proposal)
+                ceiling, failures = 1.0, failures + 1
                 self._last_nan = self._last_nan if math.isfinite(ratio) else self.steps
+
+    def _reject(self, s: float, stop: float, shorter: float) -> None:
+        self.h, (until, length) = shorter, self._rejected
+        self._rejected = max(stop, until), max(stop - s, length * (s < until))
 
     def _first_step(self, size: Tensor, slope: Tensor) -> float:
         stepping, longest = self.stepping, self.stepping.max_step
-        greatest, rate = largest(size), largest(slope.abs())
-        tolerance = stepping.tolerance.atol + stepping.tolerance.rtol * greatest
-        scale = max(greatest, tolerance**0.5)
-        reach = 0.5 * scale * (tolerance / scale) ** (1 / self.method.error_power)
+        share: float = stepping.tolerance.accuracy ** (1 / self.method.error_power)
+        reach, rate = 0.5 * share * largest(size), largest(slope.abs())
         if stepping.may_stop_early:
-            self._scale = min(reach / rate if 0 < rate < math.inf else _BLIND_STEP, longest)
+            self._scale = min(
+                reach / rate if reach and 0 < rate < math.inf else _BLIND_STEP, longest
+            )
             return self._scale
+        if not reach and rate:  # From zero, nothing gives a time but the span.
+            return share * longest
         if not 0 < reach < rate * longest < math.inf:
             return longest
         return max(reach / rate, 1e-4 * longest)
@@ -133,16 +168,16 @@ class Stepper:
         if self.h < end - s and self.is_too_short(self.h, s):
             reason = "the step size vanished. The solution blows up there, or fcn is singular."
         elif self.steps >= stepping.maxiter:
-            reason = f"it has used up maxiter. {self.method.advice}"
+            reason = f"it has used up maxiter. {self.advice}"
         elif self.steps >= _WINDOW * (len(marks) + 1) and not stepping.may_stop_early:
             marks.append(s)
             if len(marks) > 2 and (latest := s - marks[-2]) < 1.1 * (marks[-2] - marks[-3]):
                 needed = _WINDOW * (end - s) / latest
                 if needed > 2 * stepping.maxiter:
-                    reason = f"at this rate it needs {needed:.1g} more steps. {self.method.advice}"
+                    reason = f"at this rate it needs {needed:.1g} more steps. {self.advice}"
         if reason:
             if self.steps - self._last_nan < 10:
                 reason = (
                     "it met a NaN or an infinity. The solution blows up, or leaves fcn's domain."
                 )
-            raise Stalled(stepping.sign * s, self.steps, ratio, reason)
+            raise Stalled(stepping.sign * s, self.steps, ratio, reason, "blows up" in reason)

@@ -9,8 +9,8 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from nthgrad.integrate._ode.stepping.method import System
-from nthgrad.integrate._ode.stepping.stepper import Stalled, Step, Stepper, Stepping
+from nthgrad.integrate._ode.stepping.method import Stalled, System
+from nthgrad.integrate._ode.stepping.stepper import Step, Stepper, Stepping
 
 
 def powers(thetas: ArrayLike, polynomial: Tensor) -> Tensor:
@@ -99,6 +99,7 @@ class Checkpoints:
             kept[0].tolist()[::-1], kept[1].unbind()[::-1], strict=True
         ):
             record, stepper.h, stepper.steps = EveryStep(), stop - start, 0
+            stepping.tolerance.rewind()
             for step in stepper.march(system, start, end, y):
                 record.add(step)
             yield Stretch(record.knots, torch.stack(record.polynomials))

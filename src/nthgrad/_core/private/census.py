@@ -1,0 +1,25 @@
+"""Listing the ATen operators that a call reaches, below every composite function."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class Census(TorchDispatchMode):
+    """Collects the names of the operators that get real or complex numbers, as "div.Tensor"."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.names: set[str] = set()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the first call imports Dynamo.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tensors = [leaf for leaf in _pytree.tree_leaves(args) if isinstance(leaf, Tensor)]
+        if any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors):
+            self.names.add(func.__name__)
+        return func(*args, **(kwargs or {}))

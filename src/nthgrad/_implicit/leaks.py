@@ -1,0 +1,51 @@
+"""Noticing that part of a function's dependence on its argument goes around autograd.
+
+For 2y + math.exp(y), autograd's slope is 2. A difference of values also has the exponential's
+share. What the slope leaves unexplained is then proportional to the step. That tells it from
+curvature, which shrinks faster, and from rounding or a jump, which do not shrink.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from nthgrad._implicit.calculus import pullback
+from nthgrad._solvers.vectors import epsilon, signs
+
+REMEDY = (
+    "goes around autograd, as it does through math, NumPy, item() or torch.tensor([...]). "
+    "Use PyTorch's own operations, such as torch.exp and torch.stack."
+)
+_SHRINK = 8
+
+
+def leaks(
+    function: Callable[[Tensor], Tensor],
+    x: Tensor,
+    scale: Tensor | None = None,
+    inside: Callable[[Tensor], Tensor] = lambda x: x,
+) -> bool:
+    """Look near a plain x, whose elements vary by about `scale`. `inside` keeps to a domain."""
+    if scale is None:
+        top = x.abs().amax()
+        scale = torch.where(x != 0, x.abs(), torch.where(top > 0, top, 1))
+    step = epsilon(x) ** 0.25 * scale * signs(x.flatten()).view_as(x)
+    weights, shares = None, []
+    for shrink in (1, _SHRINK, _SHRINK**2):
+        ends = inside(x - step / shrink), inside(x + step / shrink)
+        try:
+            (low, pull_low), (high, pull_high) = (pullback(function, end) for end in ends)
+            change = (high - low).detach()
+            if weights is None:  # Each element of the result has its own units.
+                sizes = change.abs() + epsilon(x) ** 0.5 * high.detach().abs()
+                weights = (signs(change.flatten()).view_as(change) / sizes).nan_to_num(0, 0, 0)
+            slope = (pull_low(weights)[0] + pull_high(weights)[0]) / 2
+        except (ArithmeticError, ValueError):  # Outside its domain, which shows nothing.
+            return False
+        except RuntimeError:  # PyTorch refuses to hand over such values, and so will it later.
+            return False
+        explained = (slope.conj() * (ends[1] - ends[0])).real.sum()
+        shares.append(float((weights.conj() * change).real.sum() - explained) * shrink)
+    first = abs(shares[0])
+    return first > epsilon(x) ** (1 / 3) and max(shares) - min(shares) < first / 4

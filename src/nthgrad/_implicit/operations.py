@@ -1,0 +1,62 @@
+"""What the catalogue says of the operations that a watch sees under their Python names.
+
+`F.normalize` is in no table. Its first call shows that it runs `linalg_vector_norm`, `clamp_min`,
+`expand` and `div`, of which the catalogue gives two a kink.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from nthgrad._catalogue.entries import Entry, find
+from nthgrad._core.private import transforms
+from nthgrad._core.private.census import Census
+
+_DESCRIPTIONS = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "__len__"}
+_EXPORTS = {"item", "__float__", "__complex__", "tolist", "numpy", "__array__"}
+_CONSTRUCTORS = {"tensor", "as_tensor", "new_tensor"}  # These copy the values out of a list.
+
+_entries: dict[str, set[Entry | None]] = {}  # None stands for an operator that is not listed.
+_counted: set[tuple[Any, ...]] = set()
+
+
+def run(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call it. The first time with each choice of named options, note what it is made of."""
+    key = name, *(value for value in (*args, *kwargs.values()) if isinstance(value, str))
+    is_ours = (getattr(function, "__module__", None) or "").startswith("nthgrad")
+    if key in _counted or is_ours or transforms.active():
+        return function(*args, **kwargs)
+    with Census() as census:
+        result = function(*args, **kwargs)
+    found = {find(each) for each in census.names if not ignores_values(each.partition(".")[0])}
+    _entries[name] = _entries.get(name, set()) | found
+    if census.names:  # On integers alone it has shown nothing.
+        _counted.add(key)
+    return result
+
+
+def is_smooth(name: str) -> bool:
+    return all(entry and entry.continuity == "smooth" for entry in _entries.get(name, [None]))
+
+
+def is_linear(name: str) -> bool:
+    """Whether it is linear in each of its tensors."""
+    forms = "linear", "multilinear"
+    return all(entry and entry.form in forms for entry in _entries.get(name, [None]))
+
+
+def ignores_values(name: str) -> bool:
+    is_factory = name.endswith("_like") or name in (
+        "new_zeros",
+        "new_ones",
+        "new_full",
+        "new_empty",
+    )
+    return is_factory or name in _DESCRIPTIONS
+
+
+def exports_values(name: str, args: Sequence[Any]) -> bool:
+    """Whether it hands a tensor's values on in a form that autograd cannot follow."""
+    if name in _CONSTRUCTORS:
+        lists = [value for value in args if isinstance(value, (list, tuple))]
+        return any(hasattr(leaf, "grad_fn") for leaf in transforms.flatten(lists)[0])
+    return name in _EXPORTS

@@ -1,0 +1,117 @@
+"""Checking on values that fcn makes no jump along the solution, other than those that are followed.
+
+A derivative would miss the term of such a jump, if it moves.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from nthgrad._implicit.calculus import for_each, with_tangents
+from nthgrad._solvers.vectors import probe
+from nthgrad._switches import jumps
+from nthgrad._switches.regions import Regions
+from nthgrad.integrate._ode.batch import Batch, Hold
+from nthgrad.integrate._ode.stepping import trajectory
+from nthgrad.integrate._ode.stepping.stepper import Step, nudged
+
+_ROUNDS = 5  # A change within a millionth of a step is one that the steps have not resolved.
+_AT_ONCE, _NUMBERS_AT_ONCE = 32, 2**14  # Steps to look at together, and their states' size.
+
+
+def probes(batch: Batch, y: Tensor) -> list[Tensor]:
+    """Return a patternless change in y and in all that is differentiated, in their own units."""
+    at = y, *map(batch.parameter, sorted(batch.equation.moving))
+    return [probe(x.shape, x, seed) * torch.where(x == 0, 1, x) for seed, x in enumerate(at, 3)]
+
+
+def slope_and_derivatives(
+    batch: Batch, order: int, seeds: Sequence[Tensor], hold: Hold | None
+) -> Callable[..., Tensor]:
+    """Return (t, y, *moving θ) ↦ the user's slope, joined to its derivatives below `order`."""
+    places, primal = sorted(batch.equation.moving), batch.equation.primal
+
+    def slope(t: Tensor, y: Tensor, *tensors: Tensor) -> Tensor:
+        changed = dict(zip(places, tensors, strict=True))
+        if hold is None:
+            return batch.each(lambda y, theta: primal(t, y, theta, None), [y], changed)
+        return batch.each(
+            lambda y, codes, theta: primal(t, y, theta, Regions(hold.layout, codes)),
+            [y, hold.codes],
+            changed,
+        )
+
+    def with_derivative(function: Callable[..., Tensor], t: Tensor, *at: Tensor) -> Tensor:
+        value, (derivative,) = with_tangents(functools.partial(function, t), at, seeds)
+        return torch.cat([value if torch.is_grad_enabled() else value.detach(), derivative], -1)
+
+    function = slope
+    for _ in range(1, order):
+        function = functools.partial(with_derivative, function)
+    return function
+
+
+class Audit:
+    """For one segment of a solve for a derivative of this `order`. 0 asks for any jump at all."""
+
+    def __init__(self, batch: Batch, order: int, sign: float, hold: Hold | None) -> None:
+        self.time: float | None = None  # Of the first jump that counts.
+        self._batch, self._order, self._sign, self._hold = batch, order, sign, hold
+        self._steps: list[tuple[float, float, Tensor, Tensor]] = []
+
+    def add(self, step: Step, allowed: Tensor) -> None:
+        """`allowed` is the error that each element could have in this step."""
+        self._steps.append((step.start, step.stop, step.polynomial(), allowed))
+        if len(self._steps) >= min(_AT_ONCE, _NUMBERS_AT_ONCE // len(allowed)):
+            self.finish()
+
+    def finish(self) -> None:
+        steps, self._steps = self._steps, []
+        if not steps or self.time is not None:
+            return
+        batch, n = self._batch, self._batch.equation.source.size
+        starts, stops, polynomials, allowed = zip(*steps, strict=True)
+        curves, like = torch.stack(polynomials), polynomials[0]
+        spans = self._sign * torch.tensor([starts, stops], dtype=torch.float64, device="cpu")
+
+        def own(y: Tensor) -> Tensor:
+            return torch.unflatten(y, -1, batch.y0.shape)[..., :n]
+
+        theta = [*map(batch.parameter, sorted(batch.equation.moving))]
+        seeds = probes(batch, own(curves[:, 0].abs().amax(0)))
+        function = slope_and_derivatives(batch, max(1, self._order), seeds, self._hold)
+
+        def values(lines: Tensor, shares: Tensor, shift: float = 0, seed: int = 0) -> Tensor:
+            times = spans[0, lines].lerp(spans[1, lines], shares[..., 0])
+            weights = trajectory.powers(shares.numpy(), like)
+            y = own((weights @ curves[lines])[..., 0, :]).flatten(0, 1)
+            y, *tensors = (x + shift * d for x, d in zip([y, *theta], seeds, strict=True))
+            found = for_each(
+                lambda t, y: function(t, y, *tensors).flatten(),
+                batch.times(times.flatten().numpy()),
+                nudged(y, seed) if seed else y,
+            )
+            return torch.unflatten(found, 0, shares.shape).cpu()
+
+        every = torch.arange(len(steps), device="cpu")
+        ends = torch.stack([0 * spans[0], 0 * spans[0] + 1])[..., None]
+        at_ends, epsilon = values(every, ends), batch.equation.source.epsilon
+        rounding = (values(every, ends, seed=1) - at_ends).abs().amin(0)
+        least = torch.maximum(100 * rounding, epsilon**0.5 * at_ends.abs().amax(0))
+        # Nor does a change count that would leave the state as it is, over the whole step.
+        slight = own(torch.stack(allowed)).cpu() / spans.diff(dim=0).abs().view(
+            -1, *[1] * batch.y0.ndim
+        )
+        slight = slight.reshape(len(steps), batch.count, 1, n).to(least) / 1000
+        least = least.view(len(steps), batch.count, -1, n).maximum(slight).view_as(least)
+
+        def along(shift: float) -> jumps.Along:
+            return lambda lines, shares: values(lines, shares, shift) / least[lines]
+
+        if found := jumps.find(along(0), ends, _ROUNDS):
+            shifts = [-(epsilon ** (1 / 3)), epsilon ** (1 / 3)] if self._order else []
+            if (moves := jumps.moving(found, map(along, shifts))[:, 0]).any():
+                span = spans[:, found.lines[moves][0]]
+                self.time = span[0].lerp(span[1], found.sides[0, moves][0, 0]).item()

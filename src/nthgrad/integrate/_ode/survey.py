@@ -1,0 +1,166 @@
+"""Looking along t before stepping, with the state held still: for switches, and for pulses."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nthgrad._core.private import transforms
+from nthgrad._implicit.calculus import for_each
+from nthgrad._solvers.vectors import probe, signs
+from nthgrad._switches import crossings
+from nthgrad._switches.lines import Reader
+from nthgrad._switches.reading import Site
+from nthgrad.integrate._ode.batch import Batch, Changed
+from nthgrad.integrate._ode.stepping.method import Stalled
+from nthgrad.integrate._ode.stepping.outlook import NOTHING, Array, Outlook, Sights, pulses
+
+_POINTS = 1024  # So that anything which lasts a thousandth of the span has one.
+_FIRST_SWITCH_POINTS = 64  # The search for switches follows their gaps from these.
+_COLUMNS = 4096  # More elements than this are looked at in sums.
+_WINDOW_GROWTH = 7  # With no end in sight, each look goes this many times as far as those before.
+
+
+def ordinary_state(y: Tensor) -> Tensor:
+    """Return a state near y with no special numbers, which could hide a term such as y · pulse."""
+    top = y.abs().amax(-1, keepdim=True)
+    noise = 0.01 + 0.005 * probe(y.shape[-1:], y)
+    return y + noise * torch.where(y != 0, y, torch.where(top > 0, top, 1))
+
+
+class Survey:
+    """For one solve. Its `fixed` sites depend neither on y nor on what is differentiated."""
+
+    def __init__(self, batch: Batch, sign: float, scans: bool, maxiter: int) -> None:
+        self.fixed: set[Site] = set()
+        self._batch, self._sign, self._maxiter = batch, sign, maxiter
+        self._source = source = batch.equation.source
+        self._y = ordinary_state(batch.y0[..., : source.size])
+        self._is_scanned = scans  # A caller who bounds the steps knows the pulses.
+
+    def between(self, progress: Sequence[float]) -> Outlook:
+        """Look over the whole span of these outputs."""
+        if not self._source.habits().may_have_pulses or progress[0] == progress[-1]:
+            return Outlook()
+        return Outlook(self._look(np.array(progress)))
+
+    def onwards(self, first: float, end: float) -> Outlook:
+        """Look only as far as the steps get, since they may stop long before the end."""
+
+        def look(s: float, h: float) -> tuple[Sights, float]:
+            until = min(end, s + max(_WINDOW_GROWTH * (s - first), _FIRST_SWITCH_POINTS * h))
+            return self._look(np.array([s, until])), until
+
+        return Outlook(NOTHING, first, look) if self._source.habits().may_have_pulses else Outlook()
+
+    def _look(self, outputs: Array) -> Sights:
+        # The point of a derivative's solve is that of the solve before it.
+        batch, known = self._batch, self._source.sights
+        key = batch.identity(), self._sign, outputs.tobytes()
+        moving = (place for place in batch.equation.moving if place < batch.equation.count)
+        zeros = {i: t for i in moving if not (t := batch.parameter(i)).all()}
+        s = self._points(outputs)
+        if self._is_scanned and key not in known:
+            known[key] = self._values(s, None)
+        stops = self._stops(outputs[0], outputs[-1])
+        if not self._is_scanned:
+            return NOTHING._replace(stops=stops)
+        values = known[key]
+        if zeros:  # A pulse of no height still has a derivative in that height.
+            changed = {
+                i: t + (t == 0) * ordinary_state(t.new_zeros(1))[0] for i, t in zeros.items()
+            }
+            values = np.concatenate([values, self._values(s, changed)], -1)
+        return Sights(stops, *pulses(s, values, self._source.epsilon, stops))
+
+    def _points(self, outputs: Array) -> Array:
+        low, high = outputs[0], outputs[-1]
+        is_short = np.diff(outputs) < 2 * (high - low) / _POINTS
+        starts, stops = outputs[:-1][is_short], outputs[1:][is_short]
+        s = np.concatenate([_spread(low, high, _POINTS), starts, (starts + stops) / 2, stops])
+        return np.unique(self._y.new_tensor(s).cpu().double().numpy())
+
+    def _values(self, s: Array, changed: Changed | None) -> Array:
+        batch, primal = self._batch, self._batch.equation.primal
+
+        def slopes(t: Tensor) -> Tensor:
+            try:
+                f = batch.each(lambda y, theta: primal(t, y, theta, None), [self._y], changed)
+            except (ArithmeticError, AssertionError, ValueError):  # No solution comes this way.
+                f = self._y * math.nan
+            if (f := f.flatten()).numel() <= _COLUMNS:
+                return f
+            return F.pad(f * signs(f), (0, -len(f) % _COLUMNS)).view(-1, _COLUMNS).sum(0)
+
+        times = batch.times(self._sign * s)
+        if self._y.numel() <= _FIRST_SWITCH_POINTS and not self._source.may_branch():
+            values = transforms.map_first_axis(slopes, times)
+        else:
+            values = for_each(slopes, times)
+        found: Array = values.cpu().double().numpy()
+        return found
+
+    def _stops(self, low: float, high: float) -> list[tuple[float, float]]:
+        if not self._source.habits().has_timed_switches:
+            return []
+        batch, moving = self._batch, set[Site]()
+        ends = batch.times(np.sort(self._sign * np.array([low, high])))
+        values = batch.with_theta(ends[0], ends[1], self._y, tracked=batch.equation.moving)
+
+        def watched(t: Tensor, mode: Any, y: Tensor, *theta: Tensor) -> Tensor:
+            with torch.enable_grad():
+                slope = batch.equation.primal(t, y, theta, mode)
+            for site, (_, gap, _) in [*mode.found.items()]:
+                if transforms.unwrapped_to(gap, 0).requires_grad:
+                    moving.add(site)
+                    del mode.found[site]
+            return slope
+
+        reader, count = Reader(watched, values), math.prod(values.sizes)
+        first, last = ends.cpu().numpy()
+        x = _spread(first, last, _FIRST_SWITCH_POINTS).astype(first.dtype)[None].repeat(count, 0)
+        readings = reader.read(np.arange(count), x)
+        try:
+            found = crossings.find_crossings(
+                reader.read,
+                readings,
+                np.full(count, last - first),
+                lambda: np.ones((*x.shape, 1)),
+                self._maxiter,
+            )
+        except crossings.TooMany:
+            reason = "fcn has more jumps and kinks in t than maxiter allows steps. Raise maxiter."
+            raise Stalled(self._sign * low, 0, math.inf, reason) from None
+        self.fixed.update(reader.columns.spans.keys() - moving)
+        # Exactly on its level, a switch may have the value of either side.
+        is_level = ((found.ends.gap == 0) & (found.rises != 0)[:, None]).any(-1)
+        at_ends = x[0, [0, -1]][(readings.gap[:, [0, -1]] == 0).any((0, 2))]
+        sides = np.concatenate([found.ends.x, at_ends[:, None].repeat(2, 1)])
+        is_level = np.concatenate([is_level, np.ones((len(at_ends), 2), bool)])
+        sides = sides + is_level * crossings.resolution(sides, last - first) * np.array(
+            [-1, 1], np.int8
+        )
+        return _merged(np.sort(self._sign * sides.astype(float)).tolist())
+
+
+def _spread(low: float, high: float, count: int) -> Array:
+    """Return points from one to the other, uneven so that no period fits them."""
+    steps = np.arange(count + 1.0)
+    shares = (steps + 0.01 * np.sin(steps * steps) * (steps < count)) / count
+    points: Array = (low * (1 - shares) + high * shares).clip(low, high)
+    return points
+
+
+def _merged(brackets: Collection[list[float]]) -> list[tuple[float, float]]:
+    """Join those of a batch's entries that overlap."""
+    stops: list[tuple[float, float]] = []
+    for left, right in sorted(brackets):
+        if stops and left <= stops[-1][1]:
+            stops[-1] = stops[-1][0], max(right, stops[-1][1])
+        else:
+            stops.append((left, right))
+    return stops
