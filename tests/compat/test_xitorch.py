@@ -257,7 +257,7 @@ def test_it_warns_where_xitorch_does():
         assert_close(solve(A, B, M=A), solve(A, B))
     with pytest.warns(UserWarning, match="never called"):
         WithAdjoint(leaf(2))
-    with pytest.warns(xitorch.MathWarning):
+    with pytest.raises(xitorch.MathWarning):
         symeig(Diagonal(leaf(2, scale=0, plus=1)))[1][0].sum().backward()
 
 

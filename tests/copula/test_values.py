@@ -247,3 +247,13 @@ Y = torch.full((3,), 0.5)
 def test_bad_arguments(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_a_generator_that_cancels_is_refused():
+    y = torch.tensor([0.99, 0.98], dtype=torch.float64)
+    with pytest.raises(ValueError, match="too coarsely rounded"):
+        Copula(lambda t: 1 - (1 - torch.exp(-t)) ** (1 / 8)).log_pdf(y)
+    a, b = (1 - y) ** 8
+    s = a + b - a * b
+    joe = (1 / 8 - 2) * s.log() + 7 * (1 - y).log().sum() + (7 + s).log()
+    assert_close(Copula(lambda t: 1 - (-torch.expm1(-t)) ** (1 / 8)).log_pdf(y), joe)

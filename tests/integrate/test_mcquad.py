@@ -92,6 +92,59 @@ def test_the_step_is_tuned(width):
     assert (error < 0.08 * width**2).all()
 
 
+@pytest.mark.parametrize("unit", [1, 1e-15, 1e15])
+def test_each_coordinate_has_its_own_step(unit):
+    means, widths = double([50 * unit, 0.01]), double([5 * unit, 0.001])
+    mean, error = mcquad(
+        torch.clone,
+        lambda x: normal((x - means) / widths),
+        0 * means,
+        samples=3200,
+        return_error=True,
+    )
+    assert ((mean - means).abs() < 4 * error).all()
+    assert (error < widths / 10).all()
+
+
+@pytest.mark.parametrize(
+    ("log_density", "step"),
+    [(lambda x: normal((x - 50) / 5), 0.01), (lambda x: normal((x.abs() - 9) * 3), 1.0)],
+    ids=["slow", "apart"],
+)
+def test_chains_that_have_not_mixed_raise(log_density, step):
+    with pytest.raises(ConvergenceError, match="have not mixed"):
+        mcquad(torch.clone, log_density, ZERO, samples=2048, burn_in=60, step=step)
+
+
+MOVING = {
+    "a jump": (lambda z, k: z > k, lambda z, k: normal(z), 1),
+    "a rare jump": (lambda z, k: z + (z > k + 2.2), lambda z, k: normal(z), 1),
+    "a kink": (lambda z, k: (z - k).relu(), lambda z, k: normal(z), 2),
+    "a support": (lambda z, k: z, lambda z, k: torch.where(z < k, normal(z), -math.inf), 1),
+    "a density's kink": (lambda z, k: z, lambda z, k: -(z - k).abs(), 2),
+}
+
+
+@pytest.mark.parametrize(("fcn", "log_density", "order"), MOVING.values(), ids=MOVING)
+def test_a_switch_that_moves_is_refused_at_the_order_that_needs_it(fcn, log_density, order):
+    def mean(k):
+        options = {"samples": 4096, "chains": 128, "burn_in": 30, "generator": seeded()}
+        return mcquad(fcn, log_density, ZERO, (k,), (k,), **options)
+
+    repeated_gradients(mean, 0.5, order - 1)
+    with pytest.raises(RuntimeError, match="jump or kink that moves"):
+        repeated_gradients(mean, 0.5, order)
+
+
+def test_a_jump_that_stays_has_its_derivatives():
+    def mean(height, mu):
+        options = {"samples": 16384, "chains": 256, "burn_in": 40, "generator": seeded()}
+        return mcquad(lambda z: height * (z > 0.5), lambda z: normal(z - mu), ZERO, **options)
+
+    slopes = grad(mean, (0, 1))(double(1.0), ZERO)
+    assert [slope.item() for slope in slopes] == pytest.approx([0.3085, 0.3521], abs=0.03)
+
+
 def test_a_density_that_branches():
     def log_density(x):
         return -x if x > 0 else -math.inf

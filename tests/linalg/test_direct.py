@@ -18,6 +18,11 @@ def sparse(values, **options):
     return LinearOperator.sparse(INDICES, values, (3, 3), **options)
 
 
+def symmetric(values):
+    both = torch.cat([INDICES, INDICES.flip(0)], 1)
+    return LinearOperator.sparse(both, values.repeat(2) / 2, (3, 3), is_hermitian=True)
+
+
 def dense(values):
     units = torch.eye(3, dtype=values.dtype)
     return units[INDICES[0]].T @ (values[..., None] * units[INDICES[1]])
@@ -41,7 +46,7 @@ def test_a_solves_derivatives(method, modes):
 @pytest.mark.parametrize("modes", ["", "rf"])
 def test_eigenvalues(modes):
     assert_same_derivatives(
-        lambda v: symeig(sparse(v, is_hermitian=True), 2)[0],
+        lambda v: symeig(symmetric(v), 2)[0],
         lambda v: torch.linalg.eigvalsh((dense(v) + dense(v).T) / 2)[:2],
         [VALUES],
         modes,
@@ -52,9 +57,7 @@ def test_eigenvalues(modes):
 def test_complex_sums_adjoints_and_shifts(modes):
     def ours(v, e):
         A = sparse(v * (1 + 0.3j)).H - v[0] * sparse(v, is_hermitian=False) / 9
-        return torch.view_as_real(
-            solve(A, B, e, sparse(v.cos(), is_hermitian=True), method="direct")
-        )
+        return torch.view_as_real(solve(A, B, e, symmetric(v.cos()), method="direct"))
 
     def expected(v, e):
         A, M = dense(v * (1 + 0.3j)).mH - v[0] * dense(v) / 9, dense(v.cos()) / 2

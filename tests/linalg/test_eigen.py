@@ -1,5 +1,4 @@
 import functools
-import warnings
 
 import mpmath
 import pytest
@@ -17,10 +16,6 @@ from tests.linalg.operators import MatrixFree, Tridiagonal, hermitian, with_spec
 DOUBLE, COMPLEX = torch.float64, torch.complex128
 METHODS = ["dense", "lobpcg", "davidson"]
 ZERO = torch.zeros((), dtype=DOUBLE)
-
-pytestmark = pytest.mark.filterwarnings(
-    "error::nthgrad.linalg.BasisWarning", "ignore::nthgrad.linalg.ClusterWarning"
-)
 
 
 def derivative(function, modes):
@@ -104,7 +99,7 @@ def test_a_clusters_values_sum_to_the_trace_at_every_order():
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("dtype", [DOUBLE, COMPLEX])
 def test_gradcheck_of_vectors_with_their_phases(method, dtype):
-    A, M = torch.randn(2, 9, 9, dtype=dtype).unbind()
+    A, M = hermitian(torch.randn(2, 9, 9, dtype=dtype)).unbind()
 
     def pairs(A, M):
         return usymeig(
@@ -155,13 +150,13 @@ def test_a_cluster_beyond_the_last_wanted_one_may_be_cut():
         lambda A: svd(A)[0][:, 2].sum(),
     ],
 )
-def test_a_loss_that_depends_on_the_basis_warns(loss):
-    with pytest.warns(linalg.BasisWarning, match="depends on the basis"):
+def test_a_loss_that_depends_on_the_basis_raises(loss):
+    with pytest.raises(linalg.BasisWarning, match="depends on the basis"):
         loss(with_spectrum([1, 1, 3.0]).requires_grad_()).backward()
 
 
 @pytest.mark.parametrize("modes", ["f", "ff", "rf", "rr"])
-def test_a_mode_that_cannot_see_the_loss_warns(modes):
+def test_a_mode_that_cannot_see_the_loss_raises(modes):
     flip = torch.tensor([[0.0, 1.0], [1.0, 0.0]], dtype=DOUBLE)
 
     def squares(t):
@@ -170,11 +165,34 @@ def test_a_mode_that_cannot_see_the_loss_warns(modes):
     def by_blocks(t):
         return symeig(torch.eye(2) + t * flip, return_blocks=True)[0].square().sum()
 
-    with pytest.warns(linalg.ClusterWarning, match="return_blocks=True"):
+    with pytest.raises(linalg.ClusterWarning, match="return_blocks=True"):
         derivative(squares, modes)
-    with warnings.catch_warnings(action="error", category=linalg.ClusterWarning):
-        assert derivative(by_blocks, modes) == pytest.approx(4 * (len(modes) - 1))
-        derivative(squares, "r")
+    assert derivative(by_blocks, modes) == pytest.approx(4 * (len(modes) - 1))
+    assert derivative(squares, "r") == pytest.approx(0)
+
+
+@pytest.mark.parametrize("modes", ["rrr", "fff", "rfr"])
+def test_a_derivative_that_a_gap_has_emptied_raises(modes):
+    A, B = with_spectrum([1, 1 + 1e-13, 3]), hermitian(torch.randn(3, 3, dtype=DOUBLE))
+
+    def squares(t, chosen=slice(None), **options):
+        return symeig(A + t * B, **options)[0][chosen].square().sum()
+
+    with pytest.raises(RuntimeError, match=r"no digit of a derivative of order 3"):
+        derivative(squares, modes)
+    assert derivative(squares, modes[0]) == pytest.approx(2 * (A * B).sum().item())
+    joined = functools.partial(squares, chosen=..., cluster_tol=1e-9, return_blocks=True)
+    assert derivative(joined, modes) == pytest.approx(0, abs=1e-9)
+
+
+@pytest.mark.parametrize("unit", [1e-23, 1e23])
+def test_an_operator_whose_squares_leave_single_precision(unit):
+    diagonal = torch.arange(1.0, 81).requires_grad_()
+    A = MatrixFree((diagonal * unit).diag(), True)
+    for value, place in ((symeig(A, 1)[0], 0), (svd(A, 1).S, 79)):
+        assert value.item() == pytest.approx((place + 1) * unit, 1e-5, 0)
+        (slopes,) = torch.autograd.grad(value / unit, diagonal, retain_graph=True)
+        assert_close(slopes, torch.eye(80)[place])
 
 
 @pytest.mark.parametrize("modes", ["rr", "ff"])
@@ -207,7 +225,7 @@ def test_the_ground_state_of_a_long_chain_in_single_precision():
 def test_noise_in_place_of_zeros_is_still_a_cluster(dtype):
     Q = torch.linalg.qr(torch.randn(4, 4, dtype=dtype)).Q
     A = Q.T @ (Q @ torch.tensor([0, 0, 1, 2.0], dtype=dtype).diag() @ Q.T) @ Q
-    with pytest.warns(linalg.BasisWarning):
+    with pytest.raises(linalg.BasisWarning):
         symeig(hermitian(A).requires_grad_())[0][0].backward()
 
 
@@ -215,7 +233,7 @@ def test_cluster_tol_decides():
     A = with_spectrum([1, 1 + 1e-6, 3.0]).requires_grad_()
     (slope,) = torch.autograd.grad(symeig(A)[0][0], A)
     assert_close(slope, torch.autograd.grad(torch.linalg.eigvalsh(A)[0], A)[0])
-    with pytest.warns(linalg.BasisWarning):
+    with pytest.raises(linalg.BasisWarning):
         symeig(A, cluster_tol=1e-5)[0][0].backward()
 
 
@@ -246,13 +264,10 @@ def test_a_preconditioner_a_status_and_an_error():
 def test_a_value_repeated_beyond_the_block():
     scale = torch.tensor(2.0, dtype=DOUBLE, requires_grad=True)
     A = LinearOperator.from_function(lambda x: scale * x, (300, 300), dtype=DOUBLE)
-    values, _ = lsymeig(A, 2)
-    assert values.tolist() == pytest.approx([2, 2])
-    with (
-        warnings.catch_warnings(action="ignore"),
-        pytest.raises(linalg.SingularError, match="copy"),
-    ):
-        values.sum().backward()
+    blocks, _ = lsymeig(A, 2, return_blocks=True)
+    assert blocks.diag().tolist() == pytest.approx([2, 2])
+    with pytest.raises(linalg.SingularError, match="copy"):
+        blocks.trace().backward()
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -284,8 +299,8 @@ def test_repeated_singular_values_to_fourth_order():
         return sum(sigma[i] + (U.T * to_mp(P) * Vh.T)[i, i] for i in range(2))
 
     def loss(t):
-        U, sigma, Vh = svd(A + t * dA, 2)
-        return sigma.sum() + (P * (U @ Vh)).sum()
+        U, blocks, Vh = svd(A + t * dA, 2, return_blocks=True)
+        return blocks.trace() + (P * (U @ Vh)).sum()
 
     expected = exact_derivatives(exact)
     for modes in ("r", "f", "rr", "rf", "frr", "rrrr", "ffff", "rffr"):

@@ -6,7 +6,7 @@ from torch.func import jvp, vmap
 from torch.testing import assert_close
 
 from nthgrad import linalg
-from nthgrad.linalg import LinearOperator, matrix_function
+from nthgrad.linalg import LinearOperator, SingularError, matrix_function
 from tests.derivatives import assert_same_derivatives, sequences
 from tests.linalg.operators import hermitian, with_spectrum
 from tests.linalg.test_eigen import derivative, exact_derivatives, to_mp
@@ -132,3 +132,11 @@ def test_too_large_a_table_is_refused():
 def test_bad_input(message, A, f):
     with pytest.raises(ValueError, match=message):
         matrix_function(A, f)
+
+
+@pytest.mark.parametrize("fcn", [torch.reciprocal, lambda x: x.abs().log()])
+def test_a_pole_at_an_eigenvalue_that_is_only_rounding(fcn):
+    with pytest.raises(SingularError, match="only rounding"):
+        matrix_function(with_spectrum([0, 1, 2.0]), fcn)
+    exact = torch.tensor([1e-30, 1], dtype=torch.float64)
+    assert_close(matrix_function(exact.diag(), fcn), fcn(exact).diag())

@@ -4,6 +4,7 @@ from torch.testing import assert_close
 
 from nthgrad.linalg import LinearOperator, hess, jac, solve, symeig
 from tests.derivatives import assert_same_derivatives
+from tests.linalg.operators import MatrixFree
 
 DOUBLE, COMPLEX = torch.float64, torch.complex128
 
@@ -153,3 +154,18 @@ def test_products_with_no_vectors():
         assert A.mm(torch.ones(2, 0)).shape == (3, 0)
         assert A.mv(torch.ones(0, 2)).shape == (0, 3)
         assert A.rmm(torch.ones(3, 0)).shape == (2, 0)
+
+
+@pytest.mark.parametrize("size", [4, 70])
+@pytest.mark.parametrize("wrap", [LinearOperator.m, MatrixFree])
+def test_a_false_flag_is_refused(wrap, size):
+    half = torch.randn(size, size, dtype=torch.complex128)
+    with pytest.raises(ValueError, match="is_hermitian=True, but differs from its adjoint"):
+        solve(wrap(half + half.T, True), half[0])
+
+
+@pytest.mark.parametrize("size", [4, 70])
+def test_a_product_that_does_not_broadcast_is_refused(size):
+    A = LinearOperator.from_function(lambda x: 3 * x - x.roll(1), (size, size), vectorized=True)
+    with pytest.raises(ValueError, match="must act on the last axis alone"):
+        solve(A, torch.ones(size, 2))

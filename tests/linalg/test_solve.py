@@ -35,6 +35,7 @@ def by_inverse(method):
 def problem(method, dtype=DOUBLE, size=3, batches=((),) * 4):
     shapes = (size, size), (size, 2), (2,), (size, size)
     A, B, E, M = (torch.rand(b + s, dtype=dtype) for b, s in zip(batches, shapes, strict=True))
+    A, M = (hermitian(matrix) if method == "cg" else matrix for matrix in (A, M))
     identity = torch.eye(size)
     return A + size * identity, B, -(E.real if method == "cg" else E), M / size + identity
 

@@ -1,4 +1,5 @@
 import functools
+import math
 
 import numpy as np
 import pytest
@@ -427,3 +428,23 @@ def test_a_sparse_matrix_in_the_closure():
     sparse = matrix.to_sparse()
     results = plain_derivatives(lambda a: rootfinder(lambda y: sparse @ y - a, ONES))
     assert_close(results, plain_derivatives(lambda a: matrix.inverse() @ a))
+
+
+def test_a_slope_that_goes_around_autograd_is_noticed():
+    a = torch.tensor(2.0, dtype=torch.float64, requires_grad=True)
+    y = rootfinder(lambda y: 2 * y + math.exp(y) - a, torch.zeros_like(a))
+    assert (2 * y + y.exp()).item() == pytest.approx(2)
+    with pytest.raises(RuntimeError, match="around autograd"):
+        y.backward()
+    with pytest.raises(ValueError, match="around autograd"):
+        minimize(lambda y: (y - a) ** 2 + math.sin(y) / 9, torch.zeros_like(a))
+
+
+def test_a_compiled_function_runs_as_it_is_written():
+    def never(*_):
+        raise AssertionError
+
+    a = torch.tensor(4.0, dtype=torch.float64, requires_grad=True)
+    y = rootfinder(torch.compile(lambda y: y * y - a, backend=never), torch.ones_like(a))
+    (slope,) = torch.autograd.grad(y, a, create_graph=True)
+    assert torch.autograd.grad(slope, a)[0].item() == pytest.approx(-1 / 32)

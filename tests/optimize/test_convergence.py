@@ -219,3 +219,21 @@ def test_a_roots_tolerance_bounds_its_error(options, bound):
     y, status = solve(**options)
     assert bound / 10 < abs(y - 20) <= bound
     assert status.iterations < solve()[1].iterations
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_rounding_makes_no_fixed_point(dtype):
+    with pytest.raises(ConvergenceError):
+        equilibrium(
+            lambda y: y.relu() + 1 / (1 + y * y) + 1, torch.zeros(1, dtype=dtype), maxiter=400
+        )
+    with pytest.raises(ConvergenceError):
+        equilibrium(
+            lambda y: torch.nn.functional.softplus(y) + 1, torch.zeros(1, dtype=dtype), maxiter=400
+        )
+
+
+def test_a_minimum_at_a_kink_is_given_up_soon():
+    with pytest.raises(ConvergenceError, match="must be smooth") as raised:
+        minimize(lambda y: (y - 1) ** 2 / 2 + 2 * y.abs(), torch.tensor(3.0, dtype=torch.float64))
+    assert raised.value.status.iterations < 100

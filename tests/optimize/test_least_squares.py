@@ -170,3 +170,37 @@ def test_a_spare_scale_does_not_keep_the_solver_wandering(is_fit):
         else:
             y = minimize(lambda y: ratio(y).square().sum(), start, maxiter=200)
         assert_close(y[1:] / y[0], torch.tensor(best.x), rtol=1e-6, atol=0)
+
+
+def test_a_flat_start_says_so():
+    years = torch.arange(2000, 2021, dtype=torch.float64)
+
+    def residuals(y):
+        return y[0] * (y[1] * (years - y[2])).sigmoid() - 5 * ((years - 2010) / 2).sigmoid()
+
+    with pytest.raises(ConvergenceError, match="do not change with some unknowns"):
+        least_squares(residuals, START)
+    assert_close(
+        least_squares(residuals, START * START.new_tensor([1, 1, 2005])),
+        START.new_tensor([5, 0.5, 2010]),
+    )
+
+
+def test_a_power_law_through_zero():
+    x = torch.arange(6, dtype=torch.float64)
+    assert_close(
+        least_squares(lambda y: (x / y[0]) ** y[1] - (x / 2) ** 1.5, START[:2]), x[[4, 3]] / 2
+    )
+
+
+def test_a_polynomial_of_degree_eleven():
+    x = torch.linspace(0, 1, 50, dtype=torch.float64)
+    powers, seen = x[:, None] ** torch.arange(12), (3 * x).sin() + (50 * x * x).sin() / 100
+    inverse = torch.from_numpy(np.linalg.pinv(powers.numpy()))
+
+    def fit(seen):
+        return least_squares(lambda y: powers @ y - seen, torch.zeros_like(powers[0]))
+
+    assert_close(fit(seen), inverse @ seen, rtol=1e-6, atol=1e-7)
+    rows = inverse.abs().amax(1, keepdim=True)
+    assert_close(jacrev(fit)(seen) / rows, inverse / rows, rtol=0, atol=1e-6)

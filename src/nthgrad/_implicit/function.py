@@ -10,6 +10,7 @@ from torch import Tensor
 from nthgrad._catalogue import sparse
 from nthgrad._catalogue.foreign import choices
 from nthgrad._core.private import transforms
+from nthgrad._core.private.eager import uncompiled
 from nthgrad._implicit.calculus import alias, is_continuous, pullback, restricted
 from nthgrad._implicit.watch import CallsAutograd, Hooks, Watch
 
@@ -69,7 +70,7 @@ class Function:
         for slot, tensor in zip(self._slots, params, strict=True):
             leaves[slot] = tensor
         rest = leaves if self._is_flat else transforms.unflatten(leaves, self._structure)
-        with self._choices.again():  # Its derivatives must be right at every order.
+        with self._choices.again(), uncompiled():  # Its derivatives must be right at every order.
             return self._function(*arguments, *rest)
 
     def _watch(

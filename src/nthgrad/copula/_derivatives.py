@@ -89,9 +89,13 @@ def _from_values(phi: Phi, t: Tensor, order: int) -> Tensor:
         last = _terms(phi, t, h, order)[2]
     if order > 2:  # Another step rounds differently, which shows cancellation.
         again = _terms(phi, t.detach(), 0.9 * h, order)[2].detach() / 0.9**order
-        if anywhere(
-            (again - last.detach()).abs() > limits.eps**0.5 * last.abs() + limits.tiny**0.9
-        ):
+        error = (again - last.detach()).abs() - limits.tiny**0.9
+        if anywhere(error > limits.eps**0.25 * last.abs()):
+            raise ValueError(
+                f"Copula: phi's derivative of order {order} loses nearly all of its digits to "
+                f"cancellation at a point. {_REMEDY}"
+            )
+        if anywhere(error > limits.eps**0.5 * last.abs()):
             warnings.warn(
                 f"Copula: phi's derivative of order {order} loses over half of its digits to "
                 f"cancellation at a point. {_REMEDY}",

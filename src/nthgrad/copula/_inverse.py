@@ -138,6 +138,13 @@ def _search(caller: str, ratio: Callable[[Tensor, Tensor], Tensor], y: Tensor) -
     low, high = (torch.where(is_start | is_lost, 0, grid[index]) for index in (upper - 1, upper))
     noise = limits.eps * target.abs().clamp(max=1)
     t = falling_root(caller, lambda t: ratio(t, y), low, high, noise)
+    # A φ that cancels moves in stairs, and y may lie between two of them.
+    bound = limits.eps ** (1 / 3) * target.abs() + 100 * limits.eps
+    if (is_off := (ratio(t, y).abs() > bound) & ~is_start & ~is_lost).any():
+        raise ValueError(
+            f"{caller}: phi is too coarsely rounded to be inverted at y = {y[is_off][0]:.17g}. "
+            "Write it without cancellation, as -torch.expm1(-t) is for 1 - torch.exp(-t)."
+        )
     return torch.where(is_lost, math.nan, t)
 
 

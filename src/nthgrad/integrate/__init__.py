@@ -1,7 +1,7 @@
 """Integrals, initial value problems and Monte Carlo expectations, differentiable to any order."""
 
 from nthgrad._solvers.control import ConvergenceError, ConvergenceWarning, SingularError, Status
-from nthgrad.integrate._monte_carlo import mcquad
+from nthgrad.integrate._markov.mcquad import mcquad
 from nthgrad.integrate._ode.event import Event, solve_event
 from nthgrad.integrate._ode.gradient import SlowGradientWarning
 from nthgrad.integrate._ode.ivp import solve_ivp

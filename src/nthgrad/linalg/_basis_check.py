@@ -1,6 +1,5 @@
-"""Warnings for losses that depend on the arbitrary basis inside a repeated eigenvalue."""
+"""Refusing losses that depend on the arbitrary basis inside a repeated eigenvalue."""
 
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,12 +11,12 @@ from nthgrad._core.private import internals, transforms
 from nthgrad._solvers.vectors import epsilon
 
 
-class BasisWarning(UserWarning):
-    """A loss tells apart the members of a cluster, so it has no derivative there."""
+class BasisWarning(UserWarning, RuntimeError):
+    """Raised if a loss tells apart the members of a cluster, so it has no derivative there."""
 
 
-class ClusterWarning(UserWarning):
-    """A derivative is taken at repeated values, in a mode that cannot see if the loss has one."""
+class ClusterWarning(UserWarning, RuntimeError):
+    """Raised at repeated values, in a mode that cannot see whether the loss has a derivative."""
 
 
 @dataclass(slots=True)
@@ -61,14 +60,14 @@ def _stands_out(same: Tensor, difference: Tensor, size: Tensor) -> bool:
     )
 
 
-def _warn_of_cluster(state: _State, same: Tensor) -> None:
+def _refuse_cluster(state: _State, same: Tensor) -> None:
     if not state.expects_clusters and transforms.in_any_batch(same.sum(-1) > 1).any():
         message = (
             f"{state.caller}: some values are repeated. This derivative is right only for a loss "
             "of their sum and their vectors' projector, and that cannot be checked here. Pass "
             "return_blocks=True, which also serves other losses, or use matrix_function."
         )
-        warnings.warn(ClusterWarning(message), stacklevel=3)
+        raise ClusterWarning(message)
 
 
 class _Watch(torch.autograd.Function):
@@ -86,7 +85,7 @@ class _Watch(torch.autograd.Function):
     def backward(ctx: Any, of_values: Tensor, of_vectors: Tensor) -> tuple[Tensor | None, ...]:
         same, vectors = (tensor.detach() for tensor in ctx.saved_tensors)
         if ctx.state.is_of_cotangents:
-            _warn_of_cluster(ctx.state, same)
+            _refuse_cluster(ctx.state, same)
             return None, None, of_values, of_vectors
         weights = _plain(of_values).detach().unsqueeze(-1)
         depends = _stands_out(same, weights - weights.mT, weights.abs().amax(-2, keepdim=True))
@@ -103,8 +102,8 @@ class _Watch(torch.autograd.Function):
                 "values, where it has no derivative. Use the cluster's projector and sum, "
                 "return_blocks=True or matrix_function; or lower cluster_tol if they are distinct."
             )
-            warnings.warn(BasisWarning(message), stacklevel=2)
-        elif torch.is_grad_enabled() and not transforms.is_legacy_batched(of_values):
+            raise BasisWarning(message)
+        if torch.is_grad_enabled() and not transforms.is_legacy_batched(of_values):
             # Σλ² has equal cotangents and a right gradient, but its second derivative needs blocks.
             of_values, _ = _watch(
                 replace(ctx.state, is_of_cotangents=True), same, of_values, vectors
@@ -114,7 +113,7 @@ class _Watch(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, _state: None, _same: Any, *tangents: Tensor) -> tuple[Tensor, ...]:
         ctx.state.checks_vectors = False
-        _warn_of_cluster(ctx.state, ctx.saved_tensors[0])
+        _refuse_cluster(ctx.state, ctx.saved_tensors[0])
         with internals.nested_forward_mode():
             return tuple(tangent.clone() for tangent in tangents)
 

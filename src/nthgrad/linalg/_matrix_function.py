@@ -20,7 +20,7 @@ from nthgrad._implicit.root import root, wants_derivatives
 from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers.control import Control, SingularError
 from nthgrad._solvers.vectors import epsilon, largest
-from nthgrad.linalg import _divided_differences, _operands
+from nthgrad.linalg import _clusters, _divided_differences, _operands
 from nthgrad.linalg._operator import LinearOperator, hermitian_part
 
 _NAME = "matrix_function"
@@ -76,6 +76,7 @@ def matrix_function(A: LinearOperator | Tensor, fcn: str | Callable[[Tensor], Te
     compute(functools.partial(_check_values, closure), eigenvalues, *closure.tensors)
     if fcn is torch.sqrt:
         return _square_root(hermitian_part(given), result, Q)
+    compute(functools.partial(_check_zeros, closure), eigenvalues, Q, given, *closure.tensors)
     if not wants_derivatives(Q):
         return _from_eigenbasis(torch.diag_embed(result), Q)
     closure.remember(eigenvalues)
@@ -98,6 +99,24 @@ def _check_values(closure: Closure, values: Values) -> list[Tensor]:
     if (largest(again - results) > epsilon(points) ** 0.5 * largest(results)).any():
         raise ValueError(f"{_NAME}: fcn must act on each element alone, but it mixes them.")
     return [results]
+
+
+def _check_zeros(closure: Closure, values: Values) -> list[Tensor]:
+    """An eigenvalue that may be 0 is only rounding, and so is its reciprocal or logarithm."""
+    points, Q, A = map(values.expanded, range(3))
+    if (points.abs() <= epsilon(points) ** 0.5 * largest(points)).any():
+        error = _clusters.dense_uncertainty(hermitian_part(A), None, Q, points, Q)
+        f = values.lift(lambda x, _, _Q, _A, *tensors: closure.evaluate([x], tensors))
+        results, moved = (
+            f(points),
+            f(torch.where(points.abs() <= error, points + error.copysign(points), points)),
+        )
+        if (largest(moved - results) > epsilon(points) ** 0.25 * largest(results)).any():
+            raise SingularError(
+                f"{_NAME}: A is singular to working precision, and fcn is so steep at 0 that its "
+                "value there is only rounding. Add a small multiple of the identity to A."
+            )
+    return []
 
 
 def _from_eigenbasis(matrix: Tensor, Q: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from nthgrad._implicit.closure import Closure
 from nthgrad._solvers.arguments import check_finite
-from nthgrad._solvers.vectors import Product, dot, epsilon, norm, probe
+from nthgrad._solvers.vectors import Product, dot, epsilon, largest, length, probe
+from nthgrad.linalg._claims import require_true_claims
 from nthgrad.linalg._operator import LinearOperator, Matrix, adjoint_product, check_matrix
 
 SMALL = 64  # An operator with no more rows and columns is made dense by default.
@@ -19,6 +20,7 @@ Lift = Callable[[Callable[..., Any]], Product]
 def as_operator(function: str, name: str, value: object) -> LinearOperator:
     """Read an operator or a tensor."""
     if isinstance(value, LinearOperator):
+        require_true_claims(function, name, value)
         return value
     if not isinstance(value, Tensor):
         raise TypeError(
@@ -84,14 +86,14 @@ def _asymmetry(product: Product, like: Tensor) -> float:
     """Measure ‖A − Aᴴ‖ / ‖A‖ with two vectors. `like` has the shape of a plain operand."""
     u, v = (probe((like.shape[-2],), like, seed).expand(like.shape[:-1]) for seed in (1, 2))
     Au, Av = product(torch.stack([u, v], -1)).unbind(-1)
-    return float(((dot(u, Av) - dot(Au, v)).abs() / (norm(Au) + norm(Av))).nan_to_num(0).max())
+    return float(((dot(u, Av) - dot(Au, v)).abs() / (length(Au) + length(Av))).nan_to_num(0).max())
 
 
 def _require_hermitian(function: str, name: str, error: float, like: Tensor) -> None:
     if error > epsilon(like) ** 0.5:
         raise ValueError(
             f"{function}: {name} must be Hermitian, but differs from its adjoint by {error:.2g} "
-            "of its size. Set is_hermitian=True on the operator to use its Hermitian part."
+            "of its size. Pass (A + A.H) / 2 if you mean its Hermitian part."
         )
 
 
@@ -99,6 +101,7 @@ def check_hermitian_matrix(function: str, name: str, matrix: Tensor, is_flagged:
     """For plain tensors."""
     check_finite(function, name, matrix)
     if not is_flagged and matrix.numel():
+        matrix = matrix / largest(matrix.flatten(-2)).unsqueeze(-1)  # Its squares may underflow.
         error = torch.linalg.matrix_norm(matrix - matrix.mH) / torch.linalg.matrix_norm(matrix)
         _require_hermitian(function, name, float(error.nan_to_num(0).max()), matrix)
 

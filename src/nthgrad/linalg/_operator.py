@@ -60,8 +60,8 @@ class LinearOperator:
 
     Make one with `m`, `sparse` or `from_function`, or subclass it and define `_mv(x)`, which acts
     on the last axis of x and broadcasts over the others. `_rmv`, `_mm`, `_rmm` and `_fullmatrix`
-    are optional. The tensors that these use need no declaring. `is_hermitian=True` is trusted:
-    solvers and `fullmatrix` read the operator as (A + Aᴴ)/2.
+    are optional. The tensors that these use need no declaring. Solvers probe `is_hermitian=True`
+    once, and then read the operator as (A + Aᴴ)/2, as `fullmatrix` does.
 
     >>> A = nthgrad.linalg.LinearOperator.from_function(lambda x: x.cumsum(-1), (3, 3))
     >>> (A.H @ A).fullmatrix()

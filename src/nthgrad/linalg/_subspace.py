@@ -14,16 +14,18 @@ import torch
 from torch import Tensor
 
 from nthgrad._core.private import transforms
+from nthgrad._core.undefined import undefined as undefined_term
 from nthgrad._implicit.calculus import for_each
 from nthgrad._implicit.linearization import Linearization
 from nthgrad._implicit.root import root, wants_derivatives
 from nthgrad._solvers.control import Control, SingularError
 from nthgrad._solvers.linear import dense, krylov
-from nthgrad._solvers.vectors import Product, epsilon, norm
+from nthgrad._solvers.vectors import Product, epsilon, length, probe
 from nthgrad.linalg._basis_check import watch_basis
 from nthgrad.linalg._operands import Operands
 from nthgrad.linalg._operator import hermitian_part
 
+_DEEPEST = 4  # The highest order whose rounding is foreseen.
 _PIVOT_SHARE = 0.7309  # No ratio that a symmetric problem is likely to have between two entries.
 
 
@@ -51,6 +53,7 @@ def eigenpairs(
     control: Control,
     why_undefined: str,
     expects_clusters: bool,
+    minds_gaps: bool,
 ) -> Eigenpairs:
     """Return the first `count` pairs with their derivatives. `operands` holds A, M and P."""
     size, labels = spectrum.vectors.shape[-2], spectrum.labels
@@ -74,6 +77,8 @@ def eigenpairs(
             control=control,
             require_unchanged=operands.require_unchanged,
         )
+        if minds_gaps:
+            y = _refusing_close_values(control.caller, y, spectrum, count)
         X, blocks = y[..., :size, :], y[..., size:, :]
         X, blocks = _orthonormalise(X, operands.live("M", X), blocks, within, has_cluster)
     phases = _phases(X)
@@ -84,6 +89,34 @@ def eigenpairs(
         same = within & (is_wanted | is_wanted[:, None])
         values, X = watch_basis(control.caller, same, values, X, expects_clusters)
     return Eigenpairs(values[..., :count], X[..., :count], blocks[..., :count, :count])
+
+
+def _refusing_close_values(caller: str, y: Tensor, spectrum: Spectrum, count: int) -> Tensor:
+    """Each order after the first divides rounding by a gap once more, until nothing is left."""
+    values, labels, width = spectrum.values, spectrum.labels, y.shape[-1]
+    gaps = values.diff().abs() / values[..., 1:].abs().maximum(values[..., :-1].abs())
+    gaps = torch.where(labels.diff() == 0, 1, gaps.nan_to_num(1))
+    if not transforms.in_any_batch((gaps ** (_DEEPEST - 1) < 10 * epsilon(values)).any()):
+        return y
+    ones = torch.ones_like(values[..., :1])
+    nearest = torch.cat([ones, gaps], -1).minimum(torch.cat([gaps, ones], -1))[..., None, :width]
+    is_wanted, is_refused = torch.arange(width, device=y.device) < count, nearest < 0
+    for order in range(2, _DEEPEST + 1):
+        is_lost = (nearest ** (order - 1) < 10 * epsilon(values)) & is_wanted & ~is_refused
+        if transforms.in_any_batch(is_lost.any()):
+            message = (
+                f"{caller}: two values are so close that rounding may leave no digit of a "
+                f"derivative of order {order}. Use matrix_function, or join them by cluster_tol "
+                "and use return_blocks=True. To go on as they are, pass cluster_tol=0."
+            )
+            # One number that moves with all of those columns.
+            motion = (y * is_lost * (2 + probe(y.shape[-2:], y))).sum((-2, -1), keepdim=True)
+            mask = is_lost.any(-1, keepdim=True)
+            y, is_refused = (
+                y + undefined_term(motion, mask, order, message) * is_lost,
+                is_refused | is_lost,
+            )
+    return y
 
 
 def _orthonormalise(
@@ -151,7 +184,7 @@ def _solve(
     X = V @ weights
     if V.shape[-1] < V.shape[-2]:
         rest = (R - W @ along).mT
-        rest = rest * (norm(rest) > 30 * epsilon(rest) * norm(R.mT))
+        rest = rest * (length(rest) > 30 * epsilon(rest) * length(R.mT))
         if rest.any():
             X = X + _solve_outside(operands, control, jacobian, rest, values[..., :width], V, W).mT
     return torch.where(is_active, torch.cat([X, blocks], -2), stack)

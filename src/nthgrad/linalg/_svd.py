@@ -6,6 +6,7 @@ H has the eigenvalues ±σ with the vectors (u, ±v)/√2. Unlike AᴴA, it keep
 import functools
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from nthgrad._solvers.arguments import check_finite
 from nthgrad._solvers.control import Control, Status
 from nthgrad._solvers.linear import eigen
 from nthgrad._solvers.options import check_option
-from nthgrad._solvers.vectors import epsilon, largest, quotient
+from nthgrad._solvers.vectors import epsilon, largest, probe, quotient
 from nthgrad.linalg import _clusters, _operands
 from nthgrad.linalg._operands import Operands, as_operator
 from nthgrad.linalg._operator import LinearOperator, Matrix
@@ -95,7 +96,14 @@ def svd(
     spectrum, status = Spectrum(*found[:5]), Status(*found[5:])
     operands = Operands("svd", _zeros(A, sum(A.shape[-2:])), A=_Augmented(A))
     sigma, X, blocks = eigenpairs(
-        operands, spectrum, count, status.converged, later, _UNDEFINED, return_blocks
+        operands,
+        spectrum,
+        count,
+        status.converged,
+        later,
+        _UNDEFINED,
+        return_blocks,
+        tolerance is None,
     )
     if is_lowest:
         sigma, X, blocks = sigma.flip(-1), X.flip(-1), blocks.flip(-1, -2)
@@ -139,17 +147,27 @@ def _iterate(
         times = values.lift(lambda x, _, *tensors: down.times("A", x, tensors[:split]))
         back = values.lift(lambda x, _, *tensors: up.times("A", x, tensors[split:]))
 
-        def gram(x: Tensor) -> Any:
-            return sign * back(times(x.mT)).mT
-
         like = values.expanded(0).mT
-        pairs = eigen.lowest(gram, None, lambda x: x, like, count, tolerance, control)
+        # The square of A's size may leave the dtype's range. A power of two adds no rounding.
+        unit = largest(times(probe(like.shape[-1:], like).expand_as(like).mT).mT)
+        unit = unit.log2().round().nan_to_num(0, 0, 0).exp2()
+
+        def gram(x: Tensor) -> Any:
+            return sign * back(times(x.mT) / unit).mT / unit
+
+        own = control
+        if "atol" in control.options:
+            own = replace(
+                own, options={**own.options, "atol": own.get("atol") / unit.max().item() ** 2}
+            )
+        pairs = eigen.lowest(gram, None, lambda x: x, like, count, tolerance, own)
         if not return_status:
             control.conclude(pairs.outcome)
         basis = pairs.outcome.solution.mT
         U, sigma, turn = torch.linalg.svd(times(basis), full_matrices=False)
         U, V = (basis @ turn.mH, U) if is_wide else (U, basis @ turn.mH)
-        scale, errors = pairs.scale.sqrt(), quotient(largest(pairs.errors), 2 * sigma)
+        scale = pairs.scale.sqrt() * (unit := unit.squeeze(-1))
+        errors = quotient(largest(pairs.errors), 2 * sigma / unit) * unit
         labels = eigen.cluster_labels(sigma, eigen.cluster_gap(tolerance, scale, errors))
         known = _spectrum(U, sigma, V, labels, sigma <= 10 * epsilon(sigma) * scale, is_lowest)
         is_cut = eigen.cut_cluster(known.labels, count, pairs.is_whole)

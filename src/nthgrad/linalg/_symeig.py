@@ -112,7 +112,14 @@ def symeig(
         found = compute(job, like, *operands.tensors)
     spectrum, status = Spectrum(*found[:5]), Status(*found[5:])
     values, X, blocks = eigenpairs(
-        operands, spectrum, count, status.converged, later, TOO_MANY_COPIES, return_blocks
+        operands,
+        spectrum,
+        count,
+        status.converged,
+        later,
+        TOO_MANY_COPIES,
+        return_blocks,
+        tolerance is None,
     )
     if sign < 0:
         values, X, blocks = values.flip(-1), X.flip(-1), blocks.flip(-1, -2)

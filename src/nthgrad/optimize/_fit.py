@@ -43,6 +43,7 @@ class Fit:
         self._function, self._rows, self._loss = function, rows, loss
         self._linear_solver: str | None = None
         self._is_dense = False
+        self.matrix: Tensor | None = None  # The latest Jacobian, if it was formed.
 
     def run(self, problem: Problem, monitor: Monitor) -> None:
         """Newton's method finishes, since residuals that are not zero make the other one crawl.
@@ -94,6 +95,7 @@ class Fit:
         basis = torch.eye(min(size, length), dtype=y.dtype, device=y.device).unsqueeze(1)
         stack = jacobian.times(basis.expand(-1, count, -1), transposed=is_wide).transpose(0, 1)
         columns = (stack.mT if is_wide else stack).contiguous()
+        self.matrix = columns.mT
         return marquardt.Slopes(
             lambda v: (v.unsqueeze(-2) @ columns).squeeze(-2),
             lambda u: (u.unsqueeze(-2) @ columns.mT).squeeze(-2),

@@ -194,6 +194,7 @@ class Passes:
             problem = self._rescaled(y, units, sizes + f.abs(), floor)
             self._pass(self._plan.finish, problem, y, units, rows)
         self._refuse_faded(sizes)
+        self._refuse_emptied()
 
     def _refuse_faded(self, sizes: Tensor) -> None:
         """An equation can also hold because all its terms have died away, as exp(−y) does."""
@@ -207,6 +208,18 @@ class Passes:
         if flat.any():
             arguments = self._start, self._first, y, flat
             self._converged &= ~verdict.has_faded(self._problem.residual, *arguments)
+
+    def _refuse_emptied(self) -> None:
+        """Far enough out, rounding swallows a whole equation: y = y + 1 from 2²⁴ on in float32."""
+        y, first = self._y, self._first.abs()
+        rows = self._converged & (largest(y) > 10 * largest(self._start))
+        if self._plan.descends or not rows.any():
+            return
+        is_unmet = (first > 0) & rows
+        noise = verdict.rounding(self._problem.residual, y, self._f, scaling.sizes_of(y), is_unmet)
+        if (rows := rows & ((10 * noise >= first) | ~is_unmet).all(-1, keepdim=True)).any():
+            halfway = self._problem.residual(self._start.lerp(y, 0.5)).abs()
+            self._converged &= ~(rows & ((10 * noise >= halfway) | ~is_unmet).all(-1, keepdim=True))
 
     def _shortfall(self, y: Tensor, f: Tensor) -> tuple[Tensor, Tensor]:
         """Mark the equations of converged rows that do not hold. Also return their terms' sizes."""

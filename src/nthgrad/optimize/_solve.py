@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import has_torch_function
 
 from nthgrad._core.arguments import as_flag, check_callable, check_integer
+from nthgrad._implicit import leaks
 from nthgrad._implicit.calculus import is_functional, pullback
 from nthgrad._implicit.closure import Closure
 from nthgrad._implicit.linearization import (
@@ -23,12 +24,12 @@ from nthgrad._implicit.regularity import require_regular
 from nthgrad._implicit.root import root, wants_derivatives
 from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers import arguments
-from nthgrad._solvers.control import Control, Outcome, Status
+from nthgrad._solvers.control import Control, Outcome, SingularError, Status
 from nthgrad._solvers.linear import krylov
 from nthgrad._solvers.nonlinear.box import Box
-from nthgrad._solvers.nonlinear.monitor import Derivative, NotDifferentiable, Problem
-from nthgrad.optimize import _bounds
-from nthgrad.optimize._fit import Fit, Loss
+from nthgrad._solvers.nonlinear.monitor import OPTIONS, Derivative, NotDifferentiable, Problem
+from nthgrad.optimize import _bounds, _review
+from nthgrad.optimize._fit import LOSSES, Fit, Loss
 from nthgrad.optimize._methods import Method
 from nthgrad.optimize._passes import Passes, Plan
 
@@ -38,6 +39,7 @@ _ADVICE = (
     "Check that a solution exists, then try a closer y0, a larger maxiter, a looser f_tol or "
     "another method. With return_status=True you get the best point found."
 )
+_KINKS = " The minimum must be smooth: write a kink such as abs(y) as two unknowns with bounds."
 
 
 @dataclass(frozen=True)
@@ -147,7 +149,13 @@ def solve(
     return_status = as_flag(name, "return_status", return_status)
     offered = {key: entry.options for key, entry in kind.methods.items()}
     control = Control.for_solver(
-        name, offered, method, options, _ADVICE, krylov.METHODS, derivative_options
+        name,
+        offered,
+        method,
+        options,
+        _ADVICE + _KINKS * kind.is_minimum,
+        krylov.METHODS,
+        derivative_options,
     )
     for_derivatives = control.derived
     if kind.is_fixed_point and y0.shape[batch_dims:].numel() > DENSE_SIZE:
@@ -162,7 +170,9 @@ def solve(
     # Outside transforms and other solvers, that evaluation is already the plain one.
     is_reusable = not (kind.is_minimum or is_functional() or has_torch_function((y0,)))
     chosen = kind.methods[method]
-    is_regular = contracts = False
+    is_regular = contracts = has_leak = False
+    is_plain_fit = kind.loss is LOSSES["linear"] and not limits
+    leak = f"{name}: fcn's slope in y {leaks.REMEDY}"
 
     def evaluate(y: Tensor, *tensors: Tensor) -> Tensor:
         result: Tensor = closure.evaluate([y], tensors)
@@ -171,17 +181,39 @@ def solve(
     def residual(y: Tensor, *tensors: Tensor) -> Tensor:
         return kind.residual(lambda z: evaluate(z, *tensors), y)
 
+    def factors_of_fit(jacobian: Linearization) -> Tensor | None:
+        """A Hessian that rounding has made singular may come from a Jacobian that is not."""
+        rows = Rows(jacobian.y, jacobian.batch_dims)
+        if not is_plain_fit or rows.size > DENSE_SIZE:
+            return None
+        function = jacobian.lift(lambda y, *tensors: closure.evaluate([y], tensors))
+        return _review.linear_factors(
+            lambda y: function(rows.unpack(y)).reshape(len(y), -1), rows.pack(jacobian.y)
+        )
+
     def check(jacobian: Linearization, problems: Tensor, transposed: bool) -> None:
         nonlocal is_regular
+        if has_leak:
+            raise RuntimeError(f"{leak} A derivative of the solution needs it.")
         if limits:
             _bounds.require_force(name, _bounds.Held.of(jacobian), problems)
         # A gradient through a fast contraction fails by itself if the Jacobian is singular.
         if not (is_regular or (contracts and transposed)):
-            require_regular(for_derivatives, jacobian, problems)
+            try:
+                require_regular(for_derivatives, jacobian, problems)
+            except SingularError:
+                if factors_of_fit(jacobian) is None:
+                    raise
             is_regular = bool(problems.all())
 
+    def linear(jacobian: Linearization, stack: Tensor, transposed: bool) -> Tensor:
+        is_dense = for_derivatives.method in (None, "dense")
+        if is_dense and (factors := factors_of_fit(jacobian)) is not None:
+            return _review.divide(factors, jacobian, stack)
+        return general_solver(for_derivatives)(jacobian, stack, transposed)
+
     def job(values: Values) -> list[Tensor]:
-        nonlocal is_regular, contracts
+        nonlocal is_regular, contracts, has_leak
         start = values.expanded(0)
         rows = Rows(start, len(values.levels) + batch_dims)
         own, y = slice(1 + len(limits), None), rows.pack(start).clone()
@@ -190,10 +222,11 @@ def solve(
             problem = _bounds.Bounded(
                 problem, Box(*(rows.pack(values.expanded(i)) for i in (1, 2)))
             )
-        run = chosen.run
-        if kind.loss:
-            run = Fit(values.lift(lambda y, *t: closure.evaluate([y], t[own])), rows, kind.loss).run
-        plan = Plan(run, chosen.finish, kind.is_fixed_point, chosen.descends)
+        function, own_control = values.lift(lambda y, *t: closure.evaluate([y], t[own])), control
+        fit = Fit(function, rows, kind.loss) if kind.loss else None
+        plan = Plan(
+            fit.run if fit else chosen.run, chosen.finish, kind.is_fixed_point, chosen.descends
+        )
         if y.numel():
             if is_reusable:
                 f = rows.pack(kind.residual(lambda _: first.detach(), start))
@@ -205,10 +238,26 @@ def solve(
             passes = Passes(problem, plan, control, y, f)
             outcome = passes.solve()
             is_regular, contracts = passes.is_regular, passes.contracts
+            if closure.exports and outcome.solution.isfinite().all():
+                inside = problem.box.project if problem.box else lambda y: y
+                has_leak = leaks.leaks(
+                    lambda y: function(rows.unpack(y)), outcome.solution, None, inside
+                )
+                if has_leak and kind.is_minimum:
+                    raise NotDifferentiable(leak)
+            if fit and fit.matrix is not None:
+                found = outcome.solution
+                if is_plain_fit and not control.options.keys() & set(OPTIONS):
+                    found = _review.polished(fit.residuals, found, fit.matrix)
+                is_flat = _review.is_flat_start(fit.residuals, y, found, problem.box)
+                outcome = outcome._replace(solution=found, converged=outcome.converged & ~is_flat)
+                own_control = (
+                    replace(control, advice=_review.FLAT_START) if is_flat.any() else control
+                )
         else:
             outcome = Outcome(y, y.new_ones(len(y), dtype=torch.bool), 0, y.new_zeros(len(y)))
         if not return_status:
-            control.conclude(outcome)
+            own_control.conclude(outcome)
         solution, verdict = outcome.solution, [t.reshape(rows.batch_shape) for t in outcome.status]
         if isinstance(problem, _bounds.Bounded):
             solution, sides, doubts = problem.conclude(solution, rows.pack(start), control)
@@ -225,7 +274,7 @@ def solve(
             y,
             [*held, *closure.tensors],
             converged=status.converged,
-            linear=general_solver(for_derivatives),
+            linear=linear,
             check=check,
             is_symmetric=kind.is_minimum,
             control=for_derivatives,

@@ -1,7 +1,6 @@
 """Matrices with chosen eigenvalues or singular values: repeated, close, or far apart in size."""
 
 import itertools
-import warnings
 
 import torch
 
@@ -49,10 +48,10 @@ def _built(rng, size, dtype, modes):
         U, values, V = parts(t)
         A = MatrixFree(unit * (U * values) @ V.T, not is_svd)
         if is_svd:
-            U, values, Vh = linalg.svd(A, count, "smallest", method=method)
-            return losses(U.flip(-1), values.flip(-1) / unit, Vh.T.flip(-1))
-        values, X = linalg.lsymeig(A, count, method=method)
-        return losses(X, values / unit, X)
+            U, values, Vh = linalg.svd(A, count, "smallest", method=method, return_blocks=True)
+            return losses(U.flip(-1), values.diag().flip(-1) / unit, Vh.T.flip(-1))
+        values, X = linalg.lsymeig(A, count, method=method, return_blocks=True)
+        return losses(X, values.diag() / unit, X)
 
     return solver, lambda t: losses(*parts(t))
 
@@ -87,6 +86,4 @@ def _tolerance(dtype):
 def case(rng):
     size, dtype, modes = rng.choice(SIZES), drawing.dtype(rng), drawing.modes(rng)
     solver, answer = rng.choice([_built, _built, _built, _graded])(rng, size, dtype, modes)
-    with warnings.catch_warnings(action="ignore", category=linalg.ClusterWarning):
-        warnings.simplefilter("error", linalg.BasisWarning)
-        assert_right(solver, answer, [torch.zeros((), dtype=dtype)], modes, _tolerance(dtype))
+    assert_right(solver, answer, [torch.zeros((), dtype=dtype)], modes, _tolerance(dtype))

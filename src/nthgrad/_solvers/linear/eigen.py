@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nthgrad._solvers.control import Control, Outcome
 from nthgrad._solvers.options import Methods
-from nthgrad._solvers.vectors import Product, epsilon, largest, norm, probe, quotient
+from nthgrad._solvers.vectors import Product, epsilon, largest, length, probe, quotient
 
 _OPTIONS = ("rtol", "atol", "maxiter", "block_size")
 METHODS: Methods = {None: _OPTIONS, "dense": (), "lobpcg": _OPTIONS, "davidson": _OPTIONS}
@@ -143,7 +143,7 @@ def lowest(
             x, image, *weighted = (kept.mT @ part for part in space.parts)
         previous, Mx = kept, weighted[0] if weighted else x
         residual = torch.addcmul(image, values.unsqueeze(-1), Mx, value=-1)
-        errors = (norm(residual) / norm(Mx) if weighted else norm(residual)).squeeze(-1)
+        errors = (length(residual) / length(Mx) if weighted else length(residual)).squeeze(-1)
 
         labels = cluster_labels(values, cluster_gap(cluster_tol, scale, errors))
         needed = int((labels <= labels[..., count - 1 : count]).sum(-1).max())

@@ -153,7 +153,9 @@ def find_minimum(problem: Problem, monitor: Monitor) -> None:
             # A saddle has no gradient either, but has one a step further on.
             gradient = torch.maximum(monitor.f.abs(), trial.f.abs())
             monitor.accept_singular(derivative, gradient, error, ~trial.accepted)
-        idle, value = (idle + 1) * ~(trial.merit < value), trial.merit
+        # At a kink, the value falls for ever by shares of the step that are next to nothing.
+        creeps = length(trial.y - monitor.y) < epsilon(step) ** (1 / 3) * error
+        idle, value = (idle + 1) * (creeps | ~(trial.merit < value)), trial.merit
         monitor.advance(trial.y, trial.f, error)
         monitor.give_up(~trial.accepted | ((idle > 20) & monitor.stalled(20)))
 

@@ -4,8 +4,9 @@ Samples x from p(·, θ₀) give the expectation at any θ as Σ w f / Σ w, wit
 Every w is 1, but its derivatives are the density's, at every order and with no normalisation.
 """
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,13 +18,13 @@ from nthgrad._implicit.calculus import for_each
 from nthgrad._implicit.roaming import RoamingClosure
 from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers import arguments
-from nthgrad._solvers.control import ConvergenceError, failed_status
 from nthgrad._solvers.options import check_option
+from nthgrad.integrate._markov.chains import metropolis, repeat, require_mixed
+from nthgrad.integrate._markov.switches import refusal
 from nthgrad.integrate._results import Results
 
-_ACCEPTANCE = 0.35  # Between the best rates in one dimension, 0.44, and in many, 0.23.
 _BATCHES = 32  # At least so many means stand behind a standard error.
-_DRAWS_AT_ONCE = 2**16
+_BEYOND = 3  # The edge of a support lies beyond the samples: lines go so many times as far.
 
 
 @transforms.isolated
@@ -45,8 +46,8 @@ def mcquad(
     """Estimate the mean of `fcn(x, *params)` under the density exp(`log_density(x)`).
 
     Differentiable to any order, in every tensor that either function uses. Derivatives are
-    estimates from the same samples, and include the density's. They assume that its support
-    does not move with those tensors.
+    estimates from the same samples, and include the density's. One that would need the movement
+    of a jump, a kink or the density's support raises, and so do chains that have not mixed.
 
     Args:
         fcn: A pure callable of one x, which returns a tensor or a tuple of tensors.
@@ -59,7 +60,7 @@ def mcquad(
         chains: How many run side by side.
         burn_in: The steps that each chain takes before its samples count.
         step: The standard deviation of Metropolis's proposals: a number, or a tensor that
-            broadcasts to `x0`. By default it is tuned during the burn-in.
+            broadcasts to `x0`. By default each coordinate's is tuned during the burn-in.
         transition: Replaces Metropolis's step: `transition(x, *density_params)` returns the
             chain's next x, and must leave the density invariant.
         generator: The source of Metropolis's random numbers. By default, PyTorch's own.
@@ -96,19 +97,32 @@ def mcquad(
 
     with torch.no_grad():
         if transition is None:
-            walk = _metropolis(log_p, x0, chains, burn_in, burn_in + length, step, generator)
+            walk = metropolis(log_p, x0, chains, burn_in, burn_in + length, step, generator)
         else:
-            walk = _repeat(lambda x: transition(x, *density_params), x0, chains, burn_in + length)
+            walk = repeat(lambda x: transition(x, *density_params), x0, chains, burn_in + length)
         x = torch.stack([state for index, state in enumerate(walk) if index >= burn_in], 1)
-    if transition is None and chains * (length - 1) >= _BATCHES:  # Enough to rule out chance.
-        compute(_require_movement, (x != x[:, :1]).any())
+    compute(functools.partial(require_mixed, transition is None), x)
     x = x.flatten(0, 1)
     f = for_each(lambda x: results.pack(function.directly(x)), x)
     logs = for_each(log_p, x)
     weights = (logs - logs.detach()).exp().to(f.dtype)[:, None]
     # Centred, the terms of a derivative do not cancel.
     centre = f.detach().mean(0).nan_to_num(0, 0, 0)
-    mean = results.unpack(centre + (weights * (f - centre)).sum(0) / weights.sum())
+
+    def value(x: Tensor, _typical: Tensor, *tensors: Tensor) -> Tensor:
+        return results.pack(function.evaluate([x], tensors))
+
+    def relative_density(x: Tensor, typical: Tensor, *tensors: Tensor) -> Tensor:
+        log = density.evaluate([x], tensors)
+        log = log.reshape(1) if isinstance(log, Tensor) else x.real.new_full((1,), log)
+        p: Tensor = (log - typical).exp()
+        return p
+
+    zero = refusal("fcn", function, value, x, f.detach(), 1)
+    zero = zero + refusal(
+        "log_density", density, relative_density, x, logs.detach()[:, None], _BEYOND
+    )
+    mean = results.unpack(centre + (weights * (f - centre)).sum(0) / weights.sum() + zero)
     if not return_error:
         return mean
     return mean, results.unpack(_standard_error(f.detach().unflatten(0, (chains, length))))
@@ -152,77 +166,6 @@ def _check_log_density(value: object) -> Tensor:
 
     compute(job, value)
     return value.detach().reshape(())
-
-
-def _require_movement(values: Values) -> list[Tensor]:
-    if not values.tensors[0].all():
-        raise ConvergenceError(
-            "mcquad: no chain accepted a proposal. Use a smaller step, or a longer burn_in.",
-            failed_status(0, math.inf),
-        )
-    return []
-
-
-def _draws(
-    x: Tensor, count: int, generator: torch.Generator | None
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield each step's normal draws, and the logarithms of its uniform ones.
-
-    They are drawn below every transform: a Jacobian's columns, or a batch, then share them.
-    """
-    shape, dtype, device = x.shape, x.dtype, x.device
-    block = max(1, _DRAWS_AT_ONCE // max(1, x.numel()))
-    for done in range(0, count, block):
-
-        def job(_: Values, steps: int = min(block, count - done)) -> list[Tensor]:
-            normal = torch.randn(steps, *shape, dtype=dtype, device=device, generator=generator)
-            real = dtype.to_real()
-            uniform = torch.rand(steps, shape[0], dtype=real, device=device, generator=generator)
-            return [normal, uniform.log()]
-
-        with transforms.outside_legacy_vmap():
-            drawn = compute(job, torch.empty(0))
-        yield from zip(*drawn, strict=True)
-
-
-def _metropolis(
-    log_p: Callable[[Tensor], Tensor],
-    x0: Tensor,
-    chains: int,
-    burn_in: int,
-    count: int,
-    step: Tensor | float | None,
-    generator: torch.Generator | None,
-) -> Iterator[Tensor]:
-    x = x0.expand(chains, *x0.shape)
-    current = for_each(log_p, x).detach()
-    scale = 1.0 if step is None else step.detach().to(x0) if isinstance(step, Tensor) else step
-    for index, (normal, threshold) in enumerate(_draws(x, count, generator)):
-        proposal = x + scale * normal
-        proposed = for_each(log_p, proposal).detach()
-        accepted = threshold < proposed - current
-        x = torch.where(accepted.reshape(-1, *[1] * x0.ndim), proposal, x)
-        current = torch.where(accepted, proposed, current)
-        if step is None and index < burn_in:
-            rate = accepted.to(threshold.dtype).mean()
-            scale = scale * ((rate - _ACCEPTANCE) * 3 / math.sqrt(1 + index)).exp()
-        yield x
-
-
-def _repeat(
-    transition: Callable[[Tensor], Tensor], x0: Tensor, chains: int, count: int
-) -> Iterator[Tensor]:
-    states = [x0] * chains
-    for _ in range(count):
-        states = [transition(x.clone()) for x in states]  # It may work in place.
-        for x in states:
-            if not isinstance(x, Tensor) or x.shape != x0.shape:
-                got = f"shape {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
-                raise ValueError(
-                    f"mcquad: transition must return a tensor of x0's shape, {tuple(x0.shape)}, "
-                    f"got {got}."
-                )
-        yield torch.stack(states).detach()
 
 
 def _standard_error(f: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""Means over Markov chains."""

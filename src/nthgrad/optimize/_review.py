@@ -1,0 +1,115 @@
+"""A last look at a fit that has converged, for what its gradient cannot show."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from nthgrad._implicit.linearization import Jacobian, Linearization, Rows
+from nthgrad._solvers.nonlinear.box import Box
+from nthgrad._solvers.vectors import Product, epsilon, largest, length, probe
+
+FLAT_START = (
+    "At y0 the residuals do not change with some unknowns, though elsewhere they do, so those have "
+    "not been fitted. Start where the model responds to each, such as a peak within the data."
+)
+_POLISHES = 4
+_FAR = 0, -1, 0.1, 10, 1e-3, 1e3, 1e-6, 1e6  # Multiples of an unknown at which it might matter.
+
+
+def is_flat_start(residuals: Product, start: Tensor, y: Tensor, box: Box | None) -> Tensor:
+    """Mark the rows in which an unknown has stayed put on a plateau, as in a sigmoid's far tail."""
+    root = math.sqrt(epsilon(y))
+    is_flat = (y - start).abs() <= root * start.abs()
+    if box is not None:
+        is_flat &= ~box.touches(y)
+    if not is_flat.any():
+        return is_flat.any(-1)
+    r, sizes = residuals(y), torch.where(y != 0, y, largest(y).clamp(min=1))
+
+    def responds(moved: Tensor) -> Tensor:
+        try:
+            change = residuals(moved if box is None else box.project(moved)) - r
+        except (ArithmeticError, RuntimeError, ValueError):  # Outside the model's domain.
+            change = 0 * r
+        return largest(change.nan_to_num(0, 0, 0)) > root * largest(r)
+
+    for place in is_flat.any(0).nonzero()[:, 0].tolist():
+        moved = y.clone()
+        moved[:, place] += sizes[:, place] / 100
+        is_flat[:, place : place + 1] &= ~responds(moved)
+    is_flat &= largest(r) > root * largest(residuals(start))  # A perfect fit needs no more.
+    if not is_flat.any():
+        return is_flat.any(-1)
+    far = (responds(torch.where(is_flat, factor * sizes, y)) for factor in _FAR)
+    return functools.reduce(torch.logical_or, far)[:, 0]
+
+
+def _balanced_svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return U, σ and Vᵀ of the matrix with columns of length 1, and their lengths before."""
+    lengths = length(matrix.mT).mT
+    lengths = lengths.masked_fill(lengths == 0, 1)
+    U, sigma, Vh = torch.linalg.svd((matrix / lengths).nan_to_num(0, 0, 0), full_matrices=False)
+    return U, sigma, Vh, lengths.squeeze(-2)
+
+
+def _is_resolved(sigma: Tensor) -> Tensor:
+    return sigma > 1000 * epsilon(sigma) * sigma[..., :1]
+
+
+def matrix_of(residuals: Product, y: Tensor) -> Tensor:
+    basis = torch.eye(y.shape[-1], dtype=y.dtype, device=y.device).unsqueeze(1)
+    return Jacobian(residuals, y).times(basis.expand(-1, len(y), -1)).permute(1, 2, 0)
+
+
+def polished(residuals: Product, y: Tensor, nearby: Tensor) -> Tensor:
+    """Take Gauss–Newton steps with J itself, where JᵀJ has lost its small directions to rounding.
+
+    `nearby` is J at a point close to y.
+    """
+    unit = nearby / length(nearby.mT).mT
+    factor, info = torch.linalg.cholesky_ex(unit.mT @ unit)
+    is_sound = (factor.diagonal(0, -2, -1).amin(-1) > epsilon(y) ** 0.25) & (info == 0)
+    going = ~is_sound.unsqueeze(-1)
+    for _ in range(_POLISHES):
+        if not going.any():
+            break
+        r, (U, sigma, Vh, lengths) = residuals(y), _balanced_svd(matrix_of(residuals, y))
+        along = torch.where(_is_resolved(sigma), (r.unsqueeze(-2) @ U).squeeze(-2) / sigma, 0)
+        step = -(along.unsqueeze(-2) @ Vh).squeeze(-2) / lengths
+        # The cost is too coarse to show the gain, but a long step must act as J foretells.
+        foretold = -((along * sigma).unsqueeze(-2) @ U.mT).squeeze(-2)
+        try:
+            error = length(residuals(y + step * going) - r - foretold)
+        except (ArithmeticError, RuntimeError, ValueError):  # Outside the model's domain.
+            break
+        going = going & (error < length(foretold) / 100)
+        y = torch.where(going, y + step, y)
+    return y
+
+
+def linear_factors(residuals: Product, y: Tensor) -> Tensor | None:
+    """Return F with (JᵀJ)⁻¹ = FᵀF, if the residuals are linear in y and determine it.
+
+    JᵀJ is then the whole Hessian, and F has only the root of its condition number.
+    """
+    here = Jacobian(residuals, y)
+    weights = probe((1, *here.value.shape), y)
+    # The slopes of a linear function are the same everywhere, to the last digit.
+    for distance in (1e-2, 1e4):
+        try:
+            there = Jacobian(residuals, y + distance * (y.abs() + 1) * probe(y.shape, y, 1))
+        except (ArithmeticError, RuntimeError, ValueError):
+            return None
+        if not torch.equal(*(J.times(weights, transposed=True) for J in (here, there))):
+            return None
+    _, sigma, Vh, lengths = _balanced_svd(matrix_of(residuals, y))
+    if sigma.shape != y.shape or not _is_resolved(sigma).all():
+        return None
+    return Vh / sigma.unsqueeze(-1) / lengths.unsqueeze(-2)
+
+
+def divide(factors: Tensor, jacobian: Linearization, stack: Tensor) -> Tensor:
+    rows = Rows(jacobian.y, jacobian.batch_dims)
+    return rows.unpack((rows.pack(stack).unsqueeze(-2) @ factors.mT @ factors).squeeze(-2))
