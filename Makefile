@@ -27,6 +27,7 @@ test-slow: $(VENV)/.has-test
 
 # The Triton kernels' compiled code, executed with no GPU.
 test-ptx: $(VENV)/.has-test
+	$(PYTEST) -m slow tests/gpu/test_machine_code.py
 	$(PYTEST) --emulate 80 tests/gpu/test_kernels.py
 	$(PYTEST) --emulate 90 tests/gpu/test_kernels.py
 	$(BIN)/python -m tests.fuzz.run sampling attention resampling activation --emulate 80 --minutes 10

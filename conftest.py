@@ -1,6 +1,8 @@
 import dataclasses
+import gc
 import os
 import tempfile
+from collections import defaultdict
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from hypothesis import settings
 
 import nthgrad
 from nthgrad._core import shortcuts
+from tests import pairwise
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -20,6 +23,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Compilers and interpreters make millions of objects, and few of them are in cycles.
+    gc.set_threshold(50_000, 20, 20)
     if config.option.emulate:
         from tests.gpu.emulator.device import Device
 
@@ -38,6 +43,32 @@ def pytest_ignore_collect(collection_path, config):
     if config.option.markexpr == "gpu" and collection_path.is_file():
         return collection_path.parent.name != "gpu"
     return None
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    grids = defaultdict(list)
+    for item in items:
+        is_run = not (item.get_closest_marker("slow") or _is_beyond_the_interpreter(item))
+        if is_run and item.get_closest_marker("pairwise"):
+            grids[item.parent, item.originalname].append(item)
+    for grid in grids.values():
+        kept = pairwise.covering([*map(pairwise.axes_of, grid)])
+        for place, item in enumerate(grid):
+            if place not in kept:
+                item.add_marker("slow")
+
+
+def pytest_collection_finish(session):
+    gc.freeze()  # Otherwise each full collection takes a second to walk the imported libraries.
+    session.config.add_cleanup(gc.unfreeze)
+
+
+def _is_beyond_the_interpreter(item):
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    return params.get("backend") == "triton" and (
+        len(params.get("modes", "")) > 3 or item.get_closest_marker("large")
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -66,8 +97,7 @@ def interpreter(pytestconfig):
 def backend(request):
     if request.param == "triton":
         request.getfixturevalue("interpreter")
-        modes = request.node.callspec.params.get("modes", "")
-        if len(modes) > 3 or request.node.get_closest_marker("large"):
+        if _is_beyond_the_interpreter(request.node):
             pytest.skip("the interpreter is too slow for large sizes, and past order 3")
     with nthgrad.backend(request.param):
         yield request.param

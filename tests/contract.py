@@ -32,6 +32,7 @@ class Contract:
         monkeypatch.setattr(gradients, "_WORTH_DROPPING", 1)
 
     @pytest.mark.parametrize("modes", [*sequences(2), "rrrr", "frrf", *_LONG_RUN])
+    @pytest.mark.pairwise
     def test_nested_modes(self, backend, case, modes):
         ours, reference, arguments = case
         assert_same_derivatives(ours, reference, arguments, modes)
@@ -113,12 +114,14 @@ class Contract:
         )
 
     @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+    @pytest.mark.pairwise
     def test_dtypes(self, backend, case, dtype):
         ours, reference, (data, *others) = case
         assert_matches_float64(ours, reference, [data.to(dtype), *(t.to(dtype) for t in others)])
         assert_matches_float64(ours, reference, [data.to(dtype), *(t.float() for t in others)])
 
     @pytest.mark.parametrize("layout", [channels_last, reversed_axes, spaced, expanded])
+    @pytest.mark.pairwise
     def test_strides(self, backend, case, layout):
         ours, reference, arguments = case
         arguments = [layout(tensor) if tensor.ndim > 1 else spaced(tensor) for tensor in arguments]

@@ -47,6 +47,7 @@ def test_value_and_gradients_match_the_composition(backend, options):
 
 @pytest.mark.parametrize("options", [{"levels": VOLUMES}, {"method": "discrete"}], ids=str)
 @pytest.mark.parametrize("modes", [pytest.param("fff", marks=pytest.mark.large), "rrr"])
+@pytest.mark.pairwise
 def test_orders_that_reach_the_degree(backend, options, modes):
     assert_same_derivatives(*cases.case(queries=1, heads=2, **options), modes)
 

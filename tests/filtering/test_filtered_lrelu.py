@@ -52,6 +52,7 @@ def test_bad_input_is_named():
 @pytest.mark.parametrize("clamp", [None, 0.5])
 @pytest.mark.parametrize("modes", ["r", "f", "rr", "fr", "rf", "rrr"])
 @pytest.mark.parametrize("size", [(1, 1, 1, 1), (2, 3, 5, 7)])
+@pytest.mark.pairwise
 def test_constant_filters_have_the_same_derivatives(backend, size, modes, clamp):
     taps, image = torch.randn(2, 2, dtype=torch.float64), torch.randn(size, dtype=torch.float64)
     up = 2 if image.numel() > 1 else 1

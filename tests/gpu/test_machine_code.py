@@ -10,7 +10,8 @@ import pytest
 from tests.gpu.cases import CASES
 
 
-@pytest.mark.parametrize("architecture", ["80", pytest.param("90", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["80", "90"])
 def test_compiled_kernels_are_right_and_keep_their_budgets(architecture):
     is_old = pytest.importorskip("triton").__version__.startswith("3.6")
     command = [sys.executable, "-m", "tests.gpu.machine_code", architecture]

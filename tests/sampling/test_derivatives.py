@@ -19,12 +19,14 @@ def test_every_mix_of_modes_at_order_three(modes):
 
 @pytest.mark.parametrize("operator", OPERATORS[1:])
 @pytest.mark.parametrize("modes", ["fr", "rr"])
+@pytest.mark.pairwise
 def test_mixed_partials(backend, operator, modes):
     assert_same_derivatives(*case(operator, 2, ("bspline2", "border", True)), modes)
 
 
 @pytest.mark.parametrize("options", [("nearest",), ("bilinear", "reflection")])
 @pytest.mark.parametrize("modes", [pytest.param("fff", marks=pytest.mark.large), "rrr"])
+@pytest.mark.pairwise
 def test_orders_that_reach_the_degree_in_3d(backend, options, modes):
     assert_same_derivatives(*case("grid_sample", 3, options, points=(1, 2, 5)), modes)
 
@@ -32,6 +34,7 @@ def test_orders_that_reach_the_degree_in_3d(backend, options, modes):
 @pytest.mark.parametrize("operator", ["grid_sample_jet", "warp_affine"])
 @pytest.mark.parametrize("modes", ["rr", "rf"])
 @pytest.mark.parametrize("layout", [channels_last, torch.clone], ids=["channels-last", "staged"])
+@pytest.mark.pairwise
 def test_many_channels_to_order_two(operator, modes, layout):
     ours, reference, (data, position) = case(operator, channels=19)
     assert_same_derivatives(ours, reference, (layout(data), position), modes)

@@ -32,6 +32,7 @@ HALVES = [torch.float16, torch.bfloat16]
     ("channels", "layout"),
     [(11, channels_last), pytest.param(21, torch.clone, marks=pytest.mark.large)],
 )
+@pytest.mark.pairwise
 def test_dtypes_with_many_channels(backend, operator, dtype, coordinates, channels, layout):
     ours, reference, (data, position) = case(operator, 2, ("bspline2",), channels)
     assert_matches_float64(ours, reference, (layout(data.to(dtype)), position.to(coordinates)))
@@ -82,6 +83,7 @@ def test_the_portable_back_end_in_pieces(monkeypatch, operator):
 
 @pytest.mark.parametrize("operator", ["grid_sample", "grid_splat", "warp_affine", "warp_flow"])
 @pytest.mark.parametrize("layout", [channels_last, reversed_axes, spaced, expanded])
+@pytest.mark.pairwise
 def test_strides_with_many_channels(backend, operator, layout):
     ours, reference, arguments = case(operator, channels=9)
     assert_matches_float64(ours, reference, [layout(argument) for argument in arguments])
@@ -159,6 +161,7 @@ def test_random_shapes(operator, dims, options, channels, size, points, layout):
 @pytest.mark.parametrize(
     ("channels", "layout"), [(2, torch.clone), (70, channels_last), (19, torch.clone)]
 )
+@pytest.mark.pairwise
 def test_other_vector_widths(monkeypatch, bits, dtype, channels, layout):
     forced = target.host()._replace(vector_bits=bits)
     monkeypatch.setattr(target, "host", lambda: forced)

@@ -29,6 +29,7 @@ def test_far_outside_is_zero(backend, dims, x):
     "mode", [*MODES[:2], *(pytest.param(m, marks=pytest.mark.large) for m in MODES[2:])]
 )
 @pytest.mark.parametrize("padding", PADDINGS)
+@pytest.mark.pairwise
 def test_a_point_without_a_position(backend, mode, padding):
     image, grid = image_and_grid()
     sample = partial(nthgrad.grid_sample, mode=mode, padding_mode=padding)
@@ -52,6 +53,7 @@ def test_infinity_under_border_padding_reads_the_edge(backend, mode):
 
 @pytest.mark.parametrize("modes", ["", "f", "r", "rr", "fr", "rrr"])
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+@pytest.mark.pairwise
 def test_an_infinite_pixel_does_not_leak_outside(backend, mode, modes):
     image = torch.ones(1, 1, 4, 4)
     image[0, 0, 0, 0] = math.inf

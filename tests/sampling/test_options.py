@@ -95,6 +95,7 @@ def test_a_jets_fill(prefilter):
 @pytest.mark.parametrize(
     ("padding", "aligned"), [*((p, False) for p in reference.PADDINGS), ("reflection", True)]
 )
+@pytest.mark.pairwise
 def test_a_prefiltered_spline_passes_through_the_pixels(degree, length, padding, aligned):
     image, fill = randn(1, 2, length), {"fill": 5.0} if padding == "zeros" else {}
     options = f"bspline{degree}", padding, aligned

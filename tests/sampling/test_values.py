@@ -44,6 +44,7 @@ class TestAgainstPyTorch:
     @pytest.mark.parametrize(
         "size", [(2, 1, 4), *(pytest.param(s, marks=pytest.mark.large) for s in _MORE_SIZES)]
     )
+    @pytest.mark.pairwise
     def test_ties_borders_and_unit_axes(self, backend, dims, mode, padding, aligned, size):
         grid = torch.randint(-56, 57, (1, *(4, 20, 21)[-dims:], dims)).double() / 8
         grid[:, ::2] /= 4
@@ -54,6 +55,7 @@ class TestAgainstPyTorch:
 @pytest.mark.parametrize("dims", [1, 2, 3])
 @pytest.mark.parametrize("degree", [0, 1, 2, 3])
 @pytest.mark.parametrize("padding", PADDINGS)
+@pytest.mark.pairwise
 def test_splines_match_scipy(backend, dims, degree, padding):
     mode = ["nearest", "bilinear", "bspline2", "bspline3"][degree]
     for aligned, size in [
@@ -91,6 +93,7 @@ def test_splines_match_scipy(backend, dims, degree, padding):
         pytest.param(3, ("bicubic", "zeros", False), marks=pytest.mark.large),
     ],
 )
+@pytest.mark.pairwise
 def test_each_operator_and_its_gradients(backend, operator, dims, options):
     ours, expected, arguments = case(operator, dims, options, channels=2)
     assert_close(
