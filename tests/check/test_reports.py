@@ -1,3 +1,5 @@
+import ast
+import graphlib
 import inspect
 import json
 import subprocess
@@ -12,6 +14,7 @@ import torch
 from nthgrad import check
 from nthgrad.check._reports import progress
 from tests.check.corpus.entry import custom, exactly, normal
+from tests.test_layers import imports
 
 SAVED = Path(__file__).parent / "saved"
 DOUBLED = custom(torch.sin, lambda g, x: 2 * g * x.cos())
@@ -239,3 +242,22 @@ import sys, nthgrad.check
 print(*{"rich", "typer", "jinja2", "torch._dynamo"} & {*sys.modules})
 """
     assert subprocess.check_output([sys.executable, "-c", program]).strip() == b""
+
+
+def test_the_checkers_modules_import_in_no_cycle():
+    package = Path(check.__file__).parent
+    trees = {
+        ".".join(path.relative_to(package.parents[1]).with_suffix("").parts): path.read_text(
+            "utf-8"
+        )
+        for path in package.rglob("*.py")
+    }
+    needs = {
+        module: {
+            next((each for each in (name, name.rpartition(".")[0]) if each in trees), name)
+            for _, name, _ in imports(ast.parse(source), ())
+        }
+        for module, source in trees.items()
+    }
+    assert "nthgrad.check._reports.text" in needs["nthgrad.check._reports.report"]
+    graphlib.TopologicalSorter(needs).prepare()

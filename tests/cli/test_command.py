@@ -4,6 +4,7 @@ import sys
 import tempfile
 import textwrap
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -209,6 +210,20 @@ def test_every_operator_is_in_the_catalogue():
 def test_the_whole_catalogue_passes():
     result = run("check")
     assert result.exit_code == 0, result.output
+
+
+def test_a_kernel_with_no_backward():
+    Path("forward_only.py").write_text(
+        "import torch\nfrom nthgrad.check import Case\n"
+        "def case(order):\n"
+        "    fcn, x = lambda x: x.detach().sin(), torch.randn(9)\n"
+        "    return Case(fcn, x, reference=torch.sin, kernel=True, order=order)\n"
+        "values, gradients = case(0), case(1)\n"
+    )
+    assert run("check forward_only.py:values").exit_code == 0
+    assert run("check forward_only.py:gradients").exit_code == 1
+    with pytest.raises(ValueError, match="order"):
+        nthgrad.check.Case(torch.sin, torch.randn(9), order=0)
 
 
 def test_version():

@@ -7,17 +7,8 @@ from nthgrad.check._gradcheck import gradcheck, gradgradcheck
 from nthgrad.check._kernel import kernel
 from nthgrad.check._parity import parity
 from nthgrad.check._replay import replay
-from nthgrad.check._reports.json import load
-from nthgrad.check._reports.report import (
-    ChainResult,
-    Comparison,
-    Element,
-    Failure,
-    HeatMap,
-    Report,
-    SweepReport,
-    SweepRow,
-)
+from nthgrad.check._reports.records import ChainResult, Comparison, Element, Failure, HeatMap
+from nthgrad.check._reports.report import Report, SweepReport, SweepRow, load
 from nthgrad.check._sweep import sweep
 
 __all__ = [

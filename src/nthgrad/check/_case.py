@@ -6,6 +6,7 @@ from typing import Any
 
 from nthgrad._core.arguments import as_flag, check_callable
 from nthgrad.check import _arguments
+from nthgrad.check._calling.sizes import makes_inputs
 from nthgrad.check._calling.subject import Function
 
 
@@ -17,7 +18,7 @@ class Case:
         fcn: A function or a module.
         inputs: As in `derivatives`, as are `modes`, `require` and `rtol`.
         reference: What `fcn` must agree with, in float64 on the CPU. None means `fcn` itself.
-        order: Used unless the command gives `--order`.
+        order: Used unless the command gives `--order`. For a kernel, 0 leaves out the backward.
         name: None takes the variable's name.
         kernel: Whether to run `kernel` in place of the other checks. It needs `reference`, and
             then `inputs` may be a function of sizes.
@@ -44,7 +45,8 @@ class Case:
         check_callable("Case", "fcn", self.fcn)
         if self.reference is not None:
             check_callable("Case", "reference", self.reference)
-        _arguments.check_order("Case", self.order)
+        is_kernel = as_flag("Case", "kernel", self.kernel) or makes_inputs(self.inputs)
+        _arguments.check_order("Case", self.order, lowest=0 if is_kernel else 1)
         _arguments.as_tolerance("Case", "rtol", self.rtol)
         if not isinstance(self.name, str | None):
             raise TypeError(f"Case: name must be a string, got {self.name!r}.")
@@ -52,7 +54,7 @@ class Case:
             if isinstance(value := getattr(self, field), Iterator):
                 object.__setattr__(self, field, tuple(value))
         _arguments.as_allowed("Case", self.allow)
-        if as_flag("Case", "kernel", self.kernel) and self.reference is None:
+        if self.kernel and self.reference is None:
             raise TypeError("Case: reference must be callable with kernel=True, got None.")
         chains = _arguments.chains(_arguments.as_modes("Case", self.modes), self.order)
         _arguments.as_required("Case", self.require, chains)

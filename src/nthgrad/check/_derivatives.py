@@ -25,7 +25,8 @@ from nthgrad.check._measuring.slopes import Outcome, Slopes
 from nthgrad.check._parity import parity
 from nthgrad.check._reports import causes, progress, reproducer
 from nthgrad.check._reports.causes import Finding
-from nthgrad.check._reports.report import ChainResult, Failure, Report, Status, worst
+from nthgrad.check._reports.records import ChainResult, Failure, Status, worst
+from nthgrad.check._reports.report import Report
 from nthgrad.check._rules.contracts import Contracts
 
 

@@ -1,8 +1,6 @@
 """Checking a first-order kernel against a reference, in the inputs' own dtypes."""
 
 import dataclasses
-import functools
-import inspect
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -14,12 +12,13 @@ from nthgrad.check import _arguments
 from nthgrad.check._arguments import REVERSE
 from nthgrad.check._calling import randomness
 from nthgrad.check._calling.maps import summary
-from nthgrad.check._calling.sizes import Outcome, Search, Sizes
+from nthgrad.check._calling.sizes import Outcome, Search, Sizes, makes_inputs
 from nthgrad.check._calling.subject import Function, Subject, name_of
 from nthgrad.check._comparing.trial import Trial
 from nthgrad.check._measuring.evidence import LIMIT
 from nthgrad.check._reports import causes, progress, reproducer
-from nthgrad.check._reports.report import ChainResult, Failure, Report, worst
+from nthgrad.check._reports.records import ChainResult, Failure, worst
+from nthgrad.check._reports.report import Report
 from nthgrad.check._rules.contracts import Contracts
 
 _CHAINS = ("value", REVERSE)
@@ -82,10 +81,6 @@ def kernel(
         return Report("kernel", check.name, "skipped", order, seed, notes=(reason,))
     with progress.counting_calls():
         return _search(check, inputs, search) if search else check.run(inputs).report
-
-
-def makes_inputs(inputs: object) -> bool:
-    return inspect.isroutine(inputs) or isinstance(inputs, functools.partial)
 
 
 @dataclasses.dataclass(frozen=True)

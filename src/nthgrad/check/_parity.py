@@ -15,7 +15,8 @@ from nthgrad.check._calling.subject import Function, Subject, name_of
 from nthgrad.check._comparing.agreement import Agreement
 from nthgrad.check._comparing.trial import Trial
 from nthgrad.check._reports import progress, reproducer
-from nthgrad.check._reports.report import ChainResult, Failure, Report, worst
+from nthgrad.check._reports.records import ChainResult, Failure, worst
+from nthgrad.check._reports.report import Report
 from nthgrad.check._rules.contracts import Contracts
 
 Device = str | torch.device | None

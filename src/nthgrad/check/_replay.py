@@ -12,7 +12,8 @@ from nthgrad.check._derivatives import derivatives
 from nthgrad.check._kernel import kernel
 from nthgrad.check._parity import parity
 from nthgrad.check._reports import reproducer
-from nthgrad.check._reports.report import PathLike, Report
+from nthgrad.check._reports.records import PathLike
+from nthgrad.check._reports.report import Report
 from nthgrad.check._rules.batched import with_batched
 
 _CHECKS: dict[str, Callable[..., Report]] = {

@@ -11,7 +11,7 @@ import torch
 
 from nthgrad.check import Case, Failure, Report, SweepRow, _arguments, derivatives, kernel, parity
 from nthgrad.check._calling.maps import summary
-from nthgrad.check._kernel import makes_inputs
+from nthgrad.check._calling.sizes import makes_inputs
 from nthgrad.check._reports import causes
 from nthgrad.check._sweep import run_cell
 from nthgrad.cli import _catalogue, _info, _user_cases
@@ -103,7 +103,7 @@ class Plan:
             return Report(check, case, "skipped", order, self.seed, notes=(reason,))
         try:
             if check == "kernel":
-                return self._kernel(entry, **place)
+                return self._kernel(entry, min(order, 1), **place)
             run = self._derivatives if check == "derivatives" else self._parity
             return run(entry, order, **place)
         except (Exception, SystemExit) as error:  # One broken case must not hide the others.
@@ -117,10 +117,11 @@ class Plan:
                 return Report(check, case, "skipped", order, self.seed, notes=(reason,))
             return self._failure(case, check, order, summary(error))
 
-    def _kernel(self, case: Case, **place: Any) -> Report:
+    def _kernel(self, case: Case, order: int, **place: Any) -> Report:
         assert case.reference is not None
         options: dict[str, Any] = {"allow": case.allow, "sizes": case.sizes, "rtol": case.rtol}
-        return kernel(case.fcn, case.reference, case.inputs, seed=self.seed, **options, **place)
+        options |= {"order": order, "seed": self.seed}
+        return kernel(case.fcn, case.reference, case.inputs, **options, **place)
 
     def _derivatives(self, case: Case, order: int, **place: Any) -> Report:
         names = _arguments.as_names("Case", "require", case.require)

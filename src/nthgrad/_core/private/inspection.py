@@ -1,6 +1,7 @@
 """The private PyTorch API that the checker needs, to look inside graphs and allocations."""
 
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._vmap_internals import _vmap
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nthgrad._core.private import transforms
@@ -22,6 +24,13 @@ def is_once_differentiable(tensors: Iterable[Tensor]) -> bool:
     The mark cuts the graph, so `autograd.grad` never reaches the node that would raise.
     """
     return any(map(transforms.refuses_derivative, transforms.graph_nodes(tensors)))
+
+
+def children(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
+    """Take apart one level of a container that pytree knows. Also returns the way back."""
+    is_below = itertools.chain([False], itertools.repeat(True))
+    parts, spec = _pytree.tree_flatten(value, lambda _: next(is_below))
+    return None if spec.is_leaf() else (parts, lambda new: _pytree.tree_unflatten(new, spec))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Searching for the sizes at which a kernel fails, and then for the smallest such."""
 
+import functools
 import inspect
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -20,6 +21,10 @@ class Outcome(NamedTuple):
 
 
 Attempt = Callable[[Sizes], Outcome | None]  # None where the sizes are not valid.
+
+
+def makes_inputs(inputs: object) -> bool:
+    return inspect.isroutine(inputs) or isinstance(inputs, functools.partial)
 
 
 class Search:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from nthgrad._core.private import inspection, transforms
 from nthgrad._implicit.calculus import is_continuous
-from nthgrad.check._calling import randomness, results, tree
+from nthgrad.check._calling import randomness, tree
 from nthgrad.check._calling.maps import Map, Slot, Tensors, dense
 from nthgrad.check._reports import causes, progress
 from nthgrad.check._reports.causes import Finding
@@ -154,7 +154,7 @@ class Subject:
     @property
     def unseen(self) -> str:
         """Say which output cannot be checked, if there is one."""
-        opaque = ((name, leaf) for name, leaf in self.results if isinstance(leaf, results.Opaque))
+        opaque = ((name, leaf) for name, leaf in self.results if isinstance(leaf, tree.Opaque))
         return next(
             (f"cannot see into {n}, a {leaf.kind}; return tensors" for n, leaf in opaque), ""
         )
@@ -187,10 +187,10 @@ class Subject:
         copies |= {key: self.copy(held) for key, held in self._held.items() if key not in copies}
         self._copies = copies
 
-        def swap(_: str, leaf: Any) -> Any:
+        def swap(leaf: Any) -> Any:
             return _typed_like(copies[id(leaf)], leaf) if isinstance(leaf, Tensor) else leaf
 
-        return tree.rebuild(self.arguments, "", swap), tree.rebuild(self.keywords, "", swap)
+        return tree.mapped(swap, self.arguments), tree.mapped(swap, self.keywords)
 
     def call(self, tensors: Tensors, functional: bool = False) -> list[Tensor]:
         """Run `fn` with these values for the variables, and return its floating-point outputs."""
@@ -209,7 +209,7 @@ class Subject:
             result,
             [
                 (name, dense(plain_tensor(leaf)) if isinstance(leaf, Tensor) else leaf)
-                for name, leaf in results.leaves(result, "output", self.like)
+                for name, leaf in tree.leaves(result, "output", True, self.like)
             ],
         )
         return list(self._outputs().values())

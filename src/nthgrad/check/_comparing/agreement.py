@@ -24,13 +24,13 @@ from nthgrad.check._calling.maps import (
     wide,
 )
 from nthgrad.check._calling.randomness import Stream
-from nthgrad.check._calling.results import Opaque, Unmatched
 from nthgrad.check._calling.subject import Subject, cast
+from nthgrad.check._calling.tree import Opaque, Unmatched
 from nthgrad.check._comparing.compare import Difference
 from nthgrad.check._measuring.lines import bands
 from nthgrad.check._reports import causes
 from nthgrad.check._reports.causes import Finding
-from nthgrad.check._reports.report import ChainResult, Comparison, Failure, Status
+from nthgrad.check._reports.records import ChainResult, Comparison, Failure, Status
 
 Pair = tuple[Map, Map]  # The candidate, then the reference.
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from nthgrad._implicit.calculus import is_continuous
 from nthgrad.check._calling.maps import Slot, as_real, largest, typical, wide
 from nthgrad.check._reports import causes, heat, places
-from nthgrad.check._reports.report import Comparison, Element, Failure
+from nthgrad.check._reports.records import Comparison, Element, Failure
 from nthgrad.check._rules import patterns
 
 _WORST = 5

@@ -19,7 +19,7 @@ from nthgrad.check._comparing import agreement, rounding
 from nthgrad.check._comparing.accuracy import Accuracy
 from nthgrad.check._comparing.compare import Difference
 from nthgrad.check._reports import causes
-from nthgrad.check._reports.report import Comparison, Failure
+from nthgrad.check._reports.records import Comparison, Failure
 
 _LARGER = 40  # Then exp overflows in every dtype, and a sum of squares does in float16.
 _FEW = 16  # So few cotangents are kept exactly, as a loss's is.

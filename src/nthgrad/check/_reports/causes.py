@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from nthgrad.check._reports.report import HeatMap
+from nthgrad.check._reports.records import HeatMap
 
 FACTOR = "constant factor"
 SIGN = "wrong sign"

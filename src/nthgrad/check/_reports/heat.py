@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from nthgrad.check._reports.report import HeatMap
+from nthgrad.check._reports.records import HeatMap
 
 _CEILING = 1e12
 

@@ -1,12 +1,12 @@
 """Reports as one page."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jinja2
 
 from nthgrad.check._reports import tables
-from nthgrad.check._reports.report import HeatMap, Report, SweepReport
+from nthgrad.check._reports.records import HeatMap, Results, Sweep
 
 
 def _colour(excess: float) -> str:
@@ -38,7 +38,7 @@ class _Ruler(NamedTuple):
 
 
 def _rulers(map: HeatMap) -> list[_Ruler | None]:
-    """Return those down and across. A vector has only the second, and an old report neither."""
+    """Return those down and across. A vector has only the second, and a number neither."""
     rulers: list[_Ruler | None] = [None] * (2 - len(map.axes))
     for axis, tiles in zip(
         map.axes, (len(map.cells), len(map.cells[0]))[len(rulers) :], strict=True
@@ -48,7 +48,7 @@ def _rulers(map: HeatMap) -> list[_Ruler | None]:
     return rulers
 
 
-def _maps(report: Report, shows_all: bool) -> list[HeatMap]:
+def _maps(report: Results, shows_all: bool) -> list[HeatMap]:
     """Return the failures' maps, and then perhaps the others. One with no error is left out."""
     failing = [f.heat_map for f in report.failures] + [
         c.heat_map for c in report.comparisons if c.mismatches
@@ -57,7 +57,7 @@ def _maps(report: Report, shows_all: bool) -> list[HeatMap]:
     return [map for map in failing + passing if map and any(any(row) for row in map.cells)]
 
 
-def render(report: Any) -> str:
+def render(report: Results | Sweep) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("nthgrad.check", "_reports"),
         autoescape=True,
@@ -67,4 +67,4 @@ def render(report: Any) -> str:
     )
     environment.globals |= {"tables": tables, "colour": _colour, "rulers": _rulers, "maps": _maps}
     template = environment.get_template("report.html.jinja")
-    return template.render(report=report, is_sweep=isinstance(report, SweepReport))
+    return template.render(report=report, is_sweep=isinstance(report, Sweep))

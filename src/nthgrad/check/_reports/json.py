@@ -8,7 +8,7 @@ import typing
 from pathlib import Path
 from typing import Any
 
-from nthgrad.check._reports.report import HeatMap, PathLike, Report, SweepReport
+from nthgrad.check._reports.records import HeatMap, PathLike, Results
 
 FORMAT = "nthgrad.check.report"
 VERSION = 1
@@ -51,7 +51,7 @@ def _decode(value: Any, kind: Any) -> Any:
 
 
 def _consistent(value: Any) -> Any:
-    if isinstance(value, Report) and value.verdict != "fail":
+    if isinstance(value, Results) and value.verdict != "fail":
         statuses = {chain.status for chain in value.chains}
         if value.failures or "fail" in statuses or (value and statuses.isdisjoint({"pass"})):
             raise ValueError(f"its verdict {value.verdict!r} contradicts its results")
@@ -68,17 +68,15 @@ def dumps(report: Any) -> str:
     return json.dumps(head | _encode(report), allow_nan=False) + "\n"
 
 
-def load(path: PathLike) -> Report | SweepReport:
-    """Read a report that `save_json` or `nthgrad check --json` wrote, in any release so far."""
+def read(path: PathLike, single: type, sweep: type) -> Any:
+    """Return the file's report, as an instance of one of the two dataclasses."""
     try:
         saved = json.loads(Path(path).read_bytes())
         if not isinstance(saved, dict) or saved.get("format") != FORMAT:
             raise ValueError(f"its format is not {FORMAT!r}")
         if _decode(saved["version"], int) > VERSION:
             raise ValueError(f"its version is {saved['version']}, above {VERSION}; upgrade nthgrad")
-        report: Report | SweepReport = _decode(
-            saved, SweepReport if saved["kind"] == "sweep" else Report
-        )
+        report = _decode(saved, sweep if saved["kind"] == "sweep" else single)
         if report.verdict != saved["verdict"]:
             raise ValueError(f"its verdict {saved['verdict']!r} contradicts its rows")
     except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:

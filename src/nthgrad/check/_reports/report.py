@@ -1,162 +1,41 @@
-"""What a check found."""
+"""What a check returns: its results, with the ways to print, save and load them."""
 
 import dataclasses
-import os
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
-Verdict = Literal["pass", "fail", "inconclusive", "skipped"]
-Status = Literal["pass", "fail", "inconclusive", "skipped", "unsupported"]
-PathLike = str | os.PathLike[str]
-
-
-@dataclass(frozen=True)
-class HeatMap:
-    """Errors over two of a tensor's axes, in tiles, as multiples of the tolerance.
-
-    Attributes:
-        title: The tensor or derivative shown.
-        cells: The rows of tiles. Each has the worst along the other axes.
-        shape: The tensor's.
-        axes: Those that run down and across the map; fewer for a vector or a number.
-    """
-
-    title: str
-    cells: tuple[tuple[float, ...], ...]
-    shape: tuple[int, ...] = ()
-    axes: tuple[int, ...] = ()
-
-
-@dataclass(frozen=True)
-class Failure:
-    """One fault: where it is, both values, and the likely cause.
-
-    Attributes:
-        order: Of the derivative; 0 for the value.
-        chain: Such as "forward over reverse".
-        cause: One of a fixed list of phrases, for programs.
-        detail: A sentence, for people.
-        input: The name of the input, where one is at fault.
-        input_index: Its element.
-        output: The name of the output.
-        output_index: Its element.
-        actual: What the operator gave.
-        expected: What was measured, or what the reference gave.
-        heat_map: The error over the output's elements.
-        where: The wrong part of the output, such as "rows 48 to 49 of axis 2", if only a part is.
-    """
-
-    order: int
-    chain: str
-    cause: str
-    detail: str
-    input: str | None = None
-    input_index: tuple[int, ...] | None = None
-    output: str | None = None
-    output_index: tuple[int, ...] | None = None
-    actual: float | None = None
-    expected: float | None = None
-    heat_map: HeatMap | None = field(default=None, repr=False)
-    where: str = ""
-
-
-@dataclass(frozen=True)
-class ChainResult:
-    """The outcome for one chain of modes, such as "forward over reverse".
-
-    Attributes:
-        order: The number of modes in the chain.
-        chain: Its name.
-        status: A verdict, or "unsupported".
-        detail: The reason, in a few words.
-        sensitivity: The smallest relative error that would have been seen.
-        element_sensitivity: The same, for an error in one output element.
-    """
-
-    order: int
-    chain: str
-    status: Status
-    detail: str = ""
-    sensitivity: float | None = None
-    element_sensitivity: float | None = None
-
-
-@dataclass(frozen=True)
-class Element:
-    """One element of a compared tensor.
-
-    Attributes:
-        index: Its place.
-        actual: The candidate's value.
-        expected: The reference's value.
-        part: "real" or "imag" in a complex tensor.
-    """
-
-    index: tuple[int, ...]
-    actual: float
-    expected: float
-    part: str = ""
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """How one output or derivative of the candidate differs from the reference's.
-
-    Attributes:
-        order: Of the derivative; 0 for an output.
-        chain: The modes that gave it.
-        name: The tensor's name.
-        count: How many real numbers it has.
-        mismatches: How many lie beyond the tolerance.
-        kink_mismatches: How many more do so because rounding took them across a kink.
-        max_abs_error: The largest error, apart from those at kinks.
-        max_rel_error: The same, relative to the reference where that is not zero.
-        max_error_at_zero: The same, where the reference is zero.
-        worst: Up to five elements that use the most of their tolerance.
-        heat_map: The error over the tensor's elements.
-    """
-
-    order: int
-    chain: str
-    name: str
-    count: int
-    mismatches: int
-    kink_mismatches: int
-    max_abs_error: float
-    max_rel_error: float
-    max_error_at_zero: float
-    worst: tuple[Element, ...] = ()
-    heat_map: HeatMap | None = field(default=None, repr=False)
+from nthgrad.check._reports import json
+from nthgrad.check._reports.records import PathLike, Results, Sweep, Verdict, worst
 
 
 class _Document:
-    """Printing and saving, which single reports and sweeps share."""
+    """Printing and saving, which single reports and sweeps share. Rich and Jinja load on use."""
+
+    def _content(self) -> Results | Sweep:
+        raise NotImplementedError
 
     def __rich__(self) -> Any:
         from nthgrad.check._reports import text
 
-        return text.render(self)
+        return text.render(self._content())
 
     def __str__(self) -> str:
         from nthgrad.check._reports import text
 
-        return text.as_string(self)
+        return text.as_string(self._content())
 
     def to_json(self) -> str:
         """Return the versioned JSON that `load` reads."""
-        from nthgrad.check._reports import json
-
         return json.dumps(self)
 
     def to_html(self) -> str:
         """Return one page, with heat maps, that needs no other file."""
         from nthgrad.check._reports import html
 
-        return html.render(self)
+        return html.render(self._content())
 
     def save_json(self, path: PathLike) -> None:
         """Write `to_json()` to a file."""
@@ -168,7 +47,7 @@ class _Document:
 
 
 @dataclass(frozen=True)
-class Report(_Document):
+class Report(_Document, Results):
     """The result of `derivatives`, `parity` or `kernel`. It prints, and is true for a pass.
 
     Attributes:
@@ -187,35 +66,6 @@ class Report(_Document):
         versions: Of the software that ran the check.
     """
 
-    kind: Literal["derivatives", "parity", "kernel"]
-    name: str
-    verdict: Verdict
-    order: int
-    seed: int
-    chains: tuple[ChainResult, ...] = ()
-    failures: tuple[Failure, ...] = ()
-    comparisons: tuple[Comparison, ...] = ()
-    notes: tuple[str, ...] = ()
-    calls: int = 0
-    _reproducer: dict[str, Any] | None = field(default=None, repr=False, compare=False)
-    inputs: tuple[str, ...] = ()
-    sizes: tuple[tuple[str, int], ...] = ()
-    versions: str = field(default="", compare=False)
-
-    def __bool__(self) -> bool:
-        return self.verdict == "pass"
-
-    @property
-    def sensitivity(self) -> float | None:
-        """The smallest relative error in a derivative that every passing chain would have seen."""
-        passed = [chain.sensitivity for chain in self.chains if chain.status == "pass"]
-        return max((value for value in passed if value is not None), default=None)
-
-    @property
-    def unsupported(self) -> tuple[str, ...]:
-        """The chains of modes that the operator does not offer."""
-        return tuple(chain.chain for chain in self.chains if chain.status == "unsupported")
-
     @property
     def has_reproducer(self) -> bool:
         """True for a failure, unless it was loaded from JSON."""
@@ -233,6 +83,9 @@ class Report(_Document):
             for failure in self.failures
         ]
         torch.save({**self._reproducer, "failures": failures}, path)
+
+    def _content(self) -> Results:
+        return self
 
 
 @dataclass(frozen=True)
@@ -268,8 +121,11 @@ class SweepReport(_Document):
         """The worst verdict of any row, or "skipped" if no row ran."""
         return worst(row.report.verdict for row in self.rows) or "skipped"
 
+    def _content(self) -> Sweep:
+        return Sweep(self.name, self.verdict, [(row.options, row.report) for row in self.rows])
 
-def worst(statuses: Iterable[Status]) -> Verdict | None:
-    present = set(statuses)
-    ranking: tuple[Verdict, ...] = ("fail", "inconclusive", "pass")
-    return next((verdict for verdict in ranking if verdict in present), None)
+
+def load(path: PathLike) -> Report | SweepReport:
+    """Read a report that `save_json` or `nthgrad check --json` wrote, in any release so far."""
+    report: Report | SweepReport = json.read(path, Report, SweepReport)
+    return report

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nthgrad.check._calling.subject import Subject, plain_tensor
-from nthgrad.check._reports.report import PathLike
+from nthgrad.check._reports.records import PathLike
 
 FORMAT = "nthgrad.check.reproducer"
 VERSION = 1

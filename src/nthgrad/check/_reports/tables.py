@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from nthgrad.check._reports.report import Failure, Report, SweepReport
+from nthgrad.check._reports.records import Failure, Results, Sweep
 
 
 class Table(NamedTuple):
@@ -24,9 +24,9 @@ def _element(name: str, index: tuple[int, ...] | None) -> str:
     return f"{name}{list(index) if index else ''}"
 
 
-def headline(report: Report | SweepReport) -> str:
-    if isinstance(report, SweepReport):
-        verdicts = [row.report.verdict for row in report.rows]
+def headline(report: Results | Sweep) -> str:
+    if isinstance(report, Sweep):
+        verdicts = [result.verdict for _, result in report.rows]
         counts = ", ".join(f"{verdicts.count(v)} {v}" for v in dict.fromkeys(verdicts))
         return f"{report.name}: {counts}"
     sizes = ", ".join(f"{name}={size}" for name, size in report.sizes)
@@ -35,7 +35,7 @@ def headline(report: Report | SweepReport) -> str:
     return f"{report.kind} of {report.name}, to order {report.order}"
 
 
-def remarks(report: Report) -> list[str]:
+def remarks(report: Results) -> list[str]:
     if report and report.sensitivity:
         return [
             f"A relative error of {report.sensitivity:.1e} would have been seen.",
@@ -44,7 +44,7 @@ def remarks(report: Report) -> list[str]:
     return list(report.notes)
 
 
-def chains(report: Report) -> Table:
+def chains(report: Results) -> Table:
     return _table(
         ["order", "modes", "result", "sees", "in one element", "remark"],
         [
@@ -61,7 +61,7 @@ def chains(report: Report) -> Table:
     )
 
 
-def comparisons(report: Report) -> Table:
+def comparisons(report: Results) -> Table:
     return _table(
         ["modes", "tensor", "max abs", "max rel", "at zero", "mismatches", "at kinks"],
         [
@@ -77,7 +77,7 @@ def comparisons(report: Report) -> Table:
     )
 
 
-def worst_elements(report: Report) -> Table:
+def worst_elements(report: Results) -> Table:
     return _table(
         ["modes", "worst element", "candidate", "reference"],
         [
@@ -94,7 +94,7 @@ def worst_elements(report: Report) -> Table:
     )
 
 
-def setting(report: Report) -> list[str]:
+def setting(report: Results) -> list[str]:
     """Say what it takes to run the check again."""
     return [*report.inputs, f"seed {report.seed}", *filter(None, [report.versions])]
 
@@ -114,16 +114,16 @@ def failure_lines(failure: Failure) -> list[str]:
     return [f"{place} is {failure.actual:.9g}, expected {failure.expected:.9g}.", failure.detail]
 
 
-def sweep(report: SweepReport) -> Table:
-    names = list(dict.fromkeys(name for row in report.rows for name in row.options))
+def sweep(report: Sweep) -> Table:
+    names = list(dict.fromkeys(name for options, _ in report.rows for name in options))
     rows = []
-    for row in report.rows:
-        result, compared = row.report, row.report.comparisons
+    for options, result in report.rows:
+        compared = result.comparisons
         absolute = max((entry.max_abs_error for entry in compared), default=None)
         relative = max((entry.max_rel_error for entry in compared), default=None)
         rows.append(
             [
-                *(row.options.get(name, "") for name in names),
+                *(options.get(name, "") for name in names),
                 result.verdict,
                 _figure(result.sensitivity or None) if result else "",
                 _figure(absolute),
@@ -137,7 +137,7 @@ def sweep(report: SweepReport) -> Table:
     return _table([*names, *header], rows)
 
 
-def _remark(report: Report) -> str:
+def _remark(report: Results) -> str:
     if report.failures:
         return f"{report.failures[0].chain}: {report.failures[0].cause}"
     if report:

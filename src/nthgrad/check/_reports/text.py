@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Iterator
-from typing import Any
 
 from rich import box
 from rich.console import Console, Group, RenderableType
@@ -11,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from nthgrad.check._reports import tables
-from nthgrad.check._reports.report import Report, SweepReport
+from nthgrad.check._reports.records import Results, Sweep
 
 _STYLES = {"pass": "green", "fail": "bold red", "inconclusive": "yellow"}
 WIDTH = 100
@@ -33,7 +32,7 @@ def _table(content: tables.Table) -> Iterator[Table]:
         yield table
 
 
-def _failures(report: Report) -> Iterator[RenderableType]:
+def _failures(report: Results) -> Iterator[RenderableType]:
     for failure in report.failures:
         yield text(tables.failure_title(failure), _STYLES["fail"])
         yield from (
@@ -42,16 +41,16 @@ def _failures(report: Report) -> Iterator[RenderableType]:
         )
 
 
-def _parts(report: Report | SweepReport) -> Iterator[RenderableType]:
+def _parts(report: Results | Sweep) -> Iterator[RenderableType]:
     verdict = text(report.verdict.upper(), _STYLES.get(report.verdict, ""))
     yield Text.assemble(verdict, "  ", text(tables.headline(report), "bold"))
-    if isinstance(report, SweepReport):
+    if isinstance(report, Sweep):
         yield from _table(tables.sweep(report))
-        for row in [row for row in report.rows if row.report.failures][:_DETAILED_ROWS]:
-            yield text(tables.row_title(row.options), "bold")
-            yield from _failures(row.report)
-            yield from map(text, row.report.notes[:3])
-        doubts = [row.report.notes for row in report.rows if row.report.verdict == "inconclusive"]
+        for options, result in [row for row in report.rows if row[1].failures][:_DETAILED_ROWS]:
+            yield text(tables.row_title(options), "bold")
+            yield from _failures(result)
+            yield from map(text, result.notes[:3])
+        doubts = [result.notes for _, result in report.rows if result.verdict == "inconclusive"]
         yield from map(text, dict.fromkeys(notes[-1] for notes in doubts if notes))
         return
     for content in (tables.chains, tables.comparisons, tables.worst_elements):
@@ -60,11 +59,11 @@ def _parts(report: Report | SweepReport) -> Iterator[RenderableType]:
     yield from map(text, tables.remarks(report))
 
 
-def render(report: Any) -> Group:
+def render(report: Results | Sweep) -> Group:
     return Group(*_parts(report))
 
 
-def as_string(report: Any) -> str:
+def as_string(report: Results | Sweep) -> str:
     file = io.StringIO()
     Console(file=file, width=WIDTH, color_system=None, force_jupyter=False).print(render(report))
     return "\n".join(line.rstrip() for line in file.getvalue().splitlines())

@@ -11,7 +11,8 @@ from nthgrad.check._calling.randomness import Stream
 from nthgrad.check._calling.subject import Subject
 from nthgrad.check._comparing.compare import Difference
 from nthgrad.check._reports import causes, reproducer
-from nthgrad.check._reports.report import ChainResult, Failure, Report
+from nthgrad.check._reports.records import ChainResult, Failure
+from nthgrad.check._reports.report import Report
 
 
 def with_batched(report: Report, subject: Subject, chain: Chain) -> Report:

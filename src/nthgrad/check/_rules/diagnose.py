@@ -15,7 +15,7 @@ from nthgrad.check._measuring.confirm import Fault
 from nthgrad.check._measuring.lines import Line, dot
 from nthgrad.check._measuring.screen import Measured, measure, sum_threshold, weighted_error
 from nthgrad.check._reports import causes, heat
-from nthgrad.check._reports.report import HeatMap
+from nthgrad.check._reports.records import HeatMap
 from nthgrad.check._rules.patterns import Rearrange, conjugated, interiors, swaps
 
 _TILES = 25  # Each costs a backward pass.
