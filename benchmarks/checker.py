@@ -16,10 +16,12 @@ from benchmarks.measure import print_table, ratio
 from nthgrad import check
 from tests.check.corpus.awkward import AWKWARD
 from tests.check.corpus.builtins import calls
+from tests.check.corpus.edge_kernels import EDGE_KERNELS
 from tests.check.corpus.entry import Entry, run_checker
 from tests.check.corpus.faults import FAULTS
 from tests.check.corpus.kernel_entry import DTYPES, Kernel, run_kernel
 from tests.check.corpus.kernels import KERNELS
+from tests.check.corpus.unseen_edge_kernels import UNSEEN_EDGE_KERNELS
 from tests.check.corpus.unseen_kernels import UNSEEN
 
 SEEDS = range(10)
@@ -134,6 +136,8 @@ def run(wanted: Callable[[str], bool]) -> None:
     if wanted("checker kernels"):
         score_kernels("Kernels that the check was developed against", KERNELS, SEEDS)
         score_kernels("Kernels that were set aside", UNSEEN, SEEDS)
+        score_kernels("Writes and unusual inputs, developed against", EDGE_KERNELS, SEEDS)
+        score_kernels("Writes and unusual inputs, set aside", UNSEEN_EDGE_KERNELS, SEEDS)
     if wanted("checker scale"):
         scale()
     _survey(wanted)

@@ -212,8 +212,13 @@ def test_parity_passes_fused_attention_with_large_logits():
     def attention(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, is_causal=True)
 
-    inputs = randn(torch.float32, *[(1, 2, 200, 64)] * 3, scale=3)
+    def larger(q, k, v):
+        return attention(q, k, v) * 1.001
+
+    inputs = randn(torch.float32, *[(1, 2, 170, 48)] * 3, scale=3.5)
     assert check.parity(attention, attention, inputs, reference_dtype=torch.float64)
+    report = check.parity(larger, attention, inputs, reference_dtype=torch.float64)
+    assert "1.001 times" in report.failures[0].detail
 
 
 @pytest.mark.parametrize("run", [check.parity, check.kernel])
@@ -249,6 +254,7 @@ def test_the_other_checks_point_to_this_one():
     ("options", "error", "words"),
     [
         ({"allow": "wrong value"}, ValueError, "allow"),
+        ({"ranges": "huge"}, ValueError, "each of ranges"),
         ({"order": 2}, ValueError, "order"),
         ({"sizes": {"m": [1]}}, ValueError, "each key of sizes"),
         ({"sizes": {"n": []}}, ValueError, "1 to 1000 values"),

@@ -7,7 +7,14 @@ from nthgrad.check._gradcheck import gradcheck, gradgradcheck
 from nthgrad.check._kernel import kernel
 from nthgrad.check._parity import parity
 from nthgrad.check._replay import replay
-from nthgrad.check._reports.records import ChainResult, Comparison, Element, Failure, HeatMap
+from nthgrad.check._reports.records import (
+    ChainResult,
+    Comparison,
+    Culprit,
+    Element,
+    Failure,
+    HeatMap,
+)
 from nthgrad.check._reports.report import Report, SweepReport, SweepRow, load
 from nthgrad.check._sweep import sweep
 
@@ -16,6 +23,7 @@ __all__ = [
     "ChainResult",
     "CheckError",
     "Comparison",
+    "Culprit",
     "Element",
     "Failure",
     "HeatMap",

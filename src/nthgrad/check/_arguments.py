@@ -11,6 +11,7 @@ from nthgrad.check._reports import causes
 
 REVERSE, FORWARD = "reverse", "forward"
 MODES = (REVERSE, FORWARD)
+RANGES = ("large", "small", "offset", "zeros", "ties", "masked")
 MAX_ORDER = 6  # Each order doubles the number of chains.
 MAX_SEED = 2**32 - 1
 
@@ -73,6 +74,13 @@ def as_allowed(function: str, value: str | Iterable[str]) -> frozenset[str]:
     for name in names:
         check_choice(function, "each of allow", name, causes.CONTRACTS)
     return frozenset(names)
+
+
+def as_ranges(function: str, value: str | Iterable[str]) -> tuple[str, ...]:
+    names = as_names(function, "ranges", value)
+    for name in names:
+        check_choice(function, "each of ranges", name, RANGES)
+    return names
 
 
 def as_device(function: str, name: str, value: str | torch.device | None) -> torch.device | None:

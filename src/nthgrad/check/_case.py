@@ -23,7 +23,7 @@ class Case:
         kernel: Whether to run `kernel` in place of the other checks. It needs `reference`, and
             then `inputs` may be a function of sizes.
         allow: As in `derivatives`.
-        sizes: As in `kernel`.
+        sizes: As in `kernel`, as is `ranges`.
 
     >>> softmax = nthgrad.check.Case(torch.softmax, (torch.randn(3, 5), -1))
     """
@@ -40,6 +40,7 @@ class Case:
     kernel: bool = False
     allow: str | Iterable[str] = ()
     sizes: Mapping[str, Iterable[int]] | None = None
+    ranges: str | Iterable[str] = _arguments.RANGES
 
     def __post_init__(self) -> None:
         check_callable("Case", "fcn", self.fcn)
@@ -50,10 +51,11 @@ class Case:
         _arguments.as_tolerance("Case", "rtol", self.rtol)
         if not isinstance(self.name, str | None):
             raise TypeError(f"Case: name must be a string, got {self.name!r}.")
-        for field in ("modes", "require", "allow"):  # An iterator would be empty at the next use.
+        for field in ("modes", "require", "allow", "ranges"):  # An iterator would run out.
             if isinstance(value := getattr(self, field), Iterator):
                 object.__setattr__(self, field, tuple(value))
         _arguments.as_allowed("Case", self.allow)
+        _arguments.as_ranges("Case", self.ranges)
         if self.kernel and self.reference is None:
             raise TypeError("Case: reference must be callable with kernel=True, got None.")
         chains = _arguments.chains(_arguments.as_modes("Case", self.modes), self.order)

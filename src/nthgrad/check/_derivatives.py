@@ -1,7 +1,9 @@
 """Checking an operator's derivatives, in every chain of modes."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -13,21 +15,26 @@ from nthgrad.check._calling.maps import (
     Map,
     Tensors,
     as_real,
-    coarsest,
     is_refusal,
     refusal,
     summary,
 )
 from nthgrad.check._calling.randomness import Stream
 from nthgrad.check._calling.subject import Function, Subject, name_of
+from nthgrad.check._comparing.rounding import precision
+from nthgrad.check._measuring.condensing import WEIGHTS, condensed
 from nthgrad.check._measuring.evidence import LIMIT
 from nthgrad.check._measuring.slopes import Outcome, Slopes
+from nthgrad.check._narrowing.culprits import Search
 from nthgrad.check._parity import parity
 from nthgrad.check._reports import causes, progress, reproducer
 from nthgrad.check._reports.causes import Finding
 from nthgrad.check._reports.records import ChainResult, Failure, Status, worst
 from nthgrad.check._reports.report import Report
 from nthgrad.check._rules.contracts import Contracts
+
+# Beyond these, a model's weights move together: calls grow with the tensors, and cost with both.
+_MANY_TENSORS, _MANY_WEIGHTS = 16, 1 << 18
 
 
 def derivatives(
@@ -47,6 +54,7 @@ def derivatives(
 
     Reverse mode, forward mode and all their mixes are checked up to `order`, at the given
     point and at one nearby. The caller's tensors and random state are left as they were.
+    A failure is narrowed to the submodule, Function or operator at fault: its `culprit`.
 
     Args:
         fcn: A function or a module. Its result may be nested.
@@ -82,7 +90,82 @@ def derivatives(
     if reason := _arguments.why_absent(device, dtype):
         return Report("derivatives", name_of(fcn), "skipped", order, seed, notes=(reason,))
     subject = Subject(function, fcn, inputs, seed, device, dtype)
-    return check_chains(subject, chains, required, rtol, allow=allowed)
+
+    def check_part(part: Subject, among: list[Chain]) -> Report:
+        return check_chains(part, among, required & {*among}, rtol, allow=allowed)
+
+    with progress.counting_calls(), ExitStack() as stack:
+        search = functools.cache(lambda: Search(stack, subject, check_part, rtol))
+        report = _first_fault(subject, search(), chains) if _is_large(subject) else None
+        if report is not None:
+            options = _options(subject, chains, required, rtol, allowed)
+            saved = reproducer.describe(function, report.name, subject, options)
+            return dataclasses.replace(report, _reproducer=saved)
+        report = check_part(subject, chains)
+        return _with_culprits(report, search(), chains) if report.failures else report
+
+
+def _is_large(subject: Subject) -> bool:
+    sizes = [subject.point[place].numel() for place in subject.weights]
+    return len(sizes) > _MANY_TENSORS or sum(sizes) > _MANY_WEIGHTS
+
+
+def _first_fault(subject: Subject, search: Search, chains: list[Chain]) -> Report | None:
+    """A large model's failure is confirmed on the part at fault, at a fraction of the cost."""
+    for chain in search.suspects(chains):
+        found = search.culprit(chain)
+        # An operator that is written for one dtype may raise, or break a contract, in another.
+        if found and (
+            causes.kind(found[1].cause) == causes.VALUE or precision(subject.point).is_double
+        ):
+            culprit, own = found
+            detail = "The model's derivative disagrees with differences of its values."
+            failure = Failure(len(chain), chain_name(chain), own.cause, detail, culprit=culprit)
+            rows = tuple(
+                ChainResult(len(each), chain_name(each), "fail", own.cause)
+                if each == chain
+                else ChainResult(len(each), chain_name(each), "skipped")
+                for each in chains
+            )
+            return Report(
+                "derivatives",
+                name_of(subject.fn),
+                "fail",
+                max(map(len, chains)),
+                subject.seed,
+                rows,
+                (failure,),
+                notes=("The check of a large model ends at its first fault.",),
+                calls=search.calls,
+                **subject.described(),
+            )
+    return None
+
+
+def _with_culprits(report: Report, search: Search, chains: list[Chain]) -> Report:
+    """Narrow down each chain's first failure. One of the value is sought with reverse mode."""
+    by_name, failures = {chain_name(chain): chain for chain in chains}, [*report.failures]
+    for place, failure in enumerate(failures):
+        is_first = all(other.chain != failure.chain for other in failures[:place])
+        chain = by_name.get(failure.chain, chains[0])
+        if is_first and (found := search.culprit(chain, failure.cause)):
+            failures[place] = dataclasses.replace(failure, culprit=found[0])
+    return dataclasses.replace(report, failures=tuple(failures))
+
+
+def _options(
+    subject: Subject,
+    chains: list[Chain],
+    required: set[Chain],
+    rtol: float | None,
+    allow: frozenset[str],
+) -> dict[str, Any]:
+    """Return the arguments that repeat a check."""
+    modes = tuple(mode for mode in MODES if any(mode in chain for chain in chains))
+    options: dict[str, Any] = {"order": max(map(len, chains)), "modes": modes, "rtol": rtol}
+    options |= {"seed": subject.seed, "require": sorted(map(chain_name, required))}
+    options |= {"device": subject.device, "dtype": subject.dtype}
+    return options | ({"allow": sorted(allow)} if allow else {})
 
 
 def check_chains(
@@ -102,7 +185,7 @@ def check_chains(
         )
     with progress.counting_calls():
         run = _Run(subject, chains, rtol, cotangents, allow)
-        if run.doubtful and coarsest(subject.point).eps > 1e-10:
+        if run.doubtful and not precision(subject.point).is_double:
             run.settle_in_float64()
     run.advise()
     for chain in sorted(required):
@@ -111,10 +194,7 @@ def check_chains(
 
     saved = None
     if run.failures:
-        options: dict[str, Any] = {"order": order, "modes": run.modes, "rtol": rtol, "seed": seed}
-        options["require"] = sorted(map(chain_name, required))
-        options |= {"device": subject.device, "dtype": subject.dtype}
-        options |= {"allow": sorted(allow)} if allow else {}
+        options = _options(subject, chains, required, rtol, allow)
         saved = reproducer.describe("derivatives", name_of(fcn), subject, options)
         saved["point"] = run.point
     return Report(
@@ -157,6 +237,8 @@ class _Run:
             if not root.outputs:
                 self.notes.append("The function returns no floating-point tensor with elements.")
                 return
+            if _is_large(subject):
+                root = self._condensed(root)
             self._check_cotangents(root)
             self.random = subject.is_random(root)
             contracts = self._contracts(root)
@@ -176,7 +258,7 @@ class _Run:
         if any(f.cause == causes.DETACHED and f.order == 2 for f in self.failures):
             self.notes.append(causes.ADVICE[causes.DETACHED])
         if any(result.detail.startswith("too noisy") for result in self.results.values()):
-            is_half = coarsest(self.subject.point).eps > 1e-5
+            is_half = precision(self.subject.point).is_half
             self.notes.append(causes.ADVICE["half precision" if is_half else "noise"])
 
     @property
@@ -192,6 +274,18 @@ class _Run:
     def fail(self, chain: Chain, finding: Finding) -> None:
         self.failures.append(Failure(len(chain), chain_name(chain), *finding))
         self._mark(chain, "fail", finding.cause)
+
+    def _condensed(self, root: Map) -> Map:
+        places = [
+            place
+            for place in self.subject.weights
+            if place not in root.pinned and not root.point[place].is_complex()
+        ]
+        self.notes.append(
+            f"The {len(places)} tensors of parameters count as one input, {WEIGHTS}. Each of its "
+            "elements moves one of them, in their order, along a random direction."
+        )
+        return condensed(root, places, self.stream)
 
     def _check_cotangents(self, root: Map) -> None:
         if self.cotangents is not None:

@@ -1,6 +1,7 @@
 """Checking a first-order kernel against a reference, in the inputs' own dtypes."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -9,11 +10,13 @@ import torch
 
 from nthgrad._core.arguments import check_callable, check_integer
 from nthgrad.check import _arguments
-from nthgrad.check._arguments import REVERSE
+from nthgrad.check._arguments import RANGES, REVERSE
 from nthgrad.check._calling import randomness
 from nthgrad.check._calling.maps import summary
 from nthgrad.check._calling.sizes import Outcome, Search, Sizes, makes_inputs
 from nthgrad.check._calling.subject import Function, Subject, name_of
+from nthgrad.check._comparing.extremes import try_ranges
+from nthgrad.check._comparing.ranges import FAR, VARIANTS
 from nthgrad.check._comparing.trial import Trial
 from nthgrad.check._measuring.evidence import LIMIT
 from nthgrad.check._reports import causes, progress, reproducer
@@ -23,6 +26,7 @@ from nthgrad.check._rules.contracts import Contracts
 
 _CHAINS = ("value", REVERSE)
 _REFUSALS = (AssertionError, ValueError, NotImplementedError)
+_CHEAP = 1 << 16  # Where the reference makes fewer elements, a size is tried in every range.
 
 
 def kernel(
@@ -32,6 +36,7 @@ def kernel(
     *,
     allow: str | Iterable[str] = (),
     sizes: Mapping[str, Iterable[int]] | None = None,
+    ranges: str | Iterable[str] = RANGES,
     order: int = 1,
     device: str | torch.device | None = None,
     dtype: torch.dtype | None = None,
@@ -41,7 +46,8 @@ def kernel(
     """Check a kernel's outputs and gradients, in any precision down to bfloat16.
 
     The kernel must differ from `reference` in float64 by no more than rounding explains, must not
-    overflow on larger inputs, and must not depend on how its tensors lie in memory.
+    break on other ranges of inputs, and must not depend on how its tensors lie in memory. An
+    argument or a buffer that the reference writes to is compared too.
 
     Args:
         candidate: A function or a module.
@@ -50,6 +56,7 @@ def kernel(
             sizes are tried, starting from its defaults, and a failure is shrunk to the smallest.
         allow: The causes of contracts that the kernel breaks on purpose, as in `derivatives`.
         sizes: The values that a size may take, where not every positive integer will do.
+        ranges: The other inputs to try, which are made from the given ones.
         order: 1, or 0 for a kernel with no backward.
         device: Where to run. If it is absent, the verdict is "skipped".
         dtype: Casts every floating-point input. None leaves each in its own.
@@ -68,6 +75,7 @@ def kernel(
         candidate,
         reference,
         _arguments.as_allowed("kernel", allow),
+        _arguments.as_ranges("kernel", ranges),
         check_integer("kernel", "order", order, 0, 1),
         _arguments.as_device("kernel", "device", device),
         dtype,
@@ -95,6 +103,7 @@ class _Check:
     candidate: Function
     reference: Function
     allow: frozenset[str]
+    ranges: tuple[str, ...]
     order: int
     device: torch.device | None
     dtype: torch.dtype | None
@@ -105,8 +114,11 @@ class _Check:
     def name(self) -> str:
         return f"{name_of(self.candidate)} against {name_of(self.reference)}"
 
-    def run(self, inputs: Any, is_thorough: bool = True) -> _Result:
-        """Raises what the reference does. An error in the candidate is a failure."""
+    def run(self, inputs: Any, is_thorough: bool = True, turn: int | None = None) -> _Result:
+        """Raises what the reference does. An error in the candidate is a failure.
+
+        With a `turn`, costly inputs are tried in only one other range.
+        """
         place = self.device, self.dtype
         subject = Subject("kernel", self.candidate, inputs, self.seed, *place, None, self.reference)
         notes: list[str] = []
@@ -116,12 +128,20 @@ class _Check:
                 trial = Trial(stack, subject, exact, self.order if subject.point else 0, self.rtol)
             except Exception as error:
                 failure = Failure(0, "value", causes.RAISES, summary(error))
-                report = self._report(subject, None, [failure], notes)
+                report = self._report(subject, None, [failure], notes, {})
                 return _Result(report, 0, isinstance(error, _REFUSALS))
-            failures = self._examine(trial, is_thorough, notes)
-        return _Result(self._report(subject, trial, failures, notes), trial.work)
+            point: dict[str, torch.Tensor] = {}
+            failures = self._examine(trial, is_thorough, turn, notes, point)
+        return _Result(self._report(subject, trial, failures, notes, point), trial.work)
 
-    def _examine(self, trial: Trial, is_thorough: bool, notes: list[str]) -> list[Failure]:
+    def _examine(
+        self,
+        trial: Trial,
+        is_thorough: bool,
+        turn: int | None,
+        notes: list[str],
+        point: dict[str, torch.Tensor],
+    ) -> list[Failure]:
         (subject, map), breaches = trial.ours, []
         if trial.mismatch:
             return [Failure(0, "value", causes.STRUCTURE, trial.mismatch)]
@@ -130,14 +150,18 @@ class _Check:
         breaches += [Failure(0, "value", *found) for found in subject.written(self.allow, notes)]
         try:
             trial.compare(is_aligned=False)
-            if is_thorough and self.order and not trial.failures:
+            if is_thorough and trial.order and not trial.failures:
                 trial.compare(is_aligned=True)
-            if is_thorough and not trial.failures and causes.OVERFLOW not in self.allow:
-                trial.enlarge()
+            waived = FAR if causes.OVERFLOW in self.allow else ()
+            variants = [v for v in VARIANTS if v.range in self.ranges and v.range not in waived]
+            if variants and turn is not None and trial.work > _CHEAP:
+                variants = [variants[turn % len(variants)]]
+            if not trial.failures:
+                point |= try_ranges(trial, variants, notes)
             if map.point and map.outputs:
                 is_random, stream = subject.is_random(map), randomness.Stream(self.seed)
-                contracts = Contracts(map, stream, notes, is_random, self.allow, trial.noise)
-                for order, chain in enumerate(_CHAINS[: self.order + 1]):
+                contracts = Contracts(map, stream, notes, is_random, self.allow)
+                for order, chain in enumerate(_CHAINS[: trial.order + 1]):
                     known = {failure.cause for failure in breaches}
                     found = contracts.of_kernel(subject, order, is_thorough)
                     breaches += [Failure(order, chain, *f) for f in found if f.cause not in known]
@@ -146,14 +170,19 @@ class _Check:
         return [*breaches, *trial.failures]
 
     def _report(
-        self, subject: Subject, trial: Trial | None, failures: list[Failure], notes: list[str]
+        self,
+        subject: Subject,
+        trial: Trial | None,
+        failures: list[Failure],
+        notes: list[str],
+        point: dict[str, torch.Tensor],
     ) -> Report:
         chains = []
         for order, chain in enumerate(_CHAINS[: self.order + 1]):
             seen = trial.sensitivities.get(chain) if trial else None
             if causes_here := [failure.cause for failure in failures if failure.order == order]:
                 chains.append(ChainResult(order, chain, "fail", causes_here[0]))
-            elif failures and seen is None:
+            elif seen is None and (failures or (trial and trial.only_writes and order)):
                 chains.append(ChainResult(order, chain, "skipped"))
             elif seen is None or seen > LIMIT or subject.unseen:
                 reason = "nothing to compare" if seen is None else "rounding hides an error of 10%"
@@ -164,7 +193,8 @@ class _Check:
         options = {
             name: getattr(self, name) for name in ("order", "device", "dtype", "rtol", "seed")
         }
-        options["allow"] = sorted(self.allow)
+        options |= {"allow": sorted(self.allow), "ranges": [*self.ranges]}
+        saved = reproducer.describe("kernel", self.name, subject, options) if failures else None
         return Report(
             "kernel",
             self.name,
@@ -176,47 +206,55 @@ class _Check:
             tuple(trial.comparisons if trial else ()),
             tuple(dict.fromkeys(notes)),
             subject.calls,
-            reproducer.describe("kernel", self.name, subject, options) if failures else None,
+            saved | {"point": point} if saved and point else saved,
             **subject.described(),
         )
 
 
 def _search(check: _Check, make: Callable[..., Any], search: Search) -> Report:
     calls, refused = 0, []
+    failed: list[tuple[Sizes, Report]] = []
 
-    def run(sizes: Sizes, is_thorough: bool) -> _Result:
+    def run(check: _Check, sizes: Sizes, is_thorough: bool, turn: int | None = None) -> _Result:
         nonlocal calls
         devices = [each for each in [torch.accelerator.current_accelerator(True)] if each]
         with randomness.globals_kept(devices):
             randomness.seed_globals(check.seed, devices)
             inputs = make(**sizes)
-        result = check.run(inputs, is_thorough)
+        result = check.run(inputs, is_thorough, turn)
         calls += result.report.calls
         return result
 
     def attempt(
-        sizes: Sizes, is_thorough: bool = False, like: Failure | None = None
+        check: _Check, sizes: Sizes, is_thorough: bool = False, like: Failure | None = None
     ) -> Outcome | None:
         try:
-            result = run(sizes, is_thorough)
+            result = run(check, sizes, is_thorough, None if like else search.tried)
         except Exception:  # There are no such inputs, or the reference does not take them.
             return None
         if result.is_refused:
             refused.append(f"{_label(sizes)}: {result.report.failures[0].detail}")
             return None
         found = [f for f in result.report.failures if not like or _symptom(f) == _symptom(like)]
+        if found:
+            failed.append((dict(sizes), result.report))
         return Outcome(bool(found), result.work)
 
-    starts = [*search.starts()]
-    start = next((sizes for sizes in starts if attempt(sizes)), starts[0])
-    report, sizes = run(start, True).report, start
-    if not report.failures and (failing := search.find_failure(start, attempt, check.seed)):
-        report, sizes = run(failing, False).report, failing
+    starts, plain = [*search.starts()], dataclasses.replace(check, ranges=())
+    start = next((sizes for sizes in starts if attempt(plain, sizes)), starts[0])
+    report, sizes = run(check, start, True).report, start
+    if not report.failures and search.find_failure(
+        start, functools.partial(attempt, check), check.seed
+    ):
+        sizes, report = failed[-1]
     if report.failures:
         first = report.failures[0]
-        is_thorough = not ((quick := attempt(sizes, False, first)) and quick.fails)
-        smallest = search.shrink(sizes, lambda sizes: attempt(sizes, is_thorough, first))
-        shrunk = run(smallest, is_thorough).report
+        narrow = dataclasses.replace(check, ranges=(first.range,) if first.range else ())
+        is_thorough = not ((quick := attempt(narrow, sizes, False, first)) and quick.fails)
+        smallest = search.shrink(sizes, lambda sizes: attempt(narrow, sizes, is_thorough, first))
+        shrunk = run(narrow if first.range else check, smallest, is_thorough).report
+        if not shrunk.failures:  # The fault comes and goes.
+            shrunk, smallest = report, sizes
         notes = [
             f"It fails at {_label(sizes)}, and at no smaller sizes tried than {_label(smallest)}."
         ]
@@ -229,10 +267,10 @@ def _search(check: _Check, make: Callable[..., Any], search: Search) -> Report:
     return dataclasses.replace(report, notes=(*notes, *report.notes), calls=calls)
 
 
-def _symptom(failure: Failure) -> tuple[str, str | None]:
+def _symptom(failure: Failure) -> tuple[str, str, str | None]:
     """What shrinking must keep, so that it does not wander off to another fault."""
     kind = causes.kind(failure.cause)
-    return kind, failure.output if kind == causes.VALUE else None
+    return kind, failure.range, failure.output if kind == causes.VALUE else None
 
 
 def _merged(found: Report, shrunk: Report, sizes: Sizes) -> Report:

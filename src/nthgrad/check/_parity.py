@@ -100,8 +100,8 @@ def parity(
             subject.fn = backends.backend(place.backend)(subject.fn)
     if accumulate is not None and backend is not None:
         accumulate = backends.backend(backend)(accumulate)
-    with progress.counting_calls(), subjects[1].as_map() as other:
-        subjects[0].like = subjects[1].result
+    with progress.counting_calls(), subjects[1].as_map(leading=subjects[0]) as other:
+        subjects[0].follow(subjects[1])
         with subjects[0].as_map() as mine:
             run = Agreement(subjects, (mine, other), seed, rtol, atol)
             run.compare(order, modes, required, accumulate)
@@ -109,7 +109,7 @@ def parity(
                 is_random = subjects[0].is_random(mine)
                 contracts = Contracts(mine, run.stream, run.notes, is_random, allowed)
                 run.overturn(Failure(1, REVERSE, *found) for found in contracts.of_cotangents())
-        if run.eps > 1e-5 and rtol is atol is None and candidate is not reference:
+        if run.precision.is_half and rtol is atol is None and candidate is not reference:
             run.overturn(_subtle_faults(subjects, run))
     if unseen := subjects[0].unseen:
         run.results.append(ChainResult(0, "other outputs", "inconclusive", unseen))

@@ -120,7 +120,7 @@ class Plan:
     def _kernel(self, case: Case, order: int, **place: Any) -> Report:
         assert case.reference is not None
         options: dict[str, Any] = {"allow": case.allow, "sizes": case.sizes, "rtol": case.rtol}
-        options |= {"order": order, "seed": self.seed}
+        options |= {"ranges": case.ranges, "order": order, "seed": self.seed}
         return kernel(case.fcn, case.reference, case.inputs, **options, **place)
 
     def _derivatives(self, case: Case, order: int, **place: Any) -> Report:

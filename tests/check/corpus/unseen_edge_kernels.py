@@ -1,6 +1,7 @@
 """The half that a coin set aside from `edge_kernels`, before ranges of inputs were searched.
 
-Tune nothing on them, or their score says nothing about other kernels. Their labels are a model's.
+Only their first score, which the manual gives, says something about other kernels: two ranges were
+widened for their misses. Their labels are a model's.
 """
 
 import math

@@ -26,6 +26,18 @@ def is_once_differentiable(tensors: Iterable[Tensor]) -> bool:
     return any(map(transforms.refuses_derivative, transforms.graph_nodes(tensors)))
 
 
+def custom_functions(tensors: Iterable[Tensor]) -> set[Any]:
+    """Return the classes of the `autograd.Function`s that made `tensors`."""
+    nodes = transforms.graph_nodes(tensors)
+    return {kind for node in nodes if (kind := getattr(node, "_forward_cls", None))}
+
+
+def custom_operator_name(operator: Any) -> str:
+    """Return "library::name" for an operator from outside ATen, and otherwise nothing."""
+    name = getattr(getattr(operator, "overloadpacket", operator), "_qualified_op_name", "")
+    return "" if name.startswith("aten::") else name
+
+
 def children(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
     """Take apart one level of a container that pytree knows. Also returns the way back."""
     is_below = itertools.chain([False], itertools.repeat(True))

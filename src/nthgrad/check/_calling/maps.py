@@ -77,6 +77,7 @@ class Map:
     chain: Chain = ()
     # The caller's own tensors, where the function reads them through a closure.
     pinned: Sparse = field(default_factory=dict)
+    overwritten: frozenset[int] = frozenset()  # The inputs that it is meant to write to.
 
     @cached_property
     def values(self) -> list[Tensor]:
@@ -235,10 +236,19 @@ def typical(vector: Tensor) -> float:
     return float(sizes.median()) if len(sizes) else 0.0
 
 
+def bands(vector: Tensor) -> list[Tensor]:
+    """Where sizes span many decades, return masks that each select about two of them."""
+    sizes = vector.abs().nan_to_num_(0.0, 0.0)
+    sample = sizes[:: len(sizes) >> 13 | 1]
+    decades: list[float] = sample[sample > 0].log10().sort().values.tolist()
+    tenth = len(decades) // 10
+    if not decades or decades[-1 - tenth] - decades[tenth] < 3:
+        return []
+    width = max(2.0, (decades[-1] - decades[0]) / 8)
+    levels = ((sizes.log10() - decades[0]) / width).floor_().clamp_(0, 8)
+    return [(levels == level) & (sizes > 0) for level in levels.unique()]
+
+
 def largest(vector: Tensor) -> float:
     """Return the largest finite size."""
     return float(vector.abs().nan_to_num_(0.0, 0.0).max()) if vector.numel() else 0.0
-
-
-def coarsest(tensors: Tensors) -> torch.finfo:
-    return max((torch.finfo(tensor.dtype) for tensor in tensors), key=lambda info: info.eps)

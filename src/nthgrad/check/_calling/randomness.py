@@ -18,6 +18,9 @@ class Stream:
     def uniform(self, shape: Sequence[int], low: float = 0.0, high: float = 1.0) -> Tensor:
         return torch.from_numpy(self._generator.uniform(low, high, tuple(shape)))
 
+    def seed(self) -> int:
+        return int(self._generator.integers(1 << 32))
+
     def signs(self, shape: Sequence[int]) -> Tensor:
         return self.uniform(shape, -1.0, 1.0).sign_()
 

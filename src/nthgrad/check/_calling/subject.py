@@ -5,7 +5,7 @@ import platform
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -99,14 +99,17 @@ class Subject:
         self._copies: dict[int, Tensor] = {}
         self.results: list[tuple[str, Any]] = []  # Every leaf of the latest result.
         self.result: Any = None
-        self.like: Any = None  # Another side's result, in whose order this one's keys are read.
+        self._like: Any = None  # Another side's result, in whose order this one's keys are read.
+        self.watched: dict[str, int] = {}  # The tensors that count as results, by those names.
         self.copy: Callable[[Tensor], Tensor] = Tensor.clone  # Of each tensor that is held fixed.
+        self.around: Callable[[], AbstractContextManager[object]] | None = None  # Each call.
 
     def _find_state(self, modules: list[tuple[str, nn.Module]]) -> None:
         """Find the tensors of these modules, and of the one that `fn` is or belongs to."""
         inner = self.fn.func if isinstance(self.fn, partial) else self.fn
         if isinstance(owner := getattr(inner, "__self__", inner), nn.Module):
             modules.append(("", owner))
+        self.modules = modules  # Each after the prefix of its tensors' names.
         self._caller = _Caller([module for _, module in modules])
         self._state = dict([*self._caller.named_parameters(), *self._caller.named_buffers()])
         self.state = {}  # The modules' tensors, by the names that reports use.
@@ -152,6 +155,12 @@ class Subject:
         return [*self._held.values()]
 
     @property
+    def weights(self) -> list[int]:
+        """The places in `point` of the modules' parameters."""
+        state = {*map(id, self.state.values())}
+        return [place for place, key in enumerate(self._variables) if key in state]
+
+    @property
     def unseen(self) -> str:
         """Say which output cannot be checked, if there is one."""
         opaque = ((name, leaf) for name, leaf in self.results if isinstance(leaf, tree.Opaque))
@@ -169,14 +178,71 @@ class Subject:
         versions = f"nthgrad {ours}, PyTorch {torch.__version__}, Python {python}"
         return {"inputs": inputs, "versions": versions}
 
-    def written(self, allow: Collection[str], notes: list[str]) -> Iterator[Finding]:
-        """Find the arguments, not differentiated, that the latest call wrote to."""
+    @property
+    def fixed(self) -> dict[int, Tensor]:
+        """The arguments that are not differentiated, under keys that every subject shares."""
         skipped = {*self._variables, *map(id, self.state.values())}
-        for key, before in self._held.items():
-            if key in skipped or _is_sparse(before) or same_values(self._copies[key], before):
+        return {key: tensor for key, tensor in self._held.items() if key not in skipped}
+
+    @contextmanager
+    def holding(self, fixed: Mapping[int, Tensor]) -> Iterator[None]:
+        """Within the block, these replace some of `fixed`."""
+        held = self._held
+        self._held = held | {k: cast(t, held[k].device, held[k].dtype) for k, t in fixed.items()}
+        try:
+            yield
+        finally:
+            self._held = held
+
+    def follow(self, reference: "Subject") -> None:
+        """Give the results that `reference` does, in its order: those that it writes to as well."""
+        self._like, keys = reference.result, reference.watched.values()
+        self._watch({role for role, key in reference._roles.items() if key in keys})
+
+    def before(self, name: str, point: Tensors, fixed: Mapping[int, Tensor]) -> Tensor:
+        """Return what a watched tensor holds before a call."""
+        given = {**self._held, **fixed, **dict(zip(self._variables, point, strict=True))}
+        return given[self.watched[name]]
+
+    @property
+    def _roles(self) -> dict[str, int]:
+        """The tensors' keys, under names that two subjects share and that sort alike."""
+        state = {id(tensor): name for name, tensor in self.state.items()}
+        return {
+            f"{state.get(key, f' {place:08}')} {tensor.shape}": key
+            for place, (key, tensor) in enumerate(self._held.items())
+        }
+
+    def _watch(self, roles: Collection[str]) -> None:
+        keys = [self._roles[role] for role in sorted(roles)]
+        self.watched = {f"{self.names[key]} afterwards": key for key in keys}
+
+    def _written_roles(self) -> set[str]:
+        """Leave out a result that autograd knows to be in place, as that of `relu_`."""
+        return {
+            role
+            for role, key in self._roles.items()
+            if self._is_written(key) and not (self._is_returned(key) and self._copies[key].grad_fn)
+        }
+
+    def _is_written(self, key: int) -> bool:
+        before = self._held[key]
+        return not (_is_sparse(before) or same_values(self._copies[key], before))
+
+    def _is_returned(self, key: int) -> bool:
+        return any(leaf is self._copies[key] for _, leaf in self.results)
+
+    def written(self, allow: Collection[str], notes: list[str]) -> Iterator[Finding]:
+        """Find the arguments, neither differentiated nor watched, that the latest call wrote to."""
+        for key, before in self.fixed.items():
+            if key in self.watched.values() or not self._is_written(key):
                 continue
             name = self.names[key]
-            if is_continuous(before) or causes.MUTATED in allow:  # Such as running statistics.
+            # Only a reference can say whether numbers, such as running statistics, should change.
+            is_meant = is_continuous(before) and (
+                self.function != "kernel" or self._is_returned(key)
+            )
+            if is_meant or causes.MUTATED in allow:
                 notes.append(f"The function writes to {name}. Each call was given a copy.")
             else:
                 yield Finding(causes.MUTATED, f"The forward writes to {name}.", name)
@@ -197,7 +263,11 @@ class Subject:
         self.calls += 1
         progress.count_call()
         arguments, keywords = self.bind([t.clone() for t in tensors] if self.in_place else tensors)
-        run = partial(self.fn, *arguments, **keywords)
+
+        def run() -> Any:
+            with self.around() if self.around else nullcontext():
+                return self.fn(*arguments, **keywords)
+
         # Every call sees the same random numbers, so dropout is a function like any other.
         randomness.seed_globals(self.seed, self.devices)
         if self._state:
@@ -209,9 +279,10 @@ class Subject:
             result,
             [
                 (name, dense(plain_tensor(leaf)) if isinstance(leaf, Tensor) else leaf)
-                for name, leaf in tree.leaves(result, "output", True, self.like)
+                for name, leaf in tree.leaves(result, "output", True, self._like)
             ],
         )
+        self.results += [(n, self._copies[key].detach().clone()) for n, key in self.watched.items()]
         return list(self._outputs().values())
 
     def _outputs(self) -> dict[str, Tensor]:
@@ -222,8 +293,11 @@ class Subject:
         }
 
     @contextmanager
-    def as_map(self) -> Iterator[Map]:
-        """Yield the map. Whatever happens in the block, the caller's state is kept."""
+    def as_map(self, leading: "Subject | None" = None) -> Iterator[Map]:
+        """Yield the map. Whatever happens in the block, the caller's state is kept.
+
+        As the reference of the subject that it is `leading`, it watches what it writes to.
+        """
         originals = [self._originals[key] for key in self._variables]
         contents = [tensor.data for tensor in originals]
         slots = [Slot(self.names[key]) for key in self._variables]
@@ -234,13 +308,20 @@ class Subject:
             torch.enable_grad(),
         ):
             with inspection.declared_constants() as constants:
-                nodes = set(transforms.graph_nodes(self._first_call(root)))
+                outputs = self._first_call(root)
+                if leading and (roles := self._written_roles() & leading._roles.keys()):
+                    self._watch(roles)
+                    outputs = self.call(root.leaves(root.point))
+                nodes = set(transforms.graph_nodes(outputs))
             self.ignored = {
                 name
                 for name, output in self._outputs().items()
                 if any(output is constant for constant in constants)
                 or (self.skips_untracked and nodes and not output.requires_grad)
+                or (self.function == "parity" and name in self.watched)
             }
+            watched = self.watched.values()
+            root.overwritten = frozenset(i for i, k in enumerate(self._variables) if k in watched)
             root.outputs = [*map(Slot, self._outputs())]
             reached = {id(node.variable) for node in nodes if hasattr(node, "variable")}
             root.pinned = {

@@ -6,182 +6,161 @@ errors have a known size, are spread over the tensor, and average out. A fault b
 
 import math
 from collections.abc import Iterator
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from nthgrad.check._calling.maps import as_real, wide
-from nthgrad.check._comparing import rounding
-from nthgrad.check._comparing.compare import Difference
-from nthgrad.check._reports import causes, places
+from nthgrad._implicit.calculus import is_continuous
+from nthgrad.check._calling.maps import wide
+from nthgrad.check._comparing.difference import Difference, rms
+from nthgrad.check._comparing.rounding import Precision
 
-_ELEMENT = 10.0  # Times its typical rounding error, an element is wrong.
-_MARKED = 5.0  # The same, for showing where a tensor is wrong.
+ELEMENT = 10.0  # Times its typical rounding error, an element is wrong.
+# The same for the whole tensor and for a slice: a limit, and what chance adds for few elements.
+_WHOLE, _SLICE = (2.0, 3.0), (2.5, 6.0)
+_DEVIATIONS = 4.0  # Of a fitted factor, or of an element before any trial.
 _BIAS = 1.4  # Roundings that all elements may share, as that of a constant.
-_JUMP = 32.0  # Roundings, beyond which a change in the reference comes from a kink or is all noise.
+_ROUGH = 32.0  # Roundings, beyond which a change in the reference is all noise.
+_MOST = 0.9  # Of the elements are smooth, or else none is set apart as rough.
+_NOTHING = 1e-300  # Keeps variances above zero.
 
 
-class Accuracy:
-    """Starts from one rounding of each element. `admit` and `simulate` allow for more."""
+class Accuracy(Difference):
+    """Judges what lies beyond the slack. Starts from one rounding of each element in `dtype`."""
 
     def __init__(
         self,
         name: str,
         actual: Tensor,
-        exact: Tensor,
+        expected: Tensor,
         dtype: torch.dtype,
-        rtol: float,
-        floor: float,
+        rtol: float = 0.0,
+        atol: Tensor | float = 0.0,
+        *,
+        is_strict: bool = False,
+        scatter: float = 0.0,
     ) -> None:
-        """`floor` is an absolute error that any element may have."""
-        self.difference = Difference(name, actual, exact, torch.finfo(dtype).eps, 0.0, 0.0)
-        self.name, self._shape, self._unit = name, as_real(exact).shape, rounding.unit(dtype)
-        exact, stored = self.difference.expected, torch.finfo(actual.dtype)
-        self._counts = exact.abs() < stored.max / 2  # Elsewhere it may overflow.
-        self._exact = exact.where(self._counts, 0.0)
-        self._actual = self.difference.actual.where(self._counts, 0.0)
-        self._rtol, self.size = rtol, _rms(self._exact)
-        gradual = torch.finfo(dtype).tiny * self._unit * (self._exact != 0)
-        last = self._unit * self._exact.abs() + gradual
-        self._base = last.square() / 3 + (rtol * self._exact).square() + floor**2 + 1e-300
-        self._own = torch.zeros_like(self._base)
-        self._draws: list[Tensor] = []
+        """`scatter` is a relative error that is typical, where `rtol` is one that is the most."""
+        super().__init__(name, actual, expected, rtol, atol, is_strict=is_strict)
+        info = torch.finfo(dtype)
+        self._unit, self._tiny = Precision.of(info.eps).unit, info.tiny
+        self._scatter, self._own = scatter, torch.zeros_like(self.expected)
 
     def admit(self, own: Tensor) -> None:
         """Take in what the reference itself gives in the candidate's dtypes."""
-        self._own = self._error_of(own)
+        self._own = (wide(own) - self._shown[1]).nan_to_num_(0.0, 0.0, 0.0)
+        self._forget()
 
-    def simulate(self, noisy: Tensor) -> None:
-        """Take in one result of the reference under `Rounding`."""
-        self._draws.append(self._error_of(noisy))
+    def simulate(self, above: Tensor, below: Tensor) -> None:
+        super().simulate(above, below)
+        self._forget()
 
     @property
     def noise(self) -> float:
         """The root mean square of the errors that rounding explains."""
-        return max(float(self._variance.mean()) ** 0.5, _rms(self._own))
+        return max(float(self._variance.mean()) ** 0.5, rms(self._own))
+
+    @cached_property
+    def deviations(self) -> Tensor:
+        """Each element's typical error. A small one may be what is left of large terms."""
+        variance = self._variance.maximum(self._own.square())
+        return (variance + _usual(variance[self._smooth])).sqrt()
 
     @property
+    def allowed(self) -> Tensor:
+        return self.slack + ELEMENT * self.deviations
+
+    @cached_property
     def excess(self) -> float:
-        """The worst of the tests' figures over its limit, so that above 1 is a fault."""
-        if not self._actual.isfinite().all():
+        if (self.error <= self.slack + self._unit * self.expected.abs() / 2).all():
+            return 0.0
+        if not self.error.isfinite().all():
             return math.inf
-        slope, limit = self._slope()
-        return max(abs(slope - 1) / limit, *self._excesses(self._actual))
+        factor, limit = self.fit()
+        return max(abs(factor - 1) / limit, *self._excesses(self.actual))
+
+    def accepts(self, values: Tensor) -> bool:
+        return all(excess <= 1 for excess in self._excesses(values))
+
+    def fit(self) -> tuple[float, float]:
+        if (weights := self._weights(self._smooth & ~self.kinks)) is None:
+            return 1.0, math.inf
+        factor = float(weights @ self.actual)
+        scatter = float((weights * (self.actual - factor * self.expected)).square().sum())
+        spread = max(scatter, float(weights.square() @ self._base))
+        if self._trials:  # These also show errors that whole rows share.
+            spread = max(spread, float((self._smooth_trials() @ weights).square().mean()))
+        bias = _BIAS * max(self._unit, abs(float(weights @ self._own)))
+        given = self._scatter + float(weights.abs() @ self.slack)
+        return factor, bias + given + _DEVIATIONS * spread**0.5
 
     @property
     def sensitivity(self) -> float:
-        """The smallest wrong factor that would show. It is 0 for a tensor of mere rounding."""
-        return self._slope()[1] if self.size > self.noise else 0.0
+        """It is 0 for a tensor of mere rounding."""
+        return super().sensitivity if rms(self.expected) > self.noise + rms(self.slack) else 0.0
 
-    def explain(self) -> tuple[str, str, str]:
-        """Return a fault's cause, a sentence and its place. Also marks it in `difference`."""
-        difference, deviations = self.difference, self._deviations()
-        difference.allowed = (_MARKED * deviations).where(self._counts, math.inf)
-        slope, limit = self._slope()
-        is_finite = bool(self._actual.isfinite().all())
-        is_scaled = is_finite and len(self._exact) > 1 and min(abs(slope - 1), abs(slope)) > limit
-        if is_scaled and max(self._excesses(self._actual / slope)) <= 1:
-            share = min(limit, abs(slope - 1) / 2)
-            difference.allowed = difference.allowed.minimum(share * self._exact.abs() + 1e-300)
-            if abs(slope + 1) <= limit:
-                return causes.SIGN, "It has the opposite sign everywhere.", ""
-            digits = min(6, 1 - math.floor(math.log10(limit)))
-            return (
-                causes.FACTOR,
-                f"It is {slope:.{digits}g} times the reference everywhere.",
-                "",
-            )
-        wrong = ~((self._actual - self._exact).abs() <= difference.allowed)
-        found = places.ranges(wrong.view(self._shape))
-        rest = self._exact.where(places.mask(found, self._shape).flatten(), self._actual)
-        if not max(self._excesses(rest)) <= 1:  # Those were only the worst of many.
-            found = []
-        cause, detail = difference.cause()
-        if cause in (causes.VALUE, causes.FACTOR, causes.BORDER):
-            cause = causes.TAIL if any(each.is_tail for each in found) else causes.VALUE
-            detail = self._size_of_error(wrong) if found else self._size_of_error(self._counts)
-        if not found and is_finite:
-            difference.allowed = (deviations / 2).where(self._counts, math.inf)
-        return cause, detail, places.describe(found)
+    def _forget(self) -> None:
+        for name in ("deviations", "excess", "_variance", "_smooth"):
+            vars(self).pop(name, None)
 
-    def settle(self) -> None:
-        """Give `difference` the tolerance of a tensor that has passed."""
-        difference = self.difference
-        difference.allowed = (_ELEMENT * self._deviations()).where(self._counts, math.inf)
+    def _least(self) -> Tensor:
+        return self.slack + _DEVIATIONS * (self._base + _usual(self._base)).sqrt()
 
-    def _size_of_error(self, part: Tensor) -> str:
-        error, size = _rms((self._actual - self._exact)[part]), _rms(self._exact[part])
-        share = f", {100 * error / size:.2g}% of its size" if error < size else ""
-        times = float(f"{error / self.noise:.2g}")
-        words = f"The error is {times:g} times what rounding explains{share}."
-        if part is self._counts and error < size / 10:
-            words += " Look for a sum kept in low precision, or a small term that is missing."
-        return words
+    @cached_property
+    def _base(self) -> Tensor:
+        last = self._unit * (self.expected.abs() + self._tiny * (self.expected != 0))
+        return last.square() / 3 + (self._scatter * self.expected).square() + _NOTHING
 
-    def _error_of(self, result: Tensor) -> Tensor:
-        return (wide(result) - self._exact).nan_to_num_(0.0, 0.0, 0.0) * self._counts
-
-    @property
+    @cached_property
     def _variance(self) -> Tensor:
-        return self._base + sum(draw.square() for draw in self._draws) / max(1, len(self._draws))
+        return self._base + (self._smooth_trials().square().mean(0) if self._trials else 0)
 
+    @cached_property
     def _smooth(self) -> Tensor:
-        """Mark the elements that rounding only nudges. The others would drown the rest."""
-        reach = _JUMP * self._unit * (self._exact.abs() + self.size) + self._base.sqrt()
+        """Marks the elements that rounding only nudges. The others would drown the rest."""
+        reach = _ROUGH * self._unit * (self.expected.abs() + rms(self.expected)) + self._base.sqrt()
         is_smooth = (self._variance.sqrt() <= reach) & (self._own.abs() <= reach)
-        return is_smooth | (is_smooth.double().mean() < 0.9)
+        return is_smooth | (is_smooth.double().mean() < _MOST)
 
-    def _deviations(self) -> Tensor:
-        """Return each element's typical error. A small one may be what is left of large terms."""
-        variance = self._variance.maximum(self._own.square())
-        return (variance + _usual(variance[self._smooth()])).sqrt()
-
-    def _excesses(self, actual: Tensor) -> Iterator[float]:
+    def _excesses(self, values: Tensor) -> Iterator[float]:
         """Judge each element, the whole tensor, and each slice along each axis."""
-        squares = (actual - self._exact).square()
-        yield float((squares.sqrt() / self._deviations()).max()) / _ELEMENT
-        is_smooth = self._smooth()
-        stack = torch.stack([squares, self._variance, self._own.square()]) * is_smooth
-        scale = float(stack[1:].max())
-        stack = torch.cat([stack / scale, (stack[1:2] / scale).square()]).view(4, *self._shape)
-        shared = max(_usual(stack[1].flatten()), _usual(stack[2].flatten()))
-        for axis in range(len(self._shape) + 1):
-            groups = (
-                stack.movedim(axis, 1).reshape(4, stack.shape[axis], -1)
-                if axis
-                else stack.reshape(4, 1, -1)
-            )
+        beyond = ((values - self.expected).abs() - self.slack).clamp_(min=0)
+        beyond.masked_fill_(self.kinks, 0.0)
+        yield float((beyond / self.deviations).max()) / ELEMENT
+        stack = torch.stack([beyond.square(), self._variance, self._own.square()]) * self._smooth
+        stack /= float(stack[1:].max())
+        shared = max(_usual(stack[1]), _usual(stack[2]))
+        stack = torch.cat([stack, stack[1:2].square()]).view(4, *self.real_shape)
+        for axis in range(stack.ndim):
+            groups = stack.movedim(axis, 1) if axis else stack[:, None]
+            groups = groups.reshape(*groups.shape[:2], -1)
             errors, variance, own, fourth = groups.mean(-1)
             # Where a few elements have most of the error, their sum is as uncertain as theirs.
             chance = (fourth / variance.square() / groups.shape[-1]).nan_to_num(1.0).sqrt()
             expected = variance.maximum(own) + (shared if axis else 0)
-            limit = 2.5 + 6 * chance if axis else 2 + 3 * chance
-            yield float(((errors / expected).sqrt() / limit).max())
+            limit, luck = _SLICE if axis else _WHOLE
+            yield float(((errors / expected).sqrt() / (limit + luck * chance)).max())
 
-    def _slope(self) -> tuple[float, float]:
-        """Fit actual = slope · exact. Returns the slope, and how far from 1 it may be."""
-        if not self.size:
-            return 1.0, math.inf
-        weights = self._exact / (self._exact.square() + self.size**2) * self._smooth()
-        if not (total := float(weights @ self._exact)):
-            return 1.0, math.inf
-        weights /= total
-        slope = float(weights @ self._actual)
-        scatter = float((weights * (self._actual - slope * self._exact)).square().sum())
-        spread = max(scatter, float(weights.square() @ self._base))
-        if self._draws:  # These also show errors that whole rows share.
-            spread = max(
-                spread, sum(float(weights @ d) ** 2 for d in self._draws) / len(self._draws)
-            )
-        bias = max(_BIAS * self._unit, 1.5 * abs(float(weights @ self._own)))
-        return slope, bias + self._rtol + 4 * spread**0.5
+
+def judge(
+    name: str,
+    actual: Tensor,
+    expected: Tensor,
+    dtype: torch.dtype,
+    rtol: float = 0.0,
+    atol: Tensor | float = 0.0,
+    *,
+    is_strict: bool = False,
+    scatter: float = 0.0,
+) -> Difference:
+    """Integers are not rounded, so only a kink can excuse one."""
+    if not is_continuous(expected):
+        return Difference(name, actual, expected)
+    return Accuracy(name, actual, expected, dtype, rtol, atol, is_strict=is_strict, scatter=scatter)
 
 
 def _usual(variances: Tensor) -> float:
     """Return their mean, but for a few outliers, such as a cross-entropy's target classes."""
     sample = variances[:: len(variances) >> 13 | 1]
     return float(sample.clamp(max=sample.quantile(0.99)).mean())
-
-
-def _rms(vector: Tensor) -> float:
-    return float(vector.square().mean().sqrt()) if vector.numel() else 0.0

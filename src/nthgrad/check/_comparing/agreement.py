@@ -15,10 +15,9 @@ from nthgrad.check._arguments import REVERSE, Chain, chain_name
 from nthgrad.check._calling.maps import (
     Map,
     Tensors,
-    coarsest,
     is_refusal,
+    largest,
     refusal,
-    shaped,
     summary,
     typical,
     wide,
@@ -26,15 +25,17 @@ from nthgrad.check._calling.maps import (
 from nthgrad.check._calling.randomness import Stream
 from nthgrad.check._calling.subject import Subject, cast
 from nthgrad.check._calling.tree import Opaque, Unmatched
-from nthgrad.check._comparing.compare import Difference
-from nthgrad.check._measuring.lines import bands
+from nthgrad.check._comparing import rounding
+from nthgrad.check._comparing.accuracy import Accuracy, judge
+from nthgrad.check._comparing.difference import Difference, Sides, allow_for_rounding
+from nthgrad.check._comparing.explain import explain
 from nthgrad.check._reports import causes
 from nthgrad.check._reports.causes import Finding
 from nthgrad.check._reports.records import ChainResult, Comparison, Failure, Status
 
 Pair = tuple[Map, Map]  # The candidate, then the reference.
 
-_ROUNDS = 12  # Pairs of rounded inputs, tried only while mismatches remain.
+_VISIBLE = 1e-3  # A smaller error, in a derivative that is all rounding, is that of a zero.
 
 
 class Agreement:
@@ -53,7 +54,7 @@ class Agreement:
         self.comparisons: list[Comparison] = []
         self.notes: list[str] = []
         tensors = [tensor for map in roots for tensor in (*map.point, *map.values)]
-        self.eps = coarsest(tensors).eps if tensors else 0.0
+        self.dtype, self.precision = rounding.coarsest_dtype(tensors), rounding.precision(tensors)
 
     def compare(
         self,
@@ -185,50 +186,43 @@ class Agreement:
         point: Tensors,
         expected: Tensors | None = None,
     ) -> None:
-        differences = [
-            Difference(name, mine, other, self.eps, *self.tolerances)
-            for name, mine, other in zip(names, actual, expected or reference(point), strict=True)
-        ]
-        for round in range(3 * _ROUNDS):
-            left = sum(difference.mismatches for difference in differences)
-            # The last few may be where kinks cross, on a side that has not come up yet.
-            if not left or (round >= _ROUNDS and left > 8):
-                break
+        results = zip(names, actual, expected or reference(point), strict=True)
+        judged = {place: self._difference(*each) for place, each in enumerate(results)}
+
+        def trial(_turn: int) -> Sides | None:
             with suppress(Exception):  # Outside the domain.
-                sides = [reference(moved) for moved in self._rounded(point, round)]
-                for difference, above, below in zip(differences, *sides, strict=True):
-                    difference.widen(above, below)
-        failures = []
-        for difference in differences:
-            comparison = difference.comparison(order, chain)
-            self.comparisons.append(comparison)
-            if comparison.mismatches:
-                failures.append(difference.failure(comparison))
-        self.failures += failures
-        if failures:
+                above, below = map(reference, rounding.nudged(point, unit, self.stream))
+                if all(
+                    a.shape == b.shape == c.shape
+                    for a, b, c in zip(actual, above, below, strict=True)
+                ):
+                    return above, below
+            return None
+
+        unit, before = self.precision.unit, len(self.failures)
+        allow_for_rounding(judged, trial)
+        for difference in judged.values():
+            if difference.excess > 1:
+                row, failure = explain(difference, order, chain)
+                self.failures.append(failure)
+            else:
+                row = difference.comparison(order, chain)
+            self.comparisons.append(row)
+        if failures := self.failures[before:]:
             self._mark(order, chain, "fail", failures[0].cause)
-        elif drowned := [difference.slot.name for difference in differences if difference.drowned]:
+        elif drowned := [each.slot.name for each in judged.values() if _is_drowned(each)]:
             self._mark(order, chain, "inconclusive", f"rounding alone changes all of {drowned[0]}")
         else:
-            sensitivity = max(difference.sensitivity for difference in differences)
+            sensitivity = max(difference.sensitivity for difference in judged.values())
             self.results.append(ChainResult(order, chain, "pass", "", sensitivity, sensitivity))
 
-    def _rounded(self, point: Tensors, round: int) -> tuple[list[Tensor], list[Tensor]]:
-        """Return two points on opposite sides of `point`, about a rounding error away."""
-        half = self.eps > 1e-5
-        above, below = [], []
-        for tensor in point:
-            vector = wide(tensor)
-            sizes = vector.abs().nan_to_num_(0.0, 0.0)
-            # A small element is often added to a larger number, and rounded as that is.
-            if not bands(vector):
-                sizes += typical(sizes)
-            sizes *= self.eps * (0.51 if half else 2.0)
-            if round:
-                sizes *= self.stream.signs(sizes.shape)
-            above.append(shaped(vector + sizes, tensor))
-            below.append(shaped(vector - sizes, tensor))
-        return above, below
+    def _difference(self, name: str, actual: Tensor, expected: Tensor) -> Difference:
+        rtol, atol = self.tolerances
+        if rtol is not None or atol is not None:
+            return Difference(name, actual, expected, rtol or 0.0, atol or 0.0, is_strict=True)
+        rtol, info = self.precision.agreement, torch.finfo(self.dtype)
+        atol = rtol * (typical(wide(expected)) + info.tiny)
+        return judge(name, actual, expected, self.dtype, rtol, atol, is_strict=True)
 
     def _compare_accumulation(self, accumulate: Callable[..., object] | None) -> None:
         """A gradient added into a buffer must equal the old content plus a fresh gradient."""
@@ -272,13 +266,20 @@ class Agreement:
                 index = names.index(
                     (failure.output or "").removesuffix(".real").removesuffix(".imag")
                 )
-                plain = Difference("", actual[index], fresh[index], self.eps, None, None)
-                if (plain.error <= 100 * plain.allowed)[wide(fresh[index]) != 0].all():
+                touched = actual[index].where(fresh[index] != 0, 0)
+                if Difference("", touched, fresh[index], self.precision.slope).excess <= 1:
                     detail = "The buffer holds the fresh gradient, and its old content is lost."
                     self.failures[position] = dataclasses.replace(
                         failure, cause=causes.OVERWRITE, detail=detail
                     )
                     self.results[-1] = ChainResult(1, chain, "fail", causes.OVERWRITE)
+
+
+def _is_drowned(difference: Difference) -> bool:
+    """Whether rounding alone changes the reference about as much as its own size."""
+    if not isinstance(difference, Accuracy) or largest(difference.error) <= _VISIBLE:
+        return False
+    return bool((difference.allowed - difference.slack > difference.expected.abs()).all())
 
 
 def numbers(subject: Subject) -> dict[str, Tensor]:

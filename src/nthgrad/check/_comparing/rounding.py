@@ -1,19 +1,22 @@
-"""Running a float64 reference with the rounding errors that a correct kernel may have.
+"""The model of rounding: what it may do to a result, in every check.
 
-A correct kernel computes and sums in float32, in any order. It rounds to its inputs' dtype what it
-feeds to a matrix product, and a few results that it saves, such as a softmax's.
+A correct operator gives the exact result of inputs that are off by one `unit`. So the way to learn
+how far a result may move is to move the inputs that far, and look. Where the operator's steps can
+be seen and it runs in float64, `Rounding` disturbs those steps too.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from nthgrad._implicit.calculus import is_continuous
+from nthgrad.check._calling.maps import Tensors, bands, largest, shaped, typical, wide
 from nthgrad.check._calling.randomness import Stream
 
-# The relative errors of float32 and of float64 arithmetic, with room for long sums in any order.
-SINGLE, DOUBLE = 2.0**-19, 2.0**-44
+_HALF, _SINGLE = torch.finfo(torch.float16).eps, torch.finfo(torch.float32).eps
+_SINGLE_UNIT = 2.0**-19
 
 _PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot", "convolution"}
 _PRODUCTS |= {"convolution_backward"}
@@ -22,31 +25,95 @@ _ARITHMETIC |= {"sum", "mean", "var", "cumsum", "logsumexp", "_log_softmax", "er
 # The places of the results that may be saved in low precision.
 _SAVED = {name: [0] for name in ("_softmax", "mean", "rsqrt", "sqrt", "tanh", "linalg_vector_norm")}
 _SAVED |= {"native_layer_norm": [1, 2], "native_group_norm": [1, 2], "_fused_rms_norm": [1]}
+_SAVED |= {"native_batch_norm": [1, 2]}
 
 
-def unit(dtype: torch.dtype) -> float:
-    """Return the largest relative error of one step of a kernel that stores this dtype."""
-    eps = torch.finfo(dtype).eps
-    return eps / 2 if eps > 1e-5 else SINGLE if eps > 1e-10 else DOUBLE
+class Precision(NamedTuple):
+    """The relative errors that go with a dtype."""
+
+    eps: float
+    unit: float  # Of one step. Above half precision it has room for long sums in any order.
+    agreement: float  # Between two implementations, without a look at their rounding.
+    slope: float  # Between a derivative and differences.
+
+    @classmethod
+    def of(cls, eps: float) -> "Precision":
+        if eps >= _HALF:
+            return cls(eps, eps / 2, 2 * eps, 8 * eps)
+        if eps >= _SINGLE:
+            return cls(eps, _SINGLE_UNIT, 1e-5, 1e-3)
+        return cls(eps, 2.0**-44, 1e-10, 1e-5)
+
+    @property
+    def is_half(self) -> bool:
+        return self.eps >= _HALF
+
+    @property
+    def is_double(self) -> bool:
+        return self.eps < _SINGLE
+
+    @property
+    def inner(self) -> float:
+        """The unit inside an operator, which computes in float32 at least."""
+        return min(self.unit, _SINGLE_UNIT)
+
+
+def coarsest_dtype(tensors: Iterable[Tensor]) -> torch.dtype:
+    dtypes = (tensor.dtype.to_real() for tensor in tensors if is_continuous(tensor))
+    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
+
+
+def precision(tensors: Iterable[Tensor]) -> Precision:
+    return Precision.of(torch.finfo(coarsest_dtype(tensors)).eps)
+
+
+def residues(results: Tensors, unit: float) -> list[float]:
+    """Return the error of each result that is zero throughout, or 0 for the others.
+
+    Such a one may be computed as a difference of terms as large as the other results.
+    """
+    sizes = [largest(wide(result)) if is_continuous(result) else 0.0 for result in results]
+    residue = unit * max(sizes, default=0.0)
+    return [8 * residue * (size < residue) for size in sizes]
+
+
+def nudged(point: Tensors, unit: float, stream: Stream) -> tuple[list[Tensor], list[Tensor]]:
+    """Return two points on opposite sides of `point`, each a rounding error away."""
+    above, below = [], []
+    for tensor in point:
+        vector = wide(tensor)
+        sizes = vector.abs().nan_to_num_(0.0, 0.0)
+        if not bands(
+            vector
+        ):  # A small element is often added to a larger one, and rounded as that.
+            sizes += min(typical(sizes) or 1.0, 1.0)
+        sizes *= unit * stream.signs(sizes.shape)
+        above.append(shaped(vector + sizes, tensor))
+        below.append(shaped(vector - sizes, tensor))
+    return above, below
 
 
 class Rounding:
-    """Give it to `watching_operations`."""
+    """Gives a float64 reference a correct kernel's errors, through `watching_operations`.
 
-    def __init__(self, dtype: torch.dtype, stream: Stream) -> None:
-        self.is_backward, self._dtype, self._stream = False, dtype, stream
-        self._coarse, self._fine = unit(dtype), min(unit(dtype), SINGLE)
+    Such a kernel computes and sums in float32, in any order. It rounds to its inputs' dtype what it
+    feeds to a matrix product, and a few results that it saves, such as a softmax's. Two of these
+    with one `seed` and opposite `sign` make opposite errors.
+    """
+
+    def __init__(self, dtype: torch.dtype, seed: int, sign: int) -> None:
+        self.is_backward, self._dtype, self._stream, self._sign = False, dtype, Stream(seed), sign
+        self._precision = Precision.of(torch.finfo(dtype).eps)
 
     def stored(self, tensor: Tensor) -> Tensor:
         """Return `tensor` with an error like that of rounding it to the dtype."""
         info = torch.finfo(self._dtype)
         gradual = tensor.abs().clamp(max=info.tiny * info.eps / 2)  # Of a subnormal number.
-        return tensor + self._noise(tensor) * (self._coarse * tensor.abs() + gradual).nan_to_num(
-            0, 0
-        )
+        size = self._precision.unit * tensor.abs() + gradual
+        return tensor + self._noise(tensor) * size.nan_to_num(0, 0)
 
-    def computed(self, tensor: Tensor) -> Tensor:
-        return tensor * (1 + self._fine * self._noise(tensor))
+    def _computed(self, tensor: Tensor) -> Tensor:
+        return tensor * (1 + self._precision.inner * self._noise(tensor))
 
     def __call__(self, name: str, run: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         varies = [_is_real(a) and (self.is_backward or a.requires_grad) for a in arguments]
@@ -56,15 +123,19 @@ class Rounding:
         result = run(*arguments)
         saved = [0] if "attention" in name and not self.is_backward else _SAVED.get(name, [])
         if not (saved and any(varies)) and name in _ARITHMETIC and _is_real(result):
-            change = self.computed
+            change = self._computed
             return change(result) if any(varies) else _unless_exact(result, torch.float32, change)
         for place in saved if any(varies) else ():
             target = result[place] if isinstance(result, tuple) else result
             target.copy_(self.stored(target))
+        if name == "_softmax" and any(varies):  # It may be made again from its log-sum-exp.
+            top = arguments[0].amax(arguments[1], True).nan_to_num(0.0, 0.0, 0.0)
+            result.mul_((self._computed(top) - top).exp())
         return result
 
     def _noise(self, like: Tensor) -> Tensor:
-        return self._stream.uniform(like.shape, -1.0).to(like.device, like.dtype.to_real())
+        noise = self._sign * self._stream.uniform(like.shape, -1.0)
+        return noise.to(like.device, like.dtype.to_real())
 
 
 def _is_real(value: object) -> bool:

@@ -1,8 +1,8 @@
 """A kernel's outputs and gradients on one set of inputs, against its reference in float64."""
 
+import dataclasses
 import functools
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
@@ -12,43 +12,55 @@ from torch import Tensor
 from nthgrad._core.private import inspection
 from nthgrad._implicit.calculus import is_continuous
 from nthgrad.check._arguments import REVERSE
-from nthgrad.check._calling.maps import Map, Sparse, Tensors, gradients, largest, wide
+from nthgrad.check._calling.maps import Map, Sparse, Tensors, gradients, wide
 from nthgrad.check._calling.randomness import Stream
 from nthgrad.check._calling.subject import Function, Subject, cast
-from nthgrad.check._comparing import agreement, rounding
-from nthgrad.check._comparing.accuracy import Accuracy
-from nthgrad.check._comparing.compare import Difference
+from nthgrad.check._comparing import agreement, ranges, rounding
+from nthgrad.check._comparing.accuracy import Accuracy, judge
+from nthgrad.check._comparing.difference import Difference, Sides, allow_for_rounding
+from nthgrad.check._comparing.explain import explain
 from nthgrad.check._reports import causes
 from nthgrad.check._reports.records import Comparison, Failure
 
-_LARGER = 40  # Then exp overflows in every dtype, and a sum of squares does in float16.
 _FEW = 16  # So few cotangents are kept exactly, as a loss's is.
-_MOST_DRAWS, _BEYOND_DOUBT = 10, 3.0
+_RETRIES, _SCRAMBLED = (
+    3,
+    0.25,
+)  # Cancellation changes this share of the errors, in one of the tries.
+
+
+class Call(NamedTuple):
+    """Values for one run of either side."""
+
+    point: Tensors
+    cotangents: Sparse | None  # By the outputs' places.
+    fixed: Mapping[int, Tensor] = {}  # Arguments that are not differentiated, where they change.
 
 
 class Side(NamedTuple):
     subject: Subject
     map: Map
 
-    def run(
-        self, point: Tensors, cotangents: Sparse | None, noise: rounding.Rounding | None = None
-    ) -> list[Tensor]:
-        """Return every output, and then the gradients. `cotangents` go by the outputs' places."""
-        leaves = self.map.leaves(
-            [cast(p, t.device, t.dtype) for p, t in zip(point, self.map.point, strict=True)]
-        )
-        self.map.call(leaves, False)
+    def run(self, call: Call, noise: rounding.Rounding | None = None) -> list[Tensor]:
+        """Return every output, and then the gradients."""
+        leaves = self.map.leaves(self.own(call.point))
+        with self.subject.holding(call.fixed):
+            self.map.call(leaves, False)
         outputs = [*agreement.numbers(self.subject).values()]
         results = [output.detach().clone() for output in outputs]
-        if cotangents is None:
+        if call.cotangents is None:
             return results
         seeds = {
-            i: cast(c, outputs[i].device, outputs[i].dtype).clone() for i, c in cotangents.items()
+            place: cast(cotangent, outputs[place].device, outputs[place].dtype).clone()
+            for place, cotangent in call.cotangents.items()
         }
         if noise:
             seeds = {i: c if c.numel() < _FEW else noise.stored(c) for i, c in seeds.items()}
             noise.is_backward = True
         return results + gradients(outputs, leaves, seeds)
+
+    def own(self, point: Tensors) -> list[Tensor]:
+        return [cast(p, t.device, t.dtype) for p, t in zip(point, self.map.point, strict=True)]
 
 
 class Trial:
@@ -57,23 +69,21 @@ class Trial:
     def __init__(
         self, stack: ExitStack, candidate: Subject, exact: Side, order: int, rtol: float | None
     ) -> None:
-        self._stack, self._order, self._rtol = stack, order, rtol or 0.0
-        candidate.like = exact.subject.result
+        self._stack, self._rtol = stack, rtol or 0.0
+        candidate.follow(exact.subject)
         self.exact, self.ours = exact, Side(candidate, stack.enter_context(candidate.as_map()))
-        self._stream = Stream(candidate.seed)
+        self.stream = Stream(candidate.seed)
         self.failures: list[Failure] = []
         self.comparisons: list[Comparison] = []
         self.sensitivities: dict[str, float] = {}  # By chain.
-        self.noise: dict[str, float] = {}  # By the name of an output or a gradient.
         self.mismatch = agreement.mismatch(candidate, exact.subject)
-        outputs = agreement.numbers(candidate)
-        self._outputs = outputs = {n: t.detach() for n, t in outputs.items()}
-        self._names = [
-            *outputs,
-            *(s.name for s in self.ours.map.derivative_slots(REVERSE)[1] if order),
-        ]
-        tensors = [t for t in candidate.held if is_continuous(t)] or [torch.empty(0)]
-        self.dtype = max((t.dtype.to_real() for t in tensors), key=lambda d: torch.finfo(d).eps)
+        self.outputs = {n: t.detach() for n, t in agreement.numbers(candidate).items()}
+        self.only_writes = bool(self.outputs) and self.outputs.keys() <= candidate.watched.keys()
+        self.order = 0 if self.only_writes else order
+        slots = self.ours.map.derivative_slots(REVERSE)[1] if self.order else []
+        self.names = [*self.outputs, *(slot.name for slot in slots)]
+        self.dtype = rounding.coarsest_dtype(candidate.held)
+        self.precision = rounding.precision(candidate.held)
         self.work = 0  # The elements that the reference's operations made.
 
     @staticmethod
@@ -86,7 +96,7 @@ class Trial:
         def in_dtype(dtype: torch.dtype) -> Side:
             given = candidate.function, reference, candidate.inputs, candidate.seed, device
             subject = Subject(*given, dtype, candidate.dtype)
-            return Side(subject, stack.enter_context(subject.as_map()))
+            return Side(subject, stack.enter_context(subject.as_map(leading=candidate)))
 
         try:
             return in_dtype(torch.float64)
@@ -95,60 +105,114 @@ class Trial:
 
     def compare(self, *, is_aligned: bool) -> None:
         """A cotangent that is aligned with the output makes sums grow, as random signs do not."""
-        point, cotangents = self.ours.map.point, self._cotangents(is_aligned)
-        actual = self.ours.run(point, cotangents)
+        call = Call(self.ours.map.point, self._cotangents(is_aligned))
+        actual = self.ours.run(call)
         with inspection.watching_operations(self._count):
-            exact = self.exact.run(point, cotangents)
-        judged = self._judges(actual, exact)
-        self._allow_for_rounding(judged, point, cotangents)
-        for place, name in enumerate(self._names):
-            order, chain = (0, "value") if name in self._outputs else (1, REVERSE)
-            if place not in judged and actual[place].numel():
-                difference = Difference(name, actual[place], exact[place], 0.0, 0.0, 0.0)
-                if difference.mismatched and not self._is_a_tie(place, actual[place]):
-                    self.comparisons.append(difference.comparison(order, chain))
-                    self.failures.append(difference.failure(self.comparisons[-1]))
-            elif place in judged:
-                self._record(judged[place], order, chain, is_first=not is_aligned)
-
-    def enlarge(self) -> None:
-        """Look for overflow, with inputs so large that only gross errors count."""
-        point = [tensor * _LARGER for tensor in self.ours.map.point]
-        cotangents, words = self._cotangents(False), f"With inputs {_LARGER} times larger"
-        try:
-            exact = self.exact.run(point, cotangents)
-            actual = self.ours.run(point, cotangents)
-        except Exception:  # Outside the domain.
-            return
-        own = functools.cache(lambda: self._in_own_dtypes(point, cotangents))
-        for place, (name, got, expected) in enumerate(zip(self._names, actual, exact, strict=True)):
-            if not (
-                is_continuous(got) and largest(wide(expected)) < torch.finfo(got.dtype).max / 8
-            ):
+            exact = self.exact.run(call)
+        if not is_aligned:
+            self.call, self.truth = call, exact
+        for place, difference in self.judged(call, actual, exact).items():
+            name, (order, chain) = self.names[place], self.chain_of(place)
+            if any(failure.output == name for failure in self.failures):
                 continue
-            fault = self._gross_error(place, got, expected, point)
-            if fault and not (own() and self._gross_error(place, own()[place], expected, point)):
-                order, chain = (0, "value") if name in self._outputs else (1, REVERSE)
-                detail = f"{words}, {name} {fault}, though the reference's is not."
-                self.failures.append(Failure(order, chain, causes.OVERFLOW, detail, output=name))
-                return  # What follows from it would only repeat it.
+            if difference.excess > 1:
+                self.record(call, place, difference)
+            elif not is_aligned:
+                self.comparisons.append(difference.comparison(order, chain))
+                if isinstance(difference, Accuracy):
+                    known = self.sensitivities.get(chain, 0.0)
+                    self.sensitivities[chain] = max(known, difference.sensitivity)
 
-    def _gross_error(self, place: int, got: Tensor, expected: Tensor, point: Tensors) -> str:
-        actual, exact = wide(got), wide(expected)
-        if not exact.isfinite().all():
-            return ""
-        if not actual.isfinite().all():
-            return "is not finite"
-        error = (actual - exact).norm()
-        if place >= len(self._outputs) or not error > 0.2 * exact.norm() > 0:
-            return ""
-        # Large inputs can amplify their own rounding, as they do in a softmax.
-        noise, widened = rounding.Rounding(self.dtype, self._stream), self.exact.map.point
-        for _ in range(_MOST_DRAWS):
-            nearby = [noise.stored(p.to(t)) for p, t in zip(point, widened, strict=True)]
-            if not error > 4 * (wide(self.exact.run(nearby, None)[place]) - exact).norm():
-                return ""
-        return "is far off"
+    def chain_of(self, place: int) -> tuple[int, str]:
+        return (0, "value") if place < len(self.outputs) else (1, REVERSE)
+
+    def judged(
+        self,
+        call: Call,
+        actual: Tensors,
+        exact: Tensors,
+        slacks: Mapping[int, tuple[float, float]] | None = None,
+    ) -> dict[int, Difference]:
+        """Judge the results that have elements, or those that `slacks` has an rtol and atol for."""
+        judged, residues = {}, rounding.residues(exact, self.precision.inner)
+        for place in [i for i, t in enumerate(exact) if t.numel()] if slacks is None else slacks:
+            name, got, wanted = self.names[place], actual[place], exact[place]
+            rtol, floor = (slacks or {}).get(place, (0.0, 0.0))
+            dtype, atol = self.dtype, torch.tensor(floor + residues[place], dtype=torch.float64)
+            if is_continuous(got) and name in self.ours.subject.watched:
+                # State in float32 keeps its digits, though a step in bfloat16 is added to it.
+                step = wide(wanted) - wide(self.ours.subject.before(name, call.point, call.fixed))
+                dtype = got.dtype.to_real()
+                if dtype != self.dtype:
+                    atol = atol + self.precision.agreement * step.abs().nan_to_num_(0.0, 0.0)
+            if is_strict := name in self.outputs:
+                got = (
+                    got.masked_fill(wanted.isnan().to(got.device), torch.nan)
+                    if is_continuous(got)
+                    else got
+                )
+            judged[place] = judge(
+                name, got, wanted, dtype, rtol, atol, is_strict=is_strict, scatter=self._rtol
+            )
+        if any(each.excess > 1 for each in judged.values()) and (own := self.in_own_dtypes(call)):
+            for place, each in [*judged.items()]:
+                if isinstance(each, Accuracy):
+                    each.admit(own[place])
+                elif torch.equal(own[place].to(actual[place]), actual[place]):  # As at a tie.
+                    judged[place] = Difference(self.names[place], actual[place], own[place])
+        allow_for_rounding(judged, lambda _: self.rounded(call))
+        return judged
+
+    def rounded(self, call: Call) -> Sides | None:
+        """Run the reference with a correct kernel's rounding errors, and with their opposites."""
+        points = rounding.nudged(self.exact.own(call.point), self.precision.inner, self.stream)
+        seed, sides = self.stream.seed(), []
+        for sign, point in zip((1, -1), points, strict=True):
+            noise = rounding.Rounding(self.dtype, seed, sign)
+            with suppress(Exception), inspection.watching_operations(noise):  # Outside the domain.
+                sides.append(self.exact.run(call._replace(point=point), noise))
+        return (sides[0], sides[-1]) if sides else None
+
+    def in_own_dtypes(self, call: Call) -> list[Tensor]:
+        with suppress(Exception):  # Not every operator has half precision.
+            return self._own.run(call)
+        return []
+
+    def record(self, call: Call, place: int, difference: Difference) -> None:
+        row, failure = explain(difference, *self.chain_of(place), is_tiled=True)
+        if failure.cause != causes.MISSING and self._cancels(call, place, difference):
+            detail = (
+                f"{failure.detail.partition(' Look for')[0]} The error changes with the inputs' "
+                "last bits, and is gone without their offset. Subtract the mean before squaring."
+            )
+            failure = dataclasses.replace(failure, cause=causes.CANCELLATION, detail=detail)
+        self.comparisons = [*(each for each in self.comparisons if each.name != row.name), row]
+        self.failures.append(failure)
+
+    def _cancels(self, call: Call, place: int, difference: Difference) -> bool:
+        """Whether the error is rounding that an offset amplifies. A wrong formula's is steady."""
+        if not isinstance(difference, Accuracy) or not (point := ranges.centred(call.point)):
+            return False
+        wrong, error = (
+            difference.error > difference.deviations,
+            difference.actual - difference.expected,
+        )
+        with suppress(Exception):  # Outside the domain.
+            plain = call._replace(point=point)
+            judged = self.judged(
+                plain, self.ours.run(plain), self.exact.run(plain), {place: (0, 0)}
+            )
+            for _ in range(_RETRIES if judged[place].excess <= 1 else 0):
+                near = call._replace(
+                    point=rounding.nudged(call.point, self.precision.unit, self.stream)[0]
+                )
+                other = wide(self.ours.run(near)[place]) - wide(self.exact.run(near)[place])
+                is_new = ((other - error).abs() > error.abs() / 2) | (
+                    other.isnan() != error.isnan()
+                )
+                if is_new[wrong].double().mean() > _SCRAMBLED:
+                    return True
+        return False
 
     def _count(self, _name: str, run: Function, arguments: Sequence[object]) -> object:
         result = run(*arguments)
@@ -158,83 +222,17 @@ class Trial:
     def _cotangents(self, is_aligned: bool) -> Sparse | None:
         checked = {slot.name for slot in self.ours.map.outputs}
         found = {}
-        for place, (name, output) in enumerate(self._outputs.items()):
+        for place, (name, output) in enumerate(self.outputs.items()):
             if name in checked:
-                drawn = cast(self._stream.like(output), None, self.dtype).to(output.dtype)
+                drawn = cast(self.stream.like(output), None, self.dtype).to(output.dtype)
                 is_flipped = (drawn.real * output.real < 0) & is_aligned
                 found[place] = torch.where(is_flipped, -drawn, drawn) * output.isfinite()
-        return found if self._order else None
-
-    def _judges(self, actual: Tensors, exact: Tensors) -> dict[int, Accuracy]:
-        sizes = {i: largest(wide(t)) for i, t in enumerate(exact) if is_continuous(t) and t.numel()}
-        scale, fine = (
-            max(sizes.values(), default=0.0),
-            min(rounding.unit(self.dtype), rounding.SINGLE),
-        )
-        # A gradient that is zero throughout may be computed as a difference of large terms.
-        floors = {i: fine * scale * (size < fine * scale) for i, size in sizes.items()}
-        return {
-            i: Accuracy(self._names[i], actual[i], exact[i], self.dtype, self._rtol, floor)
-            for i, floor in floors.items()
-        }
-
-    def _allow_for_rounding(
-        self, judged: dict[int, Accuracy], point: Tensors, cotangents: Sparse | None
-    ) -> None:
-        """Run the reference again only for as long as some tensor is in doubt."""
-        doubtful = judged
-        for turn in range(1 + _MOST_DRAWS):
-            limit = _BEYOND_DOUBT if turn > 3 else math.inf
-            doubtful = {i: each for i, each in doubtful.items() if 1 < each.excess < limit}
-            if not doubtful:
-                return
-            results = (
-                self._noisy(point, cotangents) if turn else self._in_own_dtypes(point, cotangents)
-            )
-            for place, each in doubtful.items() if results else ():
-                (each.simulate if turn else each.admit)(results[place])
-
-    def _noisy(self, point: Tensors, cotangents: Sparse | None) -> list[Tensor]:
-        noise = rounding.Rounding(self.dtype, self._stream)
-        pairs = zip(point, self.exact.map.point, strict=True)
-        nudged = [noise.computed(cast(p, t.device, t.dtype)) for p, t in pairs]
-        with inspection.watching_operations(noise):
-            return self.exact.run(nudged, cotangents, noise)
+        return found if self.order else None
 
     @functools.cached_property
     def _own(self) -> Side:
-        ours = self.ours.subject
-        given = (
-            ours.function,
-            self.exact.subject.fn,
-            ours.inputs,
-            ours.seed,
-            ours.device,
-            ours.dtype,
-        )
-        return Side(subject := Subject(*given), self._stack.enter_context(subject.as_map()))
-
-    def _in_own_dtypes(self, point: Tensors, cotangents: Sparse | None) -> list[Tensor]:
-        with suppress(Exception):  # Not every operator has half precision.
-            return self._own.run(point, cotangents)
-        return []
-
-    def _is_a_tie(self, place: int, indices: Tensor) -> bool:
-        """Whether an integer result is what rounding makes of the reference's."""
-        own = self._in_own_dtypes(self.ours.map.point, None)
-        return bool(own) and torch.equal(own[place].to(indices), indices)
-
-    def _record(self, accuracy: Accuracy, order: int, chain: str, is_first: bool) -> None:
-        name, difference = accuracy.name, accuracy.difference
-        if any(failure.output == name for failure in self.failures):
-            return
-        self.noise.setdefault(name, accuracy.noise)
-        if accuracy.excess > 1:
-            explanation = accuracy.explain()
-            self.comparisons = [each for each in self.comparisons if each.name != name]
-            self.comparisons.append(difference.comparison(order, chain))
-            self.failures.append(difference.failure(self.comparisons[-1], *explanation))
-        elif is_first:
-            accuracy.settle()
-            self.comparisons.append(difference.comparison(order, chain))
-            self.sensitivities[chain] = max(self.sensitivities.get(chain, 0), accuracy.sensitivity)
+        ours, reference = self.ours.subject, self.exact.subject
+        given = ours.function, reference.fn, ours.inputs, ours.seed, ours.device, ours.dtype
+        subject = Subject(*given)
+        subject.follow(reference)
+        return Side(subject, self._stack.enter_context(subject.as_map()))

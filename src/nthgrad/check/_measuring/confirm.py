@@ -59,7 +59,9 @@ def try_suspect(
     expected = float(measured.slope[suspect.element])
     blur = float(measured.noise[suspect.element]) + floor
     # Far beyond the error bars, one look at the narrowed line is enough.
-    is_flagrant = line.eps < 1e-10 and min(abs(actual - expected), abs(expected)) > 1e4 * blur
+    is_flagrant = (
+        line.precision.is_double and min(abs(actual - expected), abs(expected)) > 1e4 * blur
+    )
     outcome = None if is_flagrant else _judge(line, suspect, actual, rtol, floor)
     if isinstance(outcome, Cleared):
         return outcome
@@ -105,7 +107,7 @@ def _judge(
     def allowed(window: _Window) -> float:
         return ladder.ALARM * window.error + rtol * abs(window.slope) + floor
 
-    windows = _windows(line, suspect, ratio if line.eps < 1e-10 else 4)
+    windows = _windows(line, suspect, ratio if line.precision.is_double else 4)
     against = [window for window in windows if abs(actual - window.slope) > allowed(window)]
     if not against or not math.isfinite(actual):
         return Cleared()

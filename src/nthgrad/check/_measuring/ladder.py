@@ -16,6 +16,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nthgrad.check._comparing.rounding import Precision
+
 ALARM = 6.0  # Error bars.
 _OVERRULING = 50.0  # Error bars by which a finer step must disagree to overrule a coarser one.
 
@@ -29,7 +31,8 @@ class Estimate(NamedTuple):
 
 def short_ladder(eps: float) -> list[float]:
     """Return six steps, finest first. The ratios are not whole, so that roundings differ."""
-    top, ratio = (0.031, 6.3) if eps < 1e-10 else (0.12, 4.1) if eps < 1e-5 else (0.45, 2.1)
+    kind = Precision.of(eps)
+    top, ratio = (0.031, 6.3) if kind.is_double else (0.45, 2.1) if kind.is_half else (0.12, 4.1)
     return [top / ratio**rung for rung in range(5, -1, -1)]
 
 

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from nthgrad.check._arguments import REVERSE
-from nthgrad.check._calling.maps import Map, Tensors, coarsest, replaced, shaped, typical, wide
+from nthgrad.check._calling.maps import Map, Tensors, replaced, shaped, typical, wide
 from nthgrad.check._calling.randomness import Stream
+from nthgrad.check._comparing.rounding import Precision, precision
 
 
 @dataclass
@@ -29,8 +30,12 @@ class Line:
         return wide(self.point[self.input])
 
     @cached_property
+    def precision(self) -> Precision:
+        return precision([self.point[self.input], *self.values])
+
+    @property
     def eps(self) -> float:
-        return coarsest([self.point[self.input], *self.values]).eps
+        return self.precision.eps
 
     def towards(self, direction: Tensor) -> "Line":
         return dataclasses.replace(self, direction=direction)
@@ -95,19 +100,6 @@ def own_scale(vector: Tensor) -> Tensor:
 def common_scale(vector: Tensor) -> Tensor:
     """Return sizes under which the small elements count as much as the typical one."""
     return vector.abs().clamp_(min=typical(vector) or 1.0).nan_to_num_(0.0, 0.0)
-
-
-def bands(vector: Tensor) -> list[Tensor]:
-    """Where sizes span many decades, return masks that each select about two of them."""
-    sizes = vector.abs().nan_to_num_(0.0, 0.0)
-    sample = sizes[:: len(sizes) >> 13 | 1]
-    decades: list[float] = sample[sample > 0].log10().sort().values.tolist()
-    tenth = len(decades) // 10
-    if not decades or decades[-1 - tenth] - decades[tenth] < 3:
-        return []
-    width = max(2.0, (decades[-1] - decades[0]) / 8)
-    levels = ((sizes.log10() - decades[0]) / width).floor_().clamp_(0, 8)
-    return [(levels == level) & (sizes > 0) for level in levels.unique()]
 
 
 def displaced(point: Tensors, shifts: Sequence[Tensor], distance: float) -> list[Tensor]:

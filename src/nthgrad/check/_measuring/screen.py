@@ -48,7 +48,7 @@ def measure(line: Line, steps: Sequence[float], *, climbs_stairs: bool = True) -
         # An output that looks constant may be moving by less than a larger number's last bit.
         hidden = 64 * line.eps * max(largest(wide(value)), reach) / steps[-1]
         noise = error.mul_(ladder.ALARM).add_(flat, alpha=hidden)
-        underflow = torch.finfo(value.dtype).tiny * (1.0 if line.eps > 1e-5 else 1e4)
+        underflow = torch.finfo(value.dtype).tiny * (1.0 if line.precision.is_half else 1e4)
         floor = 16 * line.eps * largest(slope.where(noise < slope.abs(), 0.0)) + underflow
         results.append(Measured(slope, noise, floor, kinked))
     return results

@@ -9,12 +9,21 @@ import torch
 from torch import Tensor
 
 from nthgrad.check._arguments import REVERSE
-from nthgrad.check._calling.maps import Map, Tensors, is_refusal, refusal, summary, typical, wide
+from nthgrad.check._calling.maps import (
+    Map,
+    Tensors,
+    bands,
+    is_refusal,
+    refusal,
+    summary,
+    typical,
+    wide,
+)
 from nthgrad.check._calling.randomness import Stream
 from nthgrad.check._measuring import ladder
 from nthgrad.check._measuring.confirm import Cleared, Fault, try_suspect
 from nthgrad.check._measuring.evidence import Evidence, add_vanishing
-from nthgrad.check._measuring.lines import Line, bands, common_scale, nearby, own_scale
+from nthgrad.check._measuring.lines import Line, common_scale, nearby, own_scale
 from nthgrad.check._measuring.screen import Measured, Suspect, find_suspect, measure
 from nthgrad.check._reports import causes
 from nthgrad.check._reports.causes import Finding
@@ -24,10 +33,6 @@ from nthgrad.check._rules.diagnose import Diagnosis
 
 _SUSPECTS = 4  # Cleared on one line before its measurements are distrusted.
 _KINKS = 8  # Tested for each mode.
-
-
-def default_rtol(eps: float) -> float:
-    return 1e-5 if eps < 1e-10 else max(1e-3, 8 * eps)
 
 
 @dataclass
@@ -191,7 +196,7 @@ class Slopes:
         """Return the errors that were allowed, if no suspect remains."""
         cleared: list[Suspect] = []
         for _ in range(_SUSPECTS + 1):
-            rtol = default_rtol(line.eps) if self.rtol is None else self.rtol
+            rtol = line.precision.slope if self.rtol is None else self.rtol
             rtol = max(rtol, outcome.solver_rtol)
             allowed = [entry.allowed(rtol) for entry in measured]
             for output, element in cleared:

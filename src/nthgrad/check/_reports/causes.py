@@ -28,6 +28,7 @@ TAIL = "wrong at the end of an axis"
 SAVED = "overwritten saved tensor"
 BOUNDS = "out of bounds"
 OVERFLOW = "overflow"
+CANCELLATION = "cancellation"
 
 # A kernel may break these on purpose, and `allow` waives them.
 CONTRACTS = (MUTATED, SAVED, STRIDES, BOUNDS, UNINITIALISED, STATE, NONLINEAR, SELECTION, OVERFLOW)
@@ -47,8 +48,8 @@ ADVICE = {
 
 
 def kind(cause: str) -> str:
-    """Group the causes that are only guesses at why numbers differ from a reference's."""
-    return cause if cause in (*CONTRACTS, RAISES, STRUCTURE) else VALUE
+    """Group the causes that describe a pattern of errors, which changes with the sizes."""
+    return cause if cause in (*CONTRACTS, RAISES, STRUCTURE, CANCELLATION) else VALUE
 
 
 class Finding(NamedTuple):

@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 Verdict = Literal["pass", "fail", "inconclusive", "skipped"]
 Status = Literal["pass", "fail", "inconclusive", "skipped", "unsupported"]
+Kind = Literal["module", "Function", "operator"]
+Remedy = Literal["any_order", "reference", ""]
 PathLike = str | os.PathLike[str]
 
 
@@ -28,6 +30,32 @@ class HeatMap:
 
 
 @dataclass(frozen=True)
+class Culprit:
+    """The part of a model whose own derivative is wrong, on the inputs that it got there.
+
+    Attributes:
+        kind: "module", "Function" or "operator".
+        name: That of its class or function.
+        module: The path of the module that it is, or that called it; "" for the outermost.
+        source: The file and line that called it. For a module, those of its `forward`.
+        code: The text of that line.
+        chain: The modes in which it fails on its own.
+        cause: Why it does.
+        remedy: "any_order" if it passes inside `nthgrad.any_order()`, "reference" if only its
+            plain gradient is right, so that a twin in plain PyTorch can give the rest, or "".
+    """
+
+    kind: Kind
+    name: str
+    module: str
+    source: str
+    code: str
+    chain: str
+    cause: str
+    remedy: Remedy
+
+
+@dataclass(frozen=True)
 class Failure:
     """One fault: where it is, both values, and the likely cause.
 
@@ -44,6 +72,8 @@ class Failure:
         expected: What was measured, or what the reference gave.
         heat_map: The error over the output's elements.
         where: The wrong part of the output, such as "rows 48 to 49 of axis 2", if only a part is.
+        range: The range of inputs at which `kernel` found it, or "" for those that were given.
+        culprit: The part at fault, where `derivatives` has narrowed a failure down to one.
     """
 
     order: int
@@ -58,6 +88,8 @@ class Failure:
     expected: float | None = None
     heat_map: HeatMap | None = field(default=None, repr=False)
     where: str = ""
+    range: str = ""
+    culprit: Culprit | None = None
 
 
 @dataclass(frozen=True)

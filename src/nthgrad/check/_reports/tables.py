@@ -2,7 +2,14 @@
 
 from typing import NamedTuple
 
-from nthgrad.check._reports.records import Failure, Results, Sweep
+from nthgrad.check._reports.records import Culprit, Failure, Results, Sweep
+
+_REMEDIES = {
+    "any_order": "nthgrad.any_order() repairs it.",
+    "reference": "nthgrad.any_order() alone does not repair it, but a reference would: give the "
+    "same function in plain PyTorch to nthgrad.with_reference.",
+    "": "Neither nthgrad.any_order() nor a reference repairs it: its own code must change.",
+}
 
 
 class Table(NamedTuple):
@@ -104,6 +111,21 @@ def failure_title(failure: Failure) -> str:
 
 
 def failure_lines(failure: Failure) -> list[str]:
+    return [*_symptom_lines(failure), *(_culprit_lines(failure.culprit) if failure.culprit else ())]
+
+
+def _culprit_lines(culprit: Culprit) -> list[str]:
+    place = f" {'at' if culprit.kind == 'module' else 'in the module'} {culprit.module}" * bool(
+        culprit.module
+    )
+    return [
+        f"At fault: the {culprit.kind} {culprit.name}{place} ({culprit.chain}: {culprit.cause}).",
+        *([f"{culprit.source}: {culprit.code}"] if culprit.source else []),
+        _REMEDIES[culprit.remedy],
+    ]
+
+
+def _symptom_lines(failure: Failure) -> list[str]:
     output = failure.output and _element(failure.output, failure.output_index)
     input = failure.input and _element(failure.input, failure.input_index)
     place = f"∂ {output} / ∂ {input}" if output and input else output or input

@@ -3,16 +3,17 @@
 import dataclasses
 
 import torch
+from torch import Tensor
 
 from nthgrad._core.private import inspection
 from nthgrad.check._arguments import REVERSE, Chain, chain_name
-from nthgrad.check._calling.maps import Map, coarsest, gradients, summary
+from nthgrad.check._calling.maps import Map, Tensors, gradients, summary
 from nthgrad.check._calling.randomness import Stream
 from nthgrad.check._calling.subject import Subject
-from nthgrad.check._comparing.compare import Difference
 from nthgrad.check._reports import causes, reproducer
 from nthgrad.check._reports.records import ChainResult, Failure
 from nthgrad.check._reports.report import Report
+from nthgrad.check._rules.yardstick import Yardstick
 
 
 def with_batched(report: Report, subject: Subject, chain: Chain) -> Report:
@@ -42,7 +43,12 @@ def with_batched(report: Report, subject: Subject, chain: Chain) -> Report:
 def _batched_difference(map: Map, mode: str, stream: Stream) -> str | None:
     sources, apply = (map.values, map.pull) if mode == REVERSE else (map.point, map.push)
     seeds = [torch.stack([stream.like(source) for _ in range(2)]) for source in sources]
-    looped = [apply(map.point, {i: seed[n] for i, seed in enumerate(seeds)}) for n in range(2)]
+
+    def loop(point: Tensors) -> list[Tensor]:
+        each = [apply(point, {i: seed[n] for i, seed in enumerate(seeds)}) for n in range(2)]
+        return [torch.stack(parts) for parts in zip(*each, strict=True)]
+
+    yardstick = Yardstick(map, loop, map.derivative_slots(mode)[1], stream)
     if mode == REVERSE:
         leaves = map.leaves(map.point)
         outputs = map.call(leaves, False)
@@ -53,11 +59,6 @@ def _batched_difference(map: Map, mode: str, stream: Stream) -> str | None:
             lambda *each: (*map.tangents(primals, dict(enumerate(each)), False),)
         )
         batched = list(push(*seeds))
-    eps = coarsest([*map.point, *map.values]).eps
-    slots = map.derivative_slots(mode)[1]
-    for slot, actual, *parts in zip(slots, batched, *looped, strict=True):
-        expected = torch.stack(parts)
-        atol = eps**0.5 * max(float(expected.abs().nan_to_num(0.0, 0.0).max()), 1.0)
-        if Difference(slot.name, actual.expand_as(expected), expected, eps, 0.0, atol).mismatched:
-            return f"{slot.name} differs between a batch and a loop."
-    return None
+    results = [a.expand_as(b) for a, b in zip(batched, yardstick.results, strict=True)]
+    finding = yardstick.compare(results, "", "")
+    return f"{finding.output} differs between a batch and a loop." if finding else None

@@ -6,7 +6,7 @@ rounding error in the inputs would make them.
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -21,7 +21,6 @@ from nthgrad.check._calling.maps import (
     Slot,
     Sparse,
     Tensors,
-    coarsest,
     gradients,
     largest,
     replaced,
@@ -30,6 +29,7 @@ from nthgrad.check._calling.maps import (
 )
 from nthgrad.check._calling.randomness import Stream
 from nthgrad.check._calling.subject import Subject
+from nthgrad.check._comparing.rounding import precision
 from nthgrad.check._measuring.lines import jittered
 from nthgrad.check._reports import causes
 from nthgrad.check._reports.causes import Finding
@@ -149,11 +149,9 @@ class Contracts:
         notes: list[str],
         random: bool,
         allow: Collection[str] = (),
-        noise: Mapping[str, float] | None = None,
     ) -> None:
-        """`noise` has the typical rounding error of outputs and gradients, by name."""
         self.map, self.stream, self.notes, self.random = map, stream, notes, random
-        self._allow, self._noise = allow, noise or {}
+        self._allow = allow
         # Random numbers are laid down in the order of memory, so another layout gets others.
         self.input_layouts = {} if random else _other_layouts(map.point)
         self.elsewhere = jittered(map.point, stream, 0.2)
@@ -194,15 +192,13 @@ class Contracts:
                 break
         return [*found.values()]
 
-    def _yardstick(self, run: Callable[[Tensors], Tensors], slots: Sequence[Slot]) -> Yardstick:
-        named = self.map.derivative_slots(REVERSE)[1] if slots is self.map.inputs else slots
-        is_known = all(slot.name in self._noise for slot in named)
-        noise = [self._noise[slot.name] for slot in named] if is_known else None
-        return Yardstick(self.map, run, slots, self.stream, noise)
+    def _mutated_input(self, leaves: Tensors, by: str) -> Finding | None:
+        meant = {index: self.map.point[index] for index in self.map.overwritten}
+        return _mutation(self.map.inputs, self.map.point, replaced(leaves, meant), by)
 
     @cached_property
     def _values(self) -> Yardstick:
-        return self._yardstick(self.map.evaluate, self.map.outputs)
+        return Yardstick(self.map, self.map.evaluate, self.map.outputs, self.stream)
 
     def _seeded(self, mode: str) -> tuple[dict[int, Tensor], Yardstick]:
         """Draw cotangents or tangents, and take the derivative along them."""
@@ -210,13 +206,13 @@ class Contracts:
         sources, slots = (map.values, map.inputs) if reverse else (map.point, map.outputs)
         apply = map.pull if reverse else map.push
         seeds = {index: self.stream.like(source) for index, source in enumerate(sources)}
-        return seeds, self._yardstick(lambda point: apply(point, seeds), slots)
+        return seeds, Yardstick(map, lambda point: apply(point, seeds), slots, self.stream)
 
     def _of_values(self) -> Findings:
         map = self.map
         leaves = map.leaves(map.point)
         map.call(leaves, False)
-        yield _mutation(map.inputs, map.point, leaves, "forward")
+        yield self._mutated_input(leaves, "forward")
         yardstick = self._values
         yield _uninitialised(lambda: map.evaluate(map.point), yardstick)
         yield _drift(lambda: map.evaluate(map.point), yardstick)
@@ -239,13 +235,13 @@ class Contracts:
         if reverse:
             yield from self._of_backward(seeds, yardstick)
         # Clipping and dropping signs show under a large negative factor.
-        factor = -2.0 if coarsest([*seeds.values()]).eps > 1e-5 else -256.0
+        factor = -2.0 if precision(seeds.values()).is_half else -256.0
         scaled = apply(map.point, {index: factor * seed for index, seed in seeds.items()})
         if all(result.isfinite().all() for result in scaled):
             kind = "cotangent" if reverse else "tangent"
             detail = f"Multiplying the {kind} by {factor:g} does not multiply the result by it."
             results = [result / factor for result in scaled]
-            yield yardstick.compare(results, causes.NONLINEAR, detail, slack=4)
+            yield yardstick.compare(results, causes.NONLINEAR, detail, leeway=4)
 
     def _of_backward(self, cotangents: dict[int, Tensor], yardstick: Yardstick) -> Findings:
         map = self.map
@@ -257,7 +253,7 @@ class Contracts:
         seeded, _ = map.derivative_slots(REVERSE)
         yield _mutation(seeded, [*cotangents.values()], [*copies.values()], "backward")
         overwritten = [
-            _mutation(map.inputs, map.point, leaves, "backward"),
+            self._mutated_input(leaves, "backward"),
             _mutation(map.outputs, kept, [output.detach() for output in outputs], "backward"),
         ]
         yield from overwritten
@@ -325,7 +321,7 @@ class Contracts:
                 yield Finding(causes.MUTATED if writes else causes.STRIDES, detail)
             else:
                 detail = f"The gradient changes when the cotangent is {name}."
-                yield yardstick.compare(found, causes.STRIDES, detail, slack=16, against=same)
+                yield yardstick.compare(found, causes.STRIDES, detail, leeway=16, against=same)
 
     def _one_input_at_a_time(self, cotangents: dict[int, Tensor], yardstick: Yardstick) -> Findings:
         map = self.map
@@ -364,7 +360,7 @@ class Contracts:
         map = self.map
         if self.random or map.chain:
             return
-        for index in range(len(map.point)):
+        for index in sorted({*range(len(map.point))} - map.overwritten):
             expanded = _expanded(map.point[index])
             point = replaced(map.point, {index: expanded.contiguous()})
             constant = Map(map.call, point, map.inputs, map.outputs)
@@ -376,4 +372,4 @@ class Contracts:
                 continue
             if all(value.isfinite().all() for value in yardstick.results):
                 detail = f"The result changes when {map.inputs[index].name} is an expanded tensor."
-                yield yardstick.compare(outputs, causes.STRIDES, detail, slack=16)
+                yield yardstick.compare(outputs, causes.STRIDES, detail, leeway=16)

@@ -10,13 +10,13 @@ from torch import Tensor
 from nthgrad.check._arguments import FORWARD, REVERSE
 from nthgrad.check._calling.maps import Slot
 from nthgrad.check._calling.randomness import Stream
+from nthgrad.check._comparing.patterns import Rearrange, conjugated, interiors, swaps
 from nthgrad.check._measuring import ladder
 from nthgrad.check._measuring.confirm import Fault
 from nthgrad.check._measuring.lines import Line, dot
 from nthgrad.check._measuring.screen import Measured, measure, sum_threshold, weighted_error
 from nthgrad.check._reports import causes, heat
 from nthgrad.check._reports.records import HeatMap
-from nthgrad.check._rules.patterns import Rearrange, conjugated, interiors, swaps
 
 _TILES = 25  # Each costs a backward pass.
 

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from nthgrad.check._arguments import REVERSE
-from nthgrad.check._calling.maps import Map, Tensors, coarsest, largest, shaped, typical, wide
+from nthgrad.check._calling.maps import Map, Tensors, largest, shaped, typical, wide
 from nthgrad.check._calling.randomness import Stream
+from nthgrad.check._comparing.rounding import precision
 from nthgrad.check._measuring.lines import displaced, dot, jittered, one_hot
 from nthgrad.check._measuring.screen import Suspect
 from nthgrad.check._reports import causes
@@ -34,7 +35,7 @@ def find_kink_fault(
         {index: stream.signed(v.shape) * (typical(v) or scale) for index, v in vectors.items()}
         for _ in range(2)
     ]
-    eps = coarsest([*map.point, *map.values]).eps
+    eps = precision([*map.point, *map.values]).eps
 
     def project(point: Tensors, among: Sequence[Suspect]) -> np.ndarray:
         """Return the slope of each suspect along each direction."""

@@ -1,24 +1,20 @@
 """How far two runs of one operator may differ, if they must agree."""
 
-import math
+import functools
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
+import torch
 from torch import Tensor
 
-from nthgrad.check._calling.maps import (
-    Map,
-    Slot,
-    Tensors,
-    as_real,
-    coarsest,
-    largest,
-    typical,
-    wide,
-)
+from nthgrad.check._calling.maps import Map, Slot, Tensors, as_real, typical, wide
 from nthgrad.check._calling.randomness import Stream
-from nthgrad.check._measuring.lines import jittered
+from nthgrad.check._comparing import rounding
+from nthgrad.check._comparing.accuracy import Accuracy
+from nthgrad.check._comparing.difference import Sides, allow_for_rounding, rms
 from nthgrad.check._reports.causes import Finding
+
+_BOTH = 2.0  # Each of the two runs has errors of its own.
+_WIDEST = 0.05  # No relative slack is wider.
 
 
 def located(slot: Slot, tensor: Tensor, flat: int) -> tuple[str, tuple[int, ...]]:
@@ -27,42 +23,20 @@ def located(slot: Slot, tensor: Tensor, flat: int) -> tuple[str, tuple[int, ...]
 
 
 class Yardstick:
-    """The results of one way of running, and how far another way may stray from them."""
+    """The results of one way of running, and how far another way may stray from them.
+
+    The operator's own rounding decides that. So one that is merely inaccurate breaks no contract.
+    """
 
     def __init__(
-        self,
-        map: Map,
-        run: Callable[[Tensors], Tensors],
-        slots: Sequence[Slot],
-        stream: Stream,
-        noise: Sequence[float] | None = None,
+        self, map: Map, run: Callable[[Tensors], Tensors], slots: Sequence[Slot], stream: Stream
     ) -> None:
-        """`noise` has each result's typical rounding error, if a reference has shown it."""
         self.results, self.slots, self.of_inputs = run(map.point), slots, slots is map.inputs
         self.vectors = [wide(result) for result in self.results]
-        self._eps = eps = coarsest([*map.point, *map.values]).eps
-        # Limits on the largest difference, and on their root mean square.
-        self._limits = [math.inf] * len(self.vectors)
-        self._means = [8 * each for each in noise or self._limits]
-        if noise:
-            return
-        changes: list[list[Tensor]] = [[] for _ in self.vectors]
-        for _ in range(2):
-            with suppress(Exception):  # Outside the domain.
-                for index, other in enumerate(run(jittered(map.point, stream, 4 * eps))):
-                    changes[index].append(wide(other) - self.vectors[index])
-        # A result that is all rounding error is judged by the others, and by the inputs.
-        size = typical(wide(map.point[0])) or 1.0
-        floor, greatest = (
-            4 * eps * min(size, 1 / size),
-            max(largest(vector) for vector in self.vectors),
-        )
-        for index, own in enumerate(changes):
-            self._limits[index] = max(eps**0.4, 16 * eps) * largest(self.vectors[index])
-            self._limits[index] += 8 * sum(largest(c) for c in own) + 64 * eps * greatest + floor
-            if eps > 1e-5:  # That limit is then about as large as the results.
-                shared = 2 * eps * max(_rms(vector) for vector in self.vectors)
-                self._means[index] = sum(_rms(change) for change in own) + shared + floor
+        self._point, self._run, self._stream = map.point, run, stream
+        self._dtype = rounding.coarsest_dtype([*map.point, *map.values])
+        self._precision = rounding.precision([*map.point, *map.values])
+        self._trial = functools.cache(self._rounded)
 
     def compare(
         self,
@@ -70,19 +44,33 @@ class Yardstick:
         cause: str,
         detail: str,
         *,
-        slack: float = 1.0,
+        leeway: float = 1.0,
         against: Tensors | None = None,
     ) -> Finding | None:
         """`against` replaces the yardstick's own results, by others of about their size."""
-        for index, result in enumerate(results):
-            actual = wide(result)
-            expected = self.vectors[index] if against is None else wide(against[index])
-            errors = (actual - expected).abs_().nan_to_num_(math.inf, math.inf)
-            error, flat = errors.masked_fill_(~expected.isfinite(), 0.0).max(0)
-            mean = min(slack, 2) * self._means[index] + max(4 * self._eps, 1e-4) * _rms(expected)
-            if error == math.inf or error > slack * self._limits[index] or _rms(errors) > mean:
-                finding = self.finding(index, int(flat), cause, detail, float(actual[flat]))
-                return finding._replace(expected=float(expected[flat]))
+        expected = self.results if against is None else against
+        rtol = min(leeway * self._precision.slope / 2, _WIDEST)
+        judged = {}
+        for index, (got, wanted) in enumerate(zip(results, expected, strict=True)):
+            if not torch.equal(got, wanted):
+                atol = rtol * rms(wide(wanted).nan_to_num_(0.0, 0.0, 0.0)) + self._floors[index]
+                judged[index] = Accuracy("", got, wanted, self._dtype, rtol, atol)
+
+        def trial(turn: int) -> Sides | None:
+            if not (sides := self._trial(turn)):
+                return None
+            above, below = (
+                [b + (a - own) for a, own, b in zip(side, self.results, expected, strict=True)]
+                for side in sides
+            )
+            return above, below
+
+        allow_for_rounding(judged, trial, _BOTH)
+        for index, each in judged.items():
+            if each.excess > _BOTH:
+                element = each.element(flat := int(each.error.argmax()))
+                finding = self.finding(index, flat, cause, detail, element.actual)
+                return finding._replace(expected=element.expected)
         return None
 
     def finding(self, index: int, flat: int, cause: str, detail: str, actual: float) -> Finding:
@@ -92,6 +80,17 @@ class Yardstick:
             return finding._replace(input=name, input_index=place)
         return finding._replace(output=name, output_index=place)
 
+    @functools.cached_property
+    def _floors(self) -> list[float]:
+        """A result that is all rounding error is judged by the others, and by the inputs."""
+        size, unit = typical(wide(self._point[0])) or 1.0, self._precision.inner
+        return [each + unit * min(size, 1 / size) for each in rounding.residues(self.results, unit)]
 
-def _rms(vector: Tensor) -> float:
-    return float(vector.nan_to_num(0.0, 0.0, 0.0).norm()) / math.sqrt(max(1, len(vector)))
+    def _rounded(self, _turn: int) -> Sides | None:
+        above, below = rounding.nudged(self._point, self._precision.unit, self._stream)
+        try:
+            sides = self._run(above), self._run(below)
+        except Exception:  # Outside the domain.
+            return None
+        shapes = [[each.shape for each in side] for side in (self.results, *sides)]
+        return sides if shapes[0] == shapes[1] == shapes[2] else None

@@ -1,0 +1,1 @@
+"""Finding the part of a model whose own derivative is wrong."""

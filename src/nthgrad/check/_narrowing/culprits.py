@@ -1,0 +1,142 @@
+"""Going down a model's calls to the first whose own derivative is wrong."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+
+import torch
+
+from nthgrad._catalogue import switch
+from nthgrad.check._arguments import REVERSE, Chain, chain_name
+from nthgrad.check._calling.subject import Subject
+from nthgrad.check._narrowing.calls import Attaching, Call, record
+from nthgrad.check._narrowing.glance import suspect_chains
+from nthgrad.check._reports import causes
+from nthgrad.check._reports.records import Culprit, Failure, Remedy, Results
+
+Check = Callable[[Subject, list[Chain]], Results]
+
+# A glance cannot see these, so each Function and custom operator gets a whole check.
+_UNSEEN = (*causes.CONTRACTS, causes.KINK, causes.REQUIRED)
+
+
+class Search:
+    """It runs the model in float64 where it can, since differences see most there."""
+
+    def __init__(
+        self, stack: ExitStack, subject: Subject, check: Check, rtol: float | None
+    ) -> None:
+        self._check, self._rtol = check, rtol
+        given = subject.function, subject.fn, subject.inputs, subject.seed
+        try:
+            self._subject = Subject(*given, subject.device, torch.float64, subject.dtype)
+            self._map = stack.enter_context(self._subject.as_map())
+        except Exception:
+            self._subject = Subject(*given, subject.device, subject.dtype)
+            self._map = stack.enter_context(self._subject.as_map())
+        self._calls: list[Call] | None = None
+        self._found: list[Call] = []
+
+    @property
+    def calls(self) -> int:
+        return self._subject.calls
+
+    def suspects(self, chains: Sequence[Chain]) -> Iterator[Chain]:
+        return suspect_chains(self._map.over_reals(), chains, self._rtol)
+
+    def culprit(self, chain: Chain, cause: str = "") -> tuple[Culprit, Failure] | None:
+        """Return the call that makes the model fail in `chain`, and that call's own failure."""
+        if self._calls is None:
+            self._calls = []
+            with suppress(Exception):  # The model's own failure stands, whatever goes wrong here.
+                self._calls = record(self._subject, self._map)
+        if (
+            len(self._calls) == 1
+            and self._calls[0].function == self._subject.fn
+            and not self._calls[0].inner
+        ):
+            return None  # It has no parts.
+        # One fault often fails several chains.
+        found = self._first(self._found, chain, cause) or self._first(self._calls, chain, cause)
+        if not (found := found or self._detach(None, self._calls, chain)):
+            return None
+        call, failure = found
+        self._found += [call] * (call.kind != "module" and not call.detaches)
+        where = call.kind, call.name, call.module, call.source, call.code
+        return Culprit(*where, failure.chain, failure.cause, self._remedy(call, chain)), failure
+
+    def _first(self, calls: list[Call], chain: Chain, cause: str) -> tuple[Call, Failure] | None:
+        for call in calls:
+            if call.kind == "module":
+                if cause not in _UNSEEN and self._looks_right(call, chain):
+                    continue
+                inner = self._first(call.inner, chain, cause)
+                if found := inner or (cause not in _UNSEEN and self._whole(call, chain)):
+                    return found
+            elif not call.detaches:
+                is_due = call.is_foreign if cause in _UNSEEN else not self._looks_right(call, chain)
+                if is_due and (failure := self._failure(call, chain, cause)):
+                    return call, failure
+        return None
+
+    def _whole(self, module: Call, chain: Chain) -> tuple[Call, Failure] | None:
+        """Each of its calls is right, so it is what lies between them that drops a derivative."""
+        if found := self._detach(module, module.inner, chain):
+            return found
+        failure = self._failure(module, chain)
+        return (module, failure) if failure else None
+
+    def _detach(
+        self, module: Call | None, calls: list[Call], chain: Chain
+    ) -> tuple[Call, Failure] | None:
+        """Many a `detach` is harmless. The one at fault is that without which all is right."""
+        for call in (call for call in calls if call.detaches):
+            if not self._looks_right(module, chain, call) or self._looks_right(module, chain):
+                continue
+            if failure := self._failure(call, chain):
+                return call, failure
+        return None
+
+    def _looks_right(self, call: Call | None, chain: Chain, attached: Call | None = None) -> bool:
+        """With no `call`, look at the whole model."""
+        with suppress(Exception), ExitStack() as stack:
+            subject, map = self._subject, self._map
+            if call:
+                subject = call.subject(self._subject)
+                map = stack.enter_context(subject.as_map())
+            if attached:
+                subject.around = lambda: Attaching(attached)
+                stack.callback(setattr, subject, "around", None)
+            if not (map.point and map.outputs):
+                return True
+            return not any(suspect_chains(map.over_reals(), _within(chain), self._rtol))
+        return False
+
+    def _failure(self, call: Call, chain: Chain, cause: str = "") -> Failure | None:
+        with suppress(Exception):
+            results = self._check(call.subject(self._subject), _within(chain))
+            is_alike = (f for f in results.failures if (f.cause in _UNSEEN) == (cause in _UNSEEN))
+            return next(is_alike, None)
+        return None
+
+    def _remedy(self, call: Call, chain: Chain) -> Remedy:
+        """Check the call again as `any_order` would run it."""
+        if call.detaches:
+            return ""
+        with suppress(Exception):
+            if not switch.is_on():
+                with switch.in_this_thread():
+                    results = self._check(call.subject(self._subject), _within(chain))
+                needed = {chain_name(each) for each in _within(chain)}
+                if all(row.status == "pass" for row in results.chains if row.chain in needed):
+                    return "any_order"
+            # With a reference, a kernel still gives the value and the plain gradient.
+            if call.is_foreign and self._check(call.subject(self._subject), [(REVERSE,)]):
+                return "reference"
+        return ""
+
+
+def _within(chain: Chain) -> list[Chain]:
+    """A model's derivative in a chain needs its parts' in these, shortest first."""
+    parts = (itertools.combinations(chain, length) for length in range(1, len(chain) + 1))
+    return [*dict.fromkeys(itertools.chain(*parts))]
