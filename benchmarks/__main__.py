@@ -17,6 +17,7 @@ _SUBJECTS = (
     "convolution",
     "resampling",
     "models",
+    "functions",
     "filtering",
     "solvers",
     "integrals",

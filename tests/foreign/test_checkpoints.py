@@ -146,3 +146,32 @@ def test_it_still_saves_memory(step):
         peaks.append(peak.most)
     # One of the nine segments is in memory at a time, beside the inputs of all.
     assert peaks[1] < 0.5 * peaks[0]
+
+
+@pytest.mark.parametrize("chain", ["d", "f", "bd", "bf", "fr"])
+def test_an_operator_whose_forward_mode_is_its_transposed_backward(chain):
+    def factor(x):
+        return torch.linalg.cholesky(x.outer(x) + torch.eye(3))[-1]
+
+    assert_chains(lambda x: saving(factor, x), factor, [chain])
+
+
+def test_a_block_within_a_checkpoint_holds_for_its_own_part_alone():
+    def region(x):
+        with nthgrad.any_order():
+            y = zoo.sine(x)
+        return zoo.SavesOutput.apply(y)
+
+    got = derivative(lambda x: saving(region, x), "ba")
+    assert_close(got, derivative(lambda x: x.sin().tanh(), "ba"))
+
+
+@pytest.mark.parametrize("chain", ["ba", "baa", "bd", "bf", "br"])
+def test_the_checkpoint_of_torch_distributed(chain):
+    from torch.distributed._composable import checkpoint as as_hooks
+
+    class Sine(nn.Module):
+        def forward(self, x):
+            return zoo.sine(x).exp()
+
+    assert_chains(as_hooks(Sine()), lambda x: x.sin().exp(), [chain])

@@ -22,7 +22,7 @@ def test_every_order_and_mode(name):
     assert_chains(*zoo.FOLLOWED[name], FUNCTIONAL + PLAIN)
 
 
-@pytest.mark.parametrize("name", [name for name in zoo.FOLLOWED if "kernel" not in name])
+@pytest.mark.parametrize("name", [name for name in zoo.FOLLOWED if "no batch" not in name])
 def test_under_vmap(name):
     assert_chains(*zoo.FOLLOWED[name], BATCHED)
 

@@ -197,6 +197,53 @@ square.register_autograd(
     times_saved, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(2 * inputs[0])
 )
 
+# Its derivative is a kernel for autograd's key, as that of an operator written in C++ is.
+_library = torch.library.Library("zoo", "FRAGMENT")
+_library.define("cube(Tensor x) -> Tensor")
+_library.impl("cube", lambda x: by_pointer(x**3), "CPU")
+
+
+def _cube_below_autograd(x):
+    with torch._C._AutoDispatchBelowAutograd():
+        return torch.ops.zoo.cube(x)
+
+
+_Cube = function("Cube", saving(lambda x: 3 * x * x, _cube_below_autograd), times_saved)
+_library.impl("cube", super(torch.autograd.Function, _Cube).apply, "Autograd")
+
+
+@torch.library.custom_op("zoo::products", mutates_args=())
+def products(power: int, factors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [factors[0] * factors[1], factors[1] ** power]
+
+
+def _save_slopes(ctx, inputs, output):
+    power, (a, b) = inputs
+    ctx.save_for_backward(a, b, power * b ** (power - 1))
+
+
+def _products_backward(ctx, cotangents):
+    (a, b, slope), (g, h) = ctx.saved_tensors, cotangents
+    return None, [g * b, g * a + h * slope]
+
+
+products.register_autograd(_products_backward, setup_context=_save_slopes)
+
+
+@torch.library.custom_op("zoo::power", mutates_args=())
+def power(base: torch.Tensor, exponent: torch.Tensor) -> torch.Tensor:
+    return base**exponent
+
+
+def _power_backward(ctx, cotangent):
+    base, exponent = ctx.saved_tensors
+    scaled = cotangent * base**exponent
+    return scaled * exponent / base, scaled * base.log()
+
+
+power.register_autograd(
+    _power_backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
+)
 sine = Sine.apply  # Bound before any block.
 
 FOLLOWED = {
@@ -216,11 +263,24 @@ FOLLOWED = {
     "has a jvp": (OwnJvp.apply, torch.sin),
     "straight-through": (StraightThrough.apply, lambda x: x + (x.round() - x).detach()),
     "reversal": (Reversal.apply, lambda x: 3 * x.detach() - 2 * x),
-    "a kernel that is its own backward": (
+    "a kernel that is its own backward, with no batch": (
         lambda x: Product.apply(x, x.cos()),
         lambda x: x * x.cos(),
     ),
     "an operator that saves its output": (lambda x: exp(x, rate=0.5), lambda x: (x / 2).exp()),
+    "an operator with a kernel for autograd, with no batch": (torch.ops.zoo.cube, lambda x: x**3),
+    "an operator with its tensors by name": (
+        lambda x: power(exponent=x.sin(), base=x.exp()),
+        lambda x: (x * x.sin()).exp(),
+    ),
+    "an operator with one tensor twice": (
+        lambda x: power(y := x.exp(), y),
+        lambda x: (x * x.exp()).exp(),
+    ),
+    "an operator on lists, with no batch": (
+        lambda x: sum(products(3, [x.detach(), x.sin()])),
+        lambda x: x.detach() * x.sin() + x.sin() ** 3,
+    ),
     "an operator that saves an intermediate": (torch.ops.zoo.square, torch.square),
 }
 

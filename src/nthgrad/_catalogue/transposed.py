@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 
 from nthgrad._catalogue.routing import OperatorCall, is_inexact, repaired, tangent_of
 from nthgrad._core.fork import as_tuple, mapped
-from nthgrad._core.private import internals, levels, transforms
+from nthgrad._core.private import internals, layers, levels, transforms
 
 
 class _Call:
@@ -35,12 +35,12 @@ class _Call:
             results = as_tuple(self([changed.get(n, each) for n, each in enumerate(tensors)]))
             return {n: y for n, y in enumerate(results) if y is not None and is_inexact(y)}
 
-        with repaired():
+        with repaired(), layers.without_saving_hooks():
             return torch.func.vjp(of_moving, *(tensors[place] for place in moving))
 
     def pushed(self, tensors: Sequence[Tensor], tangents: dict[int, Tensor]) -> dict[int, Tensor]:
         results, pull = self.pulled(tensors, [*tangents])
-        with repaired():
+        with repaired(), layers.without_saving_hooks():
             push = torch.func.vjp(pull, mapped(torch.zeros_like, results))[1]
             return dict(push((*tangents.values(),))[0])
 

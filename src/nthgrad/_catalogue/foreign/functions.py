@@ -11,7 +11,7 @@ from nthgrad._catalogue.foreign import choices, definition, refusal, reverse, tr
 from nthgrad._catalogue.foreign.definition import as_tuple
 from nthgrad._catalogue.foreign.recorder import Recorder
 from nthgrad._catalogue.foreign.tape import Unfollowable
-from nthgrad._core.private import checkpoints, dispatcher, layers, nodes, observing, transforms
+from nthgrad._core.private import dispatcher, layers, nodes, observing, transforms
 
 # PyTorch's own Functions are hooks, collectives and compiled graphs, which must run only once.
 _LEFT_ALONE = "torch.", "nthgrad."
@@ -20,9 +20,10 @@ _LEFT_ALONE = "torch.", "nthgrad."
 def handle(apply: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`apply` is PyTorch's own."""
     reference = choices.reference_for(function)
-    is_own = function.__module__.startswith(_LEFT_ALONE) and not reference
+    if function.__module__.startswith(_LEFT_ALONE) and not reference:
+        return apply(function, *args, **kwargs)
     tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
-    if is_own or not tensors or dispatcher.is_symbolic(tensors[0]):
+    if not tensors or dispatcher.is_symbolic(tensors[0]):
         return apply(function, *args, **kwargs)
     if isinstance(recorder := observing.operation_mode(), Recorder):
         return recorder.on_function(functools.partial(handle, apply, function), args, kwargs)
@@ -35,7 +36,6 @@ def handle(apply: Callable[..., Any], function: Any, /, *args: Any, **kwargs: An
     )
     if not (is_transformed or (torch.is_grad_enabled() and any(t.requires_grad for t in tensors))):
         return apply(function, *args)
-    checkpoints.recompute_within(choices.current().again)
     if reference:
         return reference(functools.partial(apply, function), args, {})
     if not is_transformed:

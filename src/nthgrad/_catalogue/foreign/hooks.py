@@ -14,6 +14,7 @@ def install() -> None:
     for kind in scripts.TYPES:
         diversion.divert_method(kind, "__call__", scripted.handle, scripted.applies)
     checkpoints.divert(checkpointing.handle, choices.are_in_force)
+    checkpoints.carry_into_hooks(lambda: choices.current().again, choices.are_in_force)
     sharding.install(choices.are_in_force)
     diversion.once_imported("torch.nn.attention.flex_attention", _divert_flex_attention)
 

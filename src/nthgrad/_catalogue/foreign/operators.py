@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from nthgrad._catalogue.foreign import (
     choices,
@@ -18,10 +19,10 @@ from nthgrad._catalogue.foreign import (
 )
 from nthgrad._catalogue.foreign.enclosed import Gradients
 from nthgrad._catalogue.foreign.recorder import Recorder
-from nthgrad._catalogue.foreign.reverse import Rerun
+from nthgrad._catalogue.foreign.reverse import Backward, Rerun
 from nthgrad._catalogue.foreign.setting import Setting
 from nthgrad._catalogue.foreign.tape import Unfollowable
-from nthgrad._core.private import checkpoints, dispatcher, layers, nodes, observing, transforms
+from nthgrad._core.private import dispatcher, layers, nodes, observing, transforms
 
 # These have their derivatives, or move data behind autograd's back on purpose.
 _OWN_NAMESPACES = {"aten", "prim", "prims", "torch_nn", "nthgrad", "profiler", "c10d", "fsdp"}
@@ -47,7 +48,7 @@ def applies(operator: Any) -> bool:
 
 def handle(run: Callable[..., Any], operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`run` is PyTorch's own way to call the operator."""
-    kernel, tensors = functools.partial(run, operator), flat.tensors_of((args, kwargs))
+    kernel, tensors = functools.partial(run, operator), [*tape.leaves(Tensor, (args, kwargs))]
     if isinstance(observing.operation_mode(), Recorder):
         return kernel(*args, **kwargs)
     if mode := observing.own_function_mode():
@@ -61,7 +62,6 @@ def handle(run: Callable[..., Any], operator: Any, /, *args: Any, **kwargs: Any)
         if not (transforms.tangents_flow() and any(map(layers.has_tangent, tensors))):
             return kernel(*args, **kwargs)
         return _without_derivative(overload, kernel, args, kwargs, "it is being compiled")
-    checkpoints.recompute_within(choices.current().again)
     if reference := choices.reference_for(name) or choices.reference_for(name.partition(".")[0]):
         return reference(kernel, args, kwargs)
     if name in torchvision.RULES:
@@ -72,8 +72,16 @@ def handle(run: Callable[..., Any], operator: Any, /, *args: Any, **kwargs: Any)
         if not is_transformed:  # PyTorch raises or warns if a backward pass reaches it.
             return kernel(*args, **kwargs)
         return _without_derivative(overload, kernel, args, kwargs, "it has no backward")
+    if len(kwargs) > 1:  # The operator's node has its arguments in the schema's order.
+        kwargs = observing.in_declared_order(overload, kwargs)
+        tensors = [*tape.leaves(Tensor, (args, kwargs))]
     function = flat.Flat(kernel, args, kwargs)
     own = definition.of_operator(_spelled(overload), function)
+    if not is_transformed and observing.has_python_backward(overload):
+        backward, outputs = Backward(own, tensors), kernel(*args, **kwargs)
+        for node in {output.grad_fn for output in tape.leaves(Tensor, outputs)} - {None}:
+            nodes.replace_backward(node, backward)
+        return outputs
     if not is_transformed:
         recorded = functools.partial(_gradients, own, Setting(tensors))
         results = enclosed.call(own.name, function, recorded, tensors)

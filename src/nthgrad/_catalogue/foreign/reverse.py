@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,14 +21,8 @@ _LOST = "an input that it needs has been overwritten"
 
 def call(apply: Callable[..., Any], function: Any, args: Sequence[Any]) -> Any:
     """`apply` is PyTorch's own, which leaves the Function's usual node in the graph."""
-    is_in_place = _may_work_in_place(function)
-    kept = [
-        nodes.Kept(each.clone() if is_in_place and each.requires_grad else each)
-        if isinstance(each, Tensor)
-        else each
-        for each in args
-    ]
-    backward = _Backward(function, kept, Setting(args))
+    own, is_in_place = _traits(function)
+    backward = Backward(own, args, is_in_place)
     result = apply(function, *args)
     for output in as_tuple(result):
         if isinstance(output, Tensor) and (node := nodes.node_of(function, output)):
@@ -36,34 +31,51 @@ def call(apply: Callable[..., Any], function: Any, args: Sequence[Any]) -> Any:
     return result
 
 
-@functools.lru_cache(1024)
-def _may_work_in_place(function: Any) -> bool:
+@functools.lru_cache(256)
+def _traits(function: Any) -> tuple[Definition, bool]:
+    """Return its definition, and whether it may overwrite an input."""
     methods = map(inspect.unwrap, (function.forward, function.setup_context))
-    return any("mark_dirty" in m.__code__.co_names for m in methods if hasattr(m, "__code__"))
+    names = (name for m in methods if hasattr(m, "__code__") for name in m.__code__.co_names)
+    return definition.of_function(function), "mark_dirty" in names
 
 
-class _Backward:
-    def __init__(self, function: Any, kept: list[Any], setting: Setting) -> None:
-        self._function, self._kept, self._setting = function, kept, setting
-        self._choices = choices.current()
+class Backward:
+    """Takes the place of a node's backward. Create it before the forward runs."""
+
+    def __init__(self, own: Definition, args: Sequence[Any], is_in_place: bool = False) -> None:
+        self._own, self._setting, self._choices = own, Setting(args), choices.current()
+        self._kept = [
+            nodes.Kept(each.clone() if is_in_place and each.requires_grad else each)
+            if isinstance(each, Tensor)
+            else each
+            for each in args
+        ]
 
     def __call__(self, node: Any, *cotangents: Any) -> Any:
-        own, kept = definition.of_function(self._function), self._kept
+        kept, real = self._kept, _traits(nodes.function_of(node))[0].backward
         if not nodes.pass_keeps_graph():
             self._kept = []
         if not enclosed.is_recorded(cotangents):
-            return own.backward(node, *cotangents)
+            return real(node, *cotangents)
         context = nodes.Unpacked(node)
-        outputs = {t.output_nr: t for t in context.saved_tensors if nodes.is_output(t, node)}
         args = [each.get() if isinstance(each, nodes.Kept) else each for each in kept]
-        lost = [
-            n for n, each in enumerate(kept) if isinstance(each, nodes.Kept) and each.has_changed()
-        ]
+        lost = [n for n, k in enumerate(kept) if isinstance(k, nodes.Kept) and k.has_changed()]
+        moving = [isinstance(each, Tensor) and each.requires_grad for each in args]
         with self._choices.again():
-            rerun = Rerun(own, args, node.needs_input_grad, self._setting, cotangents)
+            rerun = Rerun(self._own, args, moving, self._setting, cotangents)
             with torch.no_grad(), transforms.without_tangents():
-                found = as_tuple(own.backward(context, *rerun.spared(cotangents)))
-            return (*rerun.with_derivatives(found, outputs, lost, context),)
+                found = [*as_tuple(real(context, *rerun.spared(cotangents)))]
+            if not self._own.is_operator:
+                saved = context.saved_tensors
+                outputs = {t.output_nr: t for t in saved if nodes.is_output(t, node)}
+                return (*rerun.with_derivatives(found, outputs, lost, context),)
+            # An operator's definition has only its tensors for arguments, and its node has all.
+            places = [place for place, moves in enumerate(node.needs_input_grad) if moves]
+            own = iter(found[place] for place in places)
+            results = rerun.with_derivatives([next(own) if m else None for m in moving], {}, lost)
+        for place, gradient in zip(places, itertools.compress(results, moving), strict=True):
+            found[place] = gradient
+        return (*found,)
 
 
 class Rerun:
@@ -85,7 +97,7 @@ class Rerun:
         try:
             with layers.outside():
                 with setting.again():
-                    self._rehearsal = Rehearsal(own, args, moving[: len(args)], is_real=False)
+                    self._rehearsal = Rehearsal(own, args, moving, is_real=False)
                 self._seeds = self._rehearsal.with_zeros(cotangents)
                 with RandomState(args).again():
                     self._pass = self._rehearsal.record(self._seeds, is_real=False)

@@ -7,30 +7,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._catalogue.foreign import tape
 from nthgrad._core.private import layers
-
-
-def _accelerators(arguments: Any) -> set[torch.device]:
-    return {t.device for t in tape.leaves(Tensor, arguments) if not (t.is_cpu or t.is_meta)}
 
 
 class RandomState:
     """Of the CPU, of the arguments' devices, and of the generators among the arguments."""
 
     def __init__(self, arguments: Any) -> None:
-        self._generators = [torch.default_generator, *tape.leaves(torch.Generator, arguments)]
-        self._devices = [*_accelerators(arguments)]
+        self._generators, self.devices = [torch.default_generator], list[torch.device]()
+        self._find_sources(arguments)
         self._states = self._get()
+
+    def _find_sources(self, arguments: Any) -> None:
+        for each in arguments.values() if isinstance(arguments, dict) else arguments:
+            if isinstance(each, Tensor):
+                if not (each.is_cpu or each.is_meta or each.device in self.devices):
+                    self.devices.append(each.device)
+            elif isinstance(each, (list, tuple, dict)):
+                self._find_sources(each)
+            elif type(each) is torch.Generator:
+                self._generators.append(each)
 
     def _get(self) -> list[Tensor]:
         states = [generator.get_state() for generator in self._generators]
-        return states + [torch.get_device_module(d).get_rng_state(d) for d in self._devices]
+        return states + [torch.get_device_module(d).get_rng_state(d) for d in self.devices]
 
     def _set(self, states: list[Tensor]) -> None:
         for generator, state in zip(self._generators, states, strict=False):
             generator.set_state(state)
-        for device, state in zip(self._devices, states[len(self._generators) :], strict=True):
+        for device, state in zip(self.devices, states[len(self._generators) :], strict=True):
             torch.get_device_module(device).set_rng_state(state, device)
 
     @contextlib.contextmanager
@@ -51,7 +56,7 @@ class Setting:
 
     def __init__(self, arguments: Any) -> None:
         self._random = RandomState(arguments)
-        kinds = {"cpu", *(device.type for device in _accelerators(arguments))}
+        kinds = ["cpu", *[device.type for device in self._random.devices]]
         self._autocast = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in kinds

@@ -58,7 +58,7 @@ class Step:
 def leaves(kind: type, tree: Any) -> Iterator[Any]:
     if isinstance(tree, kind):
         yield tree
-    elif isinstance(tree, list | tuple | dict):
+    elif isinstance(tree, (list, tuple, dict)):
         for branch in tree.values() if isinstance(tree, dict) else tree:
             yield from leaves(kind, branch)
 

@@ -31,13 +31,7 @@ class Checkpoint(NamedTuple):
 
     def within(self, context: Context) -> "Checkpoint":
         """Return the call with each run of its function in `context`."""
-        function = self.function
-
-        def run(*args: Any, **kwargs: Any) -> Any:
-            with context():
-                return function(*args, **kwargs)
-
-        return self._replace(function=run)
+        return self._replace(function=_within(context, self.function))
 
 
 def divert(handle: Callable[[Checkpoint], Any], applies: Callable[[], bool]) -> None:
@@ -61,17 +55,53 @@ def _flat(original: Any, function: Any, args: Any, kwargs: Any, **options: Any) 
     return original(function, *args, **kwargs, **options)
 
 
-def recompute_within(context: Context) -> None:
-    """If this runs under `checkpoint`, have its second run take place in `context` too."""
-    hooks = transforms.saving_hooks()
-    if hooks and getattr(hooks[0], "__qualname__", "").startswith("_checkpoint_hook."):
-        frame = inspect.getclosurevars(hooks[0]).nonlocals["frame"]
-        run, kind = frame.recompute_fn, getattr(context, "__func__", context)
-        if kind not in (kinds := getattr(run, "kinds", ())):
+def carry_into_hooks(capture: Callable[[], Context], applies: Callable[[], bool]) -> None:
+    """The checkpoint of `torch.distributed` is a pair of hooks, and never calls `checkpoint`.
 
-            def run_within(*args: Any) -> None:
-                with context():
-                    run(*args)
+    Have its second run take place in the context that `capture` returns during its first. That run
+    could not start a transform again, so under one the hooks do nothing.
+    """
+    name = "_checkpoint_without_reentrant_generator"
+    generator = getattr(torch.utils.checkpoint, name + "_impl", None)  # Since PyTorch 2.14.
+    generator = generator or getattr(torch.utils.checkpoint, name)
+    signature = inspect.signature(generator)
 
-            frame.recompute_fn = run_within
-            frame.recompute_fn.kinds = (*kinds, kind)
+    def start(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(function, torch.nn.Module):  # `divert` has seen to this call.
+            return original(function, *args, **kwargs)
+        if transforms.active() or transforms.tangents_flow():
+            return (None for _ in range(1))
+        call = signature.bind(_within(capture(), function), *args, **kwargs)
+        make = call.arguments.get("context_fn", torch.utils.checkpoint.noop_context_fn)
+
+        def contexts() -> tuple[Any, Any]:
+            first, later = make()
+            return first, _Reusable(later) if hasattr(later, "_recreate_cm") else later
+
+        if make is not torch.utils.checkpoint.noop_context_fn:
+            call.arguments["context_fn"] = contexts
+        return original(*call.args, **call.kwargs)
+
+    diversion.divert(generator, start, applies)
+
+
+class _Reusable:
+    """Each backward pass runs the function again, but a generator's context works only once."""
+
+    def __init__(self, context: Any) -> None:
+        self._unused = context
+
+    def __enter__(self) -> Any:
+        self._entered = self._unused._recreate_cm()
+        return self._entered.__enter__()
+
+    def __exit__(self, *failure: object) -> Any:
+        return self._entered.__exit__(*failure)
+
+
+def _within(context: Context, function: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return function(*args, **kwargs)
+
+    return run

@@ -11,6 +11,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from nthgrad._core.private import observing, transforms
 
 _C: Any = torch._C
+_unsafe_view = torch.ops.aten._unsafe_view.default._op
 
 
 def defines(function: Any, name: str) -> bool:
@@ -21,6 +22,10 @@ def defines(function: Any, name: str) -> bool:
 def node_of(function: Any, output: Tensor) -> Any:
     """Return the node of the Function that made `output`, or None if it was not recorded."""
     return output.grad_fn if type(output.grad_fn) is function._backward_cls else None
+
+
+def function_of(node: Any) -> Any:
+    return node._forward_cls
 
 
 def is_output(tensor: Tensor | None, node: Any) -> bool:
@@ -93,8 +98,9 @@ class Kept:
             self._held: Any = _Holder.hold(tensor)
             return
         # An update such as `x += f(x)` gives x a new place, which this alias does not follow.
-        is_movable = not tensor.is_leaf and observing.has_own_memory(tensor)
-        self._held = torch.ops.aten._unsafe_view(tensor, tensor.shape) if is_movable else tensor
+        is_dense = type(tensor) is Tensor and tensor.layout == torch.strided
+        is_movable = is_dense and not (tensor.is_leaf or tensor.is_nested)
+        self._held = _unsafe_view(tensor, tensor.shape) if is_movable else tensor
         self._witness, self._version = tensor.detach(), observing.version(tensor)
 
     def get(self) -> Tensor:

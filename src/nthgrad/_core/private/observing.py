@@ -1,6 +1,7 @@
 """Seeing the operations that some code runs, and the memory that it reaches in other ways."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -130,6 +131,10 @@ def positional(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> li
     return [named.get(each.name, each.default_value) for each in operator._schema.arguments]
 
 
+def in_declared_order(operator: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {a.name: kwargs[a.name] for a in operator._schema.arguments if a.name in kwargs} | kwargs
+
+
 def out_names(operator: Any) -> list[str]:
     return [each.name for each in operator._schema.arguments if each.is_out]
 
@@ -152,6 +157,23 @@ def has_backward(operator: Any) -> bool:
         return definition._backward_fn is not None
     has = _C._dispatch_has_kernel_for_dispatch_key
     return any(has(operator.name(), "Autograd" + device) for device in ("", "CPU", "CUDA"))
+
+
+def has_python_backward(operator: Any) -> bool:
+    """Whether a call leaves just one node, that of a backward from `register_autograd`."""
+    if _C._is_any_autocast_enabled():  # Its casts come first, with nodes of their own.
+        return False
+    return _is_registered_in_python(operator.name())
+
+
+@functools.cache
+def _is_registered_in_python(name: str) -> bool:
+    kernels = [line for line in _C._dispatch_dump(name).splitlines() if line.startswith("Autograd")]
+    function = f"GeneratedBackwardFor_{name.replace('::', '_').replace('.', '_')}"
+    functions = (each.__name__ for each in torch.autograd.Function.__subclasses__())
+    return len(kernels) == 1 and any(
+        each in (function, function + "_default") for each in functions
+    )
 
 
 def overload_for(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
