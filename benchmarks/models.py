@@ -1,7 +1,8 @@
 """Softmax attention beside PyTorch's, and what `any_order` costs a plain training step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -59,29 +60,41 @@ def _attention() -> None:
     print_table("Softmax attention", [*header, "H v, × less memory"], rows)
 
 
-def _models() -> dict[str, tuple[nn.Module, Tensor]]:
+def _models() -> Iterator[tuple[str, nn.Module, Tensor]]:
     import transformers
 
-    sizes = {"hidden_size": 192, "num_hidden_layers": 6, "num_attention_heads": 3}
-    vit = transformers.ViTConfig(image_size=32, patch_size=4, intermediate_size=768, **sizes)
-    widths = [64, 128, 256, 512]
-    resnet = transformers.ResNetConfig(hidden_sizes=widths, depths=[2] * 4, layer_type="basic")
-    return {
-        "ViT, 6 layers, 16 × 32²": (transformers.ViTModel(vit), torch.randn(16, 3, 32, 32)),
-        "ViT, 6 layers, 1 × 32²": (transformers.ViTModel(vit), torch.randn(1, 3, 32, 32)),
-        "ResNet-18, 8 × 128²": (transformers.ResNetModel(resnet), torch.randn(8, 3, 128, 128)),
-    }
+    def model(name: str, **options: Any) -> nn.Module:
+        built: nn.Module = getattr(transformers, f"{name}Model")(
+            getattr(transformers, f"{name}Config")(**options)
+        )
+        return built.train()
+
+    layers = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4}
+    layers |= {"intermediate_size": 1024}
+    words, images = torch.randint(1000, (4, 128)), torch.randn(4, 3, 128, 128)
+    yield "ViT", model("ViT", image_size=128, **layers), images
+    yield "ViT, one image of 32²", model("ViT", image_size=32, **layers), images[:1, :, :32, :32]
+    resnet = {"hidden_sizes": [64, 128, 256, 512], "depths": [2] * 4, "layer_type": "basic"}
+    yield "ResNet-18", model("ResNet", **resnet), images
+    yield "MobileNetV2", model("MobileNetV2"), images
+    yield "ConvNeXt", model("ConvNext", depths=[2] * 4), images
+    bit = model("Bit", depths=[1] * 4).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    yield "BiT, channels-last", bit, images.contiguous(memory_format=torch.channels_last)
+    yield "Swin V2", model("Swinv2", image_size=128, window_size=4, depths=[2] * 4), images
+    yield "BERT", model("Bert", vocab_size=1000, **layers), words
+    yield "GPT-2", model("GPT2", vocab_size=1000, n_embd=256, n_layer=4, n_head=4), words
+    yield "Llama", model("Llama", vocab_size=1000, **layers), words
+    speech = model("Wav2Vec2", conv_dim=[128] * 7, layerdrop=0.0, mask_time_prob=0.0, **layers)
+    yield "Wav2Vec2", speech, torch.randn(4, 16000)
 
 
 def _training() -> None:
     rows = []
-    for name, (model, images) in _models().items():
+    for name, model, x in _models():
 
-        def step(
-            block: Callable[..., object], model: nn.Module = model, x: Tensor = images
-        ) -> None:
+        def step(block: Callable[..., Any], model: nn.Module = model, x: Tensor = x) -> None:
             with block():
-                model(x).pooler_output.square().mean().backward()
+                model(x).last_hidden_state.sin().mean().backward()
 
         jobs = {"plain": lambda: step(nullcontext), "inside": lambda: step(nthgrad.any_order)}
         plain, inside = best_times(jobs, rounds=10).values()

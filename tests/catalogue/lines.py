@@ -27,7 +27,7 @@ _EPSILON = numpy.finfo(float).eps
 def real_parts(results):
     parts = [t for t in _pytree.tree_leaves(results) if isinstance(t, torch.Tensor) and t.numel()]
     parts = [t if t.layout == torch.strided else t.to_dense() for t in parts]
-    parts = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in parts]
+    parts = [torch.view_as_real(t.resolve_conj().clone()) if t.is_complex() else t for t in parts]
     return [t for t in parts if t.is_floating_point()]
 
 

@@ -62,3 +62,15 @@ def as_function(entry, sample, is_free=_is_free):
 
 def _fresh(leaf):
     return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf
+
+
+def bad_calls(name):
+    """Yield the calls that PyTorch's operator must refuse."""
+    entry = ENTRIES[name]
+    for bad in entry.error_inputs("cpu") if entry.error_inputs_func else ():
+        if "out" not in bad.sample_input.kwargs:
+            yield as_function(entry, bad.sample_input, _is_inexact)
+
+
+def _is_inexact(leaf):
+    return isinstance(leaf, torch.Tensor) and (leaf.is_floating_point() or leaf.is_complex())

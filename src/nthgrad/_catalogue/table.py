@@ -10,6 +10,7 @@ from torch import Tensor
 from nthgrad._catalogue import entries, routing, sparse, squares
 from nthgrad._catalogue.refusals import refuse
 from nthgrad._catalogue.repairs import (
+    convolutions,
     distances,
     elementwise,
     losses,
@@ -81,6 +82,7 @@ _REPAIRS: dict[str, Treatment] = {
     "glu": by_formula(elementwise.glu),
     "scaled_dot_product_attention": _or_pytorchs_error(scaled_dot_product_attention, _may_be_fused),
     "grid_sampler grid_sampler_2d grid_sampler_3d": _or_pytorchs_error(sample_by_code),
+    "conv_transpose#": by_formula(convolutions.transposed, convolutions.has_output_padding),
     "native_layer_norm": by_formula(norms.layer_norm),
     "native_batch_norm _native_batch_norm_legit cudnn_batch_norm miopen_batch_norm": _batch_norm(
         lambda *args: args[-3]
@@ -152,7 +154,6 @@ _REPAIRS: dict[str, Treatment] = {
     _pack_padded_sequence
     slow_conv_transpose2d slow_conv_transpose3d slow_conv_dilated2d slow_conv_dilated3d
     _slow_conv2d_forward slow_conv3d_forward
-    _softmax_backward_data _log_softmax_backward_data nll_loss_backward nll_loss2d_backward
     huber_loss_backward soft_margin_loss_backward
     fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask
     _fake_quantize_per_tensor_affine_cachemask_tensor_qparams""": transposed,

@@ -87,6 +87,12 @@ def _has_infinity(y: Tensor, x: Tensor) -> Tensor:
     return y.isinf() | x.isinf()
 
 
+def _angle_slope(y: Tensor, x: Tensor) -> Tensor:
+    is_flat = _has_infinity(y, x) | ((x == 0) & (y == 0))
+    y, x = y.masked_fill(is_flat, 1), x.masked_fill(is_flat, 0)
+    return x / (x * x + y * y)
+
+
 def _hazard(x: Tensor) -> Tensor:
     """φ(x) / Φ(x). In the lower tail it is z + 1 / (z + 2 / (z + …)), where z = −x."""
     is_far = x.detach() < -_TAIL
@@ -150,7 +156,7 @@ SLOPES = {
     "erf": _sound(lambda x: (-x * x).exp() * (2 / math.sqrt(math.pi)), Tensor.isinf),
     "erfc": _sound(lambda x: (-x * x).exp() * (-2 / math.sqrt(math.pi)), Tensor.isinf),
     "atan2": Slopes(
-        (lambda y, x: x / (x * x + y * y), lambda y, x: -y / (x * x + y * y)),
+        (_angle_slope, lambda y, x: -_angle_slope(x, y)),
         (_has_infinity, _has_infinity),
         is_sound=True,
     ),
