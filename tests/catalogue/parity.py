@@ -94,7 +94,9 @@ def findings(name, count):
                         if text := _difference(got, expected, is_exact):
                             found.setdefault(label, {})[aspect] = text
     for number, (function, point) in enumerate(samples.bad_calls(name)):
-        expected, got = (_outcome(b, _values, function, point) for b in (nullcontext, nthgrad.any_order))
+        expected, got = (
+            _outcome(b, _values, function, point) for b in (nullcontext, nthgrad.any_order)
+        )
         if isinstance(expected, Exception) and repr(got) != repr(expected):
             found[f"bad call {number}"] = {"error": f"gives {repr(got)[:110]}"}
     return found

@@ -165,7 +165,9 @@ def with_values_of(models: Any, results: Any) -> Any:
     joined = [*as_tuple(models)]
     for place, result in enumerate(as_tuple(results)):
         if result is not None and (model := joined[place]) is not None:
-            joined[place] = torch.empty_like(model).copy_(result.reshape(model.shape).to(model.dtype))
+            joined[place] = torch.empty_like(model).copy_(
+                result.reshape(model.shape).to(model.dtype)
+            )
             if not dispatcher.is_symbolic(model):  # A compiler rounds in its own way in any case.
                 joined[place].detach().copy_(model)
     return joined[0] if isinstance(models, Tensor) else (*joined,)

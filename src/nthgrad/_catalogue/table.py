@@ -58,6 +58,12 @@ def _unless(is_sound: routing.Condition, treat: Treatment) -> Treatment:
     return lambda call: call.proceed() if is_sound(*call.args) else treat(call)
 
 
+def _binary_cross_entropy(call: OperatorCall) -> Any:
+    """PyTorch's gradient in the target forgets that the logarithms have a floor."""
+    has_gradient = not call.args[1].requires_grad
+    return by_formula(losses.binary_cross_entropy, has_gradient=has_gradient)(call)
+
+
 def _batch_norm(is_training: routing.Condition) -> Treatment:
     def reads(*args: Any) -> tuple[Any, ...]:
         """In training the running statistics change in place, so they must not be saved."""
@@ -77,6 +83,9 @@ _REPAIRS: dict[str, Treatment] = {
     **{name: by_formula(f, has_gradient=False) for name, f in polynomials.FORMULAS.items()},
     "mish": by_formula(elementwise.mish),
     "logit": by_formula(elementwise.logit),
+    "polar": by_formula(elementwise.polar, has_gradient=False),
+    "sgn": by_formula(elementwise.complex_sign, Tensor.is_complex),
+    "rrelu_with_noise": OperatorCall.proceed,  # Only its in-place twin is at fault.
     "silu": by_formula(elementwise.silu, has_tangents),
     "hardsigmoid": by_formula(elementwise.hardsigmoid),
     "glu": by_formula(elementwise.glu),
@@ -123,7 +132,9 @@ _REPAIRS: dict[str, Treatment] = {
     "prod": by_formula(products.prod),
     "cumprod": by_formula(products.cumprod),
     "logcumsumexp": by_formula(products.logcumsumexp, has_gradient=False),
-    "cosine_embedding_loss": by_formula(losses.cosine_embedding, has_tangents),
+    "cosine_embedding_loss": by_formula(losses.cosine_embedding),
+    "binary_cross_entropy": _binary_cross_entropy,
+    "poisson_nll_loss": by_formula(losses.poisson, has_gradient=False),
     "mse_loss": by_formula(losses.mse),
     "huber_loss": by_formula(losses.huber),
     "soft_margin_loss": by_formula(losses.soft_margin),

@@ -209,6 +209,15 @@ def logit(x: Tensor, eps: float | None = None) -> Tensor:
     return x.log() - (-x).log1p()
 
 
+def polar(radius: Tensor, angle: Tensor) -> Tensor:
+    return torch.complex(radius * angle.cos(), radius * angle.sin())
+
+
+def complex_sign(z: Tensor) -> Tensor:
+    safe = z.masked_fill(z == 0, 1)
+    return (safe / safe.abs()).masked_fill(z == 0, 0)
+
+
 def silu(x: Tensor) -> Tensor:
     return x * x.sigmoid()
 

@@ -1,5 +1,6 @@
 """Losses and activations."""
 
+import math
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from nthgrad._catalogue.repairs.reductions import log_softmax
 
 _NONE, _MEAN = 0, 1
+_LOG_FLOOR = -100  # Of the logarithms in `binary_cross_entropy`.
 
 
 def reduced(losses: Tensor, reduction: int) -> Tensor:
@@ -29,11 +31,35 @@ def soft_margin(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
     return reduced(-F.logsigmoid(x * target), reduction)
 
 
+def _floored_log(x: Tensor) -> Tensor:
+    is_floor = x <= math.exp(_LOG_FLOOR)
+    return x.masked_fill(is_floor, 1).log().masked_fill(is_floor, _LOG_FLOOR)
+
+
+def binary_cross_entropy(
+    x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = _MEAN
+) -> Tensor:
+    losses = -target * _floored_log(x) - (1 - target) * _floored_log(1 - x)
+    return reduced(losses if weight is None else losses * weight, reduction)
+
+
+def poisson(
+    x: Tensor, target: Tensor, is_logarithm: bool, is_full: bool, eps: float, reduction: int
+) -> Tensor:
+    losses = x.exp() - target * x if is_logarithm else x - target.xlogy(x + eps)
+    if is_full:  # Stirling's formula for log(target!), which counts above 1.
+        count = target.masked_fill(target <= 1, 1)
+        stirling = count * count.log() - count + (2 * math.pi * count).log() / 2
+        losses = losses + stirling.masked_fill(target <= 1, 0)
+    return reduced(losses, reduction)
+
+
 def cosine_embedding(
     a: Tensor, b: Tensor, target: Tensor, margin: float = 0, reduction: int = _MEAN
 ) -> Tensor:
     axis = target.ndim
-    cosine = (a * b).sum(axis) * (((a * a).sum(axis) + 1e-12) * ((b * b).sum(axis) + 1e-12)).rsqrt()
+    a, b = (x / ((x * x).sum(axis, True) + 1e-12).sqrt() for x in (a, b))
+    cosine = (a * b).sum(axis)
     apart = (cosine - margin).clamp_min(0).where(target == -1, 0)
     return reduced((1 - cosine).where(target == 1, apart), reduction)
 

@@ -82,7 +82,8 @@ def _needs_guards(values: Tensor) -> bool:
 def eig(call: OperatorCall) -> Any:
     """For Hermitian matrices and others."""
     with _setting("is_guarded"):
-        if tangent_of(call.args[0]) is None:
+        # PyTorch's complex backward cannot be differentiated under `torch.func`.
+        if tangent_of(a := call.args[0]) is None and not (a.is_complex() and transforms.active()):
             values, vectors = call.proceed()
         else:
             values, vectors = transforms.apply(_Eigen, call.operator, *call.args)

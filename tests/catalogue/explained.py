@@ -1,0 +1,9 @@
+REFUSED = ()
+
+
+def derivative(*a):
+    return False
+
+
+def change(*a):
+    return False
