@@ -71,6 +71,7 @@ def _models() -> Iterator[tuple[str, nn.Module, Tensor]]:
 
     layers = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4}
     layers |= {"intermediate_size": 1024}
+    tokens = {"vocab_size": 1000, "bos_token_id": 0, "eos_token_id": 0}
     words, images = torch.randint(1000, (4, 128)), torch.randn(4, 3, 128, 128)
     yield "ViT", model("ViT", image_size=128, **layers), images
     yield "ViT, one image of 32²", model("ViT", image_size=32, **layers), images[:1, :, :32, :32]
@@ -81,9 +82,9 @@ def _models() -> Iterator[tuple[str, nn.Module, Tensor]]:
     bit = model("Bit", depths=[1] * 4).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     yield "BiT, channels-last", bit, images.contiguous(memory_format=torch.channels_last)
     yield "Swin V2", model("Swinv2", image_size=128, window_size=4, depths=[2] * 4), images
-    yield "BERT", model("Bert", vocab_size=1000, **layers), words
-    yield "GPT-2", model("GPT2", vocab_size=1000, n_embd=256, n_layer=4, n_head=4), words
-    yield "Llama", model("Llama", vocab_size=1000, **layers), words
+    yield "BERT", model("Bert", **tokens, **layers), words
+    yield "GPT-2", model("GPT2", n_embd=256, n_layer=4, n_head=4, **tokens), words
+    yield "Llama", model("Llama", **tokens, **layers), words
     speech = model("Wav2Vec2", conv_dim=[128] * 7, layerdrop=0.0, mask_time_prob=0.0, **layers)
     yield "Wav2Vec2", speech, torch.randn(4, 16000)
 

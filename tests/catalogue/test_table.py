@@ -20,7 +20,7 @@ def test_every_operator_with_a_derivative_has_an_entry():
 
 
 def test_every_treatment_meets_an_operator():
-    is_new = "torch_nn::"  # These came with PyTorch 2.13.
+    is_new = "torch_nn::", "linalg_polar", "linalg_matrix_sqrth"  # Since PyTorch 2.13 and 2.14.
     names = [name for name in table.treatments() if not name.startswith(is_new)]
     assert [name for name in names if not dispatcher.overloads(name)] == []
 

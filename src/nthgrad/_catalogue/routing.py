@@ -64,7 +64,7 @@ def handle(
 ) -> Any:
     is_on, hooks = switch.is_on(), transforms.saving_hooks()
     if (is_on or hooks) and not dispatcher.is_passing():
-        tensors = [*tensors_in((*args, *kwargs.values()))]
+        tensors = tensors_in((*args, *kwargs.values()))
         if is_on and levels.hides_dual_level(tensors):
             with levels.dual_level_shown():
                 return handle(treatment, operator, resume, args, kwargs)

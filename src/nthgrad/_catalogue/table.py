@@ -115,6 +115,8 @@ _REPAIRS: dict[str, Treatment] = {
     "linalg_pinv.atol_rtol_tensor": by_formula(
         matrices.truncated_pinv, matrices.truncates, has_gradient=False
     ),
+    "linalg_polar": by_formula(matrices.polar),
+    "linalg_matrix_sqrth": by_formula(matrices.square_root),
     "linalg_lstsq": matrices.lstsq,
     "_linalg_svd": spectra.svd,
     "linalg_eig _linalg_eigh": spectra.eig,

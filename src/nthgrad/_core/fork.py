@@ -1,6 +1,6 @@
 """Keeping an operator's own value and plain gradient, and taking the rest from a formula."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,21 +12,22 @@ from nthgrad._core.private.dispatcher import Operator, passing
 _BLANK = torch.empty(0, device="cpu")
 
 
-def tensors_in(values: Sequence[Any]) -> Iterator[Tensor]:
+def tensors_in(values: Sequence[Any]) -> list[Tensor]:
+    found = []
     for value in values:
         if isinstance(value, Tensor):
-            yield value
+            found.append(value)
         elif type(value) in (list, tuple):
-            yield from tensors_in(value)
+            found += tensors_in(value)
+    return found
 
 
 def mapped(change: Callable[[Tensor], Any], value: Any) -> Any:
     if isinstance(value, Tensor):
         return change(value)
-    if type(value) is dict:
+    if (kind := type(value)) is dict:
         return {key: mapped(change, item) for key, item in value.items()}
-    is_sequence = type(value) in (list, tuple)
-    return type(value)(mapped(change, item) for item in value) if is_sequence else value
+    return kind([mapped(change, item) for item in value]) if kind in (list, tuple) else value
 
 
 def as_tuple(results: Any) -> tuple[Tensor, ...]:
@@ -35,7 +36,7 @@ def as_tuple(results: Any) -> tuple[Tensor, ...]:
 
 def with_derivatives_of(evaluate: Operator, results: Any, args: Any, kwargs: Any) -> Any:
     """Return `results`, whose derivatives beyond the first are `evaluate(args, kwargs)`'s."""
-    outputs, inputs = [*as_tuple(results)], [*tensors_in([*args, *kwargs.values()])]
+    outputs, inputs = [*as_tuple(results)], tensors_in([*args, *kwargs.values()])
     places = [place for place, output in enumerate(outputs) if output.requires_grad]
     if not places or dispatcher.is_symbolic(inputs[0]):  # A compiled graph has one backward.
         return results

@@ -11,7 +11,7 @@ from nthgrad._core.private.dispatcher import Operator
 from nthgrad._core.undefined import undefined
 
 _EXPANDED = 3  # Determinants up to this size are polynomials, and so right where they vanish.
-_SIGN_STEPS = 14  # Nine settle any matrix, and each further one doubles the orders that are exact.
+_NEWTON_STEPS = 14  # Nine settle any matrix, and each further one doubles the exact orders.
 _OTHER_DRIVER = (
     "nthgrad: lstsq has no derivative where rcond lowers the rank, with this driver. Pass "
     'driver="gelsd".'
@@ -114,6 +114,28 @@ def triangular_solve(
     return x, a.expand(*x.shape[:-2], -1, -1)
 
 
+def _unitary_factor(a: Tensor, sizes: Tensor) -> Tensor:
+    """Newton's iteration takes the singular values, `sizes`, to 1, and divides by no gap.
+
+    For a Hermitian matrix, the result is its sign.
+    """
+    for _ in range(_NEWTON_STEPS):
+        scale = sizes.amin(-1, True).rsqrt() * sizes.amax(-1, True).rsqrt()
+        a, sizes = scale[..., None] * a, scale * sizes
+        a, sizes = (a + torch.linalg.inv_ex(a).inverse.mH) / 2, (sizes + 1 / sizes) / 2
+    return a
+
+
+def polar(a: Tensor) -> tuple[Tensor, Tensor]:
+    q, r = torch.linalg.qr(a)
+    unitary = _unitary_factor(r, torch.linalg.svdvals(r.detach())) if r.numel() else r
+    return q @ unitary, unitary.mH @ r
+
+
+def square_root(a: Tensor) -> Tensor:
+    return polar(torch.linalg.cholesky(a).mH)[1]
+
+
 def _cutoff(values: Tensor, atol: Tensor | None, rtol: Tensor | None) -> Tensor:
     relative = values[..., :1] * (0 if rtol is None else rtol[..., None])
     return (relative if atol is None else relative.maximum(atol[..., None])).to(values.dtype)
@@ -140,7 +162,7 @@ def truncated_pinv(
 ) -> Tensor:
     """PyTorch's derivatives take the dropped values for zeros. So project them out first.
 
-    The projector is (I + sign(AᴴA − cutoff²)) / 2, by Newton's iteration for the matrix sign.
+    The projector is (I + sign(AᴴA − cutoff²)) / 2.
     """
     if a.shape[-2] < a.shape[-1]:
         return truncated_pinv(a.mH, atol=atol, rtol=rtol).mH
@@ -152,11 +174,7 @@ def truncated_pinv(
     )
     cutoff = (cutoff / 2).masked_fill(top == 0, 1)
     turned, identity = a @ vh.mH / cutoff[..., None], torch.eye(a.shape[-1]).to(a)
-    sign, sizes = turned.mH @ turned - identity, ((values / cutoff) ** 2 - 1).abs()
-    for _ in range(_SIGN_STEPS):
-        scale = (sizes.amin(-1, True) * sizes.amax(-1, True)).rsqrt()
-        sign, sizes = scale[..., None] * sign, scale * sizes
-        sign, sizes = (sign + torch.linalg.inv_ex(sign).inverse) / 2, (sizes + 1 / sizes) / 2
+    sign = _unitary_factor(turned.mH @ turned - identity, ((values / cutoff) ** 2 - 1).abs())
     kept = a @ vh.mH @ (identity + sign) @ vh / 2
     with dispatcher.passing():
         inverse: Tensor = torch.linalg.pinv(kept, atol=cutoff[..., 0])

@@ -120,8 +120,9 @@ def has_values(tensor: Tensor) -> bool:
 
 def is_symbolic(tensor: Tensor) -> bool:
     """Whether a compiler is tracing this tensor, which then has no values."""
-    *_, plain = transforms.layers(tensor)
-    return type(plain).__name__ in ("FakeTensor", "FunctionalTensor") or _C._is_tracing()
+    while transforms.is_wrapped(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return type(tensor).__name__ in ("FakeTensor", "FunctionalTensor") or _C._is_tracing()
 
 
 def without_autocast() -> AbstractContextManager[None]:
