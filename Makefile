@@ -46,8 +46,8 @@ docs: $(VENV)/.has-test
 pictures: $(VENV)/.has-demo
 	$(BIN)/python docs/pictures.py
 
-audit: $(VENV)/.has-bench
-	$(BIN)/python -m benchmarks.audit
+audit: $(VENV)/.has-test
+	$(BIN)/python -m tests.catalogue.audit
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python -m examples.demo

@@ -28,8 +28,7 @@ def audit(name, count, is_thorough=False):
         if not explained.derivative(name, label, wrong.values())
     }
     for label, aspects in parity.findings(name, count).items():
-        if left := {a: t for a, t in aspects.items() if not explained.change(name, label, a)}:
-            found[f"against the outside, {label}"] = left
+        found[f"against the outside, {label}"] = aspects
     return judged, found
 
 

@@ -6,7 +6,7 @@ import torch
 from torch.utils import _pytree
 
 import nthgrad
-from tests.catalogue import samples
+from tests.catalogue import explained, samples
 
 _DTYPES = torch.float64, torch.float32, torch.bfloat16, torch.complex128
 
@@ -82,12 +82,16 @@ def _difference(got, expected, is_exact):
 
 def findings(name, count):
     """Return {call: {aspect: difference}}."""
-    found = {}
+    found, aspects = {}, _ASPECTS
+    if explained.has_wrong_gradient_outside(name):
+        aspects = {aspect: pair for aspect, pair in aspects.items() if "gradient" not in aspect}
+    if explained.agrees_only_to_rounding(name):
+        aspects = {aspect: (run, False) for aspect, (run, _) in aspects.items()}
     for dtype in samples.dtypes(name, _DTYPES):
         for number, (function, point) in enumerate(samples.calls(name, dtype, count, False)):
             for variant in filter(None, (function, function.in_place)):
                 label = f"{dtype} sample {number}{', in place' * (variant is not function)}"
-                for aspect, (run, is_exact) in _ASPECTS.items():
+                for aspect, (run, is_exact) in aspects.items():
                     expected = _outcome(nullcontext, run, variant, point)
                     if not isinstance(expected, Exception):
                         got = _outcome(nthgrad.any_order, run, variant, point)

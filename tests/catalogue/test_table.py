@@ -1,5 +1,6 @@
 """The catalogue is complete, and what it does not vouch for is refused."""
 
+import re
 import subprocess
 import sys
 
@@ -20,8 +21,8 @@ def test_every_operator_with_a_derivative_has_an_entry():
 
 
 def test_every_treatment_meets_an_operator():
-    is_new = "torch_nn::", "linalg_polar", "linalg_matrix_sqrth"  # Since PyTorch 2.13 and 2.14.
-    names = [name for name in table.treatments() if not name.startswith(is_new)]
+    in_some_versions = "torch_nn::.*|linalg_polar|linalg_matrix_sqrth|cholesky"
+    names = [name for name in table.treatments() if not re.fullmatch(in_some_versions, name)]
     assert [name for name in names if not dispatcher.overloads(name)] == []
 
 

@@ -38,6 +38,7 @@ _OPERATORS = {
         channel_shuffle im2col col2im avg_pool#+ _adaptive_avg_pool#+ max_unpool#
         upsample_nearest#+ _upsample_nearest_exact#+ upsample_linear1d+ upsample_bilinear2d+
         upsample_trilinear3d+ upsample_bicubic2d+ _upsample_bilinear2d_aa+ _upsample_bicubic2d_aa+
+        _philox_uniform _upsample_inter_area2d
         _upsample_lanczos2d_aa+ affine_grid_generator cudnn_affine_grid_generator
         nll_loss_forward nll_loss2d_forward nll_loss_backward nll_loss2d_backward lu_unpack
         native_dropout+ _fused_dropout _pack_padded_sequence max_pool#_with_indices_backward
