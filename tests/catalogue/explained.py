@@ -19,6 +19,9 @@ _LINES = {
         (r".*\.scaled_dot_product_attention", "(1e9|1e15) in argument [01]"),
         (r"cholesky_solve|linalg\.(pinv\.hermitian|polar)|(svd|pca)_lowrank", "1e9|1e15"),
     ],
+    "Power iterations cost the third derivative half of its digits, as outside the block.": [
+        ("(svd|pca)_lowrank", "complex"),
+    ],
     "The point lies outside the operator's domain, though it returns numbers there.": [
         ("cholesky_inverse", "complex"),  # A factor's diagonal must be real.
         (r"linalg\.(cholesky_ex|matrix_sqrth)", "^(?!.*(sample|identity|repeated))"),

@@ -108,7 +108,10 @@ def _hazard(x: Tensor) -> Tensor:
 
 def _log_of_sum(scale: float) -> Slopes:
     def share(a: Tensor, b: Tensor) -> Tensor:
-        return (scale * (a - b)).sigmoid()
+        if not (lead := scale * (a - b)).is_complex():
+            return lead.sigmoid()
+        smaller = lead.where(is_behind := lead.real < 0, -lead).exp()  # The sigmoid would overflow.
+        return smaller.where(is_behind, 1) / (1 + smaller)
 
     def is_empty(a: Tensor, b: Tensor) -> Tensor:
         return a.isinf() & (a == b)
