@@ -22,6 +22,7 @@ _SUBJECTS = (
     "solvers",
     "integrals",
     "special",
+    "taylor",
     "scaling",
     "checker",
 )

@@ -11,14 +11,14 @@ LAYERS = [
     {"cli", "integrations"},
     {"compat"},
     {"nn", "copula", "ndimage", "flow"},
-    {"optimize", "integrate"},
+    {"optimize", "integrate", "_taylor"},
     {"interpolate", "linalg", "check"},
     {"_switches"},
     {"_implicit"},
     {"_catalogue"},
     {"deformable"},
     {"sampling", "filtering", "attention", "special"},
-    {"_stencils"},
+    {"_stencils", "_products"},
     {"_solvers", "_jit"},
     {"_core"},
 ]
@@ -108,7 +108,7 @@ def test_no_test_imports_from_the_benchmarks():
 
 def test_every_familys_folder_looks_alike():
     folders = [path.parent for path in PACKAGE.rglob("form.py")]
-    assert len(folders) == 7
+    assert len(folders) == 8
     for folder in folders:
         names = {path.stem for path in folder.iterdir()} - {"__init__", "__pycache__", "formulas"}
         assert {"function", "form", "portable"} <= names, folder

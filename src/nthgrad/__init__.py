@@ -17,6 +17,7 @@ from nthgrad._catalogue.foreign.references import with_reference
 from nthgrad._core import moved as _moved
 from nthgrad._core import pickling as _pickling
 from nthgrad._core.backends import backend
+from nthgrad._taylor.api import Laplacian, laplacian, partials, taylor
 from nthgrad.attention._function import scaled_dot_product_attention
 from nthgrad.deformable._attention.function import ms_deform_attn
 from nthgrad.deformable._convolution.function import deform_conv2d, deform_conv3d
@@ -42,6 +43,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "AnyOrder",
+    "Laplacian",
     "Patch",
     "Resampled",
     "affine_grid",
@@ -62,11 +64,13 @@ __all__ = [
     "grid_splat",
     "integrate",
     "interpolate",
+    "laplacian",
     "linalg",
     "ms_deform_attn",
     "ndimage",
     "nn",
     "optimize",
+    "partials",
     "patch",
     "patch_transformers",
     "resample",
@@ -74,6 +78,7 @@ __all__ = [
     "scaled_dot_product_attention",
     "special",
     "spline_coefficients",
+    "taylor",
     "upfirdn2d",
     "upsample2d",
     "warp_affine",

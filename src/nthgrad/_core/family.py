@@ -35,6 +35,7 @@ from nthgrad._core.shards import is_distributed
 STANDARD = "standard"  # Not a back end to choose: a call in operators that ONNX has.
 _FEW_ELEMENTS = 1 << 14
 _LIBRARY = torch.library.Library("nthgrad", "DEF")
+FAMILIES: dict[str, "Family[Any, Any]"] = {}  # By name.
 
 
 class Family(Generic[Form, Sizes]):
@@ -52,6 +53,7 @@ class Family(Generic[Form, Sizes]):
         declare: Callable[[Form], Declaration],
     ) -> None:
         self.name, self.declare = name, functools.lru_cache(maxsize=256)(declare)
+        FAMILIES[name] = self
         self._form: Any = form
         self._sizes: Any = sizes
         self._backends: dict[str, Run[Form, Sizes]] = {}
@@ -185,15 +187,17 @@ class Family(Generic[Form, Sizes]):
         outputs: list[Tensor] = self._operator(list(operands.values()), header, lengths)
         return outputs
 
-    def _unpacking(self, kernel: Run[Form, Sizes]) -> Callable[..., list[Tensor]]:
-        def unpack(tensors: list[Tensor], header: str, lengths: list[int]) -> list[Tensor]:
-            options, names, wanted, backend = _parse(header)
-            form, read = self._form(*options), getattr(self._sizes, "read", None)
-            sizes = read(form, (*lengths,)) if read else self._sizes(*lengths)
-            operands = dict(zip(names, tensors, strict=True))
-            return list(kernel(Call(form, sizes, wanted, backend), operands))
+    def unpacked(
+        self, tensors: list[Tensor], header: str, lengths: list[int]
+    ) -> tuple[Call[Form, Sizes], Operands]:
+        """Read the operator's arguments."""
+        options, names, wanted, backend = _parse(header)
+        form, read = self._form(*options), getattr(self._sizes, "read", None)
+        sizes = read(form, (*lengths,)) if read else self._sizes(*lengths)
+        return Call(form, sizes, wanted, backend), dict(zip(names, tensors, strict=True))
 
-        return unpack
+    def _unpacking(self, kernel: Run[Form, Sizes]) -> Callable[..., list[Tensor]]:
+        return lambda *arguments: list(kernel(*self.unpacked(*arguments)))
 
     def _lowered(self, call: Call[Form, Sizes], operands: Operands) -> Sequence[Tensor]:
         if STANDARD not in self._backends:

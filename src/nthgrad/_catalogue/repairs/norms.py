@@ -17,7 +17,7 @@ def _standardised(x: Tensor, axes: list[int], eps: float) -> Tensor:
     return centred * ((centred * centred).mean(axes, True) + eps).rsqrt()
 
 
-def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int) -> Tensor:
+def affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int) -> Tensor:
     spread = (..., *[None] * trailing)
     x = x if weight is None else x * weight[spread]
     return x if bias is None else x + bias[spread]
@@ -26,7 +26,7 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int
 def layer_norm(
     x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
-    return _affine(_standardised(x, [*range(-len(shape), 0)], eps), weight, bias, 0)
+    return affine(_standardised(x, [*range(-len(shape), 0)], eps), weight, bias, 0)
 
 
 def batch_norm(
@@ -34,12 +34,12 @@ def batch_norm(
 ) -> Tensor:
     if running:
         mean, variance = running
-        unit = _affine(
-            _affine(x, None, -mean, x.ndim - 2), (variance + eps).rsqrt(), None, x.ndim - 2
+        unit = affine(
+            affine(x, None, -mean, x.ndim - 2), (variance + eps).rsqrt(), None, x.ndim - 2
         )
     else:
         unit = _standardised(x, [0, *range(2, x.ndim)], eps)
-    return _affine(unit, weight, bias, x.ndim - 2)
+    return affine(unit, weight, bias, x.ndim - 2)
 
 
 def count_batch(resume: Operator, args: Any, kwargs: Any) -> Any:
@@ -56,7 +56,7 @@ def group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *options: 
     *_, groups, eps = options
     grouped = x.unflatten(1, (groups, x.shape[1] // groups))
     unit = _standardised(grouped, [*range(2, x.ndim + 1)], eps).flatten(1, 2)
-    return _affine(unit, weight, bias, x.ndim - 2)
+    return affine(unit, weight, bias, x.ndim - 2)
 
 
 def group_norm_backward(resume: Operator, args: Any, kwargs: Any) -> Any:
@@ -100,7 +100,7 @@ def batch_norm_backward(
         of_x, of_weight = _gradients(cotangent, x, weight, axes, scale)
     else:
         scaled = cotangent * (variance + eps).rsqrt()[spread]
-        of_x, of_weight = _affine(scaled, weight, None, x.ndim - 2), scaled * (x - mean[spread])
+        of_x, of_weight = affine(scaled, weight, None, x.ndim - 2), scaled * (x - mean[spread])
     return of_x, of_weight.sum(axes), cotangent.sum(axes)
 
 

@@ -80,6 +80,9 @@ class Tile(Number):
     def floor(self) -> Tile:
         return self._emit(f"tl.floor({self})")
 
+    def sqrt(self) -> Tile:
+        return self._emit(f"tl.sqrt_rn({self})" if self.element == F32 else f"tl.sqrt({self})")
+
     def round(self) -> Tile:
         """Round halves to even. The library's function is missing from the interpreter."""
         below = self.floor()
@@ -103,6 +106,9 @@ class Tile(Number):
         for axis in axes:
             total = total._emit(f"tl.sum({total}, {axis}, keep_dims=True)")
         return total
+
+    def max(self, axis: int) -> Tile:
+        return self._emit(f"tl.max({self}, {axis}, keep_dims=True)")
 
 
 class Total:

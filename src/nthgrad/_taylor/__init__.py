@@ -1,0 +1,1 @@
+"""Taylor mode: carrying many derivatives forward through a function, in one pass."""

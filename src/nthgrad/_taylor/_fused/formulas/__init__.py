@@ -1,0 +1,1 @@
+"""What the kernels compute, written once for all back ends."""

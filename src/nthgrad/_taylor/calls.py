@@ -1,0 +1,101 @@
+"""Python calls that mean more than the operators which they run."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nthgrad._core.private import dispatcher, observing
+from nthgrad._implicit import root, values
+from nthgrad._taylor.carried import Carried, replaced
+from nthgrad._taylor.jet import Jet
+from nthgrad._taylor.rules import fallback, roots
+from nthgrad.attention._function import scaled_dot_product_attention
+
+if TYPE_CHECKING:
+    from nthgrad._taylor.walk import Walk
+
+Taker = Callable[["Walk", Any, Any, Any], Any]
+
+
+def _getter(name: str) -> Any:
+    return getattr(Tensor, name).__get__
+
+
+METADATA = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.is_floating_point}
+METADATA |= {Tensor.__len__, *map(_getter, ["shape", "ndim", "dtype", "device", "layout"])}
+# These families' public functions lead straight to their operators.
+_LOWERED = "nthgrad.sampling.", "nthgrad.filtering.", "nthgrad.deformable.", "nthgrad.special."
+
+
+def _on_values(walk: "Walk", func: Any, args: Any, kwargs: Any) -> Any:
+    return walk.on_values(func, args, kwargs)
+
+
+def _by(rule: Callable[..., Any]) -> Taker:
+    def take(walk: "Walk", func: Any, args: Any, kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            raise walk.fail(f"it calls {func} under no_grad")
+        with torch.set_grad_enabled(walk.is_recording):
+            args, kwargs = replaced((args, kwargs), Tensor, walk.operators.result)
+            results = rule(walk, func, args, kwargs)
+        return replaced(results, Jet, lambda jet: Carried.of(walk.operators.fresh(jet, None), walk))
+
+    return take
+
+
+def _of_root(walk: "Walk", attach: Any, args: Any, _: Any) -> Jet:
+    def follow(function: Callable[..., Tensor], *jets: Jet | Tensor) -> Jet | Tensor:
+        given = replaced(jets, Jet, lambda jet: Carried.of(walk.operators.fresh(jet, None), walk))
+        with torch.enable_grad(), dispatcher.without_autocast():
+            return walk.operators.result(walk.compose(function, given, {}))
+
+    return roots.root(follow, attach, *args)
+
+
+def _refuse(walk: "Walk", func: Any, *_: Any) -> Any:
+    raise walk.fail(f"it calls {getattr(func, '__name__', func)}")
+
+
+def _as(function: Callable[..., Any]) -> Taker:
+    return lambda walk, _, args, kwargs: walk.compose(function, args, kwargs)
+
+
+def _keep_tracking(walk: "Walk", func: Any, args: Any, kwargs: Any) -> Any:
+    return args[0] if all((*args[1:], *kwargs.values())) else _refuse(walk, func)
+
+
+_BY_JVPS = _by(lambda _, func, args, kwargs: fallback.by_jvps(func, *args, **kwargs))
+_TAKERS: dict[Any, Taker] = {
+    **dict.fromkeys(
+        [Tensor.__repr__, Tensor.__format__, Tensor.tolist, values.compute], _on_values
+    ),
+    **dict.fromkeys([Tensor.requires_grad_, Tensor.requires_grad.__set__], _keep_tracking),  # type: ignore[attr-defined]
+    **dict.fromkeys(
+        [
+            *(torch.autograd.grad, torch.autograd.backward, Tensor.backward, Tensor.register_hook),
+            *(Tensor.retain_grad, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__),
+            *(Tensor.data_ptr, Tensor.untyped_storage, Tensor.__deepcopy__, Tensor.__reduce_ex__),
+            *(Tensor.data.__set__, *map(_getter, ["grad", "grad_fn"])),  # type: ignore[attr-defined]
+        ],
+        _refuse,
+    ),
+    _getter("requires_grad"): lambda *_: True,
+    _getter("is_leaf"): lambda *_: False,
+    _getter("data"): _as(Tensor.detach),
+    scaled_dot_product_attention: _as(F.scaled_dot_product_attention),
+    root._attach: _by(_of_root),
+}
+
+
+def taken_whole(func: Any) -> Taker | None:
+    if func in _TAKERS:
+        return _TAKERS[func]
+    if isinstance(func, observing.OPERATOR_TYPES):
+        return None if observing.namespace(func) in ("aten", "nthgrad") else _BY_JVPS
+    if isinstance(getattr(func, "__self__", None), type) and func.__name__ == "apply":
+        return _BY_JVPS
+    home = getattr(func, "__globals__", {}).get("__name__", "torch.")
+    return None if home.startswith(("torch.", *_LOWERED)) else _BY_JVPS

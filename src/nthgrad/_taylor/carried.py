@@ -1,0 +1,64 @@
+"""What a user's function holds in the place of a jet."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from nthgrad._core.private import lowering
+from nthgrad._taylor.memory import Place
+
+if TYPE_CHECKING:
+    from nthgrad._taylor.walk import Walk
+
+
+class Carried(Tensor):
+    """A tensor with no memory. One that outlives its walk acts as its value.
+
+    While a call is on its way down to ATen's operators, constants are held in these too.
+    """
+
+    held: Place | Tensor
+    walk: "Walk"
+
+    @staticmethod
+    def of(held: Place | Tensor, walk: "Walk") -> "Carried":
+        if isinstance(held, Place):
+            carried = lowering.hollow(Carried, held.view, held.memory.jet.stack.device)
+        else:
+            carried = lowering.hollow(Carried, held, held.device)
+        carried.held, carried.walk = held, walk
+        return carried
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return found_in((args, kwargs), Carried)[0].walk.call(func, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return found_in((args, kwargs), Carried)[0].walk.dispatch(func, args, kwargs or {})
+
+
+def found_in(value: Any, kind: Any) -> list[Any]:
+    """Return the instances of `kind` in nested tuples, lists and dictionaries."""
+    if isinstance(value, kind):
+        return [value]
+    if isinstance(value, (tuple, list, dict)):
+        items = value.values() if isinstance(value, dict) else value
+        return [each for item in items for each in found_in(item, kind)]
+    return []
+
+
+def replaced(value: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, kind):
+        return change(value)
+    if type(value) is dict:
+        return {key: replaced(item, kind, change) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)([replaced(item, kind, change) for item in value])
+    if isinstance(value, (tuple, list)) and found_in(value, kind):
+        items = [replaced(item, kind, change) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value

@@ -1,0 +1,146 @@
+"""Views and writes in place, for jets.
+
+No stack is ever overwritten. Tensors that would share memory share a `Memory`, and a write gives
+that a new stack, from which the views are taken again when they are next used.
+"""
+
+import math
+import weakref
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from nthgrad._core.memory import dense_strides
+from nthgrad._core.private import internals, lowering, observing, transforms
+from nthgrad._taylor.jet import Jet, Unfollowable
+from nthgrad._taylor.points import NO_POINT, Geometry
+
+
+def geometry_of(tensor: Tensor) -> Geometry:
+    with observing.without_function_modes():
+        return (*tensor.shape,), tensor.stride(), int(tensor.storage_offset())
+
+
+class Memory:
+    """`layout` is a dense tensor on the meta device, with the strides that PyTorch would give."""
+
+    def __init__(self, jet: Jet, layout: Tensor, run: int | None) -> None:
+        self.jet, self.layout, self.version = jet, layout, 0
+        self.run = run  # As in `points`, counted in the order of memory.
+        self.aliases: list[weakref.ref[object]] = []  # They would not see a write.
+
+    def _order(self) -> list[int]:
+        _, strides, _ = geometry_of(self.layout)
+        return [0, *(1 + axis for axis in sorted(range(len(strides)), key=lambda a: -strides[a]))]
+
+    def _addresses(self, view: Tensor) -> Tensor:
+        every = torch.arange(self.layout.numel(), device=self.jet.stack.device)
+        return every.as_strided(*geometry_of(view)).flatten()
+
+    def read(self, view: Tensor) -> Jet:
+        if geometry_of(view) == geometry_of(self.layout):
+            return self.jet
+        flat = self.jet.stack.permute(self._order()).reshape(self.jet.rows, -1)
+        return self.jet.of(flat.index_select(1, self._addresses(view)).view(len(flat), *view.shape))
+
+    def write(self, view: Tensor, jet: Jet) -> None:
+        if any(alias() is not None for alias in self.aliases):
+            raise Unfollowable("it writes to a tensor that has a detached or retyped alias")
+        if any(n > 1 and not stride for n, stride in zip(view.shape, view.stride(), strict=True)):
+            raise Unfollowable("it writes to an expanded tensor")
+        if geometry_of(view) != geometry_of(self.layout):
+            stored = self.jet.stack.permute(order := self._order())
+            rows = stored.reshape(jet.rows, -1), jet.stack.reshape(jet.rows, -1)
+            stored = rows[0].index_copy(1, self._addresses(view), rows[1]).view(stored.shape)
+            jet = jet.of(stored.permute([*map(order.index, range(len(order)))]))
+        self.jet, self.version = jet, self.version + 1
+
+
+class Place:
+    """Where one tensor lies in a memory."""
+
+    __slots__ = ("__weakref__", "_jet", "_version", "memory", "view")
+
+    def __init__(self, memory: Memory, view: Tensor, jet: Jet | None = None) -> None:
+        self.memory, self.view = memory, view
+        self._jet, self._version = jet, memory.version
+
+    @property
+    def jet(self) -> Jet:
+        if self._jet is None or self._version != self.memory.version:
+            self._jet, self._version = self.memory.read(self.view), self.memory.version
+        return self._jet
+
+    def write(self, jet: Jet) -> None:
+        self.memory.write(self.view, jet)
+        self._jet, self._version = jet, self.memory.version
+
+
+class Detached:
+    """Copies that stand for detached aliases of jets. A write to one would not reach its jet."""
+
+    def __init__(self) -> None:
+        self._witnesses: list[tuple[Tensor, int]] = []
+
+    def note(self, copy: Tensor, source: Place) -> None:
+        source.memory.aliases.append(weakref.ref(copy))
+        *_, plain = transforms.layers(copy)
+        self._witnesses.append((witness := plain.detach(), internals.version(witness)))
+
+    def require_unchanged(self) -> None:
+        if any(internals.version(witness) != version for witness, version in self._witnesses):
+            raise Unfollowable("it writes to a detached alias")
+
+
+class Buffers:
+    """Ordinary tensors that jets were written into.
+
+    They hold NaN meanwhile, which shows any code that reads them unseen.
+    """
+
+    def __init__(self) -> None:
+        self._held: dict[Hashable, tuple[Tensor, Tensor, Memory]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._held)
+
+    def holds(self, tensor: Tensor) -> bool:
+        return lowering.memory_of(tensor) in self._held
+
+    def place(self, tensor: Tensor) -> Place:
+        base, _, memory = self._held[lowering.memory_of(tensor)]
+        if transforms.base_of(tensor) is not base or tensor.dtype != base.dtype:
+            raise Unfollowable("it uses a detached alias of a tensor that it wrote into")
+        offset = tensor.storage_offset() - base.storage_offset()
+        geometry = tensor.shape, tensor.stride(), offset
+        with lowering.unseen():
+            return Place(memory, memory.layout.as_strided(*geometry))
+
+    def take(self, tensor: Tensor, like: Jet) -> Place:
+        base = transforms.base_of(tensor)
+        layout = dense_like(base.shape, base.dtype, base.stride())
+        steps = zip(base.shape, base.stride(), layout.stride(), strict=True)
+        if any(n > 1 and a != b for n, a, b in steps) or (base.is_leaf and base.requires_grad):
+            raise Unfollowable("it writes into a parameter, or a tensor that is not dense")
+        memory = Memory(like.of(like.stack_for(base)), layout, NO_POINT)
+        self._held[lowering.memory_of(base)] = base, memory.jet.value.detach(), memory
+        base.detach().fill_(math.nan)
+        return self.place(tensor)
+
+    def restore(self) -> None:
+        for base, before, _ in self._held.values():
+            base.detach().copy_(before)
+        self._held.clear()
+
+    def finish(self) -> None:
+        for base, _, memory in self._held.values():
+            base.copy_(memory.jet.value)
+        self._held.clear()
+
+
+def dense_like(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] = ()) -> Tensor:
+    """Return a layout whose axes nest as these strides say, or else in order."""
+    nesting = sorted(range(len(shape)), key=lambda axis: -strides[axis] if strides else 0)
+    with lowering.unseen():
+        return torch.empty_strided(shape, dense_strides(shape, nesting), dtype=dtype, device="meta")

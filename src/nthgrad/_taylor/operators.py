@@ -1,0 +1,234 @@
+"""What becomes of one ATen operator on jets: a view, a write, a constant or a rule's result."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from nthgrad._core.private import dispatcher, lowering, transforms
+from nthgrad._core.private.lowering import Schema
+from nthgrad._taylor import points
+from nthgrad._taylor.carried import Carried, found_in, replaced
+from nthgrad._taylor.jet import Jet, Unfollowable, value_of
+from nthgrad._taylor.memory import Buffers, Detached, Memory, Place, dense_like, geometry_of
+from nthgrad._taylor.rules import linear, table
+
+if TYPE_CHECKING:
+    from nthgrad._taylor.walk import Walk
+
+_RETYPING = {"view_as_real", "view_as_complex", "_conj", "_neg_view"}
+
+
+class Operators:
+    def __init__(self, walk: "Walk", count: int) -> None:
+        self._walk, self._count = walk, count
+        self.buffers, self.detached = Buffers(), Detached()
+
+    def fresh(self, jet: Jet, run: int | None, strides: tuple[int, ...] = ()) -> Place:
+        layout = dense_like(jet.shape, jet.dtype, strides)
+        if run and strides:
+            run = points.in_memory(run, self._count, geometry_of(layout))
+        return Place(Memory(jet, layout, run), layout, jet)
+
+    def held(self, tensor: Tensor) -> Place | Tensor:
+        held = tensor.held if isinstance(tensor, Carried) else tensor
+        is_buffer = self.buffers and isinstance(held, Tensor) and self.buffers.holds(held)
+        return self.buffers.place(held) if is_buffer else held  # type: ignore[arg-type]
+
+    def result(self, tensor: Tensor) -> Jet | Tensor:
+        return held.jet if isinstance(held := self.held(tensor), Place) else held
+
+    def keeps_points_apart(self, tensor: Tensor) -> bool:
+        """Whether the operators have shown that each row depends on its own point alone."""
+        if self._count <= 1 or not isinstance(place := self.held(tensor), Place):
+            return True
+        return self._run_of(place) in (points.NO_POINT, place.jet.shape.numel() // self._count)
+
+    def _run_of(self, place: Place) -> int | None:
+        if self._count <= 1 or not place.jet.shape.numel():
+            return points.NO_POINT
+        run = place.memory.run
+        return run and points.in_view(run, self._count, geometry_of(place.view))
+
+    def run(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        """Take and return hollow tensors."""
+        schema, walk = lowering.schema_of(operator), self._walk
+        tensors, is_on = found_in((args, kwargs), Tensor), torch.is_grad_enabled()
+        has_jets = any(isinstance(getattr(each, "held", None), Place) for each in tensors)
+        has_jets = has_jets or bool(self.buffers and any(map(self._is_buffer, tensors)))
+        if (
+            has_jets
+            and schema.is_composite
+            and not (is_on and table.takes_whole(schema, args, kwargs))
+        ):
+            return lowering.decompose(operator, args, kwargs)
+        formula = has_jets and is_on and table.composition(schema, args, kwargs)
+        with walk.surroundings.brought_back(is_on and bool(formula or walk.is_recording)):
+            if formula:
+                result = walk.compose(formula, args, kwargs)
+            else:
+                given, named = replaced((args, kwargs), Tensor, self.held)
+                act = self._on_jets if has_jets else _on_constants
+                result = act(operator, schema, given, named, is_on)
+        if schema.written and not formula and schema.written == schema.arguments[:1]:
+            if torch.Tag.inplace_view in operator.tags and isinstance(args[0], Carried):
+                args[0].held = result
+                lowering.reshape_hollow(args[0], getattr(result, "view", result))
+            return args[0]
+        return replaced(result, (Place, Tensor), self._hollow)
+
+    def _is_buffer(self, tensor: Tensor) -> bool:
+        return self.buffers.holds(getattr(tensor, "held", tensor))
+
+    def _hollow(self, held: Place | Tensor) -> Tensor:
+        if isinstance(held, Tensor):
+            is_inexact = held.is_floating_point() or held.is_complex()
+            is_exempt = not (is_inexact or transforms.is_wrapped(held))
+            if isinstance(held, Carried) or is_exempt or held.layout != torch.strided:
+                return held
+        return Carried.of(held, self._walk)
+
+    def _on_jets(self, operator: Any, schema: Schema, args: Any, kwargs: Any, is_on: bool) -> Any:
+        if schema.written:
+            if not is_on:
+                raise Unfollowable(f"it writes by {operator} under no_grad")
+            return self._write(operator, schema, args, kwargs)
+        if not is_on or table.is_constant(schema):
+            return self._on_values(operator, schema, args, kwargs)
+        if schema.is_view and schema.name not in _RETYPING:
+            return _view(operator, args, kwargs)
+        results = self._by_rule(operator, schema, args, kwargs)
+        if schema.is_view:
+            args[0].memory.aliases.append(weakref.ref(results.memory))
+            results.memory.aliases.append(weakref.ref(args[0].memory))
+        return results
+
+    def _on_values(self, operator: Any, schema: Schema, args: Any, kwargs: Any) -> Any:
+        source = args[0]
+        args, kwargs = replaced((args, kwargs), Place, lambda place: place.jet.value)
+        if not schema.is_view:
+            return replaced(operator(*args, **kwargs), Tensor, _off_the_graph)
+        copy = args[0].clone().detach() if schema.name == "detach" else args[0].clone()
+        self.detached.note(copy, source)
+        return copy if schema.name == "detach" else operator(copy, *args[1:], **kwargs)
+
+    def _by_rule(self, operator: Any, schema: Schema, args: Any, kwargs: Any) -> Any:
+        jets, named_jets = replaced((args, kwargs), Place, lambda place: place.jet)
+        results = table.rule_for(operator)(operator, *jets, **named_jets)
+        named = dict(zip(schema.arguments, schema.defaults, strict=True))
+        named |= dict(zip(schema.arguments, jets, strict=False)) | named_jets
+        sources = [
+            (name, place)
+            for name, argument in (*zip(schema.arguments, args, strict=False), *kwargs.items())
+            for place in found_in(argument, Place)
+        ]
+        is_pointwise = torch.Tag.pointwise in operator.tags
+
+        def placed(jet: Jet) -> Place:
+            runs = {
+                (run := self._run_of(place))
+                and points.after(
+                    schema.name,
+                    is_pointwise,
+                    named,
+                    name,
+                    run,
+                    self._count,
+                    (*place.jet.shape,),
+                    (*jet.shape,),
+                )
+                for name, place in sources
+            }
+            is_alike = is_pointwise or schema.name in ("clone", "_to_copy")
+            strides = _strides(jet, sources[0][1], named.get("memory_format")) if is_alike else ()
+            return self.fresh(jet, points.joined(runs), strides)
+
+        return replaced(results, Jet, placed)
+
+    def _write(self, operator: Any, schema: Schema, args: Any, kwargs: Any) -> Place | Tensor:
+        twin = _functional_twin(operator)
+        if twin is None or schema.written != schema.arguments[:1] or schema.name[-1] != "_":
+            raise Unfollowable(f"it writes by {operator}")
+        target, own = args[0], lowering.schema_of(twin)
+        if torch.Tag.inplace_view in operator.tags:
+            if not own.is_view or own.is_composite or table.is_constant(own):
+                raise Unfollowable(f"it changes a tensor by {operator}")
+            place: Place = _view(twin, args, kwargs)
+            return place
+        if isinstance(target, Tensor):
+            if not (target.is_floating_point() or target.is_complex()):
+                self._on_values(operator, schema, args, kwargs)
+                return target
+            like = found_in((args, kwargs), Place)[0].jet
+            args = replaced(
+                args, Tensor, lambda t: t.clone() if t is target else t
+            )  # A rule may save it.
+        else:
+            like = target.jet
+        new = self._functional(twin, own, args, kwargs)
+        run = self._run_of(new) if isinstance(new, Place) else points.NO_POINT
+        place = target if isinstance(target, Place) else self.buffers.take(target, like)
+        shape, dtype = place.view.shape, place.view.dtype
+        stack = like.stack_for(new.jet if isinstance(new, Place) else new)
+        if stack.shape[1:] != shape or not torch.can_cast(stack.dtype, dtype):
+            raise Unfollowable(f"the result of {operator} does not fit its target")
+        place.write(like.of(stack.to(dtype)))
+        run = run and points.in_memory(run, self._count, geometry_of(place.view))
+        place.memory.run = points.joined({run, place.memory.run})
+        return place
+
+    def _functional(self, twin: Any, schema: Schema, args: Any, kwargs: Any) -> Place | Tensor:
+        """Return what an operator in place leaves in its target."""
+        if schema.name in ("copy", "fill"):  # The target's old points do not count.
+            args = (_value_of(args[0]), *args[1:])
+        if not found_in((args, kwargs), Place):
+            return twin(*args, **kwargs)  # type: ignore[no-any-return]
+        if schema.is_composite or table.composition(schema, args, kwargs):
+            with torch.enable_grad():
+                given = replaced((args, kwargs), Place, self._hollow)
+                return self.held(self._walk.compose(twin, *given))
+        return self._on_jets(twin, schema, args, kwargs, True)  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _functional_twin(operator: Any) -> Any:
+    return next(iter(dispatcher.twins(operator, lowering.schema_of(operator).name[:-1])), None)
+
+
+def _value_of(held: Place | Tensor) -> Tensor:
+    return value_of(held.jet if isinstance(held, Place) else held)  # type: ignore[no-any-return]
+
+
+def _off_the_graph(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def _on_constants(
+    operator: Callable[..., Any], schema: Schema, args: Any, kwargs: Any, _: bool
+) -> Any:
+    results = operator(*args, **kwargs)
+    # A recurrent cell writes jets into such pieces, which do not know that they share memory.
+    is_split = schema.name.startswith(("unsafe_chunk", "unsafe_split"))
+    return [piece.clone() for piece in results] if is_split else results
+
+
+def _view(operator: Any, args: Any, kwargs: Any) -> Any:
+    source, *others = args
+    with lowering.unseen():
+        views = operator(source.view, *others, **kwargs)
+    jets = linear.viewed(operator, source.jet, views, *others, **kwargs)
+    if isinstance(views, Tensor):
+        return Place(source.memory, views, jets)
+    return [Place(source.memory, *pair) for pair in zip(views, jets, strict=True)]
+
+
+def _strides(result: Jet, source: Place, memory_format: Any) -> tuple[int, ...]:
+    """Return strides that nest as an elementwise result's would, or none if it is contiguous."""
+    shape, strides, _ = geometry_of(source.view)
+    if memory_format in (torch.channels_last, torch.channels_last_3d):
+        return (2, 0, *[1] * (result.ndim - 2))
+    is_kept = memory_format != torch.contiguous_format and shape == result.shape and all(strides)
+    return strides if is_kept and [*strides] != sorted(strides, reverse=True) else ()

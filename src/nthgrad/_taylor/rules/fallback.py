@@ -1,0 +1,116 @@
+"""Any function of jets, by Faà di Bruno's sum of nested JVPs."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nthgrad._core.private import internals, levels
+from nthgrad._implicit.calculus import is_continuous
+from nthgrad._taylor.algebra import Algebra
+from nthgrad._taylor.carried import found_in, replaced
+from nthgrad._taylor.jet import Jet, Unfollowable
+
+MOST_ORDER = 10
+_AT_ONCE = 64  # Terms. Each holds a copy of the function's intermediates.
+
+_Tensors = tuple[Tensor, ...]
+
+
+def along(function: Callable[..., Any], point: _Tensors, *directions: Sequence[Tensor]) -> Any:
+    """Return a derivative of `function` along each of the directions in turn."""
+    if len(directions) > MOST_ORDER:
+        raise Unfollowable(f"an operator in it has no rule past order {MOST_ORDER}")
+    if not directions:
+        return function(*point)
+
+    def inner(*moved: Tensor) -> Any:
+        return along(function, moved, *directions[1:])
+
+    return torch.func.jvp(inner, point, (*directions[0],))[1]
+
+
+@functools.lru_cache(maxsize=64)
+def _terms(algebra: Algebra, rows: int, most: int) -> list[list[tuple[int, float, list[int]]]]:
+    """For each order of derivative, list its terms: a row, a weight, and the rows to go along.
+
+    They follow from y′ = f′(x) x′, where ′ multiplies a row by its degree.
+    """
+    words, degrees = [Counter[tuple[int, ...]]({(): 1})], algebra.degrees
+    for k in range(1, len(degrees)):
+        words.append(Counter())
+        for i, j, weight in (term for term in algebra.table[k] if term[0]):
+            for word, count in words[j].items():
+                if len(word) < most:
+                    words[k][(*sorted((i, *word)),)] += count * weight * degrees[i] / degrees[k]  # type: ignore[assignment]
+    sizes = algebra.sizes(rows)
+    starts = [sum(sizes[:k]) for k in range(len(sizes))]
+    terms: list[list[tuple[int, float, list[int]]]] = [[] for _ in range(most)]
+    for k in range(1, len(degrees)):
+        for word, weight in words[k].items():
+            for axis in range(max(sizes[i] for i in word)):
+                row, *others = (starts[i] + axis * algebra.wide[i] for i in (k, *word))
+                terms[len(word) - 1].append((row, weight, others))
+    return terms
+
+
+def by_jvps(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return up_to(None, function, *args, **kwargs)
+
+
+def up_to(most: int | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`function` has no derivatives of a higher order than `most`."""
+    jets: list[Jet] = [*{id(jet): jet for jet in found_in((args, kwargs), Jet)}.values()]
+    first, places = jets[0], {id(jet): place for place, jet in enumerate(jets)}
+
+    def call(*values: Tensor) -> Any:
+        given, named = replaced((args, kwargs), Jet, lambda jet: values[places[id(jet)]])
+        return function(*given, **named)
+
+    def moving(*values: Tensor) -> _Tensors:
+        return (*filter(is_continuous, found_in(call(*values), Tensor)),)
+
+    point = (*(jet.value.clone(memory_format=torch.contiguous_format) for jet in jets),)
+    random = _random_state()
+    results = call(*point)
+    if any(map(internals.version, point)) or random != _random_state():
+        raise Unfollowable(f"{function} is random, or writes to an argument")
+    values = [*filter(is_continuous, found_in(results, Tensor))]
+    stacks = [first.stack_for(value) for value in values]
+    order = min(first.algebra.order, most or first.algebra.order) if values else 0
+    for terms in filter(None, _terms(first.algebra, first.rows, order) if order else ()):
+        for start in range(0, len(terms), _AT_ONCE):
+            rows, weights, words = zip(*terms[start : start + _AT_ONCE], strict=True)
+            directions = [[jet.stack[[*own]] for jet in jets] for own in zip(*words, strict=True)]
+            index = torch.tensor(rows, device=first.stack.device)
+            for place, found in enumerate(_for_each(moving, point, directions)):
+                scale = torch.tensor(weights, dtype=found.dtype, device=found.device)
+                found = found * scale.view(-1, *[1] * (found.ndim - 1))
+                stacks[place] = stacks[place].index_add(0, index, found.to(stacks[place].dtype))
+    remaining = iter(stacks)
+    return replaced(results, Tensor, lambda t: first.of(next(remaining)) if is_continuous(t) else t)
+
+
+def _random_state() -> bytes:
+    with levels.outside_transforms():
+        return torch.get_rng_state().numpy().tobytes()
+
+
+def _for_each(
+    function: Callable[..., _Tensors], point: _Tensors, directions: list[list[Tensor]]
+) -> Sequence[Tensor]:
+    def one(*own: Sequence[Tensor]) -> _Tensors:
+        found: _Tensors = along(function, point, *own)
+        return found
+
+    if (count := len(directions[0][0])) > 1:
+        try:
+            batched: _Tensors = torch.func.vmap(one)(*directions)
+            return batched
+        except RuntimeError:  # If batching was not the cause, the loop raises again.
+            pass
+    entries = [one(*([t[n] for t in own] for own in directions)) for n in range(count)]
+    return [torch.stack(each) for each in zip(*entries, strict=True)]

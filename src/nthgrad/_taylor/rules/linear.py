@@ -1,0 +1,103 @@
+"""Linear operators, which act on each row alike."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nthgrad._catalogue.entries import spelled_out
+from nthgrad._core.private import lowering, transforms
+from nthgrad._implicit.calculus import is_continuous
+from nthgrad._taylor.carried import found_in, replaced
+from nthgrad._taylor.jet import Jet, Operand, jet_among, rank, total
+
+# Each is linear in all its floating tensors together, and in a number that is called `value`.
+ROW_BY_ROW = spelled_out("""
+    neg deg2rad rad2deg complex _conj _conj_physical conj_physical _neg_view view_as_real
+    view_as_complex where masked_fill cat stack block_diag diag_embed repeat flip roll rot90 tril
+    triu slice_scatter select_scatter diagonal_scatter select_backward slice_backward gather take
+    index _unsafe_index index_select scatter.src scatter.value scatter_add index_add index_copy
+    index_fill index_put _unsafe_index_put sum mean cumsum trace _fft_r2c _fft_c2r _fft_c2c
+    constant_pad_nd reflection_pad# replication_pad# pixel_shuffle pixel_unshuffle im2col
+    avg_pool# _adaptive_avg_pool# upsample_nearest# upsample_linear1d upsample_bilinear2d
+    upsample_trilinear3d upsample_bicubic2d
+""")
+_RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias"}
+_BY_VMAP = {"expand", "permute", "t", "transpose", "select", "slice", "diagonal", "unfold"}
+
+
+def viewed(operator: Any, x: Jet, views: Any, *args: Any, **kwargs: Any) -> Any:
+    """`views` are the results' layouts. None leaves a view to be read from its memory."""
+    name = lowering.schema_of(operator).name
+    if name in _RESHAPES:
+        return x.of(x.stack.reshape(x.rows, *views.shape))
+    if name in _BY_VMAP:
+        return x.of(transforms.map_first_axis(lambda row: operator(row, *args, **kwargs), x.stack))
+    if name in ("split", "unsafe_split", "split_with_sizes", "unbind"):
+        return [*map(x.of, torch.func.vmap(lambda row: operator(row, *args, **kwargs))(x.stack))]
+    return None if isinstance(views, Tensor) else [None] * len(views)
+
+
+def row_by_row(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    operands = [t for t in found_in((args, kwargs), (Jet, Tensor)) if _is_linear(t)]
+    jet, names = jet_among(*operands), lowering.schema_of(operator).arguments
+
+    def on_rows(stacks: list[Tensor], args: Any, kwargs: Any) -> Tensor:
+        def call(*rows: Tensor) -> Tensor:
+            remaining = iter(rows)
+            given = replaced(
+                (args, kwargs), (Jet, Tensor), lambda t: next(remaining) if _is_linear(t) else t
+            )
+            result: Tensor = operator(*given[0], **given[1])
+            return result
+
+        return transforms.map_first_axis(call, *stacks)
+
+    stacks = [jet.stack_for(each) for each in operands]
+    at = names.index("value") if "value" in names else len(args)
+    if at >= len(args) or isinstance(args[at], (Jet, Tensor)) or not args[at]:
+        result = on_rows(stacks, args, kwargs)
+    else:
+        rest = on_rows([stack[1:] for stack in stacks], (*args[:at], 0, *args[at + 1 :]), kwargs)
+        result = torch.cat([on_rows([stack[:1] for stack in stacks], args, kwargs), rest])
+    return jet.of(result) if is_continuous(result) else result[0]
+
+
+def _is_linear(operand: Jet | Tensor) -> bool:
+    return isinstance(operand, Jet) or is_continuous(operand)
+
+
+def promoted(*operands: Any) -> list[Any]:
+    """Convert to an elementwise result's dtype, which a stack's first axis would change."""
+    if len({each.dtype for each in operands if isinstance(each, (Jet, Tensor))}) == 1 and not any(
+        isinstance(each, complex) for each in operands
+    ):
+        return [*operands]
+    a, b = (each.value if isinstance(each, Jet) else each for each in operands)
+    dtype = torch.result_type(a, b)
+    changed = replaced([*operands], Tensor, lambda tensor: tensor.to(dtype))
+    return replaced(changed, Jet, lambda jet: jet.of(jet.stack.to(dtype)))  # type: ignore[no-any-return]
+
+
+def add(_: Any, a: Operand, b: Operand, alpha: float = 1) -> Jet:
+    a, b = promoted(a, b)
+    return total(a, b, alpha)
+
+
+def subtract(operator: Any, a: Operand, b: Operand, alpha: float = 1) -> Jet:
+    return add(operator, a, b, -alpha)
+
+
+def convert(operator: Any, x: Jet, **options: Any) -> Jet | Tensor:
+    options.pop("memory_format", None)
+    if (dtype := options.get("dtype")) and not (dtype.is_floating_point or dtype.is_complex):
+        return operator(x.value, **options)  # type: ignore[no-any-return]
+    return x.of(operator(x.stack, **options))
+
+
+def copy(_: Any, target: Jet | Tensor, source: Jet | Tensor, *__: Any) -> Jet | Tensor:
+    if isinstance(source, Tensor):
+        return source.to(target.dtype).expand(target.shape).clone()
+    stack = source.stack.reshape(source.rows, *source.shape[max(0, source.ndim - target.ndim) :])
+    stack = source.of(stack).spread(rank(target)).expand(source.rows, *target.shape)
+    return source.of(stack.to(target.stack if isinstance(target, Jet) else target))

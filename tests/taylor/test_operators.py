@@ -1,0 +1,78 @@
+"""PyTorch's own samples of its operators, against nested JVPs."""
+
+import logging
+import warnings
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import nthgrad
+from nthgrad._taylor.carried import found_in
+from tests.catalogue import samples
+
+# One for each kind of rule. `make test-slow` takes them all.
+QUICK = """add rsub div.no_rounding_mode pow atan2 lgamma clamp matmul addmm baddbmm cat index_put
+    masked_fill constant_pad_nd diagonal unfold split as_strided sort cumprod var logsumexp softmax
+    linalg.solve linalg.det linalg.cholesky fft.rfft nn.functional.conv1d nn.functional.layer_norm
+    nn.functional.softplus nn.functional.bilinear nn.functional.linear"""
+
+
+def compare(function, tensors, order=3):
+    directions = [torch.randn_like(t) for t in tensors]
+
+    def along(t, call=function):
+        torch.manual_seed(0)
+        moved = (
+            x + t * v + t * t * v.flip([*range(v.ndim)])
+            for x, v in zip(tensors, directions, strict=True)
+        )
+        results = [
+            y.to_dense()
+            for y in found_in(call(*moved), torch.Tensor)
+            if y.is_floating_point() or y.is_complex()
+        ]
+        results = [torch.view_as_real(y.resolve_conj()) if y.is_complex() else y for y in results]
+        return torch.cat([t.new_zeros(1), *(y.flatten().double() for y in results)])
+
+    def derivative(n, t, call):
+        if not n:
+            return along(t, call)
+        return torch.func.jvp(lambda s: derivative(n - 1, s, call), (t,), (torch.ones(()),))[1]
+
+    for call in filter(None, [function, function.in_place]):
+        try:
+            with nthgrad.any_order():
+                expected = torch.stack(
+                    [derivative(n, torch.zeros(()), call) for n in range(order + 1)]
+                )
+        except (NotImplementedError, RuntimeError):
+            continue  # It is refused, or has no forward mode to compare with.
+        got = nthgrad.taylor(
+            lambda t, call=call: along(t, call), torch.zeros(()), torch.ones(()), order
+        )
+        is_known = expected.isfinite().all(0)
+        for ours, theirs in zip(got[:, is_known], expected[:, is_known], strict=True):
+            scale = max(1, theirs.abs().max().item())
+            assert_close(ours, theirs, rtol=1e-6, atol=1e-6 * scale)
+        yield call
+
+
+def check(name, count):
+    with warnings.catch_warnings(action="ignore"):
+        calls = samples.calls(name, torch.float64, count)
+        return sum(len([*compare(*call)]) for call in calls)
+
+
+@pytest.mark.parametrize("name", QUICK.split())
+@pytest.mark.usefixtures("one_pass")
+def test_each_kind_of_rule(name):
+    assert check(name, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [n for n in samples.ENTRIES if samples.dtypes(n, [torch.float64])])
+def test_every_operator(name, caplog):
+    with caplog.at_level(logging.INFO, "nthgrad"):
+        check(name, 4)
+    assert not caplog.text
