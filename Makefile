@@ -4,8 +4,9 @@ VENV ?= .venv
 TORCH ?= 2.13.0
 BIN := $(VENV)/bin
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
+ON_STANDIN := tests/foreign
 
-.PHONY: test pytest test-versions test-slow test-ptx test-arm fuzz docs pictures audit demo discriminator bench
+.PHONY: test pytest test-versions test-slow test-ptx test-cuda on-standin test-arm fuzz docs pictures audit demo discriminator bench
 .PRECIOUS: $(VENV)/.has-%
 
 test: $(VENV)/.has-test
@@ -31,6 +32,16 @@ test-ptx: $(VENV)/.has-test
 	$(PYTEST) --emulate 80 tests/gpu/test_kernels.py
 	$(PYTEST) --emulate 90 tests/gpu/test_kernels.py
 	$(BIN)/python -m tests.fuzz.run sampling attention resampling activation --emulate 80 --minutes 10
+
+# CUDA's dispatch on a stand-in for two devices. It needs Linux and a compiler for C++20.
+test-cuda:
+	$(MAKE) on-standin VENV=.venv-cuda TORCH=$(TORCH)+cpu
+
+on-standin: $(VENV)/.has-test
+	$(PYTEST) -p tests.gpu.standin -m gpu --emulate 90 -k "not cuda_graph"
+	NTHGRAD_BACKEND=portable $(PYTEST) -p tests.gpu.standin -p tests.gpu.everywhere $(ON_STANDIN)
+	NTHGRAD_BACKEND=portable NTHGRAD_AUDIT_DEVICE=cuda \
+		$(BIN)/python -m tests.gpu.standin tests.catalogue.audit --samples 2
 
 # The CPU kernels on aarch64, under qemu. It needs x86-64 Linux and micromamba.
 test-arm:

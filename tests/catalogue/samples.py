@@ -1,6 +1,7 @@
 """The calls in OpInfo, PyTorch's database of test samples, as functions of their tensors."""
 
 import functools
+import os
 import re
 
 import torch
@@ -9,6 +10,7 @@ from torch.utils import _pytree
 
 ENTRIES = {entry.full_name: entry for entry in op_db if entry.supports_autograd}
 _MOST_ELEMENTS = 3000
+DEVICE = os.environ.get("NTHGRAD_AUDIT_DEVICE", "cpu")  # The lines themselves stay on the CPU.
 # Their further results are there for their backward, and count as constants.
 _SAVES_STATISTICS = re.compile("native_.*_norm|_batch_norm_with_update")
 
@@ -45,9 +47,12 @@ def as_function(entry, sample, is_free=_is_free):
         wrapper = lambda operator, *args, **kwargs: operator(*args, **kwargs)  # noqa: E731
 
     def function(*tensors, in_place=False):
+        return _moved(on_device(tensors, in_place), "cpu")
+
+    def on_device(tensors, in_place):
         given = dict(zip(free, tensors, strict=True))
         parts = [given[n] if n in given else _fresh(leaf) for n, leaf in enumerate(leaves)]
-        first, args, kwargs = _pytree.tree_unflatten(parts, structure)
+        first, args, kwargs = _pytree.tree_unflatten(_moved(parts, DEVICE), structure)
         if in_place:
             return wrapper(entry.inplace_variant, first.clone(), *args, **kwargs)
         # This leaves out what is not unique, such as an eigenvector's sign.
@@ -58,6 +63,12 @@ def as_function(entry, sample, is_free=_is_free):
     is_fit = has_twin and not sample.broadcasts_input and isinstance(sample.input, torch.Tensor)
     function.in_place = functools.partial(function, in_place=True) if is_fit else None
     return function, [leaves[place].detach() for place in free]
+
+
+def _moved(tree, device):
+    if DEVICE == "cpu":
+        return tree
+    return _pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), tree)
 
 
 def _fresh(leaf):

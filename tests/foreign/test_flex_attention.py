@@ -23,7 +23,7 @@ def flexible(query, key, value, slopes, **options):
 
     # The first row sees nothing.
     mask = create_block_mask(
-        lambda b, h, row, column: row > column, None, None, LENGTH, LENGTH, "cpu"
+        lambda b, h, row, column: row > column, None, None, LENGTH, LENGTH, query.device
     )
     return flex_attention(query, key, value, bias, mask, enable_gqa=True, **options)
 

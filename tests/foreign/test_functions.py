@@ -258,14 +258,14 @@ def test_a_backward_that_accumulates_by_itself_does_so_once():
 
 class Projection(torch.autograd.Function):
     @staticmethod
-    @torch.amp.custom_fwd(device_type="cpu")
+    @torch.amp.custom_fwd(device_type=POINT.device.type)
     def forward(ctx, x, weight):
         y = x @ weight
         ctx.save_for_backward(x, weight, y.cos())
         return y.sin()
 
     @staticmethod
-    @torch.amp.custom_bwd(device_type="cpu")
+    @torch.amp.custom_bwd(device_type=POINT.device.type)
     def backward(ctx, g):
         x, weight, slope = ctx.saved_tensors
         return (g * slope) @ weight.T, x.T @ (g * slope)
@@ -276,7 +276,7 @@ def test_under_autocast(chain):
     weight = torch.nn.Parameter(torch.eye(3) / 2 + 0.125)
 
     def mixed(x):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(x.device.type, torch.bfloat16):
             y = Projection.apply(x[None], weight)[0]
         assert y.dtype == torch.bfloat16
         return y

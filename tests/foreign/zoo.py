@@ -200,7 +200,7 @@ square.register_autograd(
 # Its derivative is a kernel for autograd's key, as that of an operator written in C++ is.
 _library = torch.library.Library("zoo", "FRAGMENT")
 _library.define("cube(Tensor x) -> Tensor")
-_library.impl("cube", lambda x: by_pointer(x**3), "CPU")
+_library.impl("cube", lambda x: by_pointer(x**3), "CompositeExplicitAutograd")
 
 
 def _cube_below_autograd(x):

@@ -22,11 +22,11 @@ from tests.derivatives import (
 )
 from tests.filtering import reference as filtering
 from tests.gpu.cases import CASES, make
+from tests.gpu.devices import needs_gpu
 from tests.memory import HOSTILE
 from tests.sampling.cases import case, randn
 from tests.sampling.reference import PADDINGS
 
-needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 on_gpu_only = pytest.mark.parametrize(
     "device", [pytest.param("cuda", marks=needs_gpu)], indirect=True
 )

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from nthgrad._catalogue import switch
-from nthgrad._core.fork import as_tuple, mapped, tensors_in, with_derivatives_of
+from nthgrad._core.fork import mapped, tensors_in, with_derivatives_of, with_values_of
 from nthgrad._core.private import dispatcher, levels, replays, transforms
 from nthgrad._core.private.dispatcher import Operator, passing
 
@@ -158,19 +158,6 @@ def evaluated(formula: Operator, args: Any, kwargs: Any) -> Any:
 
     with repaired():
         return formula(*mapped(widened, args), **mapped(widened, kwargs))
-
-
-def with_values_of(models: Any, results: Any) -> Any:
-    """Return tensors just like the models, with the results' derivatives where there are any."""
-    joined = [*as_tuple(models)]
-    for place, result in enumerate(as_tuple(results)):
-        if result is not None and (model := joined[place]) is not None:
-            joined[place] = torch.empty_like(model).copy_(
-                result.reshape(model.shape).to(model.dtype)
-            )
-            if not dispatcher.is_symbolic(model):  # A compiler rounds in its own way in any case.
-                joined[place].detach().copy_(model)
-    return joined[0] if isinstance(models, Tensor) else (*joined,)
 
 
 def in_place(operator: Operator) -> Treatment:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from nthgrad._catalogue import routing
 from nthgrad._catalogue.routing import Condition, OperatorCall, Treatment
+from nthgrad._core.fork import with_values_of
 from nthgrad._core.private import dispatcher, internals, transforms
 from nthgrad._core.private.dispatcher import Operator
 
@@ -97,7 +98,7 @@ def even_power(treat: Treatment) -> Treatment:
         if note is None or isinstance(exponent, complex) or exponent <= 0 or exponent % 2:
             return treat(call)
         factor, square = note.parts()
-        return routing.with_values_of(call.values(), (factor * factor * square) ** (exponent // 2))
+        return with_values_of(call.values(), (factor * factor * square) ** (exponent // 2))
 
     return treat_power
 
@@ -107,7 +108,7 @@ def _after(combine: Operator, operands: tuple[Any, ...], result: Tensor) -> Tens
     if combine is operator.mul and first and second and first.root == second.root:
         (one, square), (other, _) = first.parts(), second.parts()
         product = (one * other * square).expand(result.shape)
-        return routing.with_values_of(result.detach(), product)  # type: ignore[no-any-return]
+        return with_values_of(result.detach(), product)  # type: ignore[no-any-return]
     if combine is operator.mul and not first:
         first, operands = second, operands[::-1]
     if first:

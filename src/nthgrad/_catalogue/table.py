@@ -10,6 +10,8 @@ from torch import Tensor
 from nthgrad._catalogue import entries, routing, sparse, squares
 from nthgrad._catalogue.refusals import refuse
 from nthgrad._catalogue.repairs import (
+    accelerators,
+    attention,
     convolutions,
     distances,
     elementwise,
@@ -18,13 +20,14 @@ from nthgrad._catalogue.repairs import (
     norms,
     polynomials,
     products,
+    recurrent,
     reductions,
     sequences,
     spectra,
 )
 from nthgrad._catalogue.routing import OperatorCall, Treatment, by_formula, has_tangents
 from nthgrad._catalogue.transposed import transposed
-from nthgrad._core.private import dispatcher, transforms
+from nthgrad._core.private import dispatcher
 from nthgrad._core.private.dispatcher import Operator
 from nthgrad.attention._function import scaled_dot_product_attention
 from nthgrad.sampling._as_pytorch import sample_by_code
@@ -46,6 +49,16 @@ def _or_pytorchs_error(ours: Operator, when: routing.Condition = routing.always)
 def _may_be_fused(query: Tensor, *others: Any, **_: object) -> bool:
     """With dropout on the CPU, PyTorch composes attention by itself."""
     return not (query.is_cpu and any(others[3:4]))
+
+
+def _recurrent(
+    cell: recurrent.Cell, when: routing.Condition = accelerators.is_on_accelerator
+) -> Treatment:
+    return routing.taking_over(functools.partial(recurrent.layers, cell), when)
+
+
+def _may_run_forward(*_: object) -> bool:
+    return routing.may_run_forward()
 
 
 def _protected(call: OperatorCall) -> Tensor:
@@ -147,10 +160,29 @@ _REPAIRS: dict[str, Treatment] = {
         losses.linear_cross_entropy
     ),
     "_ctc_loss": routing.taking_over(sequences.ctc_loss),
-    "ctc_loss.IntList": routing.taking_over(
-        sequences.ctc_loss_of_lists, lambda *_: transforms.active()
+    "ctc_loss": routing.taking_over(
+        sequences.with_readable_lengths, sequences.has_unreadable_lengths
     ),
-    "lstm": routing.taking_over(sequences.lstm),
+    "_cudnn_ctc_loss": by_formula(sequences.cudnn_ctc_loss),
+    "lstm": _recurrent(recurrent.lstm_cell, routing.always),
+    "gru": _recurrent(recurrent.gru_cell),
+    "rnn_tanh": _recurrent(recurrent.simple_cell(torch.tanh)),
+    "rnn_relu": _recurrent(recurrent.simple_cell(torch.relu)),
+    "_pack_padded_sequence": routing.taking_over(recurrent.pack, _may_run_forward),
+    "_pad_packed_sequence": routing.taking_over(recurrent.unpack, _may_run_forward),
+    "_thnn_fused_lstm_cell": by_formula(recurrent.fused_lstm_cell),
+    "_thnn_fused_gru_cell": by_formula(recurrent.fused_gru_cell),
+    " ".join(attention.KERNELS): attention.fused_kernel,
+    "_fused_rms_norm": by_formula(accelerators.rms_norm, accelerators.is_on_accelerator),
+    "cudnn_batch_norm_backward miopen_batch_norm_backward": by_formula(
+        accelerators.batch_norm_backward, has_gradient=False
+    ),
+    "native_dropout": accelerators.native_dropout,
+    "_fused_dropout": accelerators.fused_dropout,
+    "native_dropout_backward": by_formula(accelerators.dropout_backward, has_tangents),
+    "cudnn_grid_sampler": _or_pytorchs_error(lambda x, grid: sample_by_code(x, grid, 0, 0, True)),
+    "cudnn_affine_grid_generator": by_formula(accelerators.affine_grid),
+    "max_pool2d": routing.taking_over(accelerators.max_pool2d, lambda x, *_: x.is_mps),
     "_embedding_bag _embedding_bag_forward_only": by_formula(reductions.embedding_bag),
     "logsumexp.default": by_formula(reductions.logsumexp, has_tangents),
     "_softmax": by_formula(reductions.softmax, has_tangents),
@@ -164,7 +196,6 @@ _REPAIRS: dict[str, Treatment] = {
     "_sparse_addmm": routing.taking_over(sparse.addmm, sparse.has_constant_matrix),
     "sparse_coo_tensor.indices sparse_coo_tensor.indices_size": _protected,
     """cholesky linalg_cholesky_ex conv_tbc _grouped_mm _masked_softmax
-    _pack_padded_sequence
     slow_conv_transpose2d slow_conv_transpose3d slow_conv_dilated2d slow_conv_dilated3d
     _slow_conv2d_forward slow_conv3d_forward
     huber_loss_backward soft_margin_loss_backward
@@ -175,9 +206,14 @@ _REFUSED = """
     special_airy_ai geqrf _standard_gamma _standard_gamma_grad
     _unique _unique2 unique_dim unique_consecutive unique_dim_consecutive
     _fake_quantize_learnable_per_tensor_affine _fake_quantize_learnable_per_channel_affine
+    _cudnn_rnn miopen_rnn _lstm_mps miopen_ctc_loss
+    _flash_attention_forward _efficient_attention_forward _cudnn_attention_forward
 """
 # A transform may have a rule of its own for these, which calls some other operator.
-_BEFORE_TRANSFORMS = "grid_sampler_2d", "grid_sampler_3d"
+_BEFORE_TRANSFORMS = (
+    *("grid_sampler_2d", "grid_sampler_3d", "cudnn_grid_sampler", "_pack_padded_sequence"),
+    *attention.KERNELS,
+)
 
 
 @functools.cache
@@ -218,6 +254,7 @@ def install() -> None:
         is_early = is_early or overload.namespace != "aten"
         keys = dispatcher.AUTOGRAD + dispatcher.FRONT * is_early
         dispatcher.intercept(overload, functools.partial(routing.handle, treat, overload), keys)
+    recurrent.spare_transformed_weights()
     aten = torch.ops.aten
     dispatcher.intercept(aten.add_.Tensor, norms.count_batch, dispatcher.FRONT)
     if torch.__version__ < "2.16":

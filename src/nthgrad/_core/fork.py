@@ -9,7 +9,7 @@ from torch import Tensor
 from nthgrad._core.private import dispatcher, internals, transforms
 from nthgrad._core.private.dispatcher import Operator, passing
 
-_BLANK = torch.empty(0, device="cpu")
+BLANK = torch.empty(0, device="cpu")
 
 
 def tensors_in(values: Sequence[Any]) -> list[Tensor]:
@@ -34,13 +34,26 @@ def as_tuple(results: Any) -> tuple[Tensor, ...]:
     return (results,) if isinstance(results, Tensor) else tuple(results)
 
 
+def with_values_of(models: Any, results: Any) -> Any:
+    """Return tensors just like the models, with the results' derivatives where there are any."""
+    joined = [*as_tuple(models)]
+    for place, result in enumerate(as_tuple(results)):
+        if result is not None and (model := joined[place]) is not None:
+            joined[place] = torch.empty_like(model).copy_(
+                result.reshape(model.shape).to(model.dtype)
+            )
+            if not dispatcher.is_symbolic(model):  # A compiler rounds in its own way in any case.
+                joined[place].detach().copy_(model)
+    return joined[0] if isinstance(models, Tensor) else (*joined,)
+
+
 def with_derivatives_of(evaluate: Operator, results: Any, args: Any, kwargs: Any) -> Any:
     """Return `results`, whose derivatives beyond the first are `evaluate(args, kwargs)`'s."""
     outputs, inputs = [*as_tuple(results)], tensors_in([*args, *kwargs.values()])
     places = [place for place, output in enumerate(outputs) if output.requires_grad]
     if not places or dispatcher.is_symbolic(inputs[0]):  # A compiled graph has one backward.
         return results
-    skeleton = mapped(lambda _: _BLANK, (args, kwargs))  # Only autograd may hold the tensors.
+    skeleton = mapped(lambda _: BLANK, (args, kwargs))  # Only autograd may hold the tensors.
 
     def recompute(tensors: Sequence[Tensor]) -> list[Tensor]:
         remaining = iter(tensors)

@@ -1,7 +1,5 @@
 """Scaled dot-product attention, with PyTorch's signature."""
 
-import functools
-import math
 from typing import Any
 
 import torch
@@ -10,9 +8,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
-from nthgrad._core import arguments, fork
+from nthgrad._core import arguments
 from nthgrad._core.private import dispatcher, internals, transforms
-from nthgrad.attention import _rules
+from nthgrad.attention import _fused
+from nthgrad.attention._call import Call
 
 _NAME = "scaled_dot_product_attention"
 
@@ -29,7 +28,9 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """Return softmax(scale · query keyᵀ + attn_mask) value, differentiable to any order.
 
-    No derivative stores the matrix of scores, so memory grows linearly with the length.
+    Where the device has a fused kernel, that gives the value and the plain gradient. No derivative
+    stores the matrix of scores, so memory grows linearly with the length. Only a higher derivative
+    of a GPU kernel's dropout keeps that kernel's mask, in a quarter of a byte for each score.
 
     Args:
         query: Shape `(..., L, E)`. The leading axes of all the tensors broadcast.
@@ -131,7 +132,7 @@ def _broadcast(*shapes: Any) -> tuple[int, ...] | None:
 
 
 def _choose(batch: tuple[int, ...], given: Any, scale: float | None, is_grouped: bool) -> Tensor:
-    query, _, value, mask, dropout, _ = given
+    query, _, value, *_ = given
     options: dict[str, Any] = {"scale": scale, "enable_gqa": is_grouped}
     is_empty = 0 in (*batch, *query.shape[-2:], *value.shape[-2:])
     if torch.compiler.is_dynamo_compiling() or dispatcher.is_symbolic(query) or is_empty:
@@ -139,81 +140,4 @@ def _choose(batch: tuple[int, ...], given: Any, scale: float | None, is_grouped:
             return F.scaled_dot_product_attention(*given, **options)
         with sdpa_kernel(SDPBackend.MATH):
             return F.scaled_dot_product_attention(*given, **options)
-    evaluate = functools.partial(_in_tiles, batch)
-    # Otherwise PyTorch would keep the whole matrix, or draw a mask that cannot be had again.
-    is_fused = (
-        query.ndim == 4
-        and not dropout
-        and value.shape[-1] == query.shape[-1]
-        and all(
-            t.stride(-1) == 1 and t.shape[:-2][: 2 - is_grouped] == batch[: 2 - is_grouped]
-            for t in given[:3]
-        )
-        and (mask is None or (mask.ndim in (2, 4) and not mask.requires_grad))
-    )
-    if not is_fused:
-        return evaluate(given, options)
-    # In the plainest case, `_rules` itself calls the fused kernels, and so repeats no work.
-    is_plainest = query.is_cpu and mask is None and not is_grouped and query.element_size() > 2
-    if is_plainest or transforms.active() or transforms.tangents_flow() or _blunts_backward(given):
-        return _laid_out_like(query, evaluate(given, options))
-    with dispatcher.passing():
-        output = F.scaled_dot_product_attention(*given, **options)
-    forked: Tensor = fork.with_derivatives_of(evaluate, output, given, options)
-    return forked
-
-
-def _blunts_backward(given: Any) -> bool:
-    """Whether the mask shifts a whole row so far that the fused backward would be wrong.
-
-    That kernel rebuilds the weights from each row's log-sum-exp, which it saves as one number.
-    Beside a shift of −10⁹, nothing is left of the logarithm of the sum.
-    """
-    query, _, _, mask, *_ = given
-    if mask is None or mask.dtype == torch.bool or mask.is_meta:
-        return False
-    if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given[:3])):
-        return False
-    if mask.is_cuda and torch.cuda.is_current_stream_capturing():  # Its values cannot be read.
-        return True
-    # A shift within the range of `exp` costs no more digits than the scores themselves may.
-    reach = -math.log(torch.finfo(torch.promote_types(query.dtype, torch.float32)).tiny)
-    shifts = mask.amax(-1).abs()
-    return bool(((shifts > reach) & shifts.isfinite()).any())
-
-
-def _laid_out_like(query: Tensor, output: Tensor) -> Tensor:
-    """Give the layout of PyTorch's fused kernels, on which a caller's `view` may rely."""
-    order = sorted(range(4), key=lambda axis: -query.stride()[axis])
-    if output.stride() == query.stride() or order[3] != 3:
-        return output
-    return output.permute(order).contiguous().permute([*map(order.index, range(4))])
-
-
-def _in_tiles(batch: tuple[int, ...], given: Any, options: dict[str, Any]) -> Tensor:
-    query, key, value, mask, dropout, is_causal = given
-    real, leading = torch.promote_types(query.dtype, torch.float32), (1, 1, *batch)
-    shape = math.prod(leading[:-1]), leading[-1]
-
-    def packed(tensor: Tensor) -> Tensor:
-        if options["enable_gqa"] and tensor.shape[-3] != batch[-1]:
-            tensor = tensor.repeat_interleave(batch[-1] // tensor.shape[-3], -3)
-        if tensor.shape[:-2] != shape:
-            tensor = tensor.expand(*batch, -1, -1).reshape(*shape, *tensor.shape[-2:])
-        return tensor.to(real)
-
-    scale = query.shape[-1] ** -0.5 if options["scale"] is None else options["scale"]
-    operands = [packed(query), packed(key), packed(value)]
-    if mask is not None:
-        mask = mask[(None,) * (len(leading) + 2 - mask.ndim)]
-        is_shared = math.prod(mask.shape[:-3]) == 1
-        operands.append(
-            (mask if is_shared else mask.expand(*leading[:-1], -1, -1, -1)).flatten(0, -4)
-        )
-    for length in (query.shape[-2], key.shape[-2]) if dropout else ():
-        bounds, size = (-(2**31), 2**31), (*shape, length, 1)
-        operands.append(torch.randint(*bounds, size, dtype=torch.int32, device=query.device))
-    with dispatcher.without_autocast():
-        output = _rules.attend(operands, scale, is_causal, dropout)
-    output = output * (0 if dropout == 1 else 1 / (1 - dropout)) if dropout else output
-    return (output if batch == shape else output.reshape(*batch, *output.shape[2:])).to(query.dtype)
+    return _fused.attend(Call._make((batch, *given, scale, is_grouped)))

@@ -20,13 +20,19 @@ from nthgrad.attention import _tiles
 from nthgrad.attention._sums import Sum
 
 
-def attend(operands: Sequence[Tensor], scale: float, is_causal: bool, dropout: float) -> Tensor:
-    """Take q, k and v, perhaps a mask, and if there is dropout, its bits for rows and columns."""
+def attend(
+    operands: Sequence[Tensor],
+    draws: Sequence[Tensor],
+    scale: float,
+    is_causal: bool,
+    dropout: float,
+) -> Tensor:
+    """Take q, k and v, and perhaps a mask. `draws` has the operands of dropout's term."""
     count = len(operands)
-    scores = ((0, 1), *[(3,)] * (count % 2 == 0))
-    factors = (scores, ((count - 2, count - 1),)) if dropout else (scores,)
+    scores = ((0, 1), *[(3,)] * (count == 4))
+    factors = (scores, ((*range(count, count + len(draws)),),)) if dropout else (scores,)
     sum = Sum(factors, (), is_causal, dropout)
-    output: Tensor = transforms.apply(_Attention, sum, scale, *operands)[0]
+    output: Tensor = transforms.apply(_Attention, sum, scale, *operands, *draws)[0]
     return output
 
 

@@ -20,7 +20,8 @@ Monomial = tuple[int, ...]  # The places of distinct factors, never 0.
 class Sum(NamedTuple):
     """Operands have four axes, the first two being the batch and the heads.
 
-    A boolean term of F₀ hides its False entries. A product of int32 operands is dropout's mask.
+    A boolean term of F₀ hides its False entries. A product of int32 operands is dropout's mask,
+    and so is a uint8 operand, which has a bit for each entry.
     """
 
     factors: tuple[tuple[Term, ...], ...]

@@ -12,6 +12,7 @@ from nthgrad.attention._sums import Monomial, Sum, Term
 
 # The most rows, columns and elements of a tile.
 _CPU_TILE, _GPU_TILE = (256, 512, 1 << 19), (1024, 2048, 1 << 24)
+COLUMNS_PER_BYTE = 4  # Of a packed mask, from the lowest bit. So many survive bfloat16's rounding.
 
 
 class Tile:
@@ -75,7 +76,9 @@ class Tile:
             self.vectors(gradient, side).baddbmm_(slope.mT if side else slope, other)
 
     def _add_up(self, terms: Sequence[Term]) -> Tensor:
-        total = None
+        total, first = None, self._operands[terms[0][0]]
+        if first.dtype == torch.uint8:
+            return self._unpacked(first).to(self._operands[0].dtype)
         for term in (term for term in terms if len(term) == 2):
             a, b = (self.vectors(self._operands[place], side) for side, place in enumerate(term))
             if a.dtype == torch.int32:
@@ -87,6 +90,12 @@ class Tile:
             is_mask = part.dtype == torch.bool
             total.view(self._shape).add_(torch.where(part, 0.0, -math.inf) if is_mask else part)
         return total
+
+    def _unpacked(self, mask: Tensor) -> Tensor:
+        *rows, span = self._spans
+        columns = torch.arange(span.start, span.stop, device=mask.device)
+        packed = mask[(*rows,)].flatten(0, 1)[..., columns // COLUMNS_PER_BYTE]
+        return packed >> (columns % COLUMNS_PER_BYTE).to(torch.uint8) & 1
 
 
 def _kept(rows: Tensor, columns: Tensor, share: float) -> Tensor:

@@ -76,7 +76,7 @@ def _time_to_fall(y0: Tensor) -> Tensor:
 def _monte_carlo(k: Tensor) -> Any:
     """Differences cannot see a density's derivatives, so this one is fixed."""
     options: dict[str, Any] = {"samples": 8, "chains": 4, "burn_in": 0}
-    options["generator"] = torch.Generator(k.device).manual_seed(0)
+    options["generator"] = torch.Generator().manual_seed(0)  # The same draws on every device.
     return integrate.mcquad(lambda x: (k * x).cos(), lambda x: -x * x, k.new_zeros(()), **options)
 
 

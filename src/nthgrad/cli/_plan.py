@@ -14,7 +14,7 @@ from nthgrad.check._calling.maps import summary
 from nthgrad.check._calling.sizes import makes_inputs
 from nthgrad.check._reports import causes
 from nthgrad.check._sweep import run_cell
-from nthgrad.cli import _catalogue, _info, _user_cases
+from nthgrad.cli import _catalogue, _info, _repairs, _user_cases
 
 Kind = Literal["derivatives", "parity", "kernel"]
 Cell = tuple[Kind, torch.device | None, torch.dtype | None]
@@ -42,7 +42,7 @@ class Plan:
 
     def cases(self) -> dict[str, Case]:
         if self.target is None:
-            return _catalogue.cases(self.seed)
+            return _catalogue.cases(self.seed) | _repairs.cases(self.seed)
         cases = _user_cases.load(self.target, self.seed)
         for name, case in cases.items():
             if self._is_kernel(case) and case.reference is None:
@@ -78,6 +78,9 @@ class Plan:
 
     def _library_cells(self, name: str) -> Iterator[Cell]:
         """Differences are taken in the widest dtype, and `parity` carries that to the others."""
+        if name.startswith(_repairs.PREFIX):
+            yield from _repairs.cells(name, self.devices or _info.devices())
+            return
         dtypes = self.dtypes or [torch.float64, torch.float32]
         for device in self.devices or _info.devices():
             usable = [dtype for dtype in dtypes if not _arguments.why_absent(device, dtype)]
@@ -138,7 +141,7 @@ class Plan:
         )
 
     def _parity(self, case: Case, order: int, **place: Any) -> Report:
-        is_ours = self.target is None
+        is_ours = self.target is None and case.reference is None
         if is_ours and not (self.order or self.dtypes) and place["dtype"] != torch.float64:
             order = 1  # Compiling every kernel for a second dtype would double the time.
         return parity(
@@ -148,6 +151,7 @@ class Plan:
             order,
             # Both modes run the same kernels, and `derivatives` has checked their rules.
             modes="reverse" if is_ours else case.modes,
+            require=() if is_ours or self.target else case.require,
             allow=case.allow,
             reference_device="cpu",
             reference_dtype=torch.float64,

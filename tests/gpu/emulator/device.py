@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from nthgrad._core import backends
 from nthgrad._jit.triton.backend import TRITON
@@ -95,7 +96,9 @@ class Device:
         from triton.compiler.compiler import CompiledKernel
 
         driver, load = CudaDriver(), CompiledKernel._init_handles
-        driver.get_current_device = lambda: -1  # What `get_device` gives for a CPU tensor.
+        # For a CPU tensor, `get_device` gives −1. The stand-in's CUDA tensors are in host memory.
+        is_host = torch.cuda.is_available() and not torch.version.cuda
+        driver.get_current_device = torch.cuda.current_device if is_host else lambda: -1
         driver.get_current_stream = lambda _: 0
         driver.get_device_capability = lambda _: divmod(architecture, 10)
         triton.runtime.driver.set_active(driver)

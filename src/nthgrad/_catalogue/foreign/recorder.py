@@ -10,9 +10,9 @@ from torch.overrides import TorchFunctionMode
 
 from nthgrad._catalogue.foreign import memory, tape
 from nthgrad._catalogue.foreign.memory import Alias, Memory, Root, Viewing
-from nthgrad._catalogue.foreign.setting import RandomState
 from nthgrad._catalogue.foreign.tape import Step, Value
 from nthgrad._core.private import observing, transforms
+from nthgrad._core.randomness import RandomState
 
 KERNEL = "it runs compiled code or NumPy"
 NUMBERS = "it reads a tensor's values into Python numbers"

@@ -12,9 +12,10 @@ from nthgrad._catalogue.foreign import choices, definition, enclosed, flat, tape
 from nthgrad._catalogue.foreign.enclosed import Gradients
 from nthgrad._catalogue.foreign.flat import Flat
 from nthgrad._catalogue.foreign.recorder import Recorder
-from nthgrad._catalogue.foreign.setting import RandomState, Setting
+from nthgrad._catalogue.foreign.setting import Setting
 from nthgrad._core.arguments import check_callable
 from nthgrad._core.private import dispatcher, layers, nodes, observing, transforms
+from nthgrad._core.randomness import RandomState
 
 
 class _Writes(NamedTuple):

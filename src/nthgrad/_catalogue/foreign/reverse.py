@@ -12,9 +12,10 @@ from torch import Tensor
 from nthgrad._catalogue.foreign import choices, definition, enclosed, refusal, tape
 from nthgrad._catalogue.foreign.definition import Definition, as_tuple
 from nthgrad._catalogue.foreign.rehearsal import Rehearsal
-from nthgrad._catalogue.foreign.setting import RandomState, Setting
+from nthgrad._catalogue.foreign.setting import Setting
 from nthgrad._catalogue.foreign.tape import Unfollowable, Value
 from nthgrad._core.private import layers, nodes, transforms
+from nthgrad._core.randomness import RandomState
 
 _LOST = "an input that it needs has been overwritten"
 

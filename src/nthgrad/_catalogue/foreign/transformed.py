@@ -9,9 +9,9 @@ from torch import Tensor
 from nthgrad._catalogue.foreign import choices, refusal, rehearsal, tape
 from nthgrad._catalogue.foreign.definition import Definition, as_tuple
 from nthgrad._catalogue.foreign.rehearsal import Pass, Rehearsal
-from nthgrad._catalogue.foreign.setting import RandomState
 from nthgrad._catalogue.foreign.tape import Unfollowable, Value
 from nthgrad._core.private import dispatcher, internals, layers, nodes, transforms
+from nthgrad._core.randomness import RandomState
 
 
 def call(definition: Definition, args: Sequence[Any]) -> Any:

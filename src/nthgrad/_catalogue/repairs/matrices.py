@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._catalogue.routing import OperatorCall, Treatment, is_inexact, with_values_of
+from nthgrad._catalogue.routing import OperatorCall, Treatment, is_inexact
+from nthgrad._core.fork import with_values_of
 from nthgrad._core.private import dispatcher, transforms
 from nthgrad._core.private.dispatcher import Operator
 from nthgrad._core.undefined import undefined

@@ -1,4 +1,4 @@
-"""The connectionist temporal classification loss, and LSTMs."""
+"""The connectionist temporal classification loss."""
 
 import math
 from collections.abc import Sequence
@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nthgrad._catalogue import routing
-from nthgrad._catalogue.repairs.reductions import logsumexp
+from nthgrad._catalogue.repairs.reductions import log_softmax, logsumexp
 from nthgrad._core import fork
-from nthgrad._core.private import dispatcher, internals, transforms
+from nthgrad._core.private import dispatcher, transforms
 
 _IMPOSSIBLE = -1e30  # A logarithm of zero whose derivatives are not NaN.
 Lengths = Tensor | Sequence[int]
@@ -33,18 +33,36 @@ def ctc_loss(
     frames, lengths = (torch.as_tensor(n, device=scores.device).view(-1) for n in (frames, lengths))
     inputs = scores, _padded(targets.to(scores.device), lengths), frames, lengths, blank
     if not is_plain:
-        return routing.with_values_of(losses, _ctc(*inputs)), paths
+        return fork.with_values_of(losses, _ctc(*inputs)), paths
     counts = (torch.arange(len(scores), device=scores.device)[:, None] < frames) & losses.isfinite()
     extra = scores.where(counts[..., None], -math.inf).exp().sum((0, 2))
     losses = losses - (extra - extra.detach())
     return fork.with_derivatives_of(lambda a, _: _ctc(*a), losses, inputs, {}), paths
 
 
-def ctc_loss_of_lists(_: dispatcher.Operator, scores: Tensor, targets: Tensor, *rest: Any) -> Any:
-    """Under `torch.func`, PyTorch fails to make tensors of the two lists of lengths."""
-    lengths = [torch.tensor(each) for each in rest[:2]]
+def has_unreadable_lengths(scores: Tensor, _: Tensor, *rest: Any) -> bool:
+    """Under `torch.func`, PyTorch needs the lengths as tensors on the scores' device."""
+    return transforms.active() and any(getattr(n, "device", 0) != scores.device for n in rest[:2])
+
+
+def with_readable_lengths(
+    _: dispatcher.Operator, scores: Tensor, targets: Tensor, *rest: Any
+) -> Any:
+    is_listed = not isinstance(rest[0], Tensor)
+    if is_listed and dispatcher.takes_cudnn_for_ctc(scores, targets, *rest[:3]):
+        scores = log_softmax(scores, -1)  # With tensors, cuDNN is not taken.
+    lengths = [torch.as_tensor(each).to(scores.device) for each in rest[:2]]
     with dispatcher.passing(False):
         return torch.ops.aten.ctc_loss.Tensor(scores, targets, *lengths, *rest[2:])
+
+
+def cudnn_ctc_loss(
+    scores: Tensor, targets: Tensor, frames: Lengths, lengths: Lengths, blank: int, *_: bool
+) -> Tensor:
+    """cuDNN takes a softmax of the scores by itself, so its gradient has no extra term."""
+    frames, lengths = (torch.as_tensor(n, device=scores.device).view(-1) for n in (frames, lengths))
+    targets = _padded(targets.to(scores.device), lengths)
+    return _ctc(log_softmax(scores, -1), targets, frames, lengths, blank)
 
 
 def _padded(targets: Tensor, lengths: Tensor) -> Tensor:
@@ -70,62 +88,3 @@ def _ctc(scores: Tensor, targets: Tensor, frames: Tensor, lengths: Tensor, blank
     ends = 2 * lengths[:, None] + torch.arange(2, device=lengths.device)
     total = logsumexp(F.pad(paths, (1, 0), value=_IMPOSSIBLE).gather(1, ends), [1])
     return -total.where(total > _IMPOSSIBLE / 2, 0)
-
-
-def lstm(operator: dispatcher.Operator, *arguments: Any) -> Any:
-    """Under `torch.func`, PyTorch's own takes neither a batch nor a packed sequence."""
-    has_dropout = any(type(each) is float and each for each in arguments)  # Its only real number.
-    if not (routing.may_run_forward() or has_dropout):
-        return fork.with_derivatives_of(_lstm, operator(*arguments), arguments, {})
-    results, (x, start, parameters, *options) = _lstm(arguments), arguments
-    if isinstance(start, Tensor) or not internals.autocast_is_on(x):
-        return results
-    # The dtypes then depend on the library that PyTorch picks.
-    start, parameters = ([*map(transforms.first_entry, each)] for each in (start, parameters))
-    models = operator(transforms.first_entry(x), start, parameters, *options[:2], 0.0, *options[3:])
-    return (*(result.to(model.dtype) for result, model in zip(results, models, strict=True)),)
-
-
-def _lstm(arguments: Any, _: object = None) -> tuple[Tensor, Tensor, Tensor]:
-    if isinstance(arguments[1], Tensor):
-        return _packed_lstm(
-            arguments[0], transforms.first_entry(arguments[1]).tolist(), *arguments[2:]
-        )
-    x, *others, is_batch_first = arguments
-    x = x.transpose(0, 1) if is_batch_first else x
-    output, hidden, cells = _packed_lstm(x.flatten(0, 1), [x.shape[1]] * len(x), *others)
-    output = output.unflatten(0, x.shape[:2])
-    return output.transpose(0, 1) if is_batch_first else output, hidden, cells
-
-
-def _packed_lstm(
-    x: Tensor,
-    sizes: list[int],
-    start: Sequence[Tensor],
-    parameters: Sequence[Tensor],
-    has_biases: bool,
-    layers: int,
-    dropout: float,
-    is_training: bool,
-    is_bidirectional: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`x` has the rows of each step in turn. Those of a step belong to the first sequences."""
-    directions, hidden, cells = 1 + is_bidirectional, [*start[0].unbind()], [*start[1].unbind()]
-    count = len(parameters) // (layers * directions)
-    for layer in range(layers):
-        x, outputs = F.dropout(x, dropout, is_training) if layer else x, []
-        for n in range(layer * directions, (layer + 1) * directions):
-            across, recurrent, *rest = parameters[n * count : (n + 1) * count]
-            bias, order = rest[0] + rest[1] if has_biases else None, -1 if n % directions else 1
-            steps = []
-            for gates in F.linear(x, across, bias).split(sizes)[::order]:
-                rows = len(gates)
-                enter, keep, new, leave = (gates + hidden[n][:rows] @ recurrent.T).chunk(4, 1)
-                cell = keep.sigmoid() * cells[n][:rows] + enter.sigmoid() * new.tanh()
-                state = leave.sigmoid() * cell.tanh()
-                steps.append(state @ rest[-1].T if len(rest) % 2 else state)  # With `proj_size`.
-                hidden[n] = torch.cat([steps[-1], hidden[n][rows:].to(steps[-1].dtype)])
-                cells[n] = torch.cat([cell, cells[n][rows:]])
-            outputs.append(torch.cat(steps[::order]))
-        x = torch.cat(outputs, 1)
-    return x, torch.stack(hidden), torch.stack(cells)

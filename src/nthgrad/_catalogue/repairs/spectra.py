@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._catalogue.routing import OperatorCall, repaired, tangent_of, with_values_of
+from nthgrad._catalogue.routing import OperatorCall, repaired, tangent_of
+from nthgrad._core.fork import with_values_of
 from nthgrad._core.private import dispatcher, internals, transforms
 from nthgrad._core.undefined import undefined
 

@@ -15,12 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend
 
 from nthgrad._core.private import transforms
 
 _C: Any = torch._C
 _COMPOSITE = "CompositeImplicitAutograd"
 FRONT = ("FuncTorchDynamicLayerFrontMode",)  # Before any transform of `torch.func` acts.
+_KERNELS = {each.value: each for each in SDPBackend.__members__.values()}
 AUTOGRAD = "AutogradCPU", "AutogradCUDA", "AutogradMPS", "AutogradXPU"
 
 Operator = Callable[..., Any]
@@ -31,6 +33,36 @@ fused_attention: Operator = torch._scaled_dot_product_flash_attention_for_cpu
 fused_attention_backward: Operator = (
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 )
+
+
+def attention_kernel(query: Tensor, *args: Any, **kwargs: Any) -> SDPBackend:
+    """Return the kernel that `F.scaled_dot_product_attention` would choose."""
+    try:
+        with _C._DisableFuncTorch():
+            return _KERNELS[torch._fused_sdp_choice(query, *args, **kwargs)]
+    except RuntimeError:  # The device has no choice, as MPS, or the caller has left it none.
+        return SDPBackend.MATH
+
+
+def takes_cudnn_for_ctc(scores: Tensor, targets: Tensor, *lists_and_blank: Any) -> bool:
+    if not scores.is_cuda:
+        return False
+    scores, targets = map(transforms.first_entry, (scores, targets))
+    others: Any = (*lists_and_blank, 0)[:3]
+    with _C._DisableFuncTorch():
+        scores = scores if scores.ndim == 3 else scores[:, None]
+        return torch._use_cudnn_ctc_loss(scores, targets, *others)
+
+
+@functools.cache
+def skip_without_cotangent(names: tuple[str, ...]) -> None:
+    """Have these backward operators return no gradients for an undefined cotangent, for good."""
+
+    def guard(count: int, proceed: Operator, args: Any, kwargs: Any) -> Any:
+        return (None,) * count if args[0] is None else proceed(*args, **kwargs)
+
+    for overload in (each for name in names for each in overloads(name)):
+        intercept(overload, functools.partial(guard, len(overload._schema.returns)))
 
 
 @functools.cache

@@ -34,6 +34,10 @@ def any_is_reverse() -> bool:
     return any(each.key() == _GRAD for each in _running())
 
 
+def any_is_vmap() -> bool:
+    return transforms.active() and any(each.key() == _VMAP for each in _running())
+
+
 def is_batched(tensor: Tensor) -> bool:
     layers = [*transforms.layers(tensor)]
     return any(map(_functorch.is_batchedtensor, layers)) or transforms.is_legacy_batched(layers[-1])

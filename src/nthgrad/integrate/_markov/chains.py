@@ -26,7 +26,7 @@ def _draws(
 
     They are drawn below every transform: a Jacobian's columns, or a batch, then share them.
     """
-    shape, dtype, device = x.shape, x.dtype, x.device
+    shape, dtype, device = x.shape, x.dtype, (generator or x).device
     block = max(1, _DRAWS_AT_ONCE // max(1, x.numel()))
     for done in range(0, count, block):
 
@@ -34,7 +34,7 @@ def _draws(
             normal = torch.randn(steps, *shape, dtype=dtype, device=device, generator=generator)
             real = dtype.to_real()
             uniform = torch.rand(steps, shape[0], dtype=real, device=device, generator=generator)
-            return [normal, uniform.log()]
+            return [normal.to(x.device), uniform.log().to(x.device)]
 
         with transforms.outside_legacy_vmap():
             drawn = compute(job, torch.empty(0))
