@@ -78,6 +78,7 @@ class Map:
     # The caller's own tensors, where the function reads them through a closure.
     pinned: Sparse = field(default_factory=dict)
     overwritten: frozenset[int] = frozenset()  # The inputs that it is meant to write to.
+    is_large: bool = False  # It stands for so many inputs that kinks lie close to every point.
 
     @cached_property
     def values(self) -> list[Tensor]:
@@ -151,6 +152,7 @@ class Map:
             results,
             chain,
             self.pinned,
+            is_large=self.is_large,
         )
 
     def derivative_slots(self, mode: str) -> tuple[list[Slot], list[Slot]]:
@@ -177,7 +179,8 @@ class Map:
             return [as_real(output) for output in self.call(native, functional)]
 
         point = [as_real(tensor) for tensor in self.point]
-        return Map(call, point, inputs, _paired(self.outputs, self.values), (), self.pinned)
+        outputs = _paired(self.outputs, self.values)
+        return Map(call, point, inputs, outputs, (), self.pinned, is_large=self.is_large)
 
 
 def _paired(slots: Sequence[Slot], tensors: Tensors) -> list[Slot]:

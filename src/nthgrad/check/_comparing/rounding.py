@@ -2,7 +2,8 @@
 
 A correct operator gives the exact result of inputs that are off by one `unit`. So the way to learn
 how far a result may move is to move the inputs that far, and look. Where the operator's steps can
-be seen and it runs in float64, `Rounding` disturbs those steps too.
+be seen and it runs in float64, `Rounding` disturbs those steps too. Differences measure their own
+noise, and `Precision` gives the least that they assume.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -15,7 +16,7 @@ from nthgrad._implicit.calculus import is_continuous
 from nthgrad.check._calling.maps import Tensors, bands, largest, shaped, typical, wide
 from nthgrad.check._calling.randomness import Stream
 
-_HALF, _SINGLE = torch.finfo(torch.float16).eps, torch.finfo(torch.float32).eps
+_HALF, SINGLE = torch.finfo(torch.float16).eps, torch.finfo(torch.float32).eps
 _SINGLE_UNIT = 2.0**-19
 
 _PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot", "convolution"}
@@ -40,7 +41,7 @@ class Precision(NamedTuple):
     def of(cls, eps: float) -> "Precision":
         if eps >= _HALF:
             return cls(eps, eps / 2, 2 * eps, 8 * eps)
-        if eps >= _SINGLE:
+        if eps >= SINGLE:
             return cls(eps, _SINGLE_UNIT, 1e-5, 1e-3)
         return cls(eps, 2.0**-44, 1e-10, 1e-5)
 
@@ -50,12 +51,32 @@ class Precision(NamedTuple):
 
     @property
     def is_double(self) -> bool:
-        return self.eps < _SINGLE
+        return self.eps < SINGLE
 
     @property
     def inner(self) -> float:
         """The unit inside an operator, which computes in float32 at least."""
         return min(self.unit, _SINGLE_UNIT)
+
+    @property
+    def last_bits(self) -> float:
+        """The least move of the inputs that changes every rounding error."""
+        return 4 * self.eps
+
+    @property
+    def formula(self) -> float:
+        """What any formula of a few steps may lose."""
+        return 16 * self.eps
+
+    @property
+    def hidden(self) -> float:
+        """A change that may vanish in a sum with larger terms."""
+        return 64 * self.eps
+
+    @property
+    def cancelled(self) -> float:
+        """The most that is left of terms that cancel, relative to their size."""
+        return 1e3 * self.eps
 
 
 def coarsest_dtype(tensors: Iterable[Tensor]) -> torch.dtype:
@@ -83,9 +104,8 @@ def nudged(point: Tensors, unit: float, stream: Stream) -> tuple[list[Tensor], l
     for tensor in point:
         vector = wide(tensor)
         sizes = vector.abs().nan_to_num_(0.0, 0.0)
-        if not bands(
-            vector
-        ):  # A small element is often added to a larger one, and rounded as that.
+        # A small element is often added to a larger one, and rounded as that.
+        if not bands(vector):
             sizes += min(typical(sizes) or 1.0, 1.0)
         sizes *= unit * stream.signs(sizes.shape)
         above.append(shaped(vector + sizes, tensor))

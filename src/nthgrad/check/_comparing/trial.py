@@ -23,10 +23,8 @@ from nthgrad.check._reports import causes
 from nthgrad.check._reports.records import Comparison, Failure
 
 _FEW = 16  # So few cotangents are kept exactly, as a loss's is.
-_RETRIES, _SCRAMBLED = (
-    3,
-    0.25,
-)  # Cancellation changes this share of the errors, in one of the tries.
+_RETRIES = 3
+_SCRAMBLED = 0.25  # Cancellation changes this share of the errors, in one of the tries.
 
 
 class Call(NamedTuple):

@@ -35,6 +35,7 @@ def condensed(map: Map, places: Sequence[int], stream: Stream) -> Map:
         [*(map.inputs[place] for place in kept), Slot(WEIGHTS)],
         map.outputs,
         pinned={kept.index(place): tensor for place, tensor in map.pinned.items()},
+        is_large=True,
     )
 
 

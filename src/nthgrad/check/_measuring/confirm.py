@@ -10,6 +10,7 @@ import torch
 from nthgrad.check._arguments import REVERSE
 from nthgrad.check._calling.maps import largest, shaped, typical, wide
 from nthgrad.check._calling.randomness import Stream
+from nthgrad.check._comparing.rounding import SINGLE
 from nthgrad.check._measuring import ladder
 from nthgrad.check._measuring.jumps import jump_height
 from nthgrad.check._measuring.lines import Line, dot, jittered
@@ -17,6 +18,12 @@ from nthgrad.check._measuring.screen import Measured, Suspect
 
 _NODES = np.array([-1, -0.91, -0.74, -0.53, -0.33, -0.12, 0, 0.14, 0.31, 0.55, 0.76, 0.9, 1])
 _SOLVER_LIMIT = 1e-2  # The largest relative disagreement that a solver's tolerance may explain.
+_PER_JUMP = 300  # The disagreement that a jump in the values may explain, in its heights.
+_FLAGRANT = 1e4  # Error bars.
+_PLAIN = 100  # Times what is allowed, an error needs no second look.
+_CLOSEST = 1e-10  # A kink that is closer than this, relatively, counts as being at the point.
+_NEIGHBOURS, _NEIGHBOURS_OF_A_TIE = 6, 24  # At a tie, one in two may agree by chance.
+_WINDOW_RATIO, _COARSE_WINDOW_RATIO = 9, 4  # Of widths, in float64 and in other dtypes.
 
 
 class Fault(NamedTuple):
@@ -52,31 +59,26 @@ def try_suspect(
 ) -> Fault | Cleared:
     weights, floor = line.pick(*suspect), measured.floor
     actual = line.claimed(mode, weights)
-    if _is_unsteady(
-        Fault(line, suspect, actual, float(measured.slope[suspect.element])), mode, stream, 6
-    ):
-        return Cleared(at_kink=True)
     expected = float(measured.slope[suspect.element])
+    if _is_unsteady(Fault(line, suspect, actual, expected), mode, stream, _NEIGHBOURS):
+        return Cleared(at_kink=True)
     blur = float(measured.noise[suspect.element]) + floor
     # Far beyond the error bars, one look at the narrowed line is enough.
     is_flagrant = (
-        line.precision.is_double and min(abs(actual - expected), abs(expected)) > 1e4 * blur
+        line.precision.is_double and min(abs(actual - expected), abs(expected)) > _FLAGRANT * blur
     )
     outcome = None if is_flagrant else _judge(line, suspect, actual, rtol, floor)
     if isinstance(outcome, Cleared):
         return outcome
     expected = outcome.expected if outcome else expected
     size, gap = max(abs(expected), typical(measured.slope)), abs(actual - expected)
-    if (
-        gap < _SOLVER_LIMIT * size
-        and gap / 300 < jump_height(line, suspect, gap / 300, stream) < _SOLVER_LIMIT * size
-    ):
+    least, most = gap / _PER_JUMP, _SOLVER_LIMIT * size
+    if gap < most and least < jump_height(line, suspect, least, stream) < most:
         return Cleared(rtol=4 * gap / size)
     narrow, actual = _narrowed(line, mode, suspect, rtol, floor)
     if narrow is not line or outcome is None:
-        outcome = _judge(narrow, suspect, actual, rtol, floor, 81 if is_flagrant else 9)
-    # At a tie, each neighbour agrees by chance as often as one time in two.
-    if isinstance(outcome, Fault) and _is_unsteady(outcome, mode, stream, 24):
+        outcome = _judge(narrow, suspect, actual, rtol, floor, is_flagrant)
+    if isinstance(outcome, Fault) and _is_unsteady(outcome, mode, stream, _NEIGHBOURS_OF_A_TIE):
         return Cleared(at_kink=True)
     return outcome
 
@@ -84,7 +86,7 @@ def try_suspect(
 def _is_unsteady(fault: Fault, mode: str, stream: Stream, neighbours: int) -> bool:
     """Whether the claimed slope moves, within the last few bits, by much of its supposed error."""
     line = fault.line
-    distance = max(1e-10, 16 * line.eps)
+    distance = max(_CLOSEST, line.precision.formula)
     for _ in range(neighbours):
         point = jittered(line.point, stream, distance)
         step = distance * float(stream.uniform([1], -1.0))
@@ -100,14 +102,13 @@ def _is_unsteady(fault: Fault, mode: str, stream: Stream, neighbours: int) -> bo
 
 
 def _judge(
-    line: Line, suspect: Suspect, actual: float, rtol: float, floor: float, ratio: float = 9
+    line: Line, suspect: Suspect, actual: float, rtol: float, floor: float, is_brief: bool = False
 ) -> Fault | Cleared:
-    """`ratio` is that of one window's width to the next one's, in float64."""
-
     def allowed(window: _Window) -> float:
         return ladder.ALARM * window.error + rtol * abs(window.slope) + floor
 
-    windows = _windows(line, suspect, ratio if line.precision.is_double else 4)
+    ratio = _WINDOW_RATIO if line.precision.is_double else _COARSE_WINDOW_RATIO
+    windows = _windows(line, suspect, ratio**2 if is_brief else ratio)
     against = [window for window in windows if abs(actual - window.slope) > allowed(window)]
     if not against or not math.isfinite(actual):
         return Cleared()
@@ -119,13 +120,14 @@ def _judge(
     # Rounding to float32, even inside a float64 function, makes anything flat at some width.
     centre = float(wide(line.values[suspect.output])[suspect.element])
     least = min(window.least_change for window in windows)
-    rounded = least < 2.5e-7 * max(abs(centre), abs(witness.slope), 1.0)
-    unit = line.eps * max(typical(line.direction), 1.0)
+    rounded = least < 2 * SINGLE * max(abs(centre), abs(witness.slope), 1.0)
+    errors, size = line.precision, max(typical(line.direction), 1.0)
     for window in windows:
         # As in 1 + erf(x), far out on the left.
-        own = line.eps * (abs(centre) + window.greatest_change)
-        if window.rough and 1e3 * own < window.scatter < 64 * unit and gap < 1e3 * unit:
-            return Cleared(atol=1e3 * unit)
+        own = errors.cancelled * (abs(centre) + window.greatest_change)
+        is_rounded_term = window.rough and own < window.scatter < errors.hidden * size
+        if is_rounded_term and gap < errors.cancelled * size:
+            return Cleared(atol=errors.cancelled * size)
         if window in against:
             continue
 
@@ -141,7 +143,7 @@ def _windows(line: Line, suspect: Suspect, ratio: float) -> list[_Window]:
     output, element = suspect
     centre = float(wide(line.values[output])[element])
     windows = []
-    for width in ladder.long_ladder(4 * line.eps, typical(line.direction), ratio):
+    for width in ladder.long_ladder(line.precision.formula, typical(line.direction), ratio):
         changes = np.array(
             [float(line.at(width * t)[output][element]) - centre if t else 0.0 for t in _NODES]
         )
@@ -151,7 +153,7 @@ def _windows(line: Line, suspect: Suspect, ratio: float) -> list[_Window]:
         (_, coarse), (slope, scatter), (check, fine) = (
             _fit(changes / (size or 1.0), degree) for degree in (3, 5, 7)
         )
-        rounding = line.eps * (abs(centre) + size * abs(slope) / width)
+        rounding = line.precision.eps * (abs(centre) + size * abs(slope) / width)
         error = (size * (2 * scatter + abs(slope - check)) + rounding) / width
         windows.append(
             _Window(
@@ -192,16 +194,16 @@ def _narrowed(
 
     def excess(part: Line, steps: list[float]) -> float:
         slope, error, *_ = ladder.estimate(
-            lambda t: part.at(t)[output][element : element + 1], centre, steps, line.eps
+            lambda t: part.at(t)[output][element : element + 1], centre, steps, line.precision
         )
         allowed = ladder.ALARM * float(error) + rtol * largest(slope) + floor
         return abs(claimed(part) - float(slope)) / allowed
 
-    steps = ladder.short_ladder(line.eps)
+    steps = line.short_ladder
     if not (whole := excess(line, steps)) > 1:
-        steps = ladder.long_ladder(line.eps, typical(line.direction))
-    elif whole > 1e3:
-        steps = steps[:3] if excess(line, steps[:3]) > 100 else steps
+        steps = line.long_ladder
+    elif whole > 10 * _PLAIN:
+        steps = steps[:3] if excess(line, steps[:3]) > _PLAIN else steps
     elements, narrow = line.direction.nonzero()[:, 0], line
     if len(line.direction) == line.values[output].numel():  # Most often it is elementwise.
         same = restricted(torch.tensor([element], device="cpu"))
@@ -210,7 +212,7 @@ def _narrowed(
     while len(elements) > 1:
         halves = [(restricted(half), half) for half in elements.tensor_split(2)]
         first = excess(halves[0][0], steps)
-        second = 0.0 if first > 100 else excess(halves[1][0], steps)
+        second = 0.0 if first > _PLAIN else excess(halves[1][0], steps)
         if not max(first, second) > 2:
             break
         narrow, elements = halves[second > first]

@@ -39,7 +39,9 @@ class Evidence:
         spread = sum_threshold(entry, allowed) if mode == REVERSE else 1.0
         self.sensitivity = min(self.sensitivity, 2 * blur)
         self.element_sensitivity = min(self.element_sensitivity, 2 * blur * spread)
-        enough = sizes.add_(size).mul_(LIMIT / 2).add_(line.eps**0.5 * typical(line.direction))
+        enough = (
+            sizes.add_(size).mul_(LIMIT / 2).add_(line.precision.eps**0.5 * typical(line.direction))
+        )
         self.mark(allowed <= enough, entry, line)
 
     def mark(self, resolved: Tensor, entry: Measured, line: Line) -> None:
@@ -82,7 +84,7 @@ def add_vanishing(
 def _negligible(line: Line, output: int) -> float:
     """Return a slope that is lost beside the output's own rounding, as where it saturates."""
     size = largest(wide(line.values[output])) or 1.0
-    return 16 * line.eps * typical(line.direction) * min(size, 1.0)
+    return line.precision.formula * typical(line.direction) * min(size, 1.0)
 
 
 def _claims_zero(line: Line, mode: str, weights: dict[int, Tensor], stream: Stream) -> bool:
@@ -98,7 +100,7 @@ def _claims_zero(line: Line, mode: str, weights: dict[int, Tensor], stream: Stre
         factor = float(stream.uniform([1], 0.6, 0.9))
         other = dataclasses.replace(
             line,
-            point=jittered(line.point, stream, 4 * line.eps),
+            point=jittered(line.point, stream, line.precision.last_bits),
             direction=factor * line.direction,
         )
         try:
@@ -107,5 +109,5 @@ def _claims_zero(line: Line, mode: str, weights: dict[int, Tensor], stream: Stre
             continue
         if abs(again / factor**2 - claim) > 0.2 * abs(claim):
             total = sum(n * max(size, 1.0) for n, size in zip(norms, sizes, strict=True))
-            return abs(claim) < 1e3 * line.eps * total
+            return abs(claim) < line.precision.cancelled * total
     return False

@@ -32,5 +32,5 @@ def _along(line: Line, suspect: Suspect, least: float) -> float:
         if heights[-1] < least / 2:
             return 0.0
         steps = np.linspace(steps[place], steps[place + _ORDER], 49)
-    rounding = 30 * line.eps * np.abs(values[np.isfinite(values)]).max(initial=0.0)
+    rounding = 2 * line.precision.formula * np.abs(values[np.isfinite(values)]).max(initial=0.0)
     return heights[2] if heights[2] > max(0.6 * heights[1], rounding) else 0.0

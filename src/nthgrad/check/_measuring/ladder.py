@@ -20,6 +20,8 @@ from nthgrad.check._comparing.rounding import Precision
 
 ALARM = 6.0  # Error bars.
 _OVERRULING = 50.0  # Error bars by which a finer step must disagree to overrule a coarser one.
+_LEAST_KINK = 1e-4  # Of the slope.
+_SAME_GAP = 0.02  # Relative.
 
 
 class Estimate(NamedTuple):
@@ -29,25 +31,39 @@ class Estimate(NamedTuple):
     flat: Tensor  # Did not move at all at the finer steps.
 
 
-def short_ladder(eps: float) -> list[float]:
-    """Return six steps, finest first. The ratios are not whole, so that roundings differ."""
-    kind = Precision.of(eps)
-    top, ratio = (0.031, 6.3) if kind.is_double else (0.45, 2.1) if kind.is_half else (0.12, 4.1)
-    return [top / ratio**rung for rung in range(5, -1, -1)]
+class _Ladder(NamedTuple):
+    top: float
+    ratio: float  # Not whole, so that the steps' roundings differ.
+    count: int = 6
+
+    @property
+    def steps(self) -> list[float]:
+        return [self.top / self.ratio**rung for rung in reversed(range(self.count))]
 
 
-def long_ladder(eps: float, scale: float, ratio: float = 3.7) -> list[float]:
-    """Return steps from the dtype's resolution up to the input's size, or to 1 if that is more."""
-    top = 0.45 * min(max(1.0, 1 / (scale or 1.0)), 1e12)
-    count = max(6, math.ceil(math.log(top / (4 * eps), ratio)))
-    return [top / ratio**rung for rung in range(count - 1, -1, -1)]
+_HALF, _SINGLE, _DOUBLE = _Ladder(0.45, 2.1), _Ladder(0.12, 4.1), _Ladder(0.031, 6.3)
+_DEEP = _Ladder(0.031, 16.3, 8)  # Its finest steps fit between the kinks of a million ReLUs.
+_FURTHEST = 1e12  # Times the input's size.
+
+
+def short_ladder(precision: Precision, is_large: bool) -> list[float]:
+    """Return a few steps, finest first."""
+    if precision.is_double:
+        return (_DEEP if is_large else _DOUBLE).steps
+    return (_HALF if precision.is_half else _SINGLE).steps
+
+
+def long_ladder(finest: float, scale: float, ratio: float = 3.7) -> list[float]:
+    """Return steps from `finest` up to the input's size, or to 1 if that is more."""
+    top = _HALF.top * min(max(1.0, 1 / (scale or 1.0)), _FURTHEST)
+    return _Ladder(top, ratio, max(_HALF.count, math.ceil(math.log(top / finest, ratio)))).steps
 
 
 def estimate(
     along: Callable[[float], Tensor],
     centre: Tensor,
     steps: Sequence[float],
-    eps: float,
+    precision: Precision,
     *,
     climbs_stairs: bool = True,
 ) -> Estimate:
@@ -72,15 +88,14 @@ def estimate(
             residual = torch.maximum((refined - finer).abs_(), refined_gap)
             # What disturbed a finer step by d disturbs this one by d · finer step / this step.
             noise = torch.maximum(noise, residual.mul_(step))
-            rounding = refined.abs().add_(size).mul_(eps * ratio)
+            rounding = refined.abs().add_(size).mul_(precision.eps * ratio)
             error = rounding.add_(noise).div_(step).nan_to_num_(math.inf, math.inf)
             noise.nan_to_num_(0.0, 0.0)
             if rung == 2:
                 # A kink's gap is the same at every step, and stands clear of rounding.
-                least = (0.5 * error).maximum(1e-4 * refined.abs()).maximum(256 * eps * size / step)
-                kinked = ((refined_gap - finer_gap).abs_() < 0.02 * refined_gap) & (
-                    refined_gap > least
-                )
+                least = (error / 2).maximum(_LEAST_KINK * refined.abs())
+                is_clear = refined_gap > least.maximum(4 * precision.hidden * size / step)
+                kinked = is_clear & ((refined_gap - finer_gap).abs_() < _SAME_GAP * refined_gap)
                 error *= 4  # Its noise rests on three numbers only.
             consistent = (refined - best).abs_() <= _OVERRULING * best_error
             better = consistent.logical_and_(error < best_error)

@@ -13,6 +13,7 @@ from nthgrad.check._arguments import REVERSE
 from nthgrad.check._calling.maps import Map, Tensors, replaced, shaped, typical, wide
 from nthgrad.check._calling.randomness import Stream
 from nthgrad.check._comparing.rounding import Precision, precision
+from nthgrad.check._measuring import ladder
 
 
 @dataclass
@@ -34,8 +35,12 @@ class Line:
         return precision([self.point[self.input], *self.values])
 
     @property
-    def eps(self) -> float:
-        return self.precision.eps
+    def short_ladder(self) -> list[float]:
+        return ladder.short_ladder(self.precision, self.map.is_large)
+
+    @property
+    def long_ladder(self) -> list[float]:
+        return ladder.long_ladder(self.precision.last_bits, typical(self.direction))
 
     def towards(self, direction: Tensor) -> "Line":
         return dataclasses.replace(self, direction=direction)

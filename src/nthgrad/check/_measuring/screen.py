@@ -37,7 +37,11 @@ class Suspect(NamedTuple):
 def measure(line: Line, steps: Sequence[float], *, climbs_stairs: bool = True) -> list[Measured]:
     centres = [wide(value) for value in line.values]
     joined = ladder.estimate(
-        lambda t: _join(line.at(t)), _join(centres), steps, line.eps, climbs_stairs=climbs_stairs
+        lambda t: _join(line.at(t)),
+        _join(centres),
+        steps,
+        line.precision,
+        climbs_stairs=climbs_stairs,
     )
     lengths = [len(centre) for centre in centres]
     reach = typical(line.direction)
@@ -46,10 +50,10 @@ def measure(line: Line, steps: Sequence[float], *, climbs_stairs: bool = True) -
         line.values, *(part.split(lengths) for part in joined), strict=True
     ):
         # An output that looks constant may be moving by less than a larger number's last bit.
-        hidden = 64 * line.eps * max(largest(wide(value)), reach) / steps[-1]
+        hidden = line.precision.hidden * max(largest(wide(value)), reach) / steps[-1]
         noise = error.mul_(ladder.ALARM).add_(flat, alpha=hidden)
         underflow = torch.finfo(value.dtype).tiny * (1.0 if line.precision.is_half else 1e4)
-        floor = 16 * line.eps * largest(slope.where(noise < slope.abs(), 0.0)) + underflow
+        floor = line.precision.formula * largest(slope.where(noise < slope.abs(), 0.0)) + underflow
         results.append(Measured(slope, noise, floor, kinked))
     return results
 

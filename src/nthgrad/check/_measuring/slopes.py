@@ -16,13 +16,11 @@ from nthgrad.check._calling.maps import (
     is_refusal,
     refusal,
     summary,
-    typical,
     wide,
 )
 from nthgrad.check._calling.randomness import Stream
-from nthgrad.check._measuring import ladder
 from nthgrad.check._measuring.confirm import Cleared, Fault, try_suspect
-from nthgrad.check._measuring.evidence import Evidence, add_vanishing
+from nthgrad.check._measuring.evidence import LIMIT, Evidence, add_vanishing
 from nthgrad.check._measuring.lines import Line, common_scale, nearby, own_scale
 from nthgrad.check._measuring.screen import Measured, Suspect, find_suspect, measure
 from nthgrad.check._reports import causes
@@ -33,6 +31,7 @@ from nthgrad.check._rules.diagnose import Diagnosis
 
 _SUSPECTS = 4  # Cleared on one line before its measurements are distrusted.
 _KINKS = 8  # Tested for each mode.
+_MOST, _NEARLY_ALL = 0.9, 0.98  # Of the elements are resolved: to pass, and to look no further.
 
 
 @dataclass
@@ -128,22 +127,20 @@ class Slopes:
             lines = lines[2:]
         # Steps in proportion to each element meet only the kinks that it lies on.
         finder = None if map.inputs[input].linear else first
-        trusted = [
-            self._probe(each, ladder.short_ladder(each.eps), evidence, each is finder)
-            for each in lines
-        ]
-        if map.inputs[input].linear and lacking(0.9, False) and elsewhere is not None:
+        trusted = [self._probe(each, each.short_ladder, evidence, each is finder) for each in lines]
+        if map.inputs[input].linear and lacking(_MOST, False) and elsewhere is not None:
             lines.append(line(random, elsewhere))
         # Only on doubt: every step from the dtype's resolution to the input's size.
-        if not all(trusted) or lacking(0.98, False) or (free.any() and lacking(0.98, True)):
-            trusted = [
-                self._probe(each, ladder.long_ladder(each.eps, typical(each.direction)), evidence)
-                for each in lines
-            ]
+        if (
+            not all(trusted)
+            or lacking(_NEARLY_ALL, False)
+            or (free.any() and lacking(_NEARLY_ALL, True))
+        ):
+            trusted = [self._probe(each, each.long_ladder, evidence) for each in lines]
         for band in bands(vector):
             # Beside far larger elements, these count for nothing. They only add chances to fail.
             unused = {mode: [Evidence.none(v) for v in map.values] for mode in self.open_modes}
-            self._probe(line(random * band), ladder.short_ladder(first.eps), unused)
+            self._probe(line(random * band), first.short_ladder, unused)
         for mode in self.open_modes:
             self._conclude(self.outcomes[mode], input, evidence[mode], any(trusted))
 
@@ -168,7 +165,7 @@ class Slopes:
         if not self.open_modes:
             return True
         measured = measure(line, steps)
-        patient = steps != ladder.short_ladder(line.eps)  # No better measurement will follow.
+        patient = steps != line.short_ladder  # No better measurement will follow.
         if finds_kinks:
             for mask, entry in zip(self.kinked, measured, strict=True):
                 mask |= entry.kinked
@@ -232,12 +229,12 @@ class Slopes:
     ) -> None:
         for slot, entry in zip(self.map.outputs, evidence, strict=True):
             subject = f"∂ {slot.name} / ∂ {self.map.inputs[input].name}"
-            if not trusted or not entry.suffices(0.9):
+            if not trusted or not entry.suffices(_MOST):
                 outcome.doubts.append(subject)
                 continue
             if unresolved := int((~entry.resolved).sum()):
                 self.notes.append(f"{subject}: {unresolved} elements were too rough to check.")
-            if not (entry.vanishes and entry.sensitivity > 0.1):
+            if not (entry.vanishes and entry.sensitivity > LIMIT):
                 outcome.sensitivity = max(outcome.sensitivity or 0.0, entry.sensitivity)
                 outcome.element_sensitivity = max(
                     outcome.element_sensitivity or 0.0, entry.element_sensitivity

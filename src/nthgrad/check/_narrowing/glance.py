@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from nthgrad.check._arguments import REVERSE, Chain
 from nthgrad.check._calling.maps import Map, is_refusal, wide
 from nthgrad.check._calling.randomness import Stream
-from nthgrad.check._measuring import ladder
 from nthgrad.check._measuring.condensing import condensed
 from nthgrad.check._measuring.lines import Line
 from nthgrad.check._measuring.screen import Measured, measure, sum_threshold, weighted_error
@@ -32,7 +31,7 @@ def suspect_chains(root: Map, chains: Iterable[Chain], rtol: float | None) -> It
         for input in range(len(whole.point)):
             direction = stream.signed([map.point[input].numel()])
             lines.append(Line(map, map.point, map.values, input, direction))
-        return [(line, measure(line, ladder.short_ladder(line.eps))) for line in lines]
+        return [(line, measure(line, line.short_ladder)) for line in lines]
 
     ended: set[Chain] = set()
     for chain in chains:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -11,7 +12,6 @@ from nthgrad.check._arguments import FORWARD, REVERSE
 from nthgrad.check._calling.maps import Slot
 from nthgrad.check._calling.randomness import Stream
 from nthgrad.check._comparing.patterns import Rearrange, conjugated, interiors, swaps
-from nthgrad.check._measuring import ladder
 from nthgrad.check._measuring.confirm import Fault
 from nthgrad.check._measuring.lines import Line, dot
 from nthgrad.check._measuring.screen import Measured, measure, sum_threshold, weighted_error
@@ -78,7 +78,15 @@ class Diagnosis:
         return (line or self.line).claimed(self.mode, {self.output: weights})
 
     def _explains(self, claim: Callable[[Tensor], float]) -> bool:
-        """Whether `claim`, a function of the weights, gives the measured slopes."""
+        """Whether `claim` gives the measured slopes, where noise does not let any guess do so."""
+        return self._is_telling and self._fits(claim)
+
+    @cached_property
+    def _is_telling(self) -> bool:
+        return not self._fits(self._claimed) and not self._fits(lambda _weights: 0.0)
+
+    def _fits(self, claim: Callable[[Tensor], float]) -> bool:
+        """`claim` is a function of the weights."""
         limit = self.threshold * float(self.allowed.min())
         return all(abs(claim(w) - dot(w, self.slope)) <= limit for w in self.weights)
 
@@ -119,7 +127,7 @@ class Diagnosis:
         return None
 
     def _measure(self, line: Line) -> Measured:
-        return measure(line, ladder.short_ladder(line.eps))[self.output]
+        return measure(line, line.short_ladder)[self.output]
 
     def _conjugate(self) -> Guess:
         flips = [conjugated if slot.paired else torch.clone for slot in self.slots]
@@ -163,7 +171,7 @@ class Diagnosis:
         return None
 
     def _border(self) -> Guess:
-        for side, shape in enumerate(self.shapes):
+        for side, shape in enumerate(self.shapes if self._is_telling else ()):
             for interior in interiors(shape, self.slots[side].paired):
                 if self._is_right_within(side, interior):
                     return causes.BORDER, (
@@ -175,7 +183,7 @@ class Diagnosis:
         line, measured = self.line, self.measured
         if side == 0:
             line = line.towards(line.direction * interior)
-            measured = measure(line, ladder.short_ladder(line.eps))
+            measured = measure(line, line.short_ladder)
         allowed = measured[self.output].allowed(self.rtol)
         weights = (interior if side else 1.0) / allowed
         moves = (measured[self.output].slope.abs() * weights > 1).any()

@@ -21,6 +21,7 @@ from nthgrad.check._reports import causes
 from nthgrad.check._reports.causes import Finding
 
 _TOLERANCE = 0.02  # Of the largest slope in sight.
+_DISTANCE = 1e-4  # Of the neighbours, relative.
 _ROUNDS = (2, 6, 24, 96)  # Neighbours seen at the end of each round.
 
 
@@ -35,7 +36,7 @@ def find_kink_fault(
         {index: stream.signed(v.shape) * (typical(v) or scale) for index, v in vectors.items()}
         for _ in range(2)
     ]
-    eps = precision([*map.point, *map.values]).eps
+    errors = precision([*map.point, *map.values])
 
     def project(point: Tensors, among: Sequence[Suspect]) -> np.ndarray:
         """Return the slope of each suspect along each direction."""
@@ -53,7 +54,7 @@ def find_kink_fault(
 
     claims = dict(zip(suspects, project(map.point, suspects), strict=True))
     seen: dict[Suspect, list[np.ndarray]] = {suspect: [] for suspect in claims}
-    distance = max(1e-4, 8 * eps)
+    distance = max(_DISTANCE, errors.formula / 2)
     neighbours = _neighbours(map.point, stream, distance)
     for before, count in zip((0, *_ROUNDS), _ROUNDS, strict=False):
         for _ in range(count - before):
@@ -63,14 +64,14 @@ def find_kink_fault(
         seen = {
             suspect: slopes
             for suspect, slopes in seen.items()
-            if _is_outside(claims[suspect], np.array(slopes), count, eps * scale)
+            if _is_outside(claims[suspect], np.array(slopes), count, errors.hidden * scale)
         }
         if not seen:
             return None
     for suspect, found in seen.items():
         # A smooth turn, narrower than `distance`, also looks like a kink.
         closest = np.array(
-            [project(jittered(map.point, stream, 16 * eps), [suspect]) for _ in range(8)]
+            [project(jittered(map.point, stream, errors.formula), [suspect]) for _ in range(8)]
         )
         if (
             np.abs(np.nan_to_num(closest - claims[suspect])).max()
@@ -135,7 +136,7 @@ def _is_outside(claim: np.ndarray, slopes: np.ndarray, count: int, floor: float)
     """Whether `claim` may yet prove to lie outside the hull of the neighbours' slopes."""
     if not len(slopes) or not np.isfinite(claim).all():
         return count < _ROUNDS[1] and bool(np.isfinite(claim).all())
-    tolerance = _TOLERANCE * max(np.abs(slopes).max(), np.abs(claim).max()) + 64 * floor
+    tolerance = _TOLERANCE * max(np.abs(slopes).max(), np.abs(claim).max()) + floor
     if count >= _ROUNDS[2]:
         matches = (np.abs(slopes[:, None] - slopes).max(-1) < tolerance / 2).sum(1)
         if np.mean(matches[2:] < 3) > (0.25 if count < _ROUNDS[-1] else 0.0):

@@ -79,7 +79,7 @@ def _is_singular(map: Map, stream: Stream) -> bool:
 
 def _bounded_slopes(line: Line) -> list[Tensor]:
     """Return one-sided slopes; NaN where they grow as the step shrinks, or near overflow."""
-    fine = line.eps ** (1 / 3)
+    fine = line.precision.eps ** (1 / 3)
     steps = (fine, -fine, 16 * fine, -16 * fine)
     slopes = []
     for value, *moved in zip(line.values, *map(line.at, steps), strict=True):
@@ -91,7 +91,9 @@ def _bounded_slopes(line: Line) -> list[Tensor]:
             torch.fmax(ahead.abs(), behind.abs()),
             torch.fmax(far_ahead.abs(), far_behind.abs()),
         )
-        rounding = 16 * line.eps / fine * (centre.abs() + float(line.direction.abs().max()))
+        rounding = (
+            line.precision.formula / fine * (centre.abs() + float(line.direction.abs().max()))
+        )
         bounded = (near <= 1.1 * far + rounding) & (near < torch.finfo(value.dtype).max ** 0.5)
         slopes.append(ahead.where(ahead.isfinite(), behind).where(bounded, math.nan))
     return slopes
