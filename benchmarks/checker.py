@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import gradcheck, gradgradcheck
 
 from benchmarks.measure import print_table, ratio
@@ -130,6 +130,44 @@ def scale() -> None:
     print_table("Checking sin in float64", header, rows)
 
 
+class _Swish(torch.autograd.Function):
+    """It saves an intermediate, so its second derivative is wrong."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x, gate := x.sigmoid())
+        return x * gate
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, gate = ctx.saved_tensors
+        return grad * gate * (1 + x * (1 - gate))
+
+
+class _Faulty(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return _Swish.apply(x)
+
+
+def large_model() -> None:
+    rows = []
+    for label, activation in (("a wrong second derivative", _Faulty()), ("none", nn.ReLU())):
+        torch.manual_seed(0)
+        layers: list[nn.Module] = []
+        for given, made in itertools.pairwise([3, 64, 128, 256, 512, 512, 512, 512, 512]):
+            layers += [nn.Conv2d(given, made, 3, 1 + (made > given), 1), nn.ReLU()]
+            nn.init.kaiming_normal_(layers[-2].weight)
+        layers[9] = activation
+        model, start = nn.Sequential(*layers), time.process_time()
+        report = check.derivatives(model, torch.randn(2, 3, 32, 32), modes="reverse")
+        culprits = [failure.culprit.name for failure in report.failures if failure.culprit]
+        seconds = f"{time.process_time() - start:.2g}"
+        rows.append([label, report.verdict, ", ".join(culprits), seconds, str(report.calls)])
+    weights = sum(parameter.numel() for parameter in model.parameters())
+    header = ["fault", "verdict", "culprit", "CPU s", "calls"]
+    print_table(f"A convolutional network of {weights:,} weights, to order 2", header, rows)
+
+
 def run(wanted: Callable[[str], bool]) -> None:
     if wanted("checker corpus"):
         score(SEEDS)
@@ -140,4 +178,6 @@ def run(wanted: Callable[[str], bool]) -> None:
         score_kernels("Writes and unusual inputs, set aside", UNSEEN_EDGE_KERNELS, SEEDS)
     if wanted("checker scale"):
         scale()
+    if wanted("checker model"):
+        large_model()
     _survey(wanted)

@@ -40,6 +40,17 @@ class Compiled(torch.autograd.Function):
         return grad * torch.from_numpy(ctx.saved_tensors[0].detach().numpy().copy()).cos()
 
 
+class Saving(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x.cos())
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0]
+
+
 doubled, compiled = Doubled.apply, Compiled.apply
 
 
@@ -118,16 +129,6 @@ def test_a_kernel_with_a_right_gradient_needs_a_reference():
 
 
 def test_a_function_that_saves_an_intermediate_is_repaired_by_any_order():
-    class Saving(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.save_for_backward(x.cos())
-            return x.sin()
-
-        @staticmethod
-        def backward(ctx, grad):
-            return grad * ctx.saved_tensors[0]
-
     model = Model(Saving.apply)
     culprit = culprit_of(model, 2, modes="reverse")
     assert (culprit.name, culprit.remedy) == ("Saving", "any_order")
@@ -198,6 +199,57 @@ def test_the_culprit_is_shown_and_saved(tmp_path):
     assert check.load(tmp_path / "report.json") == report
     report.save_reproducer(tmp_path / "failure.pt")
     assert check.replay(tmp_path / "failure.pt", model).failures[0].culprit.name == "Doubled"
+
+
+def in_float32(kernel):
+    return lambda x: kernel(x) if x.dtype == torch.float32 else x.sin()
+
+
+def with_slope(factor):
+    return custom(torch.sin, lambda g, x: factor * g * x.cos())
+
+
+def test_a_kernel_that_serves_only_float32():
+    model = Model(torch.sin, in_float32(with_slope(2))).float()
+    report = check.derivatives(model, torch.randn(2, 3), 1, modes="reverse")
+    assert report.failures[0].culprit.module == "blocks.1"
+
+
+class TestManyKinks:
+    class Step(nn.Module):
+        def __init__(self, step):
+            super().__init__()
+            self.step = step
+
+        def forward(self, x):
+            return self.step(x)
+
+    def run(self, step, order):
+        layers = [layer for _ in range(9) for layer in (nn.Linear(16, 16), nn.ReLU())]
+        for layer in layers[::2]:
+            nn.init.kaiming_normal_(layer.weight)
+        model = nn.Sequential(*layers[:9], self.Step(step), *layers[9:])
+        inputs = model, torch.randn(400, 16)
+        return check.derivatives(lambda m, x: m(x).mean(0), inputs, order, modes="reverse")
+
+    def test_a_second_derivative_is_seen_between_them(self):
+        report = self.run(Saving.apply, 2)
+        assert report.failures[0].culprit.module == "m.9"
+        assert report.calls < 100
+
+    def test_a_float32_kernel_is_found_though_they_blur_the_model(self):
+        failure = self.run(in_float32(with_slope(1.005)), 1).failures[0]
+        assert (failure.culprit.module, failure.cause) == ("m.9", "constant factor")
+        assert "too noisy" in failure.detail
+
+    def test_two_faults_that_cancel_are_none(self):
+        halved, twice = (custom(torch.clone, lambda g, x, k=k: k * g) for k in (0.5, 2))
+        assert self.run(lambda x: twice(halved(x)), 1)
+
+    def test_a_right_model_passes_in_few_calls(self):
+        report = self.run(torch.clone, 2)
+        assert report
+        assert report.calls < 700
 
 
 class TestManyWeights:

@@ -266,3 +266,8 @@ def test_the_other_checks_point_to_this_one():
 def test_bad_options_are_refused(options, error, words):
     with pytest.raises(error, match=words):
         check.kernel(torch.sin, torch.sin, lambda n: normal(n), **options)
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_a_complex_half_output():
+    assert check.kernel(lambda x: x.chalf(), lambda x: x + 0j, torch.randn(50).half())

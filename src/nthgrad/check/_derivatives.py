@@ -1,7 +1,6 @@
 """Checking an operator's derivatives, in every chain of modes."""
 
 import dataclasses
-import functools
 from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
@@ -21,12 +20,12 @@ from nthgrad.check._calling.maps import (
 )
 from nthgrad.check._calling.randomness import Stream
 from nthgrad.check._calling.subject import Function, Subject, name_of
+from nthgrad.check._comparing.agreement import Agreement
 from nthgrad.check._comparing.rounding import precision
 from nthgrad.check._measuring.condensing import WEIGHTS, condensed
 from nthgrad.check._measuring.evidence import LIMIT
 from nthgrad.check._measuring.slopes import Outcome, Slopes
-from nthgrad.check._narrowing.culprits import Search
-from nthgrad.check._parity import parity
+from nthgrad.check._narrowing.models import Narrowing
 from nthgrad.check._reports import causes, progress, reproducer
 from nthgrad.check._reports.causes import Finding
 from nthgrad.check._reports.records import ChainResult, Failure, Status, worst
@@ -95,14 +94,13 @@ def derivatives(
         return check_chains(part, among, required & {*among}, rtol, allow=allowed)
 
     with progress.counting_calls(), ExitStack() as stack:
-        search = functools.cache(lambda: Search(stack, subject, check_part, rtol))
-        report = _first_fault(subject, search(), chains) if _is_large(subject) else None
-        if report is not None:
-            options = _options(subject, chains, required, rtol, allowed)
-            saved = reproducer.describe(function, report.name, subject, options)
-            return dataclasses.replace(report, _reproducer=saved)
-        report = check_part(subject, chains)
-        return _with_culprits(report, search(), chains) if report.failures else report
+        narrowing = Narrowing(stack, subject, chains, check_part, rtol)
+        report = narrowing.first_fault() if _is_large(subject) else None
+        if report is None:
+            return narrowing.with_culprits(check_part(subject, chains))
+        options = _options(subject, chains, required, rtol, allowed)
+        saved = reproducer.describe(function, report.name, subject, options)
+        return dataclasses.replace(report, _reproducer=saved)
 
 
 def _is_large(subject: Subject) -> bool:
@@ -110,47 +108,10 @@ def _is_large(subject: Subject) -> bool:
     return len(sizes) > _MANY_TENSORS or sum(sizes) > _MANY_WEIGHTS
 
 
-def _first_fault(subject: Subject, search: Search, chains: list[Chain]) -> Report | None:
-    """A large model's failure is confirmed on the part at fault, at a fraction of the cost."""
-    for chain in search.suspects(chains):
-        found = search.culprit(chain)
-        # An operator that is written for one dtype may raise, or break a contract, in another.
-        if found and (
-            causes.kind(found[1].cause) == causes.VALUE or precision(subject.point).is_double
-        ):
-            culprit, own = found
-            detail = "The model's derivative disagrees with differences of its values."
-            failure = Failure(len(chain), chain_name(chain), own.cause, detail, culprit=culprit)
-            rows = tuple(
-                ChainResult(len(each), chain_name(each), "fail", own.cause)
-                if each == chain
-                else ChainResult(len(each), chain_name(each), "skipped")
-                for each in chains
-            )
-            return Report(
-                "derivatives",
-                name_of(subject.fn),
-                "fail",
-                max(map(len, chains)),
-                subject.seed,
-                rows,
-                (failure,),
-                notes=("The check of a large model ends at its first fault.",),
-                calls=search.calls,
-                **subject.described(),
-            )
-    return None
-
-
-def _with_culprits(report: Report, search: Search, chains: list[Chain]) -> Report:
-    """Narrow down each chain's first failure. One of the value is sought with reverse mode."""
-    by_name, failures = {chain_name(chain): chain for chain in chains}, [*report.failures]
-    for place, failure in enumerate(failures):
-        is_first = all(other.chain != failure.chain for other in failures[:place])
-        chain = by_name.get(failure.chain, chains[0])
-        if is_first and (found := search.culprit(chain, failure.cause)):
-            failures[place] = dataclasses.replace(failure, culprit=found[0])
-    return dataclasses.replace(report, failures=tuple(failures))
+def _weights(subject: Subject, root: Map) -> list[int]:
+    """Return the places of the inputs that move as one."""
+    places = subject.weights if _is_large(subject) else []
+    return [i for i in places if i not in root.pinned and not root.point[i].is_complex()]
 
 
 def _options(
@@ -184,9 +145,14 @@ def check_chains(
             "or fcn must have parameters; got neither."
         )
     with progress.counting_calls():
-        run = _Run(subject, chains, rtol, cotangents, allow)
-        if run.doubtful and not precision(subject.point).is_double:
-            run.settle_in_float64()
+        is_coarse = not precision(subject.point).is_double
+        # Float64 settles a large model's doubts at a fraction of the cost, where it can.
+        for is_hasty in (True, False) if is_coarse and _is_large(subject) else (False,):
+            run = _Run(subject, chains, rtol, cotangents, allow, is_hasty)
+            if is_coarse and run.doubtful:
+                run.settle_in_float64()
+            if run.failures or all(row.status != "inconclusive" for row in run.results.values()):
+                break
     run.advise()
     for chain in sorted(required):
         if run.results[chain].status == "unsupported":
@@ -222,7 +188,9 @@ class _Run:
         rtol: float | None,
         cotangents: Tensors | None,
         allow: frozenset[str],
+        is_hasty: bool = False,
     ) -> None:
+        self.is_hasty = is_hasty
         self.subject, self.rtol, self.cotangents, self.allow = subject, rtol, cotangents, allow
         self.modes = tuple(mode for mode in MODES if any(mode in chain for chain in chains))
         self.stream = Stream(subject.seed)
@@ -237,8 +205,12 @@ class _Run:
             if not root.outputs:
                 self.notes.append("The function returns no floating-point tensor with elements.")
                 return
-            if _is_large(subject):
-                root = self._condensed(root)
+            if places := _weights(subject, root):
+                root = condensed(root, places, self.stream)
+                self.notes.append(
+                    f"The {len(places)} tensors of parameters count as one input, {WEIGHTS}. Each "
+                    "of its elements moves one of them, in their order, along a random direction."
+                )
             self._check_cotangents(root)
             self.random = subject.is_random(root)
             contracts = self._contracts(root)
@@ -275,18 +247,6 @@ class _Run:
         self.failures.append(Failure(len(chain), chain_name(chain), *finding))
         self._mark(chain, "fail", finding.cause)
 
-    def _condensed(self, root: Map) -> Map:
-        places = [
-            place
-            for place in self.subject.weights
-            if place not in root.pinned and not root.point[place].is_complex()
-        ]
-        self.notes.append(
-            f"The {len(places)} tensors of parameters count as one input, {WEIGHTS}. Each of its "
-            "elements moves one of them, in their order, along a random direction."
-        )
-        return condensed(root, places, self.stream)
-
     def _check_cotangents(self, root: Map) -> None:
         if self.cotangents is not None:
             expected = [tuple(value.shape) for value in root.values]
@@ -318,7 +278,8 @@ class _Run:
                 self._mark(other, status, detail)
 
     def _visit(self, map: Map, contracts: Contracts) -> None:
-        slopes = Slopes(map, self._modes_after(map.chain), self.stream, self.rtol, self.notes)
+        modes = self._modes_after(map.chain)
+        slopes = Slopes(map, modes, self.stream, self.rtol, self.notes, self.is_hasty)
         for outcome in slopes.outcomes.values():
             outcome.solver_rtol = self.solver_rtol
         outcomes = slopes.check(contracts)
@@ -398,21 +359,7 @@ class _Run:
                 self.failures, self.point = precise.failures, precise.point
                 self.results = precise.results
             return
-        compared = parity(
-            fcn,
-            fcn,
-            inputs,
-            max(map(len, self.results)),
-            device=subject.device,
-            dtype=subject.dtype,
-            modes=self.modes,
-            reference_device="cpu",
-            reference_dtype=torch.float64,
-            allow=causes.CONTRACTS,
-            seed=seed,
-        )
-        subject.calls += compared.calls
-        gaps = {row.chain: row.sensitivity for row in compared.chains if row.status == "pass"}
+        gaps = self._gaps(widened)
         for chain, own in self.results.items():
             result, gap = precise.results[chain], gaps.get(own.chain)
             if own.status == "pass" or (
@@ -431,3 +378,14 @@ class _Run:
                 )
             elif own.status == "skipped" and not self.failures:
                 self._mark(chain, "inconclusive", "too noisy to tell")
+
+    def _gaps(self, widened: Subject) -> dict[str, float | None]:
+        """Return how closely the two dtypes agree, in the chains in which they do."""
+        sides = self.subject, widened
+        with ExitStack() as stack:
+            roots = [stack.enter_context(side.as_map()) for side in sides]
+            places = _weights(self.subject, roots[0])
+            mine, other = (condensed(root, places, Stream(widened.seed)) for root in roots)
+            run = Agreement(sides, (mine, other), widened.seed, None, None)
+            run.compare(max(map(len, self.results)), self.modes, set(), None)
+        return {row.chain: row.sensitivity for row in run.results if row.status == "pass"}

@@ -34,11 +34,11 @@ class Estimate(NamedTuple):
 class _Ladder(NamedTuple):
     top: float
     ratio: float  # Not whole, so that the steps' roundings differ.
-    count: int = 6
+    rungs: int = 6
 
     @property
     def steps(self) -> list[float]:
-        return [self.top / self.ratio**rung for rung in reversed(range(self.count))]
+        return [self.top / self.ratio**rung for rung in reversed(range(self.rungs))]
 
 
 _HALF, _SINGLE, _DOUBLE = _Ladder(0.45, 2.1), _Ladder(0.12, 4.1), _Ladder(0.031, 6.3)
@@ -56,7 +56,7 @@ def short_ladder(precision: Precision, is_large: bool) -> list[float]:
 def long_ladder(finest: float, scale: float, ratio: float = 3.7) -> list[float]:
     """Return steps from `finest` up to the input's size, or to 1 if that is more."""
     top = _HALF.top * min(max(1.0, 1 / (scale or 1.0)), _FURTHEST)
-    return _Ladder(top, ratio, max(_HALF.count, math.ceil(math.log(top / finest, ratio)))).steps
+    return _Ladder(top, ratio, max(_HALF.rungs, math.ceil(math.log(top / finest, ratio)))).steps
 
 
 def estimate(

@@ -52,8 +52,16 @@ class Outcome:
 
 class Slopes:
     def __init__(
-        self, map: Map, modes: Sequence[str], stream: Stream, rtol: float | None, notes: list[str]
+        self,
+        map: Map,
+        modes: Sequence[str],
+        stream: Stream,
+        rtol: float | None,
+        notes: list[str],
+        is_hasty: bool,
     ) -> None:
+        """If it `is_hasty`, what the first measurements leave open stays a doubt."""
+        self._is_hasty = is_hasty
         self.map, self.stream, self.rtol, self.notes = map, stream, rtol, notes
         self.outcomes = {mode: Outcome() for mode in modes}
         self.frozen = [torch.zeros_like(wide(tensor), dtype=torch.bool) for tensor in map.point]
@@ -95,7 +103,8 @@ class Slopes:
                 if outcome.finding and outcome.finding.heat_map and input < len(map.point) - 1:
                     outcome.earlier.append(outcome.finding)
                     outcome.finding = None
-        self._check_kinks()
+        if not (self._is_hasty and all(outcome.doubts for outcome in self.outcomes.values())):
+            self._check_kinks()
         self._write_notes()
         return self.outcomes
 
@@ -131,7 +140,7 @@ class Slopes:
         if map.inputs[input].linear and lacking(_MOST, False) and elsewhere is not None:
             lines.append(line(random, elsewhere))
         # Only on doubt: every step from the dtype's resolution to the input's size.
-        if (
+        if not self._is_hasty and (
             not all(trusted)
             or lacking(_NEARLY_ALL, False)
             or (free.any() and lacking(_NEARLY_ALL, True))
@@ -140,9 +149,15 @@ class Slopes:
         for band in bands(vector):
             # Beside far larger elements, these count for nothing. They only add chances to fail.
             unused = {mode: [Evidence.none(v) for v in map.values] for mode in self.open_modes}
-            self._probe(line(random * band), first.short_ladder, unused)
+            is_clear = self._probe(line(random * band), first.short_ladder, unused)
+            trusted += [is_clear] if self._is_hasty else []
         for mode in self.open_modes:
-            self._conclude(self.outcomes[mode], input, evidence[mode], any(trusted))
+            self._conclude(
+                self.outcomes[mode],
+                input,
+                evidence[mode],
+                (all if self._is_hasty else any)(trusted),
+            )
 
     def _uphill(self, line: Line) -> Tensor:
         """Return a direction along the gradient's signs, in which a sum changes the most."""
@@ -164,7 +179,9 @@ class Slopes:
         """Check the open modes along one line. Returns whether its measurements held up."""
         if not self.open_modes:
             return True
-        measured = measure(line, steps)
+        # The gradient of a network of ReLUs is a true staircase, and costly to tell from rounding.
+        climbs_stairs = not (self.map.is_large and self.map.chain and line.precision.is_double)
+        measured = measure(line, steps, climbs_stairs=climbs_stairs)
         patient = steps != line.short_ladder  # No better measurement will follow.
         if finds_kinks:
             for mask, entry in zip(self.kinked, measured, strict=True):
@@ -201,6 +218,8 @@ class Slopes:
             suspect = find_suspect(line, mode, measured, allowed, self.stream)
             if suspect is None:
                 return allowed
+            if self._is_hasty:
+                break
             result = try_suspect(line, mode, suspect, measured[suspect.output], rtol, self.stream)
             if isinstance(result, Fault) and outcome.staircase and not result.actual:
                 result = Cleared(on_stair=True)  # Too close to a riser to see the tread.

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
+from functools import cached_property
 
 import torch
 
@@ -10,7 +11,7 @@ from nthgrad._catalogue import switch
 from nthgrad.check._arguments import REVERSE, Chain, chain_name
 from nthgrad.check._calling.subject import Subject
 from nthgrad.check._narrowing.calls import Attaching, Call, record
-from nthgrad.check._narrowing.glance import suspect_chains
+from nthgrad.check._narrowing.glance import Look, looks
 from nthgrad.check._reports import causes
 from nthgrad.check._reports.records import Culprit, Failure, Remedy, Results
 
@@ -21,49 +22,59 @@ _UNSEEN = (*causes.CONTRACTS, causes.KINK, causes.REQUIRED)
 
 
 class Search:
-    """It runs the model in float64 where it can, since differences see most there."""
+    """It runs the model in `dtype` where it can."""
 
     def __init__(
-        self, stack: ExitStack, subject: Subject, check: Check, rtol: float | None
+        self,
+        stack: ExitStack,
+        subject: Subject,
+        check: Check,
+        rtol: float | None,
+        dtype: torch.dtype | None,
     ) -> None:
         self._check, self._rtol = check, rtol
         given = subject.function, subject.fn, subject.inputs, subject.seed
         try:
-            self._subject = Subject(*given, subject.device, torch.float64, subject.dtype)
+            self._subject = Subject(*given, subject.device, dtype, subject.dtype)
             self._map = stack.enter_context(self._subject.as_map())
         except Exception:
             self._subject = Subject(*given, subject.device, subject.dtype)
             self._map = stack.enter_context(self._subject.as_map())
-        self._calls: list[Call] | None = None
+        self.is_cast = self._subject.dtype != subject.dtype
         self._found: list[Call] = []
 
     @property
     def calls(self) -> int:
         return self._subject.calls
 
-    def suspects(self, chains: Sequence[Chain]) -> Iterator[Chain]:
-        return suspect_chains(self._map.over_reals(), chains, self._rtol)
+    def looks(self, chains: Sequence[Chain]) -> Iterator[tuple[Chain, Look]]:
+        return looks(self._map.over_reals(), chains, self._rtol)
 
-    def culprit(self, chain: Chain, cause: str = "") -> tuple[Culprit, Failure] | None:
-        """Return the call that makes the model fail in `chain`, and that call's own failure."""
-        if self._calls is None:
-            self._calls = []
-            with suppress(Exception):  # The model's own failure stands, whatever goes wrong here.
-                self._calls = record(self._subject, self._map)
-        if (
-            len(self._calls) == 1
-            and self._calls[0].function == self._subject.fn
-            and not self._calls[0].inner
-        ):
+    def culprit(self, chain: Chain, cause: str = "") -> Culprit | None:
+        """Return the call that makes the model fail in `chain`."""
+        if [(call.function, call.inner) for call in self._calls] == [(self._subject.fn, [])]:
             return None  # It has no parts.
         # One fault often fails several chains.
         found = self._first(self._found, chain, cause) or self._first(self._calls, chain, cause)
-        if not (found := found or self._detach(None, self._calls, chain)):
-            return None
-        call, failure = found
+        if found := found or self._detach(None, self._calls, chain):
+            return self._blame(*found, chain)
+        return None if cause in _UNSEEN else self.foreign_culprit(chain)
+
+    def foreign_culprit(self, chain: Chain) -> Culprit | None:
+        """Look at each Function and custom operator, as noise may hide them in their modules."""
+        found = self._first([*_foreign(self._calls)], chain, "")
+        return self._blame(*found, chain) if found else None
+
+    @cached_property
+    def _calls(self) -> list[Call]:
+        with suppress(Exception):  # The model's own failure stands, whatever goes wrong here.
+            return record(self._subject, self._map)
+        return []
+
+    def _blame(self, call: Call, failure: Failure, chain: Chain) -> Culprit:
         self._found += [call] * (call.kind != "module" and not call.detaches)
         where = call.kind, call.name, call.module, call.source, call.code
-        return Culprit(*where, failure.chain, failure.cause, self._remedy(call, chain)), failure
+        return Culprit(*where, failure.chain, failure.cause, self._remedy(call, chain))
 
     def _first(self, calls: list[Call], chain: Chain, cause: str) -> tuple[Call, Failure] | None:
         for call in calls:
@@ -109,7 +120,8 @@ class Search:
                 stack.callback(setattr, subject, "around", None)
             if not (map.point and map.outputs):
                 return True
-            return not any(suspect_chains(map.over_reals(), _within(chain), self._rtol))
+            found = looks(map.over_reals(), _within(chain), self._rtol)
+            return all(look != "wrong" for _, look in found)
         return False
 
     def _failure(self, call: Call, chain: Chain, cause: str = "") -> Failure | None:
@@ -134,6 +146,11 @@ class Search:
             if call.is_foreign and self._check(call.subject(self._subject), [(REVERSE,)]):
                 return "reference"
         return ""
+
+
+def _foreign(calls: list[Call]) -> Iterator[Call]:
+    for call in calls:
+        yield from [call] if call.is_foreign else _foreign(call.inner)
 
 
 def _within(chain: Chain) -> list[Chain]:

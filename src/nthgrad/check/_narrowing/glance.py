@@ -3,17 +3,22 @@
 import functools
 import math
 from collections.abc import Iterable, Iterator
+from typing import Literal
 
 from nthgrad.check._arguments import REVERSE, Chain
-from nthgrad.check._calling.maps import Map, is_refusal, wide
+from nthgrad.check._calling.maps import Map, is_refusal, typical, wide
 from nthgrad.check._calling.randomness import Stream
 from nthgrad.check._measuring.condensing import condensed
 from nthgrad.check._measuring.lines import Line
 from nthgrad.check._measuring.screen import Measured, measure, sum_threshold, weighted_error
 
+Look = Literal["right", "wrong", "blurred"]
 
-def suspect_chains(root: Map, chains: Iterable[Chain], rtol: float | None) -> Iterator[Chain]:
-    """Yield the chains that raise or look wrong. Each takes some 15 calls, and none is proof."""
+_SHARP = 0.01  # A larger error, relative to the slope, may hide one part's fault.
+
+
+def looks(root: Map, chains: Iterable[Chain], rtol: float | None) -> Iterator[tuple[Chain, Look]]:
+    """Yield how each chain that is offered looks. Each takes some 20 calls, and none is proof."""
     stream = Stream(0)
     whole = condensed(root, [i for i in range(len(root.point)) if i not in root.pinned], stream)
 
@@ -42,10 +47,16 @@ def suspect_chains(root: Map, chains: Iterable[Chain], rtol: float | None) -> It
             is_wrong = any(_looks_wrong(*each, chain[-1], rtol, stream) for each in lines)
         except Exception as error:
             ended.add(chain)
-            is_wrong = bool(chain) and not is_refusal(error, chain)
+            if not is_refusal(error, chain):
+                yield chain, "wrong"
+            continue
         if is_wrong:
             ended.add(chain)
-            yield chain
+            yield chain, "wrong"
+        else:
+            entries = (entry for _, each in lines for entry in each)
+            is_blurred = any(typical(e.noise) > _SHARP * typical(e.slope) for e in entries)
+            yield chain, "blurred" if is_blurred else "right"
 
 
 def _looks_wrong(

@@ -28,7 +28,7 @@ from nthgrad.check._calling.maps import (
     wide,
 )
 from nthgrad.check._calling.randomness import Stream
-from nthgrad.check._calling.subject import Subject
+from nthgrad.check._calling.subject import Subject, same_values
 from nthgrad.check._comparing.rounding import precision
 from nthgrad.check._measuring.lines import jittered
 from nthgrad.check._reports import causes
@@ -302,11 +302,9 @@ class Contracts:
             """Also says whether the backward wrote to a cotangent."""
             leaves = map.leaves(map.point)
             laid = {index: layout(cotangent.clone()) for index, cotangent in cotangents.items()}
-            before = [cotangent.clone() for cotangent in laid.values()]
+            before = {index: cotangent.clone() for index, cotangent in laid.items()}
             found = gradients(map.call(leaves, False), leaves, laid)
-            return found, not all(
-                torch.equal(*pair) for pair in zip(before, laid.values(), strict=True)
-            )
+            return found, not all(same_values(old, laid[i]) for i, old in before.items())
 
         layouts = _other_layouts([*cotangents.values()]) | {expanded: _expanded}
         for name, layout in layouts.items():

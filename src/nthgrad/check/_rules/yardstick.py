@@ -3,11 +3,11 @@
 import functools
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 
 from nthgrad.check._calling.maps import Map, Slot, Tensors, as_real, typical, wide
 from nthgrad.check._calling.randomness import Stream
+from nthgrad.check._calling.subject import same_values
 from nthgrad.check._comparing import rounding
 from nthgrad.check._comparing.accuracy import Accuracy
 from nthgrad.check._comparing.difference import Sides, allow_for_rounding, rms
@@ -52,7 +52,7 @@ class Yardstick:
         rtol = min(leeway * self._precision.slope / 2, _WIDEST)
         judged = {}
         for index, (got, wanted) in enumerate(zip(results, expected, strict=True)):
-            if not torch.equal(got, wanted):
+            if not same_values(got, wanted):
                 atol = rtol * rms(wide(wanted).nan_to_num_(0.0, 0.0, 0.0)) + self._floors[index]
                 judged[index] = Accuracy("", got, wanted, self._dtype, rtol, atol)
 
