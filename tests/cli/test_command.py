@@ -188,7 +188,7 @@ def test_part_of_the_catalogue_runs():
 
 def test_every_operator_is_in_the_catalogue():
     not_operators = {"backend", "patch", "patch_transformers", "any_order"}
-    not_operators |= {"jac", "hess", "sample", "with_reference"}
+    not_operators |= {"jac", "hess", "sample", "with_reference", "taylor", "partials", "laplacian"}
     shorthands = {"filter2d", "upsample2d", "downsample2d", "lsymeig", "usymeig"}
     public = {
         name
