@@ -237,3 +237,14 @@ def test_a_minimum_at_a_kink_is_given_up_soon():
     with pytest.raises(ConvergenceError, match="must be smooth") as raised:
         minimize(lambda y: (y - 1) ** 2 / 2 + 2 * y.abs(), torch.tensor(3.0, dtype=torch.float64))
     assert raised.value.status.iterations < 100
+
+
+@pytest.mark.parametrize("method", [None, "broyden1", "anderson"])
+def test_a_jump_across_zero_is_no_root(method):
+    def stepped(y):
+        return y - 1 + torch.where(y > 1, 0.5, -0.4)
+
+    with pytest.raises(ConvergenceError):
+        rootfinder(stepped, 3 * ONE, method=method, maxiter=300)
+    with pytest.raises(ConvergenceError):
+        equilibrium(lambda y: y - stepped(y), 3 * ONE, method=method, maxiter=300)

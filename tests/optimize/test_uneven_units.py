@@ -1,4 +1,4 @@
-"""Problems whose unknowns differ in size by up to twelve orders of magnitude."""
+"""Problems whose unknowns differ in size by up to thirty orders of magnitude."""
 
 import math
 
@@ -6,7 +6,14 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from nthgrad.optimize import ConvergenceError, SingularError, equilibrium, minimize
+from nthgrad.optimize import (
+    ConvergenceError,
+    SingularError,
+    equilibrium,
+    least_squares,
+    minimize,
+    rootfinder,
+)
 from tests.integrate.judges import assert_derivatives
 
 
@@ -118,3 +125,21 @@ def test_a_minimum_in_a_curved_valley_has_no_derivative(units, misfit, together,
     assert_close(what_counts(y), best, rtol=0, atol=2e-3 if dtype == torch.float32 else 2e-5)
     with pytest.raises((SingularError, ConvergenceError)):
         (y[0] / units[0]).backward()
+
+
+@pytest.mark.parametrize(("dtype", "decades"), [(torch.float64, 15), (torch.float32, 6)])
+@pytest.mark.parametrize("start", [0, 1])
+@pytest.mark.parametrize("solver", [rootfinder, equilibrium, minimize, least_squares])
+def test_rescaling_unknowns_and_equations_rescales_the_answer(solver, start, dtype, decades):
+    units, weights = 10 ** (decades * torch.tensor([[-1, 0, 1, 1], [1, -1, 0, -1]], dtype=dtype))
+    best, C = scattered(4, 1.5, 2).to(dtype), coupling(4).to(dtype)
+
+    def function(y):
+        z = y / units
+        d = z - best + C @ (z.tanh() - best.tanh())
+        if solver is minimize:  # From zeros, this starts on a maximum.
+            return weights @ (z * z - best * best) ** 2
+        return {rootfinder: weights * d, equilibrium: y - units * d, least_squares: d}[solver]
+
+    found = (solver(function, start * units) / units).abs()
+    assert_close(found, best, rtol=1e-7 if dtype == torch.float64 else 2e-4, atol=0)

@@ -39,7 +39,7 @@ def require_regular(control: Control, jacobian: Linearization, problems: Tensor)
         return rows.pack(jacobian.residual(rows.unpack(y)))
 
     # The error in y is what would cancel the residual, or hide in its rounding.
-    noise = verdict.rounding(residual, y, f, sizes_of(y), is_used)
+    noise = verdict.noise(residual, y, f, sizes_of(y), is_used)
     b = torch.where(f.abs() > noise, f, noise * signs(y))
     b = torch.where(
         b == 0, largest(b).clamp(min=torch.finfo(b.dtype).tiny ** 0.5) * signs(y), b

@@ -34,12 +34,13 @@ def largest(x: Tensor) -> Tensor:
 
 def length(x: Tensor) -> Tensor:
     """Return Euclidean norms, also where the squares leave the dtype's range."""
-    result = norm(x)
-    low, high = (result, result) if result.numel() == 1 else torch.aminmax(result)
-    if low.item() > 1e-15 and high.item() < 1e15:
-        return result
-    scale = largest(x)
-    return torch.where(scale > 0, scale * norm(x / scale), scale)
+    if x.is_cpu and x.numel():  # Here a look at the plain norms waits for nothing.
+        result = norm(x)
+        low, high = (result, result) if result.numel() == 1 else torch.aminmax(result)
+        if low.item() > 1e-15 and high.item() < 1e15:
+            return result
+    scale = largest(x).clamp_(min=torch.finfo(x.dtype).tiny)
+    return norm(x / scale).mul_(scale)
 
 
 def dot(x: Tensor, y: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from nthgrad._implicit.linearization import Linearization
 from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers.control import Control, SingularError
 from nthgrad._solvers.nonlinear.box import Box
-from nthgrad._solvers.nonlinear.monitor import Derivative, Problem
+from nthgrad._solvers.nonlinear.problem import Derivative, Problem
 from nthgrad._solvers.vectors import Product, epsilon, signs
 
 
@@ -69,7 +69,7 @@ def _limit(name: str, bound: Any, default: float, y0: Tensor) -> Tensor:
         ) from None
 
 
-class Bounded:
+class Bounded(Problem):
     """A problem, evaluated at the nearest point inside. A bound cancels a push against it."""
 
     def __init__(self, problem: Problem, box: Box) -> None:
@@ -81,9 +81,6 @@ class Bounded:
 
     def residual(self, y: Tensor) -> Tensor:
         return self.objective(y)[1]
-
-    def mapping(self, y: Tensor) -> Tensor:
-        return y - self.residual(y)
 
     def objective(self, y: Tensor) -> tuple[Tensor, Tensor]:
         value, gradient = self._problem.objective(inside := self._inside(y))

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,9 @@ from torch import Tensor
 
 from nthgrad._implicit.linearization import DENSE_SIZE, Jacobian, Rows
 from nthgrad._solvers.nonlinear import marquardt, newton
-from nthgrad._solvers.nonlinear.monitor import Monitor, Problem
+from nthgrad._solvers.nonlinear.driver import Stage
+from nthgrad._solvers.nonlinear.monitor import Monitor
+from nthgrad._solvers.nonlinear.problem import Problem
 from nthgrad._solvers.vectors import probe
 
 _DENSE_ENTRIES = 1 << 26
@@ -39,33 +42,40 @@ LOSSES = {
 
 
 class Fit:
-    def __init__(self, function: Callable[[Tensor], Tensor], rows: Rows, loss: Loss) -> None:
+    def __init__(
+        self,
+        function: Callable[[Tensor], Tensor],
+        rows: Rows,
+        loss: Loss,
+        linear_solver: str | None,
+    ) -> None:
         self._function, self._rows, self._loss = function, rows, loss
-        self._linear_solver: str | None = None
+        self._linear_solver = linear_solver
         self._is_dense = False
         self.matrix: Tensor | None = None  # The latest Jacobian, if it was formed.
 
-    def run(self, problem: Problem, monitor: Monitor) -> None:
+    def stages(self) -> list[Stage]:
         """Newton's method finishes, since residuals that are not zero make the other one crawl.
 
         A row that fails goes on more patiently, and at last starts again with other scales.
         """
-        self._linear_solver = monitor.control.get("linear_solver")
-        start, skipped = monitor.y, monitor.finished
 
-        def by_newton(method: Callable[[Problem, Monitor], None], rows: Tensor) -> None:
-            if monitor.restart(problem, monitor.y, skipped | ~rows):
-                with contextlib.suppress(RuntimeError):  # There may be no second derivative.
-                    method(problem, monitor)
+        def run(is_relative: bool, least_gain: float, problem: Problem, monitor: Monitor) -> None:
+            rows = ~monitor.finished
+            is_near = marquardt.fit(self, monitor, is_relative, least_gain)
+            if self._is_dense or not least_gain:
+                stuck = monitor.finished
+                monitor.resume(rows & is_near)
+                # There may be no second derivative.
+                with contextlib.suppress(RuntimeError):
+                    (newton.finish_minimum if least_gain else newton.find_minimum)(problem, monitor)
+                monitor.finished = monitor.finished.where(is_near, stuck)
 
-        is_near = marquardt.fit(self, monitor, False, _NEAR)
-        nearly = monitor.y
-        if self._is_dense:
-            by_newton(newton.finish_minimum, is_near)
-        if monitor.restart(problem, nearly, skipped | ~is_near):
-            by_newton(newton.find_minimum, marquardt.fit(self, monitor, False))
-        if monitor.restart(problem, start, skipped):
-            by_newton(newton.find_minimum, marquardt.fit(self, monitor, True))
+        return [
+            Stage(partial(run, False, _NEAR)),
+            Stage(partial(run, False, 0)),
+            Stage(partial(run, True, 0), "y0"),
+        ]
 
     def residuals(self, y: Tensor) -> Tensor:
         return self._function(self._rows.unpack(y)).reshape(len(y), -1)

@@ -27,11 +27,12 @@ from nthgrad._solvers import arguments
 from nthgrad._solvers.control import Control, Outcome, SingularError, Status
 from nthgrad._solvers.linear import krylov
 from nthgrad._solvers.nonlinear.box import Box
-from nthgrad._solvers.nonlinear.monitor import OPTIONS, Derivative, NotDifferentiable, Problem
+from nthgrad._solvers.nonlinear.driver import Driver
+from nthgrad._solvers.nonlinear.monitor import OPTIONS
+from nthgrad._solvers.nonlinear.problem import Derivative, NotDifferentiable, Problem
 from nthgrad.optimize import _bounds, _review
 from nthgrad.optimize._fit import LOSSES, Fit, Loss
 from nthgrad.optimize._methods import Method
-from nthgrad.optimize._passes import Passes, Plan
 
 Function = Callable[[Tensor], Tensor]
 
@@ -223,10 +224,8 @@ def solve(
                 problem, Box(*(rows.pack(values.expanded(i)) for i in (1, 2)))
             )
         function, own_control = values.lift(lambda y, *t: closure.evaluate([y], t[own])), control
-        fit = Fit(function, rows, kind.loss) if kind.loss else None
-        plan = Plan(
-            fit.run if fit else chosen.run, chosen.finish, kind.is_fixed_point, chosen.descends
-        )
+        fit = Fit(function, rows, kind.loss, control.get("linear_solver")) if kind.loss else None
+        plan = chosen.plan(rows.size, kind.is_fixed_point, fit.stages() if fit else None)
         if y.numel():
             if is_reusable:
                 f = rows.pack(kind.residual(lambda _: first.detach(), start))
@@ -235,9 +234,9 @@ def solve(
             if not return_status:
                 arguments.check_finite(name, "y0", y)
                 arguments.check_finite(name, "fcn(y0)", f)
-            passes = Passes(problem, plan, control, y, f)
-            outcome = passes.solve()
-            is_regular, contracts = passes.is_regular, passes.contracts
+            driver = Driver(problem, plan, control, y, f)
+            outcome = driver.solve()
+            is_regular, contracts = driver.is_regular, driver.contracts
             if closure.exports and outcome.solution.isfinite().all():
                 inside = problem.box.project if problem.box else lambda y: y
                 has_leak = leaks.leaks(

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._solvers.control import Control, Outcome
+from nthgrad._solvers.linear import conjugate
 from nthgrad._solvers.options import Methods
 from nthgrad._solvers.vectors import (
     FAST_RATE,
@@ -85,7 +86,7 @@ def solve(
         if method == "gmres":
             cycle = _gmres(product, precondition, r, step, goal, min(restart, budget - iterations))
         else:
-            method_cycle = {"cg": _cg, "bicgstab": _bicgstab, "neumann": _neumann}[method]
+            method_cycle = _CYCLES[method]
             count = min(budget - iterations, max(100, 4 * size))
             operator = contraction if contraction and method == "neumann" else product
             rest = r.clone()
@@ -147,26 +148,6 @@ def _neumann(G: Product, _: Product, r: Tensor, x: Tensor, goal: Tensor, count: 
             break
         skipped, steps = steps_to_skip(excess, (excess / previous) ** (1 / steps)), 0
     r.copy_(term)
-
-
-def _cg(
-    product: Product, precondition: Product, r: Tensor, x: Tensor, goal: Tensor, count: int
-) -> Cycle:
-    direction = precondition(r).clone()
-    rho = dot(r, direction)
-    active = norm(r) > goal
-    for _ in range(count):
-        image = product(direction)
-        alpha = quotient(rho, dot(direction, image)) * active
-        x.addcmul_(alpha, direction)
-        r.addcmul_(alpha, image, value=-1)
-        yield (estimate := norm(r))
-        active = (estimate > goal) & (alpha != 0)
-        if not active.any():
-            return
-        z = precondition(r)
-        previous, rho = rho, dot(r, z)
-        direction = torch.addcmul(z, quotient(rho, previous) * active, direction)
 
 
 def _bicgstab(
@@ -233,3 +214,10 @@ def _gmres(
     q, triangle = torch.linalg.qr(hessenberg[..., : used + 1, :used])
     weights = torch.linalg.solve_triangular(triangle, q[..., :1, :].mH, upper=True)
     x += precondition((weights.mT @ basis[..., :used, :]).squeeze(-2) * length)
+
+
+_CYCLES: dict[str, Callable[..., Cycle]] = {
+    "cg": conjugate.iterate,
+    "bicgstab": _bicgstab,
+    "neumann": _neumann,
+}

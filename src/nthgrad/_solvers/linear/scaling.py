@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor
 
-from nthgrad._solvers.vectors import Product, largest, signs
+from nthgrad._solvers.vectors import Product, epsilon, largest, signs
 
-# An unknown this far below the largest is resolved only as if it had that size.
-SMALLEST_UNIT = 1e-14
 _UNEVEN = 100  # The estimates are rough, so rows that differ by less are left alone.
 _ROUNDS = 12
 
@@ -17,10 +15,10 @@ def each_tolerance(tolerance: float) -> float:
 
 
 def sizes_of(x: Tensor) -> Tensor:
-    """Return a positive size for each element."""
+    """Return a positive size for each element, of at least ε² of the largest."""
     size = x.abs()
     top = size.amax(-1, keepdim=True)
-    return torch.add(size, top.masked_fill(top == 0, 1), alpha=SMALLEST_UNIT)
+    return torch.add(size, top.masked_fill(top == 0, 1), alpha=epsilon(x) ** 2)
 
 
 def row_sizes(product: Product, units: Tensor, seed: int = 0, count: int = 3) -> Tensor:
@@ -31,9 +29,10 @@ def row_sizes(product: Product, units: Tensor, seed: int = 0, count: int = 3) ->
     return torch.where((sizes > 0) & sizes.isfinite(), sizes, top.masked_fill(top == 0, 1))
 
 
-def _is_even(sizes: Tensor) -> bool:
-    low, high = sizes.aminmax(dim=-1)
-    return bool((high <= _UNEVEN * low).all())
+def is_uneven(sizes: Tensor) -> Tensor:
+    """Mark the rows whose sizes lie far apart. Zeros do not count."""
+    top = largest(sizes)
+    return top > _UNEVEN * sizes.where(sizes > 0, top).amin(-1, keepdim=True)
 
 
 def balance(
@@ -53,7 +52,7 @@ def balance(
                 down = columns * row_sizes(adjoint, rows * ones, 6 * attempt, 3 if attempt else 6)
             except RuntimeError:  # An operator outside autograd has no adjoint.
                 adjoint = None
-        if not attempt and _is_even(across) and _is_even(down):
+        if not attempt and not (is_uneven(across) | is_uneven(down)).any():
             return None
         if adjoint is None:
             return 1 / across, columns

@@ -1,74 +1,87 @@
 """Whether a point with no gradient is a minimum, and a way down if it is not."""
 
+import contextlib
 import math
 
 import torch
 from torch import Tensor
 
-from nthgrad._solvers.linear import scaling
-from nthgrad._solvers.nonlinear.monitor import Derivative, Problem
-from nthgrad._solvers.nonlinear.newton import DENSE_SIZE, balanced_hessian
-from nthgrad._solvers.vectors import Product, dot, epsilon, largest, norm, probe, quotient
+from nthgrad._solvers.linear import conjugate
+from nthgrad._solvers.nonlinear.monitor import SLOW
+from nthgrad._solvers.nonlinear.newton import DENSE_SIZE, balanced_hessian, balanced_product
+from nthgrad._solvers.nonlinear.problem import Derivative, Problem
+from nthgrad._solvers.nonlinear.verdict import OUTSIDE_DOMAIN
+from nthgrad._solvers.vectors import dot, epsilon, largest, probe, quotient, signs
 
-_ITERATIONS = 200
-# How far to look, relative to each unknown. Further away, a lower value may be another minimum's.
-_REACH = 1e-2
+# How far to look, relative to each unknown: further away, a lower value may be another minimum's.
+# A curvature below minus this share of the largest is beyond doubt.
+_SMALL = 1e-2
+_RUNG, _RUNGS = 50.0, 24  # An unknown at 0 has no size, so steps of every length are tried.
 
 
 def way_down(
-    problem: Problem, y: Tensor, rows: Tensor, flat: float, origin: tuple[Tensor, Tensor]
-) -> tuple[Tensor, Tensor]:
-    """Return a lower point in each of `rows` that is no minimum, and which those are.
+    problem: Problem,
+    y: Tensor,
+    rows: Tensor,
+    is_vague: Tensor,
+    origin: tuple[Tensor, Tensor],
+    is_strict: bool,
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """Return lower points, those of `rows` that have one, and those that are no minima without.
 
-    A curvature below `flat` times the largest is looked at by a step, since y³ and −y⁴ have none.
-    `origin` is the solve's start, with the gradient there.
+    If `is_strict`, flat directions are looked at by a step, since y³ and −y⁴ have no curvature.
+    `is_vague` marks the rows whose last steps were long. `origin` is the start, with its gradient.
     """
+    flat = math.sqrt(epsilon(y)) if is_strict else -_SMALL
     try:
         derivative = problem.derivative(y)
-        direction = _least_curved(derivative, y, flat)
+        direction, curves_down = _least_curved(derivative, y, flat)
     except RuntimeError:  # The objective has no second derivative.
         derivative = _by_differences(problem, y)
-        direction = _least_curved(derivative, y, flat if flat < 0 else epsilon(y) ** 0.25)
-    # An unknown at 0 has no size, so steps of every length are tried.
-    units = torch.where(y == 0, largest(y).clamp(min=1), y.abs().maximum(1e-3 * largest(y)))
-    lower, found = _try(problem, y, quotient(direction, largest(direction / units)), rows)
-    # If an unknown's curvature has all but vanished, this may be a flat step in a slope, like x³ at
-    # 0.
-    travel, first = y - origin[0], origin[1]
-    if flat > 0 and (rest := rows & ~found).any():
-        has_flattened = derivative.product(travel).abs() < 1e-3 * first.abs()
-        beyond, also = _try(problem, y, travel * has_flattened, rest)
-        lower, found = torch.where(also, beyond, lower), found | also
-    return lower, found
+        direction, curves_down = _least_curved(derivative, y, flat**0.5 if is_strict else flat)
+    # If an unknown's curvature has all but vanished, this may be a ledge in a slope, like y³ at 0.
+    travel = y - origin[0]
+    terms = sum(derivative.product(v).abs() for v in (travel, travel * signs(y)))
+    travel = travel * (_SMALL * origin[1].abs() * is_strict > 10 * terms)
+    if not (rows & (direction.any(-1, keepdim=True) | travel.any(-1, keepdim=True))).any():
+        return y, None, rows & False
+    top = largest(y)
+    units = torch.where(y == 0, top.masked_fill(top == 0, 1), y.abs().maximum(_SMALL * top))
+    direction = quotient(direction, largest(direction / units))
+    lower, found = _try(problem, y, direction, rows, curves_down)
+    beyond, also = _try(problem, y, travel, rows & ~found, rows & False)
+    is_false = (curves_down & is_strict) | _falls_for_ever(problem, y, direction * is_vague)
+    found = found | also
+    return beyond.where(also, lower), found if found.any() else None, rows & ~found & is_false
 
 
-def _try(problem: Problem, y: Tensor, direction: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+def _try(
+    problem: Problem, y: Tensor, direction: Tensor, rows: Tensor, must: Tensor
+) -> tuple[Tensor, Tensor]:
     """Step a short way along `direction` and against it, and go on where the objective falls."""
-    found, step = torch.zeros_like(rows), _REACH * direction
-    if not (rows := rows & direction.any(-1, keepdim=True)).any():
-        return y, found
-    value, f = problem.objective(y)
-    noise = 100 * epsilon(y) * value.abs()
-    for _ in range(8):
-        for sign in (1, -1):
-            new_value, new_f = problem.objective(y + sign * step)
+    found, (value, f) = torch.zeros_like(rows), problem.objective(y)
+    noise = epsilon(y) / _SMALL * value.abs()
+    for rung in [*range(0, -_RUNGS, -1), *range(1, _RUNGS // 2)]:
+        step = _SMALL * _RUNG**rung * direction
+        pending = rows & ~found & (y + step != y).any(-1, keepdim=True) & (must | (rung <= 0))
+        for shift in (step * pending, -step * pending) if pending.any() else ():
+            new_value, new_f = problem.objective(y + shift)
             # Rounding can hide a fall in the value, but not a slope that has grown.
-            is_steeper = sign * dot(new_f, step) < -2 * dot(f.abs(), step.abs())
-            is_real = dot(new_f, step).abs() > math.sqrt(epsilon(y)) * dot(new_f.abs(), step.abs())
-            falls = rows & ~found & is_steeper & is_real & (new_value <= value + noise)
-            falls &= (new_value < value - noise) | (dot(new_f, step).abs() < 10 * noise)
+            slope = dot(new_f, shift)
+            falls = pending & ~found & (slope < -2 * dot(f.abs(), shift.abs()))
+            falls &= -slope > math.sqrt(epsilon(y)) * dot(new_f.abs(), shift.abs())
+            falls &= (new_value < value - noise) | (
+                (new_value <= value + noise) & (-slope < 10 * noise)
+            )
             if falls.any():
-                y, found = _follow(problem, y, sign * step, falls), found | falls
-        if (found == rows).all():
-            break
-        step = step / 50
+                y, found = _follow(problem, y, shift, falls), found | falls
     return y, found
 
 
 def _follow(problem: Problem, y: Tensor, step: Tensor, rows: Tensor) -> Tensor:
     """Double `step` for as long as the objective still falls at its end."""
     growing = rows
-    for _ in range(60):
+    for _ in range(SLOW):
         _, f = problem.objective(y + 2 * step)
         if not (growing := growing & (dot(f, step) < 0)).any():
             break
@@ -76,8 +89,19 @@ def _follow(problem: Problem, y: Tensor, step: Tensor, rows: Tensor) -> Tensor:
     return torch.where(rows, y + step, y)
 
 
+def _falls_for_ever(problem: Problem, y: Tensor, direction: Tensor) -> Tensor:
+    """A slope can sink below the rounding of other terms, as that of exp(−y) does."""
+    falls = torch.zeros_like(y[..., :1], dtype=torch.bool)
+    with contextlib.suppress(*OUTSIDE_DOMAIN):
+        for step in (direction, -direction) if direction.any() else ():
+            here, far, further = (problem.objective(y + k * step)[0] for k in (0, 2, 4))
+            falls |= far.maximum(further) < here - _SMALL * here.abs()
+    return falls
+
+
 def _by_differences(problem: Problem, y: Tensor) -> Derivative:
-    f, reach = problem.residual(y), math.sqrt(epsilon(y)) * largest(y).clamp(min=1)
+    f, top = problem.residual(y), largest(y)
+    reach = math.sqrt(epsilon(y)) * top.masked_fill(top == 0, 1)
 
     def product(v: Tensor) -> Tensor:
         step = quotient(reach, largest(v))
@@ -90,34 +114,19 @@ def _by_differences(problem: Problem, y: Tensor) -> Derivative:
     return Derivative(product, matrix)
 
 
-def _least_curved(derivative: Derivative, y: Tensor, flat: float) -> Tensor:
-    """Return a direction in which the objective does not clearly curve up, or else zeros."""
+def _least_curved(derivative: Derivative, y: Tensor, flat: float) -> tuple[Tensor, Tensor]:
+    """Return a direction that does not clearly curve up, or zeros, and whether it clearly falls."""
+    noise = probe(y.shape[-1:], y)
     if y.shape[-1] > DENSE_SIZE:
-        balanced = scaling.balance(derivative.product, derivative.product, y)
-        scale = torch.ones_like(y) if balanced is None else balanced[0]
-        return scale * _conjugate_directions(
-            lambda v: scale * derivative.product(scale * v), y, flat
-        )
+        # Conjugate gradients cannot solve H x = b for a random b without meeting H's flat parts.
+        product, units = balanced_product(derivative, y)
+        rtol = _SMALL**2 / math.sqrt(len(noise))
+        _, found = conjugate.descend(product, noise.expand_as(y), rtol, SLOW, flat)
+        found = quotient(found, largest(found))
+        steepest = largest(product(noise.expand_as(y)))
+        return units * found, dot(found, product(found)) < -_SMALL * steepest * dot(found, found)
     values, vectors, units = balanced_hessian(derivative.matrix())
-    bound = flat * largest(values)
-    is_chosen = torch.where(values[..., :1] < -bound, values < -bound, values <= bound)
-    weights = (2 + probe(y.shape[-1:], y)) * is_chosen
-    return (vectors @ weights.unsqueeze(-1)).squeeze(-1) / units
-
-
-def _conjugate_directions(product: Product, like: Tensor, flat: float) -> Tensor:
-    """Conjugate gradients cannot solve H x = b for a random b without meeting H's flat parts."""
-    r = direction = probe(like.shape[-1:], like).expand_as(like)
-    found, rho = torch.zeros_like(like), dot(r, r)
-    active, top = rho > 0, torch.zeros_like(rho)
-    for _ in range(_ITERATIONS):
-        image = product(direction)
-        curvature, top = dot(direction, image), top.maximum(quotient(norm(image), norm(direction)))
-        is_flat = active & (curvature <= flat * top * dot(direction, direction))
-        found = torch.where(is_flat, direction, found)
-        r = r - quotient(rho, curvature) * image
-        previous, rho = rho, dot(r, r)
-        if not (active := active & ~is_flat & (rho > 1e-7)).any():
-            break
-        direction = (r + quotient(rho, previous) * direction) * active
-    return found
+    least, top = values[..., :1], largest(values)
+    is_chosen = torch.where(least < -flat * top, values < -abs(flat) * top, values <= flat * top)
+    direction = (vectors @ ((2 + noise) * is_chosen).unsqueeze(-1)).squeeze(-1) / units
+    return direction, least < -_SMALL * top

@@ -1,40 +1,31 @@
 """Minimisers that need only gradients: L-BFGS, gradient descent and Adam."""
 
-import math
 from collections import deque
 
 import torch
 from torch import Tensor
 
-from nthgrad._solvers.nonlinear.monitor import Monitor, Problem
+from nthgrad._solvers.nonlinear.monitor import SLOW, Monitor
+from nthgrad._solvers.nonlinear.problem import Problem
 from nthgrad._solvers.nonlinear.search import reduce_objective
-from nthgrad._solvers.vectors import dot, epsilon, length, quotient
+from nthgrad._solvers.vectors import dot, length, quotient
 
 _ITERATIONS = 20_000
-_ENDLESS = 1e23  # A slope that is the same after so many times the step has no bottom.
 
 
 def _descend(problem: Problem, monitor: Monitor, value: Tensor, step: Tensor) -> Tensor:
-    """Move to a lower objective along `step`, and return it. Rows that find none are finished."""
     if box := monitor.box:  # What a bound holds back stays there, or the step need not go down.
         is_held = (box.touches(monitor.y) & (monitor.f == 0)) | box.blocks(monitor.y, step)
         step = step.masked_fill(is_held, 0)
-    trial = reduce_objective(problem, monitor, value, step, 0.9)
-    monitor.accept_rounding(~trial.accepted, length(step), math.sqrt(epsilon(step)))
-    is_endless = length(trial.y - monitor.y) > _ENDLESS * length(step)
-    if is_endless.any():
-        is_endless &= length(trial.f - monitor.f) <= 1e-3 * monitor.residual
-    monitor.give_up(~trial.accepted | is_endless)
-    monitor.advance(trial.y, trial.f)
-    return trial.merit
+    return reduce_objective(problem, monitor, value, step, None)
 
 
 def lbfgs(problem: Problem, monitor: Monitor, iterations: int = _ITERATIONS) -> None:
     value, _ = problem.objective(monitor.y)
-    longest = quotient(length(monitor.y).clamp(min=1), monitor.residual)
-    scale = monitor.measure_slope(problem).abs().minimum(longest)
+    inverse, longest = monitor.measure_slope(problem)
+    scale = inverse.abs().minimum(longest)
     pairs: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=monitor.control.get("history", 10))
-    while monitor.running(iterations):
+    while monitor.running(iterations, SLOW):
         y, f = monitor.y, monitor.f
         step, weights = -f, []
         for dy, df, rho in reversed(pairs):
@@ -55,15 +46,15 @@ def lbfgs(problem: Problem, monitor: Monitor, iterations: int = _ITERATIONS) -> 
 
 def gradient_descent(problem: Problem, monitor: Monitor) -> None:
     """With `step`, the heavy-ball method. Without, a line search finds each step's length."""
-    scale = monitor.measure_slope(problem).abs()
+    scale = monitor.measure_slope(problem)[0].abs()
     momentum, velocity = monitor.control.get("momentum", 0.0), torch.zeros_like(monitor.y)
     if (step := monitor.control.get("step")) is not None:
         while monitor.running(_ITERATIONS):
             velocity = momentum * velocity - step * monitor.f
-            monitor.advance(y := monitor.y + velocity, problem.residual(y))
+            monitor.move(y := monitor.y + velocity, problem.residual(y))
         return
     value, _ = problem.objective(monitor.y)
-    while monitor.running(_ITERATIONS):
+    while monitor.running(_ITERATIONS, SLOW):
         y, f = monitor.y, monitor.f
         direction = momentum * velocity - scale * f
         direction = torch.where(dot(direction, f) < 0, direction, -scale * f)
@@ -80,9 +71,9 @@ def adam(problem: Problem, monitor: Monitor) -> None:
     step, beta1, beta2 = get("step", 1e-2), get("beta1", 0.9), get("beta2", 0.999)
     mean = square = peak = torch.zeros_like(monitor.y)
     while monitor.running(_ITERATIONS):
-        count = monitor.iterations + 1
+        count = monitor.iterations
         mean, square = mean.lerp(monitor.f, 1 - beta1), square.lerp(monitor.f**2, 1 - beta2)
         peak = torch.maximum(peak, square)
         spread = (peak / (1 - beta2**count)).sqrt() + get("eps", 1e-8)
         y = monitor.y - step / (1 - beta1**count) * mean / spread
-        monitor.advance(y, problem.residual(y))
+        monitor.move(y, problem.residual(y))

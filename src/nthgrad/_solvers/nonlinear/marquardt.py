@@ -13,15 +13,17 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from nthgrad._solvers.linear import conjugate
 from nthgrad._solvers.nonlinear.box import Box
-from nthgrad._solvers.nonlinear.monitor import Monitor
+from nthgrad._solvers.nonlinear.monitor import PATIENCE, Monitor
+from nthgrad._solvers.nonlinear.verdict import ROUNDINGS
 from nthgrad._solvers.vectors import Product, dot, epsilon, largest, length, norm, quotient
 
 _ITERATIONS = 1000
 _FIRST_DAMPING = 1e-3
 _PROBE = 0.1  # The share of a step at which its bending is measured.
 _BEND = 0.4  # The most that it may be turned aside, as a share of its length.
-_PATIENCE = 8  # Steps whose gain the cost's rounding hides. Newton's method is quicker from there.
+_INEXACT = 1e-4  # The share of its right-hand side that an iterative step may leave.
 
 
 class Slopes(NamedTuple):
@@ -68,7 +70,8 @@ class _Model:
             def product(v: Tensor) -> Tensor:
                 return free * self.curvature(free * v) + damping * v
 
-            return lambda gradient: free * _conjugate_gradients(product, -free * gradient)
+            count = 2 * free.shape[-1] + PATIENCE
+            return lambda g: free * conjugate.descend(product, -free * g, _INEXACT, count)[0]
         matrix = normal * ~(held.unsqueeze(-1) | held.unsqueeze(-2))
         matrix.diagonal(0, -2, -1).add_(damping + held)
 
@@ -78,20 +81,6 @@ class _Model:
             return free * step.to(free.dtype)
 
         return solve
-
-
-def _conjugate_gradients(product: Product, b: Tensor) -> Tensor:
-    size = length(b)
-    r = direction = quotient(b, size)
-    x, rho = torch.zeros_like(b), dot(r, r)
-    for _ in range(2 * b.shape[-1] + 20):
-        if not (active := rho > 1e-8).any():
-            break
-        image = product(direction)
-        alpha = quotient(rho, dot(direction, image)) * active
-        x, r, previous = x + alpha * direction, r - alpha * image, rho
-        direction = r + quotient(rho := dot(r, r), previous) * direction
-    return x * size
 
 
 def fit(problem: Fit, monitor: Monitor, is_relative: bool, least_gain: float = 0) -> Tensor:
@@ -104,9 +93,8 @@ def fit(problem: Fit, monitor: Monitor, is_relative: bool, least_gain: float = 0
     cost, reach = problem.cost(r := problem.residuals(y)), y.abs()
     damping, growth = torch.full_like(cost, _FIRST_DAMPING), torch.full_like(cost, 2)
     slopes, units = problem.slopes(y, weights := problem.weights(r)), torch.zeros_like(y)
-    gradient, flat_steps = slopes.transposed(weights * r), torch.zeros_like(cost)
-    limit, previous = monitor.iterations + _ITERATIONS, torch.full_like(cost, math.inf)
-    while monitor.running(limit):
+    gradient, is_near = slopes.transposed(weights * r), torch.zeros_like(monitor.finished)
+    while monitor.running(_ITERATIONS, PATIENCE):
         units = units.maximum(slopes.lengths)
         if is_relative:
             units = quotient(largest(slopes.lengths * y), y.abs()).maximum(slopes.lengths)
@@ -115,52 +103,42 @@ def fit(problem: Fit, monitor: Monitor, is_relative: bool, least_gain: float = 0
         step, solve = _step(model, damping, box, y, gradient)
         change = slopes.times(step)
         gain = -dot(gradient, step) - dot(change, change) / 2
-        noise = 8 * eps * (cost + size * norm(weights * r))
-        is_flat, share = gain.abs() <= noise, torch.ones_like(cost)
+        noise = ROUNDINGS * eps * (cost + size * norm(weights * r))
+        is_flat = gain.abs() <= noise
 
-        if (bends := (norm(change) > 1e5 * eps * size) & ~is_flat & ~monitor.finished).any():
-            nearby = problem.residuals(_inside(box, y + _PROBE * step * bends))
-            curve = (weights * (nearby - r) / _PROBE - change) / _PROBE
-            turn = solve(slopes.transposed(curve.nan_to_num(0, 0, 0))).where(bends, 0)
-            share = (
-                (_BEND * length(units * step) / length(units * turn)).nan_to_num(1, 1).clamp(max=1)
-            )
-            gain = -share * dot(gradient, step) - share**2 * dot(change, change) / 2
-            step = share * (step + share * turn)
+        # Rows that need no bending are evaluated at y, and get none.
+        bends = (norm(change) > 1e5 * eps * size) & ~is_flat & ~monitor.finished
+        nearby = problem.residuals(_inside(box, y + _PROBE * step.where(bends, 0)))
+        curve = (weights * (nearby - r) / _PROBE - change) / _PROBE
+        turn = solve(slopes.transposed(curve.nan_to_num(0, 0, 0))).where(bends, 0)
+        share = (_BEND * length(units * step) / length(units * turn)).nan_to_num(1, 1).clamp(max=1)
+        gain = -share * dot(gradient, step) - share**2 * dot(change, change) / 2
+        step = share * (step + share * turn)
 
-        is_valid = step.isfinite().all(-1, keepdim=True)
-        trial = _inside(box, y + step.where(is_valid & ~monitor.finished, 0))
+        is_valid = step.isfinite().all(-1, keepdim=True) & ~monitor.finished
+        trial = _inside(box, y + step.where(is_valid, 0))
         new_cost = problem.cost(new_r := problem.residuals(trial))
-        is_lower = (new_cost < cost) | (is_flat & (new_cost <= cost + noise))
-        accepted, moved = is_lower & is_valid & ~monitor.finished, length(step)
-        if accepted.any():
-            ratio, y = quotient(cost - new_cost, gain), trial.where(accepted, y)
-            r, cost = new_r.where(accepted, r), new_cost.where(accepted, cost)
-            slopes = problem.slopes(y, weights := problem.weights(r))
-            gradient = slopes.transposed(weights * r)
-            shrink = (1 - (2 * ratio - 1) ** 3).clamp(0.1, 2).where(~is_flat, 1e-3)
-            shrink = torch.where(share < 0.5, 1 / share, shrink)
-        else:
-            shrink = growth
+        accepted = is_valid & ((new_cost < cost) | (is_flat & (new_cost <= cost + noise)))
+        ratio, y = quotient(cost - new_cost, gain), trial.where(accepted, y)
+        r, cost = new_r.where(accepted, r), new_cost.where(accepted, cost)
+        slopes = problem.slopes(y, weights := problem.weights(r))
+        gradient = slopes.transposed(weights * r)
 
         # Only an undamped step measures the error.
-        is_undamped = damping * length(units * step) ** 2 <= 1e-3 * dot(change, change)
-        is_undamped &= (damping <= math.sqrt(model.least_damping)) & (share == 1)
+        moved = length(units * step)
+        is_undamped = damping * moved**2 <= _FIRST_DAMPING * dot(change, change)
+        is_undamped &= (damping <= math.sqrt(model.least_damping)) & (share == 1) & is_valid
         f = gradient if box is None else gradient.masked_fill(box.blocks(y, -gradient), 0)
-        monitor.advance(y, f, moved.where(is_undamped & is_valid, math.inf), is_descent=True)
         # Where J is singular at the solution, steps go on gaining, but crawl.
-        crawls = length(units * step) <= math.sqrt(eps) * length(units * y.abs().maximum(reach))
-        flat_steps = flat_steps + (is_flat | (crawls & accepted))
-        is_rounding = (f.abs() <= 8 * eps * slopes.lengths * (size + norm(weights * r))).all(
-            -1, True
-        )
-        monitor.accept(is_flat & is_rounding & (flat_steps > 2) & ~(moved < previous / 2))
-        if least_gain:
-            flat_steps = flat_steps.masked_fill(accepted & (gain < least_gain * cost), math.inf)
-        monitor.give_up((flat_steps > _PATIENCE) | ~(damping < 1e30))
-        damping, previous = damping * shrink.where(accepted, growth), moved
+        crawls = accepted & (moved <= math.sqrt(eps) * length(units * y.abs().maximum(reach)))
+        monitor.move(y, f, length(step).where(is_undamped, math.inf), gains=~(is_flat | crawls))
+        ends = (accepted & (gain < least_gain * cost)) | ~(damping < eps**-2)
+        monitor.give_up(ends)
+        is_near = is_near | is_flat | crawls | ends
+        shrink = (1 - (2 * ratio - 1) ** 3).clamp(0.1, 2).where(~is_flat, _FIRST_DAMPING)
+        damping = damping * torch.where(share < 0.5, 1 / share, shrink).where(accepted, growth)
         growth = (2 * growth).masked_fill(accepted, 2)
-    return (flat_steps > 0) | ~(damping < 1e30)
+    return is_near
 
 
 def _inside(box: Box | None, y: Tensor) -> Tensor:

@@ -1,246 +1,172 @@
-"""What the nonlinear methods share: the problem's interface, and the decision to stop."""
+"""One run of a method: its rows' points, and when each stops. The verdict on them comes later."""
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from nthgrad._solvers.control import Control
-from nthgrad._solvers.linear.scaling import each_tolerance
-from nthgrad._solvers.nonlinear.box import Box
-from nthgrad._solvers.vectors import epsilon, length, probe, quotient
+from nthgrad._solvers.nonlinear.problem import Problem
+from nthgrad._solvers.nonlinear.verdict import is_negligible
+from nthgrad._solvers.vectors import epsilon, length, quotient
 
 OPTIONS = ("maxiter", "rtol", "atol", "f_tol", "f_rtol", "x_tol", "x_rtol")
-_CRAWLING_STEP = 1e-8
-_SLOW = 200  # Iterations.
-
-
-class NotDifferentiable(ValueError):
-    """A method needs a derivative of a function that autograd cannot follow."""
-
-
-class Derivative(NamedTuple):
-    """The Jacobian at a point, as a product and as a matrix."""
-
-    product: Callable[[Tensor], Tensor]
-    matrix: Callable[[], Tensor]
-
-    def without(self, held: Tensor) -> "Derivative":
-        """Return it with the rows and columns of the `held` unknowns from the identity."""
-
-        def matrix() -> Tensor:
-            is_cut = held.unsqueeze(-1) | held.unsqueeze(-2)
-            return self.matrix().masked_fill(is_cut, 0) + held.diag_embed()
-
-        return Derivative(lambda v: v.where(held, self.product(v.masked_fill(held, 0))), matrix)
-
-
-class Problem(Protocol):
-    """Separate equations f(y) = 0, one in each real row. To minimise, f is a gradient."""
-
-    box: Box | None  # With one, f is zero where a bound holds an unknown back.
-
-    def residual(self, y: Tensor) -> Tensor: ...
-
-    def mapping(self, y: Tensor) -> Tensor:
-        """Return g(y), where f = y − g(y)."""
-
-    def objective(self, y: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the value, as a column, and the gradient."""
-
-    def derivative(self, y: Tensor) -> Derivative: ...
+PATIENCE = 8  # Iterations without a gain, for a method or a point that should need none.
+SLOW = 200  # The same for any other.
+_GAIN = 0.98
 
 
 class Monitor:
-    """Follows an iteration, keeps each row's best point, and decides when a row is done.
+    """Rows stop on their estimated error in y, or when they gain no more.
 
-    The default test is on the estimated error in y, so the scale of f does not matter.
+    Reading a number waits for the device, so rows move by masks, and an iteration reads once.
     """
 
     def __init__(
-        self, control: Control, y: Tensor, f: Tensor, box: Box | None, earlier: int = 0
+        self,
+        control: Control,
+        problem: Problem,
+        point: tuple[Tensor, Tensor],
+        rows: Tensor,
+        first: Tensor,
+        earlier: int,
     ) -> None:
-        """`earlier` iterations count in the reports of progress."""
-        self.control, self.box, self._earlier = control, box, earlier
-        self.y, self.f, self.residual = y, f, length(f)
-        self.iterations = 0
-        self.converged = self.residual == 0
-        self.finished = self.converged | ~(self.residual < math.inf)
-        self.best, self.best_f, self._least = y, f, self.residual
-        # What a method may learn on its way, for all rows, which spares later checks.
-        self.is_resolved = False  # Each unknown's last step was negligible beside itself.
-        self.is_regular = False  # The Jacobian hardly changed over the last step.
-        self.contracts = False  # Plain iteration was fast to the end.
-        self.when_slow: Callable[[Monitor], bool] | None = None  # Says whether to stop.
-        self._is_called_off = False
+        """Only `rows` move. The solve began at the residual `first`, `earlier` iterations ago."""
+        self.control, self.box, self.earlier, self.iterations = control, problem.box, earlier, 0
         self.has_default_tolerance = not any(name in control.options for name in OPTIONS[1:])
-        self._first = self.residual
-        self._reach = self._size = length(y)
-        self._floor = epsilon(y) ** 2 * self._reach  # A root at zero has no size of its own.
-        self._slope = self._best_iteration = torch.zeros_like(self.residual)
-        if not self.has_default_tolerance:
-            self._settle(self._meets_tolerances(torch.full_like(self.residual, math.inf)))
+        self.y, self.f = self.best, self.best_f = point
+        self.residual = self._least = self._mark = length(self.f)
+        self._first, self.size = first, length(self.y)
+        self._reach, self._floor = self.size, epsilon(self.y) ** 2 * self.size  # For a root at 0.
+        self._slope = self._idle = torch.zeros_like(self.size)
+        self.error = self._slope + math.inf  # The least since the last gain.
+        self.converged = rows & self._meets_tolerances(self.error)
+        self.finished = ~rows | self.converged | ~(self.residual < math.inf)
+        # What a method may learn on its way, which spares later checks: each unknown is settled on
+        # its own scale; the Jacobian has stopped changing; plain iteration was fast to the end.
+        self.is_resolved = self.is_regular = self.contracts = torch.zeros_like(rows)
+        self.when_slow: Callable[[], bool] = lambda: False  # Says whether to stop.
+        self._is_over: bool | None = (
+            None  # Whether all rows had finished, if read since they moved.
+        )
+        self._reported = 0
 
-    def running(self, default_limit: int) -> bool:
-        if self.iterations >= _SLOW and self.when_slow and not self.finished.all():
-            ask, self.when_slow = self.when_slow, None
-            self._is_called_off = ask(self)
-        limit = 0 if self._is_called_off else self.control.get("maxiter", default_limit)
-        return self.iterations < limit and not self.finished.all()
+    def any(self, mask: Tensor) -> bool:
+        """Read whether an unfinished row is marked, and with it what `running` needs."""
+        going = ~self.finished
+        is_marked, goes_on = torch.stack([mask & going, going]).any(1).flatten().tolist()
+        self._is_over = not goes_on
+        return bool(is_marked)
 
-    def measure_slope(self, problem: Problem) -> Tensor:
-        """Estimate the Jacobian along f by a difference. Returns the best scalar inverse of it."""
-        reach = self._size.masked_fill(self._size == 0, 1)
-        root, factor = math.sqrt(epsilon(self.y)), torch.ones_like(reach)
-        for _ in range(4):
-            step = self.f * quotient(root * (reach := reach * factor), self.residual)
-            change = problem.residual(self.y + step) - self.f
-            # A start at 0 has no size, so the change must show whether the step is of a good one.
-            share = quotient(length(change), root * self.residual).clamp(min=root)
-            factor = torch.where((self._size == 0) & (share.log10().abs() > 2), 1 / share, 1)
-            if (self.finished | (factor == 1)).all():
-                break
-        self._slope = quotient(length(change), length(step))
-        sign = 1 - 2 * ((step * change).sum(-1, keepdim=True) < 0).to(step.dtype)
-        return torch.where(self._slope > 0, sign / self._slope, 1)
+    def running(self, limit: float, patience: float = math.inf) -> bool:
+        """Begin an iteration, unless all rows have finished or it would be one above `limit`."""
+        self.report(self.residual)
+        if self.iterations >= min(patience, PATIENCE):
+            is_hopeless = self._idle >= patience
+            if self.has_default_tolerance:
+                is_hopeless |= (self._idle >= PATIENCE) & self.is_negligible(self.error / PATIENCE)
+            self.give_up(is_hopeless)
+        is_over = bool(self.finished.all()) if self._is_over is None else self._is_over
+        limit = self.control.get("maxiter", limit + self.earlier) - self.earlier
+        if is_over or self.iterations >= limit or (self.iterations == SLOW and self.when_slow()):
+            return False
+        self.iterations, self._idle, self._is_over = self.iterations + 1, self._idle + 1, None
+        return True
 
-    def advance(
+    def report(self, residual: Tensor) -> None:
+        if self._reported < self.iterations:
+            self._reported = self.iterations
+            self.control.report(self.earlier + self.iterations, residual)
+
+    def move(
         self,
         y: Tensor,
         f: Tensor,
         error: Tensor | None = None,
-        is_reported: bool = False,
-        is_descent: bool = False,
+        rows: Tensor | None = None,
+        gains: Tensor | None = None,
     ) -> None:
-        """Move to `y`. Without an estimate of its `error`, the last step's secant gives one.
+        """Move `rows` to y. Without an estimate of its `error`, the step's secant gives one.
 
-        With `is_descent`, the latest point is the best one, whatever its f.
+        A method that goes downhill says which rows had `gains`, and its latest point is its best.
         """
-        y = y if self.box is None else self.box.project(y)
-        if self.finished.any():
-            y, f = torch.where(self.finished, self.y, y), torch.where(self.finished, self.f, f)
-        residual, self._size = length(f), length(y)
+        rows = ~self.finished if rows is None else rows & ~self.finished
+        y = (y if self.box is None else self.box.project(y)).where(rows, self.y)
+        f = f.where(rows, self.f)
+        residual, self.size = length(f), length(y)
         if error is None:
             moved = length(y - self.y)
-            telling = moved > 100 * epsilon(y) * self._size
-            self._slope = torch.where(telling, length(f - self.f) / moved, self._slope)
+            is_telling = moved > 100 * epsilon(y) * self.size
+            self._slope = torch.where(is_telling, length(f - self.f) / moved, self._slope)
             # The secant of a long step says little about the slope here.
             error = torch.maximum(residual / self._slope, 1e-3 * moved)
-        self.y, self.f, self.residual = y, f, residual
-        self.iterations += 1
-        if not is_reported:
-            self.report(self.iterations, residual)
-
-        improved = residual < (math.inf if is_descent else self._least)
-        if improved.all():
-            self.best, self.best_f, self._least = y, f, residual
-            self._best_iteration = torch.full_like(residual, self.iterations)
+        self.y, self.f, self.residual, self._is_over = y, f, residual, None
+        is_finite = residual < math.inf
+        done = rows & is_finite & self._meets_tolerances(error)
+        if gains is None:
+            is_best, gains = (residual < self._least) | done, residual < _GAIN * self._mark
+            self._least, self._mark = self._least.fmin(residual), residual.where(gains, self._mark)
         else:
-            self.best = torch.where(improved, y, self.best)
-            self.best_f = torch.where(improved, f, self.best_f)
-            self._least = torch.where(improved, residual, self._least)
-            self._best_iteration = self._best_iteration.masked_fill(improved, self.iterations)
-            self.give_up(~(residual < math.inf))
-            self.accept_rounding(self.stalled(8), error, 10 * self.control.default_tolerance(y))
-        self._settle(self._meets_tolerances(error) | (residual == 0))
-
-    def report(self, iteration: int, residual: Tensor) -> None:
-        self.control.report(self._earlier + iteration, residual)
-
-    def is_negligible(self, error: Tensor) -> Tensor:
-        return error <= torch.add(
-            self._floor, self._size, alpha=self.control.default_tolerance(error)
+            is_best, gains = is_finite, gains & rows
+        self.best, self.best_f = y.where(is_best, self.best), f.where(is_best, self.best_f)
+        self.error = error.where(
+            gains & (error < math.inf), self.error.fmin(error).where(rows, self.error)
         )
+        self._idle = self._idle.masked_fill(gains, 0)
+        self.converged, self.finished = self.converged | done, self.finished | done | ~is_finite
 
-    def polish(self, problem: Problem, step: Tensor) -> None:
-        """Finish the rows in which Newton's next `step` is negligible."""
-        if self.has_default_tolerance and (rows := self.is_negligible(length(step))).any():
-            y = self.y + step
-            self.note_last_step(step, rows)
-            self._settle(rows, (y, self.f if self.is_resolved else problem.residual(y)))
-
-    def note_last_step(self, step: Tensor, rows: Tensor) -> None:
-        """Take a step from a dense solve, which is as good for each unknown as for the largest."""
-        bound = each_tolerance(self.control.default_tolerance(step)) * self.y.abs()
-        self.is_resolved = bool((rows & (step.abs() <= bound)).all())
-
-    def accept(self, rows: Tensor) -> None:
-        """Accept rows in which f is nothing but rounding."""
-        if self.has_default_tolerance:
-            self._settle(rows)
-
-    def accept_rounding(self, stalled: Tensor, error: Tensor, rtol: float) -> None:
-        """Accept rows that cannot improve, if the error left is small enough to be rounding."""
-        if self.has_default_tolerance and stalled.any():
-            floor = 100 * epsilon(self.y) * self._reach.clamp(min=1)
-            self._settle(stalled & (error <= rtol * self._size + floor))
-
-    def accept_singular(
-        self, derivative: Derivative, f: Tensor, error: Tensor, stuck: Tensor
-    ) -> None:
-        """Accept rows whose `f` is what rounding y could cause, if the step, `error`, is short.
-
-        Where the Jacobian is singular at the solution, rounding hides its smallest singular values
-        long before the step is negligible beside y. The steps then crawl, or the row is `stuck`.
-        The step must be short because f also vanishes where there is no solution, as exp(−y) does.
-        """
-        if not self.has_default_tolerance:
-            return
-        scale = torch.maximum(self._reach, self._size).clamp(min=1)
-        crawl = max(self.control.default_tolerance(f), _CRAWLING_STEP)
-        short = error <= scale * torch.where(stuck, math.sqrt(epsilon(f)), crawl)
-        rows = short & ~self.is_negligible(error) & ~self.finished
-        if rows.any():
-            self._settle(rows & self.is_rounding(derivative, f))
-
-    def is_rounding(self, derivative: Derivative, f: Tensor) -> Tensor:
-        """Mark the rows whose `f` is no more than rounding y could cause."""
-        # Each equation has its own bound, or a stiff one would excuse the others.
-        shifts = (epsilon(f) * self._size * probe(f.shape, f, seed) for seed in range(3))
-        noise = torch.stack([derivative.product(shift) for shift in shifts]).abs().sum(0)
-        return ((f.abs() <= noise) & noise.isfinite()).all(-1, keepdim=True)
-
-    def give_up(self, rows: Tensor) -> None:
+    def give_up(self, rows: Tensor, error: Tensor | None = None) -> None:
+        if error is not None:
+            self.error = self.error.fmin(error).where(rows & ~self.finished, self.error)
         self.finished = self.finished | rows
 
-    def stalled(self, patience: int) -> Tensor:
-        return self._best_iteration <= self.iterations - patience
+    def resume(self, rows: Tensor) -> None:
+        """Let another method go on with those of `rows` that have not converged."""
+        self.finished, self._is_over = self.converged | ~rows, None
+        self._idle = torch.zeros_like(self._idle)
 
-    def restart(self, problem: Problem, y: Tensor, skipped: Tensor) -> bool:
-        """Let another method try the rows that have not converged, from `y`, if there are any."""
-        if (self.converged | skipped).all():
-            return False
-        self.y = torch.where(self.converged, self.best, y)
-        self.f = problem.residual(self.y)
-        self.residual, self._size = length(self.f), length(self.y)
-        self.finished = self.converged | skipped | ~self.residual.isfinite()
-        self._best_iteration = torch.full_like(self.residual, self.iterations)
-        return True
+    def is_negligible(self, error: Tensor) -> Tensor:
+        return is_negligible(error, self.size, self.control.default_tolerance(error), self._floor)
+
+    def stuck_within(self, share: float, of_reach: bool = False) -> Tensor:
+        """Mark the rows that gained no more, with an error below that share of their size."""
+        size = self.size.maximum(self._reach) if of_reach else self.size
+        return self.finished & is_negligible(self.error, size, share, self._floor)
+
+    def measure_slope(self, problem: Problem) -> tuple[Tensor, Tensor]:
+        """Estimate the Jacobian along f by a difference.
+
+        Returns the best scalar inverse of it, and the largest factor on f that is safe as a step.
+        """
+        reach, root = self.size.masked_fill(self.size == 0, 1), math.sqrt(epsilon(self.y))
+        for _ in range(PATIENCE):
+            step = quotient(self.f, self.residual) * (root * reach)
+            change = problem.residual(self.y + step) - self.f
+            # A start at 0 has no size, so the change must show whether the step is of a good one.
+            share = (length(change) / self.residual).nan_to_num(1, 1).clamp(root**2, 1) / root
+            if not self.any(is_off := (self.size == 0) & (share.log10().abs() > 2)):
+                break
+            reach = torch.where(is_off, reach / share, reach)
+        self._slope, longest = (
+            quotient(length(change), length(step)),
+            quotient(reach, self.residual),
+        )
+        sign = 1 - 2 * ((step * change).sum(-1, keepdim=True) < 0).to(step.dtype)
+        return torch.where(self._slope > 0, sign / self._slope, longest), longest
 
     def _meets_tolerances(self, error: Tensor) -> Tensor:
         if self.has_default_tolerance:
-            return self.is_negligible(error)
-        met, options = self.residual < math.inf, self.control.options
-        if "rtol" in options or "atol" in options:
-            met = met & (
-                error <= options.get("atol", self._floor) + options.get("rtol", 0) * self._size
-            )
+            return self.is_negligible(error) | (self.residual == 0)
+        met, get = self.residual < math.inf, self.control.get
+        if get("rtol") is not None or get("atol") is not None:
+            met = met & is_negligible(error, self.size, get("rtol", 0), get("atol", self._floor))
         for name, measured, unit in (
             ("f_tol", self.residual, 1),
             ("f_rtol", self.residual, self._first),
             ("x_tol", error, 1),
-            ("x_rtol", error, self._size),
+            ("x_rtol", error, self.size),
         ):
-            if name in self.control.options:
-                met = met & (measured <= self.control.get(name) * unit)
-        return met
-
-    def _settle(self, rows: Tensor, point: tuple[Tensor, Tensor] | None = None) -> None:
-        rows = rows & ~self.finished
-        if rows.any():
-            y, f = point or (self.y, self.f)
-            self.best, self.best_f = y.where(rows, self.best), f.where(rows, self.best_f)
-            self._least = torch.where(rows, self.residual, self._least)
-            self.converged, self.finished = self.converged | rows, self.finished | rows
+            if get(name) is not None:
+                met = met & (measured <= get(name) * unit)
+        return met | (self.residual == 0)

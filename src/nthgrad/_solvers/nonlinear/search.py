@@ -1,95 +1,114 @@
-"""Line searches, with a step length of its own for each row."""
+"""Line searches, with a step length of its own for each row. They move the monitor."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from nthgrad._solvers.nonlinear.monitor import Monitor, Problem
+from nthgrad._solvers.nonlinear.monitor import Monitor
+from nthgrad._solvers.nonlinear.problem import Problem
 from nthgrad._solvers.vectors import dot, epsilon, length, quotient
 
-_SUFFICIENT = 1e-4
+_SUFFICIENT = 1e-4  # The share of the promised fall that a step must make.
+_ATTEMPTS = 40
+_SHORTER = 0.4
+_FLATTER = 0.9  # The share of its first slope that may be left at a step's end.
 
 
-class Trial(NamedTuple):
-    y: Tensor
-    f: Tensor
-    merit: Tensor  # The residual's norm, or the objective.
-    accepted: Tensor
+def reduce_residual(
+    problem: Problem,
+    monitor: Monitor,
+    step: Tensor,
+    attempts: int,
+    rows: Tensor | None = None,
+    error: Callable[[Tensor, Tensor], Tensor | None] = lambda _f, _norm: None,
+) -> Tensor | None:
+    """Shorten `step` until ‖f‖ falls. Return the rows in which it did not, if there are any.
 
-    def or_else(self, other: "Trial") -> "Trial":
-        """Take `other` in the rows that were not accepted."""
-        return Trial(*(torch.where(self.accepted, a, b) for a, b in zip(self, other, strict=True)))
-
-
-def reduce_residual(problem: Problem, monitor: Monitor, step: Tensor, attempts: int) -> Trial:
-    """Shorten `step` until ‖f‖ falls. A row that fails gets its last attempt."""
-    trial, fraction = None, 1.0
+    `error` takes the new f and its norm to an estimate of the error that is left in y.
+    """
+    start, residual, fraction = monitor.y, monitor.residual, 1.0
+    pending = ~monitor.finished if rows is None else rows
     for _ in range(attempts):
-        y = torch.add(monitor.y, step, alpha=fraction)
-        f = problem.residual(y)
-        merit = length(f)
-        accepted = (merit < (1 - _SUFFICIENT * fraction) * monitor.residual) | monitor.finished
-        latest = Trial(y, f, merit, accepted)
-        trial = latest if trial is None else trial.or_else(latest)
-        if trial.accepted.all():
-            break
-        fraction *= 0.4
-    assert trial is not None
-    return trial
+        f = problem.residual(y := torch.add(start, step, alpha=fraction))
+        falls = pending & ((norm := length(f)) < (1 - _SUFFICIENT * fraction) * residual)
+        estimate = error(f, norm)
+        if estimate is not None and monitor.has_default_tolerance:  # Rounding may hide the fall.
+            falls |= pending & monitor.is_negligible(estimate) & (norm < math.inf)
+        monitor.move(y, f, estimate, falls)
+        if not monitor.any(pending := pending & ~falls):
+            return None
+        fraction *= _SHORTER
+    return pending & ~monitor.finished
 
 
-def stay_finite(problem: Problem, monitor: Monitor, step: Tensor) -> tuple[Tensor, Tensor]:
+def stay_finite(
+    problem: Problem, monitor: Monitor, step: Tensor, rows: Tensor | None = None
+) -> None:
     """Take `step`, or as much of it as stays inside the function's domain."""
-    for _ in range(40):
-        f = problem.residual(y := monitor.y + step)
-        outside = ~(f.sum(-1, keepdim=True).isfinite() | monitor.finished)
-        if not outside.any():
-            break
-        step = torch.where(outside, 0.25 * step, step)
-    return y, f
+    start, pending = monitor.y, ~monitor.finished if rows is None else rows
+    for _ in range(_ATTEMPTS):
+        f = problem.residual(y := start + step)
+        monitor.move(y, f, None, pending & (is_inside := f.sum(-1, keepdim=True).isfinite()))
+        if not monitor.any(pending := pending & ~is_inside):
+            return
+        step = step / 4
+    monitor.give_up(pending)
 
 
 def reduce_objective(
-    problem: Problem, monitor: Monitor, value: Tensor, step: Tensor, curvature: float | None
-) -> Trial:
-    """Find a lower objective along `step`, with a slope reduced to `curvature` if that is given.
+    problem: Problem, monitor: Monitor, value: Tensor, step: Tensor, is_rounding: Tensor | None
+) -> Tensor:
+    """Move to a lower objective along `step`, and return it. Rows that find none are finished.
 
     Near a minimum, rounding hides the decrease. The slope then decides, as it would on a parabola.
+    Newton's method says where the gradient `is_rounding`, and its step is its error. For any other
+    the slope must also flatten.
     """
-    slope = dot(monitor.f, step)
-    noise = math.sqrt(epsilon(value)) * value.abs()
+    start, slope, size, eps = monitor.y, dot(monitor.f, step), length(step), epsilon(value)
+    noise, is_newton = math.sqrt(eps) * value.abs(), is_rounding is not None
     # Terms that cancel make the value noisier than its size shows, so short steps go by the slope.
-    short = quotient(10 * math.sqrt(epsilon(value)) * length(monitor.y), length(step))
+    short = quotient(10 * math.sqrt(eps) * monitor.size, size)
     t, low, high = torch.ones_like(value), torch.zeros_like(value), torch.full_like(value, math.inf)
-    best, done = Trial(monitor.y, monitor.f, value, monitor.finished), monitor.finished
-    for _ in range(40):
-        y = torch.addcmul(monitor.y, t, step)
+    best, pending = (start, monitor.f, value), ~monitor.finished
+    shrinks = size < _FLATTER * monitor.error if is_newton else torch.zeros_like(pending)
+    for attempt in reversed(range(_ATTEMPTS)):
+        y = torch.addcmul(start, t, step)
         y = y if monitor.box is None else monitor.box.project(y)
         merit, f = problem.objective(y)
         new_slope = dot(f, step)
         lower = merit < value + _SUFFICIENT * t * slope
         is_level = (merit <= value + noise) | ((t <= short) & merit.isfinite())
         # The step should grow if the slope stays as it is, or grows where the values show nothing.
-        is_hidden = is_level & (merit >= value - noise) & (new_slope < 1.001 * slope)
-        steepens = (is_hidden | (lower & ((new_slope - slope).abs() < -1e-3 * slope))) & (slope < 0)
-        lower |= is_level & (new_slope.abs() < -0.9 * slope)
-        steepens |= lower & (low > 0) & (high == math.inf) & (new_slope < 0.5 * slope)
-        lower = (lower | steepens) & new_slope.isfinite() & ~done
-        best = Trial(y, f, merit, lower).or_else(best)
-        done = done | (
-            lower & ~steepens if curvature is None else lower & (new_slope >= curvature * slope)
-        )
-        if done.all():
-            break
-        steep = lower | (is_level & (new_slope < 0) & (curvature is not None))
+        is_straight = (new_slope - slope).abs() < -1e-3 * slope
+        is_hidden = is_level & (merit >= value - noise) & (new_slope < slope) & ~is_straight
+        steepens = (is_hidden | (lower & is_straight)) & (slope < 0)
+        lower |= is_level & (new_slope.abs() < -_FLATTER * slope)
+        steepens |= lower & (low > 0) & (high == math.inf) & (new_slope < slope / 2)
+        lower = (lower | steepens) & new_slope.isfinite() & pending
+        best = y.where(lower, best[0]), f.where(lower, best[1]), merit.where(lower, best[2])
+        steep = lower if is_newton else lower | (is_level & (new_slope < 0))
+        ends = lower & (~steepens if is_newton else new_slope >= _FLATTER * slope)
         # A step that is lost in the rounding of y gains nothing by being shorter.
-        done = done | (~steep & (y == monitor.y).all(-1, keepdim=True))
-        if done.all():
+        ends = pending & (ends | (~steep & (y == start).all(-1, keepdim=True)) | (not attempt))
+        # At a kink, the value falls for ever by shares of the step that are next to nothing.
+        moved = length(best[0] - start)
+        gains = (best[2] < value - 100 * eps * value.abs()) & (moved > eps ** (1 / 3) * size)
+        if is_rounding is None:
+            gains |= length(best[1]) < _FLATTER * monitor.residual
+        else:
+            gains = (gains & ~is_rounding) | shrinks
+        monitor.move(
+            *best[:2], size if is_newton else None, ends & (is_newton | (moved > 0)), gains
+        )
+        # A slope that is the same after the longest step has no bottom.
+        monitor.give_up(ends & ((moved == 0) | (is_straight & (t > 2.0**_ATTEMPTS))), size)
+        if not monitor.any(pending := pending & ~ends):
             break
         low, high = torch.where(steep, t, low), torch.where(steep, high, t)
-        parabola = (-0.5 * slope * t / (merit - value - slope * t)).nan_to_num(0.1).clamp(0.1, 0.5)
-        inside = torch.where(low > 0, 0.5 * (low + high), parabola * t)
-        t = torch.where(high < math.inf, inside, 4 * t)
-    return best
+        parabola = (-slope * t / (merit - value - slope * t) / 2).nan_to_num(0).clamp(0.1, 0.5)
+        t = torch.where(
+            high < math.inf, torch.where(low > 0, (low + high) / 2, parabola * t), 4 * t
+        )
+    return best[2]

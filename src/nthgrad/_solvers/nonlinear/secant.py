@@ -5,12 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-from nthgrad._solvers.nonlinear.monitor import Monitor, Problem
+from nthgrad._solvers.linear.scaling import each_tolerance
+from nthgrad._solvers.nonlinear import verdict
+from nthgrad._solvers.nonlinear.monitor import SLOW, Monitor
+from nthgrad._solvers.nonlinear.problem import Problem
 from nthgrad._solvers.nonlinear.search import reduce_residual, stay_finite
 from nthgrad._solvers.vectors import FAST_RATE, dot, epsilon, length, norm, quotient, steps_to_skip
 
 _ITERATIONS = 2000
-_PATIENCE = 200
 
 
 class _Inverse:
@@ -45,35 +47,26 @@ class _Inverse:
 
 def _first_inverse(problem: Problem, monitor: Monitor) -> Tensor:
     """Return the scalar J⁻¹ to start from. As in SciPy, `alpha` means J = −1/alpha."""
-    measured = monitor.measure_slope(problem)
+    measured, longest = monitor.measure_slope(problem)
     if (alpha := monitor.control.get("alpha")) is not None:
         return torch.full_like(measured, -alpha)
-    longest = quotient(length(monitor.y).clamp(min=1), monitor.residual)
     return measured.clamp(-longest, longest)
 
 
 def _move(problem: Problem, monitor: Monitor, step: Tensor) -> None:
     """Search along `step`. If it leads nowhere, take it whole: the secant still teaches."""
-    if monitor.control.get("line_search", True):
-        trial = reduce_residual(problem, monitor, step, 4)
-        y, f = trial.y, trial.f
-        if not trial.accepted.all():
-            far_y, far_f = stay_finite(problem, monitor, step)
-            keep = trial.accepted | (
-                (length(far_f) > 10 * monitor.residual) & trial.merit.isfinite()
-            )
-            y, f = torch.where(keep, y, far_y), torch.where(keep, f, far_f)
-    else:
-        y, f = stay_finite(problem, monitor, step)
-    monitor.advance(y, f)
-    monitor.give_up(monitor.stalled(_PATIENCE))
+    if not monitor.control.get("line_search", True):
+        stay_finite(problem, monitor, step)
+    elif (failed := reduce_residual(problem, monitor, step, 4)) is not None:
+        is_wild = ~(length(problem.residual(monitor.y + step * failed)) < 10 * monitor.residual)
+        stay_finite(problem, monitor, torch.where(is_wild, step / 16, step) * failed, failed)
 
 
 def broyden(problem: Problem, monitor: Monitor, *, first: bool) -> None:
     """Each step corrects H ≈ J⁻¹ so that H Δf = Δy, by the least change to J (`first`) or to H."""
     history = min(monitor.control.get("history", 64), monitor.control.get("maxiter", _ITERATIONS))
     inverse = _Inverse(_first_inverse(problem, monitor), monitor.y, history)
-    while monitor.running(_ITERATIONS):
+    while monitor.running(_ITERATIONS, SLOW):
         y, f = monitor.y, monitor.f
         _move(problem, monitor, -inverse.times(f))
         unit = length(monitor.y - y)
@@ -86,7 +79,7 @@ def broyden(problem: Problem, monitor: Monitor, *, first: bool) -> None:
 def linear_mixing(problem: Problem, monitor: Monitor) -> None:
     """Step by alpha · f. Without an `alpha`, the secants of the first steps settle on one."""
     inverse = _first_inverse(problem, monitor)
-    while monitor.running(_ITERATIONS):
+    while monitor.running(_ITERATIONS, SLOW):
         y, f = monitor.y, monitor.f
         _move(problem, monitor, -inverse * f)
         if "alpha" not in monitor.control.options and monitor.iterations <= 3:
@@ -97,13 +90,11 @@ def linear_mixing(problem: Problem, monitor: Monitor) -> None:
 def contract(problem: Problem, monitor: Monitor) -> None:
     """Iterate y ← g(y) for as long as that gains so much that bookkeeping would not pay."""
     y, f, relative, rate = monitor.y, monitor.f, math.inf, 0.0
-    limit = monitor.control.get("maxiter", _ITERATIONS) - 1
+    first, limit = f, monitor.control.get("maxiter", _ITERATIONS)
     tolerance = monitor.control.default_tolerance(y)
     # The error is ‖f‖ / (1 − rate), and the next step, which is free, leaves rate of it.
     while monitor.iterations < limit and relative * (rate or 1) > tolerance * (1 - rate):
-        skipped = (
-            0 if monitor.control.get("progress") else steps_to_skip(relative / tolerance, rate)
-        )
+        skipped = steps_to_skip(relative / tolerance, rate) * (not monitor.control.get("progress"))
         steps, new_y = min(skipped + 1, limit - monitor.iterations), y - f
         for _ in range(steps - 1):
             new_y = problem.mapping(new_y)
@@ -113,28 +104,24 @@ def contract(problem: Problem, monitor: Monitor) -> None:
         new_relative = (residual / size).max().item()
         if not 0 < new_relative < FAST_RATE**steps * relative:
             break
-        monitor.iterations += steps * (relative < math.inf)
+        monitor.iterations += steps
         y, f, relative, rate = new_y, new_f, new_relative, (new_relative / relative) ** (1 / steps)
-        monitor.report(monitor.iterations + 1, residual)
-    if relative < math.inf:
-        monitor.advance(y, f, length(f) * (rate / (1 - rate)) if rate else None, is_reported=True)
-        if rate and monitor.converged.any():  # One step shows no rate.
-            monitor.contracts = bool(monitor.converged.all())
-            monitor.best = (
-                y - f if monitor.contracts else (y - f).where(monitor.converged, monitor.best)
-            )
-            monitor.best_f = rate * f if monitor.contracts else problem.residual(monitor.best)
+        monitor.report(residual)
+    if rate and relative * rate <= tolerance * (1 - rate):  # One step shows no rate.
+        # y − g(y) has a term y that nothing cancels, and from a start at 0 also a term g(0).
+        terms = y.abs().addcmul_(first.abs(), (monitor.size == 0).to(y.dtype))
+        monitor.best, monitor.best_f = y - f, rate * f
+        is_met = verdict.holds(monitor.best_f, terms, 0, each_tolerance(tolerance))
+        monitor.is_resolved = is_met.all(-1, keepdim=True)
+        monitor.converged = monitor.finished = monitor.contracts = torch.ones_like(monitor.finished)
+    elif relative < math.inf:
+        monitor.move(y, f)
 
 
-def iterate(problem: Problem, monitor: Monitor, patience: int, iterations: int) -> None:
+def iterate(problem: Problem, monitor: Monitor, patience: int) -> None:
     """Iterate y ← g(y) for as long as the residual reaches a new low now and then."""
-    limit, least = monitor.iterations + iterations, monitor.residual
-    idle = torch.zeros_like(least)
-    while monitor.running(limit):
-        monitor.advance(y := monitor.y - monitor.f, problem.residual(y))
-        idle = (idle + 1) * ~(monitor.residual < least)
-        least = least.minimum(monitor.residual)
-        monitor.give_up(idle > patience)
+    while monitor.running(patience**2 / 10, patience):
+        monitor.move(y := monitor.y - monitor.f, problem.residual(y))
 
 
 def anderson(
@@ -142,11 +129,11 @@ def anderson(
     monitor: Monitor,
     *,
     is_fixed_point: bool,
-    patience: int = _PATIENCE,
+    patience: int = SLOW,
     iterations: int = _ITERATIONS,
 ) -> None:
     """Mix as if from the combination of the last points whose residual is least."""
-    inverse = monitor.measure_slope(problem)
+    inverse, _ = monitor.measure_slope(problem)
     # A fixed point's residual is y − g(y), for which J⁻¹ = 1 is plain iteration.
     mixing = monitor.control.get("beta", 1.0) * (-1.0 if is_fixed_point else -inverse)
     count, size = monitor.y.shape
@@ -155,12 +142,11 @@ def anderson(
     gram = monitor.y.new_zeros(count, history, history)
     ridge = 100 * epsilon(gram) * torch.eye(history, dtype=gram.dtype, device=gram.device)
     slot = 0
-    while monitor.running(iterations):
+    while monitor.running(iterations, patience):
         y, f = monitor.y, monitor.f
         weights = torch.linalg.solve_ex(gram + ridge, changes @ f.unsqueeze(-1)).result
         step = mixing * f - (weights.mT @ moves).squeeze(-2)
-        monitor.advance(*stay_finite(problem, monitor, step))
-        monitor.give_up(monitor.stalled(patience))
+        stay_finite(problem, monitor, step)
         df = monitor.f - f
         unit = quotient(1.0, length(df))
         torch.mul(df, unit, out=changes[:, slot])

@@ -1,38 +1,65 @@
 """Whether a point solves each equation, whatever the units of the equations and the unknowns.
 
-The methods stop on norms, to which an equation or an unknown in small units adds nothing. Here
-each f is compared with what a small relative change of the unknowns does to it. That takes only
-values of f, so it serves functions outside autograd too.
+Each f is compared with the size of its *terms*, which is what a small relative change of the
+unknowns does to it, and with its *noise*. Both take only values of f, so they serve functions
+outside autograd too.
 """
 
 import itertools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from nthgrad._solvers.linear.scaling import sizes_of
 from nthgrad._solvers.vectors import epsilon, largest, signs
 
 Residual = Callable[[Tensor], Tensor]
 
-PROBES = 4
 ROUNDINGS = 8  # An equation holds if it is within so many of its own rounding errors.
+OUTSIDE_DOMAIN = ArithmeticError, RuntimeError, ValueError  # What fcn may raise away from y.
+_PROBES = 4
+_HALVINGS = 24
 
 
-def sensitivity(residual: Residual, y: Tensor, f: Tensor, units: Tensor, enough: Tensor) -> Tensor:
-    """Sum `PROBES` estimates of |J| `units`, or fewer once that is `enough` for each equation."""
+# These two are the whole test. They use only arithmetic, so vector lanes can share them.
+def is_negligible(error: Tensor, size: Any, rtol: Any, floor: Any) -> Tensor:
+    is_met: Tensor = error <= rtol * size + floor
+    return is_met
+
+
+def holds(f: Tensor, terms: Any, noise: Any, share: Any) -> Tensor:
+    return is_negligible(abs(f), terms, share, ROUNDINGS * noise)
+
+
+def shortfall(
+    residual: Residual, y: Tensor, f: Tensor, units: Tensor, share: Tensor, rows: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Mark the equations of `rows` that do not hold. Also return the sizes of their terms."""
+    sizes = terms(residual, y, f, units, (f.abs() / share).where(rows, 0))
+    if (is_short := ~holds(f, sizes, 0, share) & rows).any():
+        is_short &= ~holds(f, sizes, noise(residual, y, f, units, is_short), share)
+    return is_short, sizes
+
+
+def terms(
+    residual: Residual, y: Tensor, f: Tensor, units: Tensor, enough: Tensor | None = None
+) -> Tensor:
+    """Estimate |J| `units`, or stop at a lower bound that is `enough` for each equation."""
     step, total = math.sqrt(epsilon(y)), torch.zeros_like(f)
-    for seed in range(PROBES):
+    for seed in range(_PROBES):
         # The second goes against the first, in case a kink or the domain's edge is on one side.
         direction = signs(y, max(0, seed - 1)) * (-step if seed == 1 else step)
         change = residual(torch.addcmul(y, units, direction)).sub(f).abs_().nan_to_num_(0, 0)
-        if ((total := total.add_(change, alpha=1 / step)) >= enough).all():
+        total.add_(change, alpha=1 / step / _PROBES)
+        if enough is not None and (total >= enough).all():
             break
     return total
 
 
-def rounding(residual: Residual, y: Tensor, f: Tensor, units: Tensor, wanted: Tensor) -> Tensor:
+def noise(residual: Residual, y: Tensor, f: Tensor, units: Tensor, wanted: Tensor) -> Tensor:
     """Return the first change that each `wanted` equation makes as y moves further and further.
 
     Where its terms cancel, as in exp(y) − 1 near 0, that is far above ε |J| |y|.
@@ -62,7 +89,7 @@ def _least_change(change_by: Residual, shift: Tensor, change: Tensor, small: Ten
     is_large = (change >= small) & (small > 0)
     one = is_large & (is_large.cumsum(-1) == 1)
     low, high = torch.zeros_like(change[..., :1]), torch.ones_like(change[..., :1])
-    for _ in range(24):
+    for _ in range(_HALVINGS):
         if not (one & (change >= small)).any():
             break
         new = change_by(shift * (middle := (low + high) / 2))
@@ -72,7 +99,51 @@ def _least_change(change_by: Residual, shift: Tensor, change: Tensor, small: Ten
     return change
 
 
-def has_faded(residual: Residual, start: Tensor, first: Tensor, y: Tensor, flat: Tensor) -> Tensor:
+def has_run_away(
+    residual: Residual,
+    origin: tuple[Tensor, Tensor],
+    y: Tensor,
+    f: Tensor,
+    sizes: Tensor,
+    rows: Tensor,
+    is_minimum: bool,
+) -> Tensor:
+    """Mark the `rows` that hold only because y has gone so far from `origin`, the start and its f.
+
+    An equation's terms can die away, as in exp(−y). Or rounding can swallow the whole of it, as it
+    does y = y + 1 from 2²⁴ on in float32.
+    """
+    start, first, eps = origin[0], origin[1].abs(), epsilon(y)
+    bound, is_false = eps**0.25 * first, torch.zeros_like(rows)
+    flat, is_unmet = (sizes < bound) & rows, (first > 0) & rows
+    is_far = is_unmet.any(-1, keepdim=True) & (largest(y) > ROUNDINGS * largest(start))
+    is_far &= not is_minimum  # A bound ends a gradient with a jump.
+    if not (flat | is_far).any():
+        return is_false
+    top = largest(y).maximum(largest(start))
+    units = torch.where(y.abs() > eps**2 * top, y.abs(), top)
+    if (flat := flat & (terms(residual, y, f, units, bound * flat) < bound)).any():
+        is_false = _has_faded(residual, start, first, y, flat)
+    lost = ROUNDINGS * noise(residual, y, f, sizes_of(y), is_unmet & is_far)
+    if (is_far := is_far & (lost >= first).all(-1, keepdim=True)).any():
+        halfway = residual(start.lerp(y, 0.5)).abs()
+        is_false = is_false | (is_far & ((lost >= halfway) | ~is_unmet).all(-1, keepdim=True))
+    return is_false
+
+
+def is_at_jump(
+    residual: Residual, first: Tensor, y: Tensor, f: Tensor, units: Tensor, rows: Tensor
+) -> Tensor:
+    """Mark the `rows` with an f that a jump has passed off as noise. Rounding is everywhere."""
+    share = epsilon(y) ** 0.25
+    is_large: Tensor = (f.abs() > share * first.abs()) & (first != 0) & rows
+    if is_large.any():
+        aside = y + share * units * signs(y)
+        is_large &= f.abs() > share * terms(residual, aside, residual(aside), units * ROUNDINGS)
+    return is_large.any(-1, keepdim=True)
+
+
+def _has_faded(residual: Residual, start: Tensor, first: Tensor, y: Tensor, flat: Tensor) -> Tensor:
     """Mark the rows in which a `flat` equation only faded on the way from `start` to y.
 
     exp(−y) is zero from y = 746 on, and tiny long before. max(0, 1 − y) is tiny only next to 1.
@@ -80,14 +151,14 @@ def has_faded(residual: Residual, start: Tensor, first: Tensor, y: Tensor, flat:
     end = residual(y).abs()
     try:
         flat = flat & (residual(start.lerp(y, 1.1)).abs() <= end)
-    except (ArithmeticError, RuntimeError, ValueError):  # The domain ends at this solution.
+    except OUTSIDE_DOMAIN:  # The domain ends at this solution.
         flat = torch.zeros_like(flat)
     if not flat.any():
         return flat.any(-1, keepdim=True)
     one = flat & (flat.cumsum(-1) == 1)
     # y may lie very far beyond the place where it faded, so this halves logarithms.
     low, high = torch.full_like(y[..., :1], torch.finfo(y.dtype).tiny), torch.ones_like(y[..., :1])
-    for _ in range(20):
+    for _ in range(_HALVINGS):
         middle = low.sqrt() * high.sqrt()
         is_before = (one & (residual(start.lerp(y, middle)).abs() > end)).any(-1, keepdim=True)
         low, high = torch.where(is_before, middle, low), torch.where(is_before, high, middle)

@@ -1,0 +1,219 @@
+"""Running methods until an answer stands up: each equation holds, and a minimum curves up.
+
+A method stops on norms, to which an unknown or an equation in small units adds nothing. So each
+equation is then judged alone. Those that fall short are solved again in their own units, with the
+others silenced. Rows that a method cannot solve go on to the next *stage*.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from nthgrad._solvers.control import Control, Outcome
+from nthgrad._solvers.linear import scaling
+from nthgrad._solvers.nonlinear import curvature, verdict
+from nthgrad._solvers.nonlinear.monitor import OPTIONS, PATIENCE, Monitor
+from nthgrad._solvers.nonlinear.problem import Problem, Scaled
+from nthgrad._solvers.vectors import epsilon, largest, length, probe
+
+Run = Callable[[Problem, Monitor], None]
+
+
+class Stage(NamedTuple):
+    run: Run
+    start: Literal["last", "best", "y0", "near y0"] = "last"
+    is_scaled: bool = False
+    needs_uneven_units: bool = False
+
+
+class Plan(NamedTuple):
+    stages: Sequence[Stage]
+    finish: Run  # Goes on from an answer that does not stand up.
+    is_fixed_point: bool
+    descends: bool
+
+
+class Driver:
+    """Solves rows from `y`, where the residual is `f`."""
+
+    def __init__(
+        self, problem: Problem, plan: Plan, control: Control, y: Tensor, f: Tensor
+    ) -> None:
+        self._problem, self._plan, self._control = problem, plan, control
+        self._is_strict = control.options.keys().isdisjoint(OPTIONS[1:])
+        self._origin = self._best = y, f
+        self._y, self._f, self._first, self._reach = y, f, length(f), y.abs()
+        self._iterations = 0
+        self._is_open = self._first.isfinite()  # Neither solved, nor beyond hope.
+        self._solved = self._is_vague = torch.zeros_like(self._is_open)
+        self._is_short = self._is_open.expand_as(f)  # The equations not known to hold.
+        self.is_regular = self.contracts = False  # What the only run showed of the Jacobian.
+
+    def solve(self) -> Outcome:
+        self._go_through(self._plan.stages)
+        if self._plan.descends:
+            self._leave_saddles()
+        y, f = self._y, self._f
+        if not (self.is_regular or self.contracts):
+            y, f = y.where(self._solved, self._best[0]), f.where(self._solved, self._best[1])
+        return Outcome(y, self._solved[..., 0], self._iterations, length(f)[..., 0])
+
+    def _go_through(self, stages: Sequence[Stage]) -> None:
+        for index, stage in enumerate(stages):
+            is_spent = self._iterations >= self._control.get("maxiter", math.inf)
+            if index and (is_spent or not self._is_open.any()):
+                return
+            self._go_to(stage.start, index)
+            rows = self._is_open
+            if stage.needs_uneven_units and not (rows := rows & self._is_uneven()).any():
+                continue
+            again = self._run(stage.run, rows, stage.is_scaled and self._is_strict)
+            for _ in range(2 * PATIENCE):
+                if again is not None:
+                    again = self._run(self._plan.finish, again, True)
+
+    def _go_to(self, start: str, seed: int) -> None:
+        if start == "last":
+            return
+        y = self._best[0] if start == "best" else self._origin[0]
+        if start == "near y0":
+            y = y + self._units(y) * probe(y.shape[-1:], y, seed)
+        self._take(y, self._is_open)
+        self._is_short = self._is_open.expand_as(y)
+
+    def _take(self, y: Tensor, rows: Tensor) -> None:
+        self._y = y.where(rows, self._y)
+        self._f = self._problem.residual(self._y)
+
+    def _units(self, y: Tensor) -> Tensor:
+        """An unknown at 0 borrows a size: one that it has had, or else the largest's."""
+        units = torch.where(y == 0, self._reach, y.abs()).nan_to_num(0, 0, 0)
+        top = largest(units)
+        return torch.where(units == 0, top.masked_fill(top == 0, 1), units + epsilon(y) ** 2 * top)
+
+    def _sizes(self) -> tuple[Tensor, Tensor]:
+        """Return the size of each unknown, and that of each equation's terms."""
+        units = self._units(self._y)
+        return units, verdict.terms(self._problem.residual, self._y, self._f, units)
+
+    def _is_uneven(self) -> Tensor:
+        units, terms = self._sizes()
+        sizes = units * terms if self._plan.descends else terms
+        return (scaling.is_uneven(units) | scaling.is_uneven(sizes)) & self._is_strict
+
+    def _scaled(self) -> Scaled:
+        """A minimum's equations are tied to its unknowns, and so are a fixed point's."""
+        (units, terms), f = self._sizes(), self._f.abs()
+        weights = 1 / (terms + f).masked_fill(terms + f == 0, 1)
+        if self._plan.descends or self._plan.is_fixed_point:
+            weights = units if self._plan.descends else 1 / units
+        floor = torch.add(f, terms, alpha=verdict.ROUNDINGS * epsilon(f))
+        is_silenced = ~self._is_short & self._is_short.any(-1, keepdim=True)
+        return Scaled(self._problem, units, weights, floor.where(is_silenced, 0))
+
+    def _run(self, run: Run, rows: Tensor, is_scaled: bool) -> Tensor | None:
+        """Run a method and judge its answer. Return the rows that are worth a further pass."""
+        problem, y, f, is_first = self._problem, self._y, self._f, self._y is self._origin[0]
+        if scaled := self._scaled() if is_scaled else None:
+            problem, y = scaled, y / scaled.units
+            f = problem.residual(y := y if problem.box is None else problem.box.project(y))
+        monitor = Monitor(self._control, problem, (y, f), rows, self._first, self._iterations)
+        if not is_scaled and "maxiter" not in self._control.options:
+            monitor.when_slow = lambda: self._is_held_back(monitor)
+        run(problem, monitor)
+        self._iterations += monitor.iterations
+        claims = monitor.converged & (largest(monitor.best) < math.inf)
+        if is_first and not is_scaled:
+            self._y, self._f = monitor.best, monitor.best_f
+            facts = claims & monitor.is_resolved, monitor.is_regular, monitor.contracts
+            is_resolved, is_regular, contracts = torch.stack(facts).all(1).flatten().tolist()
+            if is_resolved:
+                self._solved, self._is_open = claims, ~claims
+                self.is_regular, self.contracts = is_regular, contracts
+                return None
+            if run is self._plan.stages[0].run and not self._plan.descends:
+                self._take(monitor.best, rows)  # Its last step may not have been evaluated.
+                self.contracts = contracts
+        else:
+            self._take(monitor.best * scaled.units if scaled else monitor.best, rows)
+            self.contracts = False
+        self._reach = self._reach.fmax(self._y.abs())
+        is_better = rows & ((length(self._f) < length(self._best[1])) | self._plan.descends)
+        self._best = (
+            self._y.where(is_better, self._best[0]),
+            self._f.where(is_better, self._best[1]),
+        )
+        if self._is_strict:
+            return self._judge(monitor, rows, claims, is_scaled)
+        self._solved, self._is_open = self._solved | claims, self._is_open & ~claims
+        return None
+
+    def _is_held_back(self, monitor: Monitor) -> bool:
+        """Whether uneven units may be why a method is slow."""
+        if not self._plan.stages[1].needs_uneven_units:
+            return False
+        self._y, self._f = monitor.best, monitor.best_f
+        return bool((self._is_uneven() | monitor.finished).all())
+
+    def _judge(
+        self, monitor: Monitor, rows: Tensor, claims: Tensor, is_scaled: bool
+    ) -> Tensor | None:
+        """The one test. A row that is only stuck must have nothing left but rounding."""
+        eps, residual = epsilon(self._y), self._problem.residual
+        claims = claims | (rows & monitor.stuck_within(math.sqrt(eps)))
+        # f also vanishes where there is no root, as exp(−y) does. For a minimum, values show that.
+        is_stuck = (
+            monitor.finished if self._plan.descends else monitor.stuck_within(eps ** (1 / 3), True)
+        )
+        tolerance = scaling.each_tolerance(self._control.default_tolerance(self._y))
+        share = torch.where(claims, tolerance, verdict.ROUNDINGS * eps).to(self._y.dtype)
+
+        def shortfall(y: Tensor, f: Tensor) -> tuple[Tensor, Tensor]:
+            units = torch.add(scaling.sizes_of(y), self._reach, alpha=eps)
+            return verdict.shortfall(residual, y, f, units, share, rows)
+
+        is_short, terms = shortfall(self._y, self._f)
+        if self._plan.is_fixed_point and (is_short & claims).any():
+            # One plain step puts an unknown that a ReLU holds at 0 exactly there.
+            f = residual(y := self._y - self._f)
+            is_mended = claims & is_short.any(-1, True) & ~shortfall(y, f)[0].any(-1, True)
+            self._take(y, is_mended)
+            is_short = is_short & ~is_mended
+        passes = rows & (claims | is_stuck) & ~is_short.any(-1, keepdim=True)
+        is_false = verdict.has_run_away(
+            residual, self._origin, self._y, self._f, terms, passes, self._plan.descends
+        )
+        if not self._plan.descends:
+            units = self._units(self._y.abs().maximum(self._reach))
+            is_false |= verdict.is_at_jump(
+                residual, self._origin[1], self._y, self._f, units, passes
+            )
+        self._solved = self._solved | (passes & ~is_false)
+        self._is_open, self._is_vague = self._is_open & ~passes, self._is_vague | (passes & ~claims)
+        has_helped = is_short.sum(-1, keepdim=True) < self._is_short.sum(-1, keepdim=True)
+        self._is_short = is_short.where(rows, self._is_short)
+        rows = rows & is_short.any(-1, keepdim=True) & (claims | (has_helped & is_scaled))
+        start = largest(self._origin[0])
+        rows &= (start == 0) | (largest(self._y) * eps**4 < start)  # Or there is no end to it.
+        return rows if rows.any() else None
+
+    def _leave_saddles(self) -> None:
+        """A looser tolerance of the caller's own leaves some way down almost anywhere."""
+        for attempt in reversed(range(2 * PATIENCE)):
+            y, rows, is_no_minimum = curvature.way_down(
+                self._problem, self._y, self._solved, self._is_vague, self._origin, self._is_strict
+            )
+            self._solved = self._solved & ~is_no_minimum
+            if rows is None or not (attempt or self._is_strict):
+                return
+            self._solved, self._is_open = self._solved & ~rows, rows
+            self._take(y, rows)
+            self._origin, self._is_short = (self._y.clone(), self._f), rows.expand_as(y)
+            self._is_vague = self._is_vague & ~rows
+            if attempt:
+                self._go_through(
+                    [Stage(self._plan.finish), Stage(self._plan.finish, is_scaled=True)]
+                )
