@@ -270,13 +270,16 @@ def test_kinks_that_go_on_for_ever():
 
 def test_a_branch_in_python_on_an_infinite_range():
     def tail(a):
-        return quad(lambda x: (-x).exp() if x > a else 0 * x, 0, math.inf)
+        return quad(lambda x: (-x).exp() if x > a else 0 * x, 0, math.inf, resolution=0.05)
 
     assert_orders(tail, lambda a: (-a).exp(), 1.7)
 
 
 def test_a_function_that_fails_far_beyond_the_nodes():
-    found = quad(lambda x: (x > 1) * (-x).exp() + 0 * math.cosh(x / 100), ZERO, math.inf)
+    def f(x):
+        return (x > 1) * (-x).exp() + 0 * math.cosh(x / 100)
+
+    found = quad(f, ZERO, math.inf, resolution=0.05)
     assert found.item() == pytest.approx(math.exp(-1))
 
 

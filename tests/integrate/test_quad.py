@@ -166,6 +166,14 @@ def test_a_function_that_takes_one_point_at_a_time_is_scanned_too():
     )
 
 
+def test_a_second_peak_far_out_is_found_in_a_large_batch():
+    def area(place):
+        return quad(lambda x: (-x).exp() + bell(x, place, place / 500), 0, INF)
+
+    places = torch.logspace(-9, 9, 70, dtype=torch.float64)
+    assert_close(vmap(area)(places), torch.full_like(places, 2), rtol=1e-9, atol=0)
+
+
 def test_no_absolute_error_is_small_enough():
     area = quad(lambda t: 1e-9 * torch.sin(1e9 * t) * torch.exp(-t / 1e-6), double(0.0), 3e-5)
     assert area.item() == pytest.approx(1e-18 / (1 + 1e-6), 1e-8, 0)
@@ -194,7 +202,7 @@ def test_a_dead_tail_may_overflow():
     )
     assert_close(found, expected, rtol=1e-9, atol=0)
     with pytest.raises(ConvergenceError, match="NaN"):
-        quad(lambda x: (x / 9).exp() / (x / 9).exp() / (1 + x * x), double(0.0), INF)
+        quad(lambda x: (x / 9).exp() / (x / 9).exp() / (1 + x) ** 1.5, double(0.0), INF)
 
 
 def test_plain_limits_take_the_precision_of_a_solver_inside():

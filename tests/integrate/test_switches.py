@@ -320,6 +320,8 @@ def test_a_kink_that_is_on_no_list_is_refused_from_the_second_order():
     assert jacfwd(ours)(double(0.0) + 0.4).item() == pytest.approx(1 - math.e / 1.4**2, 1e-4)
     with pytest.raises(ConvergenceError, match="jump or kink there that moves"):
         jacfwd(jacfwd(ours))(double(0.4))
+    with pytest.raises(ConvergenceError, match="jump or kink there that moves"):
+        repeated_gradients(ours, 0.4, 2)
 
 
 def test_a_hidden_jump_that_stays_is_harmless():

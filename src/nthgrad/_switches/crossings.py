@@ -22,7 +22,6 @@ _MOST_IN_TAILS = 128  # Intervals where the function is negligible, and may well
 # the ends, so that a dip there has a point on either side.
 _LOOK = np.array([0, 0.001, 0.13, 0.26, 0.37, 0.51, 0.62, 0.76, 0.88, 0.999, 1])
 _AIM = np.array([-3e-2, -1e-3, -1e-6, 0, 0, 1e-6, 1e-3, 3e-2])
-_MOST_LOOKS = 200  # For a first crossing.
 _APART = 8  # Crossings within so many resolutions of each other count as one.
 
 
@@ -103,16 +102,7 @@ def find_crossings(
 
 def may_cross(read: Callable[[Array], Readings], ends: Array) -> Array:
     """Mark the intervals, `(count, 2)`, where `first_crossing` would need more than one look."""
-    rows = read(_points(ends[:, :1], ends[:, 1:]))
-    changes = _changes(rows)
-    marks = changes.any((1, 2))
-    with np.errstate(all="ignore"):
-        marks[_unresolved(np.arange(len(ends)), rows, changes, True)[0]] = True
-    return marks
-
-
-def _points(low: Array, high: Array) -> Array:
-    return (low * (1 - _LOOK) + high * _LOOK).clip(low, high)
+    return _are_open(read(_points(ends)))
 
 
 def first_crossing(
@@ -122,47 +112,28 @@ def first_crossing(
 
     `read` takes points of one line, as `(1, points)`. What follows the crossing does not matter.
     """
-    looks = 0
 
-    def search(low: float, high: float) -> Readings | None:
-        nonlocal looks
-        looks += 1
-        rows = read(_points(low, high)[None])
-        changes = _changes(rows)
-        places = changes[0].any(-1).nonzero()[0]
-        limit = rows.x[0, places[0]] if len(places) else high
-        doubts = _unresolved(np.zeros(1, int), rows, changes, looks == 1)[1]
-        for start, stop in sorted(doubts.tolist()):
-            is_open = start < limit and stop - start > 64 * width and looks < _MOST_LOOKS
-            if is_open and (found := search(start, stop)):
-                return found
-        if not len(places):
-            return None
-        ends = _narrowed(read, rows.at(0, places[0] + np.arange(2)), width)
-        # An interval whose ends differ may hold three crossings, of which this is the last.
-        before = limit + 0.99 * (ends.x[0] - limit)
-        is_open = before - limit > 64 * width and looks < _MOST_LOOKS
-        return (is_open and search(limit, before)) or ends
+    def read_rows(_: Array, x: Array) -> Readings:
+        line = read(x.reshape(1, -1))
+        return Readings(x, *(field.reshape(*x.shape, -1) for field in line[1:]))
 
+    if not _are_open(rows := read(_points(np.array([[low, high]])))).any():
+        return None
     with np.errstate(all="ignore"):
-        return search(low, high)
+        found = _FirstSearch(read_rows, width).run(rows)
+    return found.ends.at(0) if len(found.entry) else None
 
 
-def _narrowed(read: Callable[[Array], Readings], ends: Readings, width: float) -> Readings:
-    while (length := ends.x[1] - ends.x[0]) > width:
-        gaps = np.abs(ends.gap[:, np.abs(ends.region[1] - ends.region[0]) > 0])
-        guess = ends.x[0] + length * float(np.nan_to_num(gaps[0] / gaps.sum(0), nan=0.5).min())
-        points = np.append(guess + length * _AIM, ends.x.mean())
-        points[3:5] += [-0.4 * width, 0.4 * width]
-        inside = read(np.sort(points.clip(*ends.x))[None]).at(0)
-        pairs = zip(ends.widened(inside.gap.shape[-1]), inside, strict=True)
-        row = Readings(*(np.concatenate([e[:1], i, e[1:]]) for e, i in pairs))
-        # Beside the left end, so that a switch which some points do not reach still counts.
-        place = (np.abs(row.region - row.region[0]) > 0).any(-1).argmax()
-        if np.array_equal(row.x[place - 1 : place + 1], ends.x):
-            break
-        ends = row.at(slice(place - 1, place + 1))
-    return ends
+def _points(ends: Array) -> Array:
+    low, high = ends[:, :1], ends[:, 1:]
+    return (low * (1 - _LOOK) + high * _LOOK).clip(low, high)
+
+
+def _are_open(rows: Readings) -> Array:
+    marks = (changes := _changes(rows)).any((1, 2))
+    with np.errstate(all="ignore"):
+        marks[_unresolved(np.arange(len(marks)), rows, changes, True)[0]] = True
+    return marks
 
 
 def _joined(parts: list[Brackets]) -> Brackets:
@@ -223,8 +194,7 @@ class _Search:
             kept = self._affordable(entry, ends, wide) & (np.diff(ends)[:, 0] > 8 * margin.max(-1))
             entry, ends = entry[kept], ends[kept]
             if len(entry):
-                x = ends[:, :1] * (1 - _LOOK) + ends[:, 1:] * _LOOK
-                rows = self._read(entry, x.astype(rows.x.dtype))
+                rows = self._read(entry, _points(ends).astype(rows.x.dtype))
         found = _joined(self._found)
         return self._merged(found.at(~self._is_abandoned(found.entry, found.ends.x)))
 
@@ -289,6 +259,28 @@ class _Search:
         stops = np.append(starts[1:], len(left))[: len(starts)] - 1
         merged = Brackets(found.entry[starts], found.ends.at(np.stack([starts, stops], -1), [0, 1]))
         return merged.at(merged.rises.any(-1))
+
+
+class _FirstSearch(_Search):
+    """Along one line, where all that lies beyond a change is given up."""
+
+    def __init__(self, read: Read, width: float) -> None:
+        everywhere = np.array([[-np.inf, np.inf]])
+        super().__init__(read, np.zeros(1), lambda: everywhere, _MOST_CROSSINGS)
+        self._width, self._limit = width, np.inf
+
+    def _resolution(self, entry: Array, x: Array) -> Array:
+        return np.maximum(super()._resolution(entry, x), self._width)
+
+    def _is_abandoned(self, entry: Array, ends: Array) -> Array:
+        return ends[:, 0] >= self._limit
+
+    def _affordable(self, entry: Array, ends: Array, evidence: Brackets) -> Array:
+        self._limit = evidence.ends.x[:, 1].min(initial=self._limit)
+        return super()._affordable(entry, ends, evidence)
+
+    def _merged(self, found: Brackets) -> Brackets:
+        return found.at(found.ends.x[:, 0].argsort())
 
 
 def _leftovers(wide: Brackets, narrow: Brackets) -> tuple[Array, Array]:

@@ -13,13 +13,12 @@ from nthgrad._switches import crossings
 from nthgrad._switches.crossings import Array, Brackets, resolution
 from nthgrad._switches.lines import Integrand, Reader, within
 from nthgrad._switches.reading import Columns, Site
-from nthgrad.integrate._quadrature.integrand import Domain
+from nthgrad.integrate._quadrature.integrand import Domain, decades
 
 LIMIT_STEPS = 16  # A switch within so many steps of rounding from a limit moves with the limit.
 # The first points, as distances from either end. They are uneven, so that no period fits them.
 _MIDDLE = [(i + 0.3 * math.sin(i * i)) / 64 for i in range(1, 33)]
-_FIRST = [0, 1e-12, 1e-8, 1e-5, 5e-4, 4e-3, *_MIDDLE]
-_MODEST = 4  # From this one on, they go no nearer to an end than the quadrature's own.
+_MODEST = [5e-4, 4e-3, *_MIDDLE]  # These go no nearer to an end than the quadrature's own.
 _RUNG = 16.0
 
 
@@ -82,7 +81,8 @@ class Search:
         try:
             first = reader.read(every, x)
         except Exception:  # The function may fail so close to an end. A real fault recurs here.
-            first = reader.read(every, x[:, _MODEST:-_MODEST])
+            outer = x.shape[1] // 2 - len(_MODEST)
+            first = reader.read(every, x[:, outer:-outer])
         entries = [_Entry([], []) for _ in x]
         try:
             found = crossings.find_crossings(
@@ -187,8 +187,11 @@ def _length(a: Array, b: Array) -> Array:
 def _first_points(low: Tensor, high: Tensor) -> tuple[Array, Array]:
     """Return rising points for each entry, and its typical length."""
     epsilon, lengths = torch.finfo(low.dtype).eps, _length(low.cpu().numpy(), high.cpu().numpy())
-    distances = low.new_tensor([*_FIRST, *_FIRST[::-1]]).clamp_min(LIMIT_STEPS * epsilon**2)
-    side = torch.arange(2, device=low.device).repeat_interleave(len(_FIRST))
+    # An infinite range has no unit of length, so it gets points in every decade.
+    powers = range(8, 2 * decades(low) + 1, 8 if (high - low).isfinite().all() else 1)
+    first = [0, *(10 ** (-k / 2) for k in reversed(powers)), *_MODEST]
+    distances = low.new_tensor([*first, *first[::-1]]).clamp_min(LIMIT_STEPS * epsilon**2)
+    side = torch.arange(2, device=low.device).repeat_interleave(len(first))
     x = Domain(torch.stack([low, high])).locate(side, distances[:, None]).x.T
     lowest, highest = (
         torch.where(end.isfinite(), end + LIMIT_STEPS * (end.nextafter(other) - end), end)[:, None]

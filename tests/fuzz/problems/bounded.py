@@ -15,7 +15,7 @@ def case(rng):
         drawing.dtype(rng),
         drawing.holder(rng),
     )
-    units, weight = drawing.units_of_many(rng, size).to(dtype), drawing.units().item()
+    units, weight = drawing.units_of_many(rng, dtype, size).to(dtype), drawing.units(dtype).item()
     B = torch.eye(size, dtype=torch.float64) + drawing.coupling(rng, size)
     sides, phases = torch.randint(-1, 2, (size,)), torch.randn(size, dtype=torch.float64)
     # The gradient at the solution pushes against each bound that holds.

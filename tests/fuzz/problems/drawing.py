@@ -6,19 +6,20 @@ import torch
 from torch import nn
 
 
-def units(shape=(), decades=12):
-    """Return float64 factors, spread evenly over so many orders of magnitude around 1."""
+def units(dtype, shape=()):
+    """Return float64 factors from 1e-15 to 1e15, or from 1e-6 to 1e6 for single precision."""
+    decades = 12 if dtype.to_real() == torch.float32 else 30
     return 10 ** (decades * (torch.rand(shape, dtype=torch.float64) - 0.5))
 
 
-def units_of_many(rng, count):
+def units_of_many(rng, dtype, count):
     """Return `count` factors: all alike, alike but for one, or each its own."""
-    kind, common = rng.choice(["alike", "one apart", "each its own"]), units()
+    kind, common = rng.choice(["alike", "one apart", "each its own"]), units(dtype)
     if kind == "each its own":
-        return units(count)
+        return units(dtype, count)
     factors = common.repeat(count)
     if kind == "one apart":
-        factors[rng.randrange(count)] = units()
+        factors[rng.randrange(count)] = units(dtype)
     return factors
 
 

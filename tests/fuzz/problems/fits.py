@@ -10,7 +10,7 @@ from tests.fuzz.problems.verdicts import assert_right
 
 def case(rng):
     size, dtype, hold = rng.choice([1, 2, 3, 7, 30, 257]), drawing.dtype(rng), drawing.holder(rng)
-    y_units, r_unit = drawing.units_of_many(rng, size).to(dtype), drawing.units().item()
+    y_units, r_unit = drawing.units_of_many(rng, dtype, size).to(dtype), drawing.units(dtype).item()
     C, phases = drawing.coupling(rng, size).to(dtype), torch.randn(size, dtype=torch.float64)
     misfit = rng.choice([0, 0.01, 0.3]) * torch.rand(size).to(dtype)
     loss = rng.choice(["linear", "linear", "soft_l1", "huber", "cauchy"])

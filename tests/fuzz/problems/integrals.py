@@ -1,11 +1,13 @@
-"""Sums of jumps and kinks under an exponential, with their integrals in closed form."""
+"""Integrals with closed forms: of jumps and kinks, of narrow peaks, and of drawn operators."""
 
+import functools
 import math
 
 import torch
 
 from nthgrad.integrate import quad
-from tests.fuzz.problems import drawing
+from nthgrad.interpolate import Interp1D
+from tests.fuzz.problems import drawing, operators
 from tests.fuzz.problems.verdicts import assert_right
 
 # Of the distance d past a cut: each is dⁿ there, for its n, and 0 before.
@@ -39,16 +41,23 @@ def _places(rng, count):
     return places[1:]
 
 
-def case(rng):
+def _cuts(rng):
     count, dtype, hold = rng.choice([1, 1, 2, 3, 9]), drawing.dtype(rng), drawing.holder(rng)
     pieces, is_infinite = rng.choices(PIECES, k=count), rng.random() < 0.25
     if count < 3 and rng.random() < 0.15:
         pieces[0] = BRANCH
-    x_unit = drawing.units((), 2 if is_infinite else 12).to(dtype)
+    x_unit = drawing.units(dtype).to(dtype)
     origin = rng.choice([0, -0.5, -1, 3])
-    heights, p_unit = drawing.units_of_many(rng, count).to(dtype), drawing.units().to(dtype)
+    heights, p_unit = (
+        drawing.units_of_many(rng, dtype, count).to(dtype),
+        drawing.units(dtype).to(dtype),
+    )
     is_summed, sign = rng.random() < 0.3, rng.choice([1, 1, -1])
     options = {"method": rng.choice(["gauss_kronrod", "gauss_kronrod", "tanh_sinh"])}
+    if is_infinite and options["method"] == "tanh_sinh":  # Its nodes lie around a distance of 1.
+        x_unit = x_unit ** (1 / 15)
+    if is_infinite and BRANCH in pieces:
+        options["resolution"] = 0.05
     heights = heights[:1].repeat(count) if is_summed else heights
 
     def answer(places, rate, stop):
@@ -73,3 +82,58 @@ def case(rng):
     arguments = [torch.tensor(v, dtype=dtype) for v in (_places(rng, count), rng.uniform(1, 2), 1)]
     modes = drawing.modes(rng, 1 if BRANCH in pieces else 3 if count < 9 else 2)
     assert_right(solver, answer, arguments, modes, 3e-4 if dtype == torch.float32 else 1e-8)
+
+
+def _peak(rng):
+    """A bell or a table's spike, down to a thousandth of the range or of its distance from 0."""
+    dtype, hold, is_table = drawing.dtype(rng), drawing.holder(rng), rng.random() < 0.3
+    x_unit, f_unit = drawing.units(dtype, 2).tolist()
+    low, high = rng.choice([(0, 1), (-0.2, 0.9), (0, math.inf), (-math.inf, math.inf)])
+    width, ground = 10 ** -rng.uniform(1.7, 3), rng.choice([0, 1])
+    knots = torch.tensor([-2, -1, 0, 1, 2], dtype=dtype)
+
+    def function(x, place, rate):
+        z = x / x_unit
+        d = (z - place) / width
+        if is_table:
+            shape = Interp1D(knots, (knots == 0).to(dtype), "linear", extrap="bound")(d)
+        else:
+            shape = (-math.pi * d * d).exp()
+        return f_unit * (rate * place * shape / width + ground * (-rate * z * z).exp())
+
+    def solver(place, rate):
+        fcn, params = hold(function, (place, rate))
+        ends = torch.tensor([low, high], dtype=dtype) * x_unit
+        return quad(fcn, *ends, params) / x_unit / f_unit
+
+    def answer(place, rate):
+        ends = (
+            math.copysign(1, x) if math.isinf(x) else (x * rate.sqrt()).erf() for x in (-low, high)
+        )
+        return rate * place + ground * sum(ends) * (math.pi / rate).sqrt() / 2
+
+    arguments = torch.tensor([rng.uniform(0.2, 0.8), rng.uniform(1, 2)], dtype=dtype).unbind()
+    # Each derivative in the place is the sum of terms 1 / width times larger, and their rounding.
+    is_single = dtype == torch.float32
+    modes = "" if is_single and width < 3e-3 else drawing.modes(rng, 1 if is_single else 2)
+    assert_right(solver, answer, arguments, modes, 5e-5 / width if is_single else 1e-12 / width**2)
+
+
+def _drawn(rng):
+    dtype, hold, function = drawing.dtype(rng), drawing.holder(rng), operators.drawn(rng)
+    x_unit, f_unit = drawing.units(dtype, 2).tolist()
+
+    def solver(shift):
+        fcn, params = hold(lambda x, shift: f_unit * function(x / x_unit - shift), (shift,))
+        return quad(fcn, 0, torch.tensor(x_unit, dtype=dtype), params) / x_unit / f_unit
+
+    shift, tolerance = (
+        torch.tensor(rng.uniform(0.1, 0.9), dtype=dtype),
+        1e-3 if dtype == torch.float32 else 1e-5,
+    )
+    answer = functools.partial(operators.area, function)
+    assert_right(solver, answer, [shift], drawing.modes(rng, 2), tolerance)
+
+
+def case(rng):
+    rng.choice([_cuts, _cuts, _peak, _drawn])(rng)

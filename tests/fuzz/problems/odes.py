@@ -6,7 +6,7 @@ import torch
 
 from nthgrad.integrate import solve_event, solve_ivp
 from nthgrad.interpolate import Interp1D
-from tests.fuzz.problems import drawing
+from tests.fuzz.problems import drawing, operators
 from tests.fuzz.problems.integrals import BRANCH, PIECES
 from tests.fuzz.problems.verdicts import assert_right
 
@@ -17,12 +17,9 @@ class _Setting:
     def __init__(self, rng, size, methods):
         self.dtype, self.hold = drawing.dtype(rng), drawing.holder(rng)
         is_single = self.dtype == torch.float32
-        self.t_unit = drawing.units((), 12 if is_single else 30).to(self.dtype)
-        self.t_unit *= rng.choice([1, 1, -1])
-        self.y_units = (drawing.units_of_many(rng, size) ** (1 if is_single else 2.5)).to(
-            self.dtype
-        )
-        self.p_units = drawing.units_of_many(rng, size).to(self.dtype)
+        self.t_unit = drawing.units(self.dtype).to(self.dtype) * rng.choice([1, 1, -1])
+        self.y_units = drawing.units_of_many(rng, self.dtype, size).to(self.dtype)
+        self.p_units = drawing.units_of_many(rng, self.dtype, size).to(self.dtype)
         self.origin = rng.choice([0, 0, -0.5, 3])
         self.tolerance = 2e-3 if is_single else 2e-5
         self.options = {"method": rng.choice(methods), "adjoint": rng.random() < 0.3}
@@ -142,7 +139,7 @@ def _input(rng):
 def _event(rng):
     """A point goes round a circle, until its height passes a level in the chosen direction."""
     setting = _Setting(rng, 2, ["rk45", "tsit5", "stiff"])
-    direction, g_unit = rng.choice([-1, 0, 1]), drawing.units().item()
+    direction, g_unit = rng.choice([-1, 0, 1]), drawing.units(setting.dtype).item()
     shape, t_max = rng.choice([lambda g: g, torch.sinh, torch.tanh]), rng.choice([9, 1e4, math.inf])
 
     def solver(start, radius, speeds, level):
@@ -170,5 +167,61 @@ def _event(rng):
     setting.check(solver, answer, arguments, drawing.modes(rng, 2))
 
 
+def _seedling(rng):
+    """Logistic growth from a tiny state, which must be right on its own scale to end right."""
+    setting = _Setting(rng, 1, ["rk45", "tsit5", "stiff"])
+    depth = rng.uniform(3, 10 if setting.dtype == torch.float32 else 30)
+
+    def solver(start, rate):
+        times = torch.tensor([0, 1], dtype=start.dtype)
+        y0 = start * math.exp(-depth)
+        return setting.solve(lambda _, y, rate: depth * rate * y * (1 - y), times, y0, rate)
+
+    def answer(start, rate):
+        return (1 / (1 + (math.exp(depth) / start - 1) * (-depth * rate).exp()))[None]
+
+    arguments = [rng.uniform(0.5, 2)], [rng.uniform(0.9, 1.1)]
+    setting.check(solver, answer, arguments, drawing.modes(rng, 1))
+
+
+def _timestamps(rng):
+    """A valve closes some seconds into a span of Unix time, which float32 cannot resolve."""
+    dtype, method = drawing.dtype(rng), rng.choice(["rk45", "tsit5", "stiff"])
+    first, length = rng.uniform(1e8, 2e9), 10 ** rng.uniform(2, 5)
+
+    def solver(rate, closing):
+        def field(t, y):
+            return (((t - first) / length < closing).to(y) - rate * y) / length
+
+        return solve_ivp(field, [first, first + length], 0 * rate.detach(), method=method)[1]
+
+    def answer(rate, closing):
+        return ((rate * (closing - 1)).exp() - (-rate).exp()) / rate
+
+    arguments = torch.tensor([rng.uniform(0.5, 2), rng.uniform(0.1, 0.9)], dtype=dtype).unbind()
+    tolerance = 2e-3 if dtype == torch.float32 else 2e-5
+    assert_right(solver, answer, arguments, drawing.modes(rng, 2), tolerance)
+
+
+def _drawn(rng):
+    """The slope is a function of drawn operators, of the time or of a clock in the state."""
+    setting = _Setting(rng, 2, ["rk45", "rk45", "tsit5", "stiff"])
+    function, by_clock = operators.drawn(rng), rng.random() < 0.5
+    setting.tolerance = max(setting.tolerance, 1e-4)  # Values pass some kinks without a stop.
+
+    def field(s, y, shift):
+        return torch.stack([1 + 0 * s, function((y[0] if by_clock else s) - shift[0])])
+
+    def solver(shift):
+        ends = torch.tensor([0, 1], dtype=shift.dtype)
+        return setting.solve(field, ends, ends, shift)[0, 1] - 1
+
+    def answer(shift):
+        return operators.area(function, shift[0])
+
+    setting.check(solver, answer, [[rng.uniform(0.1, 0.9), 1]], drawing.modes(rng, 2))
+
+
 def case(rng):
-    rng.choice([_linear, _switching, _input, _event])(rng)
+    usual = [_linear, _switching, _input, _event, _drawn]
+    rng.choice([*usual, *usual, _seedling, _timestamps])(rng)

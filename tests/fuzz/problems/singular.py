@@ -28,7 +28,7 @@ def _differentiate(rng, function, a):
 
 def case(rng):
     size, dtype = rng.choice(SIZES), drawing.dtype(rng)
-    y_units, f_units = (drawing.units_of_many(rng, size).to(dtype) for _ in range(2))
+    y_units, f_units = (drawing.units_of_many(rng, dtype, size).to(dtype) for _ in range(2))
     is_faulty, zero = torch.arange(size) == rng.randrange(size), torch.zeros((), dtype=dtype)
     method = rng.choice([None, "dense", "gmres", "bicgstab"])
     kind = rng.choice(["multiple root", "multiple root", "no root", "no minimum", "matrix"])

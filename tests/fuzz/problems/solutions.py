@@ -17,7 +17,10 @@ def bend(z):
 
 
 def _root(rng, size, y_units, dtype):
-    C, f_units = drawing.coupling(rng, size).to(dtype), drawing.units_of_many(rng, size).to(dtype)
+    C, f_units = (
+        drawing.coupling(rng, size).to(dtype),
+        drawing.units_of_many(rng, dtype, size).to(dtype),
+    )
 
     def function(y, solution):
         z = y / y_units
@@ -37,7 +40,7 @@ def _fixed_point(rng, size, y_units, dtype):
 
 
 def _minimum(rng, size, y_units, dtype):
-    weights, C = drawing.units_of_many(rng, size), drawing.coupling(rng, size)
+    weights, C = drawing.units_of_many(rng, dtype, size), drawing.coupling(rng, size)
     # A light unknown that a heavy one pulled harder would be lost in that one's rounding.
     C = (C / C.abs().sum(-1).max().clamp(min=1) / 4 * weights.minimum(weights[:, None])).to(dtype)
     weights, offset = weights.to(dtype), rng.choice([0, 1]) * weights.max().item()
@@ -51,7 +54,7 @@ def _minimum(rng, size, y_units, dtype):
 
 def _wells(rng, size, y_units, dtype):
     """From zeros, this starts on a maximum."""
-    weights = drawing.units_of_many(rng, size).to(dtype)
+    weights = drawing.units_of_many(rng, dtype, size).to(dtype)
 
     def function(y, solution):
         return weights @ ((y / y_units) ** 2 - solution**2) ** 2
@@ -61,8 +64,8 @@ def _wells(rng, size, y_units, dtype):
 
 def case(rng):
     size, dtype, hold = rng.choice(SIZES), drawing.dtype(rng), drawing.holder(rng)
-    y_units = drawing.units_of_many(rng, size).to(dtype)
-    p_units, phases = drawing.units(2).to(dtype), torch.randn(size, dtype=torch.float64)
+    y_units = drawing.units_of_many(rng, dtype, size).to(dtype)
+    p_units, phases = drawing.units(dtype, 2).to(dtype), torch.randn(size, dtype=torch.float64)
     build = rng.choice([_root, _root, _fixed_point, _minimum, _minimum, _wells])
     solve, function, methods = build(rng, size, y_units, dtype)
     options = {"method": rng.choice(methods)}

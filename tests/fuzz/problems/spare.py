@@ -13,7 +13,10 @@ TOGETHER = [torch.add, torch.mul, torch.div, torch.hypot, lambda a, b: a * b.exp
 
 def case(rng):
     size, dtype = rng.choice([1, 2, 3, 7, 30, 101, 257]), drawing.dtype(rng)
-    units, weight = drawing.units_of_many(rng, size + 1).to(dtype), drawing.units().item()
+    units, weight = (
+        drawing.units_of_many(rng, dtype, size + 1).to(dtype),
+        drawing.units(dtype).item(),
+    )
     B = (torch.eye(size) + drawing.coupling(rng, size)).to(dtype)
     together, misfit, is_fit = rng.choice(TOGETHER), rng.choice([0, 0.1, 1]), rng.random() < 0.5
     best, y0 = 1 + torch.rand(size, dtype=dtype), units * (0.5 + torch.rand(size + 1, dtype=dtype))

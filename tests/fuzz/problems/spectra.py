@@ -33,7 +33,7 @@ def _built(rng, size, dtype, modes):
     values = torch.cat([values, 2 + torch.rand(size - count, dtype=torch.float64)])
     starts = [0, *(i + 1 for i, gap in enumerate(gaps) if gap), count]
     groups = [slice(*pair) for pair in itertools.pairwise(starts)]
-    drifts, unit = torch.randn(size, dtype=torch.float64) * closest, drawing.units().item()
+    drifts, unit = torch.randn(size, dtype=torch.float64) * closest, drawing.units(dtype).item()
     is_svd, method = rng.random() < 0.3, rng.choice([None, "dense", "lobpcg", "davidson"])
     frames = [_frame(size)]
     frames.append(_frame(size) if is_svd else frames[0])
@@ -59,7 +59,7 @@ def _built(rng, size, dtype, modes):
 def _graded(rng, size, dtype, _modes):
     """A diagonal over twelve decades, perturbed in proportion. Rounding tells its values apart."""
     size = min(size, 6)
-    diagonal = drawing.units(size).sort().values * 2.0 ** torch.arange(size)
+    diagonal = drawing.units(torch.float32, size).sort().values * 2.0 ** torch.arange(size)
     S = torch.randn(size, size, dtype=torch.float64)
     S = (S + S.T) / 4 * diagonal.minimum(diagonal[:, None])
 

@@ -22,8 +22,10 @@ def case(rng):
     size, dtype = rng.choice(SIZES), drawing.dtype(rng)
     method = rng.choice([None, None, "dense", "gmres", "bicgstab", "cg"])
     is_hermitian = method == "cg" or rng.random() < 0.2
-    C, columns = drawing.coupling(rng, size), 1 / drawing.units_of_many(rng, size)
-    rows = drawing.units() * columns if is_hermitian else drawing.units_of_many(rng, size)
+    C, columns = drawing.coupling(rng, size), 1 / drawing.units_of_many(rng, dtype, size)
+    rows = (
+        drawing.units(dtype) * columns if is_hermitian else drawing.units_of_many(rng, dtype, size)
+    )
     if rng.random() < 0.2:
         C, dtype = C * torch.polar(torch.ones_like(C), 6 * torch.rand_like(C)), dtype.to_complex()
     C = (C + C.mH) / 2 if is_hermitian else C

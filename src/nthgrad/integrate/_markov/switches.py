@@ -44,7 +44,7 @@ def refusal(
     closure.outline(x[0])
     if all(operations.is_smooth(step[0]) for step in closure.dependence if step[2] & TENSORS):
         return 0.0
-    orders: dict[int, int] = {}
+    orders = dict.fromkeys(free, _ORDERS + 1)  # What is not searched is refused.
 
     def job(given: Values) -> list[Tensor]:
         if given.levels:
@@ -52,13 +52,13 @@ def refusal(
         samples, found, *theta = given.tensors
         own = lambda x, *tensors: function(x, found.amax(0), *tensors)  # noqa: E731
         for place, order in _first_wrong(own, _lines(samples, found, reach), theta, free).items():
-            orders[place] = min(order, orders.get(place, order))
+            orders[place] = min(order, orders[place])
         return []
 
     compute(job, x, values, *tensors)
     message = (
-        f"mcquad: {name} has a jump or kink that moves with a tensor, and this derivative would "
-        "miss its term. Smooth it, as sigmoid((z − K) / width) does z > K, substitute a variable "
+        f"mcquad: {name} has a jump or kink that may move with a tensor, and this derivative "
+        "would miss its term. Smooth it, as sigmoid((z − K) / width) does z > K, substitute a variable "
         "in which it stays in place, or use quad."
     )
     return sum(

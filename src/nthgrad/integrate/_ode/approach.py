@@ -1,5 +1,6 @@
 """How a solution comes to a zero of some functions, its *gaps*: how fast, and how surely."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -9,7 +10,9 @@ from torch import Tensor
 
 from nthgrad._implicit.calculus import pullback, transpose
 from nthgrad._solvers.vectors import probe
+from nthgrad._switches import crossings
 from nthgrad.integrate._ode.stepping import trajectory
+from nthgrad.integrate._ode.stepping.method import Stalled
 from nthgrad.integrate._ode.stepping.stepper import Step, Stepping
 
 _BEND = 0.05  # Over the time that errors leave open, a gap may stray so far from a straight line.
@@ -34,6 +37,16 @@ class Curve:
         slope = trajectory.derivative(self.polynomial)
         scale = self.stepping.sign * self.length
         return trajectory.evaluate(slope, (s - self.step.start) / self.length) / scale
+
+    def first_crossing(
+        self, read: Callable[[crossings.Array], crossings.Readings], low: float
+    ) -> crossings.Readings | None:
+        """Return the readings on either side of the first crossing from `low` on."""
+        try:
+            return crossings.first_crossing(read, low, self.step.stop, self.resolution)
+        except crossings.TooMany:
+            reason = "a switch or event wavers too fast to follow within one step. Lower max_step."
+            raise Stalled(self.stepping.sign * low, 0, math.inf, reason) from None
 
     def until(self, s: float) -> Step:
         """Return the step, cut short."""

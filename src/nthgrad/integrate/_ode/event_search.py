@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nthgrad._implicit.calculus import for_each, pullback
 from nthgrad._implicit.values import Values, entry_by_entry
-from nthgrad._switches.crossings import Array, Readings, first_crossing
+from nthgrad._switches.crossings import Array, Readings
 from nthgrad.integrate._ode.approach import Approach, Curve
 from nthgrad.integrate._ode.batch import START, THETA, TIMES
 from nthgrad.integrate._ode.equation import Theta
@@ -136,7 +136,7 @@ class EventSearch:
             regions = np.where(is_undefined, 2, np.sign(values))
             return Readings(s, regions[None], np.abs(values)[None])
 
-        while low < stop and (ends := first_crossing(read, low, stop, curve.resolution)):
+        while low < stop and (ends := curve.first_crossing(read, low)):
             (before, after), low = ends.region, float(ends.x[1])
             counts = (before != 0) & (before != after) & (after != 2)
             counts &= self._direction * before <= 0

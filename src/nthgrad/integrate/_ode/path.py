@@ -71,12 +71,13 @@ class Path:
         self._stepper = Stepper(stepping, batch.y0.flatten(), has_kinks)
         self._sensor = Sensor(batch, max(kinds), self.ledger.is_too_wide, fixed) if kinds else None
         self._is_audited = bool(order or recorder)
-        self._has_hidden_jump = False
+        self._has_hidden_jump = self._has_suspects = False
 
     def is_free_of_switches(self, order: int) -> bool:
         """Whether the finished solve shows that a derivative of this order meets none."""
         kinds, sensor = self._kinds(order), self._sensor
-        if self._has_hidden_jump:
+        # The audit has looked for jumps, and a second derivative needs the kinks too.
+        if self._has_hidden_jump or (self._has_suspects and order > 1):
             return False
         if len(self.segments) > 1 or not kinds:
             return len(self.segments) <= 1
@@ -101,6 +102,7 @@ class Path:
                     if record is not None:
                         record.add(step)
                     if self._is_suspect(step):
+                        self._has_suspects = True
                         audit.add(step, self._stepper.stepping.tolerance.allowed(y.abs()))
                         self._heed(audit)
                     s, y = step.stop, step.after + transfer.change if transfer else step.after

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nthgrad._core.private import transforms
-from nthgrad._switches.crossings import Array, Readings, first_crossing, may_cross
+from nthgrad._switches.crossings import Array, Readings, may_cross
 from nthgrad._switches.reading import Columns, Site
 from nthgrad._switches.regions import Divided, Layout, Regions
 from nthgrad.integrate._ode.approach import Curve
@@ -85,9 +85,7 @@ class Sensor:
             marks = may_cross(functools.partial(self._readings, curves, codes), ends)
         for curve, is_marked in zip(curves, marks, strict=True):
             read = functools.partial(self._readings, [curve], codes)
-            found = is_marked and first_crossing(
-                read, curve.step.start, curve.step.stop, curve.resolution
-            )
+            found = is_marked and curve.first_crossing(read, curve.step.start)
             yield (float(found.x[0]), float(found.x[1])) if found else None
 
     def _readings(self, curves: Sequence[Curve], codes: Array, s: Array) -> Readings:

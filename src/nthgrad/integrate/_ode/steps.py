@@ -129,10 +129,13 @@ class Steps:
         return Stepper(replace(stepping, method=lambda *_: self._method()), self._y0)
 
     def _moving(self, stepper: Stepper, system: System, s: float, end: float) -> Iterator[Step]:
+        rests = self._y0.new_zeros((), dtype=torch.bool)
         for step in stepper.march(system, s, end, self._y0):
             before, after = step.before.detach(), step.after.detach()
             change = (after - before).abs() * ((end - s) / (step.stop - step.start))
-            if stepper.stepping.tolerance.is_at_rest(change, before.abs()):
+            rests = rests | stepper.stepping.tolerance.at_rest(change, before.abs())
+            # Reading waits for the device, so it is done ever more rarely.
+            if (step.stop >= end or stepper.steps.bit_count() == 1) and largest(rests):
                 raise AtRest
             yield step
 

@@ -17,6 +17,11 @@ _SAMPLES = 24  # Places at which it is.
 _RUNGS = 8  # In each decade of a tail that has turned to NaN, to see whether it had died before.
 
 
+def decades(like: Tensor) -> int:
+    """Return for how many factors of 10 an infinite range is looked at, both ways from 1."""
+    return 20 if like.dtype == torch.float64 else 10
+
+
 class Located(NamedTuple):
     x: Tensor
     slope: Tensor  # Of x in the position on (0, 1).
@@ -110,7 +115,7 @@ class Integrand:
         exp(x) · exp(−x²) is 0 from 28 on, and NaN only from 710 on.
         """
         domain, ends = self.domain, self.domain.ends
-        count = (20 if ends.dtype == torch.float64 else 10) * _RUNGS
+        count = decades(ends) * _RUNGS
         ratios = 10 ** (torch.arange(-count, count, device=ends.device).to(ends.dtype) / _RUNGS)
         limits = []
         for sign in (-1, 1):

@@ -11,13 +11,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from nthgrad.integrate._quadrature.integrand import Accuracy, Integrand
+from nthgrad.integrate._quadrature.integrand import Accuracy, Integrand, decades
 
 # Takes rows of side, centre and half width to each one's sums: first the integral, its error, ∫|f|.
 Estimate = Callable[[Tensor], Tensor]
 
 _PIECE = 21  # Resolutions that a piece is long, and so about one for each of its nodes.
-_FADED = 1e-3  # A decade with less than this share of the integral may end a costly walk.
 
 
 def between(like: Tensor, side: int, cuts: Sequence[float]) -> Tensor:
@@ -48,11 +47,11 @@ def scan(integrand: Integrand, accuracy: Accuracy, estimate: Estimate) -> tuple[
             even.append(between(ends, side, [k / steps / 2 for k in range(steps + 1)]))
     found = [(pieces := torch.cat(even), estimate(pieces))] if even else []
     total = sum((sums[:, 2].nan_to_num(0, 0).sum(0) for _, sums in found), ends.new_zeros(()))
-    going, at_once = walks, _Walk.decades(ends) if integrand.is_cheap else 1
+    going, at_once = walks, decades(ends) if integrand.is_cheap else 1
     while going:
         for walk in going:
             total = total + walk.advance(at_once, total)
-        going = [walk for walk in going if not walk.is_over(total)]
+        going = [walk for walk in going if not walk.is_over]
     found += [walk.joined(total) for walk in walks]
     return torch.cat([pieces for pieces, _ in found]), torch.cat([sums for _, sums in found])
 
@@ -72,18 +71,14 @@ class _Walk:
         self._mass: Tensor | None = None  # Of the latest decade.
         self._has_failed = False
 
-    @staticmethod
-    def decades(like: Tensor) -> int:
-        return 20 if like.dtype == torch.float64 else 10
-
-    def advance(self, decades: int, total: Tensor) -> Tensor:
-        """Look at more decades, and return what they add to the `total` of ∫|f|."""
+    def advance(self, more: int, total: Tensor) -> Tensor:
+        """Look at `more` decades, and return what they add to the `total` of ∫|f|."""
         done, count, epsilon = len(self._pieces), self._count, self._accuracy.epsilon
-        pieces = [self._decade(k) for k in range(done, done + decades)]
+        pieces = [self._decade(k) for k in range(done, done + more)]
         try:
             sums = self._estimate(torch.cat(pieces)).split(count + 1)
         except (ArithmeticError, RuntimeError, ValueError):  # No integral need come so far out.
-            if decades > 1:
+            if more > 1:
                 return self.advance(1, total)
             if not done:
                 raise
@@ -104,12 +99,10 @@ class _Walk:
             self._mass, gained = mass, gained + (mass * is_open).nan_to_num(0, 0)
         return gained
 
-    def is_over(self, total: Tensor) -> bool:
-        if self._has_failed or len(self._pieces) >= self.decades(self._like):
-            return True
-        assert self._mass is not None
-        has_faded = (self._mass <= _FADED * total).all(-1) & total.any(-1)
-        return len(self._pieces) > 2 and bool((has_faded | ~self._is_open[-1].any(-1)).all())
+    @property
+    def is_over(self) -> bool:
+        is_last = self._has_failed or len(self._pieces) >= decades(self._like)
+        return is_last or not self._is_open[-1].any()
 
     def joined(self, total: Tensor) -> tuple[Tensor, Tensor]:
         """Keep the decades up to the first beyond which one piece tells as much as all of them."""

@@ -150,11 +150,10 @@ class Radau(Method):
                 return None
             change = (self._join @ x).real
             z = z + change
-            length = torch.linalg.vector_norm(change / allowed, math.inf).item()
-            if last is not None:  # In the present units: the first may have been mere guesses.
-                rate = length / max(
-                    torch.linalg.vector_norm(last / allowed, math.inf).item(), 1e-300
-                )
+            # In the present units: the first may have been mere guesses.
+            both = torch.stack([change, change if last is None else last]).div_(allowed)
+            length, before = both.abs_().amax((1, 2)).tolist()
+            rate = rate if last is None else length / max(before, 1e-300)
             # What is left of the error is the rest of a geometric series.
             if length <= 0.1 or rate * length <= 1 - rate or (count and length <= 1):
                 self._rate = min(1, max(rate, 1e-6))

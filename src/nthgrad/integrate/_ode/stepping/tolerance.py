@@ -262,10 +262,9 @@ class Tolerance:
         ]
         return torch.cat(parts, -1).flatten()
 
-    def is_at_rest(self, change: Tensor, size: Tensor) -> bool:
-        """Whether some element changes too little for its errors to say how long a step may be."""
-        bound = min(math.sqrt(self.accuracy), 1e-3)
-        return _anywhere(self._pooled(change) <= bound * self._pooled(size))
+    def at_rest(self, change: Tensor, size: Tensor) -> Tensor:
+        """Mark the elements that change too little for their errors to limit a step."""
+        return self._pooled(change) <= min(math.sqrt(self.accuracy), 1e-3) * self._pooled(size)
 
 
 def largest(tensor: Tensor) -> float:
