@@ -16,6 +16,7 @@ _SUBJECTS = (
     "attention",
     "convolution",
     "resampling",
+    "drawn_resampling",
     "models",
     "functions",
     "filtering",
@@ -40,7 +41,7 @@ options = parser.parse_args()
 if options.child:
     torch.set_num_threads(options.threads)
     subject = importlib.import_module(f"benchmarks.{options.child}")
-    seed = [options.seed] if options.child == "drawn" else []
+    seed = [options.seed] if options.child.startswith("drawn") else []
     subject.run(lambda name: any(word in name for word in options.words), *seed)
 else:
     print(

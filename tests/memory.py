@@ -84,7 +84,8 @@ def guarded(shape, strides, dtype, *, at_end):
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard), page, 0) == 0
     offset = page + (length - count * dtype.itemsize if at_end else 0)
     flat = torch.frombuffer(region, dtype=dtype, count=count, offset=offset)
-    flat.fill_(math.nan if dtype.is_floating_point else torch.iinfo(dtype).max // 16)
+    is_whole = not dtype.is_floating_point
+    flat.fill_(dtype == torch.bool or torch.iinfo(dtype).max // 16 if is_whole else math.nan)
     return flat.as_strided(shape, strides)
 
 

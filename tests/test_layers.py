@@ -113,6 +113,7 @@ def test_every_familys_folder_looks_alike():
         names = {path.stem for path in folder.iterdir()} - {"__init__", "__pycache__", "formulas"}
         assert {"function", "form", "portable"} <= names, folder
         assert "cpu" in names or folder.name == "_convolution", folder  # It uses the samplers'.
+        names -= {"tables", "running"} if folder.name == "_band" else set()  # Its back ends share.
         assert names <= {"function", "form", "portable", "cpu", "standard", "triton"}, folder
 
 

@@ -53,3 +53,8 @@ def has_wrong_gradient_outside(name):
 
 def agrees_only_to_rounding(name):
     return bool(re.fullmatch(_ROUNDED, name))
+
+
+def is_coarser(name, dtype):
+    """Whether PyTorch rounds the positions of its samples to this dtype, which nthgrad does not."""
+    return "grid_sample" in name and dtype.itemsize < 4

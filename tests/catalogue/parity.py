@@ -71,9 +71,12 @@ def _difference(got, expected, is_exact):
         steps = zip(a.shape, a.stride(), b.stride(), strict=True)
         if is_exact and a.numel() and any(size > 1 and one != other for size, one, other in steps):
             return f"gives the strides {a.stride()} for {b.stride()}"
-        if is_exact and not torch.allclose(a, b, 0, 0, equal_nan=True):
+        is_whole = not (b.is_floating_point() or b.is_complex())
+        if (is_exact or is_whole) and not torch.allclose(a, b, 0, 0, equal_nan=True):
             return "gives other values"
-        if not is_exact and (counts := b.isfinite()).any():  # A gradient may become finite.
+        if (
+            not (is_exact or is_whole) and (counts := b.isfinite()).any()
+        ):  # A gradient may become finite.
             slack = torch.finfo(b.dtype).eps ** 0.5 * b[counts].abs().max().clamp(min=1)
             if not (a - b)[counts].abs().max() <= slack:
                 return "gives other values"
@@ -87,7 +90,7 @@ def findings(name, count):
         aspects = {aspect: pair for aspect, pair in aspects.items() if "gradient" not in aspect}
     if explained.agrees_only_to_rounding(name):
         aspects = {aspect: (run, False) for aspect, (run, _) in aspects.items()}
-    for dtype in samples.dtypes(name, _DTYPES):
+    for dtype in samples.dtypes(name, [d for d in _DTYPES if not explained.is_coarser(name, d)]):
         for number, (function, point) in enumerate(samples.calls(name, dtype, count, False)):
             for variant in filter(None, (function, function.in_place)):
                 label = f"{dtype} sample {number}{', in place' * (variant is not function)}"

@@ -7,14 +7,15 @@ from unittest import mock
 
 import torch
 
-from nthgrad._core import shortcuts
-from nthgrad._jit import plan
-from nthgrad._jit.llvm import backend, target
+from nthgrad._core import memory, shortcuts
+from nthgrad._jit.llvm import backend, launch, target
+from nthgrad.sampling._band.cpu import plan as tiling
 from nthgrad.sampling._sample.cpu import schedule
 from tests.fuzz import draws
 
 # Each is a module with a `case(rng)`, here or in `problems`, and its share of a long run.
 KERNELS = {"sampling": 5, "attention": 2, "resampling": 2, "activation": 1, "special": 2}
+KERNELS |= {"scans": 4}
 PROBLEMS = {"solutions": 4, "singular": 2, "systems": 2, "integrals": 2, "spectra": 2, "odes": 4}
 PROBLEMS |= {"fits": 2, "bounded": 2, "spare": 1}
 SUBJECTS = KERNELS | PROBLEMS
@@ -40,8 +41,10 @@ def _on_a_drawn_machine(case, rng):
     with (
         mock.patch.object(target, "host", return_value=processor),
         mock.patch.object(backend, "available_threads", return_value=threads),
+        mock.patch.object(launch, "available_threads", return_value=threads),
+        mock.patch.object(tiling, "_FIRST_CACHE_BYTES", cache // 32),
         mock.patch.object(backend, "_THREAD_WORK", 16),  # Small calls are divided like large ones.
         mock.patch.multiple(schedule, _SECOND_CACHE_BYTES=cache, _SHEET_BYTES=cache // 4),
-        mock.patch.object(plan, "empty_cpu", partial(draws.poisoned, rng)),
+        mock.patch.object(memory, "empty_strided_cpu", partial(draws.poisoned, rng)),
     ):
         case(rng)

@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 
 import nthgrad
 from tests.deformable import attention_cases
@@ -32,6 +33,11 @@ def with_saved_bits():
     return Case(partial(nthgrad.filtered_lrelu, clamp=1.0), expected, (randn(2, 3, 5, 7),))
 
 
+def resizing(**options):
+    functions = (partial(f, size=(4, 11), **options) for f in (nthgrad.resize, F.interpolate))
+    return Case(*functions, (randn(2, 3, 9, 7),))
+
+
 def last(case):
     data, *others = case.arguments
     return case._replace(arguments=(channels_last(data), *others))
@@ -52,6 +58,8 @@ CASES = {
     ),
     "attention, 3D": (lambda: attention_cases.case([(2, 3, 4)], channels=70), torch.float16),
     "attention, discrete": (lambda: attention_cases.case(method="discrete"), torch.float64),
+    "resize": (lambda: last(resizing(mode="bicubic", antialias=True)), torch.bfloat16),
+    "resize, nearest": (lambda: resizing(mode="nearest-exact"), torch.float32),
     "up by 2": (lambda: fir((4, 4), up=(2, 2)), torch.float32),
     "long filter": (lambda: last(fir((9, 8), down=(3, 2))), torch.bfloat16),
     "lrelu": (lambda: activation(5, "lrelu", 1.0), torch.float16),

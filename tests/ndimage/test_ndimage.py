@@ -8,59 +8,8 @@ from torch.testing import assert_close
 
 import nthgrad
 from nthgrad import check, ndimage
+from tests.ndimage.calls import MODES, by_scipy, drawn_call
 from tests.sampling.cases import randn
-
-MODES = [
-    "reflect",
-    "grid-mirror",
-    "constant",
-    "grid-constant",
-    "nearest",
-    "mirror",
-    "grid-wrap",
-    "wrap",
-]
-
-
-def drawn_call(name, rng, numbers):
-    """Return the input's shape, the other arguments, and the options."""
-    most = 3 if name in ("map_coordinates", "affine_transform") else 4
-    dims = rng.randint(1 + (name == "rotate"), most)
-    mode, order = rng.choice(MODES), rng.randint(0, 5)
-    # On short axes, SciPy starts its recursive filter inexactly for these modes.
-    least = (
-        18 if mode in ("reflect", "grid-mirror") or ("filter" in name and mode == "nearest") else 1
-    )
-    dims = min(dims, 2) if least > 1 else dims
-    shape = [rng.randint(least, least + (40 if dims == 1 else 7)) for _ in range(dims)]
-    options = {
-        "mode": mode,
-        "order": order,
-        "cval": rng.choice([0, -3.5]),
-        "prefilter": rng.random() < 0.7,
-    }
-    if name == "map_coordinates":
-        points = numbers.uniform(-2, 3, (dims, 40)) * np.array(shape)[:, None]
-        return shape, [rng.choice([points, points / 4, np.round(points / 2) / 2])], options
-    if name == "affine_transform":
-        matrix = np.eye(dims) + numbers.normal(0, 0.4, (dims, dims))
-        matrix = rng.choice([matrix, np.diag(np.diag(matrix)), np.round(matrix * 2) / 2])
-        offset = rng.choice([0, numbers.normal(0, 3, dims)])
-        return shape, [matrix, offset, rng.choice([None, [n + 2 for n in shape]])], options
-    if name == "zoom":
-        options["grid_mode"] = rng.random() < 0.5
-        return shape, [[rng.choice([1, 2, rng.uniform(0.6, 2)]) for _ in shape]], options
-    if name == "shift":
-        return shape, [[rng.choice([0, 1, -0.5, rng.gauss(0, 5)]) for _ in shape]], options
-    if name == "rotate":
-        angle = rng.choice([90, -180, rng.uniform(-400, 400)])
-        return shape, [angle, rng.sample(range(dims), 2), rng.random() < 0.5], options
-    if name == "gaussian_filter":
-        del options["prefilter"]
-        options["order"] = [rng.choice([0, 0, 1, 2, 3]) for _ in shape]
-        return shape, [[rng.choice([0, rng.uniform(0.3, 4)]) for _ in shape]], options
-    axis = [rng.randrange(-dims, dims)] if name.endswith("1d") else []
-    return shape, [max(2, order), *axis], {"mode": mode}
 
 
 @pytest.mark.filterwarnings("ignore:It is recommended", "ignore:zoom")
@@ -72,7 +21,7 @@ def test_drawn_calls_match_scipy(name, where, count):
         rng, numbers = random.Random(f"{name} {where} {seed}"), np.random.default_rng(seed)
         shape, arguments, options = drawn_call(name, rng, numbers)
         image = numbers.normal(0, 1, shape)
-        expected = getattr(scipy.ndimage, name)(image, *arguments, **options)
+        expected = by_scipy(name, image, arguments, options)
         with nthgrad.backend(where):
             got = getattr(ndimage, name)(image, *arguments, **options)
         assert isinstance(got, np.ndarray)

@@ -23,7 +23,8 @@ from tests.derivatives import as_tuple
 
 PACKAGE = Path(nthgrad.__file__).parent
 # MPS has no float64. These files make it on the CPU, wherever their input is.
-ON_THE_CPU = ("special/_elliptic/", "sampling/_resample.py", "_solvers/ode/radau.py")
+ON_THE_CPU = ("special/_elliptic/", "sampling/_resample.py", "integrate/_ode/stepping/radau.py")
+ON_THE_CPU += ("sampling/_band/tables.py", "_stencils/boundaries.py")
 MISSING = {"_linalg_eigh", "_linalg_svd"}  # The manual lists these, and who needs them.
 NEEDING_THEM = {"minimize", "least_squares", "symeig", "svd", "matrix_function"}
 

@@ -139,7 +139,7 @@ def most_likely(sample, labels, count):
     ],
 )
 def test_the_label_with_the_largest_indicator_wins(monkeypatch, mode, function, shape):
-    monkeypatch.setattr(nthgrad.sampling._labels, "_PIECE", 2000)
+    monkeypatch.setattr(nthgrad.sampling._lookup.portable, "_PIECE", 2000)
     labels, position = torch.randint(5, (2, 1, 4, 5, 6), dtype=torch.uint8), randn(*shape)
     outside = F.one_hot(torch.tensor(3), 5).double()
     expected = most_likely(lambda x: function(x, position, mode=mode, fill=outside), labels, 5)

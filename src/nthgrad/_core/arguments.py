@@ -3,7 +3,9 @@
 import operator
 from collections.abc import Collection, Sequence
 from numbers import Integral, Real
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -132,9 +134,17 @@ def as_lengths(function: str, name: str, value: Sequence[int]) -> tuple[int, ...
 
 def as_real(function: str, name: str, value: object) -> float:
     """Read a plain number. A tensor is refused, since it would get no derivative."""
-    if not isinstance(value, (int, float, Real)):
+    if not isinstance(value := plain_number(value), (int, float, Real)):
         raise TypeError(f"{function}: {name} must be a number, got {type(value).__name__}.")
     return float(value)
+
+
+def plain_number(value: Any) -> Any:
+    """Return a NumPy scalar as Python's, and anything else as it is."""
+    is_numpys = not torch.compiler.is_dynamo_compiling() and isinstance(
+        value, np.generic | np.ndarray
+    )
+    return value.item() if is_numpys and value.ndim == 0 else value
 
 
 def concrete(length: int) -> int:

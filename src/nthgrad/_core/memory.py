@@ -14,12 +14,13 @@ from torch import Tensor
 from nthgrad._core.private.internals import empty_strided_cpu, wants_repeatable_results
 
 _HUGE_PAGE = 2 << 20
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
-def dense_strides(shape: Sequence[int], nesting: Sequence[int]) -> tuple[int, ...]:
-    """Return the strides that pack `shape` with its axes in `nesting`, outermost first."""
+def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+    """Return the strides that pack `shape` with its axes in this `order`, outermost first."""
     strides, step = [0] * len(shape), 1
-    for axis in reversed(nesting):
+    for axis in reversed(order):
         strides[axis] = step
         step = step * shape[axis]
     return tuple(strides)
@@ -47,6 +48,28 @@ def is_channels_last(tensor: Tensor) -> bool:
     if tensor.stride(1) != 1 or tensor.shape[1] <= 1:
         return False
     return not tensor.is_contiguous()
+
+
+def with_sign(tensor: Tensor) -> Tensor:
+    """View wide unsigned integers as signed ones, since PyTorch has few operators for them."""
+    return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor
+
+
+def nesting(tensor: Tensor) -> list[int]:
+    """Return the axes as they lie in memory, outermost first. An expanded tensor has no order."""
+    strides, order = tensor.stride(), [*range(tensor.ndim)]
+    if tensor.is_contiguous() or 0 in strides:
+        return order
+    for end in range(1, len(order)):  # `torch.compile` cannot hand symbolic strides to `sorted`.
+        for place in range(end, 0, -1):
+            if strides[order[place - 1]] < strides[order[place]]:
+                order[place - 1], order[place] = order[place], order[place - 1]
+    return order
+
+
+def laid_out(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    """Return a dense tensor whose axes lie in memory in this order."""
+    return tensor.permute([*order]).contiguous().permute([*map(order.index, range(tensor.ndim))])
 
 
 def flat_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:

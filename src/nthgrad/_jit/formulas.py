@@ -1,6 +1,7 @@
 """The kinds of value that a shared formula computes with."""
 
-from typing import TypeVar
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,3 +18,13 @@ def like(model: T, value: T | float) -> T:
     if isinstance(model, Tensor):
         return value if isinstance(value, Tensor) else torch.full_like(model, value)
     return model.like(value)
+
+
+def determinant(rows: Sequence[Sequence[Any]]) -> Any:
+    """Of a small matrix, whose entries may also be plain numbers."""
+    if len(rows) == 1:
+        return rows[0][0]
+    if len(rows) == 2:
+        return rows[0][0] * rows[1][1] - rows[0][1] * rows[1][0]
+    (a, b, c), (d, e, f), (g, h, i) = rows
+    return a * (e * i - f * h) - b * (d * i - f * g) + c * (d * h - e * g)

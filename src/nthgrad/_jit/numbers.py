@@ -38,6 +38,7 @@ U8 = Element("u8", "i8", 8, False)
 I16 = Element("i16", "i16", 16, False)
 U16 = Element("u16", "i16", 16, False)
 I32 = Element("i32", "i32", 32, False)
+U32 = Element("u32", "i32", 32, False)
 I64 = Element("i64", "i64", 64, False)
 F16 = Element("f16", "i16", 16, True)
 BF16 = Element("bf16", "i16", 16, True)
@@ -45,7 +46,7 @@ F32 = Element("f32", "float", 32, True)
 F64 = Element("f64", "double", 64, True)
 ELEMENTS = {torch.float16: F16, torch.bfloat16: BF16, torch.float32: F32, torch.float64: F64}
 ELEMENTS |= {torch.bool: I8, torch.int8: I8, torch.int32: I32, torch.int64: I64}
-ELEMENTS |= {torch.uint8: U8, torch.int16: I16, torch.uint16: U16}
+ELEMENTS |= {torch.uint8: U8, torch.int16: I16, torch.uint16: U16, torch.uint32: U32}
 
 
 class Number(ABC):

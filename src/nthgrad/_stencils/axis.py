@@ -50,8 +50,10 @@ class Axis(Generic[T]):
 
     def at_coordinate(self, coordinate: T) -> Cell[T]:
         """Locate a coordinate that runs from −1 to 1 across the axis."""
-        scale = self._span * 0.5
-        return self.at_pixel((coordinate + 1) * scale - self._margin, scale)
+        return self.at_pixel(self.in_pixels(coordinate), self._span * 0.5)
+
+    def in_pixels(self, coordinate: T) -> T:
+        return (coordinate + 1) * (self._span * 0.5) - self._margin
 
     def at_pixel(self, pixel: T, gain: T) -> Cell[T]:
         repeats = self._padding in ("reflection", "circular")
@@ -65,13 +67,16 @@ class Axis(Generic[T]):
             pixel = pixel.clamp_min(0).clamp_max(self.size - 1)
         elif not repeats:  # Nothing changes further out.
             pixel = pixel.clamp_min(-self.mode.reach).clamp_max(self.size + (self.mode.reach - 1))
+        return Cell(*self.split(pixel), gain, defined)
 
+    def split(self, pixel: T) -> tuple[T, T]:
+        """Return the first tap and the fraction, with no regard to the padding."""
         to_even = self.taps == 1 and not self.mode.rounds_up
         if self.taps % 2 and not to_even:
             pixel = pixel + 0.5
         cell = pixel.round() if to_even else pixel.floor()
         first = cell - self.mode.centre if self.mode.centre else cell
-        return Cell(first, pixel - cell, gain, defined)
+        return first, pixel - cell
 
     def _reflect(self, pixel: T, gain: T) -> tuple[T, T]:
         from_edge = pixel + self._margin

@@ -49,6 +49,11 @@ class Mode(NamedTuple):
             results.append(total)
         return results
 
+    def at_pixels(self) -> list[float]:
+        """Return the taps' weights for a point that lies on a pixel."""
+        t = 0.5 * (self.taps % 2)
+        return [sum(c * t**power for power, c in enumerate(each)) for each in self.polynomials]
+
     def vanishes(self, dims: int, directions: int, axes: Sequence[int]) -> bool:
         """Whether the derivative along any `directions` vectors and along `axes` is always zero."""
         most = max(map(axes.count, axes), default=0)

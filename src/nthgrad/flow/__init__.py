@@ -3,7 +3,8 @@
 A flow counts in pixels, and has x first. Everything here is differentiable to any order.
 """
 
-from nthgrad.flow._maps import compose, exponential, from_control_points, invert
+from nthgrad.flow._inverse import invert
+from nthgrad.flow._maps import compose, exponential, from_control_points, resize
 from nthgrad.flow._measures import bending_energy, jacobian_determinant
 
 __all__ = [
@@ -13,4 +14,5 @@ __all__ = [
     "from_control_points",
     "invert",
     "jacobian_determinant",
+    "resize",
 ]

@@ -1,19 +1,17 @@
 """Making flows from other flows. Beyond its edges, a flow repeats its outermost pixels."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import torch
 from torch import Tensor
 
-from nthgrad._core import arguments
+from nthgrad._core import arguments, arrays
+from nthgrad._core.memory import require_room
 from nthgrad._stencils.modes import MODES
 from nthgrad.flow._arguments import check_flow
-from nthgrad.optimize import rootfinder
-from nthgrad.sampling._band.form import Form
+from nthgrad.sampling import _resize
+from nthgrad.sampling._band.form import Band
 from nthgrad.sampling._band.function import along_axes, as_working
-from nthgrad.sampling._resize import read_size
-from nthgrad.sampling._sample.function import grid_sample, warp_flow
+from nthgrad.sampling._sample.function import warp_flow
 
 _SPLINES = [mode for mode in MODES if mode not in ("nearest", "bicubic")]
 
@@ -50,30 +48,31 @@ def exponential(velocity: Tensor, steps: int = 7) -> Tensor:
     return flow.to(velocity.dtype)
 
 
-def invert(flow: Tensor, **options: Any) -> Tensor:
-    """Return the flow that undoes this one: `compose(flow, invert(flow))` is zero.
+def resize(
+    flow: Tensor,
+    size: int | Sequence[int] | None = None,
+    mode: str = "bilinear",
+    align_corners: bool | None = None,
+    *,
+    scale_factor: float | Sequence[float] | None = None,
+) -> Tensor:
+    """Return the flow for an image that `nthgrad.resize` has resized with these arguments.
 
-    Each pixel's equation goes to `optimize.rootfinder`, with these `options`. That raises where it
-    finds no solution, as it may where the flow folds.
+    Its displacements count in the new pixels.
 
-    >>> nthgrad.flow.invert(torch.tensor([[[0.0, 1.0, 2.0]]]))
-    tensor([[[ 0.0000, -0.5000, -1.0000]]])
+    >>> nthgrad.flow.resize(torch.ones(1, 1, 2), 4)
+    tensor([[[2., 2., 2., 2.]]])
     """
-    check_flow("invert", "flow", flow)
-    field, dims = as_working(flow), flow.shape[1]
-    steps = [torch.arange(n, dtype=field.dtype, device=flow.device) for n in flow.shape[2:]]
-    pixels = torch.stack(torch.meshgrid(*steps, indexing="ij")[::-1], -1)
-
-    def miss(source: Tensor, field: Tensor) -> Tensor:
-        moved = grid_sample(field, source, padding_mode="border", units="pixels")
-        return source + moved.movedim(1, -1) - pixels
-
-    start = pixels - field.detach().movedim(1, -1)
-    for _ in range(8):  # Damped steps bring each pixel near enough for Newton's.
-        start = start - miss(start, field.detach()) / 2
-    options = {"method": "newton", "batch_dims": dims + 1, **options}
-    source: Tensor = rootfinder(miss, start, (field,), **options)
-    return (source - pixels).movedim(-1, 1).contiguous().to(flow.dtype)
+    check_flow("resize", "flow", flow)
+    found = _resize.resize(flow, size, mode, align_corners, scale_factor=scale_factor)
+    ends, dims = int(bool(align_corners)), flow.shape[1]
+    pairs = zip(flow.shape[2:], found.shape[2:], strict=True)
+    factors = as_working(flow[:0]).new_tensor(
+        [max(new - ends, 1) / max(old - ends, 1) for old, new in pairs]
+        if scale_factor is None or ends or mode == "area"
+        else arrays.as_numbers("resize", "scale_factor", scale_factor)
+    )
+    return (found * factors.expand(dims).flip(0).view(-1, *[1] * dims)).to(flow.dtype)
 
 
 def from_control_points(controls: Tensor, size: Sequence[int], mode: str = "bspline3") -> Tensor:
@@ -93,7 +92,10 @@ def from_control_points(controls: Tensor, size: Sequence[int], mode: str = "bspl
     arguments.check_choice(name, "mode", mode, _SPLINES)
     degree, passes = MODES[mode].degree, {}
     check_flow(name, "controls", controls, degree + 1)
-    for axis, length in enumerate(read_size(name, size, controls), 2):
+    require_room(
+        name, (*controls.shape[:2], *(lengths := _resize.read_size(name, size, controls))), controls
+    )
+    for axis, length in enumerate(lengths, 2):
         scale = (arguments.concrete(controls.shape[axis]) - degree) / max(length - 1, 1)
-        passes[axis] = Form("interpolate", mode, "border", 0.0, scale, (degree - 1) / 2), length
-    return along_axes(as_working(controls), passes).to(controls.dtype)
+        passes[axis] = Band("interpolate", mode, "nearest", 0.0, scale, (degree - 1) / 2), length
+    return along_axes(controls, passes)

@@ -1,13 +1,13 @@
 """How a flow stretches and bends. At a face, differences are one-sided and no less accurate."""
 
 import itertools
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from nthgrad._core import arguments
+from nthgrad._core import arrays
+from nthgrad._jit.formulas import determinant
 from nthgrad.flow._arguments import check_flow
 from nthgrad.sampling._band.function import as_working
 
@@ -43,18 +43,8 @@ def jacobian_determinant(flow: Tensor) -> Tensor:
     field, dims = as_working(flow), flow.shape[1]
     slopes = [_slope(field, -1 - axis).unbind(1) for axis in range(dims)]
     rows = [[s + 1 if i == j else s for j, s in enumerate(row)] for i, row in enumerate(slopes)]
-    return _determinant(rows).to(flow.dtype)
-
-
-def _determinant(rows: list[list[Tensor]]) -> Tensor:
-    first, *others = rows
-    total = None
-    for place, entry in enumerate(first):
-        minor = [row[:place] + row[place + 1 :] for row in others]
-        term = entry * _determinant(minor) if others else entry
-        total = term if total is None else total - term if place % 2 else total + term
-    assert total is not None
-    return total
+    found: Tensor = determinant(rows)
+    return found.to(flow.dtype)
 
 
 def bending_energy(flow: Tensor, spacing: float | Sequence[float] | Tensor = 1.0) -> Tensor:
@@ -71,21 +61,13 @@ def bending_energy(flow: Tensor, spacing: float | Sequence[float] | Tensor = 1.0
     """
     check_flow("bending_energy", "flow", flow, 3)
     field, dims = as_working(flow), flow.shape[1]
-    if isinstance(spacing, Tensor):
-        arguments.check_floating("bending_energy", "spacing", spacing)
-    steps = torch.as_tensor(spacing, dtype=field.dtype, device=flow.device)
-    numbers = (
-        []
-        if isinstance(spacing, Tensor)
-        else spacing
-        if isinstance(spacing, Sequence)
-        else [spacing]
-    )
-    if steps.shape not in ((), (dims,)) or not all(0 < number < math.inf for number in numbers):
+    numbers = arrays.as_numbers("bending_energy", "spacing", spacing)
+    is_fit = arrays.shape_of(numbers) in ((), (dims,)) and arrays.are_finite(numbers)
+    if not (is_fit and arrays.holds((steps := arrays.stacked(numbers, field)) > 0)):
         raise ValueError(
             f"bending_energy: spacing must be 1 or {dims} positive numbers, got {spacing}."
         )
-    steps = steps.expand(dims).flip(0)
+    steps = steps.to(field.dtype).expand(dims).flip(0)
     terms = []
     for a, b in itertools.combinations_with_replacement(range(dims), 2):
         second = _curvature(field, -1 - a) if a == b else _slope(_slope(field, -1 - a), -1 - b)

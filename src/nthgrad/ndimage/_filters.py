@@ -1,14 +1,13 @@
 """SciPy's spline prefilter and Gaussian filter."""
 
-import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.polynomial.hermite_e import HermiteE
 from torch import Tensor
 
-from nthgrad._core.arguments import as_real, check_integer
+from nthgrad._core.arguments import as_real, check_integer, plain_number
 from nthgrad.ndimage._arrays import (
     ArgumentError,
     Job,
@@ -17,31 +16,30 @@ from nthgrad.ndimage._arrays import (
     read_mode,
     read_order,
 )
-from nthgrad.sampling import _outside
-from nthgrad.sampling._band import formulas
-from nthgrad.sampling._band.form import Form
-from nthgrad.sampling._band.function import Passes, along_axes, prefiltered
+from nthgrad.sampling._band.form import Band
+from nthgrad.sampling._band.function import along_axes
+from nthgrad.sampling._gaussian import gaussian
+from nthgrad.sampling._prefilter import prefiltered
 
 _MOST_RADIUS = 1 << 16
+_BOUNDARIES = {"nearest": "reflect", "reflect": "reflect", "grid-wrap": "grid-wrap"}
 
 
-def coefficients(data: Tensor, axes: range | list[int], spline: str, mode: str) -> Tensor:
-    boundary = {"nearest": "reflect", "reflect": "reflect", "grid-wrap": "grid-wrap"}.get(
-        mode, "mirror"
-    )
-    return prefiltered(data, [axis for axis in axes if data.shape[axis] > 1], spline, boundary)
+def coefficients(
+    data: Tensor,
+    axes: Iterable[int],
+    spline: str,
+    mode: str,
+    real: torch.dtype,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    modes = [(axis, spline) for axis in axes if data.shape[axis] > 1]
+    return prefiltered(data, modes, _BOUNDARIES.get(mode, "mirror"), real, dtype)
 
 
-def with_outside(data: Tensor, passes: Passes, outside: Tensor) -> Tensor:
-    """Run the passes, and give `outside` the weight of the taps that they leave out."""
-    result, inside = along_axes(data, passes), None
-    for axis, (form, length) in passes.items():
-        if "constant" in form.boundary:
-            totals = formulas.taps(form, data.shape[axis], length).weights.sum(1)
-            if not np.allclose(totals, 1, 0, 1e-14):
-                factor = data.new_tensor(totals).view(-1, *[1] * (data.ndim - axis - 1))
-                inside = factor if inside is None else inside * factor
-    return result if inside is None else _outside.blended(result, inside, outside)
+def _spline_filter(job: Job, axes: Iterable[int], order: int, mode: str) -> Any:
+    given = axes, read_order(job.function, order), read_mode(job.function, mode), job.real
+    return job.run(job.input.shape, lambda data, _, dtype: coefficients(data, *given, dtype), 0.0)
 
 
 def spline_filter1d(
@@ -56,9 +54,7 @@ def spline_filter1d(
     tensor([-1.0000,  2.0000, -1.0000], dtype=torch.float64)
     """
     job = Job("spline_filter1d", input, output)
-    spline, mode = read_order(job.function, order), read_mode(job.function, mode)
-    axes = [read_axis(job.function, "axis", axis, job.input.ndim)]
-    return job.run(job.input.shape, lambda data, _: coefficients(data, axes, spline, mode), 0.0)
+    return _spline_filter(job, [read_axis(job.function, "axis", axis, job.input.ndim)], order, mode)
 
 
 def spline_filter(
@@ -66,13 +62,32 @@ def spline_filter(
 ) -> Any:
     """Do as `spline_filter1d` does, along every axis. `order` is from 2 to 5.
 
-    >>> nthgrad.ndimage.spline_filter(torch.ones(1, 2), output=torch.float32)
-    tensor([[1., 1.]])
+    >>> nthgrad.ndimage.spline_filter(torch.tensor([[0.0, 1.0]]), output=torch.float32).round()
+    tensor([[-1.,  2.]])
     """
     job = Job("spline_filter", input, output)
-    spline, mode = read_order(job.function, order), read_mode(job.function, mode)
-    axes = range(job.input.ndim)
-    return job.run(job.input.shape, lambda data, _: coefficients(data, axes, spline, mode), 0.0)
+    return _spline_filter(job, range(job.input.ndim), order, mode)
+
+
+def gaussian_filter1d(
+    input: Any,
+    sigma: float,
+    axis: int = -1,
+    order: int = 0,
+    output: Any = None,
+    mode: str = "reflect",
+    cval: Any = 0.0,
+    truncate: float = 4.0,
+    *,
+    radius: int | None = None,
+) -> Any:
+    """Do as `gaussian_filter` does, along one axis.
+
+    >>> nthgrad.ndimage.gaussian_filter1d(torch.arange(9.0), 1.0, order=1)[4].round()
+    tensor(1.)
+    """
+    job = Job("gaussian_filter1d", input, output)
+    return _gaussian_filter(job, [axis], sigma, order, mode, radius, cval, truncate)
 
 
 def gaussian_filter(
@@ -99,42 +114,41 @@ def gaussian_filter(
     >>> nthgrad.ndimage.gaussian_filter(torch.tensor([0.0, 1.0, 0.0]), 1.0, mode="constant")
     tensor([0.2420, 0.3989, 0.2420])
     """
-    job = Job(name := "gaussian_filter", input, output)
-    count = job.input.ndim
-    axes = range(count) if axes is None else axes if np.iterable(axes) else [axes]
-    if len(set(axes := [read_axis(name, "each of axes", axis, count) for axis in axes])) < len(
-        axes
-    ):
+    job = Job("gaussian_filter", input, output)
+    axes = range(job.input.ndim) if axes is None else axes
+    axes = [axes] if isinstance(plain_number(axes), int) else axes
+    return _gaussian_filter(job, axes, sigma, order, mode, radius, cval, truncate)
+
+
+def _gaussian_filter(
+    job: Job, axes: Any, sigma: Any, order: Any, mode: Any, radius: Any, cval: Any, truncate: float
+) -> Any:
+    name, shape, truncate = (
+        job.function,
+        job.input.shape,
+        as_real(job.function, "truncate", truncate),
+    )
+    axes = [read_axis(name, "each of axes", axis, len(shape)) for axis in axes]
+    if len(set(axes)) < len(axes):
         raise ArgumentError(f"{name}: axes must be distinct, got {axes}.")
     given = {"sigma": sigma, "order": order, "mode": mode, "radius": radius}
     columns = [for_each_axis(name, label, value, len(axes)) for label, value in given.items()]
-    forms = {}
+    passes = {}
     for axis, width, degree, edge, reach in zip(axes, *columns, strict=True):
         edge = read_mode(name, edge)
-        if (width := as_real(name, "sigma", width)) > 1e-15:
-            reach = int(min(truncate * width + 0.5, 2.0**62)) if reach is None else reach
-            weights = _gaussian(width, check_integer(name, "order", degree, 0), reach)
+        if not (width := as_real(name, "sigma", width)) <= 1e-15:
+            reach = int(min(2.0**62, truncate * width + 0.5)) if reach is None else reach
+            reach = check_integer(name, "the radius", reach, 0, _MOST_RADIUS)
+            weights = gaussian(width, check_integer(name, "order", degree, 0), reach)
             edge = f"grid-{edge}" if edge in ("constant", "wrap") else edge
-            forms[axis] = Form("correlate", "", edge, weights=weights)
+            passes[axis] = Band("correlate", "", edge, weights=weights), shape[axis]
 
-    def compute(data: Tensor, outside: Tensor) -> Tensor:
-        for axis, form in forms.items():
-            length = data.shape[axis]
-            data = along_axes(data, {axis: (form, length)})
-            if form.boundary == "grid-constant":
-                weights = formulas.taps(form, length, length).weights
-                lost = data.new_tensor((form.weights - weights).sum(1))
-                lost = lost.view(-1, *[1] * (count - axis - 1))
-                data = data + torch.where(lost == 0, 0, outside) * lost
-            data = data.trunc() if job.is_whole else data  # As SciPy stores each pass.
+    def compute(data: Tensor, outside: Any, dtype: torch.dtype) -> Tensor:
+        if dtype.is_floating_point or not passes:
+            return along_axes(data, passes, dtype, real=job.real, fill=outside, truncates=True)
+        for axis, own in passes.items():  # SciPy stores each pass in the result's dtype.
+            data = along_axes(data, {axis: own}, dtype, real=job.real, fill=outside, truncates=True)
+            outside = outside * sum(own[0].weights)
         return data
 
-    return job.run(job.input.shape, compute, cval)
-
-
-def _gaussian(sigma: float, order: int, radius: int) -> tuple[float, ...]:
-    """Return a correlation's weights. The nth derivative has the factor Heₙ(x / σ) / σⁿ."""
-    radius = check_integer("gaussian_filter", "the radius", radius, 0, _MOST_RADIUS)
-    x = np.arange(-radius, radius + 1) / sigma
-    bell = np.exp(-x * x / 2)
-    return (*(bell / bell.sum() * HermiteE.basis(order)(x) / math.pow(sigma, order)).tolist(),)
+    return job.run(shape, compute, cval)

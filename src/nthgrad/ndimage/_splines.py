@@ -1,19 +1,23 @@
 """SciPy's spline interpolation: at points, under a matrix, or axis by axis."""
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from nthgrad._core import arrays
 from nthgrad._core.arguments import as_flag
+from nthgrad._core.memory import nesting
+from nthgrad._stencils.rounding import working_for
 from nthgrad.ndimage._arrays import Job, read_mode, read_order
-from nthgrad.ndimage._filters import coefficients, with_outside
-from nthgrad.sampling import _outside
-from nthgrad.sampling._band.form import Form
-from nthgrad.sampling._band.formulas import mirrored, wrapped
-from nthgrad.sampling._band.function import needs_prefilter
-from nthgrad.sampling._sample.function import sample_in_pixels, warp_in_pixels
+from nthgrad.ndimage._filters import coefficients
+from nthgrad.sampling._band.form import Band
+from nthgrad.sampling._band.function import along_axes
+from nthgrad.sampling._lookup.function import look_up, warp
+from nthgrad.sampling._lookup.query import Query
+from nthgrad.sampling._prefilter import needs_prefilter
 
 _MARGIN = 12  # SciPy pads by so much where its prefilter lacks the mode.
 # The samplers' padding and alignment for each mode. The others mirror their taps.
@@ -31,111 +35,89 @@ class Spline(NamedTuple):
     name: str  # Of the interpolation mode.
     mode: str
     prefilter: bool
+    real: torch.dtype
 
     @staticmethod
     def read(job: Job, order: int, mode: str, prefilter: bool) -> "Spline":
-        name = read_order(job.function, order)
-        if not order and not job.input.is_mps:  # Rounding a position must not change the pixel.
-            job.real = torch.float64
+        name, real = read_order(job.function, order), job.real
+        if not order and job.dtype == job.input.dtype and not job.dtype.is_complex:
+            real = torch.float32 if job.input.is_mps else working_for(job.dtype)  # It only copies.
         prefilter = as_flag(job.function, "prefilter", prefilter) and needs_prefilter(name)
-        return Spline(name, read_mode(job.function, mode), prefilter)
+        return Spline(name, read_mode(job.function, mode), prefilter, real)
+
+    @property
+    def changes_pixels(self) -> bool:
+        """Whether sampling at the pixels themselves gives other values."""
+        return needs_prefilter(self.name) and not self.prefilter
 
     @property
     def _margin(self) -> int:
         return _MARGIN * (self.prefilter and self.mode in ("nearest", "grid-constant"))
 
     @property
-    def _folds_ties(self) -> bool:
-        return self.name == "half-up" and self.mode in ("mirror", "reflect")
+    def _edge(self) -> float | None:
+        return 0.0 if self.mode == "constant" else None
 
-    def _field(self, data: Tensor, axes: list[int], outside: Tensor) -> Tensor:
+    def _field(self, data: Tensor, axes: Sequence[int], outside: Any) -> Tensor:
         if self._margin:
-            form = Form("interpolate", "half-up", self.mode, -_MARGIN)
-            passes = {axis: (form, data.shape[axis] + 2 * _MARGIN) for axis in axes}
-            data = with_outside(data, passes, outside)
-        return coefficients(data, axes, self.name, self.mode) if self.prefilter else data
+            band = Band("interpolate", "half-up", self.mode, -_MARGIN)
+            passes = {axis: (band, data.shape[axis] + 2 * _MARGIN) for axis in axes}
+            dtype = data.dtype if self.mode == "nearest" else self.real
+            data = along_axes(data, passes, dtype, fill=outside)
+        return coefficients(data, axes, self.name, self.mode, self.real) if self.prefilter else data
 
-    def _changes_pixels(self) -> bool:
-        """Whether sampling at the pixels themselves gives other values."""
-        return needs_prefilter(self.name) and not self.prefilter
+    def _query(self, source: str, dims: int) -> Query:
+        folds_ties = self.name == "half-up" and self.mode in ("mirror", "reflect")
+        fold = self.mode if folds_ties or self.mode == "wrap" else ""
+        padding, aligned = _PADDINGS.get(self.mode, ("reflection", True))
+        return Query(source, (self.name,) * dims, padding, aligned, fold=fold, edge=self._edge)
 
     def axis_by_axis(
-        self, data: Tensor, steps: Sequence[Step], shape: Sequence[int], outside: Tensor
+        self,
+        steps: Sequence[Step],
+        shape: Sequence[int],
+        data: Tensor,
+        outside: Any,
+        dtype: torch.dtype,
     ) -> Tensor:
-        passes = {
-            axis: (
-                Form("interpolate", self.name, self.mode, before, scale, after + self._margin),
-                length,
-            )
-            for axis, ((before, scale, after), length) in enumerate(zip(steps, shape, strict=True))
-            if (before + after, scale, length) != (0, 1, data.shape[axis]) or self._changes_pixels()
-        }
-        return with_outside(self._field(data, [*passes], outside), passes, outside)
+        boundary, passes = "mirror" if self.mode == "constant" else self.mode, {}
+        for axis, ((before, scale, after), length) in enumerate(zip(steps, shape, strict=True)):
+            if (before + after, scale, length) != (0, 1, data.shape[axis]) or self.changes_pixels:
+                band = Band("interpolate", self.name, boundary, before, scale, after + self._margin)
+                passes[axis] = band, length
+        field = self._field(data, [*passes], outside)
+        return along_axes(field, passes, dtype, real=self.real, fill=outside, edge=self._edge)
 
-    def at_points(self, data: Tensor, points: Tensor, outside: Tensor) -> Tensor:
-        """`data` is (C, *size), and `points` (D, P). Returns (C, P)."""
-        size = data.shape[1:]
-        if self.mode == "wrap":
-            points = torch.stack([wrapped(*pair) for pair in zip(points, size, strict=True)])
-        elif self._folds_ties:
-            points = torch.stack(
-                [mirrored(*pair, self.mode) for pair in zip(points, size, strict=True)]
-            )
-            points = (points + 0.5).floor()
-        grid = (points + self._margin).to(data.dtype).flip(0).T[None]
-        field, padding = self._field(data, [*range(1, data.ndim)], outside)[None], self._padding()
-        found = sample_in_pixels(field, grid, self.name, *padding)
-        if self.mode == "grid-constant":
-            ones = data.new_ones(()).expand(1, 1, *field.shape[2:])
-            found = _outside.blended(
-                found, sample_in_pixels(ones, grid, self.name, *padding), outside
-            )
-        elif self.mode == "constant":
-            found = found.where(
-                ((points >= 0) & (points <= points.new_tensor(size)[:, None] - 1)).all(0), outside
-            )
-        return found[0]
+    def at_points(self, points: Tensor, data: Tensor, outside: Any, dtype: torch.dtype) -> Tensor:
+        """`points` is (D, *shape)."""
+        wide, axes = torch.float32 if data.is_mps else torch.float64, range(data.ndim)
+        points = points if points.is_floating_point() and not self._margin else points.to(wide)
+        grid = (points + self._margin if self._margin else points).flatten(1).T[None]
+        # With its axes reversed, the field has the first one for its x.
+        field = self._field(data, axes, outside).permute(*axes[::-1])[None, None]
+        options = dtype, self.real, outside, wide
+        found = look_up(self._query("grid", data.ndim), field, grid, grid.shape[1:2], *options)
+        return found.view(points.shape[1:])
 
     def under_matrix(
-        self, data: Tensor, matrix: Tensor, shape: Sequence[int], outside: Tensor
-    ) -> Tensor:
-        """`data` is (C, *size), and `matrix` (D, D + 1). Returns (C, *shape)."""
-        if self.mode == "wrap" or self._folds_ties:
-            steps = [torch.arange(n, dtype=matrix.dtype, device=matrix.device) for n in shape]
-            points = matrix[:, -1:]
-            for column, index in zip(matrix.T, torch.meshgrid(*steps, indexing="ij"), strict=False):
-                points = points + column[:, None] * index.flatten()
-            return self.at_points(data, points, outside).view(len(data), *shape)
-        field = self._field(data, [*range(1, data.ndim)], outside)[None]
-        moved = torch.cat([matrix[:, :-1], matrix[:, -1:] + self._margin], 1)[None].to(data.dtype)
-        options = moved, shape, self.name, *self._padding()
-        found = warp_in_pixels(field, *options)
-        if self.mode == "grid-constant":
-            ones = data.new_ones(()).expand(1, 1, *field.shape[2:])
-            found = _outside.blended(found, warp_in_pixels(ones, *options), outside)
-        elif self.mode == "constant":
-            last = matrix.new_tensor(data.shape[1:]) - 1
-            found = found.where(
-                _outside.within(matrix[None], shape, 0 * last, lambda x: x > last), outside
-            )
-        return found[0]
-
-    def with_passengers(
         self,
-        data: Tensor,
         axes: Sequence[int],
-        matrix: Tensor,
-        shape: Sequence[int],
-        outside: Tensor,
+        rows: list[list[Any]],
+        lengths: Sequence[int],
+        data: Tensor,
+        outside: Any,
+        dtype: torch.dtype,
     ) -> Tensor:
         """Apply a matrix to some axes, for each index along the others."""
-        ends = [*range(-len(axes), 0)]
-        moved = data.movedim([*axes], ends)
-        others = moved.shape[: -len(axes)]
-        found = self.under_matrix(
-            moved.reshape(-1, *moved.shape[len(others) :]), matrix, shape, outside
-        )
-        return found.reshape(*others, *shape).movedim(ends, [*axes])
-
-    def _padding(self) -> tuple[str, bool]:
-        return _PADDINGS.get(self.mode, ("reflection", True))
+        field, order = self._field(data, axes, outside), nesting(data)
+        # Other axes that lie outermost in memory serve as the batch, and the rest as channels.
+        others, outer = [a for a in order if a not in axes], min([order.index(a) for a in axes])
+        moved = field.permute(*others, *axes)
+        kept, size = moved.shape[: len(others)], moved.shape[len(others) :]
+        field = moved.reshape(math.prod(kept[:outer]), -1, *size)
+        rows = [[*row[:-1], row[-1] + self._margin] for row in rows]
+        matrix = arrays.stacked(rows, data)[None] if arrays.has_tensors(rows) else rows
+        query = self._query("affine", len(axes))
+        found = warp(query, field, matrix, lengths, dtype, self.real, outside)
+        places = [[*others, *axes].index(axis) for axis in range(data.ndim)]
+        return found.reshape(*kept, *lengths).permute(places)

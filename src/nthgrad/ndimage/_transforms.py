@@ -2,21 +2,17 @@
 
 import math
 import warnings
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from nthgrad._core import arrays
 from nthgrad._core.arguments import as_flag, as_lengths
 from nthgrad._core.private import transforms
-from nthgrad.ndimage._arrays import (
-    ArgumentError,
-    Job,
-    as_tensor,
-    for_each_axis,
-    needs_derivative,
-    read_axis,
-)
+from nthgrad.ndimage._arrays import ArgumentError, Job, read_axis
 from nthgrad.ndimage._splines import Spline, Step
 
 _MOST_AXES = 3
@@ -27,6 +23,16 @@ def _require_axes(job: Job, count: int) -> None:
         raise ArgumentError(
             f"{job.function}: input must have 1 to {_MOST_AXES} axes to interpolate, got {count}."
         )
+
+
+def _for_a_shape(function: str, name: str, numbers: Tensor) -> list[float]:
+    first, *others = transforms.every_entry(numbers, 1).tolist()
+    if unlike := [other for other in others if other != first]:
+        raise ArgumentError(
+            f"{function}: {name} must give one shape for all entries of a vmap, "
+            f"got {first} and {unlike[0]}."
+        )
+    return first  # type: ignore[no-any-return]
 
 
 def map_coordinates(
@@ -55,19 +61,13 @@ def map_coordinates(
     """
     job = Job("map_coordinates", input, output)
     spline, count = Spline.read(job, order, mode, prefilter), job.input.ndim
-    points = as_tensor(job.function, "coordinates", coordinates).to(job.input.device)
+    points = arrays.as_tensor(job.function, "coordinates", coordinates).to(job.input.device)
     if points.ndim < 2 or len(points) != count:
         raise ArgumentError(
             f"{job.function}: coordinates must have shape ({count}, ...), got {(*points.shape,)}."
         )
     _require_axes(job, count)
-    shape, points = (
-        points.shape[1:],
-        points.flatten(1).to(torch.promote_types(points.dtype, job.real)),
-    )
-    return job.run(
-        shape, lambda x, outside: spline.at_points(x[None], points, outside).view(shape), cval
-    )
+    return job.run(points.shape[1:], partial(spline.at_points, points), cval)
 
 
 def affine_transform(
@@ -97,59 +97,54 @@ def affine_transform(
     spline, n = Spline.read(job, order, mode, prefilter), job.input.ndim
     shape = job.shape(job.input.shape) if output_shape is None else output_shape
     shape, whole = as_lengths(job.function, "output_shape", shape), job.numbers("matrix", matrix)
-    missing = n - len(shape) if n > len(shape) and whole.shape == (n, len(shape)) else 0
-    if missing:
-        whole = torch.cat([whole, whole.new_zeros(n, missing)], 1)
-    if not 1 <= n == len(shape) + missing or whole.shape not in (
-        (n,),
-        (n, n),
-        (n, n + 1),
-        (n + 1, n + 1),
-    ):
+    given, count = arrays.shape_of(whole), len(shape)
+    is_slice = n > count and given == (n, count)
+    if not (is_slice or (1 <= n == count and given in ((n,), (n, n), (n, n + 1), (n + 1, n + 1)))):
         raise ArgumentError(
             f"{job.function}: matrix and output_shape must fit the input's {n} axes, "
-            f"got shape {(*whole.shape,)} and {shape}."
+            f"got shape {given} and {shape}."
         )
-    if len(whole) > n and (last := transforms.first_entry(whole)[n].tolist()) != [0] * n + [1]:
-        raise ArgumentError(
-            f"{job.function}: matrix must end with the row (0, …, 0, 1), got {last}."
+    if given == (n,):
+        whole = [[whole[i] if i == j else 0 for j in range(n)] for i in range(n)]
+    rows = [[*row, *[0] * (n - count)] for row in whole]
+    if len(rows) > n:
+        last, wanted = rows.pop(), [0] * n + [1]
+        is_right = (
+            last == wanted
+            if not arrays.has_tensors(last)
+            else arrays.holds(arrays.stacked(last, job.input) == arrays.stacked(wanted, job.input))
         )
-    if whole.shape[-1] == n:
-        shifts = job.numbers("offset", for_each_axis(job.function, "offset", offset, n))
-        whole = torch.cat([whole.diag() if whole.ndim == 1 else whole, shifts[:, None]], 1)
-    if missing:
-        _require_axes(job, n)
-        given = [*range(n)], whole, (*shape, *[1] * missing)
-        return job.run(
-            shape, lambda x, c: spline.with_passengers(x, *given, c).reshape(shape), cval
-        )
-    return _affine(job, spline, whole[:n], shape, cval)
+        if not is_right:
+            raise ArgumentError(
+                f"{job.function}: matrix must end with the row (0, …, 0, 1), got {last}."
+            )
+    if len(rows[0]) == n:
+        rows = [[*row, x] for row, x in zip(rows, job.for_each_axis("offset", offset), strict=True)]
+    if not is_slice:
+        return _affine(job, spline, rows, shape, cval)
+    _require_axes(job, n)
+    cut = partial(spline.under_matrix, [*range(n)], rows, (*shape, *[1] * (n - count)))
+    return job.run(shape, lambda x, outside, dtype: cut(x, outside, dtype).reshape(shape), cval)
 
 
-def _affine(job: Job, spline: Spline, matrix: Tensor, shape: Any, cval: Any) -> Any:
-    n, rows = len(shape), transforms.first_entry(matrix).tolist()
-    is_mixing = any(rows[i][j] for i in range(n) for j in range(n) if i != j)
-    if not (is_mixing or needs_derivative(matrix)):
+def _affine(
+    job: Job, spline: Spline, rows: list[list[Any]], shape: Sequence[int], cval: Any
+) -> Any:
+    n, is_fixed = len(shape), not arrays.has_tensors(rows)
+    if is_fixed and not any([rows[i][j] for i in range(n) for j in range(n) if i != j]):  # noqa: C419
         steps = [(0.0, row[axis], row[n]) for axis, row in enumerate(rows)]
-        return job.run(
-            shape, lambda x, outside: spline.axis_by_axis(x, steps, shape, outside), cval
-        )
+        return job.run(shape, partial(spline.axis_by_axis, steps, shape), cval)
 
     def is_left_alone(axis: int) -> bool:
-        is_read = any(row[axis] for place, row in enumerate(rows) if place != axis)
-        is_same = rows[axis] == [place == axis for place in range(n + 1)]
-        return is_same and not is_read and shape[axis] == job.input.shape[axis]
+        """A tensor may have a derivative, whatever its value is just now."""
+        own = [*rows[axis], *[row[axis] for row in rows]]
+        alone = [int(place == axis) for place in (*range(n + 1), *range(n))]
+        return not arrays.has_tensors(own) and own == alone and shape[axis] == job.input.shape[axis]
 
-    # A derivative in the matrix needs even the axes that it leaves alone just now.
-    takes_all = needs_derivative(matrix) or (
-        not spline.prefilter and spline.name.startswith("bspline")
-    )
-    axes = [axis for axis in range(n) if takes_all or not is_left_alone(axis)]
+    axes = [axis for axis in range(n) if spline.changes_pixels or not is_left_alone(axis)]
     _require_axes(job, len(axes))
-    part, lengths = matrix[axes][:, [*axes, n]], [shape[axis] for axis in axes]
-    return job.run(
-        shape, lambda x, outside: spline.with_passengers(x, axes, part, lengths, outside), cval
-    )
+    part = [[rows[i][j] for j in (*axes, n)] for i in axes]
+    return job.run(shape, partial(spline.under_matrix, axes, part, [shape[a] for a in axes]), cval)
 
 
 def shift(
@@ -169,11 +164,9 @@ def shift(
     job = Job("shift", input, output)
     spline, n = Spline.read(job, order, mode, prefilter), job.input.ndim
     _require_axes(job, min(n, _MOST_AXES))
-    shifts = job.numbers("shift", for_each_axis(job.function, "shift", shift, n))
-    matrix = torch.cat(
-        [torch.eye(n, dtype=shifts.dtype, device=shifts.device), -shifts[:, None]], 1
-    )
-    return _affine(job, spline, matrix, job.input.shape, cval)
+    shifts = job.for_each_axis("shift", shift)
+    rows = [[*[int(i == j) for j in range(n)], -shifts[i]] for i in range(n)]
+    return _affine(job, spline, rows, job.input.shape, cval)
 
 
 def zoom(
@@ -198,7 +191,9 @@ def zoom(
     job = Job("zoom", input, output)
     spline, size = Spline.read(job, order, mode, prefilter), job.input.shape
     _require_axes(job, min(len(size), _MOST_AXES))
-    factors = job.numbers("zoom", for_each_axis(job.function, "zoom", zoom, len(size))).tolist()
+    factors = job.for_each_axis("zoom", zoom)
+    if arrays.has_tensors(factors):
+        factors = _for_a_shape("zoom", "zoom", arrays.stacked(factors, job.input))
     if min(factors) < 0:
         raise ArgumentError(f"zoom: zoom must not be negative, got {zoom}.")
     shape = [round(length * factor) for length, factor in zip(size, factors, strict=True)]
@@ -210,7 +205,7 @@ def zoom(
         ((1 - ends) / 2, (old - ends) / (new - ends) if new > ends else 1.0, (ends - 1) / 2)
         for old, new in zip(size, shape, strict=True)
     ]
-    return job.run(shape, lambda x, outside: spline.axis_by_axis(x, steps, shape, outside), cval)
+    return job.run(shape, partial(spline.axis_by_axis, steps, shape), cval)
 
 
 def rotate(
@@ -238,20 +233,34 @@ def rotate(
     plane = sorted({read_axis("rotate", "each of axes", axis, n) for axis in axes})
     if len(plane) != 2 or len(axes) != 2:
         raise ArgumentError(f"rotate: axes must be two different axes, got {axes}.")
-    # Whole quarter turns are exact.
-    degrees = job.numbers("angle", angle).reshape(())
-    quarters = (degrees.detach() / 90).round()
-    rest, units = (degrees - 90 * quarters) * (math.pi / 180), torch.stack([quarters, quarters - 1])
-    a, b = (units * (math.pi / 2)).cos().round()
-    cos, sin = a * rest.cos() - b * rest.sin(), b * rest.cos() + a * rest.sin()
-    turn = torch.stack([cos, sin, -sin, cos]).view(2, 2)
-    old = turn.new_tensor([job.input.shape[axis] for axis in plane])
-    new = (transforms.first_entry(turn).abs() @ old + 0.5).floor() if reshape else old
-    matrix = torch.cat([turn, ((old - 1) / 2 - turn @ ((new - 1) / 2))[:, None]], 1)
-    lengths = [int(length) for length in transforms.first_entry(new).tolist()]
-    shape = [
-        lengths[plane.index(axis)] if axis in plane else job.input.shape[axis] for axis in range(n)
+    degrees = job.numbers("angle", angle)
+    if math.prod(arrays.shape_of(degrees) or [1]) != 1:
+        raise ArgumentError(f"rotate: angle must be one number, got {angle}.")
+    while isinstance(degrees, list):
+        (degrees,) = degrees
+    if isinstance(degrees, Tensor):
+        degrees = arrays.stacked(degrees, job.input).reshape(())
+    cos, sin = _cos_and_sin(degrees)
+    turn, shape = [[cos, sin], [-sin, cos]], [*job.input.shape]
+    old = new = [shape[axis] for axis in plane]
+    if as_flag("rotate", "reshape", reshape):
+        sides = [abs(a) * old[0] + abs(b) * old[1] + 0.5 for a, b in turn]
+        if arrays.has_tensors(sides):
+            sides = _for_a_shape("rotate", "angle", torch.stack(sides).floor())
+        shape[plane[0]], shape[plane[1]] = new = [int(side) for side in sides]
+    rows = [
+        [a, b, (length - 1) / 2 - (a * ((new[0] - 1) / 2) + b * ((new[1] - 1) / 2))]
+        for (a, b), length in zip(turn, old, strict=True)
     ]
-    return job.run(
-        shape, lambda x, outside: spline.with_passengers(x, plane, matrix, lengths, outside), cval
+    return job.run(shape, partial(spline.under_matrix, plane, rows, new), cval)
+
+
+def _cos_and_sin(degrees: Any) -> tuple[Any, Any]:
+    """For a number or a tensor. Whole quarter turns are exact."""
+    library: Any = torch if isinstance(degrees, Tensor) else math
+    quarters = library.floor(degrees / 90 + 0.5)
+    rest = (degrees - 90 * quarters) * (math.pi / 180)
+    a, b = (library.floor(library.cos((quarters % 4 - n) * (math.pi / 2)) + 0.5) for n in (0, 1))
+    return a * library.cos(rest) - b * library.sin(rest), b * library.cos(rest) + a * library.sin(
+        rest
     )

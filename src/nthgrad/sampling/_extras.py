@@ -10,7 +10,8 @@ from nthgrad._core import arguments
 from nthgrad._stencils.axis import PADDINGS
 from nthgrad._stencils.modes import MODES
 from nthgrad.sampling import _outside
-from nthgrad.sampling._band.function import as_working, needs_prefilter, prefiltered
+from nthgrad.sampling._band.function import as_working
+from nthgrad.sampling._prefilter import for_padded_coefficients, needs_prefilter, prefiltered
 
 INTEGERS = (
     torch.bool,
@@ -18,10 +19,11 @@ INTEGERS = (
     torch.int8,
     torch.uint16,
     torch.int16,
+    torch.uint32,
     torch.int32,
     torch.int64,
 )
-_BOUNDARIES = {"zeros": "grid-constant", "border": "border", "circular": "grid-wrap"}
+_BOUNDARIES = {"zeros": "grid-constant", "border": "nearest"}
 
 
 def check_image(function: str, name: str, image: Tensor) -> None:
@@ -67,7 +69,13 @@ def _coefficients(
     arguments.check_choice(function, "mode", mode, MODES)
     arguments.check_choice(function, "padding_mode", padding, PADDINGS)
     mirror = "mirror" if arguments.as_flag(function, "align_corners", aligned) else "reflect"
-    return prefiltered(data, range(2, data.ndim), mode, _BOUNDARIES.get(padding, mirror))
+    axes = range(2, data.ndim) if needs_prefilter(mode) and data.numel() else ()
+    if padding not in _BOUNDARIES:  # These continue the pixels just as they do the coefficients.
+        boundary = "grid-wrap" if padding == "circular" else mirror
+        return prefiltered(data, [(axis, mode) for axis in axes], boundary, data.dtype)
+    for axis in axes:
+        data = for_padded_coefficients(data, axis, mode, _BOUNDARIES[padding])
+    return data
 
 
 def sample_with(

@@ -1,13 +1,37 @@
 """Giving a value to what lies outside an image."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from nthgrad._core import arguments
+from nthgrad._core.memory import with_sign
+from nthgrad._stencils import rounding
 
 Fill = float | Tensor
+ROUNDING = 2.0**-49  # A position that was computed may be off by this share of its axis.
+
+
+def in_dtype(fill: float, dtype: torch.dtype) -> float:
+    """Return the number as a result of this dtype would hold it."""
+    if dtype.is_floating_point:
+        return fill if abs(fill) <= torch.finfo(dtype).max else fill * math.inf
+    low, high = rounding.limits(dtype)
+    number = min(max(fill, low), high) if fill == fill else low
+    return number if isinstance(number, int) else int(number + math.copysign(0.5, number))
+
+
+def as_tensor(fill: Fill, like: Tensor) -> Tensor:
+    if isinstance(fill, Tensor):
+        return rounding.as_dtype(fill, like.dtype)
+    return like.new_full((), in_dtype(fill, like.dtype))
+
+
+def where(is_inside: Tensor, values: Tensor, fill: Fill) -> Tensor:
+    found = with_sign(values).where(is_inside, with_sign(as_tensor(fill, values)))
+    return found if found.dtype == values.dtype else found.view(values.dtype)
 
 
 def read_fill(function: str, fill: Fill, like: Tensor) -> Tensor:
@@ -25,12 +49,14 @@ def finite_part(fill: Tensor) -> Tensor:
     return fill.where(fill.isfinite(), 0)
 
 
-def blended(values: Tensor, inside: Tensor, fill: Tensor, *, is_added: bool = False) -> Tensor:
-    """Give `fill` the weight that is left over from the pixels, whose total is `inside`.
+def blended(
+    values: Tensor, inside: Tensor, fill: Tensor, total: float = 1, *, is_added: bool = False
+) -> Tensor:
+    """Give `fill` what is left of the `total` weight, when the pixels have had theirs, `inside`.
 
     `is_added` says that the values have their share of a finite fill already.
     """
-    outside = 1 - inside
+    outside = total - inside
     is_rounding = outside.abs() < 32 * torch.finfo(inside.dtype).eps
     if not is_added:
         values = values.addcmul(outside - outside.detach() * is_rounding, finite_part(fill))

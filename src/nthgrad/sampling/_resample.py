@@ -1,28 +1,40 @@
 """Moving a volume from one grid in the world to another."""
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from nthgrad._core import arguments
-from nthgrad._core.private import transforms
+from nthgrad._core import arguments, arrays
+from nthgrad._core.memory import require_room
+from nthgrad._core.private import dispatcher, transforms
+from nthgrad._jit.formulas import determinant
 from nthgrad._stencils.modes import MODES
-from nthgrad.sampling import _labels, _outside
-from nthgrad.sampling._band.function import as_working, needs_prefilter, prefiltered
+from nthgrad._stencils.rounding import working_for
+from nthgrad.sampling import _outside
+from nthgrad.sampling._band.form import Band
+from nthgrad.sampling._band.function import along_axes
 from nthgrad.sampling._extras import check_image
+from nthgrad.sampling._gaussian import gaussian
+from nthgrad.sampling._lookup.function import Rows, check_labels, warp
+from nthgrad.sampling._lookup.query import Query
+from nthgrad.sampling._prefilter import needs_prefilter, prefiltered
 from nthgrad.sampling._resize import read_size
-from nthgrad.sampling._sample.function import warp_in_pixels
 
 _NAME = "resample"
+_HEADER = 2.0**-21  # How well a matrix is known, since files keep it in float32.
+_SOLVED = 2.0**-44  # How well one matrix is divided by another, in float64.
+_PARTS = 120  # Grids that are meant to meet do so at a multiple of this part of a voxel.
 
 
 class Resampled(NamedTuple):
     """The result of `resample`.
 
     Attributes:
-        volume: Shape `(N, C, *size)`.
+        volume: Shape `(N, C, *size)`, or just `size` if the input came so.
         affine: Its matrix from voxels to the world.
     """
 
@@ -31,110 +43,207 @@ class Resampled(NamedTuple):
 
 
 def resample(
-    input: Tensor,
+    input: Any,
     affine: Any,
     target: Any = None,
     size: Sequence[int] | None = None,
     *,
-    spacing: float | Sequence[float] | Tensor | None = None,
-    mode: str = "bilinear",
+    spacing: Any = None,
+    mode: str | Sequence[str] = "bilinear",
     fill: float | Tensor = 0.0,
     prefilter: bool = True,
     labels: bool = False,
+    antialias: bool = False,
 ) -> Resampled:
     """Resample a volume onto the grid of another matrix, or to a new spacing, as ITK does.
 
     Differentiable to any order in the volume, both matrices, the spacing and the fill.
 
     Args:
-        input: Shape `(N, C, *size)`, with D = 1, 2 or 3 spatial axes.
+        input: Shape `(N, C, *size)` or just `size`, with D = 1, 2 or 3 spatial axes. An array gives
+            arrays. Integers give float32, except with "nearest" or `labels`.
         affine: A tensor or an array, `(D + 1, D + 1)` or with a batch axis before. It takes an
             index into the spatial axes, in their order, to a place in the world, as in NIfTI.
         target: The result's matrix. Give this or `spacing`.
-        size: The result's spatial lengths. None keeps the input's, or with `spacing`, its extent.
+        size: The result's spatial lengths. None keeps the input's, or with `spacing`, its extent
+            to the nearest voxel. No voxel then gets the fill.
         spacing: The result's voxel size along each axis, in the world's units. The volume's
             first corner and its directions stay.
-        mode: As in `grid_sample`, except that "nearest" takes the higher index at a tie.
+        mode: As in `grid_sample`, or one for each of the input's spatial axes. "nearest" takes the
+            higher index at a tie.
         fill: For voxels whose centres lie outside the input: a number, or one for each channel.
         prefilter: Whether the B-spline modes pass through the voxels. `labels` turns it off.
         labels: As in `grid_sample`.
+        antialias: Whether to blur first, along each axis on which a step passes s > 1 voxels, by
+            a Gaussian with σ = (s − 1) / 2. The geometry must then be fixed, and one for the batch.
 
     >>> line, in_2_mm = torch.tensor([[[0.0, 4.0]]]), torch.tensor([[2.0, 0.0], [0.0, 1.0]])
     >>> volume, affine = nthgrad.resample(line, in_2_mm, spacing=1)
     >>> volume, affine[0]
     (tensor([[[0., 1., 3., 4.]]]), tensor([ 1.0000, -0.5000]))
     """
-    check_image(_NAME, "input", input)
-    arguments.check_choice(_NAME, "mode", mode, MODES)
-    prefilter, labels = (
-        arguments.as_flag(_NAME, *f) for f in (("prefilter", prefilter), ("labels", labels))
-    )
+    data, affine = arrays.as_tensor(_NAME, "input", input), _as_matrix("affine", affine)
+    is_bare = affine.ndim > 0 and data.ndim == affine.shape[-1] - 1
+    check_image(_NAME, "input", data := data[None, None] if is_bare else data)
+    dims = data.ndim - 2
+    modes = [mode] * dims if isinstance(mode, str) or not isinstance(mode, Sequence) else [*mode]
+    if len(modes) != dims:
+        raise ValueError(f"{_NAME}: mode must be 1 or {dims} modes, got {mode}.")
+    for each in modes:
+        arguments.check_choice(_NAME, "mode", each, MODES)
+    prefilter = arguments.as_flag(_NAME, "prefilter", prefilter)
+    labels = arguments.as_flag(_NAME, "labels", labels)
+    antialias = arguments.as_flag(_NAME, "antialias", antialias)
     if (target is None) == (spacing is None):
         got = "neither" if target is None else "both"
         raise TypeError(f"{_NAME}: expected one of target and spacing, got {got}.")
-    dims, affine = input.ndim - 2, _read_matrix("affine", affine, input)
-    lengths: Sequence[int]
+    _check_matrix("affine", affine, data)
     if spacing is None:
-        target, lengths = _read_matrix("target", target, input), input.shape[2:]
+        _check_matrix("target", target := _as_matrix("target", target), data)
+        wide = [arrays.stacked(each, affine) for each in (affine, target)]
+        matrix, lengths = torch.linalg.inv_ex(wide[0]).inverse @ wide[1], data.shape[2:]
     else:
-        target, lengths = _respaced(affine, spacing, input.shape[2:])
-    lengths = read_size(_NAME, lengths if size is None else size, input)
-    wide = torch.float32 if input.is_mps else torch.float64
-    matrix = (torch.linalg.inv(affine.to(wide)) @ target.to(wide)).reshape(-1, dims + 1, dims + 1)[
-        :, :dims
-    ]
-    edges = matrix.new_tensor(input.shape[2:]) - 0.5
-    inside = _outside.within(matrix, lengths, edges.new_tensor(-0.5), lambda x: x >= edges)[:, None]
+        matrix = _respacing(affine, spacing)
+        target = (arrays.stacked(affine, affine) @ matrix).to(affine.dtype)
+        lengths = _covering(matrix, data.shape[2:]) if size is None else ()  # type: ignore[assignment]
+    new = read_size(_NAME, lengths if size is None else size, data)
+    require_room(_NAME, (*data.shape[:2], *new), data)
 
-    padding = "reflection" if needs_prefilter(mode) else "border"
-    mode = "half-up" if mode == "nearest" else mode
-    if labels:
-        label = _labels.check(_NAME, input, False, fill)
-        found = warp_in_pixels(input, matrix, lengths, mode, padding, True, labels=True)
-        return Resampled(found.where(inside, found.new_tensor(label)), target)
-    data = input
-    if prefilter and needs_prefilter(mode):
-        data = prefiltered(as_working(input), range(2, input.ndim), mode, "mirror")
-    found = warp_in_pixels(
-        data, matrix.to(as_working(input[:0]).dtype), lengths, mode, padding, True
+    has_ties = labels or "nearest" in modes
+    extent = max(*data.shape[2:], *new)
+    rows = _snapped(matrix, has_ties, extent)
+    edge = None if spacing is not None and size is None else 0.5 + _HEADER * extent
+    modes = ["half-up" if each == "nearest" else each for each in modes]
+    query = Query("affine", (*modes,), "by mode", True, labels=labels, edge=edge)
+    found = _moved(query, data, rows, new, fill, prefilter and not labels, antialias)
+    target = target.to(data.device, torch.float32 if data.is_mps else target.dtype)
+    return Resampled(
+        arrays.like(found[0, 0] if is_bare else found, input), arrays.like(target, input)
     )
-    found = found.where(inside, _outside.read_fill(_NAME, fill, found).view(-1, *[1] * dims))
-    return Resampled(found.to(input.dtype) if input.is_floating_point() else found, target)
 
 
-def _read_matrix(name: str, given: Any, input: Tensor) -> Tensor:
-    side = input.ndim - 1
-    matrix = given if isinstance(given, Tensor) else torch.tensor(given, dtype=torch.float64)
-    arguments.check_floating(_NAME, name, matrix)
-    batch = () if matrix.ndim < 3 else (1,) if len(matrix) == 1 else input.shape[:1]
+def _moved(
+    query: Query,
+    data: Tensor,
+    matrix: Rows,
+    size: Sequence[int],
+    fill: Any,
+    prefilter: bool,
+    antialias: bool,
+) -> Tensor:
+    """`matrix` takes the result's voxels to the input's."""
+    rows = None if isinstance(matrix, Tensor) else matrix
+    keeps = query.labels or (max(query.sides) == 1 and not antialias)
+    dtype = data.dtype if keeps or data.is_floating_point() else torch.float32
+    real = torch.float32 if query.labels else working_for(dtype)
+    fill = arguments.plain_number(fill)
+    if query.labels or not (dtype.is_floating_point or isinstance(fill, Tensor)):
+        fill = check_labels(_NAME, data, False, fill)
+    elif isinstance(fill, Tensor):
+        fill = _outside.read_fill(_NAME, fill, data.new_empty(0, data.shape[1], dtype=real))
+    else:
+        fill = arguments.as_real(_NAME, "fill", fill)
+    if antialias:
+        data = _blurred(data, rows, query.labels, real)
+
+    axes = [*range(len(size))]
+    is_parallel = rows and not any([rows[i][j] for i in axes for j in axes if i != j])  # noqa: C419
+    if rows and is_parallel and not query.labels:
+        passes = {}
+        for axis, (row, mode, length) in enumerate(zip(rows, query.modes, size, strict=True)):
+            is_still = (row[axis], row[-1], length) == (1, 0, data.shape[axis + 2])
+            if not is_still or (needs_prefilter(mode) and not prefilter):
+                boundary = "mirror" if needs_prefilter(mode) else "nearest"
+                passes[axis + 2] = (
+                    Band("interpolate", mode, boundary, 0.0, row[axis], row[-1]),
+                    length,
+                )
+        if prefilter:
+            data = prefiltered(
+                data, [(a, band.mode) for a, (band, _) in passes.items()], "mirror", real
+            )
+        fill = fill.view(-1, *[1] * len(size)) if isinstance(fill, Tensor) else fill
+        return along_axes(data, passes, dtype, real=real, fill=fill, edge=query.edge)
+    if prefilter:
+        data = prefiltered(data, enumerate(query.modes, 2), "mirror", real)
+    return warp(query, data, rows or arrays.stacked(matrix, data), size, dtype, real, fill)
+
+
+def _blurred(data: Tensor, rows: Any, labels: bool, real: torch.dtype) -> Tensor:
+    if labels or rows is None:
+        got = "labels" if labels else "matrices that are batched, differentiated or traced"
+        raise ValueError(f"{_NAME}: antialias needs an image and one fixed geometry, got {got}.")
+    passes = {}
+    for axis, row in enumerate(rows, 2):
+        sigma = min(math.hypot(*row[:-1]) - 1, 2 * data.shape[axis]) / 2
+        if radius := max(0, int(4 * sigma + 0.5)):
+            band = Band("correlate", "", "nearest", weights=gaussian(sigma, 0, radius))
+            passes[axis] = band, data.shape[axis]
+    return along_axes(data, passes, real, real=real) if passes else data
+
+
+def _as_matrix(name: str, given: Any) -> Tensor:
+    if isinstance(given, Tensor):
+        return arguments.check_floating(_NAME, name, given)
+    if isinstance(given, list | tuple):
+        return torch.tensor(given, dtype=torch.float64, device="cpu")
+    return arrays.as_tensor(_NAME, name, given).double()
+
+
+def _check_matrix(name: str, matrix: Tensor, data: Tensor) -> None:
+    side = data.ndim - 1
+    batch = () if matrix.ndim < 3 else (1,) if matrix.shape[0] == 1 else data.shape[:1]
     arguments.check_shape(_NAME, name, matrix, (*batch, side, side))
-    fixed = matrix.detach().cpu().double()
-    last = torch.eye(side, dtype=fixed.dtype, device="cpu")[-1]
-    linear = fixed[..., :-1, :-1]
-    volume = torch.linalg.det(linear / linear.norm(dim=-2, keepdim=True)).abs()
-    for is_right, words in (
-        (fixed.isfinite(), "be finite"),
-        ((fixed[..., -1, :] - last).abs() < 1e-5, "end with the row (0, …, 0, 1)"),
-        (volume > 1e-6, "not be singular"),
-    ):
-        if transforms.in_any_batch(~is_right).any():
-            got = transforms.first_entry(matrix).tolist()
-            raise ValueError(f"{_NAME}: {name} must {words}, got {got}.")
-    return matrix.to(input.device, torch.float32 if input.is_mps else matrix.dtype)
+    if torch.compiler.is_compiling() or not dispatcher.has_values(matrix):
+        return
+    is_one = matrix.ndim == 2 and not transforms.is_wrapped(matrix)
+    for rows in [matrix.tolist()] if is_one else transforms.every_entry(matrix, 2).tolist():
+        linear, problem = [*zip(*rows[:-1], strict=True)][:-1], ""
+        if not all(map(math.isfinite, itertools.chain(*rows))):
+            problem = "be finite"
+        elif max(*map(abs, rows[-1][:-1]), abs(rows[-1][-1] - 1)) >= 1e-5:
+            problem = "end with the row (0, …, 0, 1)"
+        elif not abs(determinant(linear)) > 1e-6 * math.prod(math.hypot(*c) for c in linear):
+            problem = "not be singular"
+        if problem:
+            raise ValueError(f"{_NAME}: {name} must {problem}, got {rows}.")
 
 
-def _respaced(affine: Tensor, spacing: Any, size: Sequence[int]) -> tuple[Tensor, Any]:
-    """Return the new matrix, and the lengths that cover the same extent."""
-    steps = torch.as_tensor(spacing, dtype=affine.dtype, device=affine.device)
-    is_valid = (steps > 0) & steps.isfinite()
-    if steps.shape not in ((), (len(size),)) or transforms.in_any_batch(~is_valid).any():
-        raise ValueError(
-            f"{_NAME}: spacing must be 1 or {len(size)} positive numbers, got {spacing}."
-        )
-    axes, origin = affine[..., :-1], affine[..., -1:]
-    ratios = steps / axes.square().sum(-2, True).sqrt()
-    target = torch.cat([axes * ratios, origin + axes @ (ratios.mT - 1) / 2], -1)
-    finest = transforms.first_entry(ratios).reshape(-1, len(size)).amin(0).tolist()
-    return target, [
-        max(1, round(min(n / ratio, 2.0**62))) for n, ratio in zip(size, finest, strict=True)
-    ]
+def _respacing(affine: Tensor, spacing: Any) -> Tensor:
+    """Return the matrix from the new voxels to the old, with the same first corner."""
+    dims, numbers = affine.shape[-1] - 1, arrays.as_numbers(_NAME, "spacing", spacing)
+    is_fit = arrays.shape_of(numbers) in ((), (dims,)) and arrays.are_finite(numbers)
+    if not (is_fit and arrays.holds((steps := arrays.stacked(numbers, affine)) > 0)):
+        raise ValueError(f"{_NAME}: spacing must be 1 or {dims} positive numbers, got {spacing}.")
+    ratios = steps / arrays.stacked(affine, affine)[..., :-1].square().sum(-2).sqrt()
+    diagonal = torch.nn.functional.pad(ratios, (0, 1), value=1.0)
+    return diagonal.diag_embed() + torch.nn.functional.pad((diagonal[..., None] - 1) / 2, (dims, 0))
+
+
+def _covering(matrix: Tensor, size: Sequence[int]) -> list[int]:
+    """Return the lengths with the same extent. Half a voxel counts, however a header rounds it."""
+    finest = transforms.every_entry(matrix, 2).diagonal(0, 1, 2).amin(0).tolist()
+    counts = (min(n / ratio, 2.0**62) for n, ratio in zip(size, finest, strict=False))
+    return [max(1, math.floor(count * (1 + _HEADER) + 0.5)) for count in counts]
+
+
+def _snapped(matrix: Tensor, has_ties: bool, extent: int) -> Rows:
+    """Remove the rounding that would shift a grid off itself, or decide a tie.
+
+    A matrix that is only numbers becomes a list of rows.
+    """
+    error, dims = _HEADER if has_ties else _SOLVED, matrix.shape[-1] - 1
+    slacks, nudges = (
+        [4 * error] * dims + [error * extent],
+        [0] * dims + [_SOLVED * extent * has_ties],
+    )
+
+    def snap(x: Any, fixed: Any, slack: Any, nudge: Any) -> Any:
+        meant = (fixed * _PARTS + 0.5) // 1 / _PARTS
+        return x + (meant - fixed) * (abs(meant - fixed) <= slack) + nudge
+
+    if (matrix.ndim == 2 or matrix.shape[0] == 1) and arrays.is_fixed(matrix):
+        rows = (matrix.tolist() if matrix.ndim == 2 else matrix.tolist()[0])[:dims]
+        return [[*map(snap, row, row, slacks, nudges)] for row in rows]
+    matrix = matrix.reshape(-1, dims + 1, dims + 1)[:, :dims]
+    return snap(matrix, matrix.detach(), matrix.new_tensor(slacks), matrix.new_tensor(nudges))  # type: ignore[no-any-return]

@@ -4,13 +4,14 @@ import operator
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 _C: Any = torch._C
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 # Looked up once, since every call asks them.
 _transforming: Callable[[], bool] = _C._are_functorch_transforms_active
 _dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
@@ -212,3 +213,9 @@ def unbatch_legacy(
                 lambda result: torch._add_batch_dim(result, 0, level),  # noqa: B023
             )
     raise ValueError("nthgrad: batched gradients need a batch of at least 1, got 0.")
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """As `torch.compiler.assume_constant_result`, which takes a second to import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function

@@ -100,6 +100,19 @@ def first_entry(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def every_entry(tensor: Tensor, rank: int) -> Tensor:
+    """Return the plain values, with all but the last axes joined to those of every `vmap`."""
+    shape, axes = tensor.shape[tensor.ndim - rank :], []
+    while is_wrapped(tensor):
+        if _C._functorch.is_batchedtensor(tensor):
+            axes.append(_C._functorch.maybe_get_bdim(tensor))
+        tensor = _C._functorch.get_unwrapped(tensor)
+    with _C._DisableFuncTorch():
+        for done, axis in enumerate(reversed(axes)):
+            tensor = tensor.movedim(done + axis, done)
+        return tensor.detach().reshape(-1, *shape)
+
+
 def _batches_after(tensor: Tensor, level: int) -> list[tuple[int, int]]:
     """Return the level and size of each `vmap` of `tensor` since `level`, innermost first."""
     batches = []

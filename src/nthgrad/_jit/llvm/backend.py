@@ -1,13 +1,46 @@
 """The "cpu" back end. Its plans depend on the number of threads and on the processor."""
 
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import has_torch_function
+
+from nthgrad._core import backends
 from nthgrad._core.backends import Backend, register
+from nthgrad._core.private import internals
 from nthgrad._jit.llvm import target
+from nthgrad._jit.llvm.builder import Builder
+from nthgrad._jit.llvm.compiler import Kernel, compiled
 from nthgrad._jit.llvm.launch import available_threads
 
 # Waking another thread costs about as much as this many multiply-adds from memory.
 _THREAD_WORK = 1 << 15
 
 CPU = register(Backend("cpu", "cpu", "the CPU", lambda: (available_threads(), target.host())))
+
+
+def serves_values_of(*tensors: Tensor) -> bool:
+    """Whether a call on these tensors comes to this back end, and nothing asks for more of it."""
+    return (
+        not torch.compiler.is_dynamo_compiling()
+        and internals.are_plain(tensors)
+        and all(tensor.is_cpu for tensor in tensors)
+        and not internals.may_be_differentiated(tensors)
+        and not has_torch_function(tensors)
+        and backends.choice.name in (backends.AUTO, CPU.name)
+    )
+
+
+@functools.cache
+def kernel_for(
+    write: Callable[[Builder, Any], None], spec: Hashable, host: target.Target
+) -> Kernel:
+    """For a call that has no plan to keep its kernel."""
+    with backends.reporting_failure(CPU.name):
+        return compiled(write, spec, host)
 
 
 def threads_for(work: int, available: int) -> int:

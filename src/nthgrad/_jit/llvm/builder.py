@@ -6,7 +6,9 @@ from contextlib import AbstractContextManager, contextmanager
 
 from nthgrad._jit.llvm.target import Target
 from nthgrad._jit.llvm.values import Index, Operand, Pointer, Value
-from nthgrad._jit.numbers import I64, Element
+from nthgrad._jit.numbers import F64, I64, Element
+
+REAL = "real "  # Marks the name of an argument that is a float64.
 
 
 class Variable:
@@ -95,6 +97,25 @@ class Builder:
             self.arguments[name] = Value(self, I64, None, ref)
         return self.arguments[name]
 
+    def real(self, name: str) -> Value:
+        """Return the float64 argument `name`."""
+        return self.integer(REAL + name).view(F64)
+
+    def arguments_from(self, word: Index) -> Pointer:
+        return Pointer(self, I64, "%arguments") + word
+
+    def appended(self, name: str, element: Element) -> Pointer:
+        """Return the address of data that follow the arguments, as many words on as `name` says."""
+        return Pointer(self, element, self.arguments_from(self.integer(name)).ref)
+
+    def bounds(self) -> tuple[Value, Value]:
+        """Return the kernel's `begin` and `end`."""
+        return Value(self, I64, None, "%begin"), Value(self, I64, None, "%end")
+
+    def call_kernel(self, address: Value, begin: Value, end: Value, arguments: Pointer) -> None:
+        callee = Pointer.at(address, I64).ref
+        self.append(f"call void {callee}({begin}, {end}, ptr {arguments.ref})")
+
     def pointer(self, name: str, element: Element) -> Pointer:
         """Return the address argument `name`."""
         ref = self.assign(f"inttoptr {self.integer(name)} to ptr", at_entry=True)
@@ -165,7 +186,7 @@ class Builder:
     @contextmanager
     def tasks(self) -> Iterator[Value]:
         """Loop over the tasks that this thread was given."""
-        with self.loop(Value(self, I64, None, "%begin"), Value(self, I64, None, "%end")) as task:
+        with self.loop(*self.bounds()) as task:
             yield task
 
     def share(self, task: Value, count: Value) -> AbstractContextManager[Value]:

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import itertools
+import operator
 import os
 import struct
 import sys
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from nthgrad._core.backends import reporting_failure
 from nthgrad._core.private import internals
+from nthgrad._jit.llvm.builder import REAL
 from nthgrad._jit.llvm.compiler import Kernel
 
 _Entry = ctypes.CFUNCTYPE(None)
@@ -49,6 +51,39 @@ def _parallel_for() -> Any:
         return None
 
 
+def packed(kernel: Kernel, numbers: Mapping[str, float]) -> bytes:
+    """Return a kernel's arguments as it reads them. Addresses count as integers."""
+    pack, pick = _packer(kernel.arguments)
+    return pack(*pick(numbers))
+
+
+@functools.cache
+def _packer(names: tuple[str, ...]) -> tuple[Callable[..., bytes], Callable[..., Any]]:
+    layout = "".join("d" if name.startswith(REAL) else "q" for name in names)
+    return struct.Struct(layout).pack, operator.itemgetter(*(n.removeprefix(REAL) for n in names))
+
+
+def start(kernel: Kernel, arguments: bytes, threads: int) -> None:
+    """Run one task on each thread. This suits a call that is not likely to come again."""
+    _run(_starter(kernel.address, threads, threads), arguments)
+
+
+@functools.lru_cache(maxsize=1024)
+def _starter(address: int, tasks: int, threads: int) -> Callable[[bytes], int | None]:
+    # The leading arguments are converted once, here, and so the functions declare none.
+    grain = -(-tasks // threads)
+    first, last, share = map(ctypes.c_int64, (0, tasks, grain))
+    if grain < tasks:
+        return functools.partial(_parallel_for(), first, last, share, ctypes.c_void_p(address))
+    return functools.partial(_Entry(address), first, last)
+
+
+def _run(starter: Callable[[bytes], int | None], arguments: bytes) -> None:
+    if starter(arguments):
+        with reporting_failure("cpu"):
+            raise RuntimeError("PyTorch's thread pool reported an error")
+
+
 class Launch:
     """A kernel with its integer arguments bound, waiting for tensors.
 
@@ -63,14 +98,7 @@ class Launch:
         threads: int,
         sources: Mapping[str, str] | None = None,
     ) -> None:
-        # The leading arguments are converted once, here, and so the functions declare none.
-        grain = -(-tasks // threads)
-        first, last, share = map(ctypes.c_int64, (0, tasks, grain))
-        self._start: Callable[[bytes], int | None] = (
-            functools.partial(_parallel_for(), first, last, share, ctypes.c_void_p(kernel.address))
-            if grain < tasks
-            else functools.partial(_Entry(kernel.address), first, last)
-        )
+        self._starter = _starter(kernel.address, tasks, threads)
         self._arguments = [
             integers[name] if name in integers else (sources or {}).get(name, name)
             for name in kernel.arguments
@@ -79,7 +107,7 @@ class Launch:
     def by_place(self, names: Sequence[str]) -> Callable[[list[Tensor]], None]:
         """Return this launch as a function of a list of tensors, which have these names."""
         # The integers are packed here. A call only puts addresses in the gaps between them.
-        start, layout, addresses = self._start, "", []
+        starter, layout, addresses = self._starter, "", []
         template: list[bytes | int] = []
         for is_address, group in itertools.groupby(self._arguments, lambda a: isinstance(a, str)):
             members = [*group]
@@ -95,8 +123,6 @@ class Launch:
             arguments = template.copy()
             for slot, place in addresses:
                 arguments[slot] = tensors[place].data_ptr()
-            if start(pack(*arguments)):
-                with reporting_failure("cpu"):
-                    raise RuntimeError("PyTorch's thread pool reported an error")
+            _run(starter, pack(*arguments))
 
         return launch

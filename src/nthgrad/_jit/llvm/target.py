@@ -26,7 +26,7 @@ class Target(NamedTuple):
     @property
     def picks(self) -> bool:
         """Whether it has the instruction behind `Value.pick`."""
-        return self.vector_bits == 512 and "+avx512f" in self.features.split(",")
+        return self.vector_bits == 512 and "+avx512f" in self.features
 
     def native_half(self) -> Element:
         # Without the instructions, LLVM calls a helper that a Python process may not have.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
-from nthgrad._jit.numbers import BF16, BOOL, F16, F32, I32, I64, U8, U16, Element, Number
+from nthgrad._jit.numbers import BF16, BOOL, F16, F32, I32, I64, U8, U16, U32, Element, Number
 
 if TYPE_CHECKING:
     from nthgrad._jit.llvm.builder import Builder
@@ -143,7 +143,9 @@ class Value(Number):
             return self._widen_half().to(element)
         if element in (F16, BF16):
             return self.to(F32)._narrow_to_half(element)
-        if source in (BOOL, U8, U16):
+        if source.ir == element.ir:  # Only the meaning of the sign differs.
+            return Value(self.builder, element, self.lanes, self.ref)
+        if source in (BOOL, U8, U16, U32):
             return self._cast("uitofp" if element.floating else "zext", element)
         if source.floating != element.floating:
             return self._cast("sitofp" if element.floating else "fptosi", element)
@@ -251,7 +253,7 @@ class Pointer:
         self.builder.call_void(name, vector.to(self.element), *arguments)
 
     def _masked(self, verb: str, mask: Value) -> tuple[str, list[Value]]:
-        stored = "i16" if self.element.ir == "i16" else self.element.name
+        stored = self.element.ir if self.element.ir.startswith("i") else self.element.name
         alignment = self.builder.constant(self.element.bits // 8, I32)
         return f"llvm.masked.{verb}.v{mask.width}{stored}.p0", [self._address, alignment, mask]
 

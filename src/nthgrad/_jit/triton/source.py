@@ -19,6 +19,7 @@ from nthgrad._jit.numbers import (
     I64,
     U8,
     U16,
+    U32,
     Element,
     Number,
 )
@@ -30,6 +31,7 @@ _TYPES = {
     I16: "tl.int16",
     U16: "tl.uint16",
     I32: "tl.int32",
+    U32: "tl.uint32",
     I64: "tl.int64",
     F16: "tl.float16",
     BF16: "tl.bfloat16",

@@ -1,3 +1,3 @@
-"""Resampling along one axis, as a product with a sparse matrix that is known beforehand."""
+"""Resampling axis by axis: a product with a banded matrix along each."""
 
-from nthgrad.sampling._band import cpu, portable  # noqa: F401, they register themselves
+from nthgrad.sampling._band import cpu, portable, triton  # noqa: F401, they register

@@ -1,127 +1,146 @@
-"""The matrices that resample one axis. Each row lists the same number of taps."""
+"""A banded matrix's rows, for tensors and kernels alike.
 
-import functools
+Think of the source as continued for ever by its boundary. Each target then reads a few adjacent
+*places*, from its `first` on, and the firsts only rise or only fall from target to target.
+"""
+
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
+from torch import Tensor
 
-from nthgrad._core.calls import Call
-from nthgrad._stencils.modes import ALL_MODES
-from nthgrad.sampling._band.form import Form, Sizes
+from nthgrad._jit.formulas import T, like
+from nthgrad._stencils.boundaries import mirrored, modulo, pixel_at, wrapped
+from nthgrad._stencils.modes import ALL_MODES, Mode
+from nthgrad.sampling._band.form import Band
 
-Array = NDArray[Any]
-
-# For each degree, the factor by which a pixel's effect on the coefficients fades with each step.
-_FADING = {2: 0.172, 3: 0.268, 4: 0.362, 5: 0.431}
+_MODES = dict(ALL_MODES)
+_FARTHEST = 2.0**47  # Places stay whole numbers that float64 holds.
 
 
-class Taps(NamedTuple):
-    """Both have the shape (target, taps). A tap that does not count has the weight 0."""
+class Matrix(NamedTuple):
+    """A band with its lengths. The kind "listed" has `rows`: the firsts, and (taps, target)."""
 
-    indices: Array
-    weights: Array
+    kind: str
+    mode: str
+    boundary: str
+    before: float
+    scale: float
+    after: float
+    weights: tuple[float, ...]
+    source: int
+    target: int
+    taps: int
+    rows: tuple[Tensor, Tensor] | None = None
 
-
-@functools.lru_cache(maxsize=32)
-def taps(form: Form, source: int, target: int, dtype: torch.dtype = torch.float64) -> Taps:
-    if form.kind == "prefilter":
-        return _inverse(form, source, torch.finfo(dtype).eps)
-    positions = (np.arange(target) + form.before) * form.scale + form.after
-    if form.kind == "antialias":
-        return _averages(form, positions, source)
-    if form.kind == "correlate":
-        first, weights = positions - len(form.weights) // 2, np.tile(form.weights, (target, 1))
-        return _padded(first, weights, source, form.boundary)
-    return _interpolation(form, positions, source)
-
-
-def entries(call: Call[Form, Sizes], dtype: torch.dtype) -> tuple[Array, Array, Array]:
-    """Return the rows, columns and values of W, or of its transpose if the input is wanted."""
-    indices, weights = taps(call.form, call.sizes.source, call.sizes.target, dtype)
-    rows, places = np.nonzero(weights)
-    pair = rows, indices[rows, places]
-    first, second = pair[::-1] if call.wanted == ("input",) else pair
-    return first, second, weights[rows, places]
+    def places(self, targets: int) -> int:
+        """Bound the places that so many neighbouring targets read."""
+        span = min(abs(self.scale) * (targets - 1), 2 * _FARTHEST)
+        if self.boundary == "wrap":
+            period = max(self.source - 1, 1)
+            span += (span // period + 2) * (2 * self.taps + 1)
+        elif self.boundary in ("nearest", "grid-constant") and self.kind != "correlate":
+            span = min(span, self.source + 2 * self.taps)
+        return math.ceil(span) + self.taps + 1
 
 
-def mirrored(positions: Any, length: int, boundary: str) -> Any:
-    """Fold them back as SciPy does, which decides the way a tie falls. It takes tensors too."""
-    margin = 0.5 * (boundary == "reflect")
-    span = length - 1 + 2 * margin
-    folded = abs(positions + margin) % (2 * span or 1)
-    is_back = (folded > span) & ((positions < 0) | (folded - margin >= length))
-    inside = (positions >= 0) & (positions <= length - 1)
-    moved = folded + is_back * 2 * (span - folded) - margin
-    return (inside * positions + ~inside * moved) * (span > 0)
-
-
-def wrapped(positions: Any, length: int) -> Any:
-    """SciPy's "wrap", in which the first and the last pixel coincide. It takes tensors too."""
-    period = max(length - 1, 1)
-    fixed = positions.detach() if isinstance(positions, torch.Tensor) else positions
-    turns = (fixed > period) * (fixed // period) - (fixed < 0) * (-fixed // period + 1)
-    return (positions - turns * period) * (length > 1)
-
-
-def _padded(first: Array, weights: Array, length: int, boundary: str) -> Taps:
-    reached = first[:, None] + np.arange(weights.shape[1])
-    if boundary == "grid-wrap":
-        reached %= length
-    elif boundary == "grid-constant":
-        weights = weights * ((reached >= 0) & (reached < length))
-    elif boundary not in ("nearest", "border"):
-        reached = mirrored(reached, length, boundary)
-    return Taps(reached.clip(0, length - 1).astype(np.int64), weights)
-
-
-def _interpolation(form: Form, positions: Array, length: int) -> Taps:
-    mode, boundary = ALL_MODES[form.mode], form.boundary
-    counts = (boundary != "constant") | (positions >= 0) & (positions <= length - 1)
-    if boundary == "wrap":
-        positions = wrapped(positions, length)
-    elif boundary in ("mirror", "reflect"):
-        positions = mirrored(positions, length, boundary)
-    positions = positions + 0.5 * (mode.taps % 2)
-    cells: Any = np.floor(positions)
-    weights = np.stack([w + 0 * cells for w in mode.weights(positions - cells, 0)], 1)
-    return _padded(cells - mode.centre, weights * counts[:, None], length, boundary)
-
-
-def _averages(form: Form, positions: Array, length: int) -> Taps:
-    """Stretch the mode's curve over the pixels that become one, and leave out those outside."""
-    mode, stretch = (
-        ALL_MODES["catmull-rom" if form.mode == "bicubic" else form.mode],
-        max(form.scale, 1),
+def correlation(
+    weights: tuple[float, ...], boundary: str, source: int, target: int, before: float = 0.0
+) -> Matrix:
+    return Matrix(
+        "correlate", "", boundary, before, 1.0, 0.0, weights, source, target, len(weights)
     )
-    reach = stretch * mode.taps / 2
-    reached = np.floor(positions - reach)[:, None] + np.arange(math.ceil(2 * reach) + 2)
-    along = (positions[:, None] - reached) / stretch + mode.taps / 2
-    pieces: Any = np.floor(along)  # The last tap's polynomial is the curve's first piece.
-    curves = mode.weights(along - pieces, 0)[::-1]
-    weights: Any = sum(curve * (pieces == piece) for piece, curve in enumerate(curves))
-    indices, weights = _padded(reached[:, 0], weights, length, "grid-constant")
-    totals = weights.sum(1, keepdims=True)
-    return Taps(indices, weights / np.where(totals == 0, 1, totals))
 
 
-def _inverse(form: Form, length: int, epsilon: float) -> Taps:
-    """Invert the matrix that samples a B-spline at its own pixels.
+def matrix_of(band: Band, source: int, target: int) -> Matrix | None:
+    """Return None for the identity."""
+    kind, mode, boundary, before, scale, after, weights, fit, margin = band
+    if kind == "correlate":
+        return Matrix(kind, mode, boundary, before, 1.0, 0.0, weights, source, target, len(weights))
+    if fit:
+        ends = fit == "centres"
+        scale = (source - 2 * margin - ends) / (target - ends) if target > ends else 0.0
+    after += margin
+    taps = _MODES[mode].taps if mode else 0
+    is_still = scale == 1 and before + after == 0 and source == target
+    if is_still and kind != "inverse" and not mode.startswith("bspline"):
+        return None
+    if kind == "area":
+        taps = math.ceil(scale) + (scale % 1 > 0)
+    elif kind == "antialias":
+        taps = math.ceil(max(scale, 1) * taps)
+    elif fit and taps == 1:  # Positions are multiples of 1 / (2 target). Rounding decides no tie.
+        after += 0.125 / target
+    return Matrix(kind, mode, boundary, before, scale, after, (), source, target, taps)
 
-    Rounding hides all but a band of the inverse, so a short axis serves for any long one.
+
+class Numbers(NamedTuple, Generic[T]):
+    """Those of a `Matrix`, as scalars in float64."""
+
+    before: T
+    scale: T
+    after: T
+    source: T
+    target: T
+    taps: T
+
+
+def row(
+    kind: str, mode: str, boundary: str, numbers: Numbers[T], target: T
+) -> tuple[T, list[T] | Callable[[T], T]]:
+    """Return the targets' first places, and each tap's weight.
+
+    Where the number of taps depends on the scale, a function of the tap's number gives weights
+    that are still to be divided by their sum.
     """
-    reach = math.ceil(math.log(epsilon / 4, _FADING[ALL_MODES[form.mode].degree])) - 1
-    size = min(length, 4 * reach + 3)
-    indices, weights = _interpolation(form, np.arange(float(size)), size)
-    matrix = np.zeros((size, size))
-    np.add.at(matrix, (np.arange(size)[:, None], indices), weights)
-    inverse, rows = np.linalg.inv(matrix), np.arange(length)[:, None]
-    if length <= 2 * reach + 1:
-        return Taps(np.tile(rows.T, (length, 1)), inverse)
-    # Each row copies the one at the same distance from the nearer end, or the middle one.
-    models = np.minimum(rows, np.maximum(size // 2, rows - length + size))
-    steps = np.arange(-reach, reach + 1)
-    counts = (form.boundary == "grid-wrap") | (rows + steps >= 0) & (rows + steps < length)
-    return Taps((rows + steps) % length, inverse[models, (models + steps) % size] * counts)
+    if kind == "area":
+        first = (target * numbers.source / numbers.target).floor()
+        stop = -(-(target + 1) * numbers.source / numbers.target).floor()
+        return first, lambda tap: like(first, 1).where(first + tap < stop, 0)
+    x = (target + numbers.before) * numbers.scale + numbers.after
+    if kind == "correlate":
+        return x - (numbers.taps * 0.5).floor(), []
+    if kind == "antialias":
+        return _stretched(_MODES["catmull-rom" if mode == "bicubic" else mode], numbers, x)
+    return _interpolation(_MODES[mode], boundary, numbers.source, x)
+
+
+def _interpolation(mode: Mode, boundary: str, length: T, x: T) -> tuple[T, list[T]]:
+    x = x.clamp_min(-_FARTHEST).clamp_max(_FARTHEST)
+    if boundary in ("nearest", "grid-constant"):  # Nothing changes further out.
+        x = x.clamp_min(-mode.taps).clamp_max(length + (mode.taps - 1))
+    elif boundary == "wrap":
+        x, turns = wrapped(x, length)
+    moved = x + 0.5 if mode.taps % 2 else x
+    cell = moved.floor()
+    weights = [like(x, weight) for weight in mode.weights(moved - cell, 0)]
+    if boundary == "wrap":  # Each turn gets places of its own, with mirrored ones around them.
+        cell = cell + turns * (length + 2 * mode.taps)
+    elif mode.taps == 1 and boundary in ("mirror", "reflect"):  # A tie goes up after folding.
+        meant = pixel_at((mirrored(x, length, boundary) + 0.5).floor(), length, boundary)
+        cell = cell.where(pixel_at(cell, length, boundary).eq(meant), cell - 1)
+    return cell - mode.centre, weights
+
+
+def _stretched(mode: Mode, numbers: Numbers[T], x: T) -> tuple[T, Callable[[T], T]]:
+    """Stretch the mode's curve over the pixels that become one, and leave out those outside."""
+    stretch = numbers.scale.clamp_min(1)
+    first = (x - stretch * (mode.taps / 2)).floor() + 1
+
+    def weight(tap: T) -> T:
+        along = (x - (place := first + tap)) / stretch + mode.taps / 2
+        piece, found = along.floor(), like(along, 0)
+        curves: Any = mode.weights(along - piece, 0)
+        for number, curve in enumerate(reversed(curves)):  # The last tap has the first piece.
+            found = like(along, curve).where(piece.eq(number), found)
+        return found.where((place >= 0) & (place < numbers.source), 0)
+
+    return first, weight
+
+
+def source_at(boundary: str, numbers: Numbers[T], place: T) -> T:
+    """Return the pixel at a place, or −1 for the constant outside."""
+    if boundary == "wrap":
+        place = modulo(place + numbers.taps, numbers.source + numbers.taps * 2) - numbers.taps
+    return pixel_at(place, numbers.source, boundary)

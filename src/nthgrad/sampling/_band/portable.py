@@ -1,41 +1,27 @@
 """The band form in plain PyTorch, one tap of every row at a time."""
 
-import functools
-
-import numpy as np
 import torch
 from torch import Tensor
 
 from nthgrad._core.backends import PORTABLE
-from nthgrad._core.calls import Call, Operands
-from nthgrad.sampling._band import formulas
-from nthgrad.sampling._band.form import Form, Sizes, band
+from nthgrad._core.memory import with_sign
+from nthgrad._stencils.rounding import as_dtype
+from nthgrad.sampling._band import running, tables
 
 
-@functools.lru_cache(maxsize=32)
-def _table(call: Call[Form, Sizes], dtype: torch.dtype) -> tuple[formulas.Array, formulas.Array]:
-    """Return each tap's index and weight for each row. Unused taps have the weight 0."""
-    rows, columns, values = formulas.entries(call, dtype)
-    order = np.argsort(rows, kind="stable")
-    rows = rows[order]
-    slots = np.arange(len(rows)) - np.searchsorted(rows, rows)
-    shape = (
-        slots.max(initial=-1) + 1,
-        band.declare(call.form).lengths(call.wanted[0], call.sizes)[1][0],
-    )
-    indices, weights = np.zeros(shape, np.int64), np.zeros(shape)
-    indices[slots, rows], weights[slots, rows] = columns[order], values[order]
-    return indices, weights
+def _apply(data: Tensor, result: Tensor, matrices: running.Matrices, real: torch.dtype) -> None:
+    copies = running.only_picks(matrices) and data.dtype == result.dtype
+    data = with_sign(data) if copies else data.to(real)
+    for axis, matrix in running.shrinking_first(matrices):
+        total, spread = None, (-1, *[1] * (data.ndim - axis - 1))
+        for pixels, weights in zip(*tables.taps(matrix, data.device, real), strict=True):
+            term = data.index_select(axis, pixels.clamp(min=0))
+            term.masked_fill_(((pixels < 0) | (weights == 0)).view(spread), 0)
+            term = term if copies else term.mul_(weights.view(spread))
+            total = term if total is None else total.add_(term)
+        assert total is not None
+        data = total
+    result.copy_(data.view(result.dtype) if copies else as_dtype(data, result.dtype))
 
 
-def run(call: Call[Form, Sizes], operands: Operands) -> list[Tensor]:
-    (data,), (result,) = operands.values(), band.allocate(call, operands)
-    indices, weights = _table(call, data.dtype)
-    result.zero_()
-    pairs = torch.as_tensor(indices, device=data.device), data.new_tensor(weights[..., None])
-    for index, weight in zip(*pairs, strict=True):
-        result.addcmul_(data.index_select(1, index).masked_fill_(weight == 0, 0), weight)
-    return [result]
-
-
-band.register(PORTABLE, run)
+running.register(PORTABLE, _apply)

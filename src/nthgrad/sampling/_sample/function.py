@@ -14,10 +14,14 @@ from nthgrad._core.calls import Call, Operands
 from nthgrad._core.memory import is_channels_last
 from nthgrad._core.shards import call_on_shards, is_distributed
 from nthgrad._core.shortcuts import Prepared, shortcut
+from nthgrad._jit.llvm.backend import serves_values_of
 from nthgrad._stencils.axis import PADDINGS
-from nthgrad._stencils.modes import ALL_MODES, MODES
-from nthgrad.sampling import _extras, _labels
+from nthgrad._stencils.modes import MODES
+from nthgrad.sampling import _extras, _outside
 from nthgrad.sampling._affine import spatial_size
+from nthgrad.sampling._lookup.function import check_labels, look_up
+from nthgrad.sampling._lookup.query import Query
+from nthgrad.sampling._prefilter import needs_prefilter
 from nthgrad.sampling._sample.form import JET, Form, Sizes, sample
 
 _POINT_AXES = ("D_out", "H_out", "W_out")
@@ -160,10 +164,7 @@ def _read(
     **jet: Tensor,
 ) -> Prepared[Sequence[Tensor]]:
     input, grid = _check_tensors(function, "input", input, "grid", grid)
-    field, batch = input.shape[2:], _batch(input, grid)
-    axes = ("P",) if grid.ndim == 3 and len(field) > 1 else _POINT_AXES[-len(field) :]
-    check_shape(function, "grid", grid, (batch, *axes, len(field)))
-    _, *points, _ = grid.shape
+    field, points = input.shape[2:], _points(function, input, grid)
     operands = {"position": grid, "field": input, **jet}
     return _prepare(function, "grid", operands, field, points, wanted, options)
 
@@ -262,9 +263,7 @@ def _warp_affine(
     theta: Tensor, input: Tensor, size: Sequence[int] | None, *options: Any
 ) -> Prepared[Sequence[Tensor]]:
     input, theta = _check_tensors("warp_affine", "input", input, "theta", theta)
-    batch, _, *field = input.shape
-    check_shape("warp_affine", "theta", theta, (_batch(input, theta), len(field), len(field) + 1))
-    points = field if size is None else spatial_size("warp_affine", size, len(field), batch)
+    field, points = input.shape[2:], _points("warp_affine", input, theta, size)
     operands = {"position": theta, "field": input}
     return _prepare("warp_affine", "affine", operands, field, points, ("value",), options)
 
@@ -310,33 +309,9 @@ def warp_flow(
 @shortcut
 def _warp_flow(flow: Tensor, input: Tensor, *options: Any) -> Prepared[Sequence[Tensor]]:
     input, flow = _check_tensors("warp_flow", "input", input, "flow", flow)
-    field = input.shape[2:]
-    check_shape("warp_flow", "flow", flow, (_batch(input, flow), len(field), *field))
+    field = _points("warp_flow", input, flow)
     operands = {"position": flow, "field": input}
     return _prepare("warp_flow", "flow", operands, field, field, ("value",), options)
-
-
-class _Own(str):
-    """A mode that the library itself asks for, and that need not be a public one."""
-
-
-def sample_in_pixels(input: Tensor, grid: Tensor, mode: str, padding: str, aligned: bool) -> Tensor:
-    return _sample((grid, input), (_Own(mode), padding, aligned, "pixels"))[0]
-
-
-def warp_in_pixels(
-    input: Tensor,
-    matrix: Tensor,
-    size: Sequence[int],
-    mode: str,
-    padding: str,
-    aligned: bool,
-    labels: bool = False,
-) -> Tensor:
-    """Here `matrix` takes the spatial axes in their order, and not x first."""
-    theta = torch.cat([matrix[..., :-1].flip(-1), matrix[..., -1:]], -1).flip(-2)
-    options = (*size,), _Own(mode), padding, aligned, "pixels"
-    return _with_extras("warp_affine", _warp_affine, input, theta, options, None, False, labels)[0]
 
 
 def _given(**extras: Any) -> dict[str, Any]:
@@ -362,7 +337,10 @@ def _with_extras(
     if fill is not None and padding != "zeros":
         raise ValueError(f"{function}: padding_mode must be 'zeros' with a fill, got {padding!r}.")
     form = _read_form(function, source, input, input.ndim - 2, options[-4:])
-    if not arguments.as_flag(function, "labels", labels):
+    labels, fill = arguments.as_flag(function, "labels", labels), arguments.plain_number(fill)
+    tensors = input, position, *([fill] if isinstance(fill, Tensor) else [])
+    is_value = function != "grid_sample_jet" and not (prefilter and needs_prefilter(mode))
+    if not labels and not (is_value and fill is not None and serves_values_of(*tensors)):
         return _extras.sample_with(
             function,
             lambda field, at: run((at, field), options),
@@ -372,11 +350,42 @@ def _with_extras(
             fill,
             prefilter,
         )
-    outside = _labels.check(function, input, prefilter, 0 if fill is None else fill)
-    # With no channel there is no work, and the call only checks and gives the shape.
-    batch, _, *points = run((position.detach(), input[:, :0]), options)[0].shape
-    input, position = (t.expand(batch, *t.shape[1:]) for t in (input, position))
-    return [_labels.sample(form, input, position, points, outside)]
+    dtype = input.dtype if labels or input.is_floating_point() else position.dtype
+    real = torch.promote_types(position.dtype if labels else dtype, torch.float32)
+    if labels:
+        fill = check_labels(function, input, prefilter, 0 if fill is None else fill)
+    elif isinstance(fill, Tensor):
+        fill = _outside.read_fill(function, fill, position.new_empty(0, input.shape[1], dtype=real))
+    else:
+        fill = arguments.as_real(function, "fill", fill)
+    points = _points(function, input, position, options[0])
+    query = Query(source, (form.mode,) * form.dims, padding, form.aligned, form.in_pixels, labels)
+    return [look_up(query, input, position, points, dtype, real, fill)]
+
+
+def _points(function: str, input: Tensor, position: Tensor, size: Any = None) -> Sequence[int]:
+    """Check the shape of the position, and return the result's spatial lengths."""
+    source, (entries, _, *field), batch = _SOURCES[function], input.shape, _batch(input, position)
+    points: Sequence[int] = field
+    if source == "grid":
+        axes = ("P",) if position.ndim == 3 and len(field) > 1 else _POINT_AXES[-len(field) :]
+        check_shape(function, "grid", position, (batch, *axes, len(field)))
+        points = position.shape[1:-1]
+    elif source == "flow":
+        check_shape(function, "flow", position, (batch, len(field), *field))
+    else:
+        check_shape(function, "theta", position, (batch, len(field), len(field) + 1))
+        points = field if size is None else spatial_size(function, size, len(field), entries)
+    _require_pixels(function, "input", field, (batch * entries, *points))
+    return points
+
+
+def _require_pixels(function: str, name: str, field: Sequence[int], points: Sequence[int]) -> None:
+    if 0 in field and math.prod(points) != 0:
+        raise ValueError(
+            f"{function}: {name} must have at least one pixel along each spatial axis, "
+            f"got {tuple(field)}."
+        )
 
 
 def _batch(data: Tensor, position: Tensor) -> int:
@@ -404,7 +413,7 @@ def _check_tensors(
 
 def _read_form(function: str, source: str, data: Tensor, dims: int, options: Sequence[Any]) -> Form:
     mode, padding, align_corners, units = options
-    check_choice(function, "mode", mode, ALL_MODES if isinstance(mode, _Own) else MODES)
+    check_choice(function, "mode", mode, MODES)
     check_choice(function, "padding_mode", padding, PADDINGS)
     check_choice(function, "units", units, ("normalized", "pixels"))
     aligned = arguments.as_flag(function, "align_corners", align_corners)
@@ -428,12 +437,8 @@ def _prepare(
     batch, channels, *_ = data.shape  # Quicker than a slice.
     if is_shared := batch != position.shape[0]:
         batch = position.shape[0] if batch == 1 else batch
-    if 0 in field and batch * math.prod(points) != 0:
-        name = "size" if wanted == ("field",) else "input"
-        raise ValueError(
-            f"{function}: {name} must have at least one pixel along each spatial axis, "
-            f"got {tuple(field)}."
-        )
+    if wanted == ("field",):
+        _require_pixels(function, "size", field, (batch, *points))
     call = Call(form, Sizes(batch, channels, (*field,), (*points,)), wanted, backends.choice.name)
     if is_distributed(*operands.values()):
         public = {"field": "input", "value": "values", "position": _POSITION_NAMES[source]}

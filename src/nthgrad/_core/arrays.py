@@ -1,0 +1,98 @@
+"""Taking arguments as NumPy and nibabel give them."""
+
+import math
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nthgrad._core import arguments
+from nthgrad._core.private import dispatcher, transforms
+
+
+def as_tensor(function: str, name: str, value: Any) -> Tensor:
+    """Share an array's memory, unless it is flipped, misaligned or of the other byte order."""
+    if isinstance(value, Tensor):
+        return arguments.check_dense(function, name, value)
+    if torch.compiler.is_dynamo_compiling():  # It takes arrays for tensors in any case.
+        return torch.as_tensor(value)
+    array = np.asarray(value)
+    if array.dtype.kind not in "biufc":
+        raise TypeError(f"{function}: {name} must hold numbers, got {array.dtype}.")
+    size, flags = array.itemsize, array.flags
+    if not (array.dtype.isnative and flags.aligned) or any(
+        s < 0 or s % size for s in array.strides
+    ):
+        array = array.astype(array.dtype.newbyteorder("="), "K")
+    elif not flags.writeable:  # PyTorch would warn that it might write.
+        interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+        array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+    return torch.from_numpy(array)
+
+
+def like(result: Tensor, given: Any) -> Any:
+    """Arrays give arrays."""
+    return result if isinstance(given, Tensor) else result.detach().cpu().numpy()
+
+
+def is_fixed(tensor: Tensor) -> bool:
+    """Whether a tensor is no more than its numbers, which may be read."""
+    if torch.compiler.is_compiling() or not dispatcher.has_values(tensor):
+        return False
+    return not transforms.carries_derivative(tensor)
+
+
+def as_numbers(function: str, name: str, value: Any) -> Any:
+    """Return a number or nested lists of numbers. Tensors that are more than that stay in place."""
+    if type(value) in (int, float, complex, bool):
+        return value
+    if isinstance(value, list | tuple):
+        return [as_numbers(function, name, each) for each in value]
+    if isinstance(value, Tensor):
+        return value.tolist() if is_fixed(arguments.check_dense(function, name, value)) else value
+    found = as_tensor(function, name, value)
+    return found if torch.compiler.is_dynamo_compiling() else found.tolist()
+
+
+def has_tensors(numbers: Any) -> bool:
+    if isinstance(numbers, list):
+        return any([has_tensors(each) for each in numbers])  # noqa: C419, for `torch.compile`
+    return isinstance(numbers, Tensor)
+
+
+def stacked(numbers: Any, like: Tensor) -> Tensor:
+    """Return what `as_numbers` gave as one tensor, in the widest dtype of the device of `like`."""
+    wide = torch.float32 if like.is_mps else torch.float64
+    if isinstance(numbers, Tensor):
+        return (
+            numbers.to(wide).to(like.device) if not like.is_mps else numbers.to(like.device, wide)
+        )
+    if has_tensors(numbers):
+        return torch.stack([stacked(each, like) for each in numbers])
+    return torch.tensor(numbers, dtype=wide, device=like.device)
+
+
+def shape_of(numbers: Any) -> tuple[int, ...] | None:
+    """Return None for lists of unlike lengths."""
+    if not isinstance(numbers, list):
+        return (*numbers.shape,) if isinstance(numbers, Tensor) else ()
+    first, *others = [shape_of(each) for each in numbers] or [()]
+    return None if first is None or any(s != first for s in others) else (len(numbers), *first)
+
+
+def are_finite(numbers: Any) -> bool:
+    """Whether they are real and finite, as far as they can be read."""
+    if isinstance(numbers, list):
+        return all([are_finite(each) for each in numbers])  # noqa: C419
+    if not isinstance(numbers, Tensor):
+        return not isinstance(numbers, complex) and -math.inf < numbers < math.inf
+    return holds(numbers.isfinite())
+
+
+def holds(condition: Tensor) -> bool:
+    """Whether it is true throughout. A recorded graph has no values, and so cannot check."""
+    if torch.compiler.is_compiling() or not dispatcher.has_values(condition):
+        return True
+    return not transforms.in_any_batch(~condition).any()
