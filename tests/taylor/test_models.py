@@ -130,6 +130,7 @@ PLAIN = {
     "det": lambda h: matrix(h).det(),
     "inverse": lambda h: matrix(h).inverse(),
     "solve": lambda h: torch.linalg.solve(matrix(h), h[:, 4:, None]),
+    "cosine": lambda h: F.cosine_similarity(h, h.sin()),
     "prod": lambda h: (1 - h**2).prod(1),
     "max": lambda h: h.sin().max(1).values * h.sort(1).values[:, 1],
     "complex": lambda h: (h * 1j).exp().mul(h).real,

@@ -1,6 +1,7 @@
 """PyTorch's own samples of its operators, against nested JVPs."""
 
 import logging
+import re
 import warnings
 
 import pytest
@@ -14,11 +15,15 @@ from tests.catalogue import samples
 # One for each kind of rule. `make test-slow` takes them all.
 QUICK = """add rsub div.no_rounding_mode pow atan2 lgamma clamp matmul addmm baddbmm cat index_put
     masked_fill constant_pad_nd diagonal unfold split as_strided sort cumprod var logsumexp softmax
-    linalg.solve linalg.det linalg.cholesky fft.rfft nn.functional.conv1d nn.functional.layer_norm
+    linalg.solve linalg.det linalg.cholesky linalg.pinv.singular
+    fft.ifft fft.rfft nn.functional.conv1d nn.functional.layer_norm
     nn.functional.softplus nn.functional.bilinear nn.functional.linear"""
+
+_WRITES_TWICE_OR_ODDLY = "_batch_norm|rrelu|polygamma"
 
 
 def compare(function, tensors, order=3):
+    tensors = [t.to(torch.promote_types(t.dtype, torch.float64)) for t in tensors]
     directions = [torch.randn_like(t) for t in tensors]
 
     def along(t, call=function):
@@ -75,4 +80,4 @@ def test_each_kind_of_rule(name):
 def test_every_operator(name, caplog):
     with caplog.at_level(logging.INFO, "nthgrad"):
         check(name, 4)
-    assert not caplog.text
+    assert not caplog.text or re.search(_WRITES_TWICE_OR_ODDLY, name)

@@ -29,6 +29,8 @@ class Operators:
 
     def fresh(self, jet: Jet, run: int | None, strides: tuple[int, ...] = ()) -> Place:
         layout = dense_like(jet.shape, jet.dtype, strides)
+        if jet.dtype.is_complex or jet.stack.is_neg():  # The layout has no such flags.
+            jet = jet.of(jet.stack.resolve_conj().resolve_neg())
         if run and strides:
             run = points.in_memory(run, self._count, geometry_of(layout))
         return Place(Memory(jet, layout, run), layout, jet)
@@ -93,9 +95,7 @@ class Operators:
 
     def _on_jets(self, operator: Any, schema: Schema, args: Any, kwargs: Any, is_on: bool) -> Any:
         if schema.written:
-            if not is_on:
-                raise Unfollowable(f"it writes by {operator} under no_grad")
-            return self._write(operator, schema, args, kwargs)
+            return (self._write if is_on else self._write_value)(operator, schema, args, kwargs)
         if not is_on or table.is_constant(schema):
             return self._on_values(operator, schema, args, kwargs)
         if schema.is_view and schema.name not in _RETYPING:
@@ -179,6 +179,21 @@ class Operators:
         run = run and points.in_memory(run, self._count, geometry_of(place.view))
         place.memory.run = points.joined({run, place.memory.run})
         return place
+
+    def _write_value(self, operator: Any, schema: Schema, args: Any, kwargs: Any) -> Place | Tensor:
+        """Under `no_grad`, a write changes a tensor's value and leaves its derivatives."""
+        if schema.written != schema.arguments[:1] or torch.Tag.inplace_view in operator.tags:
+            raise Unfollowable(f"it writes by {operator} under no_grad")
+        target: Place | Tensor = args[0]
+        if isinstance(target, Tensor):
+            self._on_values(operator, schema, args, kwargs)
+            return target
+        with torch.set_grad_enabled(self._walk.is_recording):
+            value = target.jet.value.clone()
+        self._on_values(operator, schema, (value, *args[1:]), kwargs)
+        with torch.set_grad_enabled(self._walk.is_recording):
+            target.write(target.jet.with_value(value))
+        return target
 
     def _functional(self, twin: Any, schema: Schema, args: Any, kwargs: Any) -> Place | Tensor:
         """Return what an operator in place leaves in its target."""

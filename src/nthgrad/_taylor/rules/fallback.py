@@ -37,7 +37,8 @@ def along(function: Callable[..., Any], point: _Tensors, *directions: Sequence[T
 def _terms(algebra: Algebra, rows: int, most: int) -> list[list[tuple[int, float, list[int]]]]:
     """For each order of derivative, list its terms: a row, a weight, and the rows to go along.
 
-    They follow from y′ = f′(x) x′, where ′ multiplies a row by its degree.
+    They follow from y′ = f′(x) x′, where ′ multiplies a row by its degree. The directions
+    keep their order, since a rule such as `pinv`'s is only symmetric along the path that is taken.
     """
     words, degrees = [Counter[tuple[int, ...]]({(): 1})], algebra.degrees
     for k in range(1, len(degrees)):
@@ -45,7 +46,7 @@ def _terms(algebra: Algebra, rows: int, most: int) -> list[list[tuple[int, float
         for i, j, weight in (term for term in algebra.table[k] if term[0]):
             for word, count in words[j].items():
                 if len(word) < most:
-                    words[k][(*sorted((i, *word)),)] += count * weight * degrees[i] / degrees[k]  # type: ignore[assignment]
+                    words[k][(*word, i)] += count * weight * degrees[i] / degrees[k]  # type: ignore[assignment]
     sizes = algebra.sizes(rows)
     starts = [sum(sizes[:k]) for k in range(len(sizes))]
     terms: list[list[tuple[int, float, list[int]]]] = [[] for _ in range(most)]
