@@ -92,9 +92,9 @@ def _ways(workload: Workload, model: nn.Module) -> dict[str, Callable[[Function]
         def nested(f: Function, x: Any) -> Any:
             return sum(functools.reduce(_along, axes[jnp.array(term)], f)(x) for term in terms)
 
-        ways = {"jet": by_jet, "nested": nested} if workload.kind == "partials" else {"jet": by_jet}
+        ways = {"jet": by_jet, "JVPs": nested} if workload.kind == "partials" else {"jet": by_jet}
         return {name: functools.partial(functools.partial, way) for name, way in ways.items()}
-    ways = {"nested": _by_hessian, "JVPs": _by_jvps}
+    ways = {"Hessian": _by_hessian, "JVPs": _by_jvps}
     if importlib.util.find_spec("folx"):
         ways["folx"] = _by_folx
     if workload.kind == "biharmonic":

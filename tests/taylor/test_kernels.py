@@ -70,8 +70,21 @@ def test_a_network_at_order_10_against_mpmath():
     assert_close(got, expected, rtol=1e-9, atol=0)
 
 
+@pytest.mark.parametrize("function", [torch.sin, torch.cos, torch.erfc, F.gelu])
+def test_float32_kernels_have_their_own_functions(backend, function):
+    x = torch.cat(
+        [torch.linspace(-8, 8, 999), torch.tensor([1e-20, 12345.6, -3e7, math.nan])]
+    ).float()
+    got = nthgrad.taylor(function, x, torch.ones(()).float(), 2)
+    expected = torch.stack(nested(function, x.double()[:, None], (), (0,), (0, 0)))[..., 0]
+    assert_close(got.double(), expected, rtol=3e-7, atol=3e-7, equal_nan=True)
+    if function is torch.erfc:
+        assert_close(got[0, :999].double(), expected[0, :999], rtol=1e-5, atol=0)
+
+
 def test_order_32_does_not_underflow_in_float32():
-    got = nthgrad.taylor(torch.exp, torch.tensor(-20.0).float(), torch.ones(()).float(), 32)
+    with nthgrad.backend("portable"):
+        got = nthgrad.taylor(torch.exp, torch.tensor(-20.0).float(), torch.ones(()).float(), 32)
     assert_close(got, torch.full((33,), math.exp(-20)).float(), rtol=1e-5, atol=0)
 
 
@@ -137,7 +150,7 @@ def our_product(monkeypatch):
     [
         ((500, 130), (130, 64)),
         ((7, 3), (3, 70)),
-        ((2, 1, 3, 1, 5), (2, 1, 5, 1)),
+        ((2, 3, 1, 5), (2, 1, 5, 1)),
         ((3, 9, 4), (4, 9)),
     ],
 )

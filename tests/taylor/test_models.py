@@ -136,7 +136,7 @@ PLAIN = {
     "complex": lambda h: (h * 1j).exp().mul(h).real,
     "float32 constant": lambda h: h * torch.tensor(0.5, dtype=torch.float32) + h.argmax(1, True),
     "checkpoint": lambda h: checkpoint(lambda y: (y * y).sin(), h, use_reentrant=False),
-    "b-spline": partial(field, mode="bspline5"),
+    "b-spline": partial(field, mode="bspline3"),
     "elliptic": lambda h: nthgrad.special.ellipkinc(h, h.sigmoid()),
     "constant": lambda h: torch.ones(len(h), 2),
 }

@@ -1,10 +1,13 @@
-"""Exponentials and logarithms of vectors, to a few units in the last place, on half lines."""
+"""Elementary functions of vectors, to a few units in the last place."""
 
+import functools
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from nthgrad._jit.formulas import V
-from nthgrad._jit.numbers import F32, I32, I64
+from nthgrad._jit.numbers import F32, F64, I32, I64
 
 # ln 2 in two parts, the first short enough that its multiples are exact.
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.42860682030941723212e-6
@@ -46,3 +49,47 @@ def log1p(x: V) -> V:
     w = x / (x + 2)
     terms = 8 if x.element == F32 else 17
     return w * _polynomial(w * w, [2 / (2 * k + 1) for k in range(terms)])
+
+
+def _shifted_sine(x: V, quarters: int) -> V:
+    """Return sin(x + quarters · π / 2), with whole quarter turns taken off in float64."""
+    turns = x.to(F64) * (2 / math.pi)
+    whole = turns.round()
+    r = (turns - whole).to(F32) * (math.pi / 2)
+    quadrant = (whole - (whole * 0.25).floor() * 4).to(F32) + quarters
+    sine, cosine = (
+        _polynomial(r * r, [(-1) ** k / math.factorial(2 * k + odd) for k in range(6 - odd)])
+        for odd in (1, 0)
+    )
+    size = cosine.where(quadrant.eq(1) | quadrant.eq(3), r * sine)
+    return (-size).where(quadrant.eq(2) | quadrant.eq(3), size)
+
+
+def sin(x: V) -> V:
+    """For float32."""
+    return _shifted_sine(x, 0)
+
+
+def cos(x: V) -> V:
+    """For float32."""
+    return _shifted_sine(x, 1)
+
+
+@functools.cache
+def _erfc_polynomial() -> list[float]:
+    """Fit erfc(z) exp(z²) / t in 2 t − 1, where t = 2 / (2 + z), until erfc underflows."""
+
+    def scaled(u: float) -> float:
+        z = 4 / (u + 1) - 2
+        return math.erfc(z) * math.exp(z * z) * 2 / (u + 1)
+
+    fit = np.polynomial.Chebyshev.interpolate(np.vectorize(scaled), 10, [-0.7, 1])
+    # Rounding keeps a kernel's code, and so its name in the cache, the same on every machine.
+    return [round(float(c), 10) for c in fit.convert(kind=np.polynomial.Polynomial).coef]
+
+
+def erfc(x: V) -> V:
+    """For float32."""
+    t = x.like(2) / (x.abs() + 2)
+    tail = exp(-(x * x)) * t * _polynomial(t * 2 - 1, _erfc_polynomial())
+    return (2 - tail).where(x < 0, tail)

@@ -4,8 +4,8 @@ PyTorch's goes to MKL, which leaves AMD's AVX-512 unused, and is slow on many ti
 """
 
 import functools
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,8 +20,9 @@ from nthgrad._jit.llvm.backend import CPU
 from nthgrad._products import kernel
 from nthgrad._products.kernel import Term
 
+_Shape = tuple[int, ...]
 _ONE: tuple[Term, ...] = ((0, 0, 0, 1.0),)
-_LEAST_WORK = 1 << 20  # Multiply-adds. PyTorch does fewer in the time that our launch takes.
+_LEAST_WORK = 1 << 17  # Multiply-adds. PyTorch does fewer in the time that our launch takes.
 _TINY = 32  # The longest side of a matrix for which MKL's call costs more than its sums.
 
 
@@ -30,12 +31,13 @@ def _is_underused(processor: target.Target) -> bool:
     return processor.has_masks and "+sse4a" in processor.features.split(",")  # Only AMD has SSE4a.
 
 
-def is_ours(a: Tensor, b: Tensor) -> bool:
-    """Whether our kernel multiplies these, whose leading axes are alike or missing from `b`."""
+def is_ours(a: Tensor, b: Tensor, stacked: int = 0) -> bool:
+    """Whether our kernel multiplies these. Their first `stacked` axes are not a batch's."""
     return (
         a.is_cpu
         and b.is_cpu
         and a.dtype == b.dtype
+        and 2 <= min(a.ndim, b.ndim) <= max(a.ndim, b.ndim) <= 4 + stacked
         and a.dtype in (torch.float32, torch.float64)
         and not has_torch_function((a, b))
         and internals.are_plain((a, b))
@@ -48,42 +50,61 @@ def is_ours(a: Tensor, b: Tensor) -> bool:
 
 def matmul(a: Tensor, b: Tensor, into: Tensor | None = None) -> Tensor:
     """Return a @ b, or add it to `into`. Autograd does not follow."""
-    is_fit = into is None or (into.stride(-1) == 1 and into.ndim <= 4 and into.dtype == a.dtype)
+    is_fit = into is None or (into.stride(-1) == 1 and into.dtype == a.dtype)
     if not (is_fit and is_ours(a, b)):
         if into is None:
             return a @ b
         return into.baddbmm_(a, b) if a.ndim == b.ndim == 3 else into.add_(a @ b)
-    batch = (
-        torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-        if a.shape[:-2] != b.shape[:-2]
-        else a.shape[:-2]
-    )
-    shape = *batch, a.shape[-2], b.shape[-1]
-    if into is not None and into.shape != shape:
-        raise ValueError(f"nthgrad: a product of shape {shape} cannot go into {(*into.shape,)}.")
-    out = _empty(shape, a.dtype) if into is None else into
-    factors = (t.expand(1, *batch, *t.shape[-2:]) for t in (a, b))
-    _run(_ONE, into is not None, out[None], *factors)
+    return by_kernel(a, b, into)
+
+
+def by_kernel(a: Tensor, b: Tensor, into: Tensor | None = None) -> Tensor:
+    """Do as `matmul` does, for tensors of which `is_ours` holds."""
+    if a.shape[-2] > kernel.BLOCK_ROWS:  # Each block would transpose it again.
+        b = b if b.stride(-1) == 1 else b.contiguous()
+    layouts = a.shape, a.stride(), b.shape, b.stride(), a.dtype
+    target = None if into is None else (into.shape, into.stride())
+    shape, strides, run = _plain(*layouts, target, CPU.settings())
+    out = empty_cpu(shape, strides, a.dtype) if into is None else into
+    run(out, a, b)
     return out
 
 
-def sums_of_products(terms: Sequence[Term], count: int, a: Tensor, b: Tensor) -> Tensor:
-    """Return `count` sums of w · a[i] @ b[j], for which `is_ours` holds. Each has a term."""
-    out = _empty((count, *a.shape[1:-1], b.shape[-1]), a.dtype)
-    _run(terms, False, out, a, b)
-    return out
+@functools.lru_cache(maxsize=512)
+def _plain(
+    a: _Shape,
+    a_strides: _Shape,
+    b: _Shape,
+    b_strides: _Shape,
+    dtype: torch.dtype,
+    into: Any,
+    settings: Any,
+) -> tuple[_Shape, _Shape, Callable[..., None]]:
+    batch = torch.broadcast_shapes(a[:-2], b[:-2])
+    shape = *batch, a[-2], b[-1]
+    if into and into[0] != shape:
+        raise ValueError(f"nthgrad: a product of shape {shape} cannot go into {(*into[0],)}.")
+    strides = into[1] if into else dense_strides(shape, range(len(shape)))
+
+    def layout(own: _Shape, steps: _Shape) -> Layout:
+        spread = [0] * (5 - len(own)) + [step * (n > 1) for n, step in zip(own, steps, strict=True)]
+        return Layout((*[1] * (3 - len(batch)), *batch, *own[-2:]), (*spread,), dtype)
+
+    layouts = layout(shape, strides), layout(a, a_strides), layout(b, b_strides)
+    return shape, strides, kernel.planned(_ONE, layouts, bool(into), *settings)
 
 
-def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return empty_cpu(shape, dense_strides(shape, range(len(shape))), dtype)
+def sums_of_products(terms: Sequence[Term], a: Tensor, b: Tensor) -> Tensor:
+    """Return a stack as long as these two, with w · a[i] @ b[j] in row k for each term.
 
-
-def _run(terms: Sequence[Term], adds: bool, *tensors: Tensor) -> None:
-    if (rank := tensors[0].ndim) > 5:
-        tensors = (*(t.reshape(len(t), math.prod(t.shape[1:-3]), *t.shape[-3:]) for t in tensors),)
-    ones = (1,) * (5 - rank)
+    They have the same leading axes, and `is_ours` holds of their rows.
+    """
+    shape = *a.shape[:-1], b.shape[-1]
+    out = empty_cpu(shape, dense_strides(shape, range(len(shape))), a.dtype)
+    ones = (1,) * (5 - a.ndim)
     layouts = [
         Layout((len(t), *ones, *t.shape[1:]), (t.stride(0), *ones, *t.stride()[1:]), t.dtype)
-        for t in tensors
+        for t in (out, a, b)
     ]
-    kernel.planned(terms, (*layouts,), adds, *CPU.settings())(*tensors)
+    kernel.planned(terms, (*layouts,), False, *CPU.settings())(out, a, b)
+    return out

@@ -23,7 +23,7 @@ from nthgrad._jit.numbers import ELEMENTS, F64, I64, Element
 
 Term = tuple[int, int, int, float]  # The places of a result and its two factors, and a weight.
 
-_DEPTH, _BLOCK_ROWS = 128, 480  # Of a panel, and of the left rows that stay in the second cache.
+_DEPTH, BLOCK_ROWS = 128, 480  # Of a panel, and of the left rows that stay in the second cache.
 
 
 class _Spec(NamedTuple):
@@ -33,6 +33,8 @@ class _Spec(NamedTuple):
     vectors: int
     is_whole: bool  # Whether the columns are whole panels.
     is_strided: bool  # Whether the right factor's columns are not adjacent.
+    fetches_left: bool
+    fetches_right: bool
 
 
 def _pack(
@@ -52,11 +54,17 @@ def _pack(
 
 
 def _sums(
-    builder: Builder, spec: _Spec, rows: list[Pointer], panel: Pointer, depth: Value
+    builder: Builder, spec: _Spec, rows: list[Pointer], panel: Pointer, depth: Value, ahead: Pointer
 ) -> list[list[Value]]:
+    """`ahead` is a part of the right factor that comes later."""
     zero = builder.constant(0, spec.real, spec.lanes)
     sums = [[Variable(zero) for _ in range(spec.vectors)] for _ in rows]
     with builder.loop(0, depth) as k:
+        if spec.fetches_left:
+            step = builder.integer("a ahead") + k * builder.integer("a step")
+            (rows[0] + step).prefetch(near=False)
+        if spec.fetches_right:
+            (ahead + k * builder.integer("b.3")).prefetch(near=False)
         line = panel + k * (spec.vectors * spec.lanes)
         vectors = [(line + n * spec.lanes).load(spec.lanes) for n in range(spec.vectors)]
         for row, own in zip(rows, sums, strict=True):
@@ -101,7 +109,14 @@ def write_products(builder: Builder, spec: _Spec) -> None:
                 with builder.loop(first, stop, spec.rows) as top:
                     rows = [(top + n).clamp_max(stop - 1) for n in range(spec.rows)]
                     starts = [a + (row * size("a.3") + k * size("a.4")) for row in rows]
-                    sums = _sums(builder, spec, starts, panel, depth)
+                    for row in rows:  # The sums take long enough for their places to arrive.
+                        (out + (row * size("out.3") + column)).prefetch_range(
+                            spec.vectors * spec.lanes
+                        )
+                    ahead = (top - first) // spec.rows % spec.vectors * spec.lanes
+                    sums = _sums(
+                        builder, spec, starts, panel, depth, corner + (size("b ahead") + ahead)
+                    )
                     for is_added in builder.either((table[3] + k) > 0):
                         for n, own in enumerate(sums):
                             with builder.when(top + n < stop):
@@ -129,14 +144,22 @@ def planned(
     vectors = -(-needed // -(-needed // most))
     height = min(registers // vectors, 8, 1 << (rows - 1).bit_length())
     is_strided = b.strides[4] != 1 and columns > 1
-    spec = _Spec(real, count, height, vectors, columns % (vectors * count) == 0, is_strided)
+    # A prefetch takes a turn from the sums, and pays only where a factor is used just a few times.
+    is_tall, is_deep = rows > BLOCK_ROWS and needed == vectors, depth > 8 * _DEPTH
+    is_whole = columns % (vectors * count) == 0
+    spec = _Spec(real, count, height, vectors, is_whole, is_strided, is_tall or is_deep, is_deep)
 
     threads = threads_for(len(terms) * outer * inner * rows * columns * depth // 32, threads)
-    blocks = max(-(-rows // _BLOCK_ROWS), -(-threads // (outer * inner)))
+    blocks = max(-(-rows // BLOCK_ROWS), -(-threads // (outer * inner)))
     block_rows = -(-rows // (blocks * height)) * height
     blocks = -(-rows // block_rows)
     integers = {"rows": rows, "columns": columns, "depth": depth, "inner": inner, "tasks": threads}
     integers |= {"blocks": blocks, "block rows": block_rows, "terms": len(terms)}
+    integers["b ahead"] = _DEPTH * b.strides[3]
+    if a.strides[4] == 1:
+        integers |= {"a ahead": height * a.strides[3], "a step": height}
+    else:
+        integers |= {"a ahead": _DEPTH * a.strides[4], "a step": a.strides[4]}
     integers["items"] = outer * inner * blocks
     for name, layout in zip(("out", "a", "b"), layouts, strict=True):
         integers |= {f"{name}.{axis}": stride for axis, stride in enumerate(layout.strides)}

@@ -24,9 +24,9 @@ class Carried(Tensor):
     @staticmethod
     def of(held: Place | Tensor, walk: "Walk") -> "Carried":
         if isinstance(held, Place):
-            carried = lowering.hollow(Carried, held.view, held.memory.jet.stack.device)
+            carried = lowering.hollow(Carried, held.view, held.memory.jet.stack)
         else:
-            carried = lowering.hollow(Carried, held, held.device)
+            carried = lowering.hollow(Carried, lowering.geometry_of(held), held)
         carried.held, carried.walk = held, walk
         return carried
 
@@ -45,15 +45,21 @@ def found_in(value: Any, kind: Any) -> list[Any]:
     """Return the instances of `kind` in nested tuples, lists and dictionaries."""
     if isinstance(value, kind):
         return [value]
+    found = []
     if isinstance(value, (tuple, list, dict)):
-        items = value.values() if isinstance(value, dict) else value
-        return [each for item in items for each in found_in(item, kind)]
-    return []
+        for item in value.values() if isinstance(value, dict) else value:
+            if isinstance(item, kind):
+                found.append(item)
+            elif isinstance(item, (tuple, list, dict)) and item:
+                found += found_in(item, kind)
+    return found
 
 
 def replaced(value: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, kind):
         return change(value)
+    if not (isinstance(value, (tuple, list, dict)) and value):
+        return value
     if type(value) is dict:
         return {key: replaced(item, kind, change) for key, item in value.items()}
     if type(value) in (tuple, list):

@@ -1,11 +1,13 @@
 """A tensor with its derivatives, and the arithmetic that the rules are written in."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from nthgrad._core.private import transforms
 from nthgrad._taylor._fused.function import apply
 from nthgrad._taylor.algebra import Algebra, RowTerm, row_terms
 
@@ -14,14 +16,23 @@ class Unfollowable(Exception):
     """Jets cannot be carried through this, so the whole function goes to nested autograd."""
 
 
+class Recipe(NamedTuple):
+    """How to make a stack again, from one that autograd keeps in any case."""
+
+    kernel: Callable[[Tensor], Tensor]
+    source: Tensor
+
+
 class Jet:
     """`stack` has the rows of `algebra` on its first axis. It is never changed in place."""
 
-    __slots__ = ("algebra", "dtype", "ndim", "shape", "stack")
+    __slots__ = ("algebra", "dtype", "ndim", "recipe", "shape", "stack", "unbound")
 
     def __init__(self, stack: Tensor, algebra: Algebra) -> None:
         self.stack, self.algebra = stack, algebra
         self.shape, self.ndim, self.dtype = stack.shape[1:], stack.ndim - 1, stack.dtype
+        self.unbound: dict[int, Sequence[Tensor]] = {}  # The stack's slices, by axis.
+        self.recipe: Recipe | None = None
 
     @property
     def rows(self) -> int:
@@ -58,7 +69,10 @@ class Jet:
         return self.of(torch.cat([value.expand(1, *self.shape), self.stack[1:]]))
 
     def fused(self, function: str, *numbers: float, length: int = 1) -> "Jet":
-        return self.of(apply(function, self.algebra.text, numbers, length, self.stack))
+        kernel = functools.partial(apply, function, self.algebra.text, numbers, length)
+        result = self.of(kernel(self.stack))
+        result.recipe = Recipe(kernel, self.stack) if result.stack.requires_grad else None
+        return result
 
 
 Operand = Jet | Tensor | float
@@ -99,6 +113,15 @@ def product(a: Operand, b: Operand) -> Jet:
     if a.stack is b.stack:
         return a.fused("2")
     return a.of(apply("product", a.algebra.text, (), 1, *torch.broadcast_tensors(*stacks)))
+
+
+def with_bias(fresh: Tensor, bias: Tensor, rows: int = 1) -> Tensor:
+    """Add to the first rows of a tensor that nothing else holds."""
+    if transforms.active():  # The bias alone may be batched.
+        return torch.cat([fresh[:rows] + bias, fresh[rows:]])
+    # Writing to a slice would copy the whole gradient.
+    index = torch.arange(rows, device=fresh.device)
+    return fresh.index_add_(0, index, bias.to(fresh.dtype).expand(rows, *fresh.shape[1:]))
 
 
 def total(a: Operand, b: Operand, alpha: float = 1) -> Jet:

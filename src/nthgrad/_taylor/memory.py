@@ -4,52 +4,48 @@ No stack is ever overwritten. Tensors that would share memory share a `Memory`, 
 that a new stack, from which the views are taken again when they are next used.
 """
 
+import functools
 import math
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
 
 from nthgrad._core.memory import dense_strides
-from nthgrad._core.private import internals, lowering, observing, transforms
+from nthgrad._core.private import internals, lowering, transforms
+from nthgrad._core.private.lowering import Geometry
 from nthgrad._taylor.jet import Jet, Unfollowable
-from nthgrad._taylor.points import NO_POINT, Geometry
-
-
-def geometry_of(tensor: Tensor) -> Geometry:
-    with observing.without_function_modes():
-        return (*tensor.shape,), tensor.stride(), int(tensor.storage_offset())
+from nthgrad._taylor.points import NO_POINT, Shape
 
 
 class Memory:
-    """`layout` is a dense tensor on the meta device, with the strides that PyTorch would give."""
+    """`layout` is dense, with the strides that PyTorch would give."""
 
-    def __init__(self, jet: Jet, layout: Tensor, run: int | None) -> None:
+    def __init__(self, jet: Jet, layout: Geometry, run: int | None) -> None:
         self.jet, self.layout, self.version = jet, layout, 0
         self.run = run  # As in `points`, counted in the order of memory.
         self.aliases: list[weakref.ref[object]] = []  # They would not see a write.
 
     def _order(self) -> list[int]:
-        _, strides, _ = geometry_of(self.layout)
-        return [0, *(1 + axis for axis in sorted(range(len(strides)), key=lambda a: -strides[a]))]
+        return [0, *(1 + axis for axis in _nesting(self.layout.strides))]
 
-    def _addresses(self, view: Tensor) -> Tensor:
-        every = torch.arange(self.layout.numel(), device=self.jet.stack.device)
-        return every.as_strided(*geometry_of(view)).flatten()
+    def _addresses(self, view: Geometry) -> Tensor:
+        every = torch.arange(self.jet.shape.numel(), device=self.jet.stack.device)
+        return every.as_strided(*view).flatten()
 
-    def read(self, view: Tensor) -> Jet:
-        if geometry_of(view) == geometry_of(self.layout):
+    def read(self, view: Geometry) -> Jet:
+        if view == self.layout:
             return self.jet
         flat = self.jet.stack.permute(self._order()).reshape(self.jet.rows, -1)
         return self.jet.of(flat.index_select(1, self._addresses(view)).view(len(flat), *view.shape))
 
-    def write(self, view: Tensor, jet: Jet) -> None:
+    def write(self, view: Geometry, jet: Jet) -> None:
         if any(alias() is not None for alias in self.aliases):
             raise Unfollowable("it writes to a tensor that has a detached or retyped alias")
-        if any(n > 1 and not stride for n, stride in zip(view.shape, view.stride(), strict=True)):
+        if any(n > 1 and not stride for n, stride in zip(view.shape, view.strides, strict=True)):
             raise Unfollowable("it writes to an expanded tensor")
-        if geometry_of(view) != geometry_of(self.layout):
+        if view != self.layout:
             stored = self.jet.stack.permute(order := self._order())
             rows = stored.reshape(jet.rows, -1), jet.stack.reshape(jet.rows, -1)
             stored = rows[0].index_copy(1, self._addresses(view), rows[1]).view(stored.shape)
@@ -60,9 +56,9 @@ class Memory:
 class Place:
     """Where one tensor lies in a memory."""
 
-    __slots__ = ("__weakref__", "_jet", "_version", "memory", "view")
+    __slots__ = ("_jet", "_version", "memory", "view")
 
-    def __init__(self, memory: Memory, view: Tensor, jet: Jet | None = None) -> None:
+    def __init__(self, memory: Memory, view: Geometry, jet: Jet | None = None) -> None:
         self.memory, self.view = memory, view
         self._jet, self._version = jet, memory.version
 
@@ -113,14 +109,12 @@ class Buffers:
         if transforms.base_of(tensor) is not base or tensor.dtype != base.dtype:
             raise Unfollowable("it uses a detached alias of a tensor that it wrote into")
         offset = tensor.storage_offset() - base.storage_offset()
-        geometry = tensor.shape, tensor.stride(), offset
-        with lowering.unseen():
-            return Place(memory, memory.layout.as_strided(*geometry))
+        return Place(memory, Geometry((*tensor.shape,), tensor.stride(), int(offset)))
 
     def take(self, tensor: Tensor, like: Jet) -> Place:
         base = transforms.base_of(tensor)
-        layout = dense_like(base.shape, base.dtype, base.stride())
-        steps = zip(base.shape, base.stride(), layout.stride(), strict=True)
+        layout = dense(base.shape, base.stride())
+        steps = zip(base.shape, base.stride(), layout.strides, strict=True)
         if any(n > 1 and a != b for n, a, b in steps) or (base.is_leaf and base.requires_grad):
             raise Unfollowable("it writes into a parameter, or a tensor that is not dense")
         memory = Memory(like.of(like.stack_for(base)), layout, NO_POINT)
@@ -139,8 +133,11 @@ class Buffers:
         self._held.clear()
 
 
-def dense_like(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] = ()) -> Tensor:
+def _nesting(strides: Shape) -> list[int]:
+    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
+
+
+@functools.lru_cache(maxsize=1024)
+def dense(shape: Shape, strides: Shape = ()) -> Geometry:
     """Return a layout whose axes nest as these strides say, or else in order."""
-    nesting = sorted(range(len(shape)), key=lambda axis: -strides[axis] if strides else 0)
-    with lowering.unseen():
-        return torch.empty_strided(shape, dense_strides(shape, nesting), dtype=dtype, device="meta")
+    return Geometry((*shape,), dense_strides(shape, _nesting(strides) or range(len(shape))), 0)

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from nthgrad._core.private import dispatcher, lowering, transforms
 from nthgrad._core.private.lowering import Schema
+from nthgrad._implicit.calculus import is_continuous
 from nthgrad._taylor import points
 from nthgrad._taylor.carried import Carried, found_in, replaced
 from nthgrad._taylor.jet import Jet, Unfollowable, value_of
-from nthgrad._taylor.memory import Buffers, Detached, Memory, Place, dense_like, geometry_of
+from nthgrad._taylor.memory import Buffers, Detached, Memory, Place, dense
 from nthgrad._taylor.rules import linear, table
 
 if TYPE_CHECKING:
@@ -28,11 +29,11 @@ class Operators:
         self.buffers, self.detached = Buffers(), Detached()
 
     def fresh(self, jet: Jet, run: int | None, strides: tuple[int, ...] = ()) -> Place:
-        layout = dense_like(jet.shape, jet.dtype, strides)
+        layout = dense(jet.shape, strides)
         if jet.dtype.is_complex or jet.stack.is_neg():  # The layout has no such flags.
             jet = jet.of(jet.stack.resolve_conj().resolve_neg())
         if run and strides:
-            run = points.in_memory(run, self._count, geometry_of(layout))
+            run = points.in_memory(run, self._count, layout)
         return Place(Memory(jet, layout, run), layout, jet)
 
     def held(self, tensor: Tensor) -> Place | Tensor:
@@ -53,7 +54,7 @@ class Operators:
         if self._count <= 1 or not place.jet.shape.numel():
             return points.NO_POINT
         run = place.memory.run
-        return run and points.in_view(run, self._count, geometry_of(place.view))
+        return run and points.in_view(run, self._count, place.view)
 
     def run(self, operator: Any, args: Any, kwargs: Any) -> Any:
         """Take and return hollow tensors."""
@@ -78,18 +79,21 @@ class Operators:
         if schema.written and not formula and schema.written == schema.arguments[:1]:
             if torch.Tag.inplace_view in operator.tags and isinstance(args[0], Carried):
                 args[0].held = result
-                lowering.reshape_hollow(args[0], getattr(result, "view", result))
+                view = result.view if isinstance(result, Place) else lowering.geometry_of(result)
+                lowering.reshape_hollow(args[0], view)
             return args[0]
-        return replaced(result, (Place, Tensor), self._hollow)
+        return replaced(result, (Place, Tensor), self.hollow)
 
     def _is_buffer(self, tensor: Tensor) -> bool:
         return self.buffers.holds(getattr(tensor, "held", tensor))
 
-    def _hollow(self, held: Place | Tensor) -> Tensor:
+    def hollow(self, held: Place | Tensor) -> Tensor:
+        """ATen reads some integer tensors' memory without an operator, so those stay whole."""
+        if isinstance(held, Carried):
+            return held
         if isinstance(held, Tensor):
-            is_inexact = held.is_floating_point() or held.is_complex()
-            is_exempt = not (is_inexact or transforms.is_wrapped(held))
-            if isinstance(held, Carried) or is_exempt or held.layout != torch.strided:
+            is_held = is_continuous(held) or transforms.is_wrapped(held)
+            if not is_held or held.layout != torch.strided:
                 return held
         return Carried.of(held, self._walk)
 
@@ -159,7 +163,7 @@ class Operators:
             place: Place = _view(twin, args, kwargs)
             return place
         if isinstance(target, Tensor):
-            if not (target.is_floating_point() or target.is_complex()):
+            if not is_continuous(target):
                 self._on_values(operator, schema, args, kwargs)
                 return target
             like = found_in((args, kwargs), Place)[0].jet
@@ -171,12 +175,12 @@ class Operators:
         new = self._functional(twin, own, args, kwargs)
         run = self._run_of(new) if isinstance(new, Place) else points.NO_POINT
         place = target if isinstance(target, Place) else self.buffers.take(target, like)
-        shape, dtype = place.view.shape, place.view.dtype
+        shape, dtype = place.view.shape, place.memory.jet.dtype
         stack = like.stack_for(new.jet if isinstance(new, Place) else new)
         if stack.shape[1:] != shape or not torch.can_cast(stack.dtype, dtype):
             raise Unfollowable(f"the result of {operator} does not fit its target")
         place.write(like.of(stack.to(dtype)))
-        run = run and points.in_memory(run, self._count, geometry_of(place.view))
+        run = run and points.in_memory(run, self._count, place.view)
         place.memory.run = points.joined({run, place.memory.run})
         return place
 
@@ -201,9 +205,9 @@ class Operators:
             args = (_value_of(args[0]), *args[1:])
         if not found_in((args, kwargs), Place):
             return twin(*args, **kwargs)  # type: ignore[no-any-return]
-        if schema.is_composite or table.composition(schema, args, kwargs):
+        if schema.is_composite or table.has_composition(schema):
             with torch.enable_grad():
-                given = replaced((args, kwargs), Place, self._hollow)
+                given = replaced((args, kwargs), Place, self.hollow)
                 return self.held(self._walk.compose(twin, *given))
         return self._on_jets(twin, schema, args, kwargs, True)  # type: ignore[no-any-return]
 
@@ -232,17 +236,16 @@ def _on_constants(
 
 def _view(operator: Any, args: Any, kwargs: Any) -> Any:
     source, *others = args
-    with lowering.unseen():
-        views = operator(source.view, *others, **kwargs)
+    views = lowering.geometry_after(operator, source.memory.layout, source.view, others, kwargs)
     jets = linear.viewed(operator, source.jet, views, *others, **kwargs)
-    if isinstance(views, Tensor):
+    if not isinstance(views, list):
         return Place(source.memory, views, jets)
     return [Place(source.memory, *pair) for pair in zip(views, jets, strict=True)]
 
 
 def _strides(result: Jet, source: Place, memory_format: Any) -> tuple[int, ...]:
     """Return strides that nest as an elementwise result's would, or none if it is contiguous."""
-    shape, strides, _ = geometry_of(source.view)
+    shape, strides, _ = source.view
     if memory_format in (torch.channels_last, torch.channels_last_3d):
         return (2, 0, *[1] * (result.ndim - 2))
     is_kept = memory_format != torch.contiguous_format and shape == result.shape and all(strides)

@@ -8,7 +8,7 @@ function's gradients decide.
 
 import functools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,10 +16,10 @@ from torch import Tensor
 
 from nthgrad._catalogue.entries import spelled_out
 from nthgrad._core.private import levels, transforms
+from nthgrad._core.private.lowering import Geometry
 from nthgrad.sampling._sample.form import sample
 
 Shape = tuple[int, ...]
-Geometry = tuple[Shape, Shape, int]  # A view's shape, strides and offset.
 
 NO_POINT = 0  # In the place of a run, for a tensor that depends on none. None is for a lost run.
 _SCALES = 1, -1, 2, -2, 4, -4, 8, -8  # Multiplying by these rounds nothing.
@@ -89,8 +89,9 @@ def in_memory(run: int, count: int, geometry: Geometry) -> int | None:
     return None
 
 
+@functools.lru_cache(maxsize=4096)
 def _carried_over(
-    run: int, count: int, shape: Shape, result: Shape, mixed: Collection[int], is_left: bool
+    run: int, count: int, shape: Shape, result: Shape, mixed: Shape, is_left: bool
 ) -> int | None:
     """The axes that are not `mixed` keep their places, counted from the left or the right."""
     steps, rank = _steps(shape), len(shape)
@@ -121,7 +122,10 @@ def after(
     result: Shape,
 ) -> int | None:
     """Return the run of an operator's result, going by one argument that has this shape."""
-    keep = functools.partial(_carried_over, run, count, shape, result)
+
+    def keep(mixed: Iterable[int], is_left: bool) -> int | None:
+        return _carried_over(run, count, shape, result, (*mixed,), is_left)
+
     rank = len(shape)
     if is_pointwise or name in _ELEMENTWISE or (name, argument) == ("addmm", "self"):
         return keep((), False)
@@ -131,7 +135,7 @@ def after(
         return keep(axes, True) if axes else None
     if name == "stack":
         at = named["dim"] % len(result)
-        return _carried_over(run, count, (*shape[:at], 1, *shape[at:]), result, [at], True)
+        return _carried_over(run, count, (*shape[:at], 1, *shape[at:]), result, (at,), True)
     if name in ("matmul", "mm", "bmm", "mv", "addmm"):
         if argument in ("self", "mat1"):
             return keep([-1], len(result) < rank)
@@ -164,7 +168,7 @@ def _sampled(named: dict[str, Any], run: int, count: int, grid: Shape, result: S
         return None
     if run % math.prod(grid[1:]):
         return (
-            _carried_over(run, count, grid, (*result, grid[-1]), [0, -1], False) and run // grid[-1]
+            _carried_over(run, count, grid, (*result, grid[-1]), (0, -1), False) and run // grid[-1]
         )
     return run // grid[-1] * result[1]
 

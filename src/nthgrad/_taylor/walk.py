@@ -5,7 +5,6 @@ operators to `Operators`. Calls that are more than their operators are taken who
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from nthgrad._core.private import lowering, observing, transforms
-from nthgrad._taylor import calls
+from nthgrad._core.private import internals, lowering, observing, transforms
+from nthgrad._taylor import calls, layers
 from nthgrad._taylor.carried import Carried, found_in, replaced
 from nthgrad._taylor.jet import Jet, Unfollowable, value_of
 from nthgrad._taylor.memory import Place
@@ -65,7 +64,34 @@ class Walk(TorchFunctionMode):
             # A checkpoint would run the function again later, when there are no jets.
             with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
                 return self._call(func, args, kwargs)
+        if (
+            func in layers.RULES
+            and self._is_simple(args)
+            and (place := self._layer(func, args, kwargs))
+        ):
+            return Carried.of(place, self)
         return self._call(func, args, kwargs)
+
+    def _is_simple(self, args: Any) -> bool:
+        """Whether the first argument is the only jet, and nothing would change the call."""
+        return (
+            bool(args)
+            and type(args[0]) is Carried
+            and args[0].walk is self
+            and Carried not in map(type, args[1:])
+            and torch.is_grad_enabled()
+            and not (self.operators.buffers or transforms.inside_custom_forward())
+            and self.surroundings.is_plain
+            and not internals.anything_intercepts()
+            and not transforms.tangents_flow()
+        )
+
+    def _layer(self, func: Any, args: Any, kwargs: Any) -> Place | None:
+        torch.set_grad_enabled(self.is_recording)
+        try:
+            return layers.run(func, args[0].held, args[1:], kwargs)
+        finally:
+            torch.set_grad_enabled(True)
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         tensors, buffers = found_in((args, kwargs), Tensor), self.operators.buffers
@@ -96,10 +122,9 @@ class Walk(TorchFunctionMode):
         if not is_current:  # The operators arrive from below the function's own transform.
             with observing.without_function_modes():
                 return func(*args, **kwargs)
-        wrap = functools.cache(lambda key: Carried.of(by_id[key], self))
-        by_id = {id(each): each for each in tensors}
         with self._lowering(True), self.surroundings.set_aside():
-            given = replaced((args, kwargs), Tensor, lambda t: wrap(id(t)) if _is_held(t) else t)
+            hollow = {id(each): self.operators.hollow(each) for each in tensors}
+            given = replaced((args, kwargs), Tensor, lambda tensor: hollow[id(tensor)])
             return replaced(func(*given[0], **given[1]), Carried, _unwrapped)
 
     def dispatch(self, operator: Any, args: Any, kwargs: Any) -> Any:
@@ -152,14 +177,6 @@ class Walk(TorchFunctionMode):
         args, kwargs = replaced((args, kwargs), Carried, _unwrapped)
         with self._lowering(False), self:
             return formula(*args, **kwargs)
-
-
-def _is_held(tensor: Tensor) -> bool:
-    """ATen reads some integer tensors' memory without an operator, so those stay as they are."""
-    if isinstance(tensor, Carried):
-        return False
-    is_inexact = tensor.is_floating_point() or tensor.is_complex()
-    return (is_inexact or transforms.is_wrapped(tensor)) and tensor.layout == torch.strided
 
 
 def _unwrapped(carried: Carried) -> Tensor:

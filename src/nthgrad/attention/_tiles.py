@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from nthgrad._products.choice import matmul
 from nthgrad.attention._sums import Monomial, Sum, Term
 
 # The most rows, columns and elements of a tile.
@@ -73,7 +74,7 @@ class Tile:
             part += slope.view(self._shape).sum_to_size(part.shape)
         else:
             other = self.vectors(self._operands[term[1 - side]], 1 - side)
-            self.vectors(gradient, side).baddbmm_(slope.mT if side else slope, other)
+            matmul(slope.mT if side else slope, other, self.vectors(gradient, side))
 
     def _add_up(self, terms: Sequence[Term]) -> Tensor:
         total, first = None, self._operands[terms[0][0]]
@@ -83,7 +84,7 @@ class Tile:
             a, b = (self.vectors(self._operands[place], side) for side, place in enumerate(term))
             if a.dtype == torch.int32:
                 return _kept(a, b.mT, self._sum.dropout).to(self._operands[0].dtype)
-            total = torch.bmm(a, b.mT) if total is None else total.baddbmm_(a, b.mT)
+            total = matmul(a, b.mT, total)
         if total is None:
             total = self._operands[0].new_zeros(self._shape).flatten(0, 1)
         for part in (self.entries(self._operands[term[0]]) for term in terms if len(term) == 1):
@@ -171,7 +172,7 @@ def softmax_sums(sum: Sum, operands: Sequence[Tensor]) -> list[Tensor]:
         weights, fade = scores.sub_(new).exp_(), (old - new).exp_()
         total.mul_(fade).add_(weights.sum(-1, True))
         weights = weights.mul_(tile.factor(1)) if sum.dropout else weights
-        part.mul_(fade).baddbmm_(weights, tile.vectors(values, 1))
+        matmul(weights, tile.vectors(values, 1), part.mul_(fade))
         old.copy_(new)
     is_blind = totals == 0  # Such a row gives zeros.
     totals.masked_fill_(is_blind, 1)

@@ -24,16 +24,33 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 softmax_or_zeros: Callable[[Tensor, int], Tensor] = torch.ops.aten._safe_softmax.default
 
 
-def hollow(kind: type[_Hollow], like: Tensor, device: torch.device) -> _Hollow:
-    """Return a tensor with no memory, which is otherwise like this one."""
+class Geometry(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+
+def geometry_of(tensor: Tensor) -> Geometry:
+    return Geometry((*tensor.shape,), tensor.stride(), int(tensor.storage_offset()))
+
+
+def hollow(kind: type[_Hollow], geometry: Geometry, like: Tensor) -> _Hollow:
+    """Return a tensor with no memory, and the dtype and device of `like`."""
     make: Callable[..., _Hollow] = Tensor._make_wrapper_subclass
-    geometry = like.shape, like.stride(), like.storage_offset()
-    return make(kind, *geometry, dtype=like.dtype, device=device)
+    with _C.DisableTorchFunction():
+        return make(kind, *geometry, dtype=like.dtype, device=like.device)
 
 
-def reshape_hollow(tensor: Tensor, like: Tensor) -> None:
+def reshape_hollow(tensor: Tensor, geometry: Geometry) -> None:
     with _C._DisableTorchDispatch():
-        tensor.as_strided_(like.shape, like.stride(), like.storage_offset())
+        tensor.as_strided_(*geometry)
+
+
+def geometry_after(view: Any, base: Geometry, own: Geometry, args: Any, kwargs: Any) -> Any:
+    """Return the geometry, or a list of them, that a view operator gives a tensor inside `base`."""
+    with unseen():
+        found = view(torch.empty(base.shape, device="meta").as_strided(*own), *args, **kwargs)
+        return geometry_of(found) if isinstance(found, Tensor) else [*map(geometry_of, found)]
 
 
 @contextlib.contextmanager

@@ -39,8 +39,8 @@ class _Pass(NamedTuple):
 class _Schedule:
     """Each node's pass, and the nodes that are kept. Masks, and what varies both ways, are not."""
 
-    def __init__(self, program: Program) -> None:
-        self.loaded = portable.left_to_pytorch(program)
+    def __init__(self, program: Program, real: Element) -> None:
+        self.loaded = portable.left_to_pytorch(program, real)
         self.nodes = graph.needed_for((t for *_, t in program.stores()), self.is_leaf)
         self.passes: dict[Node, _Pass] = {}
         self.kept = {node for node in self.nodes if node.kind in graph.REDUCTIONS}
@@ -92,7 +92,7 @@ class _Spec(NamedTuple):
 class _Line:
     def __init__(self, builder: Builder, spec: _Spec, start: Value, count: Value) -> None:
         self._builder, self._spec, self._start, self._count = builder, spec, start, count
-        self._schedule = _Schedule(spec.program)
+        self._schedule = _Schedule(spec.program, spec.real)
         kept = [node for node in self._schedule.nodes if node in self._schedule.kept]
         self._stack = {node: builder.array(spec.real, spec.room(node)) for node in kept}
 
@@ -205,7 +205,7 @@ def _fill(plan: Plan[Form, Sizes], threads: int, processor: Target) -> None:
     is_whole = not (span % count or elements % count)
     room_wide = max(64, 1 << width.bit_length()) if is_reduced else 1
     spec = _Spec(program, (), real, count, is_whole, max(room, count), room_wide)
-    needed = sum(map(spec.room, _Schedule(program).kept)) * real.bits // 8
+    needed = sum(map(spec.room, _Schedule(program, real).kept)) * real.bits // 8
     if portable.is_too_long(program) or needed > _STACK_BYTES:
         portable.take_over(plan)
         return

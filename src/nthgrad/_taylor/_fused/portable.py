@@ -10,6 +10,7 @@ from torch import Tensor
 from nthgrad._core.backends import PORTABLE
 from nthgrad._core.calls import Call, Operands
 from nthgrad._core.operands import Layout, working_dtype
+from nthgrad._jit.numbers import ELEMENTS, F32, Element
 from nthgrad._jit.plan import RESULT, Plan
 from nthgrad._taylor._fused.form import Form, Program, Sizes, fused, program_for
 from nthgrad._taylor._fused.formulas import graph
@@ -91,13 +92,14 @@ def take_over(plan: Plan[Form, Sizes]) -> None:
     plan.launches.append(launch)
 
 
-def left_to_pytorch(program: Program) -> dict[Node, str]:
+def left_to_pytorch(program: Program, real: Element) -> dict[Node, str]:
     """Name the tensors that hold these nodes' values."""
-    return {n: f"{n.kind} {n.place}" for n in program.nodes if n.kind in graph.BY_PYTORCH}
+    kinds = graph.BY_PYTORCH - (graph.IN_FLOAT32_KERNELS if real == F32 else set())
+    return {node: f"{node.kind} {node.place}" for node in program.nodes if node.kind in kinds}
 
 
 def add_pytorchs_steps(plan: Plan[Form, Sizes], program: Program) -> None:
-    names, (_, lines, length) = left_to_pytorch(program), plan.call.sizes
+    names, (_, lines, length) = left_to_pytorch(program, ELEMENTS[plan.real]), plan.call.sizes
     for name in names.values():
         plan.buffers[name] = Layout((1, lines, length), (lines * length, length, 1), plan.real)
     arguments = [source for node in names for source in node.sources]

@@ -25,7 +25,7 @@ class _Spec(NamedTuple):
 
 
 def write_jet(kernel: source.Program, spec: _Spec) -> None:
-    program, loaded = spec.program, portable.left_to_pytorch(spec.program)
+    program, loaded = spec.program, portable.left_to_pytorch(spec.program, spec.real)
     width, length = kernel.integer("width"), kernel.integer("length")
     line = kernel.number() * spec.shape[0] + kernel.lanes(spec.shape, 0)
     column = kernel.lanes(spec.shape, 1)

@@ -22,6 +22,7 @@ ROW_BY_ROW = spelled_out("""
     avg_pool# _adaptive_avg_pool# upsample_nearest# upsample_linear1d upsample_bilinear2d
     upsample_trilinear3d upsample_bicubic2d
 """)
+_MOST_SLICES = 64
 _RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias"}
 _BY_VMAP = {"expand", "permute", "t", "transpose", "select", "slice", "diagonal", "unfold"}
 
@@ -31,11 +32,16 @@ def viewed(operator: Any, x: Jet, views: Any, *args: Any, **kwargs: Any) -> Any:
     name = lowering.schema_of(operator).name
     if name in _RESHAPES:
         return x.of(x.stack.reshape(x.rows, *views.shape))
+    if name == "select" and x.shape[args[0]] <= _MOST_SLICES:
+        axis = args[0] % x.ndim + 1
+        if axis not in x.unbound:  # Each slice apart would fill a whole gradient.
+            x.unbound[axis] = x.stack.unbind(axis)
+        return x.of(x.unbound[axis][args[1]])
     if name in _BY_VMAP:
         return x.of(transforms.map_first_axis(lambda row: operator(row, *args, **kwargs), x.stack))
     if name in ("split", "unsafe_split", "split_with_sizes", "unbind"):
         return [*map(x.of, torch.func.vmap(lambda row: operator(row, *args, **kwargs))(x.stack))]
-    return None if isinstance(views, Tensor) else [None] * len(views)
+    return [None] * len(views) if isinstance(views, list) else None
 
 
 def row_by_row(operator: Any, *args: Any, **kwargs: Any) -> Any:

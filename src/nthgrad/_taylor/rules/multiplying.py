@@ -11,46 +11,54 @@ from torch import Tensor
 from nthgrad._core.private import dispatcher, internals, transforms
 from nthgrad._products import choice
 from nthgrad._products.kernel import Term
-from nthgrad._taylor.jet import by_terms
+from nthgrad._taylor.jet import Recipe, by_terms, with_bias
 
 
-def affine(a: Tensor, b: Tensor, bias: Tensor | None = None, biased: int = 0) -> Tensor:
-    """Return a @ b for two matrices, with `bias` added to that many of the first rows."""
+def affine(
+    a: Tensor, b: Tensor, bias: Tensor | None = None, biased: int = 0, recipe: Recipe | None = None
+) -> Tensor:
+    """Return a @ b for two matrices, with `bias` added to that many of the first rows.
+
+    With a `recipe`, `a` is not kept for the backward pass. That halves what a network keeps.
+    """
     if (
         not transforms.tangents_flow()
         and choice.is_ours(a, b)
         and (bias is None or internals.are_plain([bias]))
     ):
-        return _affine(a, b, bias, biased)  # type: ignore[return-value]
+        if torch.is_grad_enabled():
+            return _affine(a, b, bias, biased, recipe)  # type: ignore[return-value]
+        return _unrecorded(a, b, bias, biased)
     with dispatcher.without_autocast():
         result = a @ b
-    if bias is None:
-        return result
-    if transforms.active():  # The bias alone may be batched.
-        return torch.cat([result[:biased] + bias, result[biased:]])
-    # Writing to a slice would copy the whole gradient.
-    rows = torch.arange(biased, device=a.device)
-    return result.index_add_(0, rows, bias.expand(biased, result.shape[1]))
+    return result if bias is None else with_bias(result, bias, biased)
+
+
+def _unrecorded(a: Tensor, b: Tensor, bias: Tensor | None, biased: int) -> Tensor:
+    result = choice.by_kernel(a, b)
+    if bias is not None:
+        result[:biased].add_(bias)
+    return result
 
 
 class _Affine(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, biased: int) -> Tensor:
-        needs = ctx.needs_input_grad
-        ctx.save_for_backward(a if needs[1] else None, b if needs[0] else None)
-        ctx.biased = biased
-        result = choice.matmul(a, b)
-        if bias is not None:
-            result[:biased].add_(bias)
-        return result
+    def forward(
+        ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, biased: int, recipe: Recipe | None
+    ) -> Tensor:
+        needs, kept = ctx.needs_input_grad, recipe.source if recipe else a
+        ctx.save_for_backward(kept if needs[1] else None, b if needs[0] else None)
+        ctx.biased, ctx.kernel, ctx.shape = biased, recipe and recipe.kernel, a.shape
+        return _unrecorded(a, b, bias, biased)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        a, b = ctx.saved_tensors
+        (a, b), of_b = ctx.saved_tensors, None
+        if a is not None:
+            of_b = _long_sum(ctx.kernel(a).view(ctx.shape) if ctx.kernel else a, cotangent)
         of_a = None if b is None else affine(cotangent, b.T)
-        of_b = None if a is None else _long_sum(a, cotangent)
         of_bias = cotangent[: ctx.biased].sum(0) if ctx.needs_input_grad[2] else None
-        return of_a, of_b, of_bias, None
+        return of_a, of_b, of_bias, None, None
 
 
 def _long_sum(a: Tensor, b: Tensor) -> Tensor:
@@ -60,7 +68,7 @@ def _long_sum(a: Tensor, b: Tensor) -> Tensor:
 
 def tabled(terms: tuple[Term, ...], a: Tensor, b: Tensor) -> Tensor:
     """Return the product of two stacks of matrices, with a row k for each term (k, i, j, w)."""
-    if not transforms.tangents_flow() and a.shape[:-2] == b.shape[:-2] and choice.is_ours(a, b):
+    if not transforms.tangents_flow() and a.shape[:-2] == b.shape[:-2] and choice.is_ours(a, b, 1):
         return _tabled(terms, a, b)  # type: ignore[return-value]
     with dispatcher.without_autocast():
         return by_terms(torch.matmul, terms, a, b)
@@ -71,7 +79,7 @@ class _Tabled(torch.autograd.Function):
     def forward(ctx: Any, terms: tuple[Term, ...], a: Tensor, b: Tensor) -> Tensor:
         ctx.terms = terms
         ctx.save_for_backward(a, b)
-        return choice.sums_of_products(terms, len(a), a, b)
+        return choice.sums_of_products(terms, a, b)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:

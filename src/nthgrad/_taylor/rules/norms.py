@@ -4,7 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from nthgrad._taylor.jet import Jet, product, total
+from torch import Tensor
+
+from nthgrad._taylor.jet import Jet, product, total, with_bias
 from nthgrad._taylor.rules import fallback
 
 
@@ -23,7 +25,10 @@ def layer_norm(
     length = math.prod(shape)
     y = x.fused("standardise", eps, 1 / max(length, 1), length=length)
     y = y if weight is None else product(y, weight)
-    y = y if bias is None else total(y, bias)
+    if isinstance(bias, Tensor) and isinstance(weight, Tensor):
+        y = y.of(with_bias(y.stack, bias))
+    elif bias is not None:
+        y = total(y, bias)
     return y.of(y.stack.to(x.dtype))
 
 

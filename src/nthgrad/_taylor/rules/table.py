@@ -13,7 +13,6 @@ from nthgrad._core.private.lowering import Schema
 from nthgrad._taylor._fused.formulas.series import SERIES
 from nthgrad._taylor.carried import found_in
 from nthgrad._taylor.jet import Jet, Unfollowable
-from nthgrad._taylor.memory import Place
 from nthgrad._taylor.rules import (
     compositions,
     elementwise,
@@ -87,13 +86,10 @@ def composition(schema: Schema, args: Any, kwargs: Any) -> Callable[..., Tensor]
     formula: Callable[..., Tensor] | None = _find(compositions.COMPOSITIONS, schema)
     if formula is None or schema.written:
         return None
-    layouts = [
-        each.view if isinstance(each, Place) else each
-        for each in found_in((args, kwargs), (Tensor, Place))
-    ]
     condition = compositions.CONDITIONS.get(schema.name, lambda *_, **__: True)
     with lowering.unseen():
-        is_fit = layouts[0].ndim and all(t.numel() and not t.is_complex() for t in layouts)
+        tensors = found_in((args, kwargs), Tensor)
+        is_fit = tensors[0].ndim and all(t.numel() and not t.is_complex() for t in tensors)
         return formula if is_fit and condition(*args, **kwargs) else None
 
 
@@ -108,6 +104,10 @@ def _is_constant(name: str, overload: str) -> bool:
         or name in ("detach", "_local_scalar_dense", "zero")
         or (name, overload) == ("fill", "Scalar")
     )
+
+
+def has_composition(schema: Schema) -> bool:
+    return _find(compositions.COMPOSITIONS, schema) is not None
 
 
 def is_constant(schema: Schema) -> bool:

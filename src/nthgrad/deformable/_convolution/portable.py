@@ -1,7 +1,7 @@
 """Deformable convolution, one tile of the columns at a time.
 
-A tile is sampled by the chosen back end's own kernels, and multiplied by PyTorch. So this file
-serves every back end.
+A tile is sampled by the chosen back end's own kernels, and multiplied by the shared product. So
+this file serves every back end.
 """
 
 import math
@@ -14,6 +14,7 @@ from nthgrad._core.backends import PORTABLE
 from nthgrad._core.calls import Call, Operands
 from nthgrad._core.operands import declared_as, working_dtype
 from nthgrad._core.private import dispatcher
+from nthgrad._products.choice import matmul
 from nthgrad._stencils.axis import position_dtype
 from nthgrad.deformable._convolution import form
 from nthgrad.deformable._convolution.form import Form, Sizes, convolve
@@ -93,7 +94,7 @@ class _Tiles:
                 1, (call.sizes.channels // call.sizes.filter_channels, -1)
             )
         if wanted - {"output", "weight"}:
-            shares = form.from_columns(cotangent.mT @ self._weight, call)
+            shares = form.from_columns(matmul(cotangent.mT, self._weight), call)
         if wanted & {"output", "weight", "mask"}:
             samples = by_sampler(["value"])[0].mT
             if "mask" in wanted:
@@ -101,9 +102,9 @@ class _Tiles:
             if wanted & {"output", "weight"}:
                 columns = form.as_columns(samples if mask is None else samples.mul_(mask), call)
             if "output" in wanted:
-                self._wanted["output"][tile] = (self._weight @ columns.mT).flatten(1, 2)
+                self._wanted["output"][tile] = matmul(columns, self._weight.mT).mT.flatten(1, 2)
             if "weight" in wanted:
-                self._weight_gradient += (cotangent @ columns).sum(0)
+                self._weight_gradient += matmul(cotangent, columns).sum(0)
         if not (moved or "input" in wanted):
             return None
         names = [name.replace("offset", "position") for name in moved] + ["field"] * (

@@ -19,6 +19,7 @@ COMPARISONS = {"<", "<=", ">", ">=", "==", "!="}
 # Kernels load these, and PyTorch computes them. Only values go through them, not derivatives.
 BY_PYTORCH = {"exp", "expm1", "log", "log1p", "pow", "sin", "cos", "tan", "sinh", "cosh", "erf"}
 BY_PYTORCH |= {"erfc", "asin", "acos", "atan", "asinh", "acosh", "atanh"}
+IN_FLOAT32_KERNELS = {"sin", "cos", "erfc"}  # The exceptions.
 _SIGNS: dict[str, Callable[..., Any]] = {
     **{"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv},
     **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
@@ -118,8 +119,8 @@ def evaluated(node: Node, value_of: Callable[[Node], Any], library: Any) -> Any:
     first, *others = (value_of(a) if isinstance(a, Node) else a for a in node.arguments)
     if node.kind in _SIGNS:
         return _SIGNS[node.kind](first, *others)
-    if node.kind.startswith("small "):
-        return getattr(library, node.kind.removeprefix("small "))(first)
+    if node.kind.startswith("small ") or node.kind in BY_PYTORCH:
+        return getattr(library, node.kind.removeprefix("small "))(first, *others)
     if node.kind == "like":
         return first.like(*others) if isinstance(first, Number) else first.new_full((), *others)
     return getattr(first, {"==": "eq", "!=": "ne"}.get(node.kind, node.kind))(*others)
