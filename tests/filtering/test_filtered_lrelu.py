@@ -4,10 +4,11 @@ import pytest
 import torch
 
 import nthgrad
+from nthgrad.filtering import _filtered_lrelu
 from tests.contract import Contract
 from tests.derivatives import assert_same_derivatives
 from tests.filtering import reference
-from tests.memory import saved_bytes
+from tests.memory import peak_bytes, saved_bytes
 
 
 def composed(x, filter_up, filter_down, bias, flip_filter):
@@ -107,3 +108,15 @@ def test_a_second_derivative_of_zero_still_reaches_the_arguments():
     for _ in range(3):
         result, slope = torch.autograd.grad(result.sum(), leaves, create_graph=True)
     assert (result.shape, result.any(), slope.tolist()) == (leaves[0].shape, False, [0, 0])
+
+
+@pytest.mark.parametrize("shape", [(1, 7, 9, 8), (5, 1, 9, 8)])
+def test_the_upsampled_image_is_held_a_few_planes_at_a_time(monkeypatch, shape):
+    monkeypatch.setattr(_filtered_lrelu, "_FEW_PIXELS", 1)
+    tensors = [torch.randn(each, dtype=torch.float64) for each in (shape, 12, (4, 5), shape[1])]
+    options = {"up": 2, "down": 2, "padding": (9, 8, 7, 6), "slope": 0.1, "clamp": 3}
+    ours, theirs = partial(nthgrad.filtered_lrelu, **options), partial(composed, flip_filter=False)
+    assert_same_derivatives(ours, theirs, tensors, "rr")
+    in_parts = peak_bytes(partial(ours, *tensors))
+    monkeypatch.undo()
+    assert in_parts < peak_bytes(partial(ours, *tensors)) * 0.7

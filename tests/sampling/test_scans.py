@@ -261,3 +261,20 @@ def test_derivatives(function):
 def test_bad_options_of_resize_are_named(options, words):
     with pytest.raises((TypeError, ValueError), match=words):
         nthgrad.resize(torch.ones(1, 3, 4, 4), **options)
+
+
+def test_labels_under_transforms():
+    labels, theta = torch.randint(3, (4, 1, 1, 6, 5)), randn(4, 1, 2, 3)
+    warp = partial(nthgrad.warp_affine, labels=True)
+    expected = warp(labels[:, 0], theta[:, 0])[:, None]
+    assert_close(torch.vmap(warp)(labels, theta), expected)
+
+    def weighted(top):
+        return (warp(labels[0], top) * top.sum()).sum()
+
+    for transform in (
+        torch.func.grad,
+        torch.func.jacfwd,
+        lambda f: torch.func.functionalize(torch.func.grad(f)),
+    ):
+        assert (transform(weighted)(theta[0]) == expected[0].sum()).all()

@@ -39,6 +39,8 @@ def _sample(input: Tensor, grid: Tensor, *options: Any) -> Tensor:
 
 
 def _make_grid(theta: Tensor, *options: Any) -> Tensor:
+    if (grid := _affine.small_grid(theta, *options)) is not None:
+        return grid
     if isinstance(theta, Tensor) and theta.ndim == 3 and theta.requires_grad:
         theta = theta.mT.flatten(1).view(theta.mT.shape).mT  # PyTorch's gradient lies transposed.
     return _affine.affine_grid(theta, *options)

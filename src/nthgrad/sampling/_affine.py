@@ -1,15 +1,20 @@
 """Affine grids."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from nthgrad._core import arguments
+from nthgrad._core.kept import kept
 from nthgrad._core.private import internals
 from nthgrad._core.shards import is_distributed, on_shards
 from nthgrad.sampling._sample.form import apply_affine, lattice_coordinate
+
+_FEW_POINTS = 1 << 12
 
 
 def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
@@ -51,6 +56,31 @@ def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None =
     if is_distributed(matrix):
         return on_shards("affine_grid", run, {"theta": (matrix, "n")}, ["n"])[0]
     return run(matrix)[0]
+
+
+def small_grid(theta: Any, size: Any, aligned: Any) -> Tensor | None:
+    """Return a small grid on the CPU by one product, or None."""
+    if torch.compiler.is_dynamo_compiling() or type(theta) is not Tensor or not theta.is_cpu:
+        return None
+    if internals.anything_intercepts() or theta.dtype not in (torch.float32, torch.float64):
+        return None
+    if not (isinstance(size, list | tuple) and all(type(n) is int and n > 0 for n in size)):
+        return None
+    lengths = (*size[2:],)
+    is_fit = 1 < len(lengths) < 4 and theta.shape == (size[0], len(lengths), len(lengths) + 1)
+    if not is_fit or type(aligned) is not bool or math.prod(lengths) > _FEW_POINTS:
+        return None
+    grid = theta.mT.flatten(1).contiguous().mm(_unit_grids(lengths, aligned, theta.dtype))
+    return grid.view(size[0], *lengths, len(lengths))
+
+
+@kept
+def _unit_grids(lengths: tuple[int, ...], aligned: bool, dtype: torch.dtype) -> Tensor:
+    """Return the grid of each matrix that has a single 1, column after column."""
+    dims = len(lengths)
+    with torch.inference_mode(False):
+        units = torch.eye(dims * (dims + 1), dtype=dtype, device="cpu").view(-1, dims + 1, dims)
+        return affine_points(units.mT, lengths, aligned).flatten(1)
 
 
 def affine_points(theta: Tensor, lengths: Sequence[int], aligned: bool) -> Tensor:

@@ -1,13 +1,17 @@
 """Choosing how to look up: one kernel for values alone, and the samplers for derivatives."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from nthgrad._core import backends
+from nthgrad._core.batching import batch_first
 from nthgrad._core.calls import Call
 from nthgrad._core.memory import is_channels_last, nesting, with_sign
+from nthgrad._core.private import transforms
 from nthgrad._jit.llvm.backend import serves_values_of
 from nthgrad._stencils.axis import position_dtype
 from nthgrad._stencils.rounding import as_dtype, limits
@@ -66,6 +70,12 @@ def look_up(
     if serves_values_of(field, position, *([fill] if isinstance(fill, Tensor) else [])):
         return cpu.look_up(query, field, position, points, (dtype, real, place), fill)
 
+    if query.labels and not torch.compiler.is_dynamo_compiling() and transforms.active():
+        elect = functools.partial(look_up, query, points=points, dtype=dtype, real=real)
+        job = functools.partial(elect, fill=fill, place=place)
+        found: Tensor = transforms.apply(_Labels, job, field, position.detach())
+        return found
+
     position = (position.detach() if query.labels else position).to(place)
     if query.labels or len({*query.modes}) > 1:
         found = portable.look_up(query, field, position, points, real, fill)
@@ -76,6 +86,25 @@ def look_up(
         found = _outside.where(_is_within(query, field, position, points)[:, None], found, spread)
     found = as_dtype(found, dtype)
     return found.movedim(1, -1).contiguous().movedim(-1, 1) if is_channels_last(field) else found
+
+
+class _Labels(torch.autograd.Function):
+    """Labels have no derivative, so under `torch.func` they can still come from the kernel."""
+
+    @staticmethod
+    def forward(job: Callable[..., Tensor], field: Tensor, position: Tensor) -> Tensor:
+        return job(field, position)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        ctx.mark_non_differentiable(output)
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[Any, ...], job: Any, *tensors: Tensor) -> tuple[Tensor, int]:
+        stacks = [
+            batch_first(t, a, info.batch_size) for t, a in zip(tensors, axes[1:], strict=True)
+        ]
+        return job(*(each.flatten(0, 1) for each in stacks)).unflatten(0, stacks[0].shape[:2]), 0
 
 
 def _by_sampler(
