@@ -73,8 +73,8 @@ def look_up(
     if query.labels and not torch.compiler.is_dynamo_compiling() and transforms.active():
         elect = functools.partial(look_up, query, points=points, dtype=dtype, real=real)
         job = functools.partial(elect, fill=fill, place=place)
-        found: Tensor = transforms.apply(_Labels, job, field, position.detach())
-        return found
+        labels: Tensor = transforms.apply(_Labels, job, field, position.detach())
+        return labels
 
     position = (position.detach() if query.labels else position).to(place)
     if query.labels or len({*query.modes}) > 1:

@@ -25,7 +25,7 @@ class Spec(NamedTuple):
     mode: str
     boundary: str
     real: Element
-    is_columns: bool
+    has_line: bool  # Whether it acts on a line, so that only the places outside need their pixels.
 
 
 def table_bytes(matrix: Matrix, piece: int, room: int) -> int:
@@ -67,7 +67,7 @@ def write_piece(builder: Builder, spec: Spec) -> None:
         # The clamps to the room change nothing, and keep any mistake inside the table.
         places = ((ends[1] - ends[0]).abs() + numbers.taps).clamp_max(room.to(F64))
         table.describe(lowest.to(I64), places.to(I64), count)
-        is_shift = spec.is_columns and spec.kind == "correlate"  # It needs no firsts.
+        is_shift = spec.has_line and spec.kind == "correlate"  # It needs no firsts.
         with builder.loop(0, 1 if is_shift else count, width) as at:
             first = _first(spec, numbers, start + at)
             first = (first - lowest).clamp_min(0).clamp_max(places - numbers.taps)
@@ -76,11 +76,19 @@ def write_piece(builder: Builder, spec: Spec) -> None:
                 _weigh(spec, numbers, start + at, table.weights + at, count - at)
         if not is_shift:
             (table.firsts + count).store(table.firsts[count - 1].broadcast(_SPARE))
-        with builder.loop(0, places.to(I64), width) as at:
-            place = _counting(lowest.to(I64) + at)
-            (table.pixels + at).store(place.to(I64))
-            with builder.when(((place < 0) | (place >= numbers.source)).any()):
-                (table.pixels + at).store(formulas.source_at(spec.boundary, numbers, place).to(I64))
+        low, span, source = lowest.to(I64), places.to(I64), given["source"]
+        ranges = [(builder.index(0), span)]
+        if spec.has_line:
+            ranges = [
+                (builder.index(0), (-low).clamp_max(span)),
+                ((source - low).clamp_min(0), span),
+            ]
+        for begin, end in ranges:
+            with builder.loop(begin, end, width) as at:
+                (table.pixels + at).store((place := _counting(low + at)).to(I64))
+                with builder.when(((place < 0) | (place >= numbers.source)).any()):
+                    pixels = formulas.source_at(spec.boundary, numbers, place)
+                    (table.pixels + at).store(pixels.to(I64))
     if spec.kind == "correlate":
         with builder.loop(0, taps) as tap:
             table.weights[tap] = builder.appended("weights", F64)[tap]

@@ -161,8 +161,8 @@ def _tile_kernel(processor: target.Target, *spec: Any) -> Kernel:
 
 
 @functools.cache
-def _lister(processor: target.Target, real: torch.dtype, is_columns: bool, *kind: Any) -> int:
-    spec = pieces.Spec(*kind, ELEMENTS[real], is_columns)  # type: ignore[call-arg]
+def _lister(processor: target.Target, real: torch.dtype, has_line: bool, *kind: Any) -> int:
+    spec = pieces.Spec(*kind, ELEMENTS[real], has_line)  # type: ignore[call-arg]
     return kernel_for(pieces.write_piece, spec, processor).address
 
 
@@ -222,7 +222,8 @@ def _launch(
     filters, rooms, used, words = [], [], 0, tiles.WORD_COUNT
     for own, matrix, cut, parts in zip(axes, matrices, cuts, counts, strict=True):
         kind, mode, boundary, before, scale, after, weights, source, length, taps, listed = matrix
-        lister = _lister(processor, real, len(blocks) == 2, kind, "" if weights else mode, boundary)
+        has_line = len(blocks) == 2 and across != "sparse"
+        lister = _lister(processor, real, has_line, kind, "" if weights else mode, boundary)
         rooms.append(room := matrix.places(cut))
         steps = (1, 0) if weights else (cut, 1)
         firsts, table = (listed[0].data_ptr(), listed[1].data_ptr()) if listed else (0, 0)
