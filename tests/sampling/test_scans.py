@@ -126,10 +126,16 @@ def test_a_resized_flow_moves_as_far(aligned):
 
 
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic", "area", "nearest-exact"])
-def test_scale_factor_equals_interpolate(backend, mode):
-    options, image = {"scale_factor": (1.7, 0.45), "mode": mode}, randn(1, 2, 7, 12)
+@pytest.mark.parametrize("factors", [(1.7, 0.45), (1.05, 2)])
+def test_scale_factor_equals_interpolate(backend, mode, factors):
+    options, image = {"scale_factor": factors, "mode": mode}, randn(1, 2, 7, 12)
     functions = (partial(f, **options) for f in (nthgrad.resize, F.interpolate))
     assert_close(*(value_and_gradients(function, image) for function in functions))
+
+
+def test_a_long_average_keeps_its_digits():
+    signal = torch.rand(1, 1, 500_000)
+    assert_close(nthgrad.resize(signal, 1, "area"), signal.double().mean(-1, True).float())
 
 
 def test_resize_rounds_into_integers(backend):

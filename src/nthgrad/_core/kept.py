@@ -6,7 +6,10 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
+import torch
+
 from nthgrad._core.fork import tensors_in
+from nthgrad._core.private import internals
 
 _Result = TypeVar("_Result")
 MOST_BYTES = 16 << 20
@@ -28,6 +31,8 @@ def kept(function: Callable[..., _Result]) -> Callable[..., _Result]:
     @functools.wraps(function)
     def find(*arguments: Hashable) -> _Result:
         global _total
+        if torch.compiler.is_dynamo_compiling() or internals.anything_intercepts():
+            return function(*arguments)  # Its tensors may be stand-ins.
         with _lock:
             if (key := (function, arguments)) in _entries:
                 _entries.move_to_end(key)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from nthgrad._core import arguments, arrays
+from nthgrad._core import arguments
 from nthgrad._core.memory import require_room
 from nthgrad._stencils.modes import MODES
 from nthgrad.flow._arguments import check_flow
@@ -65,14 +65,16 @@ def resize(
     """
     check_flow("resize", "flow", flow)
     found = _resize.resize(flow, size, mode, align_corners, scale_factor=scale_factor)
-    ends, dims = int(bool(align_corners)), flow.shape[1]
-    pairs = zip(flow.shape[2:], found.shape[2:], strict=True)
-    factors = as_working(flow[:0]).new_tensor(
-        [max(new - ends, 1) / max(old - ends, 1) for old, new in pairs]
-        if scale_factor is None or ends or mode == "area"
-        else arrays.as_numbers("resize", "scale_factor", scale_factor)
+    ends, factors = (
+        int(bool(align_corners)),
+        _resize.read_lengths(size, scale_factor, flow, mode)[1],
     )
-    return (found * factors.expand(dims).flip(0).view(-1, *[1] * dims)).to(flow.dtype)
+    ratios = [
+        factor if factor and not ends else max(new - ends, 1) / max(old - ends, 1)
+        for factor, old, new in zip(factors, flow.shape[2:], found.shape[2:], strict=True)
+    ]
+    scales = as_working(flow[:0]).new_tensor(ratios[::-1]).view(-1, *[1] * len(ratios))
+    return (found * scales).to(flow.dtype)
 
 
 def from_control_points(controls: Tensor, size: Sequence[int], mode: str = "bspline3") -> Tensor:

@@ -136,7 +136,7 @@ def _gaussian_filter(
     passes = {}
     for axis, width, degree, edge, reach in zip(axes, *columns, strict=True):
         edge = read_mode(name, edge)
-        if not (width := as_real(name, "sigma", width)) <= 1e-15:
+        if (width := job.numbers("sigma", as_real(name, "sigma", width))) > 1e-15:
             reach = int(min(2.0**62, truncate * width + 0.5)) if reach is None else reach
             reach = check_integer(name, "the radius", reach, 0, _MOST_RADIUS)
             weights = gaussian(width, check_integer(name, "order", degree, 0), reach)

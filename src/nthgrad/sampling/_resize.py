@@ -85,7 +85,7 @@ def resize(
         check_labels(_NAME, data, prefilter, 0)
     picks = mode == "nearest" and not antialias
     dtype = _read_dtype(dtype, data, argmax, labels, picks)
-    lengths, factors = _read_lengths(size, scale_factor, data)
+    lengths, factors = read_lengths(size, scale_factor, data, mode, antialias)
     margin = _MARGIN * (prefilter and needs_prefilter(mode) and not antialias)
     passes = {
         axis: (_band(mode, aligned, antialias, factor, margin), length)
@@ -127,7 +127,10 @@ def _read_dtype(dtype: Any, data: Tensor, argmax: bool, labels: bool, picks: boo
     return dtype  # type: ignore[no-any-return]
 
 
-def _read_lengths(size: Any, factor: Any, data: Tensor) -> tuple[Sequence[int], list[Any]]:
+def read_lengths(
+    size: Any, factor: Any, data: Tensor, mode: str, antialias: bool = False
+) -> tuple[Sequence[int], list[Any]]:
+    """Return each axis's new length, and its factor if that is not the ratio of the lengths."""
     dims = data.ndim - 2
     if (size is None) == (factor is None):
         got = "neither" if size is None else "both"
@@ -143,7 +146,10 @@ def _read_lengths(size: Any, factor: Any, data: Tensor) -> tuple[Sequence[int], 
             f"{_NAME}: scale_factor must be 1 or {dims} positive numbers, got {factor}."
         )
     lengths = [math.floor(n * f) for n, f in zip(data.shape[2:], factors, strict=True)]
-    return read_size(_NAME, lengths, data), factors
+    if _SYNONYMS.get(mode, mode) == "bilinear" and not antialias:  # As in PyTorch.
+        triples = zip(factors, lengths, data.shape[2:], strict=True)
+        factors = [None if new == old else own for own, new, old in triples]
+    return read_size(_NAME, lengths, data), [None] * dims if mode == "area" else factors
 
 
 def read_size(function: str, size: Any, input: Tensor) -> tuple[int, ...]:

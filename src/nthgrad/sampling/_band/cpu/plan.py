@@ -20,6 +20,7 @@ from nthgrad.sampling._band.formulas import Matrix, correlation
 _FIRST_CACHE_BYTES = 32 << 10
 _LONG_ROW = 64  # From so many channels on, they serve as the columns.
 _FEW_TAPS = 6
+_MANY_TAPS = 1024  # A longer sum would lose digits in float32.
 _AXIS = struct.Struct(f"{len(pieces.WORDS) - 3}q3d")
 _REST = struct.Struct(f"{tiles.WORD_COUNT - 3 * len(pieces.WORDS) - 1}qd")
 
@@ -176,6 +177,8 @@ def _launch(
     fill: float,
     truncates: bool,
 ) -> None:
+    if any([own.matrix and own.matrix.taps > _MANY_TAPS for own in axes]):  # noqa: C419
+        real = torch.float64
     processor, size, given = target.host(), real.itemsize, data.dtype
     planes, rows, columns = matrices = [own[0] or _identity(own[1]) for own in axes]
     lanes, growth = processor.vector_bits // 8 // size, abs(columns.scale)
