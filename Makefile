@@ -4,6 +4,8 @@ VENV ?= .venv
 TORCH ?= 2.13.0
 BIN := $(VENV)/bin
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
+# The manual runs curvlinops, whose full requirements include torchvision. These are all it imports.
+CURVLINOPS := curvlinops-for-pytorch==3.0.1 einconv einops linear_operator opt-einsum tqdm
 ON_STANDIN := tests/foreign
 
 .PHONY: test pytest test-versions test-slow test-ptx test-cuda on-standin test-arm fuzz docs pictures audit demo discriminator bench
@@ -76,4 +78,5 @@ $(VENV)/.torch-$(TORCH):
 
 $(VENV)/.has-%: pyproject.toml $(VENV)/.torch-$(TORCH)
 	$(BIN)/pip install --quiet --editable '.[$*]'
+	$(if $(filter test,$*),$(BIN)/pip install --quiet --no-deps $(CURVLINOPS))
 	touch $@

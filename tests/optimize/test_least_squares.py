@@ -131,7 +131,7 @@ def test_a_large_fit_forms_no_jacobian():
         ({"fcn": lambda y: y[:2], "batch_dims": 1}, r"residuals of shape \(3, ...\), got \(2,\)"),
         ({"fcn": lambda y: y.float()}, "dtype of y0"),
         ({"fcn": lambda y: y / 0}, "must be finite"),
-        ({"y0": START + 0j}, "y0 must be real"),
+        ({"y0": START + 0j, "bounds": (0, 1)}, "y0 must be real"),
     ],
 )
 def test_bad_arguments(options, message):

@@ -10,6 +10,7 @@ from nthgrad._catalogue import switch
 from nthgrad._core.arguments import check_callable, check_integer
 from nthgrad._core.private import transforms
 from nthgrad._implicit.calculus import is_continuous, pullback, restricted, transpose
+from nthgrad._implicit.trees import is_tree, joined, leaves_of
 from nthgrad._solvers import arguments
 from nthgrad.linalg._operator import LinearOperator, map_product
 
@@ -20,7 +21,8 @@ def jac(fcn: Callable[..., Tensor], params: Sequence[Any], idxs: Indices = None)
     """Return the Jacobians of `fcn(*params)`, as operators on flattened tensors.
 
     `idxs` picks the parameters: an integer gives one operator, a sequence gives a list, and
-    None a list for every real or complex tensor. A complex `fcn` must be holomorphic.
+    None a list for every real or complex tensor. A dict, tuple or list of tensors counts as one,
+    flattened in order, and so it does in the result. A complex `fcn` must be holomorphic.
 
     >>> x = torch.tensor([1.0, 2.0])
     >>> nthgrad.linalg.jac(lambda x: x * x.sum(), [x], 0).fullmatrix()
@@ -44,19 +46,14 @@ def _operators(name: str, fcn: Callable[..., Tensor], params: Sequence[Any], idx
     check_callable(name, "fcn", fcn)
     arguments.check_params(name, params)
     if idxs is None:
-        idxs = [
-            i
-            for i, value in enumerate(params)
-            if isinstance(value, Tensor) and is_continuous(value)
-        ]
+        idxs = [i for i, value in enumerate(params) if _is_variable(value)]
     chosen = []
     for given in idxs if isinstance(idxs, Sequence) else [idxs]:
         index = check_integer(name, "idxs", given, -len(params), len(params) - 1)
-        arguments.check_tensor(name, f"params[{index}]", params[index])
         chosen.append(index % len(params))
     operators = []
     for index in chosen:
-        function, point = _checked(name, restricted(fcn, params, [index])), params[index]
+        function, point = _on_tensor(name, restricted(fcn, params, [index]), index, params[index])
         result, _ = pullback(function, point)
         if name == "hess" and (result.numel() != 1 or result.is_complex() or point.is_complex()):
             raise ValueError(
@@ -72,13 +69,33 @@ def _operators(name: str, fcn: Callable[..., Tensor], params: Sequence[Any], idx
     return operators if isinstance(idxs, Sequence) else operators[0]
 
 
-def _checked(name: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def call(x: Tensor) -> Tensor:
-        with switch.in_this_thread():
-            result = function(x.clone())  # It may work in place.
-        return arguments.check_tensor(name, "the result of fcn", result)
+def _is_variable(value: Any) -> bool:
+    leaves = transforms.flatten(value)[0]
+    return bool(leaves) and all(isinstance(t, Tensor) and is_continuous(t) for t in leaves)
 
-    return call
+
+def _on_tensor(
+    name: str, function: Callable[..., Any], index: int, value: Any
+) -> tuple[Callable[[Tensor], Tensor], Tensor]:
+    """Return `function` of one tensor, and that tensor, whatever the form of `value`."""
+    leaves = leaves_of(name, f"params[{index}]", value)
+    if len(dtypes := {leaf.dtype for leaf in leaves}) > 1:
+        raise TypeError(
+            f"{name}: params[{index}] must have one dtype, got {sorted(map(str, dtypes))}."
+        )
+    shapes, structure = [leaf.shape for leaf in leaves], transforms.flatten(value)[1]
+    is_flat = not is_tree(value)
+
+    def call(x: Tensor) -> Tensor:
+        parts = [x] if is_flat else x.split([shape.numel() for shape in shapes])
+        # It may work in place.
+        copies = [part.reshape(shape).clone() for part, shape in zip(parts, shapes, strict=True)]
+        with switch.in_this_thread():
+            result = function(transforms.unflatten(copies, structure))
+        what = "the result of fcn"
+        return arguments.check_tensor(name, what, joined(name, what, result))
+
+    return call, joined(name, f"params[{index}]", value)
 
 
 class _Derivative(LinearOperator):

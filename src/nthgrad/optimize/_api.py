@@ -10,7 +10,8 @@ from torch import Tensor
 from nthgrad._core.arguments import as_real, check_callable, check_choice
 from nthgrad._core.private import transforms
 from nthgrad._core.private.transforms import isolated
-from nthgrad._solvers.arguments import check_params, check_tensor
+from nthgrad._implicit.trees import joined
+from nthgrad._solvers.arguments import check_params
 from nthgrad.optimize import _methods
 from nthgrad.optimize._fit import LOSSES
 from nthgrad.optimize._solve import Kind, solve, value_and_gradient
@@ -24,10 +25,11 @@ _MINIMUM = Kind(
 
 @isolated
 def rootfinder(
-    fcn: Callable[..., Tensor],
-    y0: Tensor,
+    fcn: Callable[..., Any],
+    y0: Any,
     params: Sequence[Any] = (),
     *,
+    bounds: Any = None,
     method: str | None = None,
     batch_dims: int = 0,
     return_status: bool = False,
@@ -41,8 +43,11 @@ def rootfinder(
 
     Args:
         fcn: A pure callable that returns the shape and dtype of `y0`.
-        y0: The starting point, real or complex. The result has no derivative in it.
+        y0: The starting point, real or complex: a tensor, or a dict, tuple or list of them. The
+            result has its form, and no derivative in it.
         params: More arguments for `fcn`, tensors or not.
+        bounds: `(low, high)`, outside which `fcn` is never called. With one unknown in each
+            problem, finite ones are a bracket: `fcn` must change its sign between them.
         method: "newton" (the default), "broyden1", "broyden2", "linearmixing" or "anderson".
         batch_dims: How many leading axes of `y0` index problems that do not affect each other.
         return_status: Return `(y, status)`, and do not raise when there is no convergence.
@@ -55,15 +60,15 @@ def rootfinder(
     >>> y.item(), torch.autograd.grad(y, a)[0].item()
     (2.0, 0.25)
     """
-    return solve(
-        _ROOT, fcn, y0, params, method, batch_dims, return_status, derivative_options, options
-    )
+    kind = _ROOT if bounds is None else replace(_ROOT, methods=_methods.BOUNDED_ROOT)
+    settings = batch_dims, return_status, derivative_options, options
+    return solve(kind, fcn, y0, params, method, *settings, bounds)
 
 
 @isolated
 def equilibrium(
-    fcn: Callable[..., Tensor],
-    y0: Tensor,
+    fcn: Callable[..., Any],
+    y0: Any,
     params: Sequence[Any] = (),
     *,
     method: str | None = None,
@@ -95,8 +100,8 @@ def equilibrium(
 
 @isolated
 def minimize(
-    fcn: Callable[..., Tensor],
-    y0: Tensor,
+    fcn: Callable[..., Any],
+    y0: Any,
     params: Sequence[Any] = (),
     *,
     bounds: Any = None,
@@ -114,8 +119,9 @@ def minimize(
     default is Newton's method, after L-BFGS when there are more than 100 unknowns.
 
     Args:
-        bounds: `(low, high)`, each a number, None or a tensor that broadcasts to `y0`. `fcn` is
-            never called outside them, and the result is differentiable in them.
+        bounds: `(low, high)`, each a number, None or a tensor that broadcasts to `y0`, or
+            such things in the form of `y0`. `fcn` is never called
+            outside them, and the result is differentiable in them.
 
     >>> nthgrad.optimize.minimize(lambda y: (y.exp() - 2 * y).sum(), torch.zeros(1))
     tensor([0.6931])
@@ -137,8 +143,8 @@ def minimize(
 
 @isolated
 def least_squares(
-    fcn: Callable[..., Tensor],
-    y0: Tensor,
+    fcn: Callable[..., Any],
+    y0: Any,
     params: Sequence[Any] = (),
     *,
     bounds: Any = None,
@@ -156,7 +162,8 @@ def least_squares(
     those of `minimize`.
 
     Args:
-        fcn: Returns any number of real residuals, after the `batch_dims` axes of `y0`.
+        fcn: Returns any number of residuals, real or complex, after the `batch_dims` axes of
+            `y0`. They may come in a dict, tuple or list.
         loss: "linear", or one that gives outliers less weight: "soft_l1", "huber", "cauchy" or
             "arctan", as in SciPy.
         f_scale: The size from which a residual counts as an outlier. It may be a 0-d tensor.
@@ -170,8 +177,6 @@ def least_squares(
     check_callable(name, "fcn", fcn)
     check_params(name, params)
     check_choice(name, "loss", loss, LOSSES)
-    if check_tensor(name, "y0", y0).is_complex():
-        raise TypeError(f"{name}: y0 must be real, got {y0.dtype}.")
     if isinstance(f_scale, Tensor):
         is_valid = not (f_scale.ndim or transforms.in_any_batch(~(f_scale > 0) | f_scale.isinf()))
     else:
@@ -179,11 +184,14 @@ def least_squares(
     if not is_valid:
         raise ValueError(f"{name}: f_scale must be one positive number, got {f_scale}.")
 
-    def scaled(y: Tensor, scale: float | Tensor, *params: Any) -> Any:
-        residuals = fcn(y, *params)
+    def plain(y: Any, *params: Any) -> Any:
+        return joined(name, "the result of fcn", fcn(y, *params), batch_dims)
+
+    def scaled(y: Any, scale: float | Tensor, *params: Any) -> Any:
+        residuals = plain(y, *params)
         return residuals / scale if isinstance(residuals, Tensor) else residuals
 
-    function: Callable[..., Any] = fcn
+    function: Callable[..., Any] = plain
     kind = replace(_MINIMUM, name=name, methods=_methods.FIT, loss=LOSSES[loss])
     if loss != "linear" or isinstance(f_scale, Tensor):
         function, params = scaled, (f_scale, *params)

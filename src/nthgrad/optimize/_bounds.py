@@ -1,4 +1,4 @@
-"""Minima within bounds. An unknown that a bound holds back obeys the equation y = bound."""
+"""Solutions within bounds. In a minimum, an unknown that a bound holds back obeys y = bound."""
 
 import math
 from collections.abc import Callable
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._implicit.linearization import Linearization
+from nthgrad._implicit.trees import Tree
 from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers.control import Control, SingularError
 from nthgrad._solvers.nonlinear.box import Box
@@ -33,11 +34,7 @@ HELD = len(Held._fields)
 
 def read(name: str, bounds: Any, y0: Tensor) -> tuple[Tensor, list[Tensor]]:
     """Return the start moved inside, and both bounds with its shape."""
-    if not isinstance(bounds, tuple | list) or len(bounds) != 2:
-        raise TypeError(f"{name}: bounds must be a pair (low, high), got {bounds!r}.")
-    if y0.is_complex():
-        raise TypeError(f"{name}: y0 must be real where there are bounds, got {y0.dtype}.")
-    limits = [_limit(name, *pair, y0) for pair in zip(bounds, (-math.inf, math.inf), strict=True)]
+    limits = [_limit(name, *pair, y0) for pair in _sides(name, bounds)]
 
     def job(values: Values) -> list[Tensor]:
         start, low, high = map(values.expanded, range(3))
@@ -51,7 +48,25 @@ def read(name: str, bounds: Any, y0: Tensor) -> tuple[Tensor, list[Tensor]]:
     return compute(job, y0, *limits)[0], limits
 
 
+def packed(name: str, bounds: Any, tree: Tree) -> list[Tensor]:
+    """Return both bounds of a tree of unknowns as vectors."""
+
+    def pack(side: Any, default: float) -> Tensor:
+        parts = zip(tree.parts("each of bounds", side, spreads=True), tree.leaves, strict=True)
+        return tree.pack([_limit(name, part, default, leaf) for part, leaf in parts])
+
+    return [pack(*pair) for pair in _sides(name, bounds)]
+
+
+def _sides(name: str, bounds: Any) -> list[tuple[Any, float]]:
+    if not isinstance(bounds, tuple | list) or len(bounds) != 2:
+        raise TypeError(f"{name}: bounds must be a pair (low, high), got {bounds!r}.")
+    return [(bounds[0], -math.inf), (bounds[1], math.inf)]
+
+
 def _limit(name: str, bound: Any, default: float, y0: Tensor) -> Tensor:
+    if y0.is_complex():
+        raise TypeError(f"{name}: y0 must be real where there are bounds, got {y0.dtype}.")
     if isinstance(bound, tuple | list) and any(isinstance(each, Tensor) for each in bound):
         bound = torch.stack(
             [torch.as_tensor(each, dtype=y0.dtype, device=y0.device) for each in bound]
@@ -69,8 +84,8 @@ def _limit(name: str, bound: Any, default: float, y0: Tensor) -> Tensor:
         ) from None
 
 
-class Bounded(Problem):
-    """A problem, evaluated at the nearest point inside. A bound cancels a push against it."""
+class Confined(Problem):
+    """Equations, evaluated at the nearest point inside."""
 
     def __init__(self, problem: Problem, box: Box) -> None:
         self._problem, self._box = problem, box
@@ -78,6 +93,19 @@ class Bounded(Problem):
 
     def _inside(self, y: Tensor) -> Tensor:
         return self._box.project(y.nan_to_num(0))
+
+    def residual(self, y: Tensor) -> Tensor:
+        return self._problem.residual(self._inside(y)) + 0 * y.sum(-1, keepdim=True)
+
+    def objective(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        return self._problem.objective(self._inside(y))
+
+    def derivative(self, y: Tensor) -> Derivative:
+        return self._problem.derivative(self._inside(y))
+
+
+class Bounded(Confined):
+    """A minimum's equations, in which a bound cancels a push against it."""
 
     def residual(self, y: Tensor) -> Tensor:
         return self.objective(y)[1]
@@ -121,12 +149,21 @@ class Bounded(Problem):
         return product
 
 
+def _kept_inside(y: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """The value stays inside even where a check moves y, and the slope is that of y itself."""
+    return y.detach().clamp(low.detach(), high.detach()) + (y - y.detach())
+
+
+def confined(residual: Callable[..., Tensor], y: Tensor, *tensors: Tensor) -> Tensor:
+    """Return the residual of a root within bounds, which come first among the tensors."""
+    return residual(_kept_inside(y, *tensors[:2]), *tensors[2:])
+
+
 def equation(gradient: Callable[..., Tensor], y: Tensor, *tensors: Tensor) -> Tensor:
     """Return the residual of a minimum within bounds. Its Jacobian is symmetric."""
     (_, sides, low, high), own = Held(*tensors[:HELD]), tensors[HELD:]
     bound = torch.where(sides < 0, low, torch.where(sides > 0, high, 0))
-    # The value stays inside even where a check moves y, and the slope is that of y itself.
-    free = y.detach().clamp(low.detach(), high.detach()) + (y - y.detach())
+    free = _kept_inside(y, low, high)
     return torch.where(sides == 0, gradient(torch.where(sides == 0, free, bound), *own), y - bound)
 
 

@@ -20,6 +20,17 @@ _PROBES = 8
 _NEAR = 1e-4  # A step that gains a smaller share of the cost ends close to the minimum.
 
 
+def in_pairs(residuals: Tensor) -> Tensor:
+    """Give complex residuals a last axis, for their real and imaginary parts."""
+    return (
+        torch.stack([residuals.real, residuals.imag], -1) if residuals.is_complex() else residuals
+    )
+
+
+def _squares(r: Tensor) -> Tensor:
+    return r.real * r.real + r.imag * r.imag if r.is_complex() else r * r
+
+
 class Loss(NamedTuple):
     """ρ(z) and its slope, where z is a residual's square."""
 
@@ -27,7 +38,7 @@ class Loss(NamedTuple):
     slope: Callable[[Tensor], Tensor] | None = None
 
     def cost(self, residuals: Tensor, batch_dims: int) -> Tensor:
-        return self.value(residuals * residuals).unsqueeze(-1).flatten(batch_dims).sum(-1) / 2
+        return self.value(_squares(residuals)).unsqueeze(-1).flatten(batch_dims).sum(-1) / 2
 
 
 LOSSES = {
@@ -51,7 +62,7 @@ class Fit:
     ) -> None:
         self._function, self._rows, self._loss = function, rows, loss
         self._linear_solver = linear_solver
-        self._is_dense = False
+        self._is_dense = self._is_complex = False
         self.matrix: Tensor | None = None  # The latest Jacobian, if it was formed.
 
     def stages(self) -> list[Stage]:
@@ -78,13 +89,22 @@ class Fit:
         ]
 
     def residuals(self, y: Tensor) -> Tensor:
-        return self._function(self._rows.unpack(y)).reshape(len(y), -1)
+        r = self._function(self._rows.unpack(y))
+        self._is_complex = r.is_complex()
+        return in_pairs(r).reshape(len(y), -1)
+
+    def _whole(self, r: Tensor) -> Tensor:
+        """A robust loss acts on a complex residual's size, and not on each part."""
+        return torch.complex(r[:, 0::2], r[:, 1::2]) if self._is_complex else r
 
     def cost(self, r: Tensor) -> Tensor:
-        return self._loss.cost(r, 1).unsqueeze(-1)
+        return self._loss.cost(self._whole(r), 1).unsqueeze(-1)
 
     def weights(self, r: Tensor) -> Tensor | float:
-        return 1.0 if self._loss.slope is None else self._loss.slope(r * r).sqrt()
+        if self._loss.slope is None:
+            return 1.0
+        weights = self._loss.slope(_squares(self._whole(r))).sqrt()
+        return weights.repeat_interleave(2, -1) if self._is_complex else weights
 
     def slopes(self, y: Tensor, weights: Tensor | float) -> marquardt.Slopes:
         jacobian = Jacobian(

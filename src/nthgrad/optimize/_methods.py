@@ -96,6 +96,7 @@ ROOT: dict[str | None, Method] = {
     "linearmixing": Method(secant.linear_mixing, ("alpha", "line_search")),
     "anderson": Method(partial(secant.anderson, is_fixed_point=False), ("beta", "history")),
 }
+BOUNDED_ROOT = {name: ROOT[name] for name in (None, "newton")}
 EQUILIBRIUM = ROOT | {
     None: Method(_find_fixed_point, later=_after_anderson),
     "anderson": Method(partial(secant.anderson, is_fixed_point=True), ("beta", "history")),

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nthgrad._implicit.linearization import Jacobian, Linearization, Rows
 from nthgrad._solvers.nonlinear.box import Box
+from nthgrad._solvers.nonlinear.verdict import OUTSIDE_DOMAIN
 from nthgrad._solvers.vectors import Product, epsilon, largest, length, probe
 
 FLAT_START = (
@@ -31,7 +32,7 @@ def is_flat_start(residuals: Product, start: Tensor, y: Tensor, box: Box | None)
     def responds(moved: Tensor) -> Tensor:
         try:
             change = residuals(moved if box is None else box.project(moved)) - r
-        except (ArithmeticError, RuntimeError, ValueError):  # Outside the model's domain.
+        except OUTSIDE_DOMAIN:
             change = 0 * r
         return largest(change.nan_to_num(0, 0, 0)) > root * largest(r)
 
@@ -58,6 +59,11 @@ def _is_resolved(sigma: Tensor) -> Tensor:
     return sigma > 1000 * epsilon(sigma) * sigma[..., :1]
 
 
+def determines(matrix: Tensor) -> bool:
+    """Whether each Jacobian is finite, and has independent columns beyond its rounding."""
+    return bool(_is_resolved(_balanced_svd(matrix)[1]).all() & matrix.isfinite().all())
+
+
 def matrix_of(residuals: Product, y: Tensor) -> Tensor:
     basis = torch.eye(y.shape[-1], dtype=y.dtype, device=y.device).unsqueeze(1)
     return Jacobian(residuals, y).times(basis.expand(-1, len(y), -1)).permute(1, 2, 0)
@@ -82,7 +88,7 @@ def polished(residuals: Product, y: Tensor, nearby: Tensor) -> Tensor:
         foretold = -((along * sigma).unsqueeze(-2) @ U.mT).squeeze(-2)
         try:
             error = length(residuals(y + step * going) - r - foretold)
-        except (ArithmeticError, RuntimeError, ValueError):  # Outside the model's domain.
+        except OUTSIDE_DOMAIN:
             break
         going = going & (error < length(foretold) / 100)
         y = torch.where(going, y + step, y)
@@ -100,7 +106,7 @@ def linear_factors(residuals: Product, y: Tensor) -> Tensor | None:
     for distance in (1e-2, 1e4):
         try:
             there = Jacobian(residuals, y + distance * (y.abs() + 1) * probe(y.shape, y, 1))
-        except (ArithmeticError, RuntimeError, ValueError):
+        except OUTSIDE_DOMAIN:
             return None
         if not torch.equal(*(J.times(weights, transposed=True) for J in (here, there))):
             return None

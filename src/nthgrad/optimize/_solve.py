@@ -22,16 +22,18 @@ from nthgrad._implicit.linearization import (
 )
 from nthgrad._implicit.regularity import require_regular
 from nthgrad._implicit.root import root, wants_derivatives
+from nthgrad._implicit.trees import Tree, is_tree
 from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers import arguments
 from nthgrad._solvers.control import Control, Outcome, SingularError, Status
 from nthgrad._solvers.linear import krylov
+from nthgrad._solvers.nonlinear import bracket
 from nthgrad._solvers.nonlinear.box import Box
 from nthgrad._solvers.nonlinear.driver import Driver
 from nthgrad._solvers.nonlinear.monitor import OPTIONS
 from nthgrad._solvers.nonlinear.problem import Derivative, NotDifferentiable, Problem
 from nthgrad.optimize import _bounds, _review
-from nthgrad.optimize._fit import LOSSES, Fit, Loss
+from nthgrad.optimize._fit import LOSSES, Fit, Loss, in_pairs
 from nthgrad.optimize._methods import Method
 
 Function = Callable[[Tensor], Tensor]
@@ -40,6 +42,7 @@ _ADVICE = (
     "Check that a solution exists, then try a closer y0, a larger maxiter, a looser f_tol or "
     "another method. With return_status=True you get the best point found."
 )
+_MOST_AXES = 64
 _KINKS = " The minimum must be smooth: write a kink such as abs(y) as two unknowns with bounds."
 
 
@@ -124,7 +127,9 @@ def _check_result(kind: Kind, result: object, y0: Tensor, batch_dims: int) -> No
         raise ValueError(
             f"{kind.name}: fcn must return the shape of y0, {tuple(y0.shape)}, got {shape}."
         )
-    if result.dtype != y0.dtype:
+    if result.dtype != y0.dtype and not (
+        kind.loss and result.dtype.to_real() == y0.dtype.to_real()
+    ):
         raise TypeError(
             f"{kind.name}: fcn must return the dtype of y0, {y0.dtype}, got {result.dtype}."
         )
@@ -132,8 +137,8 @@ def _check_result(kind: Kind, result: object, y0: Tensor, batch_dims: int) -> No
 
 def solve(
     kind: Kind,
-    fcn: Callable[..., Tensor],
-    y0: Tensor,
+    fcn: Callable[..., Any],
+    y0: Any,
     params: Sequence[Any],
     method: str | None,
     batch_dims: int,
@@ -144,6 +149,17 @@ def solve(
 ) -> Any:
     name = kind.name
     check_callable(name, "fcn", fcn)
+    if is_tree(y0):
+        tree = Tree(name, "y0", y0, check_integer(name, "batch_dims", batch_dims, 0, _MOST_AXES))
+
+        def on_vector(y: Tensor, *params: Any) -> Any:
+            result = fcn(tree.unpack(y), *params)
+            return result if kind.is_minimum else tree.pack_like("the result of fcn", result)
+
+        bounds = None if bounds is None else _bounds.packed(name, bounds, tree)
+        settings = method, batch_dims, return_status, derivative_options, options, bounds
+        found = solve(kind, on_vector, tree.vector, params, *settings)
+        return (tree.unpack(found[0]), found[1]) if return_status else tree.unpack(found)
     arguments.check_tensor(name, "y0", y0)
     arguments.check_params(name, params)
     check_integer(name, "batch_dims", batch_dims, 0, y0.ndim)
@@ -189,14 +205,14 @@ def solve(
             return None
         function = jacobian.lift(lambda y, *tensors: closure.evaluate([y], tensors))
         return _review.linear_factors(
-            lambda y: function(rows.unpack(y)).reshape(len(y), -1), rows.pack(jacobian.y)
+            lambda y: in_pairs(function(rows.unpack(y))).reshape(len(y), -1), rows.pack(jacobian.y)
         )
 
     def check(jacobian: Linearization, problems: Tensor, transposed: bool) -> None:
         nonlocal is_regular
         if has_leak:
             raise RuntimeError(f"{leak} A derivative of the solution needs it.")
-        if limits:
+        if limits and kind.is_minimum:
             _bounds.require_force(name, _bounds.Held.of(jacobian), problems)
         # A gradient through a fast contraction fails by itself if the Jacobian is singular.
         if not (is_regular or (contracts and transposed)):
@@ -220,13 +236,17 @@ def solve(
         own, y = slice(1 + len(limits), None), rows.pack(start).clone()
         problem: Problem = _Problem(kind, values.lift(lambda y, *t: evaluate(y, *t[own])), rows)
         if limits:
-            problem = _bounds.Bounded(
+            problem = (_bounds.Bounded if kind.is_minimum else _bounds.Confined)(
                 problem, Box(*(rows.pack(values.expanded(i)) for i in (1, 2)))
             )
         function, own_control = values.lift(lambda y, *t: closure.evaluate([y], t[own])), control
         fit = Fit(function, rows, kind.loss, control.get("linear_solver")) if kind.loss else None
         plan = chosen.plan(rows.size, kind.is_fixed_point, fit.stages() if fit else None)
-        if y.numel():
+        box = None if kind.is_minimum or method or rows.size != 1 else problem.box
+        if box and y.numel() and (box.low.isfinite() & box.high.isfinite()).all():
+            outcome = bracket.find_root(problem.residual, box, control)
+            own_control = replace(control, advice=bracket.ADVICE)
+        elif y.numel():
             if is_reusable:
                 f = rows.pack(kind.residual(lambda _: first.detach(), start))
             else:
@@ -237,13 +257,6 @@ def solve(
             driver = Driver(problem, plan, control, y, f)
             outcome = driver.solve()
             is_regular, contracts = driver.is_regular, driver.contracts
-            if closure.exports and outcome.solution.isfinite().all():
-                inside = problem.box.project if problem.box else lambda y: y
-                has_leak = leaks.leaks(
-                    lambda y: function(rows.unpack(y)), outcome.solution, None, inside
-                )
-                if has_leak and kind.is_minimum:
-                    raise NotDifferentiable(leak)
             if fit and fit.matrix is not None:
                 found = outcome.solution
                 if is_plain_fit and not control.options.keys() & set(OPTIONS):
@@ -255,6 +268,13 @@ def solve(
                 )
         else:
             outcome = Outcome(y, y.new_ones(len(y), dtype=torch.bool), 0, y.new_zeros(len(y)))
+        if closure.exports and y.numel() and outcome.solution.isfinite().all():
+            inside = problem.box.project if problem.box else lambda y: y
+            has_leak = leaks.leaks(
+                lambda y: function(rows.unpack(y)), outcome.solution, None, inside
+            )
+            if has_leak and kind.is_minimum:
+                raise NotDifferentiable(leak)
         if not return_status:
             own_control.conclude(outcome)
         solution, verdict = outcome.solution, [t.reshape(rows.batch_shape) for t in outcome.status]
@@ -267,9 +287,10 @@ def solve(
     status = Status(*verdict[:3])
     if wants_derivatives(y):
         closure.remember(y)
-        held = _bounds.Held(*verdict[3:], *limits) if limits else ()
+        equation = _bounds.equation if kind.is_minimum else _bounds.confined
+        held = [*verdict[3:], *(limits if kind.is_minimum else map(Tensor.detach, limits))]
         y = root(
-            partial(_bounds.equation, residual) if limits else residual,
+            partial(equation, residual) if limits else residual,
             y,
             [*held, *closure.tensors],
             converged=status.converged,
