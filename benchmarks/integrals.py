@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 import scipy.integrate
+import scipy.sparse
 import torch
 import torchdiffeq
 import xitorch.integrate
@@ -144,6 +145,54 @@ def _stiff(name: str, count: int | None) -> list[str]:
     return [name, *timings, "Radau", ratio(theirs / mine), *(f"{e:.0e}" for e in errors)]
 
 
+def _own_times(name: str) -> list[str]:
+    """Twenty subjects with ten samples each, of a drug that is absorbed and then cleared."""
+    torch.manual_seed(0)
+    rates = (_tensor([1.2, 0.25]) * (0.7 + 0.6 * torch.rand(20, 2))).requires_grad_()
+    own = 12 * torch.nn.functional.pad(torch.rand(20, 10).double().sort().values, (1, 0))
+
+    def change(t, amounts, rates):
+        absorbed, cleared = rates * amounts
+        return torch.stack([-absorbed, absorbed - cleared])
+
+    def job(ts, axis, has_gradient):
+        def one(ts, rates):
+            return integrate.solve_ivp(change, ts, _tensor([100, 0]), (rates,))
+
+        with torch.set_grad_enabled(has_gradient):
+            found = torch.func.vmap(one, (axis, 0))(ts, rates)
+        return torch.autograd.grad(found.sum(), rates) if has_gradient else found
+
+    shared, row = torch.linspace(0, 12, 11).double(), [name]
+    for has_gradient in (False, True):
+        jobs = {"own": (own, 0), "shared": (shared, None)}
+        times = best_times({key: partial(job, *given, has_gradient) for key, given in jobs.items()})
+        row += [milliseconds(times["own"]), ratio(times["own"] / times["shared"])]
+    return row
+
+
+def _diffusion(name: str, cells: int) -> list[str]:
+    """Values only. SciPy is given the exact sparse Jacobian."""
+    y0 = ((torch.linspace(0, 1, cells) - 0.5).abs() < 0.2).double()
+    matrix = cells**2 * scipy.sparse.diags([1.0, -2, 1], [-1, 0, 1], (cells, cells), "csc")
+
+    def heat(t, u):
+        return cells**2 * torch.nn.functional.pad(u, (1, 1)).diff(n=2)
+
+    def ours():
+        return integrate.solve_ivp(heat, [0, 0.1], y0, method="stiff", rtol=1e-6, atol=1e-9)[1]
+
+    def peer(rtol=1e-6):
+        options = {"method": "Radau", "t_eval": [0.1], "jac": matrix, "rtol": rtol, "atol": 1e-9}
+        found = scipy.integrate.solve_ivp(lambda t, u: matrix @ u, [0, 0.1], y0.numpy(), **options)
+        return torch.from_numpy(found.y[:, -1])
+
+    truth, times = peer(1e-10), best_times({"ours": ours, "peer": peer})
+    errors = (f"{(y / truth - 1).abs().max():.0e}" for y in (ours(), peer()))
+    timings = map(milliseconds, times.values())
+    return [name, *timings, "Radau", ratio(times["peer"] / times["ours"]), *errors]
+
+
 def _integral() -> Contest:
     def f(x, k):
         return torch.exp(-x) * torch.cos(k * x)
@@ -186,6 +235,13 @@ def run(wanted: Callable[[str], bool]) -> None:
         _COLUMNS,
         [contest(*workload) for workload in WORKLOADS if wanted(workload[0])],
     )
+    rows = [_stiff(*row) for row in STIFF if wanted(row[0])]
+    rows += [
+        _diffusion(name, n) for n in (200, 2000) if wanted(name := f"ode: diffusion, {n} cells")
+    ]
+    print_table("Stiff solutions beside SciPy", _COLUMNS, rows)
     print_table(
-        "Stiff solutions beside SciPy", _COLUMNS, [_stiff(*row) for row in STIFF if wanted(row[0])]
+        "Entries of a vmap with their own times, and their cost over that of shared times",
+        ["Workload", "Values, ms", "Cost", "With the gradient, ms", "Cost"],
+        [_own_times(name) for name in ["ode: 20 subjects"] if wanted(name)],
     )

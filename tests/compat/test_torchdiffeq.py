@@ -190,3 +190,20 @@ with_callback.callback_step = print
 def test_refusals(changes, error, message):
     with pytest.raises(error, match=message):
         ours.odeint(**{"func": torch.mul, "y0": double(1.0), "t": double([0, 1])} | changes)
+
+
+def test_a_dense_solution():
+    model, y0, t = Spiral(), double([2.0, 0.0]), double([0.0, 0.7, 2.0])
+    solution = ours.odeint_dense(model, y0, t[0], t[2])
+    assert_close(solution(t), torchdiffeq.odeint(model, y0, t), rtol=0, atol=1e-5)
+    with pytest.raises(ValueError, match="between t0 and t1"):
+        solution(t[2] + 1)
+
+
+def test_min_step_overrules_the_tolerance():
+    def last(odeint, **options):
+        options |= {"first_step": 0.5, "max_step": 0.5}
+        return odeint(lambda t, y: -4 * y, double(1.0), double([0.0, 2.0]), options=options)[1]
+
+    assert_close(last(ours.odeint, min_step=0.5), last(torchdiffeq.odeint, min_step=0.5))
+    assert last(ours.odeint, min_step=0.5) > 2 * last(ours.odeint)

@@ -188,7 +188,11 @@ def test_a_blow_up_raises():
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"linear_solver": "lu"}, ValueError, "linear_solver must be 'dense' or 'krylov'"),
+        (
+            {"linear_solver": "lu"},
+            ValueError,
+            "linear_solver must be 'dense', 'sparse' or 'krylov'",
+        ),
         ({"preconditioner": 3}, TypeError, "preconditioner must be callable"),
         (
             {"preconditioner": lambda t, y, h, r: h},

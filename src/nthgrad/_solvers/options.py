@@ -33,7 +33,7 @@ _FRACTION = _Rule("a number in [0, 1)", (Real,), lambda v: 0 <= v < 1)
 _RULES = {
     **dict.fromkeys(("maxiter", "history", "restart", "block_size"), _COUNT),
     **dict.fromkeys(("f_tol", "f_rtol", "x_tol", "x_rtol", "rtol", "atol"), _TOLERANCE),
-    **dict.fromkeys(("step", "max_step", "beta", "eps"), _POSITIVE),
+    **dict.fromkeys(("step", "min_step", "max_step", "beta", "eps"), _POSITIVE),
     **dict.fromkeys(("momentum", "beta1", "beta2", "cluster_tol"), _FRACTION),
     "resolution": _Rule("a number from 1e-6 to 1", (Real,), lambda v: 1e-6 <= v <= 1),
     "n": _Rule("an integer from 1 to 10000", (Integral,), lambda v: 0 < v <= 10_000),
@@ -41,6 +41,9 @@ _RULES = {
     "alpha": _Rule("a nonzero number", (Real,), lambda v: 0 < abs(v) < math.inf),
     "line_search": _Rule("True or False", (bool,)),
     "linear_solver": _Rule("'dense' or 'krylov'", (str,), lambda v: v in ("dense", "krylov")),
+    "stiff_solver": _Rule(
+        "'dense', 'sparse' or 'krylov'", (str,), lambda v: v in ("dense", "sparse", "krylov")
+    ),
     "norm": _Rule("'max' or 'rms'", (str,), lambda v: v in ("max", "rms")),
     "progress": _Rule("True, False or a callable", (bool, Callable)),
     "on_failure": _Rule(
@@ -74,4 +77,5 @@ def read_options(
             raise TypeError(
                 f"{caller}: {whose} has no option {name!r}. It takes {', '.join(methods[method])}."
             )
-    return {k: check_option(caller, k, v) for k, v in options.items() if v is not None}
+    rules = _RULES | {"linear_solver": _RULES["stiff_solver"]} if method == "stiff" else _RULES
+    return {k: rules[k].read(caller, k, v) for k, v in options.items() if v is not None}

@@ -2,6 +2,7 @@
 
 from nthgrad._solvers.control import ConvergenceError, ConvergenceWarning, SingularError, Status
 from nthgrad.integrate._markov.mcquad import mcquad
+from nthgrad.integrate._ode.dense import solve_dense
 from nthgrad.integrate._ode.event import Event, solve_event
 from nthgrad.integrate._ode.gradient import SlowGradientWarning
 from nthgrad.integrate._ode.ivp import solve_ivp
@@ -18,6 +19,7 @@ __all__ = [
     "Status",
     "mcquad",
     "quad",
+    "solve_dense",
     "solve_event",
     "solve_ivp",
 ]

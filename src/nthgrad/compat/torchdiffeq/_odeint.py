@@ -111,6 +111,36 @@ def odeint_adjoint(
     return _Problem(func, y0, t, adjoint_params).solve(method, given, settings, event_fn)
 
 
+def odeint_dense(
+    func: Function,
+    y0: Any,
+    t0: Tensor,
+    t1: Tensor,
+    *,
+    rtol: Any = 1e-7,
+    atol: Any = 1e-9,
+    method: str | None = None,
+    options: Options = None,
+) -> Callable[[Any], Any]:
+    """Return the solution from `t0` to `t1` as a function of t, which raises outside that span.
+
+    Args:
+        func: See `odeint`.
+        y0: See `odeint`.
+        t0: The first time.
+        t1: The last.
+        rtol: See `odeint`.
+        atol: See `odeint`.
+        method: An adaptive one.
+        options: See `odeint`. Jumps are found without `step_t` and `jump_t`.
+    """
+    method = "dopri5" if method is None else method
+    if method in FIXED:
+        raise ValueError(f"odeint_dense: method must be adaptive, got {method!r}.")
+    settings = adaptive(method, read_options(func, method, options), rtol, atol, y0)
+    return _Problem(func, y0, torch.zeros(1)).dense(t0, t1, settings)
+
+
 def odeint_event(
     func: Function,
     y0: Any,
@@ -177,6 +207,13 @@ class _Problem:
             return self._finish(_times.in_pieces(self._field, self._t, self._y0, cuts, settings))
         except integrate.ConvergenceError as error:
             raise Failure(str(error)) from error
+
+    def dense(self, t0: Tensor, t1: Tensor, settings: dict[str, Any]) -> Callable[[Any], Any]:
+        try:
+            solution = integrate.solve_dense(self._field, t0, t1, self._y0, **settings)
+        except integrate.ConvergenceError as error:
+            raise Failure(str(error)) from error
+        return lambda t: self._outside(solution(t))
 
     def _outside(self, state: Sequence[Tensor]) -> Any:
         return state[0] if self._is_tensor else tuple(state)

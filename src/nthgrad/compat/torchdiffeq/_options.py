@@ -18,7 +18,7 @@ _SCIPY = {"RK45": "rk45", "RK23": "rk23", "DOP853": "tsit5"}
 _SCIPY |= dict.fromkeys(("LSODA", "Radau", "BDF"), "stiff")
 
 _FOR_FIXED = ("step_size", "grid_constructor", "interp")
-_FOR_ADAPTIVE = ("max_step", "max_num_steps", "step_t", "jump_t")
+_FOR_ADAPTIVE = ("min_step", "max_step", "max_num_steps", "step_t", "jump_t")
 _HINTS = ("first_step", "safety", "ifactor", "dfactor", "dtype")  # They affect only the cost.
 _HARMLESS = {"perturb": False, "min_step": 0, "norm": "seminorm"}
 _CALLBACKS = [
@@ -66,6 +66,7 @@ def adaptive(
         "rtol": (rtol := _strictest(rtol)) and max(rtol, finest),
         "atol": _strictest(atol),
         "norm": "rms",
+        "min_step": float(options.get("min_step", 0)) or None,
         "max_step": min(longest, sys.float_info.max),
         "maxiter": options.get("max_num_steps"),
     }

@@ -16,10 +16,12 @@ from nthgrad._implicit.values import Level, Values
 from nthgrad._solvers.control import Control
 from nthgrad._switches.regions import Layout, Regions
 from nthgrad.integrate._ode.equation import Equation, Theta
+from nthgrad.integrate._ode.stepping import sparsity
 from nthgrad.integrate._ode.stepping.method import Jacobian, System
 
 TIMES, START, THETA = 0, 1, 2  # The inputs of a solve are ts, y₀, and then θ.
 _DENSE_SIZE = 400  # Up to so many of the user's unknowns, a Jacobian is a matrix by default.
+_SPARSE_SIZE = 64  # Beyond so many, it is worth a look for a pattern.
 
 Changed = Mapping[int, Tensor]  # Tensors for some places in θ, each with an axis for the entries.
 
@@ -50,6 +52,7 @@ class Batch:
         self.y0 = self._flat(START)
         self._span = sorted(values.tensors[TIMES][[0, -1]].tolist())
         self.evaluations = 0
+        self._patterns: dict[bool, sparsity.Sparsity] = {}  # For the state, and for the adjoint.
         self._theta = values.tensors[THETA:]
         self._batched = {
             place: self.parameter(place)
@@ -157,9 +160,20 @@ class Batch:
         """Add the chosen linear solver to the products. The adjoint gives no `transposed`."""
         source, n, is_adjoint = self.equation.source, self.y0.shape[-1], transposed is None
         choice = (self._settings.derived if is_adjoint else self._settings).get("linear_solver")
-        if choice == "dense" or (
-            not (choice or source.precondition) and source.size <= _DENSE_SIZE
+        is_automatic = not (choice or source.precondition)
+        if choice == "sparse" and not sparsity.is_available(y):
+            raise ValueError(
+                f"{self._settings.caller}: linear_solver='sparse' needs SciPy and the CPU."
+            )
+        if choice == "sparse" or (
+            is_automatic and source.size > _SPARSE_SIZE and sparsity.is_available(y)
         ):
+            pattern = self._patterns.setdefault(is_adjoint, sparsity.Sparsity(choice == "sparse"))
+            like = torch.ones_like(y) if is_adjoint else y
+            found = pattern.matrix(lambda v: times(v[:, :, None])[:, :, 0, :n], like.reshape(-1, n))
+            if found is not None:
+                return Jacobian(shape, n, times, None, None, found)
+        if choice == "dense" or (is_automatic and source.size <= _DENSE_SIZE):
             basis = torch.eye(n, dtype=y.dtype, device=y.device)[:, None, None]
             images = (transposed or times)(basis.expand(n, self.count, 1, n))
             matrix = images[:, :, 0, :n].transpose(0, 1)

@@ -153,5 +153,29 @@ class Equation:
         slope, primal = warp(self.slope), warp(self.primal)
         return replace(self, slope=slope, primal=primal, transfer=transfer)
 
+    def on_clocks(self) -> "Equation":
+        """Return it in a time s from 0. θ ends with the first, least and largest t, and dt/ds."""
+
+        def time(s: Tensor, theta: Theta) -> Tensor:
+            if not (self.source.may_branch() or self.source.habits().reads_time):
+                return s
+            first, low, high, rate = theta[-4:]
+            # Rounding must not leave the span, where fcn may have no value.
+            return torch.addcmul(first, rate, s.to(rate.dtype)).clamp(low, high).to(s.dtype)
+
+        def paced(slope: Slope) -> Slope:
+            return lambda s, y, theta, mode: (
+                slope(time(s, theta), y, theta, mode) * theta[-1].to(y.dtype)
+            )
+
+        def transfer(s: Tensor, y: Tensor, theta: Theta, flip: Flip) -> Tensor:
+            rate = theta[-1].to(y.dtype)
+            back, to_gap = (torch.cat([d[:1] * rate, d[1:]]) for d in (flip.back, flip.to_gap))
+            return self.transfer(time(s, theta), y, theta, flip._replace(back=back, to_gap=to_gap))
+
+        source = self.source._replace(sights={})
+        slope, primal = paced(self.slope), paced(self.primal)
+        return replace(self, source=source, slope=slope, primal=primal, transfer=transfer)
+
     def also_moving(self, places: Collection[int]) -> "Equation":
         return replace(self, moving=self.moving | {*places})

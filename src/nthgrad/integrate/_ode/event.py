@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function
 
-from nthgrad._core.arguments import check_callable, check_dense
+from nthgrad._core.arguments import check_callable
 from nthgrad._core.private import transforms
 from nthgrad._implicit.linearization import Linearization, divide_by_slope
 from nthgrad._implicit.roaming import RoamingClosure
@@ -26,7 +26,7 @@ from nthgrad.integrate._ode.equation import Equation, Theta
 from nthgrad.integrate._ode.event_search import EventSearch
 from nthgrad.integrate._ode.flow import Flow
 from nthgrad.integrate._ode.options import ADAPTIVE_METHODS
-from nthgrad.integrate._ode.problem import Problem
+from nthgrad.integrate._ode.problem import Problem, read_time
 from nthgrad.integrate._ode.solution import Plan
 from nthgrad.integrate._ode.steps import AtRest, Steps
 
@@ -57,6 +57,7 @@ def solve_event(
     rtol: float | None = None,
     atol: Any = None,
     norm: str | None = None,
+    min_step: float | None = None,
     max_step: float | None = None,
     maxiter: int | None = None,
     linear_solver: str | None = None,
@@ -86,6 +87,7 @@ def solve_event(
         rtol: The relative tolerance.
         atol: The absolute tolerance.
         norm: "max" or "rms".
+        min_step: The shortest step.
         max_step: The longest step.
         maxiter: The most steps: 100,000, or 5,000 if `t_max` is infinite.
         linear_solver: For `method="stiff"`.
@@ -130,6 +132,7 @@ def solve_event(
         rtol=rtol,
         atol=atol,
         norm=norm,
+        min_step=min_step,
         max_step=max_step,
         maxiter=maxiter,
         linear_solver=linear_solver,
@@ -139,7 +142,8 @@ def solve_event(
     start = problem.start
     if not len(start):
         raise ValueError("solve_event: y0 must have at least one element, got none.")
-    first, last = _read_time("t0", t0, start), _read_time("t_max", t_max, start).detach()
+    first = read_time("solve_event", "t0", t0, start)
+    last = read_time("solve_event", "t_max", t_max, start).detach()
     last = last.clamp(-(far := torch.finfo(start.dtype).max / 16), far)
     first, last = problem.observe(fcn, params, torch.stack([first, last])).unbind()
     last = last.detach()
@@ -230,21 +234,6 @@ def _require_clean(jacobian: Linearization, problems: Tensor, _transposed: bool)
             "no slope in time there, so its time has no derivative. If it should cross, lower rtol "
             "and atol, and compute it from t and y with PyTorch's operations alone."
         )
-
-
-def _read_time(name: str, time: object, like: Tensor) -> Tensor:
-    dtype = like.dtype if like.is_mps else torch.float64
-    if isinstance(time, Real) and not isinstance(time, bool):
-        return torch.tensor(float(time), dtype=dtype, device=like.device)
-    if not isinstance(time, Tensor) or time.is_complex():
-        kind = time.dtype if isinstance(time, Tensor) else type(time).__name__
-        raise TypeError(f"solve_event: {name} must be a real number or tensor, got {kind}.")
-    if check_dense("solve_event", name, time).numel() != 1:
-        raise ValueError(
-            f"solve_event: {name} must have one element, got shape {tuple(time.shape)}. "
-            "For many events, use torch.func.vmap."
-        )
-    return time.to(like.device, dtype).reshape(())
 
 
 def _check_event(result: object) -> None:

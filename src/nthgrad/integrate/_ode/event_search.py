@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nthgrad._implicit.calculus import for_each, pullback
-from nthgrad._implicit.values import Values, entry_by_entry
+from nthgrad._implicit.calculus import for_each, pullback, transpose
+from nthgrad._implicit.values import Values
 from nthgrad._switches.crossings import Array, Readings
 from nthgrad.integrate._ode.approach import Approach, Curve
-from nthgrad.integrate._ode.batch import START, THETA, TIMES
+from nthgrad.integrate._ode.batch import START, TIMES
+from nthgrad.integrate._ode.clocks import Shared, together
 from nthgrad.integrate._ode.equation import Theta
 from nthgrad.integrate._ode.options import report
 from nthgrad.integrate._ode.path import Path
@@ -26,6 +27,7 @@ _ENDLESS_STEPS = 5000  # With no t_max, nothing else ends a search for what neve
 _ASIDE = 1e-3  # Of a step: how far from a change of sign to see which way the event is heading.
 
 Gap = Callable[[Tensor, Tensor], Tensor]
+_Zeros = dict[int, tuple[float, int]]
 
 
 class _Found(NamedTuple):
@@ -48,58 +50,83 @@ class EventSearch:
 
     def run(self, values: Values) -> Sequence[Tensor]:
         """Return the time, the state, whether an event came, whether it is clean, and which."""
-        if values.levels:
-            return entry_by_entry(self.run, values)
         ts, y0 = values.tensors[TIMES], values.tensors[START]
-        if not (ts[0].isfinite() and y0.isfinite().all()) or ts[1].isnan():
+        if not (ts[..., 0].isfinite().all() and y0.isfinite().all()) or ts.isnan().any():
             raise ValueError(
                 "solve_event: t0 and y0 must be finite and t_max a number, got a NaN or infinity."
             )
+        return together(self._solve, self._plan, values, TIMES)
+
+    def _solve(self, shared: Shared) -> Sequence[Tensor]:
+        plan, values, _, clocks = shared
+        ts, y0 = values.tensors[TIMES], values.tensors[START]
+        solution = Solution(plan, values)
+        batch = solution.batch
+
+        def gap(t: Tensor, y: Tensor) -> Tensor:
+            """For all entries, end to end."""
+
+            def own(y: Tensor, theta: Theta) -> Tensor:
+                if clocks is None:
+                    return self._gap(t, y, theta)
+                return self._gap(theta[-4] + theta[-1] * t, y, theta[:-4])
+
+            return batch.each(own, [y.view(batch.y0.shape)]).flatten()
+
         try:
-            found = self._settle(
-                Solution(self._plan, values), lambda t, y: self._gap(t, y, values.tensors[THETA:])
-            )
+            found = self._settle(solution, gap)
         except Stalled as stall:
-            report(self._plan.settings, self._plan.equation.source, stall)
+            values.require_single()
+            report(plan.settings, plan.equation.source, stall)
             flags = ts.new_zeros(2, dtype=torch.bool)
             return [ts[0].clone(), y0.clone(), *flags, ts.new_zeros((), dtype=torch.int64)]
-        flags = ts.new_tensor([True, found.is_clean], dtype=torch.bool)
-        return [ts.new_tensor(found.t), found.y, *flags, ts.new_tensor(found.element).long()]
+        times, states, elements, are_clean, _ = zip(*found, strict=True)
+        t, element, is_clean = ts.new_tensor([times, elements, are_clean]).view(3, *values.sizes)
+        t = t if clocks is None else clocks[0] + clocks[1] * t
+        y = torch.stack(states).view(*values.sizes, -1)
+        return [t, y, torch.ones_like(t, dtype=torch.bool), is_clean.bool(), element.long()]
 
-    def _settle(self, solution: Solution, gap: Gap) -> _Found:
+    def _settle(self, solution: Solution, gap: Gap) -> list[_Found]:
         stepping, (first, end) = replace(solution.stepping, may_stop_early=True), solution.progress
         is_endless = end >= torch.finfo(solution.batch.y0.dtype).max / 32
         if is_endless and "maxiter" not in self._plan.settings.options:
             stepping = replace(stepping, maxiter=_ENDLESS_STEPS)
         tolerance = stepping.tolerance
 
-        def agree(old: _Found, new: _Found) -> bool:
-            elapsed = stepping.sign * new.t - first
-            return bool(abs(new.t - old.t) <= math.sqrt(tolerance.accuracy) * elapsed)
+        def agree(olds: list[_Found], news: list[_Found]) -> bool:
+            return all(
+                abs(new.t - old.t)
+                <= math.sqrt(tolerance.accuracy) * (stepping.sign * new.t - first)
+                for old, new in zip(olds, news, strict=True)
+            )
 
         found = tolerance.settle(lambda: self._search(solution, stepping, gap), agree)
-        if found.is_vague:
+        for vague in (each for each in found if each.is_vague):
             reason = (
                 "event comes within the tolerance of zero there, but so slowly that it may never "
                 "get there. Stop at a level a little before that, or lower rtol and atol."
             )
-            raise Stalled(found.t, 0, math.inf, reason)
+            raise Stalled(vague.t, 0, math.inf, reason)
         self.depth = min(self.depth, float(torch.as_tensor(tolerance.depth).min()))
         return found
 
-    def _search(self, solution: Solution, stepping: Stepping, gap: Gap) -> _Found:
-        (first, end), tolerance = solution.progress, stepping.tolerance
+    def _search(self, solution: Solution, stepping: Stepping, gap: Gap) -> list[_Found]:
+        """Entries that have had their event step on with the others, and are no longer watched."""
+        (first, end), entries = solution.progress, solution.batch.count
         stepping = replace(stepping, outlook=solution.survey.onwards(first, end))
         path = Path(solution.batch, stepping, (first, end), solution.survey.fixed)
-        sign, count, begin = stepping.sign, 0, None
+        count, begin, is_open, found = 0, None, np.ones(entries, bool), dict[int, _Found]()
         try:
             for count, step in enumerate(path.steps(), 1):
                 curve = Curve(step, stepping, self._plan.equation.source.epsilon)
-                begin = first + _lead(gap, curve) if begin is None else begin
-                if zero := self._first_zero(gap, curve, max(begin, step.start), count):
-                    break
-            else:
-                raise Stalled(sign * end, count, math.inf, "there was no event before t_max.")
+                begin = first + _lead(gap, curve, entries) if begin is None else begin
+                if zeros := self._zeros(gap, curve, max(begin, step.start), is_open, count):
+                    stops = [first, *(segment.stop for segment in path.segments)]
+                    found |= self._examine(gap, curve, zeros, stops, entries)
+                    is_open[[*zeros]] = False
+                if not is_open.any():
+                    return [found[entry] for entry in range(entries)]
+            raise Stalled(stepping.sign * end, count, math.inf, "there was no event before t_max.")
         except Stalled as stall:
             if stall.steps < stepping.maxiter or "maxiter" in self._plan.settings.options:
                 raise
@@ -108,35 +135,43 @@ class EventSearch:
                 "maxiter, and for a stiff problem method='stiff'."
             )
             raise Stalled(stall.time, stall.steps, stall.ratio, reason) from None
-        s, element = zero
-        stops = [first, *(segment.stop for segment in path.segments)]
-        latest = max(stop for stop in stops if stop == first or stop < s - 8 * curve.instant)
-        self.tail = min(self.tail, _TAIL * tolerance.accuracy, (s - latest) / (s - first) / 2)
-        approach, chosen = Approach(lambda t, y: gap(t, y)[element], curve, s), torch.tensor(True)
-        is_clean, open_time = approach.is_clean(chosen, -1), approach.open_time(chosen)
-        if open_time > _TAIL * tolerance.accuracy * (s - first):
-            tolerance.distrust(curve.at(s))
-        is_vague = open_time > max(curve.length / 20, math.sqrt(tolerance.accuracy) * (s - first))
-        return _Found(sign * s, curve.at(s), element, is_clean, is_vague and not is_clean)
 
-    def _first_zero(
-        self, gap: Gap, curve: Curve, low: float, count: int
-    ) -> tuple[float, int] | None:
-        """Return its progress, and the event's element."""
-        sign, stop = curve.stepping.sign, curve.step.stop
+    def _examine(
+        self, gap: Gap, curve: Curve, zeros: _Zeros, stops: list[float], entries: int
+    ) -> dict[int, _Found]:
+        tolerance, first, found = curve.stepping.tolerance, stops[0], {}
+        for entry, (s, element) in zeros.items():
+            latest = max(stop for stop in stops if stop == first or stop < s - 8 * curve.instant)
+            self.tail = min(self.tail, _TAIL * tolerance.accuracy, (s - latest) / (s - first) / 2)
+            approach, y = Approach(gap, curve, s), curve.at(s)
+            chosen = torch.zeros_like(approach.rates, dtype=torch.bool)
+            chosen.view(entries, -1)[entry, element] = True
+            is_clean, open_time = approach.is_clean(chosen, -1), approach.open_time(chosen)
+            if open_time > _TAIL * tolerance.accuracy * (s - first):
+                tolerance.distrust(y)
+            vague = max(curve.length / 20, math.sqrt(tolerance.accuracy) * (s - first))
+            t, is_vague = curve.stepping.sign * s, open_time > vague and not is_clean
+            found[entry] = _Found(t, y.view(entries, -1)[entry], element, is_clean, is_vague)
+        return found
+
+    def _zeros(self, gap: Gap, curve: Curve, low: float, is_open: Array, count: int) -> _Zeros:
+        """Return the progress and the element of each open entry's first zero in this step."""
+        sign, stop, zeros = curve.stepping.sign, curve.step.stop, dict[int, tuple[float, int]]()
+        is_open = is_open.copy()
 
         def read(s: Array) -> Readings:
             states = curve.at(s[0])
             # The next step starts from this very state, so no zero can slip between the two.
             states[torch.from_numpy(s[0] == stop)] = curve.step.after
             values = for_each(gap, states.new_tensor(sign * s[0]), states).cpu().numpy()
+            values = np.where(is_open.repeat(values.shape[1] // len(is_open)), values, 1)
             is_undefined = np.isnan(values)
             if is_undefined[0].any():
                 raise Stalled(sign * s[0, 0], count, math.inf, "event returned a NaN.")
             regions = np.where(is_undefined, 2, np.sign(values))
             return Readings(s, regions[None], np.abs(values)[None])
 
-        while low < stop and (ends := curve.first_crossing(read, low)):
+        while is_open.any() and low < stop and (ends := curve.first_crossing(read, low)):
             (before, after), low = ends.region, float(ends.x[1])
             counts = (before != 0) & (before != after) & (after != 2)
             counts &= self._direction * before <= 0
@@ -144,26 +179,31 @@ class EventSearch:
                 # Towards a pole or a wrap, the event grows from both sides.
                 aside = ends.x + _ASIDE * curve.length * np.array([-1, 1])
                 counts &= ~(ends.gap > read(aside.clip(min=curve.step.start)[None]).gap[0]).all(0)
-            if counts.any():
-                gaps = ends.gap[:, (element := int(counts.argmax()))]
+            counts = counts.reshape(len(is_open), -1)
+            for entry in counts.any(1).nonzero()[0].tolist():
+                element = int(counts[entry].argmax())
+                gaps = ends.gap.reshape(2, *counts.shape)[:, entry, element]
                 with np.errstate(invalid="ignore"):
                     share = np.nan_to_num(gaps[0] / gaps.sum())
-                return float(ends.x[0] + (low - ends.x[0]) * share), element
-        return None
+                zeros[entry], is_open[entry] = (
+                    (float(ends.x[0] + (low - ends.x[0]) * share), element),
+                    False,
+                )
+        return zeros
 
 
-def _lead(gap: Gap, curve: Curve) -> float:
+def _lead(gap: Gap, curve: Curve, entries: int) -> float:
     """Return for how long after the start a zero may be the start's own, moved by rounding."""
     step, epsilon = curve.step, curve.epsilon
-    y = step.before
-    values, pull = pullback(gap, y.new_full((), curve.stepping.sign * step.start), y)
-    lead = 0.0
-    for seed in torch.eye(len(values), dtype=values.dtype, device=values.device):
-        in_time, in_state = pull(seed)
-        rate = (in_time + in_state @ curve.velocity(step.start)).abs()
-        rounding = 16 * epsilon * (in_state * y).abs().sum()
-        if (values.detach() @ seed).abs() <= rounding:
-            lead = max(lead, (rounding / rate).nan_to_num(0, 0).item())
+    y, t = step.before, step.before.new_full((), curve.stepping.sign * step.start)
+    values, pull = pullback(gap, t, y)
+    (rates,) = transpose(pull, values)((torch.ones_like(t), curve.velocity(step.start)))
+    values, rates, lead = values.detach().view(entries, -1), rates.view(entries, -1), 0.0
+    for element, seed in enumerate(torch.eye(values.shape[1]).to(values)):
+        in_state = pull(seed.repeat(entries))[1]
+        rounding = 16 * epsilon * (in_state * y).abs().view(entries, -1).sum(-1)
+        leads = (rounding / rates[:, element].abs()).nan_to_num(0, 0)
+        lead = max(lead, (leads * (values[:, element].abs() <= rounding)).max().item())
     # At t = 0 and y = 0, only the first step tells what is short.
     least = max(epsilon**0.85 * abs(step.start), epsilon**0.6 * curve.length)
     return max(min(lead, 1e-3 * curve.length), least)

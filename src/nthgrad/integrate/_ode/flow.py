@@ -21,8 +21,9 @@ from nthgrad._core.private import transforms
 from nthgrad._implicit.calculus import for_each, pullback, pushforward, restricted
 from nthgrad._implicit.packing import Packing
 from nthgrad._implicit.rule import Point, Seeds, Transposed, attach
-from nthgrad._implicit.values import Job, Values, compute, entry_by_entry, together_or_apart
+from nthgrad._implicit.values import Values, compute
 from nthgrad.integrate._ode.batch import START, THETA, TIMES
+from nthgrad.integrate._ode.clocks import Shared, together
 from nthgrad.integrate._ode.gradient import gradient, keep
 from nthgrad.integrate._ode.options import report, require_valid
 from nthgrad.integrate._ode.solution import Plan, Solution
@@ -44,18 +45,24 @@ class Flow:
         )
 
         def job(values: Values) -> Sequence[Tensor]:
-            def solve(part: Values) -> list[Tensor]:
-                if not settings.is_derivative:
-                    require_valid(settings, part.tensors[TIMES], part.tensors[START])
-                solution = Solution(self.plan, part)
-                states = solution.solve(order, records and part is values, solution.progress)
+            def solve(shared: Shared) -> list[Tensor]:
+                plan, part, places, _ = shared
+                is_kept = records and part.sizes == values.sizes
+                solution = Solution(plan, part)
+                states = solution.solve(order, is_kept, solution.progress)
                 if solution.stall:
                     part.require_single()
-                    report(settings, self.plan.equation.source, solution.stall)
-                kept[:] = keep(solution) if records and part is values else ()
-                return [states.view(-1, *part.expanded(START).shape).movedim(0, -2)]
+                    report(settings, plan.equation.source, solution.stall)
+                # A gradient that goes by entries or groups has no use for a record of the whole.
+                kept[:] = (
+                    [torch.tensor(part.sizes, device="cpu"), *keep(solution)] if is_kept else ()
+                )
+                states = states.view(-1, *part.expanded(START).shape).movedim(0, -2)
+                return [states if places is None else states.take_along_dim(places[..., None], -2)]
 
-            return _sharing_times(solve, TIMES, values)
+            if not settings.is_derivative:
+                require_valid(settings, values.tensors[TIMES], values.tensors[START])
+            return together(solve, self.plan, values, TIMES)
 
         (states,) = compute(job, *inputs)
         return attach(self, states, inputs, kept)
@@ -96,7 +103,7 @@ class Flow:
         states, changes = joint.chunk(2, -1)
         if shifts is None:
             return changes
-        return changes + self._slopes(ts, states, theta) * shifts[:, None]
+        return changes + self.slopes(ts, states, theta) * shifts[:, None]
 
     def pull(self, point: Point, cotangent: Tensor, free: Sequence[int]) -> Seeds:
         self.plan.equation.source.require_differentiable()
@@ -112,7 +119,7 @@ class Flow:
             ts, _, *theta = inputs
             first = cotangent[0] - found[START]
             weights = torch.cat([first[None], cotangent[1:]])
-            found[TIMES] = (self._slopes(ts, point.output, theta) * weights).sum(-1).to(ts.dtype)
+            found[TIMES] = (self.slopes(ts, point.output, theta) * weights).sum(-1).to(ts.dtype)
         return {place: found[place] for place in free}
 
     def _gradient(
@@ -123,7 +130,7 @@ class Flow:
         again = partial(self._gradient, covered, packing, kept)
         return attach(Transposed(self, covered, packing, again), row, given)
 
-    def _slopes(self, ts: Tensor, states: Tensor, theta: Sequence[Tensor]) -> Tensor:
+    def slopes(self, ts: Tensor, states: Tensor, theta: Sequence[Tensor]) -> Tensor:
         rows = torch.cat([ts.to(states.dtype)[:, None], states], -1)
         return for_each(lambda row: self.plan.equation.slope(row[0], row[1:], theta, None), rows)
 
@@ -132,21 +139,19 @@ class Flow:
     ) -> Sequence[Tensor]:
         places = [place - THETA for place in covered[1:]]
 
-        def solve(part: Values) -> list[Tensor]:
+        def solve(aligned: Shared) -> list[Tensor]:
+            plan, part, own, _ = aligned
             point, shared = part.without_first()  # Cotangents along `shared` have one solution.
             g = part.expanded(0)
+            if own is not None:
+                every = g.new_zeros(*g.shape[:-2], len(point.tensors[TIMES]), g.shape[-1])
+                g = every.scatter_add_(-2, own[..., None].expand_as(g), g)
+            is_same = kept and tuple(kept[0].tolist()) == point.sizes and part.sizes == values.sizes
             last = list(range(-2 - len(shared), -2))
             g = g.movedim(shared, last)
             stack = g.reshape(math.prod(point.sizes), -1, *g.shape[-2:])
-            row = gradient(self.plan, point, stack, places, packing, kept if part is values else [])
+            row = gradient(plan, point, stack, places, packing, kept[1:] if is_same else [])
             last = [axis + 1 for axis in last]
             return [row.reshape(*g.shape[:-2], packing.size).movedim(last, shared)]
 
-        return _sharing_times(solve, 1 + TIMES, values)
-
-
-def _sharing_times(job: Job, place: int, values: Values) -> Sequence[Tensor]:
-    """Run `job` on batches whose entries have the same output times."""
-    if values.is_batched(place):
-        return entry_by_entry(partial(_sharing_times, job, place), values)
-    return together_or_apart(job, values)
+        return together(solve, self.plan, values, 1 + TIMES)

@@ -32,6 +32,7 @@ def solve_ivp(
     rtol: float | None = None,
     atol: Any = None,
     norm: str | None = None,
+    min_step: float | None = None,
     max_step: float | None = None,
     maxiter: int | None = None,
     linear_solver: str | None = None,
@@ -64,12 +65,14 @@ def solve_ivp(
             hundredth of `rtol` times the largest size that it has had.
         norm: "max" (the default), or "rms" if only the root mean square of the errors in each
             tensor of y need meet the tolerance.
+        min_step: An adaptive step this short is accepted, whatever its error.
         max_step: The longest step. Without it, an adaptive method first looks along t for
             pulses. A fixed method divides each interval into equal steps that are no longer.
         maxiter: The most steps of an adaptive method (100,000), or that `max_step` may give a
             fixed one (1,000,000).
-        linear_solver: For "stiff": "dense" forms the Jacobian J of `fcn`, and "krylov" only
-            multiplies by it. The default is "dense" up to 400 unknowns with no preconditioner.
+        linear_solver: For "stiff": "dense" forms the Jacobian J of `fcn`, "sparse" finds and
+            factors only its nonzero entries, and "krylov" only multiplies by it. The default
+            chooses by J's size and pattern.
         preconditioner: For "stiff": `preconditioner(t, y, h, r)` returns roughly the x with
             x − h J x = r. It affects only the speed.
         adjoint: Keep only checkpoints, and solve again between them for a gradient. Memory then
@@ -104,6 +107,7 @@ def solve_ivp(
         rtol=rtol,
         atol=atol,
         norm=norm,
+        min_step=min_step,
         max_step=max_step,
         maxiter=maxiter,
         linear_solver=linear_solver,

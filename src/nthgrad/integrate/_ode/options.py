@@ -18,8 +18,8 @@ from nthgrad.integrate._ode.stepping.tolerance import Tolerance
 
 STIFF = "stiff"
 ADAPTIVE_METHODS = {
-    **dict.fromkeys(ADAPTIVE, ("max_step", "norm", *ADAPTIVE_OPTIONS)),
-    STIFF: ("max_step", "norm", "linear_solver", *ADAPTIVE_OPTIONS),
+    **dict.fromkeys(ADAPTIVE, ("min_step", "max_step", "norm", *ADAPTIVE_OPTIONS)),
+    STIFF: ("min_step", "max_step", "norm", "linear_solver", *ADAPTIVE_OPTIONS),
 }
 METHODS = ADAPTIVE_METHODS | dict.fromkeys(FIXED, ("max_step", "maxiter", "on_failure"))
 
@@ -55,6 +55,7 @@ def stepping_for(
         settings.get("maxiter", 100_000),
         sign,
         counts=settings.counts,
+        min_step=settings.get("min_step", 0.0),
     )
 
 

@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from numbers import Real
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from nthgrad._core.arguments import as_flag, check_callable, check_choice
+from nthgrad._core.arguments import as_flag, check_callable, check_choice, check_dense
 from nthgrad._core.private import transforms
 from nthgrad._core.undefined import undefined
 from nthgrad._implicit import leaks, operations
@@ -26,6 +27,8 @@ from nthgrad.integrate._ode.options import STIFF, usual_rtol
 from nthgrad.integrate._ode.stepping.tableaus import FIXED
 from nthgrad.integrate._ode.survey import ordinary_state
 from nthgrad.integrate._results import Results
+
+_Result = TypeVar("_Result")
 
 _WIDE = 32  # Beyond so many unknowns, a function that takes t only as a feature is not scanned.
 _LEAK_PLACES = 0.13, 0.47, 0.89  # Shares of the span.
@@ -67,7 +70,7 @@ class Problem:
             )
         if preconditioner is not None:
             check_callable(caller, "preconditioner", preconditioner)
-            if method != STIFF or options["linear_solver"] == "dense":
+            if method != STIFF or options["linear_solver"] not in (None, "krylov"):
                 raise TypeError(
                     f"{caller}: a preconditioner needs method='stiff' with its Krylov solver, "
                     f"got method {method!r} and linear_solver={options['linear_solver']!r}."
@@ -169,13 +172,13 @@ class Problem:
         return self._habits[1]
 
     def explore(
-        self, task: Callable[[Equation, Theta], Tensor], follows_steps: bool = False
-    ) -> Tensor:
+        self, task: Callable[[Equation, Theta], _Result], follows_steps: bool = False
+    ) -> _Result:
         """Return `task(equation, θ)`. θ has the preconditioner's tensors, and then fcn's."""
         closure, state = self._closure, self.state
         extra = [tensor.detach() for tensor in self._solver.tensors] if self._solver else []
 
-        def run(tensors: Theta) -> Tensor:
+        def run(tensors: Theta) -> _Result:
             own = slice(len(extra), len(extra) + len(tensors))
 
             def slope(t: Tensor, y: Tensor, theta: Theta, mode: Any) -> Tensor:
@@ -313,6 +316,21 @@ class Problem:
             is_widened = self.origin and got.is_complex() == expected.is_complex()  # By t.
             if got.dtype != expected.dtype and not is_widened:
                 raise TypeError(f"{must} the dtype of y0, {expected.dtype}, got {got.dtype}.")
+
+
+def read_time(caller: str, name: str, time: object, like: Tensor) -> Tensor:
+    dtype = like.dtype if like.is_mps else torch.float64
+    if isinstance(time, Real) and not isinstance(time, bool):
+        return torch.tensor(float(time), dtype=dtype, device=like.device)
+    if not isinstance(time, Tensor) or time.is_complex():
+        kind = time.dtype if isinstance(time, Tensor) else type(time).__name__
+        raise TypeError(f"{caller}: {name} must be a real number or tensor, got {kind}.")
+    if check_dense(caller, name, time).numel() != 1:
+        raise ValueError(
+            f"{caller}: {name} must have one element, got shape {tuple(time.shape)}. "
+            "For many, use torch.func.vmap."
+        )
+    return time.to(like.device, dtype).reshape(())
 
 
 def _call_with_structure(fcn: Callable[..., Any], state: Results, t: Tensor, *rest: Any) -> Any:

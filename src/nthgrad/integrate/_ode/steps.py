@@ -190,9 +190,4 @@ def _stretched(slope: Slope, start: Tensor, rate: Tensor) -> Field:
 
 def _interpolate(knots: Sequence[float], polynomials: Sequence[Tensor], at: Tensor) -> Tensor:
     ends = torch.tensor([*knots, math.inf], dtype=at.dtype, device=at.device)
-    index = (at.detach()[:, None] > ends[1 : len(polynomials)]).sum(-1)
-    theta = ((at - ends[index]) / (ends[index + 1] - ends[index])).to(polynomials[0].dtype)
-    *lower, total = torch.stack([*polynomials]).index_select(0, index).unbind(1)
-    for coefficient in reversed(lower):
-        total = torch.addcmul(coefficient, total, theta[:, None])
-    return total
+    return trajectory.interpolate(ends[: len(polynomials) + 1], torch.stack([*polynomials]), at)

@@ -5,7 +5,7 @@ Choosing step lengths, recording a solution and solving the adjoint equation use
 
 import abc
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -26,6 +26,7 @@ class Jacobian(NamedTuple):
     matrix: Tensor | None  # (problems, active, active), so that times(x) begins with x @ matrix.
     # Takes h and r, shaped as the changes, to roughly the x with x − h · times(x) = r.
     precondition: Callable[[float, Tensor], Tensor] | None
+    sparse: Any = None  # In place of `matrix`: SciPy's, with a block for each problem.
 
 
 class System(NamedTuple):

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nthgrad._solvers.control import Control
 from nthgrad._solvers.linear import krylov
+from nthgrad.integrate._ode.stepping import sparsity
 from nthgrad.integrate._ode.stepping.method import Jacobian
 
 # Takes a complex r for each shift, and the error that each element may have. None is a failure.
@@ -19,7 +21,10 @@ _ITERATIONS = 200  # After so many, a shorter step is the cheaper way.
 def shifted_solver(jacobian: Jacobian, shifts: Sequence[complex]) -> Solve:
     """The first shift is real."""
     n, matrix = jacobian.active, jacobian.matrix
-    solve = _by_krylov(jacobian, shifts) if matrix is None else _by_inverse(matrix, shifts)
+    if jacobian.sparse is not None:
+        solve = _by_factors(jacobian.sparse, shifts)
+    else:
+        solve = _by_krylov(jacobian, shifts) if matrix is None else _by_inverse(matrix, shifts)
 
     def solve_rows(r: Tensor, allowed: Tensor) -> Tensor | None:
         rows = r.view(-1, *jacobian.shape)
@@ -40,6 +45,20 @@ def _by_inverse(matrix: Tensor, shifts: Sequence[complex]) -> Solve:
     shifted.diagonal(0, -2, -1).add_(1)
     inverse = torch.linalg.inv_ex(shifted)[0].to(matrix.dtype.to_complex())
     return lambda rows, _: rows @ inverse
+
+
+def _by_factors(matrix: sparsity.Matrix, shifts: Sequence[complex]) -> Solve:
+    solvers = [sparsity.shifted_factors(matrix, shift) for shift in shifts]
+
+    def solve(rows: Tensor, _: Tensor) -> Tensor | None:
+        columns, found = rows.mT.flatten(1, 2).numpy(), []
+        for solver, b in zip(solvers, columns, strict=True):
+            if solver is None:
+                return None
+            found.append(solver(b))
+        return torch.from_numpy(np.stack(found)).to(rows.dtype).reshape(rows.mT.shape).mT
+
+    return solve
 
 
 def _by_krylov(jacobian: Jacobian, shifts: Sequence[complex]) -> Solve:

@@ -33,6 +33,7 @@ class Stepping:
     sign: float
     may_stop_early: bool = False  # If so, the distance to the end says nothing about the problem.
     counts: set[int] | None = None  # Is told how many steps have been taken.
+    min_step: float = 0.0  # A step this short is accepted, whatever its error.
     outlook: Outlook = field(default_factory=Outlook)
 
 
@@ -102,21 +103,25 @@ class Stepper:
         sign, tolerance, outlook = stepping.sign, stepping.tolerance, stepping.outlook
         slope = method.start(system, sign * min(outlook.past_switch(s), end), y).detach()
         size, ceiling, ratio, failures = y.detach().abs(), math.inf, 0.0, 0
+        is_lost = False  # Whether the last attempt had no result, so that `min_step` cannot hold.
+        least = min(stepping.min_step, stepping.max_step)
         self.h = self.h or self._first_step(size, slope)
         tolerance.begin(size, slope * self.h)
         while s < end:
+            self.h = self.h if is_lost else max(self.h, least)
             self._require_progress(s, end, ratio)
             wanted = end if s + 1.001 * self.h >= end else s + self.h
             stop = outlook.cut(s, wanted)
             h, self.is_retrying = stop - s, ceiling == 1
             if (attempt := method.attempt(sign * s, sign * stop, y)) is None:
                 self._reject(s, stop, h / (3 if self.steps else 30))
-                ceiling = 1.0
+                ceiling, is_lost = 1.0, True
                 continue
             state, error = attempt
             new_size = state.detach().abs()
             larger = torch.maximum(size, new_size)
             ratio = tolerance.ratio(error, larger)
+            is_lost = not math.isfinite(ratio)
             if ratio > 1:
                 rounding = partial(rounding_in_step, system, sign * s, sign * h, y)
                 if tolerance.excuse(error, larger, rounding, failures > 1):
@@ -126,7 +131,7 @@ class Stepper:
             ratio *= _KINK_FACTOR if s < self._kink_before else 1
             growth = min(self.growth(ratio), ceiling)
             proposal = min(h if method.would_keep(growth) else h * growth, stepping.max_step)
-            if ratio <= 1:
+            if ratio <= 1 or (self.h <= least and ratio < math.inf):
                 # A step that was cut short says little about the next.
                 is_cut = (stop == end or stop < wanted) and proposal >= h
                 self.h = max(proposal, self.h) if is_cut else proposal

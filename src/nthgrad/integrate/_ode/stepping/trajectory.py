@@ -27,6 +27,16 @@ def derivative(polynomial: Tensor) -> Tensor:
     return polynomial[1:] * polynomial.new_tensor(range(1, len(polynomial)))[:, None]
 
 
+def interpolate(knots: Tensor, polynomials: Tensor, at: Tensor) -> Tensor:
+    """Return the states at these points, in operations that autograd and `vmap` can follow."""
+    index = torch.searchsorted(knots[1:-1].contiguous(), at.detach().contiguous())
+    theta = ((at - knots[index]) / (knots[index + 1] - knots[index])).to(polynomials.dtype)
+    *lower, total = polynomials.index_select(0, index).unbind(1)
+    for coefficient in reversed(lower):
+        total = torch.addcmul(coefficient, total, theta[:, None])
+    return total
+
+
 class Stretch(NamedTuple):
     """Consecutive steps: the progress at their ends, and a polynomial for each."""
 
