@@ -188,15 +188,19 @@ def _ctc_by_paths(scores):
     ]
 
 
-@pytest.mark.parametrize(
-    "make", [list, partial(torch.tensor, dtype=torch.int32)], ids=["list", "tensor"]
-)
+LENGTHS = {
+    "lists": lambda lengths, _: lengths,
+    "tensors": lambda lengths, device: torch.tensor(lengths, dtype=torch.int32, device=device),
+}
+
+
+@pytest.mark.parametrize("make", LENGTHS.values(), ids=LENGTHS)
 @pytest.mark.parametrize("is_cudnn", [True, False])
 def test_ctc_loss_normalises_only_with_cudnn(make, is_cudnn):
     targets = torch.tensor([1, 2, 1], dtype=torch.int32 if is_cudnn else torch.int64)
 
     def function(x, reduction="mean"):
-        return F.ctc_loss(x.view(3, 2, 3), targets, make([3, 3]), make([2, 1]), reduction=reduction)
+        return F.ctc_loss(x.view(3, 2, 3), targets, *(make(n, x.device) for n in ([3, 3], [2, 1])), reduction=reduction)
 
     def plain(x):
         scores = x.view(3, 2, 3)
