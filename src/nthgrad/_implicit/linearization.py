@@ -1,6 +1,5 @@
 """The Jacobian of a residual at plain tensors, and the linear solves that derivatives need."""
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nthgrad._core.lazy import cached_property
 from nthgrad._implicit.calculus import Pull, for_each, pullback, transpose
 from nthgrad._implicit.values import Values
 from nthgrad._solvers.control import Control, Outcome
@@ -50,7 +50,7 @@ class Jacobian:
         self.is_constant = not self._output.requires_grad
         self.value: Tensor = self._output.detach()
 
-    @functools.cached_property
+    @cached_property
     def _push(self) -> Pull:
         return transpose(self._pull, self._output)
 
@@ -86,7 +86,7 @@ class Linearization(Jacobian):
         """Return the Jacobian at another point."""
         return Jacobian(self.residual, y)
 
-    @functools.cached_property
+    @cached_property
     def dense(self) -> Tensor:
         return self.matrix(Rows(self.y, self.batch_dims))
 

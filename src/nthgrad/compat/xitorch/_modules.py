@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nthgrad._core.lazy import cached_property
 from nthgrad._core.pickling import pickled_part
 from nthgrad._implicit.closure import Closure
 from nthgrad.compat.xitorch._paths import assign, look_up, named_tensors, repeated_like, unique
@@ -135,7 +136,7 @@ class PureFunction:
         finally:
             self._may_change = previous
 
-    @functools.cached_property
+    @cached_property
     def places(self) -> list[tuple[object, str]]:
         """Each tensor's owner, and its name there."""
         places: list[tuple[object, str]] = []

@@ -1,6 +1,5 @@
 """One place where an equation's switches change, and what that does to derivatives."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nthgrad._core.lazy import cached_property
 from nthgrad._implicit.calculus import for_each, pullback
 from nthgrad._switches.crossings import Array
 from nthgrad._switches.reading import Site
@@ -92,12 +92,12 @@ class Crossing:
         self.changed = changes[chosen]  # (entries, columns)
         self._pivot = self.past if (self._before[self.changed] % 2 == 1).any() else self.left
 
-    @functools.cached_property
+    @cached_property
     def moving(self) -> Array:
         """Mark the switches that change, and whose time depends on something differentiated."""
         return self.changed & (self._delays != 0)
 
-    @functools.cached_property
+    @cached_property
     def sites(self) -> dict[Site, Array]:
         """Mark the switches that change, for each site that has any."""
         spans = self._sensor.layout.columns.spans.items()
@@ -177,11 +177,11 @@ class Crossing:
         settling = method.settled(self._sign * self.left, early, curve.velocity(self.left)) - early
         return Transfer(batch, self._sensor.layout, t, y + settling, flips)
 
-    @functools.cached_property
+    @cached_property
     def _hold(self) -> Hold:
         return self._sensor.hold(np.where(self.changed, self._before, np.nan))
 
-    @functools.cached_property
+    @cached_property
     def _approach(self) -> Approach:
         places, count = sorted(self._batch.equation.moving), self.changed.shape[-1]
 
@@ -191,10 +191,10 @@ class Crossing:
 
         return Approach(gaps, self._curve, self._pivot, [*map(self._batch.parameter, places)])
 
-    @functools.cached_property
+    @cached_property
     def _probes(self) -> list[Tensor]:
         return probes(self._batch, self._curve.step.before)
 
-    @functools.cached_property
+    @cached_property
     def _delays(self) -> Array:
         return self._approach.delays(self._probes).cpu().numpy()

@@ -1,6 +1,5 @@
 """A function on plain tensors over a batch of intervals, and what its integral must reach."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nthgrad._core.lazy import cached_property
 from nthgrad._solvers.control import Outcome
 from nthgrad._solvers.vectors import probe
 
@@ -91,7 +91,7 @@ class Integrand:
             f = torch.where(f.isfinite() | ((low <= x) & (x <= high)), f, 0)
         return torch.where((slope == 0) | (f == 0), 0, f * slope)
 
-    @functools.cached_property
+    @cached_property
     def samples(self) -> Samples:
         """Rounding is what a fourth difference leaves, over a step too short for anything else."""
         ends, sides = self.domain.ends, 2 * self.domain.parts
@@ -108,7 +108,7 @@ class Integrand:
         noise = (rounding * slope.abs().unsqueeze(-1)).mean(0) * self.domain.parts
         return Samples(f[2].abs().nan_to_num(0, 0).amax(0), rounding.amax(0), noise)
 
-    @functools.cached_property
+    @cached_property
     def _life(self) -> tuple[Tensor, Tensor]:
         """Return the x beyond which each element has died away before its first NaN, both ways.
 
