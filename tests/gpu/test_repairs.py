@@ -200,7 +200,12 @@ def test_ctc_loss_normalises_only_with_cudnn(make, is_cudnn):
     targets = torch.tensor([1, 2, 1], dtype=torch.int32 if is_cudnn else torch.int64)
 
     def function(x, reduction="mean"):
-        return F.ctc_loss(x.view(3, 2, 3), targets, *(make(n, x.device) for n in ([3, 3], [2, 1])), reduction=reduction)
+        return F.ctc_loss(
+            x.view(3, 2, 3),
+            targets,
+            *(make(n, x.device) for n in ([3, 3], [2, 1])),
+            reduction=reduction,
+        )
 
     def plain(x):
         scores = x.view(3, 2, 3)
