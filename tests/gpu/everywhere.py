@@ -6,9 +6,11 @@ says, so one that it leaves on the CPU still shows. `torch.set_default_device` w
 
 import ctypes
 import functools
+import re
 import sys
 
 import numpy as np
+import pytest
 import torch
 
 _FACTORIES = """tensor as_tensor zeros ones empty full eye arange linspace logspace rand randn
@@ -47,6 +49,16 @@ def _numpy(tensor, *, force=False, original=torch.Tensor.numpy):
     memory.owner, strides = storage, [size * stride for stride in tensor.stride()]
     dtype = str(tensor.dtype).removeprefix("torch.")
     return np.ndarray(tensor.shape, dtype, memory, size * tensor.storage_offset(), strides)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except RuntimeError as error:
+        if re.search("Could not run '.*[sS]parse|Storage device not recognized", str(error)):
+            pytest.skip("The stand-in has no sparse tensors, and pickles none.")
+        raise
 
 
 for _name in _FACTORIES.split():

@@ -234,6 +234,21 @@ def test_the_affine_grid_of_cudnn():
     )
 
 
+@pytest.mark.parametrize(
+    "sample", [partial(F.grid_sample, align_corners=True), aten.cudnn_grid_sampler]
+)
+def test_the_sampler_of_cudnn(sample):
+    def function(vector):
+        return sample(vector[:4].view(1, 1, 2, 2), vector[4:].view(1, 1, 1, 2) / 2)
+
+    def plain(vector):
+        x, y = (vector[4:] / 2 + 1) / 2
+        return torch.stack([1 - y, y]) @ vector[:4].view(2, 2) @ torch.stack([1 - x, x])
+
+    with nthgrad.backend("portable"):
+        assert_like_the_cpu(function, 6, plain)
+
+
 def test_a_recurrent_kernel_called_by_name_has_only_its_plain_gradient():
     def function(x):
         weights, start = [numbers(2, 2, like=x), numbers(2, 2, like=x)], x.new_zeros(1, 1, 2)

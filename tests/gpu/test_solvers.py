@@ -62,8 +62,8 @@ PROBLEMS = {
         lambda a: a.expm1() / a,
     ),
     "quad over a jump": (
-        lambda a: integrate.quad(lambda x: x * (x < a), 0, 2, points=[0.1]),
-        lambda a: a * a / 2,
+        lambda a: integrate.quad(lambda x: a * x * (x < a), 0, 2, points=[0.1]),
+        lambda a: a**3 / 2,
     ),
     "quad with a limit on the CPU": (
         lambda a: integrate.quad(lambda x: a * x, 0, a.cpu()),
@@ -131,12 +131,76 @@ def to_order_two(function, device):
     return value, slope, *torch.autograd.grad(slope, a)
 
 
-@pytest.mark.filterwarnings("ignore:t is not on the same device")
+@pytest.mark.filterwarnings("ignore:odeint. t is moved")
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_a_solver_follows_its_tensors(name):
     device = torch.device("cuda", torch.cuda.device_count() - 1)  # Perhaps not the current one.
     got, expected = (to_order_two(function, device) for function in PROBLEMS[name])
     assert_close(got, expected, rtol=1e-5, atol=0)
+
+
+def _on_gpu(a):
+    return torch.ones(2, dtype=a.dtype, device="cuda")
+
+
+def _fall(a):
+    return integrate.solve_event(lambda t, y: -a * y, 0, _on_gpu(a), lambda t, y: y[0] - a, t_max=9)
+
+
+def _solution(a):
+    ones = _on_gpu(a)
+    operator = linalg.LinearOperator.from_function(lambda x: a * ones * x, (2, 2), dtype=a.dtype)
+    return linalg.solve(operator, ones[:, None])[0]
+
+
+# PyTorch lets a number on the CPU meet any tensor. Here `a` is one, and the rest is on the GPU.
+MIXED = {
+    "quad": (
+        lambda a: integrate.quad(lambda x: (a * x * _on_gpu(a)).cos() * (x < a), 0, 1)[0],
+        lambda a: (a * a).sin() / a,
+    ),
+    "solve_ivp": (
+        lambda a: integrate.solve_ivp(lambda t, y: -a * y * (t < a), [0, 1], _on_gpu(a))[-1, 0],
+        lambda a: (-a * a).exp(),
+    ),
+    "solve_ivp to that time": (
+        lambda a: integrate.solve_ivp(lambda t, y: -y, torch.stack([0 * a, a]), _on_gpu(a))[-1, 0],
+        lambda a: (-a).exp(),
+    ),
+    "a stiff ODE": (
+        lambda a: integrate.solve_ivp(lambda t, y: -a * y, [0, 0.1], _on_gpu(a), method="stiff")[
+            -1, 0
+        ],
+        lambda a: (-a / 10).exp(),
+    ),
+    "solve_event": (lambda a: _fall(a).t, lambda a: -a.log() / a),
+    "rootfinder": (lambda a: optimize.rootfinder(lambda y: y * y - a, _on_gpu(a))[0], torch.sqrt),
+    "a bound": (
+        lambda a: optimize.minimize(lambda y: y.square().sum(), _on_gpu(a), bounds=(a * a, 3))[0],
+        torch.square,
+    ),
+    "an operator that declares no device": (_solution, torch.reciprocal),
+}
+
+
+@pytest.mark.parametrize("name", MIXED)
+def test_a_captured_number_may_lie_on_the_cpu(name):
+    got, expected = (to_order_two(function, "cpu") for function in MIXED[name])
+    assert_close(got, expected, rtol=1e-5, atol=0, check_device=False)
+
+
+def test_an_operator_that_comes_back_to_the_cpu_stays_there():
+    scale = torch.tensor([2.0, 4.0], device="cuda")
+    operator = linalg.LinearOperator.from_function(lambda x: (scale * x.cuda()).cpu(), (2, 2))
+    assert_close(linalg.solve(operator, torch.ones(2, 1))[:, 0], torch.tensor([0.5, 0.25]))
+
+
+def test_an_integral_on_the_cpu_of_a_network_on_the_gpu():
+    def integral(a):
+        return integrate.quad(lambda x: (a * x.cuda()).exp().cpu(), 0, 1)
+
+    got, expected = (to_order_two(f, "cuda") for f in (integral, lambda a: a.expm1() / a))
+    assert_close(got, expected, check_device=False)
 
 
 def _checkpointed(is_reentrant):

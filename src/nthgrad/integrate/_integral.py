@@ -96,7 +96,7 @@ class Integral:
         if _PLACES in free:
             found[_PLACES] = (self._cut_slopes(inputs) * cotangent).sum(-1)
         if free := [place for place in free if place >= _THETA]:
-            packing = Packing([inputs[place] for place in free], cotangent.dtype)
+            packing = Packing([inputs[place] for place in free], cotangent.dtype, cotangent.device)
 
             def integrand(x: Tensor, mode: object, *given: Tensor) -> Tensor:
                 function, variables = self._in_tensors(x, mode, given[:-1], free)

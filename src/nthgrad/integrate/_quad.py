@@ -1,6 +1,5 @@
 """`quad`: its arguments, and the fixed Gauss–Legendre rule."""
 
-import contextlib
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from nthgrad._core.arguments import as_flag, check_callable, check_dense
 from nthgrad._core.private import transforms
@@ -18,6 +16,7 @@ from nthgrad._core.undefined import undefined
 from nthgrad._implicit import leaks
 from nthgrad._implicit.calculus import for_each, is_continuous
 from nthgrad._implicit.packing import widest_real
+from nthgrad._implicit.peeking import tensors_used
 from nthgrad._implicit.roaming import RoamingClosure
 from nthgrad._implicit.root import wants_derivatives
 from nthgrad._implicit.values import Values, compute
@@ -252,7 +251,7 @@ def _observe(
         try:
             first = closure.observe(inside)
         except (RuntimeError, TypeError):
-            used = [] if given or attempt else _tensors_used(fcn, inside, params)
+            used = [] if given or attempt else tensors_used(fcn, inside.clone(), *params)
             if not used or (widest_real(used), used[-1].device) == (dtype, device):
                 raise
             dtype, device = widest_real(used), used[-1].device
@@ -263,21 +262,6 @@ def _observe(
             break
         dtype, device = found
     return closure, inside, results
-
-
-def _tensors_used(fcn: Callable[..., Any], x: Tensor, params: Sequence[Any]) -> list[Tensor]:
-    """Return those that a call meets before it fails, with any that are not on the CPU last."""
-    used: list[Tensor] = []
-
-    class Peek(TorchFunctionMode):
-        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-            leaves = transforms.flatten((args, kwargs))[0]
-            used.extend(t for t in leaves if isinstance(t, Tensor) and t.dtype in arguments.DTYPES)
-            return func(*args, **(kwargs or {}))
-
-    with contextlib.suppress(RuntimeError, TypeError), Peek():
-        fcn(x.clone(), *params)
-    return sorted(used, key=lambda tensor: tensor.device.type != "cpu")
 
 
 def _fixed_rules(a: Tensor, b: Tensor, cuts: Tensor, n: int) -> tuple[Tensor, Tensor]:

@@ -15,7 +15,9 @@ from nthgrad._core.arguments import (
     check_callable,
 )
 from nthgrad._core.pickling import pickled_part
+from nthgrad._core.private import observing
 from nthgrad._implicit.calculus import for_each, is_functional, pullback
+from nthgrad._implicit.peeking import tensors_used
 from nthgrad._solvers.arguments import check_dtype, check_tensor
 from nthgrad._solvers.vectors import Product
 from nthgrad.linalg._entries import Entries, check_entries, scattered
@@ -50,6 +52,10 @@ def map_product(product: Product, stack: Tensor) -> Tensor:
     return for_each(product, stack) if len(stack) else product(stack.sum(0)).unsqueeze(0)[:0]
 
 
+def _may_have_left_the_cpu() -> bool:
+    return torch.cuda.is_initialized() or torch.backends.mps.is_available()
+
+
 def _repaired(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
     with switch.in_this_thread():
         return function(*operands)
@@ -70,6 +76,8 @@ class LinearOperator:
             [1., 1., 1.]])
     """
 
+    _has_own_device = True  # Of an operator that an earlier release has pickled.
+
     def __init__(
         self,
         shape: Sequence[int],
@@ -83,6 +91,7 @@ class LinearOperator:
         self._dtype = torch.get_default_dtype() if dtype is None else dtype
         check_dtype("LinearOperator", "the operator", self._dtype)
         self._device = torch.empty(0, device=device).device
+        self._has_own_device = device is not None or self._device.type != "cpu"
         if len(shape) < 2 or (self._is_hermitian and shape[-1] != shape[-2]):
             rows = "n, n" if self._is_hermitian else "rows, columns"
             raise ValueError(f"LinearOperator: shape must be (*batch, {rows}), got {tuple(shape)}.")
@@ -164,7 +173,10 @@ class LinearOperator:
 
     @property
     def device(self) -> torch.device:
-        """Where the products run."""
+        """Where the products run. If that was not given, the tensors that they use show it."""
+        if not self._has_own_device and _may_have_left_the_cpu():
+            self._has_own_device = True  # A product may ask for it too.
+            self._has_own_device = self._find_device()
         return self._device
 
     def mv(self, x: Tensor) -> Tensor:
@@ -293,6 +305,20 @@ class LinearOperator:
         for _ in range(len(self.shape) - x.ndim):
             x = x.unsqueeze(0)
         return product(x.movedim(-1, 0)).movedim(0, -1)
+
+    def _find_device(self) -> bool:
+        """Try one product on the CPU. Return whether that has settled it."""
+        product, columns = (self._mv, ()) if self._defines("_mv") else (self._mm, (1,))
+        with torch.no_grad():
+            try:
+                with observing.without_function_modes():  # A solver's watch must not count it.
+                    x = torch.ones(self.shape[-1], *columns, dtype=self.dtype, device="cpu")
+                    self._device = product(x).device
+            except RuntimeError:
+                self._device = [x, *tensors_used(product, x)][-1].device
+            except Exception:  # A subclass's `__init__` may not have ended. A solver will tell.
+                return False
+        return True
 
     def _defines(self, name: str) -> bool:
         return getattr(type(self), name) is not getattr(LinearOperator, name)

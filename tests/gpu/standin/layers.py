@@ -110,3 +110,16 @@ def _affine_grid(theta, *size):
 @kernel("cudnn_affine_grid_generator_backward")
 def _affine_grid_backward(cotangent, *size):
     return aten.affine_grid_generator_backward(cotangent, size, True)
+
+
+@kernel("cudnn_grid_sampler")
+@on_host
+def _grid_sampler(image, grid):
+    """GridSampler.cpp: it is chosen for bilinear samples, with zeros and aligned corners."""
+    return aten.grid_sampler_2d(image, grid, 0, 0, True)
+
+
+@kernel("cudnn_grid_sampler_backward")
+@on_host
+def _grid_sampler_backward(image, grid, cotangent):
+    return aten.grid_sampler_2d_backward(cotangent, image, grid, 0, 0, True, [True, True])

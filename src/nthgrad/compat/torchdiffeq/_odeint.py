@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -182,6 +183,9 @@ class _Problem:
             raise ValueError(f"odeint: t must have shape (times,), got {tuple(t.shape)}.")
         self._is_tensor = not isinstance(y0, (tuple, list))
         self._y0 = tuple(check_dense("odeint", "y0", y) for y in ([y0] if self._is_tensor else y0))
+        if self._y0 and t.device != self._y0[0].device:
+            warnings.warn("odeint: t is moved to the device of y0.", stacklevel=3)
+            self._t = t.to(self._y0[0].device)
         self._zeros = [p.flatten()[:0].sum().real for p in listed if p.requires_grad]
 
     def solve(
@@ -248,7 +252,7 @@ class _Problem:
 
 
 def _add_zero(tensor: Tensor, zero: Tensor) -> Tensor:
-    return tensor + zero.to(tensor.dtype)
+    return tensor + zero.to(tensor)
 
 
 def _shaped_as(slope: Tensor, y: Tensor) -> Tensor:

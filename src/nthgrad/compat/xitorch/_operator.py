@@ -47,7 +47,7 @@ class LinearOperator(linalg.LinearOperator, EditableModule):
         device: torch.device | str | None = None,
         _suppress_hermit_warning: bool = False,
     ) -> None:
-        super().__init__(shape, is_hermitian, dtype or torch.float32, device or "cpu")
+        super().__init__(shape, is_hermitian, dtype or torch.float32, device)
         has_adjoint = self._defines("_rmv") or self._defines("_rmm")
         if is_hermitian and has_adjoint and not _suppress_hermit_warning:
             message = "LinearOperator: a Hermitian operator's _rmv and _rmm are never called."

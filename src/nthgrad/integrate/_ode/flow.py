@@ -112,7 +112,7 @@ class Flow:
             _, pull = pullback(restricted(self.warped, inputs, free), *(inputs[i] for i in free))
             return dict(zip(free, pull(cotangent), strict=True))
         covered = [START, *(place for place in free if place >= THETA)]
-        packing = Packing([inputs[place] for place in covered], cotangent.dtype)
+        packing = Packing([inputs[place] for place in covered], cotangent.dtype, cotangent.device)
         row = self._gradient(covered, packing, point.kept, cotangent, *inputs)
         found = dict(zip(covered, packing.unpack(row), strict=True))
         if TIMES in free:
