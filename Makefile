@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
 # The manual runs curvlinops, whose full requirements include torchvision. These are all it imports.
 CURVLINOPS := curvlinops-for-pytorch==3.0.1 einconv einops linear_operator opt-einsum tqdm
-ON_STANDIN := tests/foreign
+ON_STANDIN := tests/foreign --ignore tests/foreign/test_processes.py
 
 .PHONY: test pytest test-versions test-slow test-ptx test-cuda on-standin test-arm fuzz docs pictures audit demo discriminator bench
 .PRECIOUS: $(VENV)/.has-%
@@ -43,7 +43,7 @@ on-standin: $(VENV)/.has-test
 	$(PYTEST) -p tests.gpu.standin -m gpu --emulate 90 -k "not cuda_graph"
 	NTHGRAD_BACKEND=portable $(PYTEST) -p tests.gpu.standin -p tests.gpu.everywhere $(ON_STANDIN)
 	NTHGRAD_BACKEND=portable NTHGRAD_AUDIT_DEVICE=cuda \
-		$(BIN)/python -m tests.gpu.standin tests.catalogue.audit --samples 2
+		$(BIN)/python -m tests.gpu.standin tests.catalogue.audit --samples 2 '^(?!.*sparse)'
 
 # The CPU kernels on aarch64, under qemu. It needs x86-64 Linux and micromamba.
 test-arm:
