@@ -103,3 +103,26 @@ def test_an_entry_that_fails_after_its_event_or_has_none():
     options = {"rtol": 1e-5, "on_failure": lambda _: None}
     found = vmap(emptied)(ONE.new_tensor([4, 25, -1]))
     assert_close(found, ONE.new_tensor([1.75, 4.96, math.nan]), rtol=1e-4, atol=0, equal_nan=True)
+
+
+def test_a_fast_entry_that_has_had_its_event_does_not_hold_back_a_slow_one():
+    def half_life(rate):
+        found, status = solve_event(
+            lambda t, y: -rate * y, 0, ONE, lambda t, y: y - 0.5, t_max=1e4, return_status=True
+        )
+        return found.t, status.iterations
+
+    rates = ONE.new_tensor([1e4, 1e-3])
+    times, steps = vmap(half_life)(rates)
+    assert_close(times, math.log(2) / rates, rtol=1e-6, atol=0)
+    assert steps.max() < 200
+
+
+def test_times_that_float32_cannot_resolve():
+    def filled(ts):
+        return solve_ivp(lambda t, y: (t - ts[0] < 90).float(), ts, torch.zeros(()))[1]
+
+    ts = ONE.new_tensor([[0, 600], [1000, 1900]])
+    assert vmap(filled)(ts + 1.7e9).tolist() == pytest.approx([90, 90], 1e-4)
+    with pytest.raises(ValueError, match="float32 cannot resolve"):
+        vmap(filled)(ts + ONE.new_tensor([[0], [1.7e9]]))

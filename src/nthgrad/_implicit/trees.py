@@ -62,24 +62,23 @@ class Tree:
 
     def parts(self, name: str, value: Any, spreads: bool = False) -> list[Any]:
         """Return what `value` has in each tensor's place. With `spreads`, one may serve many."""
+        return self._walk(name, self._example, value, spreads)
 
-        def walk(like: Any, given: Any) -> list[Any]:
-            if not is_tree(like):
-                return [given]
-            keys = list(like) if isinstance(like, Mapping) else [*range(len(like))]
-            if spreads and not is_tree(given):
-                given = dict.fromkeys(keys, given)
-            elif isinstance(given, tuple | list) and not isinstance(like, Mapping):
-                given = dict(enumerate(given))
-            if not isinstance(given, Mapping) or set(given) != set(keys):
-                got = f"entries {[*given]}" if is_tree(given) else type(given).__name__
-                raise TypeError(
-                    f"{self._caller}: {name} must have the form of {self._name}, a "
-                    f"{type(like).__name__} with the entries {keys}, got {got}."
-                )
-            return [part for key in keys for part in walk(like[key], given[key])]
-
-        return walk(self._example, value)
+    def _walk(self, name: str, like: Any, given: Any, spreads: bool) -> list[Any]:
+        if not is_tree(like):
+            return [given]
+        keys = list(like) if isinstance(like, Mapping) else [*range(len(like))]
+        if spreads and not is_tree(given):
+            given = dict.fromkeys(keys, given)
+        elif isinstance(given, tuple | list) and not isinstance(like, Mapping):
+            given = dict(enumerate(given))
+        if not isinstance(given, Mapping) or set(given) != set(keys):
+            got = f"entries {[*given]}" if is_tree(given) else type(given).__name__
+            raise TypeError(
+                f"{self._caller}: {name} must have the form of {self._name}, a "
+                f"{type(like).__name__} with the entries {keys}, got {got}."
+            )
+        return [part for key in keys for part in self._walk(name, like[key], given[key], spreads)]
 
     def pack_like(self, name: str, value: Any) -> Tensor:
         """Pack a tree that must have the same form, shapes and dtypes."""

@@ -119,7 +119,8 @@ def _among_rivals(call: Call, default_axis: int | None = None) -> Switch | None:
 
     def restore(operand: Tensor, changed: Tensor) -> Tensor:
         votes = changed.to(values.dtype) @ owners
-        mean = torch.where(changed, operand, 0) @ owners / votes.clamp(min=1)
+        # No matrix product: PyTorch can give float32 a float64 tangent, which that refuses.
+        mean = (torch.where(changed, operand, 0)[..., None] * owners).sum(-2) / votes.clamp(min=1)
         new = torch.where(votes > 0, mean, moved)
         return new.movedim(-1, axis) if isinstance(axis, int) else new.view_as(values)
 

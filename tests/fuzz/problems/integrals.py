@@ -94,7 +94,7 @@ def _peak(rng):
 
     def function(x, place, rate):
         z = x / x_unit
-        d = (z - place) / width
+        d = (z - place) / torch.tensor(width, dtype=dtype)
         if is_table:
             shape = Interp1D(knots, (knots == 0).to(dtype), "linear", extrap="bound")(d)
         else:

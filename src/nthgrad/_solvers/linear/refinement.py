@@ -75,10 +75,11 @@ class System:
         """Return each equation's bound, or None as soon as it is clear that all are met."""
         needed = r.abs() / tolerance
         terms = b.abs() if self.contraction is None else b.abs() + x.abs()
+        columns = 1 if self._units is None else self._units[1]
         for seed in range(_PROBES):
             if (needed <= terms).all():
                 return None
-            units = scaling.sizes_of(x) * signs(x, seed)
+            units = columns * scaling.sizes_of(x / columns) * signs(x, seed)
             terms = terms + self.product(units).abs()
         return tolerance * terms
 

@@ -122,7 +122,7 @@ class Driver:
             f = problem.residual(y := y if problem.box is None else problem.box.project(y))
         monitor = Monitor(self._control, problem, (y, f), rows, self._first, self._iterations)
         if not is_scaled and "maxiter" not in self._control.options:
-            monitor.when_slow = lambda: self._is_held_back(monitor)
+            monitor.when_slow = self._is_held_back
         run(problem, monitor)
         self._iterations += monitor.iterations
         claims = monitor.converged & (largest(monitor.best) < math.inf)

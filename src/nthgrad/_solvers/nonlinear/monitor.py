@@ -46,7 +46,7 @@ class Monitor:
         # What a method may learn on its way, which spares later checks: each unknown is settled on
         # its own scale; the Jacobian has stopped changing; plain iteration was fast to the end.
         self.is_resolved = self.is_regular = self.contracts = torch.zeros_like(rows)
-        self.when_slow: Callable[[], bool] = lambda: False  # Says whether to stop.
+        self.when_slow: Callable[[Monitor], bool] = lambda _: False  # Says whether to stop.
         self._is_over: bool | None = (
             None  # Whether all rows had finished, if read since they moved.
         )
@@ -69,7 +69,11 @@ class Monitor:
             self.give_up(is_hopeless)
         is_over = bool(self.finished.all()) if self._is_over is None else self._is_over
         limit = self.control.get("maxiter", limit + self.earlier) - self.earlier
-        if is_over or self.iterations >= limit or (self.iterations == SLOW and self.when_slow()):
+        if (
+            is_over
+            or self.iterations >= limit
+            or (self.iterations == SLOW and self.when_slow(self))
+        ):
             return False
         self.iterations, self._idle, self._is_over = self.iterations + 1, self._idle + 1, None
         return True

@@ -24,6 +24,7 @@ from nthgrad.integrate._ode.stepping.stepper import Stepping
 
 _TAIL = 100  # Times `rtol`: the share of the span by which two solves may disagree about a time.
 _ENDLESS_STEPS = 5000  # With no t_max, nothing else ends a search for what never comes.
+_SPARE_STEPS = 50
 _ASIDE = 1e-3  # Of a step: how far from a change of sign to see which way the event is heading.
 
 Gap = Callable[[Tensor, Tensor], Tensor]
@@ -116,6 +117,7 @@ class EventSearch:
         stepping = replace(stepping, outlook=solution.survey.onwards(first, end))
         path = Path(solution.batch, stepping, (first, end), solution.survey.fixed)
         count, begin, is_open, found = 0, None, np.ones(entries, bool), dict[int, _Found]()
+        patience = math.inf  # Beyond so many steps, solving one by one is likely to be quicker.
         try:
             for count, step in enumerate(path.steps(), 1):
                 curve = Curve(step, stepping, self._plan.equation.source.epsilon)
@@ -123,9 +125,11 @@ class EventSearch:
                 if zeros := self._zeros(gap, curve, max(begin, step.start), is_open, count):
                     stops = [first, *(segment.stop for segment in path.segments)]
                     found |= self._examine(gap, curve, zeros, stops, entries)
-                    is_open[[*zeros]] = False
+                    is_open[[*zeros]], patience = False, _SPARE_STEPS + 4 * count
                 if not is_open.any():
                     return [found[entry] for entry in range(entries)]
+                if count > patience:
+                    raise RuntimeError("nthgrad: finished entries hold the others back.")
             raise Stalled(stepping.sign * end, count, math.inf, "there was no event before t_max.")
         except Stalled as stall:
             if stall.steps < stepping.maxiter or "maxiter" in self._plan.settings.options:

@@ -217,13 +217,28 @@ class Problem:
 
     def _choose_origin(self, ts: Tensor) -> float:
         """In float32, 1.7e9 + 60 is 1.7e9. Such times count from their start, and t is float64."""
-        dtype, ends = self.start.dtype, transforms.first_entry(ts[[0, -1]]) if ts.numel() else ts
-        first, last = ends.tolist()
-        self._length = abs(last - first)
         rtol = max(self.settings.get("rtol", 0), usual_rtol(self.state.packing.epsilon))
-        is_lost = torch.finfo(dtype).eps * abs(first) > rtol * self._length > 0
-        if is_lost and dtype == torch.float32 and not ts.is_mps:
-            self.origin = first
+
+        is_double = ts.dtype == torch.float64
+
+        def job(values: Values) -> list[Tensor]:
+            spans = values.tensors[0].reshape(-1, 2).tolist()
+            self._length = max((abs(last - first) for first, last in spans), default=0.0)
+
+            def is_lost(origin: float, share: float) -> bool:
+                epsilon = torch.finfo(torch.float32).eps
+                return any(epsilon * abs(a - origin) > share * abs(b - a) > 0 for a, b in spans)
+
+            if self.start.dtype == torch.float32 and not self.start.is_mps and is_lost(0, rtol):
+                self.origin = spans[0][0] if not is_lost(spans[0][0], math.sqrt(rtol)) else 0.0
+                if is_double and is_lost(self.origin, math.sqrt(rtol)):
+                    raise ValueError(
+                        f"{self._caller}: the entries of this vmap start so far apart that float32 "
+                        "cannot resolve their times. Subtract each one's start, or use float64."
+                    )
+            return []
+
+        compute(job, ts[[0, -1]])
         return self.origin
 
     def _find_leaks(self, values: Values) -> list[Tensor]:

@@ -29,7 +29,8 @@ def derivative(polynomial: Tensor) -> Tensor:
 
 def interpolate(knots: Tensor, polynomials: Tensor, at: Tensor) -> Tensor:
     """Return the states at these points, in operations that autograd and `vmap` can follow."""
-    index = torch.searchsorted(knots[1:-1].contiguous(), at.detach().contiguous())
+    # Under `vmap`, these differences are contiguous along the batch too, as the search wants.
+    index = torch.searchsorted(knots[1:-1] - knots[0], at.detach() - knots[0])
     theta = ((at - knots[index]) / (knots[index + 1] - knots[index])).to(polynomials.dtype)
     *lower, total = polynomials.index_select(0, index).unbind(1)
     for coefficient in reversed(lower):
