@@ -293,3 +293,12 @@ def test_bad_arguments(changes, error, message):
     given = {"fcn": torch.mul, "t0": 0, "y0": ONE, "event": lambda t, y: t - 1, "t_max": 2}
     with pytest.raises(error, match=f"solve_event: .*{message}"):
         solve_event(**given | changes)
+
+
+def test_a_first_step_between_elements_in_very_different_units():
+    def turn(t, y):
+        return torch.stack([-1e-20 * y[1], 1e20 * y[0]])
+
+    start = torch.tensor([1e-14, 0], dtype=torch.float64)
+    found = solve_event(turn, 3, start, lambda t, y: y[0], t_max=9)
+    assert found.t.item() == pytest.approx(3 + math.pi / 2, 1e-6)

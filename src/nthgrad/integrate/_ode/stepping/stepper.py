@@ -105,7 +105,8 @@ class Stepper:
         size, ceiling, ratio, failures = y.detach().abs(), math.inf, 0.0, 0
         is_lost = False  # Whether the last attempt had no result, so that `min_step` cannot hold.
         least = min(stepping.min_step, stepping.max_step)
-        self.h = self.h or self._first_step(size, slope)
+        # Elements in other units can suggest a first step that s cannot resolve.
+        self.h = self.h or max(self._first_step(size, slope), 1024 * math.ulp(s))
         tolerance.begin(size, slope * self.h)
         while s < end:
             self.h = self.h if is_lost else max(self.h, least)
