@@ -12,6 +12,8 @@ import nthgrad
 from nthgrad._core import shortcuts
 from tests import pairwise
 
+# Importing these changes PyTorch, so they are not searched for doctests.
+collect_ignore = ["tests/gpu/standin", "tests/gpu/everywhere.py"]
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 
@@ -41,7 +43,7 @@ def pytest_configure(config):
 def pytest_ignore_collect(collection_path, config):
     # A GPU machine need not have the other tests' dependencies.
     if config.option.markexpr == "gpu" and collection_path.is_file():
-        return collection_path.parent.name != "gpu"
+        return collection_path.parent.name != "gpu" or None
     return None
 
 
