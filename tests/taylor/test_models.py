@@ -105,6 +105,7 @@ def kepler(h):
     return nthgrad.optimize.rootfinder(lambda y: y - y.sin() / 2 - h, torch.zeros(h.shape))
 
 
+WEIGHT = torch.arange(6.0, dtype=torch.float64, requires_grad=True)
 BLIND = torch.tensor([[True, False, True], [False] * 3, [True] * 3])
 # Their operators alone show that the rows are separate.
 PLAIN = {
@@ -144,6 +145,12 @@ CHECKED = {
     "mask": lambda h: h.sin().masked_scatter(h > 0, h[h > 0] ** 2),
     "loop over rows": lambda h: torch.stack([row.sin().prod() for row in h]),
     "inner vmap": torch.func.vmap(lambda row: row.sin().outer(row)),
+    "inner vmap of a repair": torch.func.vmap(lambda row: F.layer_norm(row, [6], WEIGHT)),
+    "inner jvp": lambda h: torch.func.jvp(lambda y: y.sin() * 2, (h,), (h,))[1],
+    "sparse": lambda h: (torch.ones(6, 6).tril().to_sparse() @ h.T).T.sin(),
+    "minimum": lambda h: nthgrad.optimize.minimize(
+        lambda y: ((y - h) ** 2 + y**4).sum(), torch.zeros(3, 6)
+    ),
     "inner grad": torch.func.grad(lambda h: (h.sin() * h.roll(1, 1)).sum()),
     "script": lambda h: torch.jit.trace(lambda y: y.sin() * y, torch.ones(1))(h),
     "function": Cube.apply,
@@ -214,7 +221,7 @@ def test_one_call_is_enough(name):
 @pytest.mark.usefixtures("one_pass")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_jets_are_carried(name):
-    check(CHECKED[name], 2 if name in ("root", "integral", "own laplacian") else 3)
+    check(CHECKED[name], 2 if name in ("root", "minimum", "integral", "own laplacian") else 3)
 
 
 @pytest.mark.parametrize("name", NESTED)

@@ -1,5 +1,6 @@
 """PyTorch's own samples of its operators, against nested JVPs."""
 
+import itertools
 import logging
 import re
 import warnings
@@ -9,6 +10,7 @@ import torch
 from torch.testing import assert_close
 
 import nthgrad
+from nthgrad._taylor import points, push
 from nthgrad._taylor.carried import found_in
 from tests.catalogue import samples
 
@@ -81,3 +83,39 @@ def test_every_operator(name, caplog):
     with caplog.at_level(logging.INFO, "nthgrad"):
         check(name, 4)
     assert not caplog.text or re.search(_WRITES_TWICE_OR_ODDLY, name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [n for n in samples.ENTRIES if samples.dtypes(n, [torch.float64])])
+def test_rows_are_never_taken_for_separate_when_they_interact(name, monkeypatch):
+    """Each axis of the first tensor in turn holds the points, and each of the result's."""
+    monkeypatch.setattr(push, "_require_separate", _give_up)
+    with warnings.catch_warnings(action="ignore"):
+        for function, (first, *others) in samples.calls(name, torch.float64, 4):
+            for axis, out in itertools.product(range(first.ndim), range(4)):
+                moved = first.movedim(axis, 0)
+
+                def rows(
+                    x, function=function, others=others, axis=axis, out=out, shape=moved.shape
+                ):
+                    torch.manual_seed(0)
+                    y = function(x.view(shape).movedim(0, axis), *others)
+                    return found_in(y, torch.Tensor)[0].movedim(out, 0)
+
+                x = moved.reshape(len(moved), -1).contiguous()
+                try:
+                    y, pull = torch.func.vjp(rows, x)
+                    if len(x) < 2 or len(y) != len(x):
+                        continue
+                    nthgrad.partials(rows, x, (0,))
+                except (_GaveUp, IndexError, NotImplementedError, RuntimeError):
+                    continue
+                points.require_separate(name, y, x, lambda seed, pull=pull: pull(seed)[0])
+
+
+class _GaveUp(Exception):
+    pass
+
+
+def _give_up(*_):
+    raise _GaveUp

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._core.private import dispatcher, internals, transforms
+from nthgrad._core.private import dispatcher, internals, lowering, transforms
 from nthgrad._core.private.dispatcher import Operator, passing
 
 BLANK = torch.empty(0, device="cpu")
@@ -52,6 +52,8 @@ def with_derivatives_of(evaluate: Operator, results: Any, args: Any, kwargs: Any
     outputs, inputs = [*as_tuple(results)], tensors_in([*args, *kwargs.values()])
     places = [place for place, output in enumerate(outputs) if output.requires_grad]
     if not places or dispatcher.is_symbolic(inputs[0]):  # A compiled graph has one backward.
+        return results
+    if lowering.is_hollow(outputs[places[0]]):  # What it stands for has a graph of its own.
         return results
     skeleton = mapped(lambda _: BLANK, (args, kwargs))  # Only autograd may hold the tensors.
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._core.private import transforms
+from nthgrad._core.private import lowering, transforms
 
 Pull = Callable[[Any], tuple[Tensor, ...]]
 
@@ -38,7 +38,7 @@ def recording_if_needed(*tensors: Tensor) -> Any:
 
 def is_functional() -> bool:
     """Whether plain autograd is out of reach, so that `pullback` goes through `torch.func`."""
-    return transforms.active() or torch.is_inference_mode_enabled()
+    return transforms.active() or torch.is_inference_mode_enabled() or lowering.is_under_way()
 
 
 def _outside_inference_mode(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from nthgrad._taylor.walk import Walk
 
 
-class Carried(Tensor):
+class Carried(lowering.Hollow):
     """A tensor with no memory. One that outlives its walk acts as its value.
 
     While a call is on its way down to ATen's operators, constants are held in these too.

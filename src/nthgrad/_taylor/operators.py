@@ -69,7 +69,9 @@ class Operators:
         ):
             return lowering.decompose(operator, args, kwargs)
         formula = has_jets and is_on and table.composition(schema, args, kwargs)
-        with walk.surroundings.brought_back(is_on and bool(formula or walk.is_recording)):
+        is_recording = is_on and bool(formula or walk.is_recording)
+        # A repair that sent this call has switched the repairs off, and a rule needs them.
+        with walk.surroundings.brought_back(is_recording), dispatcher.passing(False):
             if formula:
                 result = walk.compose(formula, args, kwargs)
             else:

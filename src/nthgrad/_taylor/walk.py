@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from nthgrad._core.private import internals, lowering, observing, transforms
 from nthgrad._taylor import calls, layers
@@ -20,7 +19,7 @@ from nthgrad._taylor.memory import Place
 from nthgrad._taylor.operators import Operators
 
 
-class Walk(TorchFunctionMode):
+class Walk(lowering.Lowering):
     def __init__(self, count: int) -> None:
         """`count` is the number of points that must stay separate."""
         super().__init__()

@@ -13,12 +13,13 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, _compile
 from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
 
 from nthgrad._core.private import transforms
 
 _C: Any = torch._C
 _Key = _C.DispatchKey
-_Hollow = TypeVar("_Hollow", bound=Tensor)
+_Hollow = TypeVar("_Hollow", bound="Hollow")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 softmax_or_zeros: Callable[[Tensor, int], Tensor] = torch.ops.aten._safe_softmax.default
@@ -32,6 +33,23 @@ class Geometry(NamedTuple):
 
 def geometry_of(tensor: Tensor) -> Geometry:
     return Geometry((*tensor.shape,), tensor.stride(), int(tensor.storage_offset()))
+
+
+class Hollow(Tensor):
+    """A tensor with no memory, which plain autograd cannot differentiate."""
+
+
+class Lowering(TorchFunctionMode):
+    """A mode under which hollow tensors are about."""
+
+
+def is_hollow(tensor: Tensor) -> bool:
+    return isinstance(tensor, Hollow)
+
+
+def is_under_way() -> bool:
+    modes = map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))
+    return any(isinstance(mode, Lowering) for mode in modes)
 
 
 def hollow(kind: type[_Hollow], geometry: Geometry, like: Tensor) -> _Hollow:

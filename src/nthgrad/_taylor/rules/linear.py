@@ -96,7 +96,8 @@ def subtract(operator: Any, a: Operand, b: Operand, alpha: float = 1) -> Jet:
 
 def convert(operator: Any, x: Jet, **options: Any) -> Jet | Tensor:
     options.pop("memory_format", None)
-    if (dtype := options.get("dtype")) and not (dtype.is_floating_point or dtype.is_complex):
+    dtype, is_meta = options.get("dtype") or x.dtype, options.get("device") == torch.device("meta")
+    if not (dtype.is_floating_point or dtype.is_complex) or is_meta > x.stack.is_meta:
         return operator(x.value, **options)  # type: ignore[no-any-return]
     return x.of(operator(x.stack, **options))
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from nthgrad._taylor.algebra import row_terms
@@ -50,6 +51,9 @@ def _reshaped(x: Jet | Tensor, method: str, axis: int) -> Any:
 
 
 def matmul(_: Any, a: Jet | Tensor, b: Jet | Tensor) -> Any:
+    if isinstance(a, Tensor) and a.layout != torch.strided and isinstance(b, Jet) and b.ndim <= 2:
+        columns = a @ b.stack.transpose(0, 1).flatten(1)
+        return b.of(columns.view(len(a), b.rows, *b.shape[1:]).transpose(0, 1))
     return times(a, b)
 
 
