@@ -105,7 +105,7 @@ def test_rows_are_never_taken_for_separate_when_they_interact(name, monkeypatch)
                 x = moved.reshape(len(moved), -1).contiguous()
                 try:
                     y, pull = torch.func.vjp(rows, x)
-                    if len(x) < 2 or len(y) != len(x):
+                    if len(x) < 2 or y.shape[:1] != x.shape[:1]:
                         continue
                     nthgrad.partials(rows, x, (0,))
                 except (_GaveUp, IndexError, NotImplementedError, RuntimeError):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._core.private import internals, levels
+from nthgrad._core.private import internals, lowering
 from nthgrad._implicit.calculus import is_continuous
 from nthgrad._taylor.algebra import Algebra
 from nthgrad._taylor.carried import found_in, replaced
@@ -75,9 +75,9 @@ def up_to(most: int | None, function: Callable[..., Any], /, *args: Any, **kwarg
         return (*filter(is_continuous, found_in(call(*values), Tensor)),)
 
     point = (*(jet.value.clone(memory_format=torch.contiguous_format) for jet in jets),)
-    random = _random_state()
+    random = _random_state(point[0].device)
     results = call(*point)
-    if any(map(internals.version, point)) or random != _random_state():
+    if any(map(internals.version, point)) or random != _random_state(point[0].device):
         raise Unfollowable(f"{function} is random, or writes to an argument")
     values = [*filter(is_continuous, found_in(results, Tensor))]
     stacks = [first.stack_for(value) for value in values]
@@ -95,9 +95,11 @@ def up_to(most: int | None, function: Callable[..., Any], /, *args: Any, **kwarg
     return replaced(results, Tensor, lambda t: first.of(next(remaining)) if is_continuous(t) else t)
 
 
-def _random_state() -> bytes:
-    with levels.outside_transforms():
-        return torch.get_rng_state().numpy().tobytes()
+def _random_state(device: torch.device) -> bytes:
+    with lowering.unseen():
+        is_cpu = device.type in ("cpu", "meta")
+        state = torch.get_rng_state() if is_cpu else torch.get_device_module(device).get_rng_state(device)
+        return state.numpy().tobytes()
 
 
 def _for_each(
