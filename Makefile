@@ -33,6 +33,7 @@ test-ptx: $(VENV)/.has-test
 	$(PYTEST) -m slow tests/gpu/test_machine_code.py
 	$(PYTEST) --emulate 80 tests/gpu/test_kernels.py
 	$(PYTEST) --emulate 90 tests/gpu/test_kernels.py
+	$(PYTEST) --emulate 80 tests/taylor/test_kernels.py -k triton
 	$(BIN)/python -m tests.fuzz.run sampling attention resampling activation --emulate 80 --minutes 10
 
 # CUDA's dispatch on a stand-in for two devices. It needs Linux and a compiler for C++20.

@@ -153,7 +153,7 @@ CHECKED = {
     ),
     "inner grad": torch.func.grad(lambda h: (h.sin() * h.roll(1, 1)).sum()),
     "script": lambda h: torch.jit.trace(lambda y: y.sin() * y, torch.ones(1))(h),
-    "function": Cube.apply,
+    "function": lambda h: Cube.apply(h),
     "straight through": lambda h: StraightThrough.apply(h * 3).sin(),
     "bias_act": lambda h: nthgrad.bias_act(h, torch.ones(6), act="swish"),
     "resize": lambda h: nthgrad.resize(h[:, None].sin(), (9,)),

@@ -25,6 +25,7 @@ _UNIFORM = {
     rf"mad\.lo\.({_INTEGER})": lambda a, b, c: a * b + c,
     r"div\.rn\.(f32|f64)": np.divide,
     r"rcp\.rn\.(f32|f64)": np.reciprocal,
+    r"sqrt\.rn\.(f32|f64)": np.sqrt,
     rf"div\.({_INTEGER})": _quotient,
     rf"rem\.({_INTEGER})": np.fmod,
     rf"neg\.({_INTEGER}|{_REAL})": np.negative,
@@ -58,6 +59,12 @@ def fused_multiply_add(threads, type, result, *operands):
     for thread in np.flatnonzero(np.isfinite(values) & threads.active) if type == "f64" else ():
         values[thread] = Fraction(a[thread]) * Fraction(b[thread]) + Fraction(c[thread])
     threads.write(result, values.astype(a.dtype))
+
+
+@instruction(r"fma\.rn\.(bf16)")
+def fused_multiply_add_in_bfloat16(threads, type, result, *operands):
+    a, b, c = (_read_number(threads, operand, type) for operand in operands)
+    threads.write(result, _rounded(a.astype(np.float64) * b + c, type))
 
 
 @instruction(r"(?:mul|mad)\.wide\.([us])(16|32)")
