@@ -24,6 +24,15 @@ WORKLOADS = {
     "up by 2": "upfirdn2d, up by 2",
 }
 
+DERIVATIVES = [
+    "Laplacian in 3D",
+    "Laplacian in 50D",
+    "Laplacian of a wavefunction",
+    "u_t, u_x, u_xx and u_xxxx",
+    "biharmonic in 3D",
+    "order 8 along a line",
+]
+
 
 def save(figure, name):
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "nthgrad"}):
@@ -165,6 +174,25 @@ def headline():
     save(figure, "headline")
 
 
+def taylor():
+    lines = (DOCS / "benchmarks.md").read_text("utf-8").splitlines()
+    rows = {cells[0]: cells for cells in (re.split(r"\s*\|\s*", n.strip("| ")) for n in lines)}
+    figure = new_figure(7, 2.8)
+    axes = figure.subplots()
+    for place, (label, colour) in enumerate([("nested autograd", BLUE), ("jitted JAX", ORANGE)]):
+        cells = {n: rows[name][3 + place] for n, name in enumerate(DERIVATIVES)}
+        ratios = {n + 0.38 * (place - 0.5): float(cell) for n, cell in cells.items() if cell}
+        bars = axes.barh([*ratios], [*ratios.values()], 0.38, color=colour, label=f"than {label}")
+        axes.bar_label(bars, fmt="%g", padding=2, fontsize=8)
+    axes.set(xscale="log", xlim=(1, 500), title="Times faster, for a training step")
+    axes.set_xticks([1, 3, 10, 30, 100, 300], ["1", "3", "10", "30", "100", "300"])
+    axes.set_yticks(range(len(DERIVATIVES)), DERIVATIVES)
+    axes.invert_yaxis()
+    axes.legend(loc="upper right", frameon=False, fontsize=8)
+    axes.spines[["top", "right"]].set_visible(False)
+    save(figure, "taylor")
+
+
 class Square(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -191,5 +219,5 @@ def report():
 
 
 if __name__ == "__main__":
-    for draw in (paddings, alignment, modes, route, headline, report):
+    for draw in (paddings, alignment, modes, route, headline, taylor, report):
         draw()

@@ -98,7 +98,11 @@ def up_to(most: int | None, function: Callable[..., Any], /, *args: Any, **kwarg
 def _random_state(device: torch.device) -> bytes:
     with lowering.unseen():
         is_cpu = device.type in ("cpu", "meta")
-        state = torch.get_rng_state() if is_cpu else torch.get_device_module(device).get_rng_state(device)
+        state = (
+            torch.get_rng_state()
+            if is_cpu
+            else torch.get_device_module(device).get_rng_state(device)
+        )
         return state.numpy().tobytes()
 
 
