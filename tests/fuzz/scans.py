@@ -84,6 +84,14 @@ def _of_resize(rng):
         expected = values
         for axis, (m, n) in enumerate(zip(old, new, strict=True), 2):
             expected = expected.index_select(axis, (2 * torch.arange(n) + 1) * m // (2 * n))
+    elif options["mode"] == "linear":  # So does its choice of a cell, which shows on long axes.
+        (m,), (n,) = old, new
+        at = (
+            np.linspace(0, m - 1, n)
+            if options["align_corners"]
+            else (np.arange(n) + 0.5) * m / n - 0.5
+        )
+        expected = torch.tensor(np.apply_along_axis(partial(np.interp, at, range(m)), 2, values))
     else:
         expected = F.interpolate(values, new, **options)
     call = partial(nthgrad.resize, size=new, **options)
