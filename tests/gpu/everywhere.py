@@ -18,7 +18,9 @@ _FACTORIES = """tensor as_tensor zeros ones empty full eye arange linspace logsp
 
 
 def _is_called_by_a_test():
-    return sys._getframe(2).f_globals["__name__"].startswith(("tests.", "torch.nn.modules."))
+    return (
+        sys._getframe(2).f_globals.get("__name__", "").startswith(("tests.", "torch.nn.modules."))
+    )
 
 
 def _on_device(factory):
@@ -40,7 +42,7 @@ def _from_numpy(array, original=torch.from_numpy):
 
 def _numpy(tensor, *, force=False, original=torch.Tensor.numpy):
     """A test's array shares the stand-in's memory, as a kernel's pointer does."""
-    if tensor.is_cpu or sys._getframe(1).f_globals["__name__"].startswith("nthgrad"):
+    if tensor.is_cpu or sys._getframe(1).f_globals.get("__name__", "").startswith("nthgrad"):
         return original(tensor, force=force)
     if force or tensor.requires_grad or not tensor.numel():
         return original(tensor.cpu(), force=force)

@@ -298,7 +298,9 @@ IN_PLACE = {
         lambda y: y * y - a * torch.from_numpy(np.zeros(2)).add_(1), y0
     ),
     "operator": lambda a, y0: linalg.solve(
-        linalg.LinearOperator.from_function(lambda x: x.mul_(2), (2, 2), dtype=DOUBLE),
+        linalg.LinearOperator.from_function(
+            lambda x: x.mul_(2), (2, 2), dtype=DOUBLE, device=y0.device
+        ),
         2 * a.sqrt() * y0,
         method="gmres",
     ),
