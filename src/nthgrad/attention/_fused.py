@@ -49,11 +49,13 @@ def _pytorchs(choice: SDPBackend, call: Call) -> tuple[Tensor]:
         return (F.scaled_dot_product_attention(*call[1:7], **options),)  # type: ignore[arg-type]
 
 
-def with_every_order(kernel: Callable[[Call], Any], call: Call) -> tuple[Any, ...]:
+def with_every_order(
+    kernel: Callable[[Call], Any], call: Call, has_gradient: bool = True
+) -> tuple[Any, ...]:
     """Return the results of a fused `kernel`. The first is attention, with every derivative."""
-    if not (transforms.derivatives_are_possible() and any(map(layers.moves, call.tensors))):
+    if not _moves(call):
         return (*kernel(call),)
-    is_plain = not (transforms.active() or transforms.tangents_flow() or needs_tiles(call))
+    is_plain = has_gradient and not (transforms.active() or transforms.tangents_flow())
     given = call if is_plain else call.with_tensors(*map(Tensor.detach, call.tensors))
     draw = Draw(lambda probe: kernel(probe)[0], given) if call.dropout else None
     blank = call.with_tensors(*[fork.BLANK] * 3)  # Only autograd may hold the tensors.
@@ -71,6 +73,11 @@ def with_every_order(kernel: Callable[[Call], Any], call: Call) -> tuple[Any, ..
     return fork.with_derivatives_of(evaluate, output, call.tensors, known), *others
 
 
+def _moves(call: Call) -> bool:
+    is_possible = transforms.derivatives_are_possible()
+    return is_possible and (call.query.requires_grad or any(map(layers.moves, call.tensors)))
+
+
 def needs_tiles(call: Call) -> bool:
     """Whether a fused kernel's plain gradient would be wrong, or its mask beyond reach.
 
@@ -81,7 +88,7 @@ def needs_tiles(call: Call) -> bool:
     has_shifts = mask is not None and mask.is_floating_point()
     if not (has_shifts or call.dropout):
         return False
-    if not (transforms.derivatives_are_possible() and any(map(layers.moves, call.tensors))):
+    if not _moves(call):
         return False
     if call.dropout == 1 or not dispatcher.has_values(query):  # Nor has it a random state.
         return True

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from nthgrad._catalogue import routing
 from nthgrad._catalogue.refusals import refuse
 from nthgrad._catalogue.routing import OperatorCall, is_dense
 from nthgrad._core.private import dispatcher, layers, observing
@@ -45,4 +46,5 @@ def fused_kernel(call: OperatorCall) -> Any:
 
     given = Call((*query.shape[:2],), query, key, value, mask, dropout, is_causal, scale, True)
     with dispatcher.passing():
-        return _fused.with_every_order(kernel, given)
+        is_plain = not routing.may_run_forward() and not _fused.needs_tiles(given)
+        return _fused.with_every_order(kernel, given, is_plain)
