@@ -184,3 +184,5 @@ def test_bad_functions():
         nthgrad.laplacian(lambda x: x @ x, X)
     with pytest.raises(NotImplementedError, match=r"calls register_hook.*at most 6, got 7"):
         nthgrad.taylor(_hooked, X, X, 7)
+    with pytest.raises(NotImplementedError, match=r"lgamma.* has no rule past order 10"):
+        nthgrad.taylor(torch.lgamma, X, X, 11)

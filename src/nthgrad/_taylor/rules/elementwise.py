@@ -68,8 +68,7 @@ def by_slopes(most: int | None, operator: Any, /, *args: Any, **kwargs: Any) -> 
         slope: Tensor = fallback.along(call, point, *units)
         return slope
 
-    order = jets[0].algebra.order
-    return polynomial(value, partial, jets, min(order, most or order))
+    return polynomial(value, partial, jets, fallback.depth(operator, jets[0].algebra, most))
 
 
 def fused(function: str) -> Callable[..., Any]:

@@ -20,10 +20,15 @@ _AT_ONCE = 64  # Terms. Each holds a copy of the function's intermediates.
 _Tensors = tuple[Tensor, ...]
 
 
+def depth(function: object, algebra: Algebra, most: int | None) -> int:
+    """Return how many JVPs to nest, for a function with no derivatives past the order `most`."""
+    if (order := min(algebra.order, most or algebra.order)) > MOST_ORDER:
+        raise Unfollowable(f"{function} has no rule past order {MOST_ORDER}")
+    return order
+
+
 def along(function: Callable[..., Any], point: _Tensors, *directions: Sequence[Tensor]) -> Any:
     """Return a derivative of `function` along each of the directions in turn."""
-    if len(directions) > MOST_ORDER:
-        raise Unfollowable(f"an operator in it has no rule past order {MOST_ORDER}")
     if not directions:
         return function(*point)
 
@@ -81,7 +86,7 @@ def up_to(most: int | None, function: Callable[..., Any], /, *args: Any, **kwarg
         raise Unfollowable(f"{function} is random, or writes to an argument")
     values = [*filter(is_continuous, found_in(results, Tensor))]
     stacks = [first.stack_for(value) for value in values]
-    order = min(first.algebra.order, most or first.algebra.order) if values else 0
+    order = depth(function, first.algebra, most) if values else 0
     for terms in filter(None, _terms(first.algebra, first.rows, order) if order else ()):
         for start in range(0, len(terms), _AT_ONCE):
             rows, weights, words = zip(*terms[start : start + _AT_ONCE], strict=True)
