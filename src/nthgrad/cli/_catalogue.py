@@ -162,6 +162,10 @@ _COMPOSED: dict[str, Builder] = {
         _from_zero(optimize.least_squares, lambda y, a: torch.cat([y - a, y * y])),
         _small()[:1],
     ),
+    "covariance": lambda: (
+        lambda y: optimize.covariance(lambda y: torch.cat([y.exp(), y * y]), y),
+        _uniform(0.7, 1.3, 1),
+    ),
     "minimize": lambda: (
         _from_zero(optimize.minimize, lambda y, a: (y.cosh() - a * y).sum()),
         _small(),
@@ -174,6 +178,10 @@ _COMPOSED: dict[str, Builder] = {
     "solve_ivp": lambda: (
         lambda y0: integrate.solve_ivp(lambda t, y: -y * y, [0, 0.02], y0, max_step=0.02),
         _uniform(0.7, 1.3, 2),
+    ),
+    "solve_dense": lambda: (
+        lambda y0: integrate.solve_dense(lambda t, y: -y * y, 0, 0.02, y0, max_step=0.02)(0.013),
+        _uniform(0.7, 1.3, 1),
     ),
     "solve_event": lambda: (_time_to_fall, _uniform(0.705, 0.71, 1)),
     "mcquad": lambda: (_monte_carlo, _small()),
