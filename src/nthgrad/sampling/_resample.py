@@ -109,7 +109,7 @@ def resample(
     new = read_size(_NAME, lengths if size is None else size, data)
     require_room(_NAME, (*data.shape[:2], *new), data)
 
-    has_ties = labels or "nearest" in modes
+    has_ties = [labels or each == "nearest" for each in modes]
     extent = max(*data.shape[2:], *new)
     rows = _snapped(matrix, has_ties, extent)
     edge = None if spacing is not None and size is None else 0.5 + _HEADER * extent
@@ -227,16 +227,14 @@ def _covering(matrix: Tensor, size: Sequence[int]) -> list[int]:
     return [max(1, math.floor(count * (1 + _HEADER) + 0.5)) for count in counts]
 
 
-def _snapped(matrix: Tensor, has_ties: bool, extent: int) -> Rows:
+def _snapped(matrix: Tensor, has_ties: Sequence[bool], extent: int) -> Rows:
     """Remove the rounding that would shift a grid off itself, or decide a tie.
 
     A matrix that is only numbers becomes a list of rows.
     """
-    error, dims = _HEADER if has_ties else _SOLVED, matrix.shape[-1] - 1
-    slacks, nudges = (
-        [4 * error] * dims + [error * extent],
-        [0] * dims + [_SOLVED * extent * has_ties],
-    )
+    errors, dims = [_HEADER if each else _SOLVED for each in has_ties], len(has_ties)
+    slacks = [[4 * error] * dims + [error * extent] for error in errors]
+    nudges = [[0] * dims + [_SOLVED * extent * each] for each in has_ties]
 
     def snap(x: Any, fixed: Any, slack: Any, nudge: Any) -> Any:
         meant = (fixed * _PARTS + 0.5) // 1 / _PARTS
@@ -244,6 +242,8 @@ def _snapped(matrix: Tensor, has_ties: bool, extent: int) -> Rows:
 
     if (matrix.ndim == 2 or matrix.shape[0] == 1) and arrays.is_fixed(matrix):
         rows = (matrix.tolist() if matrix.ndim == 2 else matrix.tolist()[0])[:dims]
-        return [[*map(snap, row, row, slacks, nudges)] for row in rows]
+        return [
+            [*map(snap, row, row, *own)] for row, *own in zip(rows, slacks, nudges, strict=True)
+        ]
     matrix = matrix.reshape(-1, dims + 1, dims + 1)[:, :dims]
     return snap(matrix, matrix.detach(), matrix.new_tensor(slacks), matrix.new_tensor(nudges))  # type: ignore[no-any-return]

@@ -106,7 +106,11 @@ def divert_apply(handle: Handler, applies: Condition) -> None:
     _never_compile(apply)
     divert(apply, handle, applies)
     torch.autograd.Function.apply = classmethod(apply)  # type: ignore[assignment,method-assign]
+    was_frozen = gc.get_freeze_count()  # A search does not see frozen objects.
+    gc.unfreeze()
     _rebind_applies()
+    if was_frozen:
+        gc.freeze()
 
 
 def _rebind_applies() -> None:
