@@ -412,3 +412,13 @@ def test_a_steep_smooth_step_keeps_its_term(derivative):
         return quad(lambda x: a * x + torch.sigmoid((x - a) * 1e6), 0, 1, rtol=1e-8)
 
     assert_close(derivative(area)(double(0.3)), double(0.5 - 1))
+
+
+def test_a_ranking_loss():
+    def area(a):
+        def loss(x):
+            return torch.nn.functional.margin_ranking_loss(x, a, -torch.ones_like(x), 0.25)
+
+        return quad(loss, 0, 1)
+
+    assert_orders(area, lambda a: (1.25 - a) ** 2 / 2, 0.6, 2)

@@ -193,6 +193,12 @@ _FAMILIES = {
     "l1_loss": Rule(("input", "other"), _other, KINK),
     "smooth_l1_loss": Rule(("input", "target"), _both_sides("beta", 1), KINK),
     "huber_loss": Rule(("input", "target"), _both_sides("delta", 1), KINK),
+    "margin_ranking_loss": Rule(
+        ("input", "input2", "target", "margin"),
+        _at(lambda c: [c["input2"] + c.get("margin", 0) / c["target"]]),
+        KINK,
+        is_partial=True,  # Its first argument may come under another name.
+    ),
     "floor ceil trunc fix frac int long short": Rule(_ONE, _integers),
     "to type type_as": Rule(_ONE, _integers, applies=_makes_integers),
     "round": Rule(_ONE, _every(lambda c: 10.0 ** -c.get("decimals", 0), 0.5)),
