@@ -8,7 +8,7 @@ import pytest
 import torch
 from llvmlite import binding
 
-from nthgrad import special
+from nthgrad import flow, ndimage, special
 from nthgrad._jit.llvm import compiler, target
 from tests.derivatives import value_and_gradients
 from tests.gpu import cases
@@ -36,6 +36,9 @@ def test_kernels_need_only_symbols_that_every_process_has(triple, monkeypatch):
     monkeypatch.setattr(compiler, "_kernels", {})
     monkeypatch.setattr("nthgrad._jit.llvm.launch.Launch.__init__", lambda *_, **__: None)
     monkeypatch.setattr("nthgrad._jit.llvm.launch.Launch.by_place", lambda *_: len)
+    monkeypatch.setattr("nthgrad._jit.llvm.launch.start", lambda *_: None)
+    ndimage.rotate(torch.ones(20, 20, dtype=torch.uint8), 10, mode="mirror")
+    flow.invert(torch.zeros(1, 2, 4, 4))
     for name in cases.CASES:
         ours, _, arguments = cases.make(name)
         value_and_gradients(ours, *arguments)
