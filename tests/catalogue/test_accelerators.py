@@ -15,14 +15,13 @@ CHAINS = ["b", "r", "ba", "da", "bf", "rfr", "vr"]
 
 
 @pytest.mark.parametrize("has_onednn", [True, False])
-def test_a_linear_layer_and_an_lstm_under_autocast(has_onednn, monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", has_onednn)
+def test_a_linear_layer_and_an_lstm_under_autocast(has_onednn):
     model = nn.Sequential(nn.Linear(1, 4), nn.LSTM(4, 1))
 
     def function(x):
         return model(x[:, None])[0][:, 0].float()
 
-    with nthgrad.any_order():
+    with nthgrad.any_order(), torch.backends.mkldnn.flags(has_onednn, allow_tf32=None):
         expected = derivative(function, "ba", POINT.float())
         got = derivative(torch.autocast("cpu", torch.bfloat16)(function), "ba", POINT.float())
     assert_close(got, expected, rtol=0.02, atol=0)

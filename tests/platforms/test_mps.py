@@ -26,7 +26,7 @@ PACKAGE = Path(nthgrad.__file__).parent
 ON_THE_CPU = ("special/_elliptic/", "sampling/_resample.py", "integrate/_ode/stepping/radau.py")
 ON_THE_CPU += ("sampling/_band/tables.py", "_stencils/boundaries.py")
 MISSING = {"_linalg_eigh", "_linalg_svd"}  # The manual lists these, and who needs them.
-NEEDING_THEM = {"minimize", "least_squares", "symeig", "svd", "matrix_function"}
+NEEDING_THEM = {"minimize", "least_squares", "covariance", "symeig", "svd", "matrix_function"}
 
 
 def _system(method):

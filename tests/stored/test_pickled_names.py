@@ -73,6 +73,9 @@ def test_a_saved_name_is_found_once_its_definition_has_moved(folder, file, monke
 
 def test_source_and_examples_are_found():
     for value in map(inspect.unwrap, PUBLIC.values()):
+        if inspect.isclass(value) and issubclass(value, Warning):
+            assert type(value.__module__) is str  # Or pytest-xdist could not report it.
+            continue
         assert re.search(rf"(def|class) {value.__name__}\b", inspect.getsource(value))
     for value in (nthgrad.grid_sample, nthgrad.linalg.LinearOperator.sparse):
         tests = doctest.DocTestFinder().find(sys.modules[value.__globals__["__name__"]])

@@ -51,7 +51,9 @@ def _rename(definition: Any, module: ModuleType) -> None:
             if isinstance(method, FunctionType) and method.__module__ == home:
                 method.__module__ = name
     line = vars(definition).get("__firstlineno__")  # Python 3.13 drops it with `__module__`.
-    definition.__module__ = name
+    # pytest-xdist sends a warning's module to another process, and takes only plain strings.
+    is_warning = inspect.isclass(definition) and issubclass(definition, Warning)
+    definition.__module__ = module.__name__ if is_warning else name
     if line is not None:
         definition.__firstlineno__ = line
 
