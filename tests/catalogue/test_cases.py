@@ -250,3 +250,8 @@ def test_foreach_operators_follow_their_own():
         return torch._foreach_pow([t + 2], [t])[0] + torch._foreach_norm([padded(t)[1]])[0]
 
     assert results(function, 2) == pytest.approx(dict.fromkeys(results(function, 2), 1 + LN2**2))
+
+
+def test_to_dense_of_a_dense_tensor_keeps_its_derivatives():
+    found = results(lambda t: (t + 1).to_dense() ** 3, 2)
+    assert found == pytest.approx(dict.fromkeys(found, 6))

@@ -105,6 +105,11 @@ class _Gather(torch.autograd.Function):
         return transforms.apply(_Assemble, cotangent, *ctx.saved_tensors, ctx.shape), None
 
 
+def already_dense(_: Any, x: Tensor, dtype: torch.dtype | None = None, **__: object) -> Tensor:
+    """In PyTorch 2.16, `to_dense` of a dense tensor loses its tangent under `torch.func`."""
+    return x if dtype is None else x.to(dtype)
+
+
 def has_constant_matrix(start: Tensor, matrix: Tensor, x: Tensor, **_: object) -> bool:
     """Whether forward mode may meet a product with a fixed sparse matrix."""
     is_fixed = not any(layer.requires_grad for layer in transforms.layers(matrix))

@@ -193,6 +193,7 @@ _REPAIRS: dict[str, Treatment] = {
     "segment_reduce": by_formula(reductions.segment_reduce),
     "index_reduce": by_formula(reductions.index_reduce),
     "scatter_reduce": by_formula(reductions.scatter_reduce, reductions.is_product),
+    "to_dense": routing.taking_over(sparse.already_dense, lambda x, *_, **__: routing.is_dense(x)),
     "_sparse_addmm": routing.taking_over(sparse.addmm, sparse.has_constant_matrix),
     "sparse_coo_tensor.indices sparse_coo_tensor.indices_size": _protected,
     """cholesky linalg_cholesky_ex conv_tbc _grouped_mm _masked_softmax

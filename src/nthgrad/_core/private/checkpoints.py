@@ -45,6 +45,10 @@ def divert(handle: Callable[[Checkpoint], Any], applies: Callable[[], bool]) -> 
         options = {n: kwargs.pop(n) for n in ("use_reentrant", *_OPTIONS) if n in kwargs}
         return take(functools.partial(_flat, original), function, args, kwargs, **options)
 
+    # PyTorch 2.11 saves the inputs in this Function, whose result is empty and lacks a tangent.
+    if saver := getattr(torch.utils.checkpoint, "_NoopSaveInputs", None):
+        saver.jvp = staticmethod(lambda *_: torch.empty(0))
+        saver.vmap = staticmethod(lambda _, __, *args: (saver.apply(*args), None))
     if shared := getattr(torch.utils.checkpoint, "_checkpoint_impl", None):  # Since PyTorch 2.14.
         diversion.divert(shared, take, applies)
     else:

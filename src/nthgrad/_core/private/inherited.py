@@ -22,7 +22,7 @@ def setting(key: str, value: object) -> Iterator[None]:
     try:
         yield
     finally:
-        if previous is None:
+        if previous is None and hasattr(_C, "_remove_obj_from_tls"):  # PyTorch 2.11 lacks it.
             _C._remove_obj_from_tls(key)
         else:
             _C._stash_obj_in_tls(key, previous)

@@ -104,7 +104,7 @@ class Kept:
         self._witness, self._version = tensor.detach(), observing.version(tensor)
 
     def get(self) -> Tensor:
-        tensor: Tensor = self._held.saved_tensors[0] if self._is_packed else self._held
+        tensor: Tensor = self._held.grad_fn.saved_tensors[0] if self._is_packed else self._held
         return tensor
 
     def has_changed(self) -> bool:
@@ -121,7 +121,8 @@ class _Holder(torch.autograd.Function):
 
     @classmethod
     def hold(cls, tensor: Tensor) -> Any:
-        return transforms.apply(cls, tensor, _ANCHOR).grad_fn
+        """The node lives only as long as this result."""
+        return transforms.apply(cls, tensor, _ANCHOR)
 
 
 _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
