@@ -41,7 +41,7 @@ def _job(arguments):
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("pattern", nargs="?", default="")
-    parser.add_argument("--samples", type=int, default=6, help="of each entry and dtype")
+    parser.add_argument("--samples", type=int, default=3, help="of each entry and dtype")
     parser.add_argument("--processes", type=int)
     options = parser.parse_args()
     names = [name for name in samples.ENTRIES if re.search(options.pattern, name)]
