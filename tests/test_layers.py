@@ -19,6 +19,7 @@ LAYERS = [
     {"deformable"},
     {"sampling", "filtering", "attention", "special"},
     {"_stencils", "_products"},
+    {"_graphs"},
     {"_solvers", "_jit"},
     {"_core"},
 ]

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import torch
 
+from nthgrad._graphs import graph
+from nthgrad._graphs.graph import Node, Term
 from nthgrad._jit import elementary
 from nthgrad._jit.llvm import lanes
 from nthgrad._jit.llvm.backend import CPU, threads_for
@@ -24,8 +26,6 @@ from nthgrad._jit.numbers import ELEMENTS, F64, Element
 from nthgrad._jit.plan import RESULT, Plan, register_plan
 from nthgrad._taylor._fused import portable
 from nthgrad._taylor._fused.form import Form, Program, Sizes, fused
-from nthgrad._taylor._fused.formulas import graph
-from nthgrad._taylor._fused.formulas.graph import Node, Term
 
 _LINE, _STACK_BYTES = 512, 1 << 18
 

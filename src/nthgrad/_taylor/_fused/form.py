@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from nthgrad._core.family import Family
 from nthgrad._core.operands import Declaration, Operand, declared_as, direction_of, directions
+from nthgrad._graphs.graph import Graph, Term, needed_for
 from nthgrad._taylor._fused.formulas import functions
-from nthgrad._taylor._fused.formulas.graph import Graph, Term, needed_for
 from nthgrad._taylor.algebra import parsed, with_direction
 
 _POINTS = "input", "other"

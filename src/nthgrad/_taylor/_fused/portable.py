@@ -10,11 +10,11 @@ from torch import Tensor
 from nthgrad._core.backends import PORTABLE
 from nthgrad._core.calls import Call, Operands
 from nthgrad._core.operands import Layout, working_dtype
+from nthgrad._graphs import graph
+from nthgrad._graphs.graph import Node, Term
 from nthgrad._jit.numbers import ELEMENTS, F32, Element
 from nthgrad._jit.plan import RESULT, Plan
 from nthgrad._taylor._fused.form import Form, Program, Sizes, fused, program_for
-from nthgrad._taylor._fused.formulas import graph
-from nthgrad._taylor._fused.formulas.graph import Node, Term
 
 _MOST_NODES = 12_000  # A kernel with more takes longer to compile than it is likely to save.
 _MOST_IN_FLOAT32 = 16  # Past this order, 1 / n! takes over a third of float32's exponents.

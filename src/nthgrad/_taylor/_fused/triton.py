@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+from nthgrad._graphs import graph
+from nthgrad._graphs.graph import Node, Term
 from nthgrad._jit import elementary
 from nthgrad._jit.numbers import ELEMENTS, Element
 from nthgrad._jit.plan import RESULT, Plan, register_plan
@@ -12,8 +14,6 @@ from nthgrad._jit.triton.launch import Launch
 from nthgrad._jit.triton.source import Tile, Total
 from nthgrad._taylor._fused import portable
 from nthgrad._taylor._fused.form import Form, Program, Sizes, fused
-from nthgrad._taylor._fused.formulas import graph
-from nthgrad._taylor._fused.formulas.graph import Node, Term
 
 _TILE, _LONGEST_LINE = 256, 4096
 

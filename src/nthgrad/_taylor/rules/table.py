@@ -10,7 +10,7 @@ from torch import Tensor
 from nthgrad._catalogue import entries
 from nthgrad._core.private import lowering, observing
 from nthgrad._core.private.lowering import Schema
-from nthgrad._taylor._fused.formulas.series import SERIES
+from nthgrad._graphs.series import SERIES
 from nthgrad._taylor.carried import found_in
 from nthgrad._taylor.jet import Jet, Unfollowable
 from nthgrad._taylor.rules import (

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from nthgrad._taylor._fused.formulas.graph import SUM_WIDE, Node, Term
+from nthgrad._graphs.graph import SUM_WIDE, Node, Term
+from nthgrad._graphs.series import Parts
 from nthgrad._taylor.algebra import Algebra, Terms
-
-Parts = list[Term]
 
 
 def _dot(terms: Iterable[tuple[Term, Term, float]], is_wide: bool) -> Term:

@@ -6,9 +6,10 @@ product transposed.
 
 from collections.abc import Callable
 
-from nthgrad._taylor._fused.formulas import series
-from nthgrad._taylor._fused.formulas.arithmetic import Parts, composed, times, times_transposed
-from nthgrad._taylor._fused.formulas.graph import MAX, SUM, SUM_WIDE, Node, Term
+from nthgrad._graphs import series
+from nthgrad._graphs.graph import MAX, SUM, SUM_WIDE, Node, Term
+from nthgrad._graphs.series import Parts
+from nthgrad._taylor._fused.formulas.arithmetic import composed, times, times_transposed
 from nthgrad._taylor.algebra import Algebra
 
 # The result, and a function from its cotangent to each input's gradient.

@@ -5,10 +5,28 @@ Each function takes a point x, the highest order n, and the call's numbers.
 
 import math
 from collections.abc import Callable
+from typing import Any, Protocol
 
-from nthgrad._taylor._fused.formulas.arithmetic import Parts, composed, times
-from nthgrad._taylor._fused.formulas.graph import Node, Term
-from nthgrad._taylor.algebra import line
+from nthgrad._graphs.graph import Term
+
+Parts = list[Term]
+
+
+class Symbol(Protocol):
+    """A `graph.Node`, or anything else with its arithmetic."""
+
+    def call(self, kind: str, /, *others: Any) -> Any: ...
+    def where(self, condition: Any, other: Any, /) -> Any: ...
+    def abs(self) -> Any: ...
+    def sqrt(self) -> Any: ...
+    def __neg__(self) -> Any: ...
+    def __add__(self, other: Any, /) -> Any: ...
+    def __sub__(self, other: Any, /) -> Any: ...
+    def __mul__(self, other: Any, /) -> Any: ...
+    def __rtruediv__(self, other: Any, /) -> Any: ...
+    def __lt__(self, other: Any, /) -> Any: ...
+    def __le__(self, other: Any, /) -> Any: ...
+    def __gt__(self, other: Any, /) -> Any: ...
 
 
 def _polynomial(n: int, *coefficients: Term) -> Parts:
@@ -19,12 +37,16 @@ def _integral(value: Term, slope: Parts) -> Parts:
     return [value, *(c / k for k, c in enumerate(slope[:-1], 1))]
 
 
-def _times_x(x: Node, series: Parts) -> Parts:
-    return times(line(n := len(series) - 1), _polynomial(n, x, 1), series)
+def _times_x(x: Symbol, series: Parts) -> Parts:
+    return [x * c + before for c, before in zip(series, [0, *series], strict=False)]
 
 
-def _after(outer: Callable[[Node, int], Parts], inner: Parts) -> Parts:
-    return composed(line(n := len(inner) - 1), outer(inner[0], n), inner)
+def _after(outer: Callable[[Symbol, int], Parts], inner: Parts) -> Parts:
+    total: Parts = []
+    for c in reversed(outer(inner[0], len(inner) - 1)):  # Horner's rule, in inner − inner[0].
+        orders = range(1, len(total) + 1)
+        total = [c, *(sum(inner[j] * total[k - j] for j in range(1, k + 1)) for k in orders)]
+    return total
 
 
 def cycle(n: int, *derivatives: Term) -> Parts:
@@ -39,22 +61,22 @@ def _falling(first: Term, inverse: Term, exponent: float, n: int) -> Parts:
     return series
 
 
-def reciprocal(x: Node, n: int) -> Parts:
+def reciprocal(x: Symbol, n: int) -> Parts:
     return _falling(1 / x, 1 / x, -1, n)
 
 
-def rsqrt(x: Node, n: int) -> Parts:
+def rsqrt(x: Symbol, n: int) -> Parts:
     return _falling(1 / x.sqrt(), 1 / x, -0.5, n)
 
 
-def _natural_power(exponent: int, x: Node, n: int) -> Parts:
+def _natural_power(exponent: int, x: Symbol, n: int) -> Parts:
     def power(p: int) -> Term:
         return x if p == 1 else power(p // 2) * power(p - p // 2) if p > 1 else 1
 
     return [power(exponent - k) * math.comb(exponent, k) for k in range(n + 1)]
 
 
-def _power(x: Node, n: int, exponent: Node) -> Parts:
+def _power(x: Symbol, n: int, exponent: Symbol) -> Parts:
     binomials: Parts = [1]
     for k in range(n):
         binomials.append((exponent - k) * binomials[k] / (k + 1))
@@ -70,45 +92,45 @@ def _riccati(value: Term, slope: Term, linear: Term, square: float, n: int) -> P
     return y[: n + 1]
 
 
-def _tanh(x: Node, n: int) -> Parts:
+def _tanh(x: Symbol, n: int) -> Parts:
     tail, below = ((x.abs() * -2).call(name) for name in ("small exp", "small expm1"))
     inverse = 1 / (tail + 1)
     value = (below * inverse).where(x < 0, -(below * inverse))
     return _riccati(value, tail * inverse * inverse * 4, value * -2, -1, n)
 
 
-def _tan(x: Node, n: int) -> Parts:
+def _tan(x: Symbol, n: int) -> Parts:
     value = x.call("tan")
     return _riccati(value, value * value + 1, value * 2, 1, n)
 
 
-def _sigmoid(x: Node, n: int) -> Parts:
+def _sigmoid(x: Symbol, n: int) -> Parts:
     tail = (-x.abs()).call("small exp")
     large = 1 / (tail + 1)
     value, rest = large.where(x > 0, tail * large), (tail * large).where(x > 0, large)
     return _riccati(value, value * rest, rest - value, -1, n)
 
 
-def _soft_ramp(x: Node, n: int) -> Parts:
+def _soft_ramp(x: Symbol, n: int) -> Parts:
     value = x.where(x > 0, 0) + (-x.abs()).call("small exp").call("small log1p")
     return _integral(value, _sigmoid(x, n))
 
 
-def _either(condition: Node, one: Parts, other: Parts) -> Parts:
+def _either(condition: Symbol, one: Parts, other: Parts) -> Parts:
     return [a.where(condition, b) for a, b in zip(one, other, strict=True)]
 
 
-def _softplus(x: Node, n: int, beta: Node, threshold: Node) -> Parts:
+def _softplus(x: Symbol, n: int, beta: Symbol, threshold: Symbol) -> Parts:
     curved = [c / beta for c in _after(_soft_ramp, _polynomial(n, x * beta, beta))]
     return _either(x * beta <= threshold, curved, _polynomial(n, x, 1))
 
 
-def _elu(x: Node, n: int, alpha: Node, scale: Node, inner: Node) -> Parts:
+def _elu(x: Symbol, n: int, alpha: Symbol, scale: Symbol, inner: Symbol) -> Parts:
     left = _after(SERIES["expm1"], _polynomial(n, x.where(x <= 0, 0) * inner, inner))
     return [c * scale for c in _either(x <= 0, [c * alpha for c in left], _polynomial(n, x, 1))]
 
 
-def _bell(x: Node, n: int, height: float, rate: float) -> Parts:
+def _bell(x: Symbol, n: int, height: float, rate: float) -> Parts:
     """Return the series of height · exp(−rate · x² / 2)."""
     series: Parts = [0, (x * x * (-rate / 2)).call("small exp") * height]
     for k in range(n):
@@ -116,12 +138,12 @@ def _bell(x: Node, n: int, height: float, rate: float) -> Parts:
     return series[1:]
 
 
-def _gelu(x: Node, n: int) -> Parts:
+def _gelu(x: Symbol, n: int) -> Parts:
     share = (x * -math.sqrt(0.5)).call("erfc") * 0.5
     return _times_x(x, _integral(share, _bell(x, n, 1 / math.sqrt(2 * math.pi), 1)))
 
 
-def _tanh_gelu(x: Node, n: int) -> Parts:
+def _tanh_gelu(x: Symbol, n: int) -> Parts:
     scale = 2 * math.sqrt(2 / math.pi)
     pairs = zip(_polynomial(n, x, 1), _natural_power(3, x, n), strict=True)
     return _times_x(x, _after(_sigmoid, [(a + b * 0.044715) * scale for a, b in pairs]))
@@ -130,7 +152,7 @@ def _tanh_gelu(x: Node, n: int) -> Parts:
 def _inverse_of(name: str, outer: Callable[..., Parts], sign: int, one: int, square: int) -> Term:
     """The function's slope is sign · outer(one + square · x²)."""
 
-    def series(x: Node, n: int) -> Parts:
+    def series(x: Symbol, n: int) -> Parts:
         base = x * x + 1 if one == square else (x - 1) * (x + 1) * square
         slope = _after(outer, _polynomial(n, base, x * (2 * square), square))
         return _integral(x.call(name), [c * sign for c in slope])
@@ -174,7 +196,7 @@ SERIES: dict[str, Callable[..., Parts]] = {
 STEEP_AT_ZERO = {"sqrt", "rsqrt", "reciprocal", "log", "pow"}
 
 
-def coefficients(function: str, x: Node, n: int, numbers: Parts) -> Parts:
+def coefficients(function: str, x: Symbol, n: int, numbers: Parts) -> Parts:
     """`function` is a key of `SERIES`, or a natural exponent in digits."""
     if function.isdigit():
         return _natural_power(int(function), x, n)

@@ -1,0 +1,1 @@
+"""Formulas as graphs, and the Taylor coefficients of elementwise functions."""
