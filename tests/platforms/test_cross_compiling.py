@@ -10,8 +10,10 @@ from llvmlite import binding
 
 from nthgrad import flow, ndimage, special
 from nthgrad._jit.llvm import compiler, target
+from nthgrad._jit.numbers import F32, F64
 from tests.derivatives import value_and_gradients
 from tests.gpu import cases
+from tests.jit.test_elementary import Spec, write_all
 
 _AVX2 = "+avx,+avx2,+fma,+f16c"
 # On Windows, llvmlite makes ELF objects too.
@@ -44,6 +46,8 @@ def test_kernels_need_only_symbols_that_every_process_has(triple, monkeypatch):
         value_and_gradients(ours, *arguments)
     for dtype in (torch.float32, torch.float64):
         value_and_gradients(special.ellipeinc, *torch.rand(2, 9, dtype=dtype))
+    for real in (F32, F64):
+        compiler.compiled(write_all, Spec(real, SYSTEMS[triple].lanes(real)), SYSTEMS[triple])
 
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()

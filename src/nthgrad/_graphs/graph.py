@@ -9,6 +9,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from nthgrad._jit import elementary
 from nthgrad._jit.numbers import Number
 
 Term = Any  # A node, or a Python number. Products with 0 and 1 are left out.
@@ -16,10 +17,6 @@ Term = Any  # A node, or a Python number. Products with 0 and 1 are left out.
 LOAD, NUMBER = "load", "number"
 SUM_WIDE, SUM, MAX = REDUCTIONS = "sum over rows", "sum", "max"
 COMPARISONS = {"<", "<=", ">", ">=", "==", "!="}
-# Kernels load these, and PyTorch computes them. Only values go through them, not derivatives.
-BY_PYTORCH = {"exp", "expm1", "log", "log1p", "pow", "sin", "cos", "tan", "sinh", "cosh", "erf"}
-BY_PYTORCH |= {"erfc", "asin", "acos", "atan", "asinh", "acosh", "atanh"}
-IN_FLOAT32_KERNELS = {"sin", "cos", "erfc"}  # The exceptions.
 _SIGNS: dict[str, Callable[..., Any]] = {
     **{"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv},
     **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
@@ -60,7 +57,6 @@ class Node(Number):
         self.sources = [each for each in arguments if isinstance(each, Node)]
 
     def call(self, kind: str, *others: Term) -> Node:
-        """A "small" exp or expm1 is for x ≤ 0, and a "small" log1p for 0 ≤ x ≤ 1."""
         nodes = [self, *(each for each in others if isinstance(each, Node))]
         is_wide = any(each.is_wide for each in nodes) and kind != SUM_WIDE
         is_along = any(each.is_along for each in nodes) and kind not in (SUM, MAX)
@@ -115,12 +111,12 @@ def needed_for(roots: Iterable[Term], is_known: Callable[[Node], bool]) -> list[
 
 
 def evaluated(node: Node, value_of: Callable[[Node], Any], library: Any) -> Any:
-    """Evaluate a node that is no load, number or reduction. `library` has the small functions."""
+    """Evaluate a node that is no load, number or reduction. `library` is torch or `elementary`."""
     first, *others = (value_of(a) if isinstance(a, Node) else a for a in node.arguments)
     if node.kind in _SIGNS:
         return _SIGNS[node.kind](first, *others)
-    if node.kind.startswith("small ") or node.kind in BY_PYTORCH:
-        return getattr(library, node.kind.removeprefix("small "))(first, *others)
+    if node.kind in elementary.__all__:
+        return getattr(library, node.kind)(first, *others)
     if node.kind == "like":
         return first.like(*others) if isinstance(first, Number) else first.new_full((), *others)
     return getattr(first, {"==": "eq", "!=": "ne"}.get(node.kind, node.kind))(*others)

@@ -93,7 +93,7 @@ def _riccati(value: Term, slope: Term, linear: Term, square: float, n: int) -> P
 
 
 def _tanh(x: Symbol, n: int) -> Parts:
-    tail, below = ((x.abs() * -2).call(name) for name in ("small exp", "small expm1"))
+    tail, below = ((x.abs() * -2).call(name) for name in ("exp", "expm1"))
     inverse = 1 / (tail + 1)
     value = (below * inverse).where(x < 0, -(below * inverse))
     return _riccati(value, tail * inverse * inverse * 4, value * -2, -1, n)
@@ -105,14 +105,14 @@ def _tan(x: Symbol, n: int) -> Parts:
 
 
 def _sigmoid(x: Symbol, n: int) -> Parts:
-    tail = (-x.abs()).call("small exp")
+    tail = (-x.abs()).call("exp")
     large = 1 / (tail + 1)
     value, rest = large.where(x > 0, tail * large), (tail * large).where(x > 0, large)
     return _riccati(value, value * rest, rest - value, -1, n)
 
 
 def _soft_ramp(x: Symbol, n: int) -> Parts:
-    value = x.where(x > 0, 0) + (-x.abs()).call("small exp").call("small log1p")
+    value = x.where(x > 0, 0) + (-x.abs()).call("exp").call("log1p")
     return _integral(value, _sigmoid(x, n))
 
 
@@ -132,7 +132,7 @@ def _elu(x: Symbol, n: int, alpha: Symbol, scale: Symbol, inner: Symbol) -> Part
 
 def _bell(x: Symbol, n: int, height: float, rate: float) -> Parts:
     """Return the series of height · exp(−rate · x² / 2)."""
-    series: Parts = [0, (x * x * (-rate / 2)).call("small exp") * height]
+    series: Parts = [0, (x * x * (-rate / 2)).call("exp") * height]
     for k in range(n):
         series.append((x * series[-1] + series[-2]) * (-rate / (k + 1)))
     return series[1:]

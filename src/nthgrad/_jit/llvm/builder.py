@@ -28,6 +28,10 @@ class Variable:
         self._slot.store(self._like.like(new))
 
 
+def _struct(values: Sequence[Value]) -> str:
+    return "{" + ", ".join(value.type for value in values) + "}"
+
+
 class Builder:
     """Writes `void kernel(i64 begin, i64 end, ptr arguments)`, which runs a range of tasks.
 
@@ -40,21 +44,47 @@ class Builder:
         self.float_flags = " contract"
         self._numbers = itertools.count()
         self._declarations: dict[str, None] = {}
+        self._functions: dict[str, tuple[str, Sequence[Value]]] = {}
         self._entry: list[str] = []
         self._body: list[str] = []
 
     def source(self) -> str:
+        kernel = self._definition("void @kernel(i64 %begin, i64 %end, ptr %arguments)", "void")
+        declarations = (f"declare {declaration}" for declaration in self._declarations)
+        return "\n".join([kernel, *(text for text, _ in self._functions.values()), *declarations])
+
+    def _definition(self, header: str, result: str) -> str:
         bits = self.target.vector_bits
-        return "\n".join(
-            [
-                "define void @kernel(i64 %begin, i64 %end, ptr %arguments) nounwind "
-                f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" {{',
-                *self._entry,
-                *self._body,
-                "ret void\n}",
-                *(f"declare {declaration}" for declaration in self._declarations),
-            ]
-        )
+        widths = f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
+        lines = f"define {header} nounwind {widths} {{", *self._entry, *self._body
+        return "\n".join([*lines, f"ret {result}\n}}"])
+
+    def function(
+        self, write: Callable[..., Sequence[Value]], *arguments: Value, is_rare: bool = False
+    ) -> list[Value]:
+        """Return `write(*arguments)`, which must depend on nothing else, and is written only once.
+
+        LLVM merges calls with equal arguments, and then inlines those that are short and not rare.
+        """
+        name = f'@"{write.__name__} {" ".join(each.type for each in arguments)}"'
+        if name not in self._functions:
+            inner = Builder(self.target)
+            inner._declarations, inner._functions = self._declarations, self._functions
+            given = [Value(inner, a.element, a.lanes, f"%a{n}") for n, a in enumerate(arguments)]
+            results, packed = write(*given), "poison"
+            for n, result in enumerate(results):
+                packed = inner.assign(f"insertvalue {_struct(results)} {packed}, {result}, {n}")
+            hint = "cold noinline" if is_rare else "inlinehint"
+            header = f"internal {_struct(results)} {name}({', '.join(map(str, given))}) {hint}"
+            header += " memory(none) willreturn"
+            text = inner._definition(header, f"{_struct(results)} {packed}")
+            self._functions[name] = text, results
+        _, results = self._functions[name]
+        call = self.assign(f"call {_struct(results)} {name}({', '.join(map(str, arguments))})")
+        return [
+            self.emit(result.element, result.lanes, f"extractvalue {_struct(results)} {call}, {n}")
+            for n, result in enumerate(results)
+        ]
 
     def append(self, line: str) -> None:
         self._body.append(line)

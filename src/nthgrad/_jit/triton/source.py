@@ -85,6 +85,12 @@ class Tile(Number):
     def sqrt(self) -> Tile:
         return self._emit(f"tl.sqrt_rn({self})" if self.element == F32 else f"tl.sqrt({self})")
 
+    def sin(self) -> Tile:
+        return self._emit(f"tl.sin({self})")
+
+    def cos(self) -> Tile:
+        return self._emit(f"tl.cos({self})")
+
     def round(self) -> Tile:
         """Round halves to even. The library's function is missing from the interpreter."""
         below = self.floor()

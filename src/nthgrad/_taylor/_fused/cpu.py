@@ -39,8 +39,7 @@ class _Pass(NamedTuple):
 class _Schedule:
     """Each node's pass, and the nodes that are kept. Masks, and what varies both ways, are not."""
 
-    def __init__(self, program: Program, real: Element) -> None:
-        self.loaded = portable.left_to_pytorch(program, real)
+    def __init__(self, program: Program) -> None:
         self.nodes = graph.needed_for((t for *_, t in program.stores()), self.is_leaf)
         self.passes: dict[Node, _Pass] = {}
         self.kept = {node for node in self.nodes if node.kind in graph.REDUCTIONS}
@@ -56,7 +55,7 @@ class _Schedule:
             self._keep(sources, own)
 
     def is_leaf(self, node: Node) -> bool:
-        return node.kind in (graph.LOAD, graph.NUMBER) or node in self.loaded
+        return node.kind in (graph.LOAD, graph.NUMBER)
 
     def _first_pass(self, sources: list[Node], *loops: bool) -> _Pass:
         stages = [
@@ -92,7 +91,7 @@ class _Spec(NamedTuple):
 class _Line:
     def __init__(self, builder: Builder, spec: _Spec, start: Value, count: Value) -> None:
         self._builder, self._spec, self._start, self._count = builder, spec, start, count
-        self._schedule = _Schedule(spec.program, spec.real)
+        self._schedule = _Schedule(spec.program)
         kept = [node for node in self._schedule.nodes if node in self._schedule.kept]
         self._stack = {node: builder.array(spec.real, spec.room(node)) for node in kept}
 
@@ -157,11 +156,11 @@ class _Line:
             return self._builder.pointer("numbers", F64)[node.arguments[0]].to(spec.real)
         if node in self._stack:
             return self._slot(node).load(spec.lanes if node.is_along else None)
-        place = node.arguments if node.kind == graph.LOAD else (self._schedule.loaded[node], 0)
+        address = self._address(*node.arguments)
         if spec.is_whole:
-            return self._address(*place).load(spec.lanes).to(spec.real)
+            return address.load(spec.lanes).to(spec.real)
         rest = self._count - self._at
-        return lanes.load_first(self._address(*place), rest, spec.lanes).to(spec.real)
+        return lanes.load_first(address, rest, spec.lanes).to(spec.real)
 
     def _spread(self, term: Value | float) -> Value:
         return self._builder.constant(0, self._spec.real, self._spec.lanes).like(term)
@@ -205,11 +204,10 @@ def _fill(plan: Plan[Form, Sizes], threads: int, processor: Target) -> None:
     is_whole = not (span % count or elements % count)
     room_wide = max(64, 1 << width.bit_length()) if is_reduced else 1
     spec = _Spec(program, (), real, count, is_whole, max(room, count), room_wide)
-    needed = sum(map(spec.room, _Schedule(program, real).kept)) * real.bits // 8
+    needed = sum(map(spec.room, _Schedule(program).kept)) * real.bits // 8
     if portable.is_too_long(program) or needed > _STACK_BYTES:
         portable.take_over(plan)
         return
-    portable.add_pytorchs_steps(plan, program)
     numbers = plan.call.form.floats()
     plan.constants["numbers"] = torch.tensor(numbers, dtype=torch.float64, device="cpu")
     tensors = (*((n, ELEMENTS[t.dtype]) for n, t in (plan.inputs | plan.buffers).items()),)

@@ -1,4 +1,4 @@
-"""Functions of jets in plain PyTorch, and the steps that the kernels leave to it."""
+"""Functions of jets in plain PyTorch."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,10 +9,9 @@ from torch import Tensor
 
 from nthgrad._core.backends import PORTABLE
 from nthgrad._core.calls import Call, Operands
-from nthgrad._core.operands import Layout, working_dtype
+from nthgrad._core.operands import working_dtype
 from nthgrad._graphs import graph
 from nthgrad._graphs.graph import Node, Term
-from nthgrad._jit.numbers import ELEMENTS, F32, Element
 from nthgrad._jit.plan import RESULT, Plan
 from nthgrad._taylor._fused.form import Form, Program, Sizes, fused, program_for
 
@@ -90,28 +89,6 @@ def take_over(plan: Plan[Form, Sizes]) -> None:
         _fill(plan.call, {name: tensors[name] for name in plan.inputs}, outputs)
 
     plan.launches.append(launch)
-
-
-def left_to_pytorch(program: Program, real: Element) -> dict[Node, str]:
-    """Name the tensors that hold these nodes' values."""
-    kinds = graph.BY_PYTORCH - (graph.IN_FLOAT32_KERNELS if real == F32 else set())
-    return {node: f"{node.kind} {node.place}" for node in program.nodes if node.kind in kinds}
-
-
-def add_pytorchs_steps(plan: Plan[Form, Sizes], program: Program) -> None:
-    names, (_, lines, length) = left_to_pytorch(program, ELEMENTS[plan.real]), plan.call.sizes
-    for name in names.values():
-        plan.buffers[name] = Layout((1, lines, length), (lines * length, length, 1), plan.real)
-    arguments = [source for node in names for source in node.sources]
-
-    def launch(tensors: Operands) -> None:
-        operands = {name: tensors[name] for name in plan.inputs}
-        values = iter(_values(program, plan.call, operands, arguments))
-        for node, name in names.items():
-            getattr(torch, node.kind)(*(next(values) for _ in node.sources), out=tensors[name])
-
-    if names:
-        plan.launches.append(launch)
 
 
 fused.register(PORTABLE, run)

@@ -25,7 +25,7 @@ class _Spec(NamedTuple):
 
 
 def write_jet(kernel: source.Program, spec: _Spec) -> None:
-    program, loaded = spec.program, portable.left_to_pytorch(spec.program, spec.real)
+    program = spec.program
     width, length = kernel.integer("width"), kernel.integer("length")
     line = kernel.number() * spec.shape[0] + kernel.lanes(spec.shape, 0)
     column = kernel.lanes(spec.shape, 1)
@@ -58,8 +58,8 @@ def write_jet(kernel: source.Program, spec: _Spec) -> None:
                 value = values[term] if isinstance(term, Node) else kernel.constant(term, spec.real)
                 kernel.store(RESULT + name, offset(part, row), value, exists)
 
-    narrow = {node: kernel.load(name, offset(0, 0), exists) for node, name in loaded.items()}
-    for node in graph.needed_for((t for *_, t in program.stores()), lambda node: node in loaded):
+    narrow: dict[Node, Tile] = {}
+    for node in program.nodes:
         if node.kind == graph.SUM_WIDE:
             total = Total(kernel, spec.real, spec.shape if node.is_along else (spec.shape[0], 1))
             with kernel.loop(width) as row:
@@ -79,7 +79,6 @@ def _fill(plan: Plan[Form, Sizes], deterministic: bool) -> None:
     if portable.is_too_long(program) or length > _LONGEST_LINE:
         portable.take_over(plan)
         return
-    portable.add_pytorchs_steps(plan, program)
     columns = 1 << (length - 1).bit_length()
     spec = _Spec(program, ELEMENTS[plan.real], (max(1, _TILE // columns), columns))
     integers = {"lines": lines, "length": length, "width": program.algebra.width(rows)}

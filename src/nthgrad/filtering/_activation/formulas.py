@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from typing import Any, NamedTuple
 
+from nthgrad._jit.elementary.logarithms import log1p_of_fraction
 from nthgrad._jit.formulas import T
 
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554804934193349852946, 1.6732632423543772848170429916717
@@ -31,7 +32,7 @@ ACTIVATIONS = {
 class Activation(NamedTuple):
     """clamp(gain · act(x)). The numbers are scalars of the same kind as x.
 
-    `library` has `exp` and `expm1` for x ≤ 0, and `log1p` for 0 ≤ x ≤ 1.
+    `library` is torch, or the kernels' `elementary`.
     """
 
     act: str
@@ -74,13 +75,11 @@ class Activation(NamedTuple):
         elif act == "tanh" and order:  # tanh x = 2 σ(2x) − 1
             result = self._sigmoid(x * 2, order) * 2.0 ** (order + 1)
         elif act == "tanh":
-            below = library.expm1(x.abs() * -2)
-            below = below / (below + 2)
-            result = below.where(x < 0, -below)
+            result = library.tanh(x)
         elif act == "softplus" and order:
             result = self._sigmoid(x, order - 1)
         elif act == "softplus":
-            result = x.where(x > 0, 0) + library.log1p(library.exp(-x.abs()))
+            result = x.where(x > 0, 0) + log1p_of_fraction(library.exp(-x.abs()))
         else:  # Leibniz's rule for x σ(x).
             result = x * self._sigmoid(x, order)
             if order:

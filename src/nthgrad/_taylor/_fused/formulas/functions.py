@@ -60,7 +60,7 @@ def standardise(algebra: Algebra, x: Parts, numbers: Parts) -> Formula:
 def softmax(algebra: Algebra, x: Parts, numbers: Parts) -> Formula:
     """A row of −∞ gives zeros if the one number is 1, and NaN if it is 0."""
     top = x[0].call(MAX)
-    height = (x[0] - top.where(top > -float("inf"), 0)).call("small exp")
+    height = (x[0] - top.where(top > -float("inf"), 0)).call("exp")
     weights = composed(algebra, series.cycle(algebra.order, height), x)
     total = _sum(weights)
     inverse = series.reciprocal(total[0].where(total[0].ne(0), numbers[0]), algebra.order)
