@@ -71,10 +71,9 @@ def test_a_network_at_order_10_against_mpmath():
 
 
 @pytest.mark.parametrize("function", [torch.sin, torch.cos, torch.erfc, F.gelu])
-def test_float32_kernels_have_their_own_functions(backend, function):
-    x = torch.cat(
-        [torch.linspace(-8, 8, 999), torch.tensor([1e-20, 12345.6, -3e7, math.nan])]
-    ).float()
+def test_float32_kernels_have_their_own_functions(backend, function, pytestconfig):
+    far = [] if pytestconfig.option.emulate else [12345.6, -3e7]  # It cannot run CUDA's library.
+    x = torch.cat([torch.linspace(-8, 8, 999), torch.tensor([1e-20, *far, math.nan])]).float()
     got = nthgrad.taylor(function, x, torch.ones(()).float(), 2)
     expected = torch.stack(nested(function, x.double()[:, None], (), (0,), (0, 0)))[..., 0]
     assert_close(got.double(), expected, rtol=3e-7, atol=3e-7, equal_nan=True)

@@ -16,16 +16,21 @@ _ARCTAN = Fit(
 )
 
 
-@shared
-def _sin_and_cos(x: V) -> tuple[V, V]:
-    if isinstance(x, Tile):  # A GPU's own are accurate, and have the branch for huge angles.
-        return x.sin(), x.cos()
-    r, quarters = turns.reduced(x)
+def _from_turns(x: V, r: V, quarters: V) -> tuple[V, V]:
     z, count = r * r, bits(quarters)
     sine, cosine, is_odd = r * z * _SINE(z) + r, z * _COSINE(z) + 1, (count & 1).ne(0)
     sine, cosine = cosine.where(is_odd, sine), (-sine).where(is_odd, cosine)
     is_opposite = (count & 2).ne(0)
     return x.where(x.eq(0), (-sine).where(is_opposite, sine)), (-cosine).where(is_opposite, cosine)
+
+
+@shared
+def _sin_and_cos(x: V) -> tuple[V, V]:
+    if not isinstance(x, Tile):
+        return _from_turns(x, *turns.reduced(x))
+    sine, cosine = _from_turns(x, *turns.near(x))
+    mend, is_far = x.program.replace_rarely, x.abs() > turns.NEAR[x.element]
+    return mend(sine, is_far, x.sin), mend(cosine, is_far, x.cos)  # Triton has no wide integers.
 
 
 def sin(x: V) -> V:

@@ -1,4 +1,4 @@
-"""Taking whole quarter turns off an angle, on the CPU.
+"""Taking whole quarter turns off an angle.
 
 Each function returns what remains, and a float whose lowest two bits count the quarters.
 """
@@ -7,21 +7,26 @@ import math
 
 from nthgrad._jit.elementary.fits import PI
 from nthgrad._jit.elementary.floats import FORMATS, bits, pieces
+from nthgrad._jit.formulas import V
 from nthgrad._jit.llvm.builder import Variable
 from nthgrad._jit.llvm.values import Value
 from nthgrad._jit.numbers import F32, F64, I32, I64, Element
 
 # Up to these angles, four pieces of π / 2 give all the digits of the smallest remainder.
-_NEAR = {F32: 2.0**12, F64: 2.0**22}
+NEAR = {F32: 2.0**12, F64: 2.0**22}
 _WINDOW, _LIMB, _TABLE = 192, 48, 1280
 
 
-def reduced(x: Value) -> tuple[Value, Value]:
+def near(x: V) -> tuple[V, V]:
     form = FORMATS[x.element]
     rounded, rest = x * (2 / math.pi) + form.rounder, x
     for piece in pieces(PI / 2, *[form.half] * 3):
         rest = rest - (rounded - form.rounder) * piece
-    results, is_far = (Variable(rest), Variable(rounded)), x.abs() > _NEAR[x.element]
+    return rest, rounded
+
+
+def reduced(x: Value) -> tuple[Value, Value]:
+    results, is_far = [*map(Variable, near(x))], x.abs() > NEAR[x.element]
     with x.builder.when(is_far.any() if x.lanes else is_far):
         far = x.builder.function(_in_float64 if x.element == F32 else _by_lane, x, is_rare=True)
         for result, value in zip(results, far, strict=True):

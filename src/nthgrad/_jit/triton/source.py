@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from nthgrad._jit.numbers import (
@@ -214,6 +214,13 @@ class Program:
         with self._block(f"while {counter} < {stop}:"):
             yield counter
             self.append(f"{counter} += {step}")
+
+    def replace_rarely(self, value: Tile, is_rare: Tile, other: Callable[[], Tile]) -> Tile:
+        """Return `other()` where `is_rare` holds. Only a block that has such a lane computes it."""
+        result = self.variable(value.element, str(value))
+        with self._block(f"if tl.max({is_rare.to(F32)}) > 0:"):
+            self.append(f"{result} = {other().where(is_rare, value)}")
+        return self.emit(value.element, str(result))
 
     def by_vector_atomics(self) -> Iterator[bool]:
         """Go through two branches: for GPUs that add four floats in one instruction, and others."""
