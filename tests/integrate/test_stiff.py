@@ -9,6 +9,7 @@ from torch.func import grad, jacfwd, jacrev, vmap
 from torch.testing import assert_close
 
 from nthgrad.integrate import ConvergenceError, solve_ivp
+from tests.derivatives import nested
 from tests.integrate.judges import assert_derivatives, double
 from tests.integrate.stiff_problems import PUBLISHED, robertson
 
@@ -230,3 +231,35 @@ def test_a_second_derivative_that_is_all_noise_comes_to_an_end():
     spread = torch.arange(8.0).double().sin().abs()
     arguments = double([0, 0.83, 1]), 3 + spread, 2 - spread, 1 + spread.flip(0)
     assert_derivatives(solver, answer, arguments, "fr", 2e-5)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_moving_times_that_repeat_or_nearly_do(sign):
+    def states(ts):
+        return solve_ivp(lambda t, y: -sign * y, ts, double(1.0), method="stiff")[1:]
+
+    ts = sign * double([0, 0, 0.3, 0.1 * 3, 0.7, 1, 1])
+    expected = nested(lambda ts: (sign * (ts[0] - ts[1:])).exp(), [ts], "fr")
+    assert_close(nested(states, [ts], "fr"), expected, rtol=1e-5, atol=1e-5)
+
+
+def test_an_output_on_a_switch_leaves_later_ones_alone():
+    def last(ts):
+        return solve_ivp(lambda t, y: (t < 1).to(y) - y, ts, double(0.0), method="stiff")[2]
+
+    assert torch.func.grad(last)(double([0, 1, 2]))[1].abs() < 1e-6
+
+
+def test_a_gradient_in_very_uneven_units_takes_few_steps():
+    torch.manual_seed(0)
+    basis, units = torch.eye(4) + torch.randn(4, 4).double() / 6, double([1e9, 1e9, 1e-10, 1e9])
+    matrix = -basis @ double([1, 30, 1e5, 1e3]).diag() @ basis.inverse()
+
+    def total(y0):
+        def field(t, y):
+            return units * (matrix @ (y / units))
+
+        return (solve_ivp(field, [0, 1], y0 * units, method="stiff", maxiter=2000)[1] / units).sum()
+
+    slopes = torch.func.grad(total)(torch.ones(4).double())
+    assert_close(slopes, matrix.matrix_exp().sum(0), rtol=1e-5, atol=1e-8)

@@ -140,3 +140,19 @@ def test_a_pole_at_an_eigenvalue_that_is_only_rounding(fcn):
         matrix_function(with_spectrum([0, 1, 2.0]), fcn)
     exact = torch.tensor([1e-30, 1], dtype=torch.float64)
     assert_close(matrix_function(exact.diag(), fcn), fcn(exact).diag())
+
+
+@pytest.mark.parametrize("ulps", [1, 3, 1000])
+@pytest.mark.parametrize(("name", "rate"), [("log", 1), ("sin", 3000.3)])
+def test_eigenvalues_a_few_roundings_apart(name, rate, ulps):
+    A = torch.tensor([1, 1 + ulps * 2.0**-52], dtype=DOUBLE).diag()
+
+    def corner(t):
+        moved = A + t * torch.ones_like(A)
+        return matrix_function(moved, lambda x: getattr(torch, name)(rate * x))[0, 1]
+
+    # At equal eigenvalues the corner is (f(1 + 2t) − f(1)) / 2.
+    for order in (1, 2, 3):
+        slope = mpmath.diff(lambda x: getattr(mpmath, name)(rate * x), 1, order)
+        expected = float(slope) * 2 ** (order - 1)
+        assert derivative(corner, "r" * order) == pytest.approx(expected, rel=1e-7)

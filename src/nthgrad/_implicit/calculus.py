@@ -4,7 +4,7 @@ Outside `torch.func` these use plain autograd, which also accepts old-style `Fun
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -133,6 +133,22 @@ def restricted(
         return function(*(given.get(index, held) for index, held in enumerate(arguments)))
 
     return call
+
+
+def push_through(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor], tangents: Mapping[int, Tensor]
+) -> Tensor:
+    """Return the derivative of `function(*inputs)` along the tangents of some of them."""
+    partial = restricted(function, inputs, [*tangents])
+    return pushforward(partial, [inputs[place] for place in tangents], [*tangents.values()])[0]
+
+
+def pull_through(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor], seed: Tensor, free: Sequence[int]
+) -> dict[int, Tensor]:
+    """Return the gradients of `function(*inputs)` in those at the places `free`."""
+    _, pull = pullback(restricted(function, inputs, free), *(inputs[place] for place in free))
+    return dict(zip(free, pull(seed), strict=True))
 
 
 def for_each(function: Callable[..., Tensor], *stacks: Tensor, at_once: int = _CHUNK) -> Tensor:

@@ -26,7 +26,7 @@ from nthgrad._implicit.discovery import discover, hidden_tensor
 from nthgrad._implicit.function import Function
 from nthgrad._implicit.record import Changed, Locate, Point, Record, choose
 from nthgrad._implicit.trace import Trace
-from nthgrad._implicit.values import Values, compute
+from nthgrad._implicit.values import Values, examine, examine_first
 from nthgrad._implicit.watch import Hooks, Use
 
 _Result = TypeVar("_Result")
@@ -89,18 +89,15 @@ class Closure:
     def remember(self, *arguments: Tensor) -> None:
         """Record the function at these arguments. If it takes a new branch, `tensors` grows."""
 
-        def job(values: Values) -> list[Tensor]:
-            if all(values.sizes):
-                first, count = values.first(), len(arguments)
-                self._record(Point(first[:count], first[count:]), False, Trace(self._notes))
-            return []
+        def record(*plain: Tensor) -> None:
+            self._record(Point(plain[: len(arguments)], plain[len(arguments) :]), False)
 
-        self._until_complete(lambda: compute(job, *arguments, *self.tensors))
+        self._until_complete(lambda: examine_first(record, *arguments, *self.tensors))
 
     def require_unchanged(self) -> None:
         """Replay the records, and learn from them which tensors the variables name by now."""
 
-        def job(_: Values) -> list[Tensor]:
+        def replay(_: Values) -> None:
             try:
                 uses = [
                     record.replay(self._locator({}), Trace(self._notes)) for record in self._records
@@ -110,10 +107,9 @@ class Closure:
                 raise self._changed(str(change)) from None
             except (RuntimeError, LookupError, NameError, TypeError, ValueError) as error:
                 raise self._changed(f"it now raises {type(error).__name__}") from error
-            return []
 
         if self._records and self._found is None:  # Nothing changes before the solver returns.
-            compute(job, torch.empty(0))
+            examine(replay)
 
     def elsewhere(
         self,
@@ -240,9 +236,10 @@ class Closure:
             for key, tensor in found.items():
                 self._bindings[key] = _Binding(tensor, [self._function.capture(tensor)])
 
-    def _record(self, point: Point, with_decisions: bool, trace: Trace) -> None:
+    def _record(self, point: Point, with_decisions: bool) -> Trace:
         """For use below every transform."""
         strangers: dict[int, Use] = {}
+        trace = Trace(self._notes)
         try:
             record = Record(self._function, point, self._locator(strangers), with_decisions, trace)
         except RuntimeError as error:
@@ -256,6 +253,7 @@ class Closure:
         if record.has_hidden_tensor:
             raise hidden_tensor(self.caller)
         self._records.append(record)
+        return trace
 
 
 def _bindings_from(replays: Iterable[Sequence[tuple[Tensor, int]]]) -> dict[int, _Binding]:

@@ -11,7 +11,7 @@ from torch.overrides import has_torch_function
 from nthgrad._core.private import transforms
 from nthgrad._implicit.function import Function
 from nthgrad._implicit.trace import Trace, exceeds_rounding
-from nthgrad._implicit.values import Values, compute
+from nthgrad._implicit.values import Values, examine
 from nthgrad._implicit.watch import Hooks, Use
 
 
@@ -109,7 +109,7 @@ def discover(caller: str, function: Function, arguments: Sequence[Tensor]) -> Di
             function.capture(tensor)
     function.overwritten = {i for i, t in enumerate(function.tensors) if id(t) in copies}
     for key in (id(function.tensors[place]) for place in function.overwritten):
-        compute(functools.partial(_require_same, caller), first.left[key], last.left[key])
+        examine(functools.partial(_require_same, caller), first.left[key], last.left[key])
     if not written:
         return Discovery(last.result, notes)
     leaves, structure = transforms.flatten(last.result)  # The copy has no autograd history.
@@ -117,10 +117,9 @@ def discover(caller: str, function: Function, arguments: Sequence[Tensor]) -> Di
     return Discovery(transforms.unflatten(leaves, structure), notes)
 
 
-def _require_same(caller: str, values: Values) -> list[Tensor]:
+def _require_same(caller: str, values: Values) -> None:
     if exceeds_rounding(values.expanded(0), values.expanded(1)).any():
         raise RuntimeError(
             f"{caller}: the function overwrites a tensor that it also reads, so each call gives "
             "another result. Write a * 2 for a.mul_(2), and so on."
         )
-    return []

@@ -10,8 +10,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from nthgrad._core.undefined import undefined
 from nthgrad._implicit.calculus import pullback
-from nthgrad._solvers.vectors import epsilon, signs
+from nthgrad._solvers.vectors import OUTSIDE_DOMAIN, epsilon, signs, typical
 
 REMEDY = (
     "goes around autograd, as it does through math, NumPy, item() or torch.tensor([...]). "
@@ -27,9 +28,7 @@ def leaks(
     inside: Callable[[Tensor], Tensor] = lambda x: x,
 ) -> bool:
     """Look near a plain x, whose elements vary by about `scale`. `inside` keeps to a domain."""
-    if scale is None:
-        top = x.abs().amax()
-        scale = torch.where(x != 0, x.abs(), torch.where(top > 0, top, 1))
+    scale = typical(x.flatten()).view_as(x) if scale is None else scale
     step = epsilon(x) ** 0.25 * scale * signs(x.flatten()).view_as(x)
     weights, shares = None, []
     for shrink in (1, _SHRINK, _SHRINK**2):
@@ -41,11 +40,14 @@ def leaks(
                 sizes = change.abs() + epsilon(x) ** 0.5 * high.detach().abs()
                 weights = (signs(change.flatten()).view_as(change) / sizes).nan_to_num(0, 0, 0)
             slope = (pull_low(weights)[0] + pull_high(weights)[0]) / 2
-        except (ArithmeticError, ValueError):  # Outside its domain, which shows nothing.
-            return False
-        except RuntimeError:  # PyTorch refuses to hand over such values, and so will it later.
+        except OUTSIDE_DOMAIN:  # Or PyTorch refuses to hand over such values, as it will later.
             return False
         explained = (slope.conj() * (ends[1] - ends[0])).real.sum()
         shares.append(float((weights.conj() * change).real.sum() - explained) * shrink)
     first = abs(shares[0])
     return first > epsilon(x) ** (1 / 3) and max(shares) - min(shares) < first / 4
+
+
+def guard(x: Tensor, message: str) -> Tensor:
+    """Return zeros that make autograd raise if it needs a slope in x."""
+    return undefined(x, torch.ones_like(x, dtype=torch.bool), 1, message)

@@ -36,7 +36,9 @@ class Packing:
         for tensor, size, (_, dtype) in zip(tensors, self.sizes, self._layouts, strict=True):
             if dtype.is_complex:
                 # Unlike `resolve_conj`, a copy resolves a lazily conjugated tangent too.
-                tensor = torch.view_as_real(tensor.to(dtype).clone())
+                whole = tensor.to(dtype).clone()
+                # Not `view_as_real`, whose gradient cannot start at an odd place in the vector.
+                tensor = torch.stack([whole.real, whole.imag], -1)
             elif tensor.is_complex():
                 raise TypeError("nthgrad: the function is complex at some points, real at others.")
             parts.append(_cast(tensor.reshape(*leading, size), self.dtype))

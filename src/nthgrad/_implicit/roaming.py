@@ -19,7 +19,7 @@ from nthgrad._implicit.closure import Closure
 from nthgrad._implicit.record import Point
 from nthgrad._implicit.root import wants_derivatives
 from nthgrad._implicit.trace import Step, Trace
-from nthgrad._implicit.values import Values, compute
+from nthgrad._implicit.values import compute, examine, examine_first
 
 # If the Python numbers in a branch differ from call to call, this many calls are recorded, and then
 # the 32nd, the 64th and so on.
@@ -53,13 +53,8 @@ class RoamingClosure(Closure):
         # The operations seen so far that may depend on the arguments.
         self.varying_steps: list[Step] = []
         self.dependence: set[tuple[str, tuple[Any, ...], int]] = set()  # See `Trace.dependence`.
-        self._may_branch = True
+        self.may_branch = True  # Whether another call may run other operations.
         self._survey: _Survey | None = None  # Set only while `explore` runs.
-
-    @property
-    def may_branch(self) -> bool:
-        """Whether another call may run other operations."""
-        return self._may_branch
 
     def directly(self, *arguments: Tensor) -> Any:
         """Evaluate with its own tensors, for autograd to follow."""
@@ -70,51 +65,40 @@ class RoamingClosure(Closure):
     def outline(self, *arguments: Tensor) -> None:
         """Fill in `dependence` from one call, for a caller who does not `explore`."""
 
-        def job(values: Values) -> list[Tensor]:
-            if all(values.sizes):
-                first, trace = values.first(), Trace(self._notes)
-                self._watch(first[: len(arguments)], first[len(arguments) :], {}, trace)
-                self.dependence |= trace.dependence(len(arguments))
-            return []
+        def look(*plain: Tensor) -> None:
+            self._watch(plain[:count], plain[count:], {}, trace := Trace(self._notes))
+            self.dependence |= trace.dependence(count)
 
-        compute(job, *arguments, *self.tensors)
+        count = len(arguments)
+        examine_first(look, *arguments, *self.tensors)
 
     def explore(self, task: Callable[[list[Tensor]], _Result], *observed: Tensor) -> _Result:
         """Return `task(tensors)`, and record what the function did during it."""
-        needs_records = wants_derivatives(observed[0])
+        needs_records, count = wants_derivatives(observed[0]), len(observed)
 
-        def record_all(points: Sequence[Point]) -> list[Tensor]:
-            for point in points:
-                self._record(point, with_decisions=True, trace=Trace(self._notes))
-            return []
-
-        def begin(survey: _Survey, values: Values) -> list[Tensor]:
-            if all(values.sizes):
-                first, trace = values.first(), Trace(self._notes)
-                point = Point(first[: len(observed)], first[len(observed) :])
-                if needs_records:
-                    self._record(point, with_decisions=True, trace=trace)
-                else:
-                    self._watch(*point, {}, trace)
-                survey.is_new(trace)
-                hides = any(_can_hide_a_branch(step.operation) for step in trace.steps)
-                self._may_branch = hides or not self._takes_a_batch(point)
-                # Through a Python number, any step can depend on the arguments.
-                varying = trace.steps if self._may_branch else trace.varying(len(observed))
-                self.varying_steps = [*varying]
-                self.dependence |= trace.dependence(len(observed))
-            return []
+        def begin(survey: _Survey, *plain: Tensor) -> None:
+            point = Point(plain[:count], plain[count:])
+            if needs_records:
+                trace = self._record(point, with_decisions=True)
+            else:
+                self._watch(*point, {}, trace := Trace(self._notes))
+            survey.is_new(trace)
+            hides = any(_can_hide_a_branch(step.operation) for step in trace.steps)
+            self.may_branch = hides or not self._takes_a_batch(point)
+            # Through a Python number, any step can depend on the arguments.
+            self.varying_steps = [*(trace.steps if self.may_branch else trace.varying(count))]
+            self.dependence |= trace.dependence(count)
 
         def attempt() -> _Result:
             survey = _Survey(needs_records)
-            compute(functools.partial(begin, survey), *observed, *self.tensors)
+            examine_first(functools.partial(begin, survey), *observed, *self.tensors)
             self._survey = survey
             try:
                 result = task(self.tensors)
             finally:
                 self._survey = None
             if not self._found:
-                compute(lambda _: record_all(survey.points), torch.empty(0))
+                examine(lambda _: [self._record(point, True) for point in survey.points])
             return result
 
         return self._until_complete(attempt)
@@ -126,10 +110,10 @@ class RoamingClosure(Closure):
         mode: TorchFunctionMode | None = None,
     ) -> Any:
         """Evaluate for the solve or for a derivative. `mode` gets to see each operation."""
-        if not (self._may_branch or mode) and self._needs_no_watch(tensors):
+        if not (self.may_branch or mode) and self._needs_no_watch(tensors):
             return self._function.call(arguments, tensors)
         survey = self._survey
-        if not (survey and self._may_branch) or transforms.derivatives_are_possible():
+        if not (survey and self.may_branch) or transforms.derivatives_are_possible():
             return self.elsewhere(arguments, tensors, None, mode)
         result = self.elsewhere(arguments, tensors, trace := Trace(self._notes), mode)
         if survey.is_new(trace):

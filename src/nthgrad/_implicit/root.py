@@ -8,22 +8,21 @@ pairs of real ones, so F need not be holomorphic.
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from nthgrad._core.batching import batch_first
 from nthgrad._core.private import internals, transforms
+from nthgrad._implicit.attachment import Point, Seeds, by_newer_vmap, with_derivatives
 from nthgrad._implicit.calculus import (
     ONCE_DIFFERENTIABLE,
-    alias,
+    pull_through,
     pullback,
+    push_through,
     pushforward,
-    recording_if_needed,
-    restricted,
 )
 from nthgrad._implicit.linearization import (
     Check,
@@ -43,6 +42,27 @@ class _Equation:
     residual: Residual  # (y, *θ) ↦ F
     divide: Callable[..., Tensor]  # (transposed, b, y, *θ) ↦ J⁻¹ b or J⁻ᵀ b, differentiably
     require_unchanged: Callable[[], None]
+    reads_output: ClassVar[bool] = True
+
+    def push(self, point: Point, tangents: Seeds) -> Tensor:
+        b = push_through(functools.partial(self.residual, point.output), point.inputs, tangents)
+        return self._divide(False, -b, point)
+
+    def pull(self, point: Point, cotangent: Tensor, free: Sequence[int]) -> Seeds:
+        self.require_unchanged()
+        y, inputs, _ = point
+        u = self._divide(True, -cotangent, point)
+        found = pull_through(functools.partial(self.residual, y), inputs, u, free)
+        if torch.is_grad_enabled() and not transforms.active():
+            nodes = transforms.graph_nodes(found.values(), [u, y, *inputs])
+            if any(map(transforms.refuses_derivative, nodes)):
+                return {place: transforms.apply(_Final, g, u, y) for place, g in found.items()}
+        return found
+
+    def _divide(self, transposed: bool, b: Tensor, point: Point) -> Tensor:
+        return by_newer_vmap(
+            lambda b: [self.divide(transposed, b, point.output, *point.inputs)], b
+        )[0]
 
     def batched(self, axes: Sequence[int | None]) -> "_Equation":
         return _Equation(
@@ -121,25 +141,10 @@ def _solve_linear(
 
 
 def _attach(equation: _Equation, *tensors: Tensor) -> Tensor:
-    result: Tensor
-    if has_torch_function(tensors):  # An enclosing solver cannot see `Function.apply`.
-        result = handle_torch_function(_attach, tensors, equation, *tensors)
-    elif transforms.active() or internals.may_be_differentiated(tensors):
-        result = transforms.apply(_Root, equation, *tensors)
-    else:
-        result = tensors[0]
-    return result
-
-
-def _divide(equation: _Equation, transposed: bool, b: Tensor, point: Sequence[Tensor]) -> Tensor:
-    if not transforms.is_legacy_batched(b):
-        return equation.divide(transposed, b, *point)
-    # The older vmap would drop the Function's graph, so hand its batch to the newer one.
-    (stack,), _, _, rebatch = internals.unbatch_legacy([b])
-    wider = replace(
-        equation, divide=torch.func.vmap(equation.divide, (None, 0, *[None] * len(point)))
-    )
-    return rebatch(_divide(wider, transposed, stack, point).contiguous())
+    if has_torch_function(tensors):  # Taylor mode has a rule of its own for a root.
+        result: Tensor = handle_torch_function(_attach, tensors, equation, *tensors)
+        return result
+    return with_derivatives(equation, *tensors)
 
 
 class _Final(torch.autograd.Function):
@@ -152,58 +157,3 @@ class _Final(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> None:
         raise NotImplementedError(ONCE_DIFFERENTIABLE)
-
-
-class _Root(torch.autograd.Function):
-    @staticmethod
-    def forward(equation: _Equation, y: Tensor, *tensors: Tensor) -> Tensor:
-        return y.clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.equation, _, *tensors = inputs
-        ctx.save_for_backward(output, *tensors)
-        ctx.save_for_forward(output, *tensors)
-        ctx.set_materialize_grads(False)
-
-    @staticmethod
-    @transforms.isolated
-    def backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, ...]:
-        needed = ctx.needs_input_grad[1:]
-        free = [index for index in range(1, len(needed)) if needed[index]]
-        gradients = {}
-        if cotangent is not None and free:
-            # Drops the wrappers of `torch.func` transforms that have ended.
-            point = [alias(tensor) for tensor in ctx.saved_tensors]
-            ctx.equation.require_unchanged()
-            u = _divide(ctx.equation, True, -cotangent, point)
-            residual = restricted(ctx.equation.residual, point, free)
-            _, pull = pullback(residual, *(point[index] for index in free))
-            gradients = dict(zip(free, pull(u), strict=True))
-            if torch.is_grad_enabled() and not transforms.active():
-                nodes = transforms.graph_nodes(gradients.values(), [u, *point])
-                if any(map(transforms.refuses_derivative, nodes)):
-                    gradients = {
-                        i: transforms.apply(_Final, g, u, point[0]) for i, g in gradients.items()
-                    }
-        return None, *map(gradients.get, range(len(needed)))
-
-    @staticmethod
-    @transforms.isolated
-    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Tensor:
-        given = {i: tangent for i, tangent in enumerate(tangents) if i and tangent is not None}
-        with internals.nested_forward_mode():
-            point = [internals.primal(t) for t in ctx.saved_tensors]
-            if not given:
-                return torch.zeros_like(point[0])
-            with recording_if_needed(*point, *given.values()):
-                residual = restricted(ctx.equation.residual, point, [*given])
-                (b,) = pushforward(residual, [point[i] for i in given], [*given.values()])
-                return _divide(ctx.equation, False, -b, point)
-
-    @staticmethod
-    def vmap(
-        info: Any, axes: tuple[int | None, ...], equation: _Equation, y: Tensor, *tensors: Tensor
-    ) -> tuple[Tensor, int]:
-        y = batch_first(y, axes[1], info.batch_size)
-        return _attach(equation.batched(axes[2:]), y, *tensors), 0

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from nthgrad._core.private import transforms
 from nthgrad._implicit.calculus import restricted
+
+_Result = TypeVar("_Result")
 
 
 class Level(NamedTuple):
@@ -79,7 +81,7 @@ class Values:
 
     def first(self) -> tuple[Tensor, ...]:
         """Return the tensors of the first entry of every level."""
-        return next(self.entries()).first() if self.levels else self.tensors
+        return next(self.singles())
 
     def entries(self) -> Iterator["Values"]:
         """Yield each entry of the outermost level."""
@@ -87,6 +89,14 @@ class Values:
         for entry in range(size):
             pairs = zip(self.tensors, batched, strict=True)
             yield Values(tuple(t[entry] if varies else t for t, varies in pairs), tuple(rest))
+
+    def singles(self) -> Iterator[tuple[Tensor, ...]]:
+        """Yield the tensors of each entry of all levels."""
+        if not self.levels:
+            yield self.tensors
+        else:
+            for entry in self.entries():
+                yield from entry.singles()
 
 
 def _across(level: Level, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
@@ -125,6 +135,23 @@ def compute(job: Job, *tensors: Tensor) -> tuple[Tensor, ...]:
     if transforms.active():
         return tuple(transforms.apply(_Compute, job, *detached))
     return _run(job, detached)
+
+
+def examine(look: Callable[[Values], _Result], *tensors: Tensor) -> _Result:
+    """Return what `look` makes of the plain tensors: a verdict, say, or nothing but an error."""
+    found = []
+
+    def job(values: Values) -> list[Tensor]:
+        found.append(look(values))
+        return []
+
+    compute(job, *(tensors or [torch.empty(0)]))
+    return found[0]
+
+
+def examine_first(look: Callable[..., _Result], *tensors: Tensor) -> _Result | None:
+    """Return `look(*tensors)` for the first entry of every `vmap`, unless one is empty."""
+    return examine(lambda values: look(*values.first()) if all(values.sizes) else None, *tensors)
 
 
 def _run(job: Job, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:

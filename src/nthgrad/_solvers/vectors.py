@@ -14,6 +14,7 @@ Product = Callable[[Tensor], Tensor]  # Applies a linear map.
 # Plain iteration that shrinks the residual by this factor beats any costlier method.
 FAST_RATE = 0.6
 _KEPT_NOISE = 2**16
+OUTSIDE_DOMAIN = ArithmeticError, RuntimeError, ValueError  # What a function may raise far away.
 
 
 def steps_to_skip(excess: float, rate: float) -> int:
@@ -30,6 +31,21 @@ def norm(x: Tensor) -> Tensor:
 def largest(x: Tensor) -> Tensor:
     """Return the maximum norms, which neither overflow nor underflow, keeping the axis."""
     return x.abs().amax(-1, keepdim=True)
+
+
+def or_one(x: Tensor) -> Tensor:
+    """Return x with 1 for each 0, as a divisor or a unit."""
+    return x.masked_fill(x == 0, 1)
+
+
+def typical(x: Tensor) -> Tensor:
+    """Return each element's size. A zero has none, and borrows that of the largest in its row."""
+    return torch.where(x == 0, or_one(largest(x)), x.abs())
+
+
+def power_of_two(x: Tensor) -> Tensor:
+    """Return the nearest, by which dividing adds no rounding error. Zero gets 1."""
+    return x.log2().round().nan_to_num(0, 0, 0).exp2()
 
 
 def length(x: Tensor) -> Tensor:

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nthgrad._solvers.vectors import or_one, probe
+
 _PARTS = 16
 
 # Takes the numbers of some lines, and points `(points, lines, batch)` on them. Returns the values,
@@ -37,6 +39,11 @@ def find(along: Along, sides: Tensor, rounds: int, first_parts: int = 4) -> Jump
         lines, sides = lines[kept], x.gather(0, torch.stack([place, place + 1]))[:, kept]
         previous, parts = height[kept], _PARTS
     return Jumps(lines, sides, torch.where(lasts[kept], previous, 0))
+
+
+def nudge(x: Tensor, seed: int) -> Tensor:
+    """Return a change with no pattern, in each element's own units."""
+    return probe(x.shape, x, seed) * or_one(x)
 
 
 def moving(jumps: Jumps, nudged: Iterable[Along]) -> Tensor:

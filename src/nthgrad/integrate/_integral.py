@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._implicit.calculus import for_each, pullback, pushforward, restricted
+from nthgrad._implicit.attachment import Point, Seeds
+from nthgrad._implicit.calculus import for_each, pull_through, push_through
 from nthgrad._implicit.packing import Packing
-from nthgrad._implicit.rule import Point, Seeds, attach
-from nthgrad._implicit.values import Values, compute, together_or_apart
+from nthgrad._implicit.rule import attach
+from nthgrad._implicit.values import Values, compute, examine, together_or_apart
 from nthgrad._solvers.control import Control, Outcome, Status, failed_status
-from nthgrad._solvers.vectors import probe
 from nthgrad._switches import jumps
 from nthgrad._switches.lines import within
 from nthgrad._switches.reading import Columns
@@ -83,7 +83,8 @@ class Integral:
 
             def integrand(x: Tensor, mode: object, *given: Tensor) -> Tensor:
                 theta, seeds = given[: -len(free)], given[-len(free) :]
-                return pushforward(*self._in_tensors(x, mode, theta, free), seeds)[0]
+                along = {place - _THETA: seed for place, seed in zip(free, seeds, strict=True)}
+                return push_through(partial(self.integrand, x, mode), theta, along)
 
             derivative = self._derived(inputs, free, integrand=integrand)
             terms.append(derivative(*inputs, *(tangents[place] for place in free))[0])
@@ -99,8 +100,10 @@ class Integral:
             packing = Packing([inputs[place] for place in free], cotangent.dtype, cotangent.device)
 
             def integrand(x: Tensor, mode: object, *given: Tensor) -> Tensor:
-                function, variables = self._in_tensors(x, mode, given[:-1], free)
-                return packing.pack(pullback(function, *variables)[1](given[-1]))
+                function, places = partial(self.integrand, x, mode), [i - _THETA for i in free]
+                return packing.pack(
+                    [*pull_through(function, given[:-1], given[-1], places).values()]
+                )
 
             epsilon = max(self.epsilon, packing.epsilon)
             derivative = self._derived(
@@ -112,34 +115,20 @@ class Integral:
     def _derived(self, inputs: Sequence[Tensor], free: Sequence[int], **changes: Any) -> "Integral":
         """Return the integral of a derivative in the `free` inputs, if no term would be missing."""
         if self.orders < 1:
-            self.settings.derived.fail(
+            self._refuse(
                 "would miss the terms of jumps or kinks that move with a tensor, since there are "
                 "too many to follow. Integrate over shorter intervals, or use method='leggauss' "
-                "for the derivatives of a sum.",
-                failed_status(0, torch.inf),
+                "for the derivatives of a sum."
             )
         compute(partial(together_or_apart, partial(self._require_fixed_jumps, free)), *inputs)
         return replace(self, settings=self.settings.derived, orders=self.orders - 1, **changes)
 
-    def _in_tensors(
-        self, x: Tensor, mode: object, theta: Sequence[Tensor], free: Sequence[int]
-    ) -> tuple[Callable[..., Tensor], list[Tensor]]:
-        """Return the integrand at x as a function of the `free` inputs, and their values."""
-        places = [place - _THETA for place in free]
-        return restricted(partial(self.integrand, x, mode), theta, places), [
-            theta[i] for i in places
-        ]
+    def _refuse(self, reason: str) -> None:
+        self.settings.derived.fail(reason, failed_status(0, torch.inf))
 
     def _require_finite(self, is_finite: Tensor, place: str, remedy: str) -> None:
-        def job(values: Values) -> list[Tensor]:
-            if not values.tensors[0].all():
-                self.settings.derived.fail(
-                    f"needs the integrand at {place}, where it is not finite. {remedy}",
-                    failed_status(0, torch.inf),
-                )
-            return []
-
-        compute(job, is_finite)
+        if not examine(lambda values: values.tensors[0].all(), is_finite):
+            self._refuse(f"needs the integrand at {place}, where it is not finite. {remedy}")
 
     def _slope(self, inputs: Sequence[Tensor], end: int) -> Tensor:
         """Return the derivative in one limit: ±f as x nears it, or 0 if that limit is infinite.
@@ -196,9 +185,7 @@ class Integral:
         def nudged(step: float) -> Integrand:
             tensors = list(values.tensors)
             for place in free:
-                tensor = tensors[place]
-                size = torch.where(tensor == 0, 1, tensor.abs())
-                tensors[place] = tensor + step * size * probe(tensor.shape, tensor)
+                tensors[place] = tensors[place] + step * jumps.nudge(tensors[place], 0)
             return self._on(replace(values, tensors=tuple(tensors)))
 
         for found, least in searches:
@@ -208,11 +195,10 @@ class Integral:
             moves = jumps.moving(found, [suspects.along(nudged(step), least) for step in steps])
             if moves.any():
                 values.require_single()
-                self.settings.derived.fail(
+                self._refuse(
                     f"would miss the term of a jump or kink at x = {found.sides[0][moves][0]:.7g}, "
                     "which moves with a tensor in a way that autograd cannot follow. Pass that "
-                    "place, as a tensor, in points.",
-                    failed_status(0, torch.inf),
+                    "place, as a tensor, in points."
                 )
         return []
 
@@ -251,9 +237,8 @@ class Integral:
         value, converged, error = (
             t.reshape(*a.shape, -1) for t in (outcome.solution, outcome.converged, outcome.residual)
         )
-        return Outcome(
-            value, converged.all(-1), outcome.iterations, error.amax(-1)
-        ), integrand.pieces
+        whole = Outcome(value, converged.all(-1), outcome.iterations, error.amax(-1))
+        return whole, integrand.pieces
 
 
 def _shortfall(outcome: Outcome, evaluations: int, method: str) -> str:

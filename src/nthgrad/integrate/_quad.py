@@ -12,14 +12,13 @@ from torch import Tensor, nn
 
 from nthgrad._core.arguments import as_flag, check_callable, check_dense
 from nthgrad._core.private import transforms
-from nthgrad._core.undefined import undefined
 from nthgrad._implicit import leaks
 from nthgrad._implicit.calculus import for_each, is_continuous
 from nthgrad._implicit.packing import widest_real
 from nthgrad._implicit.peeking import tensors_used
 from nthgrad._implicit.roaming import RoamingClosure
 from nthgrad._implicit.root import wants_derivatives
-from nthgrad._implicit.values import Values, compute
+from nthgrad._implicit.values import examine_first
 from nthgrad._solvers import arguments
 from nthgrad._solvers.control import Control, Status
 from nthgrad._solvers.options import ADAPTIVE_OPTIONS
@@ -95,16 +94,15 @@ def quad(
     arguments.check_params("quad", params)
     if method is None:
         method = "gauss_kronrod" if n is None else "leggauss"
-    options = {"rtol": rtol, "atol": atol, "maxiter": maxiter, "on_failure": on_failure}
-    settings = Control.for_integrator(
-        "quad",
-        _METHODS,
-        method,
-        n=n,
-        resolution=resolution,
-        **options,
-        derivative_options=derivative_options,
-    )
+    options: dict[str, Any] = {
+        "n": n,
+        "rtol": rtol,
+        "atol": atol,
+        "resolution": resolution,
+        "maxiter": maxiter,
+    }
+    options |= {"on_failure": on_failure, "derivative_options": derivative_options}
+    settings = Control.for_integrator("quad", _METHODS, method, **options)
     if return_status := as_flag("quad", "return_status", return_status):
         if method == "leggauss":
             raise TypeError("quad: return_status needs an adaptive method, got 'leggauss'.")
@@ -121,8 +119,7 @@ def quad(
         return x.to(inside.dtype).reshape(shape)
 
     def packed(result: Any, x: Tensor) -> Tensor:
-        f = results.pack(result)
-        return f + undefined(x, torch.ones_like(x, dtype=torch.bool), 1, _LEAK) if has_leak else f
+        return results.pack(result) + leaks.guard(x, _LEAK) if has_leak else results.pack(result)
 
     has_leak = _has_leak(closure, results, point, low, high)
     if method == "leggauss":
@@ -169,24 +166,16 @@ def _has_leak(
     closure: RoamingClosure, results: Results, point: Callable[[Tensor], Tensor], *limits: Tensor
 ) -> bool:
     """Whether part of the function's slope in x goes around autograd."""
-    found: list[bool] = []
 
-    def job(values: Values) -> list[Tensor]:
-        if all(values.sizes):
-            a, b, *tensors = values.first()
-            middle = within(a, b)
-            for x in (within(a, middle), middle, within(middle, b)):
-                reach = (x - within(a, x)).abs()
-                found.append(
-                    leaks.leaks(
-                        lambda x: results.pack(closure.evaluate([point(x)], tensors)), x, reach
-                    )
-                )
-        return []
+    def look(a: Tensor, b: Tensor, *tensors: Tensor) -> bool:
+        def function(x: Tensor) -> Tensor:
+            return results.pack(closure.evaluate([point(x)], tensors))
 
-    if closure.exports and results.packing.size and wants_derivatives(limits[0]):
-        compute(job, *limits, *closure.tensors)
-    return any(found)
+        places = within(a, middle := within(a, b)), middle, within(middle, b)
+        return any(leaks.leaks(function, x, (x - within(a, x)).abs()) for x in places)
+
+    may_leak = closure.exports and results.packing.size and wants_derivatives(limits[0])
+    return bool(may_leak and examine_first(look, *limits, *closure.tensors))
 
 
 def _read_points(points: object) -> list[Tensor | float]:

@@ -1,11 +1,28 @@
 """Probing what an operator says of itself: that it is Hermitian, and that it broadcasts."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from nthgrad._core.private import transforms
-from nthgrad._solvers.vectors import dot, epsilon, largest, probe
-from nthgrad.linalg._operator import LinearOperator, Matrix
+from nthgrad._solvers.arguments import check_finite
+from nthgrad._solvers.vectors import dot, epsilon, largest, norm, probe
+from nthgrad.linalg._kinds import Matrix
+from nthgrad.linalg._operator import LinearOperator
+
+
+def probes(shape: Sequence[int], like: Tensor) -> Tensor:
+    """Return two columns with no pattern, for an operand `(*batch, size)`."""
+    return probe((shape[-1], 2), like, 1).expand(*shape, 2)
+
+
+def asymmetry(x: Tensor, image: Tensor) -> Tensor:
+    """Estimate ‖A − Aᴴ‖ / ‖A‖ from the image of `probes`."""
+    (u, v), (Au, Av) = x.unbind(-1), image.unbind(-1)
+    unit = largest(image.flatten(-2))  # The squares may leave the dtype's range.
+    gap = (dot(u, Av) - dot(Au, v)).abs() / unit
+    return (gap / (norm(Au / unit) + norm(Av / unit))).nan_to_num(0)
 
 
 def require_true_claims(function: str, name: str, A: LinearOperator) -> None:
@@ -13,22 +30,38 @@ def require_true_claims(function: str, name: str, A: LinearOperator) -> None:
     is_stored = isinstance(A, Matrix)
     if 0 in A.shape or (is_stored and not A.is_hermitian):
         return
-    shape, like = (*A.shape[:-2], A.shape[-1], 2), torch.empty(0, dtype=A.dtype, device=A.device)
-    x = probe(shape[-2:], like, 1).expand(shape)
+    x = probes((*A.shape[:-2], A.shape[-1]), torch.empty(0, dtype=A.dtype, device=A.device))
     image = (A._fullmatrix() @ x if is_stored else A.mm(x)).detach()
-    size, slack = largest(image.flatten(-2)), epsilon(like) ** 0.25
 
-    def is_off(difference: Tensor, bound: Tensor) -> bool:
-        return bool(transforms.in_any_batch((difference.abs() > slack * bound).any()))
+    def is_off(error: Tensor) -> bool:
+        return bool(transforms.in_any_batch((error > epsilon(x) ** 0.25).any()))
 
-    (u, v), (Au, Av) = x.unbind(-1), image.unbind(-1)
-    if not is_stored and is_off(A.mv(v).detach() - Av, size):
+    if not is_stored and is_off(
+        (A.mv(x[..., 1]).detach() - image[..., 1]).abs() / largest(image.flatten(-2))
+    ):
         raise ValueError(
             f"{function}: {name}'s product with several vectors differs from its products with "
             "each. It must act on the last axis alone, as x.roll(1, -1) does, unlike x.roll(1)."
         )
-    if A.is_hermitian and is_off(dot(u, Av) - dot(Au, v), size * A.shape[-1] ** 0.5):
+    if A.is_hermitian and is_off(asymmetry(x, image)):
         raise ValueError(
             f"{function}: {name} has is_hermitian=True, but differs from its adjoint, the "
             "conjugate transpose. Leave that flag out, or pass the Hermitian part, (A + A.H) / 2."
         )
+
+
+def require_hermitian(function: str, name: str, error: float, like: Tensor) -> None:
+    if error > epsilon(like) ** 0.5:
+        raise ValueError(
+            f"{function}: {name} must be Hermitian, but differs from its adjoint by {error:.2g} "
+            "of its size. Pass (A + A.H) / 2 if you mean its Hermitian part."
+        )
+
+
+def check_hermitian_matrix(function: str, name: str, matrix: Tensor, is_flagged: bool) -> None:
+    """For plain tensors."""
+    check_finite(function, name, matrix)
+    if not is_flagged and matrix.numel():
+        matrix = matrix / largest(matrix.flatten(-2)).unsqueeze(-1)  # Its squares may underflow.
+        error = torch.linalg.matrix_norm(matrix - matrix.mH) / torch.linalg.matrix_norm(matrix)
+        require_hermitian(function, name, float(error.nan_to_num(0).max()), matrix)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from nthgrad._core.private import transforms
 from nthgrad._implicit.calculus import pullback
-from nthgrad._solvers.vectors import epsilon, largest
+from nthgrad._solvers.vectors import epsilon, largest, or_one
 
 Function = Callable[[Tensor], Tensor]
 
@@ -37,7 +37,7 @@ def tables(f: Function, points: Tensor, order: int) -> Iterator[Tensor]:
         tuples = torch.cat([tuples[head], last.unsqueeze(-1)], -1)
         tail = places[tuples[:, 1:].unbind(-1)]
         widths = points[..., last] - points[..., tuples[:, 0]]
-        divisors = widths.masked_fill(widths == 0, 1)
+        divisors = or_one(widths)
         differences = (differences[..., tail] - differences[..., head]) / divisors
         errors = torch.where(
             widths == 0, math.inf, (errors[..., tail] + errors[..., head]) / divisors
@@ -47,8 +47,9 @@ def tables(f: Function, points: Tensor, order: int) -> Iterator[Tensor]:
         poor = transforms.in_any_batch(is_poor.reshape(-1, len(tuples)).any(0)).nonzero()[:, 0]
         rough, bounds = differences[..., poor], errors[..., poor]
         smooth, estimates = _by_interpolation(f, points[..., tuples[poor]])
-        # A kink between the nodes shows only as disagreement.
-        agrees = (smooth - rough).detach().abs() <= 30 * bounds
+        # A kink between the nodes shows only as disagreement. That must be wide, since f's own
+        # rounding may be far above the bound, as that of exp(1000 x) is.
+        agrees = (smooth - rough).detach().abs() * eps ** (1 / 3) <= bounds
         is_better = ((estimates < bounds) & agrees) | (bounds == math.inf)
         differences = differences.index_copy(-1, poor, torch.where(is_better, smooth, rough))
         errors = errors.index_copy(-1, poor, torch.where(is_better, estimates, bounds))
@@ -82,8 +83,9 @@ def _by_interpolation(f: Function, points: Tensor) -> tuple[Tensor, Tensor]:
     samples = samples.unflatten(-1, (-1, count)) / math.factorial(order)
 
     # The spline's j-th moment is h_j(u) / C(j + k, k), with h_j the sum of all monomials.
+    # u counts from an end, since the centre of two neighbouring numbers rounds to one of them.
     sums = [torch.ones_like(low)] + [torch.zeros_like(low)] * (count - 1)
-    for u in ((points - centre) / radius.masked_fill(radius == 0, 1)).split(1, -1):
+    for u in ((points - low) / or_one(radius) - 1).split(1, -1):
         for j in range(1, count):
             sums[j] = sums[j] + u * sums[j - 1]
     moments = torch.cat([h / math.comb(j + order, order) for j, h in enumerate(sums)], -1)

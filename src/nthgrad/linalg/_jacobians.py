@@ -12,7 +12,8 @@ from nthgrad._core.private import transforms
 from nthgrad._implicit.calculus import is_continuous, pullback, restricted, transpose
 from nthgrad._implicit.trees import is_tree, joined, leaves_of
 from nthgrad._solvers import arguments
-from nthgrad.linalg._operator import LinearOperator, map_product
+from nthgrad.linalg._kinds import map_product
+from nthgrad.linalg._operator import LinearOperator
 
 Indices = int | Sequence[int] | None
 

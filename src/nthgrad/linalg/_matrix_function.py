@@ -17,10 +17,11 @@ from nthgrad._implicit.closure import Closure
 from nthgrad._implicit.expansion import StandIn, expansion
 from nthgrad._implicit.linearization import Linearization
 from nthgrad._implicit.root import root, wants_derivatives
-from nthgrad._implicit.values import Values, compute
+from nthgrad._implicit.values import Values, compute, examine
 from nthgrad._solvers.control import Control, SingularError
 from nthgrad._solvers.vectors import epsilon, largest
 from nthgrad.linalg import _clusters, _divided_differences, _operands
+from nthgrad.linalg._claims import check_hermitian_matrix
 from nthgrad.linalg._operator import LinearOperator, hermitian_part
 
 _NAME = "matrix_function"
@@ -54,7 +55,7 @@ def matrix_function(A: LinearOperator | Tensor, fcn: str | Callable[[Tensor], Te
         return given.clone()
 
     def decompose(values: Values) -> tuple[Tensor, Tensor]:
-        _operands.check_hermitian_matrix(_NAME, "A", values.tensors[0], is_flagged)
+        check_hermitian_matrix(_NAME, "A", values.tensors[0], is_flagged)
         eigenvalues, Q = torch.linalg.eigh(matrix := hermitian_part(values.expanded(0)))
         if fcn is torch.sqrt:  # Rounding can push the zeros of a semidefinite matrix below zero.
             noise = Q.shape[-1] * epsilon(Q) * largest(eigenvalues)
@@ -73,22 +74,20 @@ def matrix_function(A: LinearOperator | Tensor, fcn: str | Callable[[Tensor], Te
             f"{_NAME}: fcn must return the shape it is given, {tuple(eigenvalues.shape)}, "
             f"got {got}."
         )
-    compute(functools.partial(_check_values, closure), eigenvalues, *closure.tensors)
+    examine(functools.partial(_check_values, closure), eigenvalues, *closure.tensors)
     if fcn is torch.sqrt:
         return _square_root(hermitian_part(given), result, Q)
-    compute(functools.partial(_check_zeros, closure), eigenvalues, Q, given, *closure.tensors)
+    examine(functools.partial(_check_zeros, closure), eigenvalues, Q, given, *closure.tensors)
     if not wants_derivatives(Q):
         return _from_eigenbasis(torch.diag_embed(result), Q)
     closure.remember(eigenvalues)
     expand = functools.partial(_series, closure, A.shape[-1])
-    return expansion(expand, hermitian_part(given), eigenvalues, Q, *closure.tensors)[0]
+    return expansion(expand, hermitian_part(given), eigenvalues, Q, *closure.tensors)
 
 
-def _check_values(closure: Closure, values: Values) -> list[Tensor]:
-    f, points = (
-        values.lift(lambda x, _, *tensors: closure.evaluate([x], tensors)),
-        values.expanded(0),
-    )
+def _check_values(closure: Closure, values: Values) -> None:
+    f = values.lift(lambda x, _, *tensors: closure.evaluate([x], tensors))
+    points = values.expanded(0)
     results = f(points)
     if not results.isfinite().all():
         raise ValueError(
@@ -98,25 +97,21 @@ def _check_values(closure: Closure, values: Values) -> list[Tensor]:
     again = f(torch.cat([points.flip(-1), points[..., :1]], -1))[..., :-1].flip(-1)
     if (largest(again - results) > epsilon(points) ** 0.5 * largest(results)).any():
         raise ValueError(f"{_NAME}: fcn must act on each element alone, but it mixes them.")
-    return [results]
 
 
-def _check_zeros(closure: Closure, values: Values) -> list[Tensor]:
+def _check_zeros(closure: Closure, values: Values) -> None:
     """An eigenvalue that may be 0 is only rounding, and so is its reciprocal or logarithm."""
     points, Q, A = map(values.expanded, range(3))
     if (points.abs() <= epsilon(points) ** 0.5 * largest(points)).any():
         error = _clusters.dense_uncertainty(hermitian_part(A), None, Q, points, Q)
         f = values.lift(lambda x, _, _Q, _A, *tensors: closure.evaluate([x], tensors))
-        results, moved = (
-            f(points),
-            f(torch.where(points.abs() <= error, points + error.copysign(points), points)),
-        )
+        results = f(points)
+        moved = f(torch.where(points.abs() <= error, points + error.copysign(points), points))
         if (largest(moved - results) > epsilon(points) ** 0.25 * largest(results)).any():
             raise SingularError(
                 f"{_NAME}: A is singular to working precision, and fcn is so steep at 0 that its "
                 "value there is only rounding. Add a small multiple of the identity to A."
             )
-    return []
 
 
 def _from_eigenbasis(matrix: Tensor, Q: Tensor) -> Tensor:
@@ -132,7 +127,7 @@ def _series(closure: Closure, size: int, order: int) -> StandIn:
         )
     closure.require_unchanged()
 
-    def stand_in(A: Tensor, eigenvalues: Tensor, Q: Tensor, *tensors: Tensor) -> tuple[Tensor]:
+    def stand_in(A: Tensor, eigenvalues: Tensor, Q: Tensor, *tensors: Tensor) -> Tensor:
         D = Q.mH @ (A - A.detach()) @ Q
         tables = _divided_differences.tables(
             lambda x: closure.elsewhere([x], tensors), eigenvalues, order
@@ -144,7 +139,7 @@ def _series(closure: Closure, size: int, order: int) -> StandIn:
                 factor = D.reshape(*D.shape[:-2], 1, size, size, *[1] * rest)
                 term = (term * factor).sum(-2 - rest)
             total = total + term
-        return (_from_eigenbasis(total, Q),)
+        return _from_eigenbasis(total, Q)
 
     return stand_in
 
@@ -159,8 +154,6 @@ def _square_root(A: Tensor, roots: Tensor, Q: Tensor) -> Tensor:
         return _from_eigenbasis(Q.mH @ stack @ Q / (roots.unsqueeze(-1) + roots.unsqueeze(-2)), Q)
 
     X = (Q * roots.unsqueeze(-2)) @ Q.mH
-    if not wants_derivatives(X):
-        return X
     return root(
         lambda X, A, *_: X @ X - A,
         X,

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from nthgrad._implicit.closure import Closure
-from nthgrad._solvers.arguments import check_finite
-from nthgrad._solvers.vectors import Product, dot, epsilon, largest, length, probe
-from nthgrad.linalg._claims import require_true_claims
-from nthgrad.linalg._operator import LinearOperator, Matrix, adjoint_product, check_matrix
+from nthgrad._solvers.vectors import Product, epsilon
+from nthgrad.linalg._claims import asymmetry, probes, require_hermitian, require_true_claims
+from nthgrad.linalg._kinds import Matrix
+from nthgrad.linalg._operator import LinearOperator, adjoint_product, check_matrix
 
 SMALL = 64  # An operator with no more rows and columns is made dense by default.
 
@@ -80,30 +80,6 @@ def check_alike(
 def is_dense(*operators: LinearOperator | None) -> bool:
     """Whether dense matrices cost nothing to speak of."""
     return all(A is None or isinstance(A, Matrix) or max(A.shape[-2:]) <= SMALL for A in operators)
-
-
-def _asymmetry(product: Product, like: Tensor) -> float:
-    """Measure ‖A − Aᴴ‖ / ‖A‖ with two vectors. `like` has the shape of a plain operand."""
-    u, v = (probe((like.shape[-2],), like, seed).expand(like.shape[:-1]) for seed in (1, 2))
-    Au, Av = product(torch.stack([u, v], -1)).unbind(-1)
-    return float(((dot(u, Av) - dot(Au, v)).abs() / (length(Au) + length(Av))).nan_to_num(0).max())
-
-
-def _require_hermitian(function: str, name: str, error: float, like: Tensor) -> None:
-    if error > epsilon(like) ** 0.5:
-        raise ValueError(
-            f"{function}: {name} must be Hermitian, but differs from its adjoint by {error:.2g} "
-            "of its size. Pass (A + A.H) / 2 if you mean its Hermitian part."
-        )
-
-
-def check_hermitian_matrix(function: str, name: str, matrix: Tensor, is_flagged: bool) -> None:
-    """For plain tensors."""
-    check_finite(function, name, matrix)
-    if not is_flagged and matrix.numel():
-        matrix = matrix / largest(matrix.flatten(-2)).unsqueeze(-1)  # Its squares may underflow.
-        error = torch.linalg.matrix_norm(matrix - matrix.mH) / torch.linalg.matrix_norm(matrix)
-        _require_hermitian(function, name, float(error.nan_to_num(0).max()), matrix)
 
 
 class Operands:
@@ -190,9 +166,10 @@ class Operands:
         if name not in self._operators:
             return lambda x: x
         product = lift(lambda x, *tensors: self.times(name, x, tensors))
-        error = _asymmetry(product, like)
+        x = probes(like.shape[:-1], like)
+        error = float(asymmetry(x, product(x)).max())
         if caller and not self.is_flagged(name):
-            _require_hermitian(caller, name, error, like)
+            require_hermitian(caller, name, error, like)
         if error <= 30 * epsilon(like):
             return product
         return lift(lambda x, *tensors: self.hermitian_times(name, x, tensors))

@@ -9,18 +9,13 @@ import torch
 from torch import Tensor
 
 from nthgrad._catalogue import sparse, switch
-from nthgrad._core.arguments import (
-    as_flag,
-    as_lengths,
-    check_callable,
-)
-from nthgrad._core.pickling import pickled_part
+from nthgrad._core.arguments import as_flag, as_lengths, check_callable
 from nthgrad._core.private import observing
-from nthgrad._implicit.calculus import for_each, is_functional, pullback
+from nthgrad._implicit.calculus import is_functional, pullback
 from nthgrad._implicit.peeking import tensors_used
 from nthgrad._solvers.arguments import check_dtype, check_tensor
 from nthgrad._solvers.vectors import Product
-from nthgrad.linalg._entries import Entries, check_entries, scattered
+from nthgrad.linalg._entries import Entries, check_entries
 from nthgrad.linalg._shapes import broadcast
 
 
@@ -45,11 +40,6 @@ def adjoint_product(product: Product, zero: Tensor, x: Tensor) -> Tensor:
             "with PyTorch operations, or give the adjoint's product too."
         )
     return pull(x.expand_as(image))[0]
-
-
-def map_product(product: Product, stack: Tensor) -> Tensor:
-    """Apply `product` to each entry along the first axis, of which there may be none."""
-    return for_each(product, stack) if len(stack) else product(stack.sum(0)).unsqueeze(0)[:0]
 
 
 def _may_have_left_the_cpu() -> bool:
@@ -107,12 +97,12 @@ class LinearOperator:
         check_matrix("LinearOperator.m", "mat", mat)
         is_hermitian = as_flag("LinearOperator.m", "is_hermitian", is_hermitian)
         if mat.layout == torch.strided:
-            return Matrix(mat, is_hermitian)
+            return _kinds.Matrix(mat, is_hermitian)
         if mat.ndim != 2:
             raise ValueError(
                 f"LinearOperator.m: a sparse mat must have 2 axes, got {tuple(mat.shape)}."
             )
-        return _Sparse(*sparse.entries(mat), mat.shape, is_hermitian)
+        return _kinds._Sparse(*sparse.entries(mat), mat.shape, is_hermitian)
 
     @staticmethod
     def sparse(
@@ -131,7 +121,7 @@ class LinearOperator:
                 [5., 0.]])
         """
         shape = check_entries(indices, values, shape)
-        return _Sparse(indices.to(torch.int64, copy=True), values, shape, is_hermitian)
+        return _kinds._Sparse(indices.to(torch.int64, copy=True), values, shape, is_hermitian)
 
     @staticmethod
     def from_function(
@@ -154,7 +144,7 @@ class LinearOperator:
         if rmv is not None:
             check_callable(function, "rmv", rmv)
         vectorized = as_flag(function, "vectorized", vectorized)
-        return _Function(mv, rmv, vectorized, shape, is_hermitian, dtype, device)
+        return _kinds._Function(mv, rmv, vectorized, shape, is_hermitian, dtype, device)
 
     @property
     def shape(self) -> torch.Size:
@@ -207,20 +197,20 @@ class LinearOperator:
         """The adjoint."""
         if self.is_hermitian:
             return self
-        if isinstance(self, Matrix):
-            return Matrix(self.matrix.mH, False)
+        if isinstance(self, _kinds.Matrix):
+            return _kinds.Matrix(self.matrix.mH, False)
         shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])
-        adjoint = _Composite(self.rmm, self.mm, shape, False, self.dtype, self.device)
+        adjoint = _kinds._Composite(self.rmm, self.mm, shape, False, self.dtype, self.device)
         return adjoint.made_by(Entries.adjoint, self)
 
     def matmul(self, b: "LinearOperator", is_hermitian: bool = False) -> "LinearOperator":
         """Return the product with another operator."""
         batch, dtype = self._combine("matmul", b, self.shape[-1:], -2)
-        if isinstance(self, Matrix) and isinstance(b, Matrix):
-            return Matrix(self.matrix.to(dtype) @ b.matrix.to(dtype), is_hermitian)
+        if isinstance(self, _kinds.Matrix) and isinstance(b, _kinds.Matrix):
+            return _kinds.Matrix(self.matrix.to(dtype) @ b.matrix.to(dtype), is_hermitian)
         shape = (*batch, self.shape[-2], b.shape[-1])
         products = lambda x: self.mm(b.mm(x)), lambda x: b.rmm(self.rmm(x))
-        return _Composite(*products, shape, is_hermitian, dtype, self.device)
+        return _kinds._Composite(*products, shape, is_hermitian, dtype, self.device)
 
     def __matmul__(self, other: Any) -> Any:
         if isinstance(other, Tensor):
@@ -230,10 +220,12 @@ class LinearOperator:
     def __add__(self, b: "LinearOperator") -> "LinearOperator":
         batch, dtype = self._combine("+", b, self.shape[-2:], -2)
         is_hermitian = self.is_hermitian and b.is_hermitian
-        if isinstance(self, Matrix) and isinstance(b, Matrix):
-            return Matrix(self.matrix + b.matrix, is_hermitian)
+        if isinstance(self, _kinds.Matrix) and isinstance(b, _kinds.Matrix):
+            return _kinds.Matrix(self.matrix + b.matrix, is_hermitian)
         products = lambda x: self.mm(x) + b.mm(x), lambda x: self.rmm(x) + b.rmm(x)
-        total = _Composite(*products, (*batch, *self.shape[-2:]), is_hermitian, dtype, self.device)
+        total = _kinds._Composite(
+            *products, (*batch, *self.shape[-2:]), is_hermitian, dtype, self.device
+        )
         return total.made_by(Entries.plus, self, b)
 
     def __sub__(self, b: "LinearOperator") -> "LinearOperator":
@@ -254,12 +246,12 @@ class LinearOperator:
             raise TypeError(f"LinearOperator: a factor must be a number or 0-d tensor, got {got}.")
         scalar: Any = factor
         is_hermitian = self.is_hermitian and not is_complex
-        if isinstance(self, Matrix):
-            return Matrix(self.matrix * scalar, is_hermitian)
+        if isinstance(self, _kinds.Matrix):
+            return _kinds.Matrix(self.matrix * scalar, is_hermitian)
         conjugate = scalar.conj() if isinstance(scalar, Tensor) else scalar.conjugate()
         products = lambda x: self.mm(x) * scalar, lambda x: self.rmm(x) * conjugate
         dtype = self.dtype.to_complex() if is_complex else self.dtype
-        scaled = _Composite(*products, self.shape, is_hermitian, dtype, self.device)
+        scaled = _kinds._Composite(*products, self.shape, is_hermitian, dtype, self.device)
         return scaled.made_by(lambda entries: entries.times(scalar), self)
 
     __rmul__ = __mul__
@@ -333,7 +325,7 @@ class LinearOperator:
             raise ValueError(f"{function}: x must have shape {expected}, got {tuple(x.shape)}.")
         if len(self.shape) > 2:
             broadcast(function, A=self.shape[:-2], x=x.shape[:axis])
-        if not isinstance(self, (Matrix, _Sparse, _Composite)):
+        if not isinstance(self, (_kinds.Matrix, _kinds._Sparse, _kinds._Composite)):
             # A user's product may work in place, and may use operators that need repairs.
             x, product = x.clone(), functools.partial(_repaired, product)
         if x.dtype == self.dtype:
@@ -377,101 +369,5 @@ class LinearOperator:
         return batch, torch.promote_types(self.dtype, b.dtype)
 
 
-@pickled_part
-class Matrix(LinearOperator):
-    """A dense tensor."""
-
-    def __init__(self, matrix: Tensor, is_hermitian: bool) -> None:
-        super().__init__(matrix.shape, is_hermitian, matrix.dtype, matrix.device)
-        self._given = matrix
-
-    @property
-    def matrix(self) -> Tensor:
-        # Not kept: an operator may outlive an optimiser's step or a backward pass.
-        return hermitian_part(self._given) if self.is_hermitian else self._given
-
-    def _is_own_adjoint(self) -> bool:
-        return self.is_hermitian
-
-    def _mv(self, x: Tensor) -> Tensor:
-        return (x.unsqueeze(-2) @ self.matrix.mT).squeeze(-2)
-
-    def _mm(self, x: Tensor) -> Tensor:
-        return self.matrix @ x
-
-    def _rmm(self, x: Tensor) -> Tensor:
-        return self.matrix.mH @ x
-
-    def _fullmatrix(self) -> Tensor:
-        return self._given
-
-
-@pickled_part
-class _Sparse(LinearOperator):
-    def __init__(
-        self, indices: Tensor, values: Tensor, shape: Sequence[int], is_hermitian: bool
-    ) -> None:
-        super().__init__(shape, is_hermitian, values.dtype, values.device)
-        (self._rows, self._columns), self._values = indices, values
-
-    def _sparse_entries(self) -> Entries:
-        return Entries(torch.stack([self._rows, self._columns]), self._values)
-
-    def _mv(self, x: Tensor) -> Tensor:
-        return scattered(x, self._columns, self._values, self._rows, self.shape[-2])
-
-    def _rmv(self, x: Tensor) -> Tensor:
-        return scattered(x, self._rows, self._values.conj(), self._columns, self.shape[-1])
-
-
-@pickled_part
-class _Function(LinearOperator):
-    def __init__(self, mv: Product, rmv: Product | None, vectorized: bool, *rest: Any) -> None:
-        super().__init__(*rest)
-        self._forward, self._adjoint, self._vectorized = mv, rmv, vectorized
-
-    def _mv(self, x: Tensor) -> Tensor:
-        return self._each(self._forward, x)
-
-    def _rmv(self, x: Tensor) -> Tensor:
-        return super()._rmv(x) if self._adjoint is None else self._each(self._adjoint, x)
-
-    def _each(self, product: Product, x: Tensor) -> Tensor:
-        if self._vectorized:
-            return product(x)
-        own = self.shape[:-2]
-        whole = broadcast("LinearOperator", A=own, x=x.shape[:-1])
-        # Axes that the operator lacks, or has with length 1, go first and are mapped over.
-        padded = (1,) * (len(whole) - len(own)) + own
-        mapped = [axis for axis, length in enumerate(padded) if length == 1]
-        front = list(range(len(mapped)))
-        x = x.expand(*whole, x.shape[-1]).movedim(mapped, front)
-        result = map_product(product, x.reshape(-1, *own, x.shape[-1]))
-        return result.reshape(*x.shape[:-1], result.shape[-1]).movedim(front, mapped)
-
-
-@pickled_part
-class _Composite(LinearOperator):
-    _recipe: tuple[Callable[..., Entries], Sequence[LinearOperator]] | None = None
-
-    def __init__(self, mm: Product, rmm: Product, *rest: Any) -> None:
-        super().__init__(*rest)
-        self._forward, self._adjoint = mm, rmm
-
-    def _mm(self, x: Tensor) -> Tensor:
-        return self._forward(x)
-
-    def _rmm(self, x: Tensor) -> Tensor:
-        return self._adjoint(x)
-
-    def made_by(self, combine: Callable[..., Entries], *parts: LinearOperator) -> "_Composite":
-        """Say how its entries follow from those of its parts, if they are sparse."""
-        self._recipe = combine, parts
-        return self
-
-    def _sparse_entries(self) -> Entries | None:
-        if self._recipe is None:
-            return None
-        combine, parts = self._recipe
-        entries = [part._sparse_entries() for part in parts]
-        return combine(*entries) if all(entries) else None
+# They are subclasses, so they can only come after the class whose methods return them.
+from nthgrad.linalg import _kinds  # noqa: E402

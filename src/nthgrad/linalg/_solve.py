@@ -19,8 +19,9 @@ from nthgrad._solvers.linear import dense, krylov
 from nthgrad._solvers.linear.refinement import System
 from nthgrad._solvers.vectors import Product, length
 from nthgrad.linalg import _direct, _operands
+from nthgrad.linalg._kinds import Matrix
 from nthgrad.linalg._operands import Lift, Operands
-from nthgrad.linalg._operator import LinearOperator, Matrix
+from nthgrad.linalg._operator import LinearOperator
 from nthgrad.linalg._shapes import broadcast
 
 _ADVICE = (
@@ -75,16 +76,19 @@ def solve(
     control = Control.for_solver(
         "solve", methods, method, options, _ADVICE, derivative_methods, derivative_options
     )
-    later = control.derived
+    name = "A" if shifts is None else "A − E M"
 
     if method == "direct" and not isinstance(A, Matrix):
-        y, status = _direct.solve(A, rows, shifts, M, control, return_status)
+        system = _direct.factored(A, rows, shifts, M, control.derived)
+        y, status = _solve_by_factors(system, name, rows, control, return_status)
     elif method in ("dense", "direct") or (
         method is None and P is None and _operands.is_dense(A, M)
     ):
-        y, status = _solve_dense(A, rows, shifts, M, control, later, return_status)
+        y, status = _solve_by_factors(
+            _dense(A, rows, shifts, M), name, rows, control, return_status
+        )
     else:
-        y, status = _solve_iteratively(A, rows, shifts, M, P, control, later, return_status)
+        y, status = _solve_iteratively(A, rows, shifts, M, P, control, return_status)
     X = y.squeeze(-2) if B.ndim == 1 else y.mT
     return (X, status) if return_status else X
 
@@ -104,12 +108,7 @@ def _right_hand_side(
             f"solve: B must have shape (..., {size}, k) or ({size},), got {tuple(B.shape)}."
         )
     rows = B.unsqueeze(0) if B.ndim == 1 else B.mT
-    given: dict[str, LinearOperator | Tensor | None] = {
-        "A": A,
-        "B": rows,
-        "M": M,
-        "preconditioner": P,
-    }
+    given: dict[str, Any] = {"A": A, "B": rows, "M": M, "preconditioner": P}
     if E is not None:
         _operands.check_alike("solve", "E", check_tensor("solve", "E", E), A)
         if E.shape[-1:] != rows.shape[-2:-1]:
@@ -142,47 +141,46 @@ def _dense_residual(y: Tensor, b: Tensor, matrix: Tensor) -> Tensor:
     return (matrix @ y.unsqueeze(-1)).squeeze(-1) - b
 
 
-def _solve_dense(
-    A: LinearOperator,
-    rows: Tensor,
-    shifts: Tensor | None,
-    M: LinearOperator | None,
-    control: Control,
-    later: Control,
-    return_status: bool,
-) -> tuple[Tensor, Status]:
+def _dense(
+    A: LinearOperator, rows: Tensor, shifts: Tensor | None, M: LinearOperator | None
+) -> _direct.Factored:
     matrix = A.fullmatrix().unsqueeze(-3).to(rows.dtype)
     if shifts is not None:
         identity = torch.eye(A.shape[-1], dtype=A.dtype, device=A.device)
         metric = identity if M is None else M.fullmatrix().unsqueeze(-3)
         matrix = matrix - shifts.unsqueeze(-1) * metric
-    name = "A" if shifts is None else "A − E M"
 
-    def job(values: Values) -> list[Tensor]:
-        b = values.expanded(0)
-        if not b.numel():
-            return [b.clone(), *_nothing_to_solve(b).status]
-        y, singular = values.lift(lambda b, _, matrix: _divide(False, b, matrix))(b)
-        converged = ~singular & y.isfinite().all(-1)
-        if not return_status:
-            check_finite("solve", name, values.tensors[1])
-            check_finite("solve", "B", values.tensors[0])
-            control.require_regular(~converged, name)
-        residual = length(values.lift(_dense_residual)(y)).squeeze(-1)
-        return [
-            y.masked_fill(~converged.unsqueeze(-1), 0),
-            *Outcome(y, converged, 1, residual).status,
-        ]
+    def divide(values: Values) -> Any:
+        return values.lift(lambda b, _, matrix: _divide(False, b, matrix))(values.expanded(0))
 
     def linear(jacobian: Linearization, stack: Tensor, transposed: bool) -> Tensor:
         divide = jacobian.lift(lambda b, _, matrix: _divide(transposed, b, matrix)[0])
         return for_each(divide, stack).masked_fill(~jacobian.converged.unsqueeze(-1), 0)
 
-    y, *verdict = compute(job, rows, matrix)
-    if wants_derivatives(y):
-        y = root(
-            _dense_residual, y, [rows, matrix], converged=verdict[0], linear=linear, control=later
-        )
+    return _direct.Factored([matrix], _dense_residual, divide, linear)
+
+
+def _solve_by_factors(
+    system: _direct.Factored, name: str, rows: Tensor, control: Control, return_status: bool
+) -> tuple[Tensor, Status]:
+    tensors, residual, divide, linear = system
+
+    def job(values: Values) -> list[Tensor]:
+        if not return_status:
+            check_finite("solve", name, values.tensors[1])
+            check_finite("solve", "B", values.tensors[0])
+        if not (b := values.expanded(0)).numel():
+            return [b.clone(), *_nothing_to_solve(b).status]
+        y, singular = divide(values)
+        converged = ~singular & y.isfinite().all(-1)
+        if not return_status:
+            control.require_regular(~converged, name)
+        outcome = Outcome(y, converged, 1, length(values.lift(residual)(y)).squeeze(-1))
+        return [y.masked_fill(~converged.unsqueeze(-1), 0), *outcome.status]
+
+    y, *verdict = compute(job, rows, *tensors)
+    later = control.derived
+    y = root(residual, y, [rows, *tensors], converged=verdict[0], linear=linear, control=later)
     return y, Status(*verdict)
 
 
@@ -197,10 +195,9 @@ def _solve_iteratively(
     M: LinearOperator | None,
     P: LinearOperator | None,
     control: Control,
-    later: Control,
     return_status: bool,
 ) -> tuple[Tensor, Status]:
-    operands = Operands("solve", rows.mT, A=A, M=M, P=P)
+    operands, later = Operands("solve", rows.mT, A=A, M=M, P=P), control.derived
     is_shifted = shifts is not None
     name = "A − E M" if is_shifted else "A"
     shifts = rows.real.new_zeros(1, 1) if shifts is None else shifts

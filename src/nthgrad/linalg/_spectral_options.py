@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from nthgrad._core.arguments import check_choice, check_integer
+from nthgrad._core.arguments import as_flag, check_choice, check_integer
 from nthgrad._solvers.control import Control, Outcome, Status
 from nthgrad._solvers.linear import eigen, krylov
+from nthgrad._solvers.options import check_option
 from nthgrad.linalg._operator import LinearOperator
 
 TOO_MANY_COPIES = (
@@ -18,25 +19,44 @@ TOO_MANY_COPIES = (
 _ADVICE = "Try a preconditioner, a larger maxiter or block_size, a looser rtol, or method='dense'."
 
 
-def read_options(
-    caller: str, method: str | None, options: Mapping[str, Any], derivative_options: object
-) -> tuple[Control, Control]:
+class Request(NamedTuple):
+    """A call's checked arguments."""
+
+    wanted: int
+    is_lowest: bool
+    cluster_tol: float | None
+    return_blocks: bool
+    return_status: bool
+    control: Control
+
+
+def read_request(
+    caller: str,
+    A: LinearOperator,
+    k: int | None,
+    mode: str,
+    method: str | None,
+    cluster_tol: float | None,
+    flags: tuple[bool, bool],
+    derivative_options: object,
+    options: Mapping[str, Any],
+) -> Request:
+    """`flags` are `return_blocks` and `return_status`."""
+    if not (available := min(A.shape[-2:])):
+        raise ValueError(f"{caller}: A must have rows and columns, got shape {tuple(A.shape)}.")
+    check_choice(caller, "mode", mode, ("smallest", "largest"))
     control = Control.for_solver(
         caller, eigen.METHODS, method, options, _ADVICE, krylov.METHODS, derivative_options
     )
-    return control, replace(control.derived, double_tolerance=1e-13)  # As accurate as the pairs.
-
-
-def wants_smallest(caller: str, mode: str) -> bool:
-    check_choice(caller, "mode", mode, ("smallest", "largest"))
-    return mode == "smallest"
-
-
-def read_count(caller: str, name: str, value: int | None, A: LinearOperator) -> int:
-    """Return how many values are wanted. None means all."""
-    if not (available := min(A.shape[-2:])):
-        raise ValueError(f"{caller}: A must have rows and columns, got shape {tuple(A.shape)}.")
-    return check_integer(caller, name, available if value is None else value, 1, available)
+    later = replace(control.derived, double_tolerance=1e-13)  # As accurate as the pairs.
+    return Request(
+        check_integer(caller, "k", available if k is None else k, 1, available),
+        mode == "smallest",
+        check_option(caller, "cluster_tol", cluster_tol),
+        as_flag(caller, "return_blocks", flags[0]),
+        as_flag(caller, "return_status", flags[1]),
+        replace(control, derivative=later),
+    )
 
 
 def goes_dense(method: str | None, is_cheap: bool, size: int, count: int) -> bool:

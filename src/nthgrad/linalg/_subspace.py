@@ -7,7 +7,7 @@ when a perturbation splits one. The unknown is X stacked on Λ, and its Jacobian
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,12 +18,13 @@ from nthgrad._core.undefined import undefined as undefined_term
 from nthgrad._implicit.calculus import for_each
 from nthgrad._implicit.linearization import Linearization
 from nthgrad._implicit.root import root, wants_derivatives
-from nthgrad._solvers.control import Control, SingularError
+from nthgrad._solvers.control import Control, SingularError, Status
 from nthgrad._solvers.linear import dense, krylov
-from nthgrad._solvers.vectors import Product, epsilon, length, probe
+from nthgrad._solvers.vectors import Product, epsilon, length, or_one, probe
 from nthgrad.linalg._basis_check import watch_basis
 from nthgrad.linalg._operands import Operands
 from nthgrad.linalg._operator import hermitian_part
+from nthgrad.linalg._spectral_options import Request
 
 _DEEPEST = 4  # The highest order whose rounding is foreseen.
 _PIVOT_SHARE = 0.7309  # No ratio that a symmetric problem is likely to have between two entries.
@@ -39,23 +40,15 @@ class Spectrum(NamedTuple):
     undefined: Tensor  # (*batch, known): pairs that have no derivative to be found
 
 
-class Eigenpairs(NamedTuple):
-    values: Tensor
-    vectors: Tensor
-    blocks: Tensor
-
-
 def eigenpairs(
-    operands: Operands,
-    spectrum: Spectrum,
-    count: int,
-    converged: Tensor,
-    control: Control,
-    why_undefined: str,
-    expects_clusters: bool,
-    minds_gaps: bool,
-) -> Eigenpairs:
-    """Return the first `count` pairs with their derivatives. `operands` holds A, M and P."""
+    operands: Operands, found: Sequence[Tensor], request: Request, why_undefined: str, flips: bool
+) -> tuple[Tensor, Tensor, list[Status]]:
+    """Return the wanted values or blocks, their vectors, and the status if that is wanted too.
+
+    `operands` holds A, M and P, and `found` a spectrum and a status. `flips` reverses the order.
+    """
+    spectrum, status = Spectrum(*found[:5]), Status(*found[5:])
+    count, control = request.wanted, request.control.derived
     size, labels = spectrum.vectors.shape[-2], spectrum.labels
     # A cluster that `count` cuts is solved whole.
     is_needed = labels <= labels[..., count - 1 : count]
@@ -72,12 +65,12 @@ def eigenpairs(
             functools.partial(_residual, operands),
             torch.cat([X, blocks], -2),
             [*spectrum[:3], same, spectrum.undefined[..., None, :width], *operands.tensors],
-            converged=converged,
+            converged=status.converged,
             linear=functools.partial(_solve, operands, control, why_undefined),
             control=control,
             require_unchanged=operands.require_unchanged,
         )
-        if minds_gaps:
+        if request.cluster_tol is None:
             y = _refusing_close_values(control.caller, y, spectrum, count)
         X, blocks = y[..., :size, :], y[..., size:, :]
         X, blocks = _orthonormalise(X, operands.live("M", X), blocks, within, has_cluster)
@@ -87,8 +80,11 @@ def eigenpairs(
     if has_cluster and is_tracked:
         is_wanted = torch.arange(width, device=X.device) < count
         same = within & (is_wanted | is_wanted[:, None])
-        values, X = watch_basis(control.caller, same, values, X, expects_clusters)
-    return Eigenpairs(values[..., :count], X[..., :count], blocks[..., :count, :count])
+        values, X = watch_basis(control.caller, same, values, X, request.return_blocks)
+    values, X, blocks = values[..., :count], X[..., :count], blocks[..., :count, :count]
+    if flips:
+        values, X, blocks = values.flip(-1), X.flip(-1), blocks.flip(-1, -2)
+    return blocks if request.return_blocks else values, X, [status] * request.return_status
 
 
 def _refusing_close_values(caller: str, y: Tensor, spectrum: Spectrum, count: int) -> Tensor:
@@ -112,10 +108,8 @@ def _refusing_close_values(caller: str, y: Tensor, spectrum: Spectrum, count: in
             # One number that moves with all of those columns.
             motion = (y * is_lost * (2 + probe(y.shape[-2:], y))).sum((-2, -1), keepdim=True)
             mask = is_lost.any(-1, keepdim=True)
-            y, is_refused = (
-                y + undefined_term(motion, mask, order, message) * is_lost,
-                is_refused | is_lost,
-            )
+            y = y + undefined_term(motion, mask, order, message) * is_lost
+            is_refused = is_refused | is_lost
     return y
 
 
@@ -179,7 +173,7 @@ def _solve(
     gaps = values.unsqueeze(-1) - values[..., None, :width]
     along = V.mH @ R
     given = torch.nn.functional.pad(S, (0, 0, 0, V.shape[-1] - width))
-    weights = torch.where(same, -given, along / gaps.masked_fill(gaps == 0, 1))
+    weights = torch.where(same, -given, along / or_one(gaps))
     blocks = torch.where(same[..., :width, :], (gaps * weights - along)[..., :width, :], S)
     X = V @ weights
     if V.shape[-1] < V.shape[-2]:

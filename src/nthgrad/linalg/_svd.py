@@ -12,25 +12,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._core.arguments import as_flag
 from nthgrad._core.private.results import NamedResults
 from nthgrad._core.private.transforms import isolated
 from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers.arguments import check_finite
-from nthgrad._solvers.control import Control, Status
+from nthgrad._solvers.control import Status
 from nthgrad._solvers.linear import eigen
-from nthgrad._solvers.options import check_option
-from nthgrad._solvers.vectors import epsilon, largest, probe, quotient
+from nthgrad._solvers.vectors import epsilon, largest, power_of_two, probe, quotient
 from nthgrad.linalg import _clusters, _operands
+from nthgrad.linalg._kinds import Matrix
 from nthgrad.linalg._operands import Operands, as_operator
-from nthgrad.linalg._operator import LinearOperator, Matrix
+from nthgrad.linalg._operator import LinearOperator
 from nthgrad.linalg._spectral_options import (
     TOO_MANY_COPIES,
+    Request,
     exact_status,
     goes_dense,
-    read_count,
-    read_options,
-    wants_smallest,
+    read_request,
 )
 from nthgrad.linalg._subspace import Spectrum, eigenpairs
 
@@ -81,62 +79,39 @@ def svd(
     tensor([4., 3.])
     """
     A = as_operator("svd", "A", A)
-    rows, rank = A.shape[-2], min(A.shape[-2:])
-    count = read_count("svd", "k", k, A)
-    is_lowest = wants_smallest("svd", mode)
-    tolerance = check_option("svd", "cluster_tol", cluster_tol)
-    return_blocks = as_flag("svd", "return_blocks", return_blocks)
-    return_status = as_flag("svd", "return_status", return_status)
-    control, later = read_options("svd", method, options, derivative_options)
-    if goes_dense(method, _operands.is_dense(A), rank, count) or 0 in A.shape:
+    flags, rank = (return_blocks, return_status), min(A.shape[-2:])
+    request = read_request(
+        "svd", A, k, mode, method, cluster_tol, flags, derivative_options, options
+    )
+    if goes_dense(method, _operands.is_dense(A), rank, request.wanted) or 0 in A.shape:
         A = Matrix(A.fullmatrix(), False)
-        found = compute(functools.partial(_decompose, tolerance, is_lowest), A.matrix)
+        found = compute(functools.partial(_decompose, request), A.matrix)
     else:
-        found = _iterate(A, count, is_lowest, tolerance, control, return_status)
-    spectrum, status = Spectrum(*found[:5]), Status(*found[5:])
+        found = _iterate(A, request)
     operands = Operands("svd", _zeros(A, sum(A.shape[-2:])), A=_Augmented(A))
-    sigma, X, blocks = eigenpairs(
-        operands,
-        spectrum,
-        count,
-        status.converged,
-        later,
-        _UNDEFINED,
-        return_blocks,
-        tolerance is None,
-    )
-    if is_lowest:
-        sigma, X, blocks = sigma.flip(-1), X.flip(-1), blocks.flip(-1, -2)
-    U, V = (math.sqrt(2) * X).split([rows, A.shape[-1]], -2)
-    return SingularTriplets(
-        U, blocks if return_blocks else sigma, V.mH, *([status] if return_status else [])
-    )
+    sigma, X, status = eigenpairs(operands, found, request, _UNDEFINED, request.is_lowest)
+    U, V = (math.sqrt(2) * X).split([*A.shape[-2:]], -2)
+    return SingularTriplets(U, sigma, V.mH, *status)
 
 
 def _zeros(A: LinearOperator, size: int) -> Tensor:
     return torch.zeros((*A.shape[:-2], size, 1), dtype=A.dtype, device=A.device)
 
 
-def _decompose(tolerance: float | None, is_lowest: bool, values: Values) -> list[Tensor]:
+def _decompose(request: Request, values: Values) -> list[Tensor]:
     check_finite("svd", "A", values.tensors[0])
     A = values.expanded(0)
     U, sigma, Vh = torch.linalg.svd(A, full_matrices=False)
     uncertainty = functools.cache(lambda: _clusters.dense_uncertainty(A, None, U, sigma, Vh.mH))
-    labels = _clusters.dense_labels(sigma, tolerance, uncertainty)
+    labels = _clusters.dense_labels(sigma, request.cluster_tol, uncertainty)
     if (is_zero := sigma <= 10 * epsilon(sigma) * largest(sigma)).any():
         is_zero &= sigma <= 4 * uncertainty()
-    return [*_spectrum(U, sigma, Vh.mH, labels, is_zero, is_lowest), *exact_status(sigma)]
+    return [*_spectrum(U, sigma, Vh.mH, labels, is_zero, request.is_lowest), *exact_status(sigma)]
 
 
-def _iterate(
-    A: LinearOperator,
-    count: int,
-    is_lowest: bool,
-    tolerance: float | None,
-    control: Control,
-    return_status: bool,
-) -> tuple[Tensor, ...]:
+def _iterate(A: LinearOperator, request: Request) -> tuple[Tensor, ...]:
     """Find eigenvectors of the smaller of AᴴA and A Aᴴ, and decompose A on their span."""
+    count, is_lowest, tolerance, _, return_status, control = request
     is_wide = A.shape[-2] < A.shape[-1]
     tall = A.H if is_wide else A
     short = _zeros(A, tall.shape[-1])
@@ -148,9 +123,8 @@ def _iterate(
         back = values.lift(lambda x, _, *tensors: up.times("A", x, tensors[split:]))
 
         like = values.expanded(0).mT
-        # The square of A's size may leave the dtype's range. A power of two adds no rounding.
-        unit = largest(times(probe(like.shape[-1:], like).expand_as(like).mT).mT)
-        unit = unit.log2().round().nan_to_num(0, 0, 0).exp2()
+        # The square of A's size may leave the dtype's range.
+        unit = power_of_two(largest(times(probe(like.shape[-1:], like).expand_as(like).mT).mT))
 
         def gram(x: Tensor) -> Any:
             return sign * back(times(x.mT) / unit).mT / unit

@@ -1,30 +1,30 @@
 """Hermitian eigenproblems: finding the pairs. `_subspace` gives them their derivatives."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nthgrad._core.arguments import as_flag
 from nthgrad._core.private.results import NamedResults
 from nthgrad._core.private.transforms import isolated
 from nthgrad._implicit.values import Values, compute
-from nthgrad._solvers.control import Control, Status
+from nthgrad._solvers.control import Status
 from nthgrad._solvers.linear import eigen
-from nthgrad._solvers.options import check_option
 from nthgrad._solvers.vectors import Product
 from nthgrad.linalg import _clusters, _operands
+from nthgrad.linalg._claims import check_hermitian_matrix
+from nthgrad.linalg._kinds import Matrix
 from nthgrad.linalg._operands import Operands
-from nthgrad.linalg._operator import LinearOperator, Matrix, hermitian_part
+from nthgrad.linalg._operator import LinearOperator, hermitian_part
 from nthgrad.linalg._shapes import broadcast
 from nthgrad.linalg._spectral_options import (
     TOO_MANY_COPIES,
+    Request,
     exact_status,
     goes_dense,
-    read_count,
-    read_options,
-    wants_smallest,
+    read_request,
 )
 from nthgrad.linalg._subspace import Spectrum, eigenpairs
 
@@ -88,12 +88,10 @@ def symeig(
     A = _operands.as_square("symeig", A)
     M = _operands.as_companion("symeig", "M", M, A)
     P = _operands.as_preconditioner("symeig", preconditioner, A, method)
-    size, count = A.shape[-1], read_count("symeig", "k", k, A)
-    sign = 1 if wants_smallest("symeig", mode) else -1
-    tolerance = check_option("symeig", "cluster_tol", cluster_tol)
-    return_blocks = as_flag("symeig", "return_blocks", return_blocks)
-    return_status = as_flag("symeig", "return_status", return_status)
-    control, later = read_options("symeig", method, options, derivative_options)
+    flags, size = (return_blocks, return_status), A.shape[-1]
+    request = read_request(
+        "symeig", A, k, mode, method, cluster_tol, flags, derivative_options, options
+    )
     given = {name: B for name, B in (("A", A), ("M", M), ("preconditioner", P)) if B is not None}
     batch = broadcast("symeig", **{name: B.shape[:-2] for name, B in given.items()})
     is_complex = any(B.dtype.is_complex for B in given.values())
@@ -101,29 +99,14 @@ def symeig(
         (*batch, size, 1), dtype=A.dtype.to_complex() if is_complex else A.dtype, device=A.device
     )
 
-    if goes_dense(method, P is None and _operands.is_dense(A, M), size, count) or 0 in batch:
-        operands, found = _dense_spectrum(A, M, like, sign, tolerance)
+    is_cheap = P is None and _operands.is_dense(A, M)
+    if goes_dense(method, is_cheap, size, request.wanted) or 0 in batch:
+        operands, found = _dense_spectrum(A, M, like, request)
     else:
         operands = Operands("symeig", like, A=A, M=M, P=P)
-
-        def job(values: Values) -> list[Tensor]:
-            return _iterate(operands, values, count, sign, tolerance, control, return_status)
-
-        found = compute(job, like, *operands.tensors)
-    spectrum, status = Spectrum(*found[:5]), Status(*found[5:])
-    values, X, blocks = eigenpairs(
-        operands,
-        spectrum,
-        count,
-        status.converged,
-        later,
-        TOO_MANY_COPIES,
-        return_blocks,
-        tolerance is None,
-    )
-    if sign < 0:
-        values, X, blocks = values.flip(-1), X.flip(-1), blocks.flip(-1, -2)
-    return Eigenpairs(blocks if return_blocks else values, X, *([status] if return_status else []))
+        found = compute(partial(_iterate, operands, request), like, *operands.tensors)
+    values, X, status = eigenpairs(operands, found, request, TOO_MANY_COPIES, not request.is_lowest)
+    return Eigenpairs(values, X, *status)
 
 
 def lsymeig(
@@ -147,7 +130,7 @@ def usymeig(
 
 
 def _dense_spectrum(
-    A: LinearOperator, M: LinearOperator | None, like: Tensor, sign: int, tolerance: float | None
+    A: LinearOperator, M: LinearOperator | None, like: Tensor, request: Request
 ) -> tuple[Operands, tuple[Tensor, ...]]:
     given = {"A": A} if M is None else {"A": A, "M": M}
     matrices = [B.fullmatrix().to(like.dtype) for B in given.values()]
@@ -155,7 +138,7 @@ def _dense_spectrum(
 
     def job(values: Values) -> list[Tensor]:
         for (name, B), matrix in zip(given.items(), values.tensors, strict=True):
-            _operands.check_hermitian_matrix("symeig", name, matrix, B.is_hermitian)
+            check_hermitian_matrix("symeig", name, matrix, B.is_hermitian)
         matrix = hermitian_part(values.expanded(0))
         if M is None:
             eigenvalues, vectors = torch.linalg.eigh(matrix)
@@ -169,37 +152,24 @@ def _dense_spectrum(
             eigenvalues, basis = torch.linalg.eigh(reduced)
             vectors = torch.linalg.solve_triangular(factor.mH, basis, upper=True)
             weighted = factor @ basis
-        if sign < 0:
+        if not request.is_lowest:
             eigenvalues, vectors, weighted = (t.flip(-1) for t in (eigenvalues, vectors, weighted))
         labels = _clusters.dense_labels(
             eigenvalues,
-            tolerance,
+            request.cluster_tol,
             lambda: _clusters.dense_uncertainty(matrix, metric, vectors, eigenvalues, vectors),
         )
-        return [
-            eigenvalues,
-            vectors,
-            weighted.clone(),
-            labels,
-            labels < 0,
-            *exact_status(eigenvalues),
-        ]
+        spectrum = Spectrum(eigenvalues, vectors, weighted.clone(), labels, labels < 0)
+        return [*spectrum, *exact_status(eigenvalues)]
 
     found = compute(job, *(matrix.expand(shape) for matrix in matrices))
     operators = {name: Matrix(m, True) for name, m in zip(given, matrices, strict=True)}
     return Operands("symeig", like, **operators), found
 
 
-def _iterate(
-    operands: Operands,
-    values: Values,
-    count: int,
-    sign: int,
-    tolerance: float | None,
-    control: Control,
-    return_status: bool,
-) -> list[Tensor]:
-    like = values.expanded(0)
+def _iterate(operands: Operands, request: Request, values: Values) -> list[Tensor]:
+    count, is_lowest, tolerance, _, return_status, control = request
+    like, sign = values.expanded(0), 1 if is_lowest else -1
 
     def lift(function: Callable[..., Tensor]) -> Product:
         return values.lift(lambda x, _, *tensors: function(x, *tensors))

@@ -11,7 +11,7 @@ from nthgrad._core.private.transforms import isolated
 from nthgrad._implicit import leaks
 from nthgrad._implicit.closure import Closure
 from nthgrad._implicit.trees import Tree, joined
-from nthgrad._implicit.values import Values, compute
+from nthgrad._implicit.values import examine, examine_first
 from nthgrad._solvers import arguments
 from nthgrad._solvers.control import SingularError
 from nthgrad.linalg import jac
@@ -69,21 +69,17 @@ def covariance(
         result: Tensor = closure.evaluate([vector], closure.tensors)
         return result
 
-    def check(values: Values) -> list[Tensor]:
-        matrix, vector, *tensors = values.first() if all(values.sizes) else values.tensors
-        is_open = closure.exports and all(values.sizes)
-        if is_open and leaks.leaks(lambda x: closure.evaluate([x], tensors), vector):
-            raise RuntimeError(f"covariance: fcn's slope in y {leaks.REMEDY}")
-        if matrix.numel() and not _review.determines(values.tensors[0]):
-            raise SingularError(
-                "covariance: the data do not determine y: the Jacobian of the residuals is "
-                "singular to working precision, or not finite. Remove redundant unknowns, or use "
-                "float64."
-            )
-        return []
+    def has_leak(vector: Tensor, *tensors: Tensor) -> bool:
+        return leaks.leaks(lambda x: closure.evaluate([x], tensors), vector)
 
+    if closure.exports and examine_first(has_leak, tree.vector, *closure.tensors):
+        raise RuntimeError(f"covariance: fcn's slope in y {leaks.REMEDY}")
     matrix = jac(function, [tree.vector], 0).fullmatrix()
-    compute(check, matrix, tree.vector, *closure.tensors)
+    if not examine(lambda values: _review.determines(values.tensors[0]), matrix):
+        raise SingularError(
+            "covariance: the data do not determine y: the Jacobian of the residuals is singular "
+            "to working precision, or not finite. Remove redundant unknowns, or use float64."
+        )
     # Through J = QR, since JᵀJ has the square of its condition number.
     units = matrix.detach().abs().amax(0)
     identity = torch.eye(size, dtype=matrix.dtype, device=matrix.device)

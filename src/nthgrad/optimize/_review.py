@@ -8,8 +8,15 @@ from torch import Tensor
 
 from nthgrad._implicit.linearization import Jacobian, Linearization, Rows
 from nthgrad._solvers.nonlinear.box import Box
-from nthgrad._solvers.nonlinear.verdict import OUTSIDE_DOMAIN
-from nthgrad._solvers.vectors import Product, epsilon, largest, length, probe
+from nthgrad._solvers.vectors import (
+    OUTSIDE_DOMAIN,
+    Product,
+    epsilon,
+    largest,
+    length,
+    or_one,
+    probe,
+)
 
 FLAT_START = (
     "At y0 the residuals do not change with some unknowns, though elsewhere they do, so those have "
@@ -50,7 +57,7 @@ def is_flat_start(residuals: Product, start: Tensor, y: Tensor, box: Box | None)
 def _balanced_svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return U, σ and Vᵀ of the matrix with columns of length 1, and their lengths before."""
     lengths = length(matrix.mT).mT
-    lengths = lengths.masked_fill(lengths == 0, 1)
+    lengths = or_one(lengths)
     U, sigma, Vh = torch.linalg.svd((matrix / lengths).nan_to_num(0, 0, 0), full_matrices=False)
     return U, sigma, Vh, lengths.squeeze(-2)
 
@@ -61,6 +68,8 @@ def _is_resolved(sigma: Tensor) -> Tensor:
 
 def determines(matrix: Tensor) -> bool:
     """Whether each Jacobian is finite, and has independent columns beyond its rounding."""
+    if not matrix.numel():
+        return True
     return bool(_is_resolved(_balanced_svd(matrix)[1]).all() & matrix.isfinite().all())
 
 

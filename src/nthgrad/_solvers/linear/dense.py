@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._core.private import transforms
-from nthgrad._solvers.vectors import epsilon, largest, probe
+from nthgrad._solvers.vectors import epsilon, largest, power_of_two, probe
 
 _UNEVEN = 100  # Rows or columns that differ in size by less can be taken as they are.
 _SHAKES = 4  # Changes of the right-hand side that stand for the elements' errors.
@@ -29,7 +29,7 @@ def solve(matrix: Tensor, b: Tensor, noise: float = 0.25) -> tuple[Tensor, Tenso
     if transforms.in_any_batch(is_uneven).any():
         slack, misfit = 100 * epsilon(matrix), _misfit(matrix, x, b)
         if any(transforms.in_any_batch(~(each < slack)).any() for each in (misfit, error)):
-            rows, columns = _power_of_two(rows), _power_of_two(columns)
+            rows, columns = power_of_two(rows), power_of_two(columns)
             other, error = _solve_in_own_units(matrix, b, rows, columns, noise)
             x = torch.where(_misfit(matrix, other, b) < misfit, other, x)
             x = _mend(matrix / rows, x, b / rows, slack)
@@ -54,7 +54,7 @@ def _mend(matrix: Tensor, x: Tensor, b: Tensor, slack: float) -> Tensor:
             break
         terms = (matrix.abs() @ x.abs() + b.abs()) * is_poor
         terms = (terms / terms.amax(-2, keepdim=True)).nan_to_num(0).amax(-1, keepdim=True)
-        rows = _power_of_two(terms.clamp(min=epsilon(matrix) ** 3))
+        rows = power_of_two(terms.clamp(min=epsilon(matrix) ** 3))
         factors, pivots, _ = torch.linalg.lu_factor_ex(scaled := matrix / rows)
         new = _refined_solve(factors, pivots, scaled, b / rows)
         x = torch.where(is_poor & new.isfinite().all(-2, keepdim=True), new, x)
@@ -94,11 +94,6 @@ def _refined_solve(factors: Tensor, pivots: Tensor, matrix: Tensor, b: Tensor) -
     return x + _lu_solve(factors, pivots, b - matrix @ x)
 
 
-def _power_of_two(scales: Tensor) -> Tensor:
-    """Dividing by these adds no rounding error."""
-    return scales.log2().round().nan_to_num(0, 0, 0).exp2()
-
-
 def _solve_in_own_units(
     matrix: Tensor, b: Tensor, rows: Tensor, columns: Tensor, noise: float
 ) -> tuple[Tensor, Tensor]:
@@ -109,8 +104,8 @@ def _solve_in_own_units(
         for _ in range(3):
             units = inverse @ (scaled.abs() @ units)
             units = units / units.amax(-2, keepdim=True)
-        columns = columns / _power_of_two(units.mT)
-        rows = _power_of_two((matrix.abs() / columns).sum(-1, keepdim=True))
+        columns = columns / power_of_two(units.mT)
+        rows = power_of_two((matrix.abs() / columns).sum(-1, keepdim=True))
     scaled, b = matrix / rows / columns, b / rows
     factors, error = _factorise(scaled, torch.ones_like(columns), noise)
     return _refined_solve(*factors, scaled, b) / columns.mT, error

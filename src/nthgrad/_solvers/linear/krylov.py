@@ -20,6 +20,7 @@ from nthgrad._solvers.vectors import (
     epsilon,
     largest,
     norm,
+    or_one,
     probe,
     quotient,
     steps_to_skip,
@@ -67,7 +68,7 @@ def solve(
     precondition = precondition or (lambda x: x)
     size = b.shape[-1]
     scale = largest(b)
-    scale = scale.masked_fill(scale == 0, 1)
+    scale = or_one(scale)
     b = b / scale  # Squares of tiny cotangents would underflow.
     length = norm(b)
     target = (control.get("rtol", rtol or control.default_tolerance(b)) * length).maximum(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nthgrad._solvers.vectors import Product, epsilon, largest, signs
+from nthgrad._solvers.vectors import Product, epsilon, largest, or_one, power_of_two, signs
 
 _UNEVEN = 100  # The estimates are rough, so rows that differ by less are left alone.
 _ROUNDS = 12
@@ -18,7 +18,7 @@ def sizes_of(x: Tensor) -> Tensor:
     """Return a positive size for each element, of at least ε² of the largest."""
     size = x.abs()
     top = size.amax(-1, keepdim=True)
-    return torch.add(size, top.masked_fill(top == 0, 1), alpha=epsilon(x) ** 2)
+    return torch.add(size, or_one(top), alpha=epsilon(x) ** 2)
 
 
 def row_sizes(product: Product, units: Tensor, seed: int = 0, count: int = 3) -> Tensor:
@@ -26,7 +26,7 @@ def row_sizes(product: Product, units: Tensor, seed: int = 0, count: int = 3) ->
     sizes = sum(product(units * signs(units, seed + i)).abs() for i in range(count)) / count
     assert isinstance(sizes, Tensor)
     top = largest(sizes.nan_to_num(0, 0))
-    return torch.where((sizes > 0) & sizes.isfinite(), sizes, top.masked_fill(top == 0, 1))
+    return torch.where((sizes > 0) & sizes.isfinite(), sizes, or_one(top))
 
 
 def is_uneven(sizes: Tensor) -> Tensor:
@@ -58,3 +58,17 @@ def balance(
             return 1 / across, columns
         rows, columns = rows * across.rsqrt(), columns * down.rsqrt()
     return rows, columns
+
+
+def own_units(sizes: Tensor) -> Tensor:
+    """Return a column u for which no `sizes[i, j]` · u[j] / u[i] stands out from the others.
+
+    That is the leading eigenvector, and this much squaring carries it along any chain of elements.
+    """
+    size = sizes.shape[-1]
+    diagonal = largest(sizes.diagonal(0, -2, -1)).clamp(min=1).unsqueeze(-1)
+    paths = sizes / diagonal + torch.eye(size, dtype=sizes.dtype, device=sizes.device)
+    for _ in range(size.bit_length()):
+        paths = paths @ paths
+        paths = paths / paths.amax((-2, -1), keepdim=True)
+    return power_of_two(paths.sum(-1, keepdim=True))

@@ -10,8 +10,16 @@ from nthgrad._solvers.linear import conjugate
 from nthgrad._solvers.nonlinear.monitor import SLOW
 from nthgrad._solvers.nonlinear.newton import DENSE_SIZE, balanced_hessian, balanced_product
 from nthgrad._solvers.nonlinear.problem import Derivative, Problem
-from nthgrad._solvers.nonlinear.verdict import OUTSIDE_DOMAIN
-from nthgrad._solvers.vectors import dot, epsilon, largest, probe, quotient, signs
+from nthgrad._solvers.vectors import (
+    OUTSIDE_DOMAIN,
+    dot,
+    epsilon,
+    largest,
+    or_one,
+    probe,
+    quotient,
+    signs,
+)
 
 # How far to look, relative to each unknown: further away, a lower value may be another minimum's.
 # A curvature below minus this share of the largest is beyond doubt.
@@ -46,7 +54,7 @@ def way_down(
     if not (rows & (direction.any(-1, keepdim=True) | travel.any(-1, keepdim=True))).any():
         return y, None, rows & False
     top = largest(y)
-    units = torch.where(y == 0, top.masked_fill(top == 0, 1), y.abs().maximum(_SMALL * top))
+    units = torch.where(y == 0, or_one(top), y.abs().maximum(_SMALL * top))
     direction = quotient(direction, largest(direction / units))
     lower, found = _try(problem, y, direction, rows, curves_down)
     beyond, also = _try(problem, y, travel, rows & ~found, rows & False)
@@ -101,7 +109,7 @@ def _falls_for_ever(problem: Problem, y: Tensor, direction: Tensor) -> Tensor:
 
 def _by_differences(problem: Problem, y: Tensor) -> Derivative:
     f, top = problem.residual(y), largest(y)
-    reach = math.sqrt(epsilon(y)) * top.masked_fill(top == 0, 1)
+    reach = math.sqrt(epsilon(y)) * or_one(top)
 
     def product(v: Tensor) -> Tensor:
         step = quotient(reach, largest(v))

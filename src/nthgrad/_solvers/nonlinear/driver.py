@@ -17,7 +17,7 @@ from nthgrad._solvers.linear import scaling
 from nthgrad._solvers.nonlinear import curvature, verdict
 from nthgrad._solvers.nonlinear.monitor import OPTIONS, PATIENCE, Monitor
 from nthgrad._solvers.nonlinear.problem import Problem, Scaled
-from nthgrad._solvers.vectors import epsilon, largest, length, probe
+from nthgrad._solvers.vectors import epsilon, largest, length, or_one, probe
 
 Run = Callable[[Problem, Monitor], None]
 
@@ -92,7 +92,7 @@ class Driver:
         """An unknown at 0 borrows a size: one that it has had, or else the largest's."""
         units = torch.where(y == 0, self._reach, y.abs()).nan_to_num(0, 0, 0)
         top = largest(units)
-        return torch.where(units == 0, top.masked_fill(top == 0, 1), units + epsilon(y) ** 2 * top)
+        return torch.where(units == 0, or_one(top), units + epsilon(y) ** 2 * top)
 
     def _sizes(self) -> tuple[Tensor, Tensor]:
         """Return the size of each unknown, and that of each equation's terms."""

@@ -17,7 +17,7 @@ from nthgrad._solvers.linear import conjugate
 from nthgrad._solvers.nonlinear.box import Box
 from nthgrad._solvers.nonlinear.monitor import PATIENCE, Monitor
 from nthgrad._solvers.nonlinear.verdict import ROUNDINGS
-from nthgrad._solvers.vectors import Product, dot, epsilon, largest, length, norm, quotient
+from nthgrad._solvers.vectors import Product, dot, epsilon, largest, length, norm, or_one, quotient
 
 _ITERATIONS = 1000
 _FIRST_DAMPING = 1e-3
@@ -98,7 +98,7 @@ def fit(problem: Fit, monitor: Monitor, is_relative: bool, least_gain: float = 0
         units = units.maximum(slopes.lengths)
         if is_relative:
             units = quotient(largest(slopes.lengths * y), y.abs()).maximum(slopes.lengths)
-        model = _Model(slopes, units.masked_fill(units == 0, 1))
+        model = _Model(slopes, or_one(units))
         damping, size = damping.clamp(min=model.least_damping), length(slopes.lengths * y)
         step, solve = _step(model, damping, box, y, gradient)
         change = slopes.times(step)

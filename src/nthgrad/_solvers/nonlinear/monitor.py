@@ -9,7 +9,7 @@ from torch import Tensor
 from nthgrad._solvers.control import Control
 from nthgrad._solvers.nonlinear.problem import Problem
 from nthgrad._solvers.nonlinear.verdict import is_negligible
-from nthgrad._solvers.vectors import epsilon, length, quotient
+from nthgrad._solvers.vectors import epsilon, length, or_one, quotient
 
 OPTIONS = ("maxiter", "rtol", "atol", "f_tol", "f_rtol", "x_tol", "x_rtol")
 PATIENCE = 8  # Iterations without a gain, for a method or a point that should need none.
@@ -143,7 +143,7 @@ class Monitor:
 
         Returns the best scalar inverse of it, and the largest factor on f that is safe as a step.
         """
-        reach, root = self.size.masked_fill(self.size == 0, 1), math.sqrt(epsilon(self.y))
+        reach, root = or_one(self.size), math.sqrt(epsilon(self.y))
         for _ in range(PATIENCE):
             step = quotient(self.f, self.residual) * (root * reach)
             change = problem.residual(self.y + step) - self.f

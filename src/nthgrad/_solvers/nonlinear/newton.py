@@ -13,7 +13,7 @@ from nthgrad._solvers.nonlinear import verdict
 from nthgrad._solvers.nonlinear.monitor import PATIENCE, Monitor
 from nthgrad._solvers.nonlinear.problem import Derivative, Problem
 from nthgrad._solvers.nonlinear.search import reduce_objective, reduce_residual, stay_finite
-from nthgrad._solvers.vectors import dot, epsilon, largest, length, norm, quotient
+from nthgrad._solvers.vectors import dot, epsilon, largest, length, norm, or_one, quotient
 
 DENSE_SIZE = 256
 _DENSE_RESCUE_ENTRIES = 2**22
@@ -164,7 +164,7 @@ def balanced_hessian(hessian: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     hessian = hessian.nan_to_num(0, 0, 0)
     units = hessian.diagonal(0, -2, -1).abs().sqrt()
     units = torch.where(units > 0, units, hessian.abs().amax(-1).sqrt())
-    units = units.masked_fill(units == 0, 1)
+    units = or_one(units)
     scaled = hessian / units.unsqueeze(-1) / units.unsqueeze(-2)
     # At a saddle, a diagonal element can be far below the rest of its row.
     excess = scaled.abs().amax(-1).clamp(min=1).sqrt()

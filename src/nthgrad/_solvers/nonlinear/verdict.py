@@ -14,12 +14,11 @@ import torch
 from torch import Tensor
 
 from nthgrad._solvers.linear.scaling import sizes_of
-from nthgrad._solvers.vectors import epsilon, largest, signs
+from nthgrad._solvers.vectors import OUTSIDE_DOMAIN, epsilon, largest, signs
 
 Residual = Callable[[Tensor], Tensor]
 
 ROUNDINGS = 8  # An equation holds if it is within so many of its own rounding errors.
-OUTSIDE_DOMAIN = ArithmeticError, RuntimeError, ValueError  # What fcn may raise away from y.
 _PROBES = 4
 _HALVINGS = 24
 

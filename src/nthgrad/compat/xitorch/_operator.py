@@ -16,7 +16,7 @@ from nthgrad.compat.xitorch._modules import EditableModule
 from nthgrad.compat.xitorch._options import runtime_errors
 from nthgrad.compat.xitorch._paths import named_tensors
 from nthgrad.compat.xitorch.debug.modes import is_debug_enabled
-from nthgrad.linalg._operator import Matrix
+from nthgrad.linalg._kinds import Matrix
 from nthgrad.linalg._shapes import broadcast
 
 

@@ -98,13 +98,13 @@ def repeat(
         yield torch.stack(states).detach()
 
 
-def require_mixed(is_metropolis: bool, values: Values) -> list[Tensor]:
+def require_mixed(is_metropolis: bool, values: Values) -> None:
     """Take samples of shape `(chains, length, *x0.shape)`."""
-    if values.levels:
-        return [
-            tensor for entry in values.entries() for tensor in require_mixed(is_metropolis, entry)
-        ]
-    (x,) = values.tensors
+    for (x,) in values.singles():
+        _require_mixed(is_metropolis, x)
+
+
+def _require_mixed(is_metropolis: bool, x: Tensor) -> None:
     chains, length = x.shape[:2]
     x = (torch.view_as_real(x) if x.is_complex() else x).reshape(chains, length, -1)
     x = x if x.is_floating_point() else x.float()
@@ -112,7 +112,7 @@ def require_mixed(is_metropolis: bool, values: Values) -> list[Tensor]:
         raise _failure("no chain accepted a proposal. Use a smaller step, or a longer burn_in.")
     cuts = max(2, math.ceil(_STRETCHES / chains))
     if 2 * length < cuts * _ENOUGH:
-        return []
+        return
     x = x - x.mean((0, 1))
     x = x / x.abs().amax((0, 1))  # Its squares must stay in range.
     parts = x[:, length % cuts :].unflatten(1, (cuts, -1))
@@ -127,7 +127,6 @@ def require_mixed(is_metropolis: bool, values: Values) -> list[Tensor]:
             "differ from each other or are on their way. Start nearer to the density's peak, "
             "raise burn_in and samples, or use coordinates that are less correlated."
         )
-    return []
 
 
 def _failure(reason: str) -> ConvergenceError:

@@ -16,7 +16,7 @@ from nthgrad._core.arguments import as_flag, check_callable, check_count, check_
 from nthgrad._core.private import transforms
 from nthgrad._implicit.calculus import for_each
 from nthgrad._implicit.roaming import RoamingClosure
-from nthgrad._implicit.values import Values, compute
+from nthgrad._implicit.values import examine
 from nthgrad._solvers import arguments
 from nthgrad._solvers.options import check_option
 from nthgrad.integrate._markov.chains import metropolis, repeat, require_mixed
@@ -101,7 +101,7 @@ def mcquad(
         else:
             walk = repeat(lambda x: transition(x, *density_params), x0, chains, burn_in + length)
         x = torch.stack([state for index, state in enumerate(walk) if index >= burn_in], 1)
-    compute(functools.partial(require_mixed, transition is None), x)
+    examine(functools.partial(require_mixed, transition is None), x)
     x = x.flatten(0, 1)
     f = for_each(lambda x: results.pack(function.directly(x)), x)
     logs = for_each(log_p, x)
@@ -109,10 +109,10 @@ def mcquad(
     # Centred, the terms of a derivative do not cancel.
     centre = f.detach().mean(0).nan_to_num(0, 0, 0)
 
-    def value(x: Tensor, _typical: Tensor, *tensors: Tensor) -> Tensor:
+    def value(_typical: Tensor, x: Tensor, *tensors: Tensor) -> Tensor:
         return results.pack(function.evaluate([x], tensors))
 
-    def relative_density(x: Tensor, typical: Tensor, *tensors: Tensor) -> Tensor:
+    def relative_density(typical: Tensor, x: Tensor, *tensors: Tensor) -> Tensor:
         log = density.evaluate([x], tensors)
         log = log.reshape(1) if isinstance(log, Tensor) else x.real.new_full((1,), log)
         p: Tensor = (log - typical).exp()
@@ -160,11 +160,7 @@ def _check_log_density(value: object) -> Tensor:
             f"mcquad: log_density must return one value, got shape {tuple(value.shape)}."
         )
 
-    def job(values: Values) -> list[Tensor]:
-        arguments.check_finite("mcquad", "log_density(x0)", values.tensors[0])
-        return []
-
-    compute(job, value)
+    examine(lambda v: arguments.check_finite("mcquad", "log_density(x0)", v.tensors[0]), value)
     return value.detach().reshape(())
 
 

@@ -14,10 +14,10 @@ from torch import Tensor
 from nthgrad._core.private import transforms
 from nthgrad._core.undefined import undefined
 from nthgrad._implicit import operations
-from nthgrad._implicit.calculus import for_each, is_continuous, restricted, with_tangents
+from nthgrad._implicit.calculus import for_each, is_continuous, push_through
 from nthgrad._implicit.roaming import RoamingClosure
 from nthgrad._implicit.trace import TENSORS
-from nthgrad._implicit.values import Values, compute
+from nthgrad._implicit.values import Values, examine
 from nthgrad._solvers.vectors import epsilon, probe
 from nthgrad._switches import jumps
 
@@ -25,7 +25,7 @@ _LINES = 64
 _ROUNDS = 12
 _ORDERS = 3  # A jump is sought in the function, and in its derivatives below this order.
 
-Function = Callable[..., Tensor]  # (x, the largest value at a sample, *tensors) ↦ a real vector
+Function = Callable[..., Tensor]  # (the largest value at a sample, x, *tensors) ↦ a real vector
 
 
 def refusal(
@@ -46,16 +46,15 @@ def refusal(
         return 0.0
     orders = dict.fromkeys(free, _ORDERS + 1)  # What is not searched is refused.
 
-    def job(given: Values) -> list[Tensor]:
-        if given.levels:
-            return [tensor for entry in given.entries() for tensor in job(entry)]
-        samples, found, *theta = given.tensors
-        own = lambda x, *tensors: function(x, found.amax(0), *tensors)  # noqa: E731
-        for place, order in _first_wrong(own, _lines(samples, found, reach), theta, free).items():
-            orders[place] = min(order, orders[place])
-        return []
+    def search(given: Values) -> None:
+        for samples, found, *theta in given.singles():
+            own = functools.partial(function, found.amax(0))
+            for place, order in _first_wrong(
+                own, _lines(samples, found, reach), theta, free
+            ).items():
+                orders[place] = min(order, orders[place])
 
-    compute(job, x, values, *tensors)
+    examine(search, x, values, *tensors)
     message = (
         f"mcquad: {name} has a jump or kink that may move with a tensor, and this derivative "
         "would miss its term. Smooth it, as sigmoid((z − K) / width) does z > K, substitute a "
@@ -79,13 +78,12 @@ def _first_wrong(
 ) -> dict[int, int]:
     """Return the lowest order that is wrong, for each place in θ that has one."""
     starts, changes = lines
-    seeds = {i: probe(theta[i].shape, theta[i], i) * theta[i].where(theta[i] != 0, 1) for i in free}
+    seeds = {i: jumps.nudge(theta[i], i) for i in free}
     ends = torch.arange(2, dtype=starts.real.dtype, device=starts.device).view(2, 1, 1)
     ends, orders = ends.expand(2, _LINES, 1), dict[int, int]()
 
     def derivative(inner: Function, x: Tensor, *tensors: Tensor) -> Tensor:
-        partial = restricted(functools.partial(inner, x), tensors, free)
-        return with_tangents(partial, [tensors[i] for i in free], [*seeds.values()])[1][0]
+        return push_through(functools.partial(inner, x), tensors, seeds)
 
     def along(
         inner: Function,

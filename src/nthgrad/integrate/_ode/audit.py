@@ -17,6 +17,7 @@ from nthgrad.integrate._ode.batch import Batch, Hold
 from nthgrad.integrate._ode.stepping import trajectory
 from nthgrad.integrate._ode.stepping.stepper import Step, nudged
 
+_SLIGHT = 1e-3  # Of the tolerance: a change in y that leaves it as it is.
 _ROUNDS = 5  # A change within a millionth of a step is one that the steps have not resolved.
 _AT_ONCE, _NUMBERS_AT_ONCE = 32, 2**14  # Steps to look at together, and their states' size.
 
@@ -24,7 +25,7 @@ _AT_ONCE, _NUMBERS_AT_ONCE = 32, 2**14  # Steps to look at together, and their s
 def probes(batch: Batch, y: Tensor) -> list[Tensor]:
     """Return a patternless change in y and in all that is differentiated, in their own units."""
     at = y, *map(batch.parameter, sorted(batch.equation.moving))
-    return [probe(x.shape, x, seed) * torch.where(x == 0, 1, x) for seed, x in enumerate(at, 3)]
+    return [jumps.nudge(x, seed) for seed, x in enumerate(at, 3)]
 
 
 def slope_and_derivatives(
@@ -83,28 +84,29 @@ class Audit:
         seeds = probes(batch, own(curves[:, 0].abs().amax(0)))
         function = slope_and_derivatives(batch, max(1, self._order), seeds, self._hold)
 
+        jitter = own(torch.stack(allowed)) * _SLIGHT
+
         def values(lines: Tensor, shares: Tensor, shift: float = 0, seed: int = 0) -> Tensor:
             times = spans[0, lines].lerp(spans[1, lines], shares[..., 0])
             weights = trajectory.powers(shares.numpy(), like)
             y = own((weights @ curves[lines])[..., 0, :]).flatten(0, 1)
             y, *tensors = (x + shift * d for x, d in zip([y, *theta], seeds, strict=True))
-            found = for_each(
-                lambda t, y: function(t, y, *tensors).flatten(),
-                batch.times(times.flatten().numpy()),
-                nudged(y, seed) if seed else y,
-            )
+            if seed:
+                y = nudged(y, seed) + torch.cat([jitter] * len(shares)) * probe(y.shape, y, seed)
+            ts = batch.times(times.flatten().numpy())
+            found = for_each(lambda t, y: function(t, y, *tensors).flatten(), ts, y)
             return torch.unflatten(found, 0, shares.shape).cpu()
 
         every = torch.arange(len(steps), device="cpu")
         ends = torch.stack([0 * spans[0], 0 * spans[0] + 1])[..., None]
         at_ends, epsilon = values(every, ends), batch.equation.source.epsilon
-        rounding = (values(every, ends, seed=1) - at_ends).abs().amin(0)
+        # Rounding moves f by whole jumps or not at all, so one trial can miss it.
+        trials = torch.stack([values(every, ends, seed=seed) for seed in (1, 2)])
+        rounding = (trials - at_ends).abs().amax(0).amin(0)
         least = torch.maximum(100 * rounding, epsilon**0.5 * at_ends.abs().amax(0))
         # Nor does a change count that would leave the state as it is, over the whole step.
-        slight = own(torch.stack(allowed)).cpu() / spans.diff(dim=0).abs().view(
-            -1, *[1] * batch.y0.ndim
-        )
-        slight = slight.reshape(len(steps), batch.count, 1, n).to(least) / 1000
+        lengths = spans.diff(dim=0).abs().view(-1, 1, 1, 1)
+        slight = (jitter.cpu().reshape(len(steps), batch.count, 1, n) / lengths).to(least)
         least = least.view(len(steps), batch.count, -1, n).maximum(slight).view_as(least)
 
         def along(shift: float) -> jumps.Along:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._implicit.values import Level, Values, entry_by_entry
-from nthgrad._solvers.nonlinear.verdict import OUTSIDE_DOMAIN
+from nthgrad._solvers.vectors import OUTSIDE_DOMAIN
 from nthgrad.integrate._ode.solution import Plan
 
 _GROUP = 64  # Entries at a time, since each is interpolated at the times of all.
@@ -23,9 +23,7 @@ class Shared(NamedTuple):
 
     plan: Plan
     values: Values
-    places: Tensor | None = (
-        None  # Of each entry's own times among them, with an axis for each level.
-    )
+    places: Tensor | None = None  # Of each entry's own times among them.
     clocks: tuple[Tensor, Tensor] | None = None  # Likewise each one's first time and rate.
 
 
@@ -65,7 +63,7 @@ def _on_clocks(plan: Plan, values: Values, place: int) -> Shared | None:
     spans = ts[..., -1:] - ts[..., :1]
     shares = torch.where(spans == 0, ts - ts[..., :1], (ts - ts[..., :1]) / spans)
     is_valid = (shares.diff() >= 0).all() & spans.isfinite().all() & spans.any()
-    if plan.equation.source.precondition or not is_valid:
+    if plan.equation.source.precondition or plan.equation.has_corners or not is_valid:
         return None
     length = spans.abs().max()
     times, places = (shares * length).unique(return_inverse=True)

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from nthgrad._core.arguments import check_dense
 from nthgrad._core.private import transforms
-from nthgrad._implicit.calculus import pullback, pushforward, restricted
-from nthgrad._implicit.rule import Point, Seeds, attach
-from nthgrad._implicit.values import Values, compute
+from nthgrad._implicit.attachment import Point, Seeds
+from nthgrad._implicit.calculus import pull_through, push_through
+from nthgrad._implicit.rule import attach
+from nthgrad._implicit.values import Values, compute, examine
 from nthgrad._solvers.control import Status
 from nthgrad.integrate._ode.batch import START, TIMES
 from nthgrad.integrate._ode.equation import Equation, Theta
@@ -109,12 +110,8 @@ def solve_dense(
         plan = Plan(equation, problem.settings, False)
         steps = compute(lambda values: _steps(plan, values), span, start, *theta)
         # A copy, since the caller may go on to use y0 for something else.
-        return _Curve(Flow(plan, plan.settings.method == STIFF)), [
-            *steps,
-            span,
-            start.clone(),
-            *theta,
-        ]
+        tensors = [*steps, span, start.clone(), *theta]
+        return _Curve(Flow(plan, plan.settings.method == STIFF)), tensors
 
     curve, tensors = problem.explore(solve)
     knots, polynomials, span, *rest = tensors
@@ -147,31 +144,28 @@ def _within(t: Tensor, span: Tensor, origin: float, given: Any) -> Tensor:
     epsilon = torch.finfo(given.dtype if is_coarse else span.dtype).eps
     inside = t.detach().clamp(span.detach().min(), span.detach().max())
 
-    def job(values: Values) -> list[Tensor]:
+    def check(values: Values) -> None:
         times, nearest = values.expanded(0), values.expanded(1)
         if (is_out := ~((times - nearest).abs() <= epsilon * (nearest + origin).abs())).any():
             got, end = (x[is_out][0].item() + origin for x in (times, nearest))
             raise ValueError(
                 f"{_NAME}: t must lie between t0 and t1, got {got:.9g}, beyond {end:.9g}."
             )
-        return []
 
-    compute(job, t, inside)
+    examine(check, t, inside)
     return inside + (t - t.detach())
 
 
 def _steps(plan: Plan, values: Values) -> list[Tensor]:
     """Return the progress at the steps' ends, and their polynomials, for each entry."""
-    if values.levels:
-        try:
-            if not values.is_batched(TIMES):
-                return _solve(plan, values)
-        except RuntimeError:  # If batching was not the cause, an entry raises again.
-            pass
-        entries = [_steps(plan, entry) for entry in values.entries()]
-        axis = len(values.levels) - 1
-        return [_stacked([*parts], axis) for parts in zip(*entries, strict=True)]
-    return _solve(plan, values)
+    try:
+        if not values.is_batched(TIMES):
+            return _solve(plan, values)
+    except RuntimeError:  # If batching was not the cause, an entry raises again.
+        if not values.levels:
+            raise
+    entries = [_steps(plan, entry) for entry in values.entries()]
+    return [_stacked([*parts], len(values.levels) - 1) for parts in zip(*entries, strict=True)]
 
 
 def _stacked(parts: list[Tensor], axis: int) -> Tensor:
@@ -217,15 +211,13 @@ class _Curve:
     def push(self, inputs: Sequence[Tensor], tangents: Seeds) -> Tensor:
         if [*tangents] == [0] and not self.flow.warps:
             return self._slopes(inputs) * tangents[0].to(inputs[4].dtype)[:, None]
-        function = restricted(self._solved, inputs, [*tangents])
-        return pushforward(function, [inputs[i] for i in tangents], [*tangents.values()])[0]
+        return push_through(self._solved, inputs, tangents)
 
     def pull(self, point: Point, cotangent: Tensor, free: Sequence[int]) -> Seeds:
         inputs = point.inputs
         if [*free] == [0] and not self.flow.warps:
             return {0: (self._slopes(inputs) * cotangent).sum(-1).to(inputs[0].dtype)}
-        _, pull = pullback(restricted(self._solved, inputs, free), *(inputs[i] for i in free))
-        return dict(zip(free, pull(cotangent), strict=True))
+        return pull_through(self._solved, inputs, cotangent, free)
 
     def _slopes(self, inputs: Sequence[Tensor]) -> Tensor:
         self.flow.plan.equation.source.require_unchanged()

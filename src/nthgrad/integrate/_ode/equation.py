@@ -12,6 +12,7 @@ The larger ODE thus has a *transfer*: a map of its state at each switch. Its own
 through that map in the same way, which `perturbed` spells out.
 """
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nthgrad._implicit.calculus import restricted, with_tangents
+from nthgrad._solvers.vectors import or_one
 from nthgrad._switches.regions import Layout, Regions
 
 Theta = Sequence[Tensor]  # A function uses the tensors that it knows, and ignores later ones.
@@ -83,10 +85,14 @@ class Equation:
     transfer: Callable[[Tensor, Tensor, Theta, Flip], Tensor] = lambda _t, y, *_: y
     order: int = 0
     moving: frozenset[int] = frozenset()  # The places in θ that have been differentiated.
+    has_corners: bool = False  # Whether the slope may jump at each output time.
 
     @property
     def parts(self) -> list[int]:
         return [*self.source.parts] * 2**self.order
+
+    def field(self, theta: Theta) -> Callable[[Tensor, Tensor], Tensor]:
+        return lambda t, y: self.slope(t, y, theta, None)
 
     def tangent(self, count: int, moved: Sequence[int]) -> "Equation":
         """θ has `count` tensors. The new θ continues with a tangent for each that `moved`."""
@@ -135,47 +141,60 @@ class Equation:
 
         return transfer
 
-    def warped(self, count: int) -> "Equation":
-        """Return it in a time s, where t = s + a + b (s − s₀). θ continues with a, b and s₀."""
+    def warped(self, count: int, has_corners: bool) -> "Equation":
+        """Return it in a time s, where t = s + shift(s). θ continues with knots and moves."""
 
-        def time(s: Tensor, theta: Theta) -> Tensor:
-            a, b, start = theta[count : count + 3]
-            return s + a + b * (s - start)
+        def clock(s: Tensor, theta: Theta) -> tuple[Tensor, Tensor]:
+            shift, rate = warp_at(s, *theta[count : count + 2])
+            return s + shift, rate
 
-        def warp(slope: Slope) -> Slope:
-            return lambda s, y, theta, mode: (
-                slope(time(s, theta), y, theta, mode) * (1 + theta[count + 1])
-            )
-
-        def transfer(s: Tensor, y: Tensor, theta: Theta, flip: Flip) -> Tensor:
-            return self.transfer(time(s, theta), y, theta, flip)
-
-        slope, primal = warp(self.slope), warp(self.primal)
-        return replace(self, slope=slope, primal=primal, transfer=transfer)
+        return replace(self._timed(clock), has_corners=has_corners)
 
     def on_clocks(self) -> "Equation":
         """Return it in a time s from 0. θ ends with the first, least and largest t, and dt/ds."""
 
-        def time(s: Tensor, theta: Theta) -> Tensor:
-            if not (self.source.may_branch() or self.source.habits().reads_time):
-                return s
+        def clock(s: Tensor, theta: Theta) -> tuple[Tensor, Tensor]:
             first, low, high, rate = theta[-4:]
-            # Rounding must not leave the span, where fcn may have no value.
-            return torch.addcmul(first, rate, s.to(rate.dtype)).clamp(low, high).to(s.dtype)
+            if self.source.may_branch() or self.source.habits().reads_time:
+                # Rounding must not leave the span, where fcn may have no value.
+                s = torch.addcmul(first, rate, s.to(rate.dtype)).clamp(low, high).to(s.dtype)
+            return s, rate.to(s.dtype)
 
-        def paced(slope: Slope) -> Slope:
-            return lambda s, y, theta, mode: (
-                slope(time(s, theta), y, theta, mode) * theta[-1].to(y.dtype)
-            )
+        return replace(self._timed(clock), source=self.source._replace(sights={}))
+
+    def _timed(self, clock: Callable[[Tensor, Theta], tuple[Tensor, Tensor]]) -> "Equation":
+        """Return it in a time s, which `clock` takes to t and dt/ds."""
+
+        def paced(slope: Slope, s: Tensor, y: Tensor, theta: Theta, mode: Any) -> Tensor:
+            t, rate = clock(s, theta)
+            return slope(t, y, theta, mode) * rate
 
         def transfer(s: Tensor, y: Tensor, theta: Theta, flip: Flip) -> Tensor:
-            rate = theta[-1].to(y.dtype)
-            back, to_gap = (torch.cat([d[:1] * rate, d[1:]]) for d in (flip.back, flip.to_gap))
-            return self.transfer(time(s, theta), y, theta, flip._replace(back=back, to_gap=to_gap))
+            t, rate = clock(s, theta)
+            back, to_gap = (
+                torch.cat([d[:1] * rate.detach(), d[1:]]) for d in (flip.back, flip.to_gap)
+            )
+            return self.transfer(t, y, theta, flip._replace(back=back, to_gap=to_gap))
 
-        source = self.source._replace(sights={})
-        slope, primal = paced(self.slope), paced(self.primal)
-        return replace(self, source=source, slope=slope, primal=primal, transfer=transfer)
+        slope, primal = functools.partial(paced, self.slope), functools.partial(paced, self.primal)
+        return replace(self, slope=slope, primal=primal, transfer=transfer)
 
     def also_moving(self, places: Collection[int]) -> "Equation":
         return replace(self, moving=self.moving | {*places})
+
+
+def warp_at(s: Tensor, knots: Tensor, moves: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the shift that is `moves` at the knots and straight between, and 1 + its slope.
+
+    At a knot, the slope is that of the interval before.
+    """
+    if len(knots) == 2:
+        (start, stop), (first, last) = knots.unbind(), moves.unbind()
+    else:
+        sign = (knots[-1] - knots[0]).sign()
+        index = (sign * s[..., None] > sign * knots[1:-1]).sum(-1).flatten()
+        start, stop, first, last = (
+            row.gather(0, index + k).view_as(s) for row in (knots, moves) for k in (0, 1)
+        )
+    slope = (last - first) / or_one(stop - start)
+    return torch.addcmul(first, slope, s - start), 1 + slope

@@ -211,7 +211,7 @@ class _Task:
             with contextlib.suppress(AtRest):
                 if plan.uses_checkpoints:
                     return steps.solve_with_checkpoints(plan.equation, theta)[1]
-                return steps.solve(lambda t, y: plan.equation.slope(t, y, theta, None))[1]
+                return steps.solve(plan.equation.field(theta))[1]
         # Warping does not evaluate fcn at the event, which may be on a switch of its own.
         return Flow(plan, warps=True).warped(ts, y0, *theta)[1]
 

@@ -8,25 +8,30 @@ In a stiff equation, f at an output is the output's small error times a huge Jac
 times move by *warping*: they become parameters of the equation, like any others.
 """
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nthgrad._core.private import transforms
-from nthgrad._implicit.calculus import for_each, pullback, pushforward, restricted
+from nthgrad._implicit.attachment import Point, Seeds
+from nthgrad._implicit.calculus import for_each, pull_through, push_through
 from nthgrad._implicit.packing import Packing
-from nthgrad._implicit.rule import Point, Seeds, Transposed, attach
+from nthgrad._implicit.rule import Transposed, attach
 from nthgrad._implicit.values import Values, compute
+from nthgrad._solvers.vectors import epsilon
 from nthgrad.integrate._ode.batch import START, THETA, TIMES
 from nthgrad.integrate._ode.clocks import Shared, together
+from nthgrad.integrate._ode.equation import warp_at
 from nthgrad.integrate._ode.gradient import gradient, keep
 from nthgrad.integrate._ode.options import report, require_valid
 from nthgrad.integrate._ode.solution import Plan, Solution
+
+_SHORTEST = 64  # Roundings of t. The stages of a shorter interval would not fall inside it.
 
 
 @dataclass(frozen=True)
@@ -40,9 +45,8 @@ class Flow:
         kept: list[Tensor] = []
         settings, order = self.plan.settings, self.plan.equation.order
         # Under a transform, `requires_grad` does not tell.
-        records = torch.is_grad_enabled() and any(
-            [transforms.active() or tensor.requires_grad for tensor in inputs]  # noqa: C419
-        )
+        is_tracked = transforms.active() or any(tensor.requires_grad for tensor in inputs)
+        records = is_tracked and torch.is_grad_enabled()
 
         def job(values: Values) -> Sequence[Tensor]:
             def solve(shared: Shared) -> list[Tensor]:
@@ -68,26 +72,26 @@ class Flow:
         return attach(self, states, inputs, kept)
 
     def warped(self, ts: Tensor, y0: Tensor, *theta: Tensor) -> Tensor:
-        """Return the same states, with the times as parameters: one solve for each interval."""
-        flow = Flow(replace(self.plan, equation=self.plan.equation.warped(len(theta))), False)
-        states = [y0]
-        for first, last in itertools.pairwise(ts.unbind()):
-            span, shift = (last - first).detach(), first - first.detach()
-            growth = last - last.detach() - shift
-            # An interval of no length cannot be stretched, so its end moves in the usual way.
-            stretch = torch.where(span == 0, 0, growth) / torch.where(span == 0, 1, span)
-            ends = torch.stack([first.detach(), last.detach() + torch.where(span == 0, growth, 0)])
-            warp = (tensor.to(y0.dtype) for tensor in (shift, stretch, first.detach()))
-            states.append(flow(ends, states[-1], *theta, *warp)[1])
-        return torch.stack(states)
+        """Return the same states, with the movements of the times as parameters."""
+        if len(ts) == 1:
+            return y0[None]
+        plain, moves = ts.detach(), (ts - ts.detach()).to(y0.dtype)
+        knots = plain.to(y0.dtype)
+        # An interval of no length cannot be stretched, so its end moves in the usual way.
+        is_new = knots.diff().abs() > _SHORTEST * epsilon(knots) * knots[1:].abs()
+        owners = F.pad(is_new * torch.arange(1, len(ts), device=ts.device), (1, 0)).cummax(0).values
+        warp = knots.gather(0, owners), moves.gather(0, owners)
+        shifts, rates = warp_at(knots, *warp)
+        equation = self.plan.equation.warped(len(theta), has_corners=len(ts) > 2)
+        flow = Flow(replace(self.plan, equation=equation), False)
+        return flow(plain + (moves - shifts) / rates, y0, *theta, *warp)
 
     def push(self, inputs: Sequence[Tensor], tangents: Seeds) -> Tensor:
         equation = self.plan.equation
         equation.source.require_differentiable()
         ts, y0, *theta = inputs
         if (shifts := tangents.get(TIMES)) is not None and self.warps:
-            function = restricted(self.warped, inputs, [*tangents])
-            return pushforward(function, [inputs[i] for i in tangents], [*tangents.values()])[0]
+            return push_through(self.warped, inputs, tangents)
         moved = [place - THETA for place in tangents if place >= THETA]
         start = tangents.get(START, torch.zeros_like(y0))
         if shifts is not None:
@@ -109,8 +113,7 @@ class Flow:
         self.plan.equation.source.require_differentiable()
         inputs = point.inputs
         if TIMES in free and self.warps:
-            _, pull = pullback(restricted(self.warped, inputs, free), *(inputs[i] for i in free))
-            return dict(zip(free, pull(cotangent), strict=True))
+            return pull_through(self.warped, inputs, cotangent, free)
         covered = [START, *(place for place in free if place >= THETA)]
         packing = Packing([inputs[place] for place in covered], cotangent.dtype, cotangent.device)
         row = self._gradient(covered, packing, point.kept, cotangent, *inputs)

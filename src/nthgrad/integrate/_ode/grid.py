@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._implicit.expansion import StandIn, expansion
-from nthgrad._implicit.values import Values, compute
+from nthgrad._implicit.values import Values, examine
 from nthgrad._solvers.control import Control
 from nthgrad.integrate._ode.equation import Equation, Source, Theta
 from nthgrad.integrate._ode.options import report, require_valid
@@ -27,35 +27,32 @@ class Grid:
         self.settings, self._source, self._ts, self._y0 = settings, source, ts, y0
         self.times = ts  # At the ends of all steps.
         self.is_output = [True] * (len(ts) - 1)  # For each step's end.
-        max_step, found = settings.get("max_step"), []
-
-        def job(values: Values) -> list[Tensor]:
-            require_valid(settings, *values.tensors)
-            if max_step and len(ts) > 1:
-                gaps = values.tensors[0].diff().abs().reshape(-1, len(ts) - 1).amax(0)
-                found.append((gaps / max_step - _SLACK).ceil().clamp_min(1))
-                limit = settings.get("maxiter", 1_000_000)
-                if (total := found[0].sum()) > limit:
-                    raise ValueError(
-                        f"solve_ivp: max_step={max_step} needs {total:.3g} steps, and maxiter "
-                        f"allows {limit}. Raise either."
-                    )
-            return []
-
-        compute(job, ts, y0)
-        if not found:
+        if not (counts := examine(self._count_steps, ts, y0)):
             return
-        counts = [int(count) for count in found[0].tolist()]
         steps = [(i, (part + 1) / count) for i, count in enumerate(counts) for part in range(count)]
         index = torch.tensor([i for i, _ in steps], device=ts.device)
         share = torch.tensor([share for _, share in steps], dtype=ts.dtype, device=ts.device)
         self.times = torch.cat([ts[:1], (1 - share) * ts[index] + share * ts[index + 1]])
         self.is_output = [share == 1 for _, share in steps]
 
+    def _count_steps(self, values: Values) -> list[int]:
+        """Return how many each interval needs, if there is a `max_step`."""
+        require_valid(self.settings, *values.tensors)
+        if not (max_step := self.settings.get("max_step")) or len(self._ts) < 2:
+            return []
+        gaps = values.tensors[0].diff().abs().reshape(-1, len(self._ts) - 1).amax(0)
+        counts = (gaps / max_step - _SLACK).ceil().clamp_min(1)
+        if (total := counts.sum()) > (limit := self.settings.get("maxiter", 1_000_000)):
+            raise ValueError(
+                f"solve_ivp: max_step={max_step} needs {total:.3g} steps, and maxiter allows "
+                f"{limit}. Raise either."
+            )
+        return [*map(int, counts.tolist())]
+
     def solve(self, field: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """Return the states at the output times, with autograd through every step."""
-        outputs = self._march(field, self.times, self._y0, self.is_output)[:-1]
-        return self._checked(torch.stack([self._y0, *outputs]))
+        states = self._march(field, self.times, self._y0, self.is_output)
+        return self._checked(torch.stack([self._y0, *states[:-1]]))
 
     def solve_with_checkpoints(self, equation: Equation, theta: Theta) -> Tensor:
         """Keep the states between about √n runs of √n steps. A derivative repeats one run."""
@@ -63,11 +60,9 @@ class Grid:
         def expand(is_output: Sequence[bool], _order: int) -> StandIn:
             self._source.require_unchanged()
 
-            def run(y: Tensor, times: Tensor, *theta: Tensor) -> tuple[Tensor, ...]:
-                *outputs, y = self._march(
-                    lambda t, y: equation.slope(t, y, theta, None), times, y, is_output
-                )
-                return (torch.stack(outputs), y) if outputs else (y,)
+            def run(y: Tensor, times: Tensor, *theta: Tensor) -> Tensor:
+                field = equation.field(theta)
+                return torch.stack(self._march(field, times, y, is_output))
 
             return run
 
@@ -75,8 +70,8 @@ class Grid:
         stacks, y = [self._y0[None]], self._y0
         for start, stop in itertools.pairwise([*range(0, count, math.isqrt(count) + 1), count]):
             run = partial(expand, self.is_output[start:stop])
-            *outputs, y = expansion(run, y, self.times[start : stop + 1], *theta)
-            stacks += outputs
+            states = expansion(run, y, self.times[start : stop + 1], *theta)
+            stacks, y = [*stacks, states[:-1]], states[-1].clone()
         return self._checked(torch.cat(stacks))
 
     def _checked(self, states: Tensor) -> Tensor:
@@ -84,7 +79,7 @@ class Grid:
         if self.settings.counts is not None:
             self.settings.counts.add(len(self.is_output))
 
-        def job(values: Values) -> list[Tensor]:
+        def check(values: Values) -> None:
             spoiled = ~values.expanded(1).isfinite().all(-1).reshape(-1, len(ts))
             if spoiled.any():
                 index, entry = spoiled.T.nonzero()[0].tolist()
@@ -95,9 +90,8 @@ class Grid:
                     "steps are too long: set max_step."
                 )
                 report(self.settings, self._source, Stalled(time, steps, math.inf, reason))
-            return []
 
-        compute(job, ts, states)
+        examine(check, ts, states)
         return states
 
     def _march(

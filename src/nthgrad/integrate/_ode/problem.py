@@ -12,12 +12,11 @@ from torch import Tensor
 
 from nthgrad._core.arguments import as_flag, check_callable, check_choice, check_dense
 from nthgrad._core.private import transforms
-from nthgrad._core.undefined import undefined
 from nthgrad._implicit import leaks, operations
 from nthgrad._implicit.roaming import RoamingClosure
 from nthgrad._implicit.root import wants_derivatives
 from nthgrad._implicit.trace import FIRST, OTHERS
-from nthgrad._implicit.values import Values, compute
+from nthgrad._implicit.values import Values, examine, examine_first
 from nthgrad._solvers import arguments
 from nthgrad._solvers.control import Control, Status
 from nthgrad._solvers.options import Methods
@@ -92,7 +91,8 @@ class Problem:
         """
         check_callable(self._caller, "fcn", fcn)
         arguments.check_params(self._caller, params)
-        ts = ts - self._choose_origin(ts)
+        examine(self._choose_origin, ts[[0, -1]])
+        ts = ts - self.origin
         self.observed = self.arguments(ts[0].to(self.start.dtype), self.start)
         self._closure = self.closure(fcn, params)
         try:
@@ -106,7 +106,7 @@ class Problem:
             raise
         self._check_result("fcn", first)
         if self._closure.exports and len(self.start) and wants_derivatives(self.start):
-            compute(self._find_leaks, ts, self.start, *self._closure.tensors)
+            examine_first(self._find_leaks, ts, self.start, *self._closure.tensors)
         if self.differentiates_steps and self.settings.method not in FIXED:
             self._closure.outline(*self.observed)
             self.differentiates_steps = not self._has_input()
@@ -215,36 +215,25 @@ class Problem:
         is_bounded = self.settings.get("max_step", math.inf) < self._length
         return habits.has_timed_switches or (habits.may_have_pulses and not is_bounded)
 
-    def _choose_origin(self, ts: Tensor) -> float:
+    def _choose_origin(self, ends: Values) -> None:
         """In float32, 1.7e9 + 60 is 1.7e9. Such times count from their start, and t is float64."""
         rtol = max(self.settings.get("rtol", 0), usual_rtol(self.state.packing.epsilon))
+        spans = ends.tensors[0].reshape(-1, 2).tolist()
+        self._length = max((abs(last - first) for first, last in spans), default=0.0)
 
-        is_double = ts.dtype == torch.float64
+        def is_lost(origin: float, share: float) -> bool:
+            epsilon = torch.finfo(torch.float32).eps
+            return any(epsilon * abs(a - origin) > share * abs(b - a) > 0 for a, b in spans)
 
-        def job(values: Values) -> list[Tensor]:
-            spans = values.tensors[0].reshape(-1, 2).tolist()
-            self._length = max((abs(last - first) for first, last in spans), default=0.0)
+        if self.start.dtype == torch.float32 and not self.start.is_mps and is_lost(0, rtol):
+            self.origin = spans[0][0] if not is_lost(spans[0][0], math.sqrt(rtol)) else 0.0
+            if ends.tensors[0].dtype == torch.float64 and is_lost(self.origin, math.sqrt(rtol)):
+                raise ValueError(
+                    f"{self._caller}: the entries of this vmap start so far apart that float32 "
+                    "cannot resolve their times. Subtract each one's start, or use float64."
+                )
 
-            def is_lost(origin: float, share: float) -> bool:
-                epsilon = torch.finfo(torch.float32).eps
-                return any(epsilon * abs(a - origin) > share * abs(b - a) > 0 for a, b in spans)
-
-            if self.start.dtype == torch.float32 and not self.start.is_mps and is_lost(0, rtol):
-                self.origin = spans[0][0] if not is_lost(spans[0][0], math.sqrt(rtol)) else 0.0
-                if is_double and is_lost(self.origin, math.sqrt(rtol)):
-                    raise ValueError(
-                        f"{self._caller}: the entries of this vmap start so far apart that float32 "
-                        "cannot resolve their times. Subtract each one's start, or use float64."
-                    )
-            return []
-
-        compute(job, ts[[0, -1]])
-        return self.origin
-
-    def _find_leaks(self, values: Values) -> list[Tensor]:
-        if not all(values.sizes):
-            return []
-        ts, y0, *tensors = values.first()
+    def _find_leaks(self, ts: Tensor, y0: Tensor, *tensors: Tensor) -> None:
         y, span = ordinary_state(y0), (ts[-1] - ts[0]).to(y0.dtype)
         span = span if span.abs() < torch.finfo(span.dtype).max / 32 else span.sign()  # No end.
 
@@ -255,7 +244,6 @@ class Problem:
             t = ts[0].to(y.dtype) + share * span
             self._leaks["t"] |= leaks.leaks(partial(slope, y=y), t, span.abs())
             self._leaks["y"] |= leaks.leaks(partial(slope, t), y)
-        return []
 
     def _leak(self, name: str) -> str:
         return f"{self._caller}: this derivative needs fcn's slope in {name}, which {leaks.REMEDY}"
@@ -264,9 +252,7 @@ class Problem:
         """Make autograd raise if it needs a derivative that leaks."""
         for name, x in (("t", t), ("y", y)):
             if x is not None and self._leaks[name]:
-                slope = slope + undefined(
-                    x, torch.ones_like(x, dtype=torch.bool), 1, self._leak(name)
-                )
+                slope = slope + leaks.guard(x, self._leak(name))
         return slope
 
     def _read_atol(self, atol: Any) -> Tensor:

@@ -1,7 +1,7 @@
 """One adaptive solve of an equation on plain tensors, with what a gradient needs of it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -14,6 +14,7 @@ from nthgrad.integrate._ode.options import stepping_for
 from nthgrad.integrate._ode.path import Path
 from nthgrad.integrate._ode.stepping import trajectory
 from nthgrad.integrate._ode.stepping.method import Stalled
+from nthgrad.integrate._ode.stepping.stepper import Step
 from nthgrad.integrate._ode.survey import Survey
 
 
@@ -63,28 +64,23 @@ class Solution:
         first, last = self.progress[0], self.progress[-1]
         y0, source = self.batch.y0.flatten(), self.plan.equation.source
         span, recorder = (first, progress[-1]), self.plan.recorder if records else None
-        results = [y0.expand(len(progress), -1) * math.nan]
+        solves = 0
 
-        def run() -> Tensor:
+        def steps() -> Iterator[Step]:
+            nonlocal solves
+            solves += 1
             self.look_ahead()
             self.path = Path(
                 self.batch, self.stepping, span, self.survey.fixed, order, recorder, follows
             )
             if self.plan.tail:
                 self.path.horizon = last - self.plan.tail * (last - first)
-            states, stall = trajectory.sample(self.path.steps(), progress, y0)
-            results.append(states)
-            if stall:
-                raise stall
-            return states
+            return self.path.steps()
 
-        tolerance, self.stall = self.stepping.tolerance, None
-        try:
+        while True:
             has_looked = source.habits().may_have_pulses
-            tolerance.settle(run, tolerance.agree)
-            if source.habits().may_have_pulses and not has_looked:  # On a branch that it took.
-                tolerance.settle(run, tolerance.agree)
-        except Stalled as stall:
-            self.stall = stall
-        self.is_repeated = len(results) > 2
-        return results[0] if self.stall and math.isnan(self.stall.time) else results[-1]
+            states, self.stall = trajectory.settled(self.stepping.tolerance, steps, progress, y0)
+            # A branch that it took may have shown that there is something to look for.
+            if self.stall or has_looked or not source.habits().may_have_pulses:
+                self.is_repeated = solves > 1
+                return states

@@ -18,8 +18,9 @@ from torch import Tensor
 
 from nthgrad._core.private import transforms
 from nthgrad._implicit.expansion import StandIn, expansion
-from nthgrad._implicit.values import Values, compute
+from nthgrad._implicit.values import examine
 from nthgrad._solvers.control import Control
+from nthgrad._solvers.vectors import or_one
 from nthgrad.integrate._ode.equation import Equation, Source, Theta
 from nthgrad.integrate._ode.options import report, require_valid, stepping_for
 from nthgrad.integrate._ode.stepping import trajectory
@@ -44,11 +45,7 @@ class Steps:
     """One solve from `y0`, with outputs at `ts`."""
 
     def __init__(self, settings: Control, source: Source, ts: Tensor, y0: Tensor) -> None:
-        def job(values: Values) -> list[Tensor]:
-            require_valid(settings, *values.tensors)
-            return []
-
-        compute(job, ts, y0)
+        examine(lambda values: require_valid(settings, *values.tensors), ts, y0)
         self._settings, self._source, self._ts, self._y0 = settings, source, ts, y0
 
     def solve(self, slope: Slope) -> Tensor:
@@ -62,38 +59,22 @@ class Steps:
         progress = [stepper.stepping.sign * t for t in times]
         time = partial(torch.scalar_tensor, dtype=y0.dtype, device=y0.device)
         system = System(lambda t, y: slope(time(t), y), _no_jacobian)
-        tolerance, results = stepper.stepping.tolerance, list[Tensor]()
-
-        def run() -> Tensor:
-            stepper.h, stepper.steps = 0.0, 0
-            steps = self._moving(stepper, system, progress[0], progress[-1])
-            states, stall = trajectory.sample(steps, progress, y0)
-            results[:] = [states]
-            if stall:
-                raise stall
-            return states
-
-        try:
-            return tolerance.settle(run, tolerance.agree)
-        except Stalled as stall:
+        steps = partial(self._moving, stepper, system, progress[0], progress[-1])
+        states, stall = trajectory.settled(stepper.stepping.tolerance, steps, progress, y0)
+        if stall:
             report(self._settings, self._source, stall)
-            return results[0] * math.nan if math.isnan(stall.time) else results[0]
+        return states
 
     def solve_with_checkpoints(self, equation: Equation, theta: Theta) -> Tensor:
         """Keep the states between about √n runs of √n steps. A derivative repeats one run."""
         clock = _Clock(self._ts)
 
-        def slope(theta: Theta, t: Tensor, y: Tensor) -> Tensor:
-            return equation.slope(t, y, theta, None)
-
         def expand(knots: Sequence[float], _order: int) -> StandIn:
             self._source.require_unchanged()
 
-            def run(
-                y: Tensor, start: Tensor, rate: Tensor, at: Tensor, *theta: Tensor
-            ) -> tuple[Tensor, ...]:
+            def run(y: Tensor, start: Tensor, rate: Tensor, at: Tensor, *theta: Tensor) -> Tensor:
                 method, polynomials = self._method(), []
-                field = _stretched(partial(slope, theta), start, rate)
+                field = _stretched(equation.field(theta), start, rate)
                 method.start(System(field, _no_jacobian), knots[0], y)
                 for s, stop in itertools.pairwise(knots):
                     attempt = method.attempt(s, stop, y)
@@ -101,23 +82,22 @@ class Steps:
                     polynomials.append(method.interpolant())
                     method.accept()
                     y = attempt.after
-                return y, _interpolate(knots, polynomials, at)
+                return torch.cat([y[None], _interpolate(knots, polynomials, at)])
 
             return run
 
         with torch.no_grad():
-            knots, _ = self._march(clock, partial(slope, theta), keeps=False)
+            knots, _ = self._march(clock, equation.field(theta), keeps=False)
         y, states = self._y0, self._y0.new_zeros(len(self._ts), len(self._y0))
         stride = math.isqrt(len(knots)) + 1
         for first in range(0, len(knots) - 1, stride):
             own, at = knots[first : first + stride + 1], clock.positions
             is_inside = (at <= own[-1]) & (at > (own[0] if first else -1))
             index = transforms.in_any_batch(is_inside).nonzero()[:, 0]
-            y, found = expansion(
-                partial(expand, own), y, clock.start, clock.rate, at[index], *theta
-            )
+            run = expansion(partial(expand, own), y, clock.start, clock.rate, at[index], *theta)
+            y, found = run[0].clone(), run[1:]
             states = states.index_add(0, index, torch.where(is_inside[index, None], found, 0))
-        return self._finish(clock, knots, states, partial(slope, theta))
+        return self._finish(clock, knots, states, equation.field(theta))
 
     def _method(self) -> Method:
         like = torch.empty(0, dtype=self._y0.dtype, device=self._y0.device)
@@ -129,6 +109,7 @@ class Steps:
         return Stepper(replace(stepping, method=lambda *_: self._method()), self._y0)
 
     def _moving(self, stepper: Stepper, system: System, s: float, end: float) -> Iterator[Step]:
+        stepper.h, stepper.steps = 0.0, 0
         rests = self._y0.new_zeros((), dtype=torch.bool)
         for step in stepper.march(system, s, end, self._y0):
             before, after = step.before.detach(), step.after.detach()
@@ -148,7 +129,7 @@ class Steps:
         tolerance = stepper.stepping.tolerance
 
         def run() -> Tensor:
-            stepper.h, stepper.steps, knots[1:], polynomials[:] = 0.0, 0, [], []
+            knots[1:], polynomials[:] = [], []
             for step in self._moving(stepper, system, 0, clock.length):
                 knots.append(step.stop)
                 polynomials.extend([step.polynomial()] if keeps else [])
@@ -178,7 +159,7 @@ class _Clock:
         self.length = largest(span.detach().abs()) or 1.0
         self.rate = span / self.length
         is_last = torch.arange(len(ts), device=ts.device) == len(ts) - 1
-        shares = torch.where(span == 0, 0, ts - self.start) / torch.where(span == 0, 1, span)
+        shares = torch.where(span == 0, 0, ts - self.start) / or_one(span)
         # In double precision, so that the last position is exactly the last knot.
         self.positions = torch.where(is_last, 1, shares).double() * self.length
         self.offsets = torch.where((span == 0) & ~is_last, ts - self.start, 0)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nthgrad._core.private import transforms
 from nthgrad._implicit.calculus import for_each
-from nthgrad._solvers.vectors import probe, signs
+from nthgrad._solvers.vectors import probe, signs, typical
 from nthgrad._switches import crossings
 from nthgrad._switches.lines import Reader
 from nthgrad._switches.reading import Site
@@ -27,9 +27,8 @@ _WINDOW_GROWTH = 7  # With no end in sight, each look goes this many times as fa
 
 def ordinary_state(y: Tensor) -> Tensor:
     """Return a state near y with no special numbers, which could hide a term such as y · pulse."""
-    top = y.abs().amax(-1, keepdim=True)
     noise = 0.01 + 0.005 * probe(y.shape[-1:], y)
-    return y + noise * torch.where(y != 0, y, torch.where(top > 0, top, 1))
+    return y + noise * y.where(y != 0, typical(y))
 
 
 class Survey:
@@ -44,9 +43,14 @@ class Survey:
 
     def between(self, progress: Sequence[float]) -> Outlook:
         """Look over the whole span of these outputs."""
-        if not self._source.habits().may_have_pulses or progress[0] == progress[-1]:
-            return Outlook()
-        return Outlook(self._look(np.array(progress)))
+        is_needed = self._source.habits().may_have_pulses and progress[0] != progress[-1]
+        sights = self._look(np.array(progress)) if is_needed else NOTHING
+        if self._batch.equation.has_corners:
+            corners = self._batch.times(self._sign * np.array(progress[:-1]))
+            past = self._sign * corners.nextafter(corners + self._sign * math.inf)
+            stops = [*sights.stops, *zip(progress, past.tolist(), strict=False)]
+            sights = sights._replace(stops=_merged(stops))
+        return Outlook(sights)
 
     def onwards(self, first: float, end: float) -> Outlook:
         """Look only as far as the steps get, since they may stop long before the end."""
@@ -155,10 +159,10 @@ def _spread(low: float, high: float, count: int) -> Array:
     return points
 
 
-def _merged(brackets: Collection[list[float]]) -> list[tuple[float, float]]:
+def _merged(brackets: Collection[Sequence[float]]) -> list[tuple[float, float]]:
     """Join those of a batch's entries that overlap."""
     stops: list[tuple[float, float]] = []
-    for left, right in sorted(brackets):
+    for left, right in sorted(map(tuple, brackets)):
         if stops and left <= stops[-1][1]:
             stops[-1] = stops[-1][0], max(right, stops[-1][1])
         else:

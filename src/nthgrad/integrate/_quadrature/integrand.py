@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nthgrad._core.lazy import cached_property
 from nthgrad._solvers.control import Outcome
-from nthgrad._solvers.vectors import probe
+from nthgrad._solvers.vectors import OUTSIDE_DOMAIN, probe
 
 _ENTRIES_AT_ONCE = 2**21
 _PATIENCE = 2000  # Evaluations, after which the function's own rounding is worth measuring.
@@ -150,7 +150,7 @@ class Integrand:
         for points, values in zip(x.split(at_once), f.split(at_once), strict=True):
             try:
                 values.copy_(self.function(points))
-            except (ArithmeticError, RuntimeError, ValueError):
+            except OUTSIDE_DOMAIN:
                 continue
         return f
 

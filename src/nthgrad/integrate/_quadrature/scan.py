@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from nthgrad._solvers.vectors import OUTSIDE_DOMAIN
 from nthgrad.integrate._quadrature.integrand import Accuracy, Integrand, decades
 
 # Takes rows of side, centre and half width to each one's sums: first the integral, its error, ∫|f|.
@@ -77,7 +78,7 @@ class _Walk:
         pieces = [self._decade(k) for k in range(done, done + more)]
         try:
             sums = self._estimate(torch.cat(pieces)).split(count + 1)
-        except (ArithmeticError, RuntimeError, ValueError):  # No integral need come so far out.
+        except OUTSIDE_DOMAIN:  # No integral need come so far out.
             if more > 1:
                 return self.advance(1, total)
             if not done:

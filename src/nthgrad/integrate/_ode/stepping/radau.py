@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nthgrad._solvers.linear.scaling import own_units
 from nthgrad.integrate._ode.stepping.method import Attempt, Jacobian, Method, System
 from nthgrad.integrate._ode.stepping.shifted import Solve, shifted_solver
 from nthgrad.integrate._ode.stepping.tolerance import Tolerance
@@ -108,7 +109,10 @@ class Radau(Method):
     def linear_steps(self, matrices: Tensor) -> tuple[Tensor, Tensor]:
         # Apple's GPUs have no float64.
         wide, n = (matrices.cpu() if matrices.is_mps else matrices).double(), matrices.shape[-2]
-        first, stages = wide[0], wide[1:]
+        # In uneven units, pivoting would spread the large elements' rounding over the small ones.
+        units = own_units(wide[..., :n].abs().amax((0, 1)))
+        scales = torch.nn.functional.pad(units.mT, (0, wide.shape[-1] - n), value=1) / units
+        first, stages = wide[0] * scales, wide[1:] * scales
         a, start_slope = wide.new_tensor(_A), wide.new_tensor(_TO_CUBIC[0])
         # With increments z Zᵢ, the matrices Z solve Zᵢ − Σⱼ aᵢⱼ Zⱼ Mⱼ = Σⱼ aᵢⱼ Mⱼ.
         blocks = torch.einsum("ij,j...kl->...jkil", a, -stages[..., :n])
@@ -123,7 +127,7 @@ class Radau(Method):
         shifted = torch.eye(n, device=wide.device) - scaled[..., :n]
         damped = torch.linalg.solve_ex(shifted, defect[..., :n], left=False)[0]
         error = torch.cat([damped, defect[..., n:] + damped @ scaled[..., n:]], -1)
-        return z[-1].to(matrices), error.to(matrices)
+        return (z[-1] / scales).to(matrices), (error / scales).to(matrices)
 
     def _guess(self, h: float, y: Tensor) -> Tensor:
         """Continue the last step's cubic."""

@@ -1,16 +1,19 @@
 """An ODE's solution at given times, and what a gradient needs of the times between them."""
 
 import bisect
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from nthgrad.integrate._ode.stepping.method import Stalled, System
 from nthgrad.integrate._ode.stepping.stepper import Step, Stepper, Stepping
+from nthgrad.integrate._ode.stepping.tolerance import Tolerance
 
 
 def powers(thetas: ArrayLike, polynomial: Tensor) -> Tensor:
@@ -119,19 +122,28 @@ class Checkpoints:
 Recorder = type[EveryStep | Checkpoints]
 
 
-def sample(
-    steps: Iterable[Step], progress: Sequence[float], y0: Tensor
+def settled(
+    tolerance: Tolerance, steps: Callable[[], Iterable[Step]], progress: Sequence[float], y0: Tensor
 ) -> tuple[Tensor, Stalled | None]:
-    """Return the state at each point of `progress`. If the steps stall, the rest is NaN."""
-    done, failure = bisect.bisect(progress, progress[0]), None
-    states = [y0.expand(done, -1)]
-    try:
-        for step in steps:
+    """Return the state at each point of `progress`, from as many solves as the tolerance needs.
+
+    If the steps stall, the rest is NaN.
+    """
+    states: list[Tensor] = []
+
+    def solve() -> Tensor:
+        done = bisect.bisect(progress, progress[0])
+        states[:] = [y0.expand(done, -1)]
+        for step in steps():
             if progress[done] <= step.stop:
                 reached, length = bisect.bisect(progress, step.stop), step.stop - step.start
                 thetas = [(s - step.start) / length for s in progress[done:reached]]
                 states.append(evaluate(step.polynomial(), thetas))
                 done = reached
+        return torch.cat(states)
+
+    try:
+        return tolerance.settle(solve, tolerance.agree), None
     except Stalled as stall:
-        failure = stall
-    return torch.cat([*states, y0.new_full((len(progress) - done, len(y0)), torch.nan)]), failure
+        known = torch.cat(states[:1] if math.isnan(stall.time) else states)
+        return F.pad(known, (0, 0, 0, len(progress) - len(known)), value=math.nan), stall
