@@ -84,27 +84,38 @@ class _Fork(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         needed = ctx.needs_input_grad[2 + len(cotangents) :]
-        gradients: list[Tensor | None] = [None] * len(needed)
         if not transforms.derivatives_are_possible():
-            return None, None, *cotangents, *gradients
+            return None, None, *cotangents, *[None] * len(needed)
         edges = ctx.next_functions[len(cotangents) :]
         free = [n for n, (e, _) in enumerate(edges) if needed[n] and internals.gradient_is_used(e)]
-        is_recorded = torch.is_grad_enabled()
-        with torch.enable_grad():
-            # Each input gets a node of its own, since one may be, or be computed from, another.
-            inputs = [t.view_as(t) if n in free else t for n, t in enumerate(ctx.saved_tensors)]
-            pairs = [
-                (output, cotangent.to(output.dtype).reshape(output.shape))
-                for output, cotangent in zip(ctx.recompute(inputs), cotangents, strict=False)
-                if cotangent is not None and output.requires_grad
-            ]
-        if pairs and free:
-            outputs, seeds = zip(*pairs, strict=True)
-            leaves, options = [inputs[n] for n in free], {"allow_unused": True}
-            found = torch.autograd.grad(outputs, leaves, seeds, True, is_recorded, **options)
-            for place, gradient in zip(free, found, strict=True):
-                gradients[place] = gradient
+        gradients = pulled(ctx.recompute, ctx.saved_tensors, free, cotangents)
         return None, None, *[None] * len(cotangents), *gradients
+
+
+def pulled(
+    recompute: Callable[[Sequence[Tensor]], Sequence[Tensor]],
+    saved: Sequence[Tensor],
+    free: Sequence[int],
+    cotangents: Sequence[Tensor | None],
+) -> list[Tensor | None]:
+    """Inside a backward pass, return a formula's gradients in the inputs at the places `free`."""
+    gradients: list[Tensor | None] = [None] * len(saved)
+    is_recorded = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Each input gets a node of its own, since one may be, or be computed from, another.
+        inputs = [t.view_as(t) if n in free else t for n, t in enumerate(saved)]
+        pairs = [
+            (output, cotangent.to(output.dtype).reshape(output.shape))
+            for output, cotangent in zip(recompute(inputs), cotangents, strict=False)
+            if cotangent is not None and output.requires_grad
+        ]
+    if pairs and free:
+        outputs, seeds = zip(*pairs, strict=True)
+        leaves, options = [inputs[n] for n in free], {"allow_unused": True}
+        found = torch.autograd.grad(outputs, leaves, seeds, True, is_recorded, **options)
+        for place, gradient in zip(free, found, strict=True):
+            gradients[place] = gradient
+    return gradients
 
 
 _fork = internals.recorder(_Fork)

@@ -21,7 +21,6 @@ from nthgrad._products import kernel
 from nthgrad._products.kernel import Term
 
 _Shape = tuple[int, ...]
-_ONE: tuple[Term, ...] = ((0, 0, 0, 1.0),)
 _LEAST_WORK = 1 << 17  # Multiply-adds. PyTorch does fewer in the time that our launch takes.
 _TINY = 32  # The longest side of a matrix for which MKL's call costs more than its sums.
 
@@ -34,18 +33,30 @@ def _is_underused(processor: target.Target) -> bool:
 def is_ours(a: Tensor, b: Tensor, stacked: int = 0) -> bool:
     """Whether our kernel multiplies these. Their first `stacked` axes are not a batch's."""
     return (
-        a.is_cpu
-        and b.is_cpu
-        and a.dtype == b.dtype
-        and 2 <= min(a.ndim, b.ndim) <= max(a.ndim, b.ndim) <= 4 + stacked
-        and a.dtype in (torch.float32, torch.float64)
-        and not has_torch_function((a, b))
-        and internals.are_plain((a, b))
+        2 <= min(a.ndim, b.ndim) <= max(a.ndim, b.ndim) <= 4 + stacked
+        and serves((a, b))
         and a.numel() * b.shape[-1] >= _LEAST_WORK
         and a.shape[-1] == b.shape[-2]
-        and backends.resolve(backends.choice.name, a) == CPU.name
         and (_is_underused(target.host()) or max(*a.shape[-2:], b.shape[-1]) <= _TINY)
     )
+
+
+def serves(tensors: Sequence[Tensor]) -> bool:
+    """Whether our kernel can read these tensors, and its back end is the chosen one."""
+    dtype = tensors[0].dtype
+    return (
+        dtype in (torch.float32, torch.float64)
+        and not has_torch_function(tensors)
+        and all(tensor.is_cpu and tensor.dtype == dtype for tensor in tensors)
+        and internals.are_plain(tensors)
+        and backends.resolve(backends.choice.name, tensors[0]) == CPU.name
+    )
+
+
+def suits_blocks(widths: Sequence[int]) -> bool:
+    """Whether staying in the cache gains more, for such layers, than PyTorch's product could."""
+    processor = target.host()
+    return _is_underused(processor) or max(widths) <= processor.vector_bits
 
 
 def matmul(a: Tensor, b: Tensor, into: Tensor | None = None) -> Tensor:
@@ -91,7 +102,7 @@ def _plain(
         return Layout((*[1] * (3 - len(batch)), *batch, *own[-2:]), (*spread,), dtype)
 
     layouts = layout(shape, strides), layout(a, a_strides), layout(b, b_strides)
-    return shape, strides, kernel.planned(_ONE, layouts, bool(into), *settings)
+    return shape, strides, kernel.planned(kernel.ONE, layouts, bool(into), *settings)
 
 
 def sums_of_products(terms: Sequence[Term], a: Tensor, b: Tensor) -> Tensor:

@@ -16,12 +16,13 @@ from nthgrad._jit.llvm import lanes
 from nthgrad._jit.llvm.backend import threads_for
 from nthgrad._jit.llvm.builder import Builder, Variable
 from nthgrad._jit.llvm.compiler import compiled
-from nthgrad._jit.llvm.launch import Launch
+from nthgrad._jit.llvm.scripts import Step
 from nthgrad._jit.llvm.target import Target
 from nthgrad._jit.llvm.values import Pointer, Value
 from nthgrad._jit.numbers import ELEMENTS, F64, I64, Element
 
 Term = tuple[int, int, int, float]  # The places of a result and its two factors, and a weight.
+ONE: tuple[Term, ...] = ((0, 0, 0, 1.0),)
 
 _DEPTH, BLOCK_ROWS = 128, 480  # Of a panel, and of the left rows that stay in the second cache.
 
@@ -129,10 +130,9 @@ def write_products(builder: Builder, spec: _Spec) -> None:
                                 )
 
 
-@functools.lru_cache(maxsize=512)
-def planned(
-    terms: Sequence[Term], layouts: tuple[Layout, ...], adds: bool, threads: int, processor: Target
-) -> Callable[[Tensor, Tensor, Tensor], None]:
+def step(
+    terms: Sequence[Term], layouts: Sequence[Layout], adds: bool, threads: int, processor: Target
+) -> Step:
     """The tensors are the result and the factors. Each has the terms' axis, and two for a batch.
 
     The result's columns are adjacent, no length is zero, and every one of its places has a term.
@@ -167,6 +167,14 @@ def planned(
     places = [[k, i, j, adds or firsts[k] != n] for n, (k, i, j, _) in enumerate(terms)]
     table = torch.tensor(places, dtype=torch.int64, device="cpu")
     weights = torch.tensor([term[3] for term in terms], dtype=torch.float64, device="cpu")
-    launch = Launch(compiled(write_products, spec, processor), integers, threads, threads)
-    run = launch.by_place(["out", "a", "b", "table", "weights"])
-    return lambda *tensors: run([*tensors, table, weights])
+    constants = {"table": table, "weights": weights}
+    return Step(compiled(write_products, spec, processor), {**integers, **constants})
+
+
+@functools.lru_cache(maxsize=512)
+def planned(
+    terms: Sequence[Term], layouts: tuple[Layout, ...], adds: bool, threads: int, processor: Target
+) -> Callable[[Tensor, Tensor, Tensor], None]:
+    launch, constants = step(terms, layouts, adds, threads, processor).alone()
+    run = launch.by_place(["out", "a", "b", *constants])
+    return lambda *tensors: run([*tensors, *constants.values()])

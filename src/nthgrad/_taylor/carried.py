@@ -22,9 +22,10 @@ class Carried(lowering.Hollow):
     walk: "Walk"
 
     @staticmethod
-    def of(held: Place | Tensor, walk: "Walk") -> "Carried":
+    def of(held: Place | Tensor, walk: "Walk", like: Tensor | None = None) -> "Carried":
         if isinstance(held, Place):
-            carried = lowering.hollow(Carried, held.view, held.memory.jet.stack)
+            like = held.memory.jet.stack if like is None else like
+            carried = lowering.hollow(Carried, held.view, like)
         else:
             carried = lowering.hollow(Carried, lowering.geometry_of(held), held)
         carried.held, carried.walk = held, walk

@@ -1,8 +1,7 @@
 """A tensor with its derivatives, and the arithmetic that the rules are written in."""
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,23 +15,15 @@ class Unfollowable(Exception):
     """Jets cannot be carried through this, so the whole function goes to nested autograd."""
 
 
-class Recipe(NamedTuple):
-    """How to make a stack again, from one that autograd keeps in any case."""
-
-    kernel: Callable[[Tensor], Tensor]
-    source: Tensor
-
-
 class Jet:
     """`stack` has the rows of `algebra` on its first axis. It is never changed in place."""
 
-    __slots__ = ("algebra", "dtype", "ndim", "recipe", "shape", "stack", "unbound")
+    __slots__ = ("algebra", "dtype", "ndim", "shape", "stack", "unbound")
 
     def __init__(self, stack: Tensor, algebra: Algebra) -> None:
         self.stack, self.algebra = stack, algebra
         self.shape, self.ndim, self.dtype = stack.shape[1:], stack.ndim - 1, stack.dtype
         self.unbound: dict[int, Sequence[Tensor]] = {}  # The stack's slices, by axis.
-        self.recipe: Recipe | None = None
 
     @property
     def rows(self) -> int:
@@ -69,10 +60,7 @@ class Jet:
         return self.of(torch.cat([value.expand(1, *self.shape), self.stack[1:]]))
 
     def fused(self, function: str, *numbers: float, length: int = 1) -> "Jet":
-        kernel = functools.partial(apply, function, self.algebra.text, numbers, length)
-        result = self.of(kernel(self.stack))
-        result.recipe = Recipe(kernel, self.stack) if result.stack.requires_grad else None
-        return result
+        return self.of(apply(function, self.algebra.text, numbers, length, self.stack))
 
 
 Operand = Jet | Tensor | float

@@ -20,10 +20,12 @@ from nthgrad._taylor.points import NO_POINT, Shape
 
 
 class Memory:
-    """`layout` is dense, with the strides that PyTorch would give."""
+    """`layout` is dense, with the strides that PyTorch would give. A chain sets `jet` later."""
 
-    def __init__(self, jet: Jet, layout: Geometry, run: int | None) -> None:
-        self.jet, self.layout, self.version = jet, layout, 0
+    def __init__(self, jet: Jet | None, layout: Geometry, run: int | None) -> None:
+        if jet:
+            self.jet = jet
+        self.layout, self.version = layout, 0
         self.run = run  # As in `points`, counted in the order of memory.
         self.aliases: list[weakref.ref[object]] = []  # They would not see a write.
 

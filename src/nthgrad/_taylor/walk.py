@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function
 
 from nthgrad._core.private import internals, lowering, observing, transforms
-from nthgrad._taylor import calls, layers
+from nthgrad._taylor import calls
 from nthgrad._taylor.carried import Carried, found_in, replaced
+from nthgrad._taylor.chains import layers
 from nthgrad._taylor.jet import Jet, Unfollowable, value_of
 from nthgrad._taylor.memory import Place
 from nthgrad._taylor.operators import Operators
@@ -25,6 +27,7 @@ class Walk(lowering.Lowering):
         super().__init__()
         self.operators = Operators(self, count)
         self.surroundings, self.is_recording = lowering.Surroundings(), torch.is_grad_enabled()
+        self._chain = layers.Pending()
         self._hooks = transforms.saving_hooks()
         self._is_over = self._is_lowering = False
         self._failure: Exception | None = None
@@ -35,7 +38,10 @@ class Walk(lowering.Lowering):
         try:
             given = Carried.of(self.operators.fresh(x, x.shape[-1] if x.ndim else 1), self)
             with torch.enable_grad(), self:  # So that the function's own `no_grad` shows.
-                result = function(given)
+                try:
+                    result = function(given)
+                finally:
+                    self._settle()
             if self._failure:  # The function has caught it.
                 raise self._failure
             self.operators.detached.require_unchanged()
@@ -63,12 +69,15 @@ class Walk(lowering.Lowering):
             # A checkpoint would run the function again later, when there are no jets.
             with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
                 return self._call(func, args, kwargs)
-        if (
-            func in layers.RULES
-            and self._is_simple(args)
-            and (place := self._layer(func, args, kwargs))
-        ):
-            return Carried.of(place, self)
+        if func in layers.CALLS and self._is_simple(args):
+            if layers.leaves_alone(func, kwargs):
+                return args[0]
+            if place := self._chain.extend(func, args[0].held, args[1:], kwargs, self._settle):
+                result = Carried.of(place, self, like := self._chain.like)
+                if has_torch_function((like,)):  # An enclosing solver or walk must see it now.
+                    with torch.set_grad_enabled(self.is_recording):
+                        self._chain.run()
+                return result
         return self._call(func, args, kwargs)
 
     def _is_simple(self, args: Any) -> bool:
@@ -85,16 +94,22 @@ class Walk(lowering.Lowering):
             and not transforms.tangents_flow()
         )
 
-    def _layer(self, func: Any, args: Any, kwargs: Any) -> Place | None:
-        torch.set_grad_enabled(self.is_recording)
+    def _settle(self) -> None:
+        """Run the chain, in the surroundings that its calls had."""
+        if not self._chain:
+            return
         try:
-            return layers.run(func, args[0].held, args[1:], kwargs)
-        finally:
-            torch.set_grad_enabled(True)
+            with self.surroundings.restored(self.is_recording):
+                self._chain.run()
+        except Exception as failure:
+            self._failure = failure
+            raise
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         tensors, buffers = found_in((args, kwargs), Tensor), self.operators.buffers
         carried = [each for each in tensors if isinstance(each, Carried)]
+        if self._chain and (carried or layers.may_write(func, kwargs)):
+            self._settle()
         if stale := [each for each in carried if each.walk is not self]:
             if not all(each.walk._is_over for each in stale):
                 raise self.fail("it calls Taylor mode itself")
@@ -130,6 +145,7 @@ class Walk(lowering.Lowering):
         if self._is_over:
             args, kwargs = replaced((args, kwargs), Carried, _value)
             return operator(*args, **kwargs)
+        self._settle()
         try:
             if self._is_lowering:
                 return self.operators.run(operator, args, kwargs)

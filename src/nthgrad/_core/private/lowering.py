@@ -149,6 +149,18 @@ class Surroundings:
                 self._pop()
 
     @contextlib.contextmanager
+    def restored(self, is_recording: bool) -> Iterator[None]:
+        """Within this block, code runs as at a plain moment, whatever has begun since."""
+        with (
+            self.outside_inner_transforms(),
+            _C._InferenceMode(False),
+            self.brought_back(is_recording),
+            _C.DisableTorchFunction(),
+            _C._DisableTorchDispatch(),
+        ):
+            yield
+
+    @contextlib.contextmanager
     def outside_inner_transforms(self) -> Iterator[None]:
         """Set aside the transforms that began since a plain moment."""
         layers = []

@@ -7,7 +7,7 @@ rows, over both or over neither. What a later pass needs waits on the stack.
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from nthgrad._jit.llvm import lanes
 from nthgrad._jit.llvm.backend import CPU, threads_for
 from nthgrad._jit.llvm.builder import Builder, Variable
 from nthgrad._jit.llvm.compiler import compiled
-from nthgrad._jit.llvm.launch import Launch
+from nthgrad._jit.llvm.scripts import Step
 from nthgrad._jit.llvm.target import Target
 from nthgrad._jit.llvm.values import Index, Pointer, Value
 from nthgrad._jit.numbers import ELEMENTS, F64, Element
@@ -194,9 +194,18 @@ def write_jet(builder: Builder, spec: _Spec) -> None:
         _Line(builder, spec, line * span, count).write()
 
 
-def _fill(plan: Plan[Form, Sizes], threads: int, processor: Target) -> None:
-    program, (rows, lines, length) = portable.prepared(plan), plan.call.sizes
-    real, elements, width = ELEMENTS[plan.real], lines * length, program.algebra.width(rows)
+def step(
+    program: Program,
+    form: Form,
+    sizes: Sizes,
+    tensors: Mapping[str, torch.dtype],
+    working: torch.dtype,
+    threads: int,
+    processor: Target,
+) -> Step | None:
+    """Return the kernel for dense tensors with these names, unless it would be too large."""
+    (rows, lines, length), real = sizes, ELEMENTS[portable.real_for(program, working)]
+    elements, width = lines * length, program.algebra.width(rows)
     is_reduced = any(node.kind in (graph.SUM, graph.MAX) for node in program.nodes)
     span = length if is_reduced else _LINE
     room = 1 << (span - 1).bit_length()
@@ -206,15 +215,22 @@ def _fill(plan: Plan[Form, Sizes], threads: int, processor: Target) -> None:
     spec = _Spec(program, (), real, count, is_whole, max(room, count), room_wide)
     needed = sum(map(spec.room, _Schedule(program).kept)) * real.bits // 8
     if portable.is_too_long(program) or needed > _STACK_BYTES:
-        portable.take_over(plan)
-        return
-    numbers = plan.call.form.floats()
-    plan.constants["numbers"] = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-    tensors = (*((n, ELEMENTS[t.dtype]) for n, t in (plan.inputs | plan.buffers).items()),)
-    threads = threads_for(rows * elements, threads)
+        return None
+    spec = spec._replace(tensors=(*((name, ELEMENTS[dtype]) for name, dtype in tensors.items()),))
     integers = {"span": span, "lines": -(-elements // span), "elements": elements, "width": width}
-    kernel = compiled(write_jet, spec._replace(tensors=tensors), processor)
-    plan.launches.append(Launch(kernel, integers | {"tasks": threads}, threads, threads))
+    integers["tasks"] = threads_for(rows * elements, threads)
+    numbers = torch.tensor(form.floats(), dtype=torch.float64, device="cpu")
+    return Step(compiled(write_jet, spec, processor), {**integers, "numbers": numbers})
+
+
+def _fill(plan: Plan[Form, Sizes], threads: int, processor: Target) -> None:
+    program, (form, sizes, *_) = portable.prepared(plan), plan.call
+    tensors = {name: layout.dtype for name, layout in (plan.inputs | plan.buffers).items()}
+    if found := step(program, form, sizes, tensors, plan.real, threads, processor):
+        launch, plan.constants = found.alone()
+        plan.launches.append(launch)
+    else:
+        portable.take_over(plan)
 
 
 register_plan(fused, CPU, _fill)

@@ -8,7 +8,7 @@ parts, so one formula for f and one for its gradients serve every order.
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from nthgrad._core.family import Family
@@ -24,6 +24,10 @@ class Form(NamedTuple):
     function: str
     algebra: str  # Its `text`.
     numbers: tuple[str, ...]  # As `float.hex` writes them.
+
+    @staticmethod
+    def of(function: str, algebra: str, numbers: Iterable[float]) -> "Form":
+        return Form(function, algebra, (*(float(number).hex() for number in numbers),))
 
     def floats(self) -> list[float]:
         return [float.fromhex(number) for number in self.numbers]

@@ -17,7 +17,7 @@ def apply(
     if has_torch_function(stacks):  # An enclosing solver must see the call.
         return handle_torch_function(apply, stacks, function, algebra, numbers, length, *stacks)
     shape = stacks[0].shape
-    form = Form(function, algebra, (*(float(number).hex() for number in numbers),))
+    form = Form.of(function, algebra, numbers)
     sizes = Sizes(shape[0], shape[1:].numel() // max(length, 1), length)
     operands = {n: t.reshape(sizes) for n, t in zip(("input", "other"), stacks, strict=False)}
     return fused(Call(form, sizes, ("value",), backends.choice.name), operands)[0].view(shape)

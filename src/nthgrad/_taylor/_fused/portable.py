@@ -19,14 +19,14 @@ _MOST_NODES = 12_000  # A kernel with more takes longer to compile than it is li
 _MOST_IN_FLOAT32 = 16  # Past this order, 1 / n! takes over a third of float32's exponents.
 
 
-def _real(program: Program, working: torch.dtype) -> torch.dtype:
+def real_for(program: Program, working: torch.dtype) -> torch.dtype:
     return torch.float64 if program.algebra.order > _MOST_IN_FLOAT32 else working
 
 
 def _values(
     program: Program, call: Call[Form, Sizes], operands: Operands, roots: Sequence[Term]
 ) -> list[Any]:
-    real, sizes = _real(program, working_dtype(operands)), program.algebra.sizes(call.sizes.rows)
+    real, sizes = real_for(program, working_dtype(operands)), program.algebra.sizes(call.sizes.rows)
     parts = {name: tensor.split(sizes) for name, tensor in operands.items()}
     nodes, values = graph.needed_for(roots, lambda _: False), dict[Node, Tensor]()
     uses = Counter([*roots, *(source for node in nodes for source in node.sources)])
@@ -68,7 +68,7 @@ def prepared(plan: Plan[Form, Sizes]) -> Program:
     rows, lines, length = plan.call.sizes
     if sum(sizes := program.algebra.sizes(rows)) != rows or min(sizes) < 1:
         raise ValueError(f"nthgrad: a jet must have the rows of its algebra, got {rows}.")
-    plan.real, steps = _real(program, plan.real), (lines * length, length, 1)
+    plan.real, steps = real_for(program, plan.real), (lines * length, length, 1)
     plan.require(
         lambda _, given: all(
             n == 1 or a == b for n, a, b in zip(given.shape, given.strides, steps, strict=True)

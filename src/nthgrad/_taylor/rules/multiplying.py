@@ -11,23 +11,18 @@ from torch import Tensor
 from nthgrad._core.private import dispatcher, internals, transforms
 from nthgrad._products import choice
 from nthgrad._products.kernel import Term
-from nthgrad._taylor.jet import Recipe, by_terms, with_bias
+from nthgrad._taylor.jet import by_terms, with_bias
 
 
-def affine(
-    a: Tensor, b: Tensor, bias: Tensor | None = None, biased: int = 0, recipe: Recipe | None = None
-) -> Tensor:
-    """Return a @ b for two matrices, with `bias` added to that many of the first rows.
-
-    With a `recipe`, `a` is not kept for the backward pass. That halves what a network keeps.
-    """
+def affine(a: Tensor, b: Tensor, bias: Tensor | None = None, biased: int = 0) -> Tensor:
+    """Return a @ b for two matrices, with `bias` added to that many of the first rows."""
     if (
         not transforms.tangents_flow()
         and choice.is_ours(a, b)
         and (bias is None or internals.are_plain([bias]))
     ):
         if torch.is_grad_enabled():
-            return _affine(a, b, bias, biased, recipe)  # type: ignore[return-value]
+            return _affine(a, b, bias, biased)  # type: ignore[return-value]
         return _unrecorded(a, b, bias, biased)
     with dispatcher.without_autocast():
         result = a @ b
@@ -43,22 +38,18 @@ def _unrecorded(a: Tensor, b: Tensor, bias: Tensor | None, biased: int) -> Tenso
 
 class _Affine(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, biased: int, recipe: Recipe | None
-    ) -> Tensor:
-        needs, kept = ctx.needs_input_grad, recipe.source if recipe else a
-        ctx.save_for_backward(kept if needs[1] else None, b if needs[0] else None)
-        ctx.biased, ctx.kernel, ctx.shape = biased, recipe and recipe.kernel, a.shape
+    def forward(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, biased: int) -> Tensor:
+        needs, ctx.biased = ctx.needs_input_grad, biased
+        ctx.save_for_backward(a if needs[1] else None, b if needs[0] else None)
         return _unrecorded(a, b, bias, biased)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        (a, b), of_b = ctx.saved_tensors, None
-        if a is not None:
-            of_b = _long_sum(ctx.kernel(a).view(ctx.shape) if ctx.kernel else a, cotangent)
+        a, b = ctx.saved_tensors
+        of_b = None if a is None else _long_sum(a, cotangent)
         of_a = None if b is None else affine(cotangent, b.T)
         of_bias = cotangent[: ctx.biased].sum(0) if ctx.needs_input_grad[2] else None
-        return of_a, of_b, of_bias, None, None
+        return of_a, of_b, of_bias, None
 
 
 def _long_sum(a: Tensor, b: Tensor) -> Tensor:

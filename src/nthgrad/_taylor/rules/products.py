@@ -15,7 +15,7 @@ def linear(_: Any, x: Jet | Tensor, weight: Jet | Tensor, bias: Any = None) -> A
         count, width = x.shape[:-1].numel(), len(weight)
         is_joined = isinstance(bias, Tensor) and (bias.shape, bias.dtype) == ((width,), x.dtype)
         rows = x.stack.reshape(x.rows * count, x.shape[-1])
-        rows = multiplying.affine(rows, weight.T, bias if is_joined else None, count, x.recipe)
+        rows = multiplying.affine(rows, weight.T, bias if is_joined else None, count)
         result: Jet | Tensor = x.of(rows.view(x.rows, *x.shape[:-1], width))
         bias = None if is_joined else bias
     else:

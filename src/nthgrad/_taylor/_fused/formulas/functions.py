@@ -41,6 +41,10 @@ def product(algebra: Algebra, a: Parts, b: Parts, _: Parts) -> Formula:
     return times(algebra, a, b), lambda seed: [times_transposed(algebra, x, seed) for x in (b, a)]
 
 
+def scale(_: Algebra, x: Parts, numbers: Parts) -> Formula:
+    return [part * numbers[0] for part in x], lambda seed: [[part * numbers[0] for part in seed]]
+
+
 def standardise(algebra: Algebra, x: Parts, numbers: Parts) -> Formula:
     """Layer norm, with no weight or bias. The numbers are its ε and 1 / length."""
     eps, share = numbers
@@ -75,6 +79,7 @@ def softmax(algebra: Algebra, x: Parts, numbers: Parts) -> Formula:
 
 OTHERS: dict[str, Callable[..., Formula]] = {
     "product": product,
+    "scale": scale,
     "standardise": standardise,
     "softmax": softmax,
 }
