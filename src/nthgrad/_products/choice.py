@@ -71,8 +71,8 @@ def matmul(a: Tensor, b: Tensor, into: Tensor | None = None) -> Tensor:
 
 def by_kernel(a: Tensor, b: Tensor, into: Tensor | None = None) -> Tensor:
     """Do as `matmul` does, for tensors of which `is_ours` holds."""
-    if a.shape[-2] > kernel.BLOCK_ROWS:  # Each block would transpose it again.
-        b = b if b.stride(-1) == 1 else b.contiguous()
+    if a.shape[-2] > kernel.BLOCK_ROWS and 1 not in b.stride()[-2:]:
+        b = b.contiguous()  # Each block would gather it again.
     layouts = a.shape, a.stride(), b.shape, b.stride(), a.dtype
     target = None if into is None else (into.shape, into.stride())
     shape, strides, run = _plain(*layouts, target, CPU.settings())

@@ -18,6 +18,7 @@ from nthgrad._jit.llvm.builder import Builder, Variable
 from nthgrad._jit.llvm.compiler import compiled
 from nthgrad._jit.llvm.scripts import Step
 from nthgrad._jit.llvm.target import Target
+from nthgrad._jit.llvm.transposes import load_columns
 from nthgrad._jit.llvm.values import Pointer, Value
 from nthgrad._jit.numbers import ELEMENTS, F64, I64, Element
 
@@ -25,6 +26,7 @@ Term = tuple[int, int, int, float]  # The places of a result and its two factors
 ONE: tuple[Term, ...] = ((0, 0, 0, 1.0),)
 
 _DEPTH, BLOCK_ROWS = 128, 480  # Of a panel, and of the left rows that stay in the second cache.
+_TURNED = 4  # Rows of a panel that are transposed at once.
 
 
 class _Spec(NamedTuple):
@@ -34,6 +36,7 @@ class _Spec(NamedTuple):
     vectors: int
     is_whole: bool  # Whether the columns are whole panels.
     is_strided: bool  # Whether the right factor's columns are not adjacent.
+    is_transposed: bool  # Whether its rows are, instead.
     fetches_left: bool
     fetches_right: bool
 
@@ -43,7 +46,14 @@ def _pack(
 ) -> Pointer:
     panel = builder.array(spec.real, _DEPTH * spec.vectors * spec.lanes)
     step = builder.integer("b.4") if spec.is_strided else 1
-    with builder.loop(0, depth) as k:
+    done = depth // _TURNED * _TURNED if spec.is_transposed else 0
+    if spec.is_transposed:
+        with builder.loop(0, spec.vectors * spec.lanes, spec.lanes) as first:
+            columns = [b + (first + n).clamp_max(rest - 1) * step for n in range(spec.lanes)]
+            with builder.loop(0, done, _TURNED) as k:
+                for n, vector in enumerate(load_columns([each + k for each in columns], _TURNED)):
+                    (panel + ((k + n) * (spec.vectors * spec.lanes) + first)).store(vector * weight)
+    with builder.loop(done, depth) as k:
         for start in range(0, spec.vectors * spec.lanes, spec.lanes):
             source = b + (k * builder.integer("b.3") + step * start)
             if spec.is_whole and not spec.is_strided:
@@ -147,7 +157,9 @@ def step(
     # A prefetch takes a turn from the sums, and pays only where a factor is used just a few times.
     is_tall, is_deep = rows > BLOCK_ROWS and needed == vectors, depth > 8 * _DEPTH
     is_whole = columns % (vectors * count) == 0
-    spec = _Spec(real, count, height, vectors, is_whole, is_strided, is_tall or is_deep, is_deep)
+    is_transposed = is_strided and b.strides[3] == 1
+    reading = is_whole, is_strided, is_transposed, is_tall or is_deep, is_deep
+    spec = _Spec(real, count, height, vectors, *reading)
 
     threads = threads_for(len(terms) * outer * inner * rows * columns * depth // 32, threads)
     blocks = max(-(-rows // BLOCK_ROWS), -(-threads // (outer * inner)))

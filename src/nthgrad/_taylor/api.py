@@ -54,7 +54,7 @@ def laplacian(function: Callable[[Tensor], Tensor], x: Tensor) -> Laplacian:
         "laplacian", algebra.LAPLACIAN, rows, seeds.__getitem__, _spread(seeds, x), True
     )
     value, gradient, half = push(function, x, request).split_with_sizes([1, count, 1])
-    return Laplacian(value[0].clone(), gradient.movedim(0, -1).clone(), half[0] * 2)
+    return Laplacian(value.squeeze(0).clone(), gradient.movedim(0, -1).clone(), half.squeeze(0) * 2)
 
 
 @uncompiled

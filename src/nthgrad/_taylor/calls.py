@@ -26,6 +26,8 @@ def _getter(name: str) -> Any:
 
 METADATA = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.is_floating_point}
 METADATA |= {Tensor.__len__, *map(_getter, ["shape", "ndim", "dtype", "device", "layout"])}
+RESHAPES = {Tensor.view, Tensor.reshape, Tensor.flatten, Tensor.squeeze, Tensor.unsqueeze}
+RESHAPES |= {torch.reshape, torch.flatten, torch.squeeze, torch.unsqueeze}
 # These families' public functions lead straight to their operators.
 _LOWERED = "nthgrad.sampling.", "nthgrad.filtering.", "nthgrad.deformable.", "nthgrad.special."
 

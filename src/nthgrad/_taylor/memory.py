@@ -8,6 +8,7 @@ import functools
 import math
 import weakref
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -69,6 +70,15 @@ class Place:
         if self._jet is None or self._version != self.memory.version:
             self._jet, self._version = self.memory.read(self.view), self.memory.version
         return self._jet
+
+    def reshaped(self, func: Any, lengths: tuple[Any, ...], is_recording: bool) -> "Place | None":
+        """Take a short way through a call that only gives a contiguous tensor another shape."""
+        if self.view != dense(self.view.shape) or any(type(n) is not int for n in lengths):
+            return None
+        view = lowering.geometry_after(func, self.memory.layout, self.view, lengths, {})
+        with torch.set_grad_enabled(is_recording):
+            jet = self.jet
+            return Place(self.memory, view, jet.of(jet.stack.reshape(jet.rows, *view.shape)))
 
     def write(self, jet: Jet) -> None:
         self.memory.write(self.view, jet)

@@ -1,5 +1,6 @@
 """A function's jet at x: by a walk if it can be, and otherwise by nested autograd."""
 
+import cmath
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._catalogue import switch
-from nthgrad._core.private import dispatcher, eager, lowering, transforms
+from nthgrad._core.private import dispatcher, eager, internals, lowering, transforms
 from nthgrad._implicit.calculus import pullback
 from nthgrad._taylor import nested, points
 from nthgrad._taylor.algebra import Algebra, Monomial, factorial
@@ -102,7 +103,8 @@ def _by_walk(
     stack, is_apart = Walk(_count(request, x)).run(function, jet)
     if request.algebra.order <= nested.MOST_ORDER and dispatcher.has_values(x):
         rows = stack.detach()
-        if transforms.in_any_batch(rows[1:].isnan() & rows[0].isfinite()).any():
+        is_suspect = not internals.are_plain([rows]) or cmath.isnan(rows.sum().item())
+        if is_suspect and transforms.in_any_batch(rows[1:].isnan() & rows[0].isfinite()).any():
             raise Unfollowable("a derivative is NaN, which `any_order` may be able to mend")
     return stack, is_apart
 

@@ -78,6 +78,10 @@ class Walk(lowering.Lowering):
                     with torch.set_grad_enabled(self.is_recording):
                         self._chain.run()
                 return result
+        elif func in calls.RESHAPES and not kwargs and self._is_simple(args):
+            self._settle()
+            if place := args[0].held.reshaped(func, args[1:], self.is_recording):
+                return Carried.of(place, self)
         return self._call(func, args, kwargs)
 
     def _is_simple(self, args: Any) -> bool:

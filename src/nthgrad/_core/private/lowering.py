@@ -6,6 +6,7 @@ down to it on tensors with no memory, and are brought back around each operator'
 
 import contextlib
 import functools
+import marshal
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -66,6 +67,19 @@ def reshape_hollow(tensor: Tensor, geometry: Geometry) -> None:
 
 def geometry_after(view: Any, base: Geometry, own: Geometry, args: Any, kwargs: Any) -> Any:
     """Return the geometry, or a list of them, that a view operator gives a tensor inside `base`."""
+    try:  # As bytes, since 1 and True are equal keys, and a list is no key.
+        literals = marshal.dumps((args, kwargs), 2)
+    except ValueError:
+        return _geometry_after(view, base, own, args, kwargs)
+    return _remembered_geometry(view, base, own, literals)
+
+
+@functools.lru_cache(maxsize=4096)
+def _remembered_geometry(view: Any, base: Geometry, own: Geometry, literals: bytes) -> Any:
+    return _geometry_after(view, base, own, *marshal.loads(literals))
+
+
+def _geometry_after(view: Any, base: Geometry, own: Geometry, args: Any, kwargs: Any) -> Any:
     with unseen():
         found = view(torch.empty(base.shape, device="meta").as_strided(*own), *args, **kwargs)
         return geometry_of(found) if isinstance(found, Tensor) else [*map(geometry_of, found)]

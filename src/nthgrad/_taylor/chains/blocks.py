@@ -7,11 +7,13 @@ activations again.
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 
+from nthgrad._core.memory import dense_strides
 from nthgrad._core.operands import Layout
 from nthgrad._jit.llvm import lanes
 from nthgrad._jit.llvm.backend import threads_for
@@ -28,6 +30,7 @@ from nthgrad._taylor._fused.form import Form, Sizes, program_for
 
 LINEAR = "linear"
 _BLOCK_BYTES, _LEAST_ROWS = 1 << 17, 192  # A few blocks fit the second cache, and repay a panel.
+_NARROW = 16  # From so few inputs, computing a layer again is quicker than reading it from memory.
 
 
 class Layer(NamedTuple):
@@ -40,16 +43,21 @@ class Layer(NamedTuple):
 class Chain(NamedTuple):
     algebra: str
     rows: int
-    points: int
+    batch: tuple[int, ...]
     width: int
     dtype: torch.dtype
     layers: tuple[Layer, ...]
 
+    @property
+    def points(self) -> int:
+        return math.prod(self.batch)
+
 
 class Pass(NamedTuple):
     script: Script
-    made: dict[str, tuple[int, ...]]  # The shapes of the tensors that it fills.
-    summed: dict[str, tuple[int, ...]]  # Of those that it adds to, with an axis for the threads.
+    threads: int
+    made: dict[str, Layout]  # The tensors that it fills.
+    summed: dict[str, Layout]  # Those that it adds to. Each thread has its own.
 
 
 class _NoKernel(Exception):
@@ -91,27 +99,33 @@ class _Writer:
         self._threads, self._host, self._size = threads, host, chain.dtype.itemsize
         self._widths = [chain.width, *(layer.width for layer in chain.layers)]
         self._room = -(-chain.rows * usual * max(self._widths) // LINE_BYTES) * LINE_BYTES
+        self._reach = 0
         self._ones = torch.ones(count, dtype=chain.dtype, device="cpu")
-        self.made: dict[str, tuple[int, ...]] = {}
-        self.summed: dict[str, tuple[int, ...]] = {}
+        self.made: dict[str, Layout] = {}
+        self.summed: dict[str, Layout] = {}
 
     def _block(self, address: Address, i: int) -> _Matrix:
         width = self._widths[i]
         return _Matrix(address, (self._chain.rows * self._count, width), (width, 1))
 
     def _scratch(self, i: int, *busy: _Matrix) -> _Matrix:
-        names = (f"scratch {n}" for n in itertools.count())
-        name = next(n for n in names if all(n != each.address.tensor for each in busy))
-        self.made[name] = (self._threads * self._room,)
-        return self._block(Address(name, per_thread=self._room * self._size), i)
+        size = self._room * self._size
+        places = (Address("scratch", n * size * self._threads, 0, size) for n in itertools.count())
+        address = next(own for own in places if all(own != each.address for each in busy))
+        self._reach = max(self._reach, address.offset // self._size + self._threads * self._room)
+        self._make("scratch", self._reach)
+        return self._block(address, i)
 
     def _kept(self, i: int) -> _Matrix:
         step = self._chain.rows * self._usual * self._widths[i] * self._size
         return self._block(Address(f"kept {i}", per_block=step), i)
 
-    def _make(self, name: str, i: int) -> str:
-        self.made[name] = self._chain.rows, self._chain.points, self._widths[i]
+    def _make(self, name: str, *shape: int) -> str:
+        self.made[name] = Layout(shape, dense_strides(shape, range(len(shape))), self._chain.dtype)
         return name
+
+    def _stack(self, name: str, i: int) -> str:
+        return self._make(name, self._chain.rows, *self._chain.batch, self._widths[i])
 
     def _copy(self, source: str | _Matrix, target: str | _Matrix, adds: bool = False) -> Step:
         """Copy between a block, and a whole stack with this name."""
@@ -153,30 +167,35 @@ class _Writer:
     def _dense(self, name: str, rows: int, columns: int) -> _Matrix:
         return _Matrix(Address(name), (rows, columns), (columns, 1))
 
-    def _sum(self, name: str, rows: int, columns: int) -> _Matrix:
-        self.summed[name] = self._threads, rows, columns
-        address = Address(name, per_thread=rows * columns * self._size)
-        return _Matrix(address, (rows, columns), (columns, 1))
+    def _sum(self, name: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> _Matrix:
+        """A vector is a matrix with one row."""
+        self.summed[name] = Layout(shape, strides, self._chain.dtype)
+        address = Address(name, per_thread=math.prod(shape) * self._size)
+        return _Matrix(address, (math.prod(shape[:-1]), shape[-1]), (strides[0], strides[-1]))
 
     def _is_kept(self, i: int) -> bool:
-        return 0 < i < len(self._chain.layers) and self._chain.layers[i - 1].function == LINEAR
+        layers, is_cheap = self._chain.layers, i == 1 and self._chain.width <= _NARROW
+        return 0 < i < len(layers) and layers[i - 1].function == LINEAR and not is_cheap
+
+    def _layer(self, i: int, x: _Matrix, y: _Matrix) -> Iterator[Step]:
+        if (layer := self._chain.layers[i]).function != LINEAR:
+            yield self._activation(i, {"input": x}, {"value": y})
+            return
+        yield self._product(y, x, self._dense(f"weight {i}", layer.width, x.shape[1]).T)
+        if layer.has_bias:
+            bias = self._dense(f"bias {i}", 1, layer.width)
+            yield self._product(y.first(self._count), None, bias, True)
 
     def forward(self, shown: tuple[int, ...], keeps: bool) -> Iterator[Step]:
         yield self._copy("value 0", x := self._scratch(0))
-        for i, layer in enumerate(self._chain.layers):
+        for i in range(len(self._chain.layers)):
             if keeps and self._is_kept(i + 1):
-                self._make((y := self._kept(i + 1)).address.tensor, i + 1)
+                self._stack((y := self._kept(i + 1)).address.tensor, i + 1)
             else:
                 y = self._scratch(i + 1, x)
-            if layer.function == LINEAR:
-                yield self._product(y, x, self._dense(f"transposed {i}", x.shape[1], layer.width))
-            else:
-                yield self._activation(i, {"input": x}, {"value": y})
-            if layer.has_bias:
-                bias = self._dense(f"bias {i}", 1, layer.width)
-                yield self._product(y.first(self._count), None, bias, True)
+            yield from self._layer(i, x, y)
             if i + 1 in shown:
-                yield self._copy(y, self._make(f"value {i + 1}", i + 1))
+                yield self._copy(y, self._stack(f"value {i + 1}", i + 1))
             x = y
 
     def backward(self, seeded: tuple[int, ...], needed: frozenset[str]) -> Iterator[Step]:
@@ -198,7 +217,7 @@ class _Writer:
             elif i:
                 yield from recall(i - 1)
                 values[i] = self._scratch(i, *busy())
-                yield self._activation(i - 1, {"input": values[i - 1]}, {"value": values[i]})
+                yield from self._layer(i - 1, values[i - 1], values[i])
             else:
                 values[0] = self._scratch(0, *busy())
                 yield self._copy("value 0", values[0])
@@ -208,7 +227,7 @@ class _Writer:
             if layers[i].function == LINEAR:
                 below = self._scratch(i, *busy())
                 if f"bias {i}" in needed:
-                    total = self._sum(f"of bias {i}", 1, layers[i].width)
+                    total = self._sum(f"of bias {i}", (layers[i].width,), (1,))
                     yield self._product(total, None, seed.first(self._count), True)
                 if i > bottom:
                     weight = self._dense(f"weight {i}", layers[i].width, self._widths[i])
@@ -230,14 +249,16 @@ class _Writer:
             if i in seeded and i > bottom:
                 yield self._copy(f"cotangent {i}", seed, True)
         if "value 0" in needed:
-            yield self._copy(seed, self._make("of value 0", 0))
+            yield self._copy(seed, self._stack("of value 0", 0))
 
     def _weights_gradient(self, i: int, seed: _Matrix, x: _Matrix) -> Step:
         """The kernel's lanes run along its result's rows, which should fill them."""
-        outputs, inputs = seed.shape[1], x.shape[1]
-        if inputs < min(outputs, self._host.lanes(ELEMENTS[self._chain.dtype])):
-            return self._product(self._sum(f"of transposed {i}", inputs, outputs), x.T, seed, True)
-        return self._product(self._sum(f"of weight {i}", outputs, inputs), seed.T, x, True)
+        _, inputs = shape = seed.shape[1], x.shape[1]
+        if inputs < min(shape[0], self._host.lanes(ELEMENTS[self._chain.dtype])):
+            return self._product(
+                self._sum(f"of weight {i}", shape, (1, shape[0])).T, x.T, seed, True
+            )
+        return self._product(self._sum(f"of weight {i}", shape, (inputs, 1)), seed.T, x, True)
 
 
 def _block_points(chain: Chain) -> int:
@@ -266,7 +287,9 @@ def planned(
         first, last = ([*write(writer, *options)] for writer in writers)
     except _NoKernel:
         return None
-    return Pass(Script(first, last, blocks, threads, host), writers[0].made, writers[0].summed)
+    return Pass(
+        Script(first, last, blocks, threads, host), threads, writers[0].made, writers[0].summed
+    )
 
 
 FORWARD, BACKWARD = _Writer.forward, _Writer.backward

@@ -2,15 +2,17 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function
 
-from nthgrad._core import backends, fork
+from nthgrad._core import backends, fork, shortcuts
 from nthgrad._core.arguments import check_usable
-from nthgrad._core.memory import dense_strides, empty_cpu
+from nthgrad._core.memory import empty_cpu
 from nthgrad._core.private import internals, transforms
 from nthgrad._jit.llvm.backend import CPU
 from nthgrad._products import choice
@@ -25,16 +27,17 @@ def run(
     x: Jet, layers: tuple[Layer, ...], weights: Sequence[Tensor], shown: tuple[int, ...]
 ) -> Sequence[Tensor]:
     """Return the stacks that come out of so many layers. `weights` has the biases too."""
-    chain = Chain(x.algebra.text, x.rows, x.shape[:-1].numel(), x.shape[-1], x.dtype, layers)
-    tensors = x.stack, *weights
-    if not (_suits_blocks(chain) and choice.serves(tensors)):
-        return _one_by_one(chain, shown, tensors)
-    keeps = internals.may_be_differentiated(tensors)
-    if not (plan := _planned(blocks.FORWARD, chain, shown, keeps)):
-        return _one_by_one(chain, shown, tensors)
-    if keeps:
-        return _record(plan, chain, shown, *tensors)
-    return _forward(plan, chain, shown, tensors)[0]
+    keeps = internals.may_be_differentiated(tensors := (x.stack, *weights))
+    key, plan = shortcuts.find((x.algebra, layers, shown, keeps, backends.choice.name), tensors)
+    if not plan or has_torch_function(tensors):
+        chain = Chain(x.algebra.text, x.rows, (*x.shape[:-1],), x.shape[-1], x.dtype, layers)
+        is_fit = _suits_blocks(chain) and choice.serves(tensors)
+        if not (found := is_fit and _planned(blocks.FORWARD, chain, shown, keeps)):
+            return _one_by_one(chain, shown, tensors)
+        plan = _Plan(chain, shown, found, _shapes(chain), tensors)
+        if key:
+            shortcuts.keep(key, tensors, plan)
+    return _record(plan, *tensors) if keeps else plan.results(plan.run(tensors))
 
 
 def _suits_blocks(chain: Chain) -> bool:
@@ -59,11 +62,10 @@ def _one_by_one(chain: Chain, shown: tuple[int, ...], tensors: Sequence[Tensor])
     return found
 
 
-@functools.lru_cache(maxsize=256)
 def _shapes(chain: Chain) -> dict[str, tuple[int, ...]]:
     """Name a chain's tensors, in order."""
     width = chain.width
-    shapes: dict[str, tuple[int, ...]] = {"value 0": (chain.rows, chain.points, width)}
+    shapes: dict[str, tuple[int, ...]] = {"value 0": (chain.rows, *chain.batch, width)}
     for i, layer in enumerate(chain.layers):
         shapes |= {f"weight {i}": (layer.width, width)} if layer.function == LINEAR else {}
         shapes |= {f"bias {i}": (layer.width,)} if layer.has_bias else {}
@@ -71,83 +73,79 @@ def _shapes(chain: Chain) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def _readable(name: str, tensor: Tensor, shape: Sequence[int], chain: Chain) -> Tensor:
-    """A hook or a write to `.data` may have changed a tensor since the chain was laid out."""
-    if tensor.numel() != torch.Size(shape).numel() or tensor.dtype != chain.dtype:
-        raise RuntimeError(
-            f"nthgrad: a layer's {name} must keep the shape {shape} and the dtype {chain.dtype}, "
-            f"got {(*tensor.shape,)} and {tensor.dtype}."
-        )
-    check_usable("nthgrad", name, tensor)
-    return tensor.contiguous()
+class _Plan:
+    """A pass, for tensors like these. A hook or a write to `.data` could have changed them."""
 
-
-def _launch(plan: Pass, chain: Chain, tensors: dict[str, Tensor]) -> None:
-    for name, shape in plan.made.items():
-        tensors[name] = empty_cpu(shape, dense_strides(shape, range(len(shape))), chain.dtype)
-    for name, shape in plan.summed.items():
-        tensors[name] = torch.zeros(shape, dtype=chain.dtype, device="cpu")
-    plan.script(tensors)
-
-
-def _forward(
-    plan: Pass, chain: Chain, shown: tuple[int, ...], given: Sequence[Tensor]
-) -> tuple[list[Tensor], dict[str, Tensor]]:
-    """Also return what the backward pass needs."""
-    tensors = {}
-    for (name, shape), tensor in zip(_shapes(chain).items(), given, strict=True):
-        if name.startswith("weight"):
+    def __init__(
+        self,
+        chain: Chain,
+        shown: tuple[int, ...],
+        steps: Pass,
+        shapes: dict[str, tuple[int, ...]],
+        tensors: Sequence[Tensor],
+    ) -> None:
+        self.chain, self.shown, self._steps, self.shapes = chain, shown, steps, shapes
+        self.kept = {name: own.shape for name, own in steps.made.items() if "kept" in name}
+        for (name, shape), tensor in zip(shapes.items(), tensors, strict=True):
             check_usable("nthgrad", name, tensor)
-            name, tensor = name.replace("weight", "transposed"), tensor.T
-        tensors[name] = _readable(name, tensor, shape, chain)
-    _launch(plan, chain, tensors)
-    results = [tensors[f"value {i}"] for i in shown]
-    kept = {name: tensors[name] for name in plan.made if name.startswith("kept")}
-    return [result.resize_(*given[0].shape[:-1], result.shape[-1]) for result in results], kept
+            if (tensor.shape, tensor.dtype) != (shape, chain.dtype):
+                raise RuntimeError(
+                    f"nthgrad: a network's {name} must keep the shape {shape} and the dtype "
+                    f"{chain.dtype}, got {(*tensor.shape,)} and {tensor.dtype}."
+                )
+        self._copied = [n for n, t in zip(shapes, tensors, strict=True) if not t.is_contiguous()]
+
+    def run(self, given: Sequence[Tensor]) -> dict[str, Tensor]:
+        script, threads, made, summed = self._steps
+        tensors = dict(zip(self.shapes, given, strict=True))
+        for name in self._copied:
+            tensors[name] = tensors[name].contiguous()
+        for name, layout in made.items():
+            tensors[name] = empty_cpu(*layout)
+        for name, (shape, strides, dtype) in summed.items():
+            if threads > 1:
+                shape, strides = (threads, *shape), (math.prod(shape), *strides)
+            tensors[name] = empty_cpu(shape, strides, dtype).zero_()
+        script(tensors)
+        return tensors | {name: tensors[name].sum(0) for name in summed if threads > 1}
+
+    def results(self, tensors: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        return (*(tensors[f"value {i}"] for i in self.shown),)
 
 
 class _Chain(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, plan: Pass, chain: Chain, shown: tuple[int, ...], *tensors: Tensor
-    ) -> tuple[Tensor, ...]:
-        results, kept = _forward(plan, chain, shown, tensors)
-        ctx.chain, ctx.shown, ctx.kept = chain, shown, {name: plan.made[name] for name in kept}
-        ctx.save_for_backward(*tensors, *kept.values())
+    def forward(ctx: Any, plan: _Plan, *given: Tensor) -> tuple[Tensor, ...]:
+        ctx.plan, tensors = plan, plan.run(given)
+        ctx.save_for_backward(*given, *map(tensors.__getitem__, plan.kept))
         ctx.set_materialize_grads(False)
-        return (*results,)
+        return plan.results(tensors)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        chain, saved, shapes = ctx.chain, ctx.saved_tensors, _shapes(ctx.chain)
-        seeds = {i: seed for i, seed in zip(ctx.shown, cotangents, strict=True) if seed is not None}
-        names = itertools.compress(shapes, ctx.needs_input_grad[3:])
-        needed = frozenset(name for name in names if int(name.split()[1]) < max(seeds, default=0))
-        if not needed:
-            return (None,) * (3 + len(shapes))
-        is_plain = not transforms.derivatives_are_possible() and choice.serves(
-            (*saved, *seeds.values())
-        )
-        if not (plan := is_plain and _planned(blocks.BACKWARD, chain, (*seeds,), needed)):
-            free = [place for place, name in enumerate(shapes) if name in needed]
-            again = functools.partial(_one_by_one, chain, ctx.shown)
-            return None, None, None, *fork.pulled(again, saved[: len(shapes)], free, cotangents)
-        pairs = zip((shapes | ctx.kept).items(), saved, strict=True)
-        tensors = {name: _readable(name, tensor, shape, chain) for (name, shape), tensor in pairs}
-        tensors |= {f"cotangent {i}": seed.contiguous() for i, seed in seeds.items()}
-        _launch(plan, chain, tensors)
-        found = [
-            _gradient(tensors, name, plan).view(tensor.shape) if name in needed else None
-            for name, tensor in zip(shapes, saved, strict=False)
-        ]
-        return None, None, None, *found
-
-
-def _gradient(tensors: dict[str, Tensor], name: str, plan: Pass) -> Tensor:
-    if (own := f"of {name}") in plan.made:
-        return tensors[own]
-    parts = tensors[own] if own in tensors else tensors[own.replace("weight", "transposed")].mT
-    return parts if len(parts) == 1 else parts.sum(0)
+        forward, saved, needs = ctx.plan, ctx.saved_tensors, ctx.needs_input_grad[1:]
+        pairs = zip(forward.shown, cotangents, strict=True)
+        seeds = {i: seed for i, seed in pairs if seed is not None}
+        tensors = *saved, *seeds.values()
+        is_plain = not (transforms.derivatives_are_possible() or has_torch_function(tensors))
+        key, plan = shortcuts.find((forward, needs, is_plain, *seeds), tensors)
+        if not plan:
+            chain, names = forward.chain, itertools.compress(forward.shapes, needs)
+            needed = frozenset(n for n in names if int(n.split()[1]) < max(seeds, default=0))
+            is_fit = is_plain and needed and choice.serves(tensors)
+            if not (found := is_fit and _planned(blocks.BACKWARD, chain, (*seeds,), needed)):
+                free = [place for place, name in enumerate(forward.shapes) if name in needed]
+                again = functools.partial(_one_by_one, chain, forward.shown)
+                return None, *fork.pulled(again, saved[: len(needs)], free, cotangents)
+            shapes = {
+                f"cotangent {i}": (chain.rows, *chain.batch, chain.layers[i - 1].width)
+                for i in seeds
+            }
+            plan = _Plan(chain, (), found, forward.shapes | forward.kept | shapes, tensors)
+            if key:
+                shortcuts.keep(key, tensors, plan)
+        gradients = plan.run(tensors)
+        return None, *[gradients.get(f"of {name}") for name in forward.shapes]
 
 
 _record = internals.recorder(_Chain)
