@@ -5,7 +5,7 @@ Each function takes a point x, the highest order n, and the call's numbers.
 
 import math
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from nthgrad._graphs.graph import Term
 
@@ -83,32 +83,55 @@ def _power(x: Symbol, n: int, exponent: Symbol) -> Parts:
     return [x.call("pow", exponent - k) * c for k, c in enumerate(binomials)]
 
 
-def _riccati(value: Term, slope: Term, linear: Term, square: float, n: int) -> Parts:
-    """Solve y′ = slope + linear · (y − value) + square · (y − value)²."""
-    y = [value, slope]
-    for k in range(1, n):
-        pairs = sum(y[j] * y[k - j] * (1 + (2 * j < k)) for j in range(1, k // 2 + 1))
-        y.append((y[k] * linear + pairs * square) / (k + 1))
-    return y[: n + 1]
+class Riccati(NamedTuple):
+    """A function y with y′ = slope + linear · (y − value) + square · (y − value)²."""
+
+    value: Term
+    slope: Term
+    linear: Term
+    square: float
+
+    def series(self, n: int) -> Parts:
+        y = [self.value, self.slope]
+        for k in range(1, n):
+            pairs = sum(y[j] * y[k - j] * (1 + (2 * j < k)) for j in range(1, k // 2 + 1))
+            y.append((y[k] * self.linear + pairs * self.square) / (k + 1))
+        return y[: n + 1]
 
 
-def _tanh(x: Symbol, n: int) -> Parts:
+def _tanh_equation(x: Symbol) -> Riccati:
     tail, below = ((x.abs() * -2).call(name) for name in ("exp", "expm1"))
     inverse = 1 / (tail + 1)
     value = (below * inverse).where(x < 0, -(below * inverse))
-    return _riccati(value, tail * inverse * inverse * 4, value * -2, -1, n)
+    return Riccati(value, tail * inverse * inverse * 4, value * -2, -1)
 
 
-def _tan(x: Symbol, n: int) -> Parts:
+def _tan_equation(x: Symbol) -> Riccati:
     value = x.call("tan")
-    return _riccati(value, value * value + 1, value * 2, 1, n)
+    return Riccati(value, value * value + 1, value * 2, 1)
 
 
-def _sigmoid(x: Symbol, n: int) -> Parts:
+def _sigmoid_equation(x: Symbol) -> Riccati:
     tail = (-x.abs()).call("exp")
     large = 1 / (tail + 1)
     value, rest = large.where(x > 0, tail * large), (tail * large).where(x > 0, large)
-    return _riccati(value, value * rest, rest - value, -1, n)
+    return Riccati(value, value * rest, rest - value, -1)
+
+
+RICCATI: dict[str, Callable[[Symbol], Riccati]] = {
+    "tanh": _tanh_equation,
+    "tan": _tan_equation,
+    "sigmoid": _sigmoid_equation,
+    "exp": lambda x: Riccati(x.call("exp"), x.call("exp"), 1, 0),
+}
+
+
+def _tanh(x: Symbol, n: int) -> Parts:
+    return _tanh_equation(x).series(n)
+
+
+def _sigmoid(x: Symbol, n: int) -> Parts:
+    return _sigmoid_equation(x).series(n)
 
 
 def _soft_ramp(x: Symbol, n: int) -> Parts:
@@ -170,7 +193,7 @@ SERIES: dict[str, Callable[..., Parts]] = {
     "cos": lambda x, n: cycle(n, x.call("cos"), -x.call("sin"), -x.call("cos"), x.call("sin")),
     "sinh": lambda x, n: cycle(n, x.call("sinh"), x.call("cosh")),
     "cosh": lambda x, n: cycle(n, x.call("cosh"), x.call("sinh")),
-    "tan": _tan,
+    "tan": lambda x, n: _tan_equation(x).series(n),
     "tanh": _tanh,
     "asin": _inverse_of("asin", rsqrt, 1, 1, -1),
     "acos": _inverse_of("acos", rsqrt, -1, 1, -1),

@@ -17,14 +17,14 @@ def _dot(terms: Iterable[tuple[Term, Term, float]], is_wide: bool) -> Term:
     return sum((t.call(SUM_WIDE) if is_summed else t) * w for (w, is_summed), t in sums.items())
 
 
-def _part(terms: Terms, a: Parts, b: Parts, is_wide: bool) -> Term:
+def part_of(terms: Terms, a: Parts, b: Parts, is_wide: bool) -> Term:
     if a is b:
         terms = (*((i, j, w * (1 + (i < j))) for i, j, w in terms if i <= j),)
     return _dot(((a[i], b[j], w) for i, j, w in terms), is_wide)
 
 
 def times(algebra: Algebra, a: Parts, b: Parts) -> Parts:
-    return [_part(t, a, b, wide) for t, wide in zip(algebra.table, algebra.wide, strict=True)]
+    return [part_of(t, a, b, wide) for t, wide in zip(algebra.table, algebra.wide, strict=True)]
 
 
 def times_transposed(algebra: Algebra, factor: Parts, cotangent: Parts) -> Parts:
@@ -41,7 +41,7 @@ def composed(algebra: Algebra, coefficients: Sequence[Term], x: Parts) -> Parts:
     change, total = [0, *x[1:]], [0] * len(x)
     for power in range(algebra.order, -1, -1):
         total = [
-            _part(terms, change, total, is_wide) if degree + power <= algebra.order else 0
+            part_of(terms, change, total, is_wide) if degree + power <= algebra.order else 0
             for terms, is_wide, degree in zip(
                 algebra.table, algebra.wide, algebra.degrees, strict=True
             )

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from nthgrad._graphs import series
 from nthgrad._graphs.graph import MAX, SUM, SUM_WIDE, Node, Term
 from nthgrad._graphs.series import Parts
+from nthgrad._taylor._fused.formulas import recurrences
 from nthgrad._taylor._fused.formulas.arithmetic import composed, times, times_transposed
 from nthgrad._taylor.algebra import Algebra
 
@@ -26,15 +27,22 @@ def _sum(x: Parts, scale: Term = 1) -> Parts:
 
 def elementwise(function: str, algebra: Algebra, x: Parts, numbers: Parts, own: int) -> Formula:
     """Parts from `own` on belong to directions."""
-    found = series.coefficients(function, x[0], algebra.order + 1, numbers)
-    if (
-        function in series.STEEP_AT_ZERO
-    ):  # What stays at zero has no derivatives, as in `any_order`.
-        sizes = (p.abs().call(SUM_WIDE) if p.is_wide else p.abs() for p in x[:own])
-        size: Term = sum(sizes)
-        found = [found[0], *(c.where(size.ne(0), 0) for c in found[1:])]
-    slope = composed(algebra, [c * k for k, c in enumerate(found[1:], 1)], x)
-    return composed(algebra, found, x), lambda seed: [times_transposed(algebra, slope, seed)]
+    is_long = algebra.order > 2 and not function.isdigit()  # Otherwise Horner's rule is shorter.
+    if is_long and (solved := recurrences.with_slope(function, algebra, x)):
+        y, slope = solved
+    else:
+        found = series.coefficients(function, x[0], algebra.order + 1, numbers)
+        if function in series.STEEP_AT_ZERO:
+            # What stays at zero has no derivatives, as in `any_order`.
+            size: Term = sum(p.abs().call(SUM_WIDE) if p.is_wide else p.abs() for p in x[:own])
+            found = [found[0], *(c.where(size.ne(0), 0) for c in found[1:])]
+        slope = composed(algebra, [c * k for k, c in enumerate(found[1:], 1)], x)
+        y = (
+            recurrences.integral(algebra, x, found[0], slope)
+            if is_long
+            else composed(algebra, found, x)
+        )
+    return y, lambda seed: [times_transposed(algebra, slope, seed)]
 
 
 def product(algebra: Algebra, a: Parts, b: Parts, _: Parts) -> Formula:
