@@ -5,7 +5,7 @@ import re
 import torch
 
 import nthgrad
-from tests.catalogue import samples
+from tests.catalogue import explained, samples
 from tests.catalogue.lines import ROUTES, Line, faults
 from tests.catalogue.points import COMPLEX_POINTS, POINTS
 
@@ -49,6 +49,8 @@ def findings(name, count, is_thorough=True, block=nthgrad.any_order):
     judged, found = 0, {}
     for dtype in samples.dtypes(name, (torch.float64, torch.complex128)):
         for label, function, point, held, precision in _lines(name, dtype, count):
+            if explained.draws_its_own_mask(name):
+                function = block()(function)
             try:
                 line = Line(function, point, held)
             except (RuntimeError, ValueError):  # The operator refuses this point.

@@ -5,6 +5,8 @@ A pair of patterns matches an entry of OpInfo, and the label of a line through i
 
 import re
 
+from tests.catalogue.samples import DEVICE
+
 # Some of their derivatives raise. They must still never give a wrong number.
 REFUSED = "to_sparse", "sparse.sampled_addmm", "sparse.mm.reduce", "tensor_split"
 
@@ -53,6 +55,15 @@ def has_wrong_gradient_outside(name):
 
 def agrees_only_to_rounding(name):
     return bool(re.fullmatch(_ROUNDED, name))
+
+
+def draws_its_own_mask(name):
+    """On a GPU, PyTorch's mask for attention with no fused kernel is as large as the scores.
+
+    The tiles draw another. So its derivatives are held against the block's own values, and the
+    block against the outside without dropout.
+    """
+    return DEVICE != "cpu" and name.endswith(".scaled_dot_product_attention")
 
 
 def is_coarser(name, dtype):

@@ -91,7 +91,8 @@ def findings(name, count):
     if explained.agrees_only_to_rounding(name):
         aspects = {aspect: (run, False) for aspect, (run, _) in aspects.items()}
     for dtype in samples.dtypes(name, [d for d in _DTYPES if not explained.is_coarser(name, d)]):
-        for number, (function, point) in enumerate(samples.calls(name, dtype, count, False)):
+        calls = samples.calls(name, dtype, count, False, not explained.draws_its_own_mask(name))
+        for number, (function, point) in enumerate(calls):
             for variant in filter(None, (function, function.in_place)):
                 label = f"{dtype} sample {number}{', in place' * (variant is not function)}"
                 for aspect, (run, is_exact) in aspects.items():

@@ -19,11 +19,13 @@ def dtypes(name, wanted):
     return [dtype for dtype in wanted if dtype in ENTRIES[name].supported_backward_dtypes("cpu")]
 
 
-def calls(name, dtype, count, has_size=True):
+def calls(name, dtype, count, has_size=True, has_dropout=True):
     """Yield up to `count` functions with their tensors, from all through an entry's samples."""
     torch.manual_seed(0)
     entry, found = ENTRIES[name], []
     for sample in entry.sample_inputs("cpu", dtype, requires_grad=True):
+        if not has_dropout:
+            sample.kwargs["dropout_p"] = 0.0
         leaves = _pytree.tree_leaves((sample.input, sample.args, sample.kwargs))
         sizes = [t.numel() for t in leaves if _is_free(t)]
         if sizes and (not has_size or (min(sizes) and sum(sizes) > 1)):

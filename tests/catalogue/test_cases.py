@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import linalg, nn, special
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -107,6 +108,9 @@ CASES = {
     "repeated eigenvalues": (lambda t: linalg.eigvalsh((1 + t) * torch.eye(2).to(t)).sum(), 1, 2),
     "a rank": (lambda t: t * linalg.matrix_rank((1 + t) * torch.eye(2), hermitian=True), 1, 2),
     "a constant sparse matrix": (lambda t: torch.sparse.mm(SPARSE, padded(t)).sum() ** 2, 2, 2),
+    "sparse @ dense": (lambda t: (SPARSE @ padded(t)).sum() ** 3, 3, 6),
+    "dense @ sparse": (lambda t: (padded(t) @ SPARSE).sum() ** 2, 2, 50),
+    "sparse @ vector": (lambda t: (SPARSE @ tensor([t, t])).prod(), 2, 4),
 }
 
 
@@ -119,6 +123,32 @@ def test_closed_forms(name):
 
 def test_mish_far_out_in_float32():
     assert set(results(lambda t: F.mish(t + 90), 2, torch.float32).values()) == {0}
+
+
+@pytest.mark.parametrize("function", [F.mish, F.logsigmoid, lambda t: t[None].dot(t[None].exp())])
+def test_a_float32_number_scaled_by_a_python_one(function):
+    for order in 1, 2:
+        expected = results(lambda t: function(2.0 * t + 0.5), order)["autograd", "r" * order]
+        found = results(lambda t: function(2.0 * t + 0.5), order, torch.float32)
+        assert found == pytest.approx(dict.fromkeys(found, expected), rel=1e-5)
+    with nthgrad.any_order():
+        assert torch.func.jacfwd(lambda t: 2.0 * t)(torch.ones(())).dtype == torch.float32
+
+
+def test_a_tangent_that_is_known_to_be_zero_may_be_added_to():
+    """The backward pass of a forward rule makes such sums of gradients."""
+    with nthgrad.any_order(), forward_ad.dual_level(), torch.no_grad():
+        x = forward_ad.make_dual(tensor(2), tensor(3))
+        total = tensor(1) + x * torch._efficientzerotensor((), dtype=x.dtype)
+        assert forward_ad.unpack_dual(total.add_(x)) == (3, 3)
+
+
+@pytest.mark.parametrize("jacobian", [torch.func.jacfwd, torch.func.jacrev])
+def test_jacobians_through_a_constant_sparse_matrix(jacobian):
+    x, dense = normal(2, 2), SPARSE.to_dense()
+    with nthgrad.any_order():
+        got = jacobian(lambda x: (SPARSE @ x).sin() @ SPARSE)(x)
+    assert_close(got, jacobian(lambda x: (dense @ x).sin() @ dense)(x))
 
 
 def test_a_length_that_was_changed_is_not_squared_by_formula():

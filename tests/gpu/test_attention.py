@@ -189,3 +189,15 @@ def test_float64_stores_no_scores(monkeypatch):
     assert output.is_contiguous()
     assert max(sizes) == 64 * 64
     assert math.isfinite(x.grad.sum())
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_the_tiles_mask_is_the_same_without_a_graph(dtype):
+    query, key, value = tensors(torch.randn(SIZE).cuda(), dtype)
+    mask, found = torch.zeros(LENGTH, 1).index_fill(0, torch.tensor(1), -1e9).to(query), []
+    for has_graph in False, True:
+        torch.manual_seed(0)
+        with nthgrad.any_order(), torch.set_grad_enabled(has_graph):
+            given = query.clone().requires_grad_(), key, value, mask.expand(-1, LENGTH).contiguous()
+            found.append(F.scaled_dot_product_attention(*given, dropout_p=0.3))
+    assert_close(*found)

@@ -101,6 +101,12 @@ def test_dropout_between_layers_keeps_cudnn_and_its_masks(kind):
     function, size = of_vector(kind(2, 2, 3, batch_first=True, dropout=0.3), (2, 3, 2))
     assert_orders_agree(function, x := torch.randn(size).double().cuda())
     assert "_cudnn_rnn" in operators_of(partial(derivative, function, "b", x, nthgrad.any_order))
+    found = []
+    for has_graph in False, True:
+        torch.manual_seed(0)
+        with nthgrad.any_order():
+            found.append(function(x.clone().requires_grad_(has_graph)))
+    assert_close(*found)
 
 
 DROPOUTS = {

@@ -7,6 +7,7 @@ statistics. In reverse mode it also gives the plain first gradient, so that stay
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +42,21 @@ Treatment = Callable[[OperatorCall], Any]
 Condition = Callable[..., bool]  # Of an operator's arguments.
 
 
+@dataclass(frozen=True)
+class Drawing:
+    """A treatment that draws other random numbers than PyTorch, wherever `draws` holds.
+
+    It then gets undifferentiated calls too. Otherwise a function that runs twice from one seed,
+    first without a graph, would have the derivatives of another draw.
+    """
+
+    treat: Treatment
+    draws: Condition
+
+    def __call__(self, call: OperatorCall) -> Any:
+        return self.treat(call)
+
+
 def detached(value: Any) -> Any:
     return mapped(Tensor.detach, value)
 
@@ -68,8 +84,10 @@ def handle(
         if is_on and levels.hides_dual_level(tensors):
             with levels.dual_level_shown():
                 return handle(treatment, operator, resume, args, kwargs)
-        if (torch.is_grad_enabled() and any(t.requires_grad for t in tensors)) or (
-            may_run_forward() and any(map(_may_carry_derivative, tensors))
+        if (
+            (torch.is_grad_enabled() and any(t.requires_grad for t in tensors))
+            or (may_run_forward() and any(map(_may_carry_derivative, tensors)))
+            or (isinstance(treatment, Drawing) and treatment.draws(*args, **kwargs))
         ):
             is_on = replays.as_in_first_run(hooks, is_on) if hooks else is_on
             if is_on:

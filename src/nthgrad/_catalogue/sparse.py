@@ -6,13 +6,12 @@ sparse tensor put that graph back for the constructor, and make its loss an erro
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nthgrad._core.private import internals, transforms
+from nthgrad._core.private import transforms
 from nthgrad._core.undefined import undefined
 
 _CONSTRUCTOR = "SparseCooTensorWithDimsAndTensors"
@@ -117,38 +116,9 @@ def has_constant_matrix(start: Tensor, matrix: Tensor, x: Tensor, **_: object) -
     return transforms.tangents_flow() and is_fixed and are_dense and x.ndim == 2
 
 
-def addmm(_: Any, start: Tensor, matrix: Tensor, x: Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
-    *_, plain = transforms.layers(matrix)
-    product = alpha * transforms.apply(_Times, lambda: plain, False, x)
-    return product + beta * start if beta else product
-
-
-class _Times(torch.autograd.Function):
-    """Multiplies by a matrix, or by its adjoint. A function hides the matrix from transforms."""
-
-    @staticmethod
-    def forward(matrix: Callable[[], Tensor], is_adjoint: bool, x: Tensor) -> Tensor:
-        return (matrix().t() @ x.conj().resolve_conj()).conj() if is_adjoint else matrix() @ x
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.matrix, ctx.is_adjoint, _ = inputs
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, transforms.apply(_Times, ctx.matrix, not ctx.is_adjoint, cotangent)
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Tensor) -> Any:
-        with internals.nested_forward_mode():
-            return transforms.apply(_Times, ctx.matrix, ctx.is_adjoint, tangents[2])
-
-    @staticmethod
-    def vmap(_: Any, axes: tuple[Any, ...], matrix: Any, is_adjoint: bool, x: Tensor) -> Any:
-        x = x.movedim(axes[2], 2)
-        return transforms.apply(_Times, matrix, is_adjoint, x.flatten(1)).unflatten(
-            1, x.shape[1:]
-        ), 2
+def addmm(_: Any, *factors: Tensor, **scales: Any) -> Tensor:
+    """`torch.addmm` has a forward rule. The two differ only in the matrix's own gradient."""
+    return torch.addmm(*factors, **scales)
 
 
 def _flat(indices: Tensor, shape: torch.Size) -> Tensor:

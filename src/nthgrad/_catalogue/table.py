@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from nthgrad._catalogue import entries, routing, sparse, squares
+from nthgrad._catalogue import entries, routing, sparse, squares, switch
 from nthgrad._catalogue.refusals import refuse
 from nthgrad._catalogue.repairs import (
     accelerators,
@@ -27,7 +27,7 @@ from nthgrad._catalogue.repairs import (
 )
 from nthgrad._catalogue.routing import OperatorCall, Treatment, by_formula, has_tangents
 from nthgrad._catalogue.transposed import transposed
-from nthgrad._core.private import dispatcher
+from nthgrad._core.private import dispatcher, tangents
 from nthgrad._core.private.dispatcher import Operator
 from nthgrad.attention._function import scaled_dot_product_attention
 from nthgrad.sampling._as_pytorch import sample_by_code
@@ -46,15 +46,20 @@ def _or_pytorchs_error(ours: Operator, when: routing.Condition = routing.always)
     return routing.taking_over(function, when)
 
 
-def _may_be_fused(query: Tensor, *others: Any, **_: object) -> bool:
+def _has_dropout(*args: Any, **_: object) -> bool:
+    return any(args[4:5])
+
+
+def _may_be_fused(*args: Any, **_: object) -> bool:
     """With dropout on the CPU, PyTorch composes attention by itself."""
-    return not (query.is_cpu and any(others[3:4]))
+    return not (args[0].is_cpu and _has_dropout(*args))
 
 
 def _recurrent(
     cell: recurrent.Cell, when: routing.Condition = accelerators.is_on_accelerator
 ) -> Treatment:
-    return routing.taking_over(functools.partial(recurrent.layers, cell), when)
+    treat = routing.taking_over(functools.partial(recurrent.layers, cell), when)
+    return routing.Drawing(treat, recurrent.has_dropout)
 
 
 def _may_run_forward(*_: object) -> bool:
@@ -102,7 +107,9 @@ _REPAIRS: dict[str, Treatment] = {
     "silu": by_formula(elementwise.silu, has_tangents),
     "hardsigmoid": by_formula(elementwise.hardsigmoid),
     "glu": by_formula(elementwise.glu),
-    "scaled_dot_product_attention": _or_pytorchs_error(scaled_dot_product_attention, _may_be_fused),
+    "scaled_dot_product_attention": routing.Drawing(
+        _or_pytorchs_error(scaled_dot_product_attention, _may_be_fused), _has_dropout
+    ),
     "grid_sampler grid_sampler_2d grid_sampler_3d": _or_pytorchs_error(sample_by_code),
     "conv_transpose#": by_formula(convolutions.transposed, convolutions.has_output_padding),
     "native_layer_norm": by_formula(norms.layer_norm),
@@ -256,6 +263,8 @@ def install() -> None:
         keys = dispatcher.AUTOGRAD + dispatcher.FRONT * is_early
         dispatcher.intercept(overload, functools.partial(routing.handle, treat, overload), keys)
     recurrent.spare_transformed_weights()
+    tangents.store_like_primals(switch.is_on)
+    tangents.allow_sparse_constants()
     aten = torch.ops.aten
     dispatcher.intercept(aten.add_.Tensor, norms.count_batch, dispatcher.FRONT)
     if torch.__version__ < "2.16":

@@ -86,9 +86,7 @@ def needs_tiles(call: Call) -> bool:
     """
     query, mask = call.query, call.mask
     has_shifts = mask is not None and mask.is_floating_point()
-    if not (has_shifts or call.dropout):
-        return False
-    if not _moves(call):
+    if not (call.dropout or (has_shifts and _moves(call))):  # One seed must give one mask.
         return False
     if call.dropout == 1 or not dispatcher.has_values(query):  # Nor has it a random state.
         return True

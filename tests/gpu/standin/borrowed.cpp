@@ -45,6 +45,11 @@ Tensor header(const Tensor& model, Storage storage) {
   return tensor;
 }
 
+// A zero tensor has no memory to lend.
+Tensor zeros_on(Device device, const Tensor& model) {
+  return at::_efficientzerotensor(model.sizes(), model.options().device(device));
+}
+
 // Gives `target` the memory of a storage that a CPU kernel has made, and leaves that one borrowing.
 void take_over(const Storage& target, const Storage& host, Device device) {
   void* address = host.mutable_data();
@@ -70,6 +75,7 @@ bool contains(const std::string& text, const char* part) { return text.find(part
 class Loan {
  public:
   Tensor to_host(const Tensor& tensor, bool is_written) {
+    if (tensor._is_zerotensor()) return zeros_on(c10::kCPU, tensor);
     for (auto& entry : tensors_) {
       if (entry.device.is_same(tensor)) {
         entry.is_written |= is_written;
@@ -98,6 +104,7 @@ class Loan {
       if (entry.host.is_same(result)) return entry.device;
     }
     if (!result.is_cpu() || !result.has_storage()) return result;
+    if (result._is_zerotensor()) return zeros_on(device, result);
     for (auto& [own, host] : storages_) {
       if (host.is_alias_of(result.storage())) return header(result, own);
     }

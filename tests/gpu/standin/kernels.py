@@ -19,7 +19,7 @@ _HEADERS += " set_.source_Storage set_.source_Storage_storage_offset"
 _ON_ANY_DEVICE = {
     *("_fw_primal", "_make_dual", "_new_zeros_with_same_feature_meta", "_has_same_storage_numel"),
     *("_lazy_clone", "_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift_fresh"),
-    *("is_pinned", "set_", "_foreach_mm"),
+    *("is_pinned", "set_", "_foreach_mm", "_efficientzerotensor"),
 }
 
 
@@ -74,7 +74,6 @@ def borrow_the_others():
     on_cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
     for name in _HEADERS.split():
         kernel(name)(functools.partial(_overload(name).redispatch, on_cpu))
-    kernel("_efficientzerotensor")(torch.zeros)
     keys = "CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
     for full in torch._C._dispatch_get_all_op_names():
         space, _, name = full.partition("::")

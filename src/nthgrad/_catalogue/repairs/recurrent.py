@@ -74,10 +74,15 @@ class _Layers(NamedTuple):
         return self.x, self.sizes, start, *self[3:-1]
 
 
+def has_dropout(*arguments: Any) -> bool:
+    given = _Layers.of(arguments)
+    return bool(given.dropout and given.is_training and given.depth > 1)
+
+
 def layers(cell: Cell, operator: Operator, *arguments: Any) -> Any:
     """Under `torch.func`, PyTorch's own take neither a batch nor a packed sequence."""
     given = _Layers.of(arguments)
-    if not (given.is_training and given.depth > 1):
+    if not has_dropout(*arguments):
         given = given._replace(dropout=0.0)
     if routing.may_run_forward():
         results = routing.evaluated(functools.partial(_unrolled, cell), given.arguments(), {})

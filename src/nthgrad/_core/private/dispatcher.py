@@ -66,7 +66,7 @@ def skip_without_cotangent(names: tuple[str, ...]) -> None:
 
 
 @functools.cache
-def _library(space: str) -> torch.library.Library:
+def library(space: str) -> torch.library.Library:
     return torch.library.Library(space, "IMPL")
 
 
@@ -129,7 +129,7 @@ def intercept(overload: Any, handle: Handler, keys: Sequence[str] = AUTOGRAD) ->
                     args = _with_tensor(args, place)
             return handle(functools.partial(_original, keys), args, kwargs)
 
-        _library(overload.namespace).impl(overload, kernel, key, with_keyset=True)
+        library(overload.namespace).impl(overload, kernel, key, with_keyset=True)
 
 
 def _with_tensor(args: tuple[Any, ...], place: int) -> tuple[Any, ...]:
