@@ -204,6 +204,53 @@ def test_compiled_and_meta_calls_keep_values_and_layout(name):
     assert call(image.to("meta")).stride() == expected.stride()
 
 
+@pytest.mark.parametrize("options", [{}, {"mode": ("nearest", "bicubic")}, {"labels": True}])
+def test_a_compiled_resample_reads_its_size_from_the_matrix(options):
+    def call(image, affine):
+        return nthgrad.resample(image, affine, spacing=1.0, **options).volume
+
+    torch.compiler.reset()
+    compiled, image = torch.compile(call, fullgraph=True, backend="aot_eager"), randn(1, 2, 5, 6)
+    image = (3 * image).long() if "labels" in options else image
+    for step, rows in (2.0, 10), (0.6, 3):
+        affine = torch.tensor([step, 1, 1]).diag()
+        assert compiled(image, affine).shape == (1, 2, rows, 6)
+        assert_close(compiled(image, affine), call(image, affine))
+
+
+def test_compiled_calls_check_their_matrices():
+    def call(affine):
+        return nthgrad.resample(torch.ones(3, 3), affine, torch.eye(3)).volume
+
+    torch.compiler.reset()
+    compiled = torch.compile(torch.vmap(call), fullgraph=True, backend="aot_eager")
+    assert compiled(torch.eye(3).repeat(2, 1, 1)).eq(1).all()
+    for diagonal, problem in (
+        ([1, math.nan, 1], "be finite"),
+        ([1, 1, 2.0], "end with the row"),
+        ([1, 0.0, 1], "not be singular"),
+    ):
+        with pytest.raises(RuntimeError, match=f"affine must {problem}"):
+            compiled(torch.stack([torch.eye(3), torch.tensor(diagonal).diag()]))
+
+
+@pytest.mark.parametrize(("mode", "period"), [("grid-wrap", 7), ("reflect", 14), ("mirror", 12)])
+def test_a_far_shift_of_a_periodic_image_is_right_or_refused(mode, period):
+    signal, far = torch.arange(7.0) ** 2, 2**40 * period + 1.25
+    expected = torch.tensor(scipy.ndimage.shift(signal.numpy(), 1.25, order=1, mode=mode))
+    moving = torch.tensor(far, dtype=torch.float64, requires_grad=True)
+    for shift in far, moving:
+        assert_close(ndimage.shift(signal, shift, order=1, mode=mode), expected)
+        with pytest.raises(ValueError, match=r"shift must stay within 2\*\*47 pixels"):
+            ndimage.shift(signal, 1024 * shift, mode=mode)
+    assert_close(
+        ndimage.map_coordinates(signal, torch.arange(7)[None] - moving, order=1, mode=mode),
+        expected,
+    )
+    with pytest.raises(ValueError, match="matrix and offset must stay within"):
+        ndimage.affine_transform(signal, [2.0**46], mode=mode)
+
+
 def test_resize_compiles_once_for_all_sizes():
     torch.compiler.reset()
     graphs = []

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._core import arguments
-from nthgrad._core.private import dispatcher, transforms
+from nthgrad._core.private import dispatcher, internals, transforms
 
 
 def as_tensor(function: str, name: str, value: Any) -> Tensor:
@@ -62,13 +62,16 @@ def has_tensors(numbers: Any) -> bool:
     return isinstance(numbers, Tensor)
 
 
+def widest(like: Tensor, wanted: torch.dtype = torch.float64) -> torch.dtype:
+    """Return the real dtype that is wanted, or float32 on Apple's GPUs, which have no float64."""
+    return torch.float32 if like.is_mps else wanted
+
+
 def stacked(numbers: Any, like: Tensor) -> Tensor:
     """Return what `as_numbers` gave as one tensor, in the widest dtype of the device of `like`."""
-    wide = torch.float32 if like.is_mps else torch.float64
+    wide = widest(like)
     if isinstance(numbers, Tensor):
-        return (
-            numbers.to(wide).to(like.device) if not like.is_mps else numbers.to(like.device, wide)
-        )
+        return numbers.to(widest(numbers, wide)).to(like.device).to(wide)
     if has_tensors(numbers):
         return torch.stack([stacked(each, like) for each in numbers])
     return torch.tensor(numbers, dtype=wide, device=like.device)
@@ -82,17 +85,29 @@ def shape_of(numbers: Any) -> tuple[int, ...] | None:
     return None if first is None or any(s != first for s in others) else (len(numbers), *first)
 
 
-def are_finite(numbers: Any) -> bool:
-    """Whether they are real and finite, as far as they can be read."""
+def are_finite(numbers: Any, demand: str) -> bool:
+    """Whether they are real and finite. `demand` is as in `holds`."""
     if isinstance(numbers, list):
-        return all([are_finite(each) for each in numbers])  # noqa: C419
+        return all([are_finite(each, demand) for each in numbers])  # noqa: C419
     if not isinstance(numbers, Tensor):
         return not isinstance(numbers, complex) and -math.inf < numbers < math.inf
-    return holds(numbers.isfinite())
+    return holds(numbers.isfinite(), demand)
 
 
-def holds(condition: Tensor) -> bool:
-    """Whether it is true throughout. A recorded graph has no values, and so cannot check."""
+def holds(condition: Tensor | bool, demand: str) -> bool:
+    """Whether it is true throughout. A recorded graph checks when it runs, and raises `demand`."""
+    if not isinstance(condition, Tensor):
+        return condition
     if torch.compiler.is_compiling() or not dispatcher.has_values(condition):
+        internals.assert_in_graph(condition, demand)
         return True
     return not transforms.in_any_batch(~condition).any()
+
+
+def as_spacing(function: str, spacing: Any, dims: int, like: Tensor) -> Tensor:
+    demand = f"{function}: spacing must be 1 or {dims} positive numbers"
+    numbers = as_numbers(function, "spacing", spacing)
+    is_fit = shape_of(numbers) in ((), (dims,)) and are_finite(numbers, demand)
+    if not (is_fit and holds((steps := stacked(numbers, like)) > 0, demand)):
+        raise ValueError(f"{demand}, got {spacing}.")
+    return steps

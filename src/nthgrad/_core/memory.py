@@ -11,7 +11,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from nthgrad._core.private.internals import empty_strided_cpu, wants_repeatable_results
+from nthgrad._core.private.internals import empty_strided_cpu, is_known, wants_repeatable_results
 
 _HUGE_PAGE = 2 << 20
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
@@ -35,7 +35,7 @@ _MOST_BYTES = _physical_bytes()
 
 def require_room(function: str, shape: Sequence[int], like: Tensor) -> None:
     """Refuse a result that the machine cannot hold. The system might grant it, and then fail."""
-    if like.is_cpu and (needed := math.prod(shape) * like.element_size()) > _MOST_BYTES:
+    if like.is_cpu and is_known((needed := math.prod(shape) * like.element_size()) > _MOST_BYTES):
         raise ValueError(
             f"{function}: the result must fit in this machine's {_MOST_BYTES / 2**30:.0f} GiB, "
             f"got shape {(*shape,)}, which needs {needed / 2**30:.3g} GiB."

@@ -28,3 +28,9 @@ def determinant(rows: Sequence[Sequence[Any]]) -> Any:
         return rows[0][0] * rows[1][1] - rows[0][1] * rows[1][0]
     (a, b, c), (d, e, f), (g, h, i) = rows
     return a * (e * i - f * h) - b * (d * i - f * g) + c * (d * h - e * g)
+
+
+def cramer(rows: Sequence[Sequence[Any]], vector: Sequence[Any]) -> list[Any]:
+    """Return the x with rows · x = vector, times the determinant."""
+    pairs = [*zip(rows, vector, strict=True)]
+    return [determinant([[*r[:j], x, *r[j + 1 :]] for r, x in pairs]) for j in range(len(rows))]

@@ -11,6 +11,7 @@ from typing import Generic, NamedTuple
 import torch
 from torch import Tensor
 
+from nthgrad._core.private.internals import is_known
 from nthgrad._jit.formulas import T
 from nthgrad._stencils.modes import Mode
 
@@ -21,7 +22,7 @@ _LONGEST_FLOAT32_AXIS = 1 << 22
 
 def position_dtype(working: torch.dtype, lengths: Iterable[int]) -> torch.dtype:
     """Return the dtype in which to locate points along axes of these lengths."""
-    return torch.float64 if max(lengths, default=0) > _LONGEST_FLOAT32_AXIS else working
+    return working if is_known(max([0, *lengths]) <= _LONGEST_FLOAT32_AXIS) else torch.float64
 
 
 class Cell(NamedTuple, Generic[T]):

@@ -50,3 +50,7 @@ def working_for(*dtypes: torch.dtype) -> torch.dtype:
     """Return the real dtype that holds the values of all these."""
     is_wide = any(d.itemsize > (4 if d.is_floating_point else 2) for d in dtypes)
     return torch.float64 if is_wide else torch.float32
+
+
+def as_working(tensor: Tensor) -> Tensor:
+    return tensor.to(working_for(tensor.dtype))

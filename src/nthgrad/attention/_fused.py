@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nthgrad._core import fork
+from nthgrad._core.memory import laid_out
 from nthgrad._core.private import dispatcher, layers, transforms
 from nthgrad.attention._call import Call, in_tiles
 from nthgrad.attention._dropout import Draw
@@ -106,4 +107,4 @@ def _laid_out(output: Tensor, query: Tensor, choice: SDPBackend) -> Tensor:
         order = sorted(range(4), key=lambda axis: -query.stride()[axis])
         if output.stride() == query.stride() or order[3] != 3:
             return output
-    return output.permute(order).contiguous().permute([*map(order.index, range(4))])
+    return laid_out(output, order)

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from nthgrad._core import arrays
 from nthgrad._core.private import internals, transforms
-from nthgrad._jit.formulas import determinant
+from nthgrad._jit.formulas import cramer, determinant
 from nthgrad._jit.llvm.backend import serves_values_of
 from nthgrad._stencils.axis import position_dtype
+from nthgrad._stencils.rounding import as_working
 from nthgrad.flow import _newton
 from nthgrad.flow._arguments import check_flow
 from nthgrad.optimize import rootfinder
-from nthgrad.sampling._band.function import as_working
 from nthgrad.sampling._sample.function import grid_sample, grid_sample_jet, grid_splat
 
 _OPTIONS: dict[str, Any] = {"padding_mode": "border", "units": "pixels"}
@@ -78,16 +78,14 @@ def _divided(
         [slope + 1 if i == j else slope for j, slope in enumerate(row.unbind(-1))]
         for i, row in enumerate(slopes.unbind(1))
     ]
-    pairs, volume = [*zip(rows, vector.unbind(1), strict=True)], determinant(rows)
-    parts = [determinant([[*r[:j], x, *r[j + 1 :]] for r, x in pairs]) for j in range(len(rows))]
-    return torch.stack(parts, 1) / volume[:, None], volume
+    volume = determinant(rows)
+    return torch.stack(cramer(rows, vector.unbind(1)), 1) / volume[:, None], volume
 
 
 def _regular(found: Tensor, volume: Tensor) -> Tensor:
-    if not arrays.holds(volume.abs() > 16 * torch.finfo(volume.dtype).eps):
-        raise RuntimeError(
-            "invert: the inverse has no derivative, since the flow flattens a pixel."
-        )
+    problem = "invert: the inverse has no derivative, since the flow flattens a pixel."
+    if not arrays.holds(volume.abs() > 16 * torch.finfo(volume.dtype).eps, problem):
+        raise RuntimeError(problem)
     return found
 
 

@@ -7,10 +7,11 @@ from torch import Tensor
 from nthgrad._core import arguments
 from nthgrad._core.memory import require_room
 from nthgrad._stencils.modes import MODES
+from nthgrad._stencils.rounding import as_working, working_for
 from nthgrad.flow._arguments import check_flow
 from nthgrad.sampling import _resize
 from nthgrad.sampling._band.form import Band
-from nthgrad.sampling._band.function import along_axes, as_working
+from nthgrad.sampling._band.function import along_axes
 from nthgrad.sampling._sample.function import warp_flow
 
 _SPLINES = [mode for mode in MODES if mode not in ("nearest", "bicubic")]
@@ -73,8 +74,8 @@ def resize(
         factor if factor and not ends else max(new - ends, 1) / max(old - ends, 1)
         for factor, old, new in zip(factors, flow.shape[2:], found.shape[2:], strict=True)
     ]
-    scales = as_working(flow[:0]).new_tensor(ratios[::-1]).view(-1, *[1] * len(ratios))
-    return (found * scales).to(flow.dtype)
+    scales = flow.new_tensor(ratios[::-1], dtype=working_for(flow.dtype))
+    return (found * scales.view(-1, *[1] * len(ratios))).to(flow.dtype)
 
 
 def from_control_points(controls: Tensor, size: Sequence[int], mode: str = "bspline3") -> Tensor:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from nthgrad._core import arrays
 from nthgrad._jit.formulas import determinant
+from nthgrad._stencils.rounding import as_working
 from nthgrad.flow._arguments import check_flow
-from nthgrad.sampling._band.function import as_working
 
 
 def _slope(field: Tensor, axis: int) -> Tensor:
@@ -61,12 +61,7 @@ def bending_energy(flow: Tensor, spacing: float | Sequence[float] | Tensor = 1.0
     """
     check_flow("bending_energy", "flow", flow, 3)
     field, dims = as_working(flow), flow.shape[1]
-    numbers = arrays.as_numbers("bending_energy", "spacing", spacing)
-    is_fit = arrays.shape_of(numbers) in ((), (dims,)) and arrays.are_finite(numbers)
-    if not (is_fit and arrays.holds((steps := arrays.stacked(numbers, field)) > 0)):
-        raise ValueError(
-            f"bending_energy: spacing must be 1 or {dims} positive numbers, got {spacing}."
-        )
+    steps = arrays.as_spacing("bending_energy", spacing, dims, field)
     steps = steps.to(field.dtype).expand(dims).flip(0)
     terms = []
     for a, b in itertools.combinations_with_replacement(range(dims), 2):

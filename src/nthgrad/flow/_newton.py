@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._core.memory import empty_cpu
-from nthgrad._jit.formulas import determinant
+from nthgrad._jit.formulas import cramer, determinant
 from nthgrad._jit.llvm import lanes, launch, target, transposes
 from nthgrad._jit.llvm.backend import kernel_for, threads_for
 from nthgrad._jit.llvm.builder import Builder, Variable
@@ -80,11 +80,9 @@ def _solve(spec: _Spec, flow: Pointer, pixel: Sequence[Value]) -> tuple[list[Val
         # A step that gains nothing is halved. A singular one goes against the miss instead.
         is_taken, volume = is_open & ((square < least.value) | ~goes_on), determinant(rows)
         factor = volume.like(-1) / volume
-        for axis, (start, move, x, miss) in enumerate(zip(best, moves, point, misses, strict=True)):
-            swapped = [
-                [*row[:axis], m, *row[axis + 1 :]] for row, m in zip(rows, misses, strict=True)
-            ]
-            step = (determinant(swapped) * factor).where(volume.abs() > epsilon**0.5, miss * -0.5)
+        parts = cramer(rows, misses)
+        for start, move, x, miss, part in zip(best, moves, point, misses, parts, strict=True):
+            step = (part * factor).where(volume.abs() > epsilon**0.5, miss * -0.5)
             start.value, move.value = (
                 x.where(is_taken, start.value),
                 step.where(is_taken, move.value * 0.5),

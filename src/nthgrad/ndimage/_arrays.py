@@ -75,12 +75,13 @@ class Job:
             self.dtype = torch.promote_types(self.dtype, torch.complex64)
         # SciPy works in float64. Only where nothing finer than float32 comes or goes does this not.
         is_single = self.input.dtype in _SINGLE and self.dtype in _SINGLE
-        self.real = torch.float32 if is_single or self.input.is_mps else torch.float64
+        self.real = torch.float32 if is_single else arrays.widest(self.input)
 
     def numbers(self, name: str, value: Any) -> Any:
         """Return finite numbers, as `arrays.as_numbers` does."""
-        if not arrays.are_finite(found := arrays.as_numbers(self.function, name, value)):
-            raise ArgumentError(f"{self.function}: {name} must be finite, got {value}.")
+        demand = f"{self.function}: {name} must be finite"
+        if not arrays.are_finite(found := arrays.as_numbers(self.function, name, value), demand):
+            raise ArgumentError(f"{demand}, got {value}.")
         return found
 
     def for_each_axis(self, name: str, value: Any) -> list[Any]:

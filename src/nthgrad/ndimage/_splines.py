@@ -41,7 +41,7 @@ class Spline(NamedTuple):
     def read(job: Job, order: int, mode: str, prefilter: bool) -> "Spline":
         name, real = read_order(job.function, order), job.real
         if not order and job.dtype == job.input.dtype and not job.dtype.is_complex:
-            real = torch.float32 if job.input.is_mps else working_for(job.dtype)  # It only copies.
+            real = arrays.widest(job.input, working_for(job.dtype))  # It only copies.
         prefilter = as_flag(job.function, "prefilter", prefilter) and needs_prefilter(name)
         return Spline(name, read_mode(job.function, mode), prefilter, real)
 
@@ -90,7 +90,7 @@ class Spline(NamedTuple):
 
     def at_points(self, points: Tensor, data: Tensor, outside: Any, dtype: torch.dtype) -> Tensor:
         """`points` is (D, *shape)."""
-        wide, axes = torch.float32 if data.is_mps else torch.float64, range(data.ndim)
+        wide, axes = arrays.widest(data), range(data.ndim)
         points = points if points.is_floating_point() and not self._margin else points.to(wide)
         grid = (points + self._margin if self._margin else points).flatten(1).T[None]
         # With its axes reversed, the field has the first one for its x.

@@ -14,6 +14,7 @@ from nthgrad._core.arguments import as_flag, as_lengths
 from nthgrad._core.private import transforms
 from nthgrad.ndimage._arrays import ArgumentError, Job, read_axis
 from nthgrad.ndimage._splines import Spline, Step
+from nthgrad.sampling._band.formulas import FARTHEST
 
 _MOST_AXES = 3
 
@@ -23,6 +24,18 @@ def _require_axes(job: Job, count: int) -> None:
         raise ArgumentError(
             f"{job.function}: input must have 1 to {_MOST_AXES} axes to interpolate, got {count}."
         )
+
+
+def _require_near(
+    job: Job, spline: Spline, name: str, rows: list[list[Any]], shape: Sequence[int]
+) -> None:
+    """Where the image repeats, a position's last digits decide its pixel however far it is."""
+    if spline.mode in ("mirror", "reflect", "wrap", "grid-wrap"):
+        demand = f"{job.function}: {name} must stay within 2**47 pixels in mode {spline.mode!r}"
+        for row in rows:
+            terms = [abs(x) * (length - 1) for x, length in zip(row, shape, strict=False)]
+            if not arrays.holds((reach := sum(terms) + abs(row[-1])) <= FARTHEST, demand):
+                raise ArgumentError(f"{demand}, got {reach}.")
 
 
 def _for_a_shape(function: str, name: str, numbers: Tensor) -> list[float]:
@@ -109,17 +122,12 @@ def affine_transform(
     rows = [[*row, *[0] * (n - count)] for row in whole]
     if len(rows) > n:
         last, wanted = rows.pop(), [0] * n + [1]
-        is_right = (
-            last == wanted
-            if not arrays.has_tensors(last)
-            else arrays.holds(arrays.stacked(last, job.input) == arrays.stacked(wanted, job.input))
-        )
-        if not is_right:
-            raise ArgumentError(
-                f"{job.function}: matrix must end with the row (0, …, 0, 1), got {last}."
-            )
+        demand = f"{job.function}: matrix must end with the row (0, …, 0, 1)"
+        if not all([arrays.holds(x == y, demand) for x, y in zip(last, wanted, strict=True)]):  # noqa: C419
+            raise ArgumentError(f"{demand}, got {last}.")
     if len(rows[0]) == n:
         rows = [[*row, x] for row, x in zip(rows, job.for_each_axis("offset", offset), strict=True)]
+    _require_near(job, spline, "matrix and offset", rows, shape)
     if not is_slice:
         return _affine(job, spline, rows, shape, cval)
     _require_axes(job, n)
@@ -166,6 +174,7 @@ def shift(
     _require_axes(job, min(n, _MOST_AXES))
     shifts = job.for_each_axis("shift", shift)
     rows = [[*[int(i == j) for j in range(n)], -shifts[i]] for i in range(n)]
+    _require_near(job, spline, "shift", rows, job.input.shape)
     return _affine(job, spline, rows, job.input.shape, cval)
 
 

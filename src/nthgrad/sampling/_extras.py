@@ -1,6 +1,4 @@
-"""What the samplers do around their kernel: the prefilter, and the fill."""
-
-from collections.abc import Callable, Sequence
+"""What counts as an image, and its coefficients for the samplers' splines."""
 
 import torch
 from torch import Tensor
@@ -9,8 +7,7 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 from nthgrad._core import arguments
 from nthgrad._stencils.axis import PADDINGS
 from nthgrad._stencils.modes import MODES
-from nthgrad.sampling import _outside
-from nthgrad.sampling._band.function import as_working
+from nthgrad._stencils.rounding import as_working
 from nthgrad.sampling._prefilter import for_padded_coefficients, needs_prefilter, prefiltered
 
 INTEGERS = (
@@ -59,11 +56,11 @@ def spline_coefficients(
     if has_torch_function_unary(input):
         return handle_torch_function(spline_coefficients, (input,), input, *options)
     check_image("spline_coefficients", "input", input)
-    found = _coefficients("spline_coefficients", as_working(input), *options)
-    return found.to(input.dtype) if input.is_floating_point() else found
+    data = input if input.is_floating_point() else input.float()
+    return coefficients("spline_coefficients", as_working(data), *options).to(data.dtype)
 
 
-def _coefficients(
+def coefficients(
     function: str, data: Tensor, mode: str, padding: str, aligned: bool | None
 ) -> Tensor:
     arguments.check_choice(function, "mode", mode, MODES)
@@ -76,37 +73,3 @@ def _coefficients(
     for axis in axes:
         data = for_padded_coefficients(data, axis, mode, _BOUNDARIES[padding])
     return data
-
-
-def sample_with(
-    function: str,
-    sample: Callable[[Tensor, Tensor], Sequence[Tensor]],
-    input: Tensor,
-    position: Tensor,
-    options: tuple[str, str, bool | None],
-    fill: _outside.Fill | None,
-    prefilter: bool,
-) -> Sequence[Tensor]:
-    """`sample` gives the value, and perhaps its derivatives, of a field at some positions."""
-    dtype = input.dtype if input.is_floating_point() else position.dtype
-    real = torch.promote_types(dtype, torch.float32)
-    position, prefilter = position.to(real), prefilter and needs_prefilter(options[0])
-    if fill is None:
-        field = _coefficients(function, input.to(real), *options) if prefilter else input
-        return [entry.to(dtype) for entry in sample(field, position)]
-    vector = _outside.read_fill(function, fill, position.new_empty(0, input.shape[1]))
-    finite = _outside.finite_part(vector)
-    input = input.to(real) if input.is_floating_point() else input  # To round only once.
-
-    def spread(vector: Tensor, like: Tensor) -> Tensor:
-        return vector.view(-1, *[1] * (like.ndim - 2))
-
-    field = _coefficients(function, input - spread(finite, input), *options) if prefilter else input
-    value, *slopes = (entry.to(real) for entry in sample(field, position))
-    inside, *changes = sample(position.new_ones(()).expand(1, 1, *input.shape[2:]), position)
-    if prefilter:  # The spline of input − fill is zero outside.
-        value = value + spread(finite, value)
-    else:
-        slopes = [s - spread(finite, s) * change for s, change in zip(slopes, changes, strict=True)]
-    value = _outside.blended(value, inside, spread(vector, value), is_added=prefilter)
-    return [entry.to(dtype) for entry in (value, *slopes)]

@@ -1,6 +1,5 @@
 """Moving a volume from one grid in the world to another."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from nthgrad._core import arguments, arrays
 from nthgrad._core.memory import require_room
-from nthgrad._core.private import dispatcher, transforms
+from nthgrad._core.private import dispatcher, internals, transforms
 from nthgrad._jit.formulas import determinant
 from nthgrad._stencils.modes import MODES
 from nthgrad._stencils.rounding import working_for
@@ -116,7 +115,7 @@ def resample(
     modes = ["half-up" if each == "nearest" else each for each in modes]
     query = Query("affine", (*modes,), "by mode", True, labels=labels, edge=edge)
     found = _moved(query, data, rows, new, fill, prefilter and not labels, antialias)
-    target = target.to(data.device, torch.float32 if data.is_mps else target.dtype)
+    target = target.to(data.device, arrays.widest(data, target.dtype))
     return Resampled(
         arrays.like(found[0, 0] if is_bare else found, input), arrays.like(target, input)
     )
@@ -194,27 +193,26 @@ def _check_matrix(name: str, matrix: Tensor, data: Tensor) -> None:
     side = data.ndim - 1
     batch = () if matrix.ndim < 3 else (1,) if matrix.shape[0] == 1 else data.shape[:1]
     arguments.check_shape(_NAME, name, matrix, (*batch, side, side))
-    if torch.compiler.is_compiling() or not dispatcher.has_values(matrix):
-        return
-    is_one = matrix.ndim == 2 and not transforms.is_wrapped(matrix)
-    for rows in [matrix.tolist()] if is_one else transforms.every_entry(matrix, 2).tolist():
-        linear, problem = [*zip(*rows[:-1], strict=True)][:-1], ""
-        if not all(map(math.isfinite, itertools.chain(*rows))):
-            problem = "be finite"
-        elif max(*map(abs, rows[-1][:-1]), abs(rows[-1][-1] - 1)) >= 1e-5:
-            problem = "end with the row (0, …, 0, 1)"
-        elif not abs(determinant(linear)) > 1e-6 * math.prod(math.hypot(*c) for c in linear):
-            problem = "not be singular"
-        if problem:
-            raise ValueError(f"{_NAME}: {name} must {problem}, got {rows}.")
+    is_one = matrix.ndim == 2 and arrays.is_fixed(matrix)
+    rows: Any = matrix.tolist() if is_one else [r.unbind(-1) for r in _wide(matrix).unbind(-2)]
+    linear, last = [row[:-1] for row in rows[:-1]], [*rows[-1][:-1], rows[-1][-1] - 1]
+    squares = math.prod([sum([row[j] * row[j] for row in linear]) for j in range(side - 1)])
+    for problem, is_met in (
+        ("be finite", sum([0 * x for row in rows for x in row]) == 0),
+        ("end with the row (0, …, 0, 1)", sum([abs(x) for x in last]) < 1e-5),
+        ("not be singular", abs(determinant(linear)) > 1e-6 * squares**0.5),
+    ):
+        if not arrays.holds(is_met, demand := f"{_NAME}: {name} must {problem}"):
+            raise ValueError(f"{demand}, got {transforms.every_entry(matrix, 2).tolist()}.")
+
+
+def _wide(matrix: Tensor) -> Tensor:
+    return arrays.stacked(matrix.detach(), matrix)
 
 
 def _respacing(affine: Tensor, spacing: Any) -> Tensor:
     """Return the matrix from the new voxels to the old, with the same first corner."""
-    dims, numbers = affine.shape[-1] - 1, arrays.as_numbers(_NAME, "spacing", spacing)
-    is_fit = arrays.shape_of(numbers) in ((), (dims,)) and arrays.are_finite(numbers)
-    if not (is_fit and arrays.holds((steps := arrays.stacked(numbers, affine)) > 0)):
-        raise ValueError(f"{_NAME}: spacing must be 1 or {dims} positive numbers, got {spacing}.")
+    steps = arrays.as_spacing(_NAME, spacing, dims := affine.shape[-1] - 1, affine)
     ratios = steps / arrays.stacked(affine, affine)[..., :-1].square().sum(-2).sqrt()
     diagonal = torch.nn.functional.pad(ratios, (0, 1), value=1.0)
     return diagonal.diag_embed() + torch.nn.functional.pad((diagonal[..., None] - 1) / 2, (dims, 0))
@@ -222,9 +220,14 @@ def _respacing(affine: Tensor, spacing: Any) -> Tensor:
 
 def _covering(matrix: Tensor, size: Sequence[int]) -> list[int]:
     """Return the lengths with the same extent. Half a voxel counts, however a header rounds it."""
-    finest = transforms.every_entry(matrix, 2).diagonal(0, 1, 2).amin(0).tolist()
-    counts = (min(n / ratio, 2.0**62) for n, ratio in zip(size, finest, strict=False))
-    return [max(1, math.floor(count * (1 + _HEADER) + 0.5)) for count in counts]
+    is_traced = torch.compiler.is_dynamo_compiling() or dispatcher.is_symbolic(matrix)
+    entries = matrix.detach() if is_traced else transforms.every_entry(matrix, 2)
+    ratios = entries.diagonal(0, -2, -1)[..., :-1].reshape(-1, len(size)).amin(0)
+    counts = (torch.tensor(size, device=ratios.device) / ratios).clamp_max(2.0**62)
+    lengths: list[int] = (counts * (1 + _HEADER) + 0.5).floor().clamp_min(1).long().tolist()
+    for length in lengths if is_traced else ():
+        internals.promise(length >= 1)
+    return lengths
 
 
 def _snapped(matrix: Tensor, has_ties: Sequence[bool], extent: int) -> Rows:

@@ -127,6 +127,35 @@ def autocast_is_on(tensor: Tensor) -> bool:
     return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
 
 
+def is_known(condition: bool) -> bool:
+    """Return False for a question about a length that a compiled graph reads from a tensor."""
+    if not torch.compiler.is_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # It takes a second.
+
+    return guard_or_false(condition)
+
+
+def promise(condition: bool) -> None:
+    """Tell a compiler what holds for such a length."""
+    torch._check(condition)
+
+
+def assert_in_graph(condition: Tensor, message: str) -> None:
+    """Have a recorded graph raise unless the condition is true throughout."""
+    torch._assert_async(condition.all(), message)
+
+
+def _assert_of_batch(_: Any, __: Any, condition: Tensor, message: str) -> tuple[None, None]:
+    assert_in_graph(condition, message)
+    return None, None
+
+
+if not _C._dispatch_has_kernel_for_dispatch_key("aten::_assert_async.msg", "FuncTorchBatched"):
+    _ATEN = torch.library.Library("aten", "IMPL")
+    torch.library.register_vmap("aten::_assert_async.msg", _assert_of_batch, lib=_ATEN)
+
+
 def below_autograd() -> AbstractContextManager[None]:
     return cast("AbstractContextManager[None]", _C._AutoDispatchBelowAutograd())
 

@@ -16,7 +16,7 @@ from nthgrad._stencils.modes import ALL_MODES, Mode
 from nthgrad.sampling._band.form import Band
 
 _MODES = dict(ALL_MODES)
-_FARTHEST = 2.0**47  # Places stay whole numbers that float64 holds.
+FARTHEST = 2.0**47  # Places stay whole numbers that float64 holds.
 
 
 class Matrix(NamedTuple):
@@ -36,7 +36,7 @@ class Matrix(NamedTuple):
 
     def places(self, targets: int) -> int:
         """Bound the places that so many neighbouring targets read."""
-        span = min(abs(self.scale) * (targets - 1), 2 * _FARTHEST)
+        span = min(abs(self.scale) * (targets - 1), 2 * FARTHEST)
         if self.boundary == "wrap":
             period = max(self.source - 1, 1)
             span += (span // period + 2) * (2 * self.taps + 1)
@@ -107,7 +107,7 @@ def row(
 
 
 def _interpolation(mode: Mode, boundary: str, length: T, x: T) -> tuple[T, list[T]]:
-    x = x.clamp_min(-_FARTHEST).clamp_max(_FARTHEST)
+    x = x.clamp_min(-FARTHEST).clamp_max(FARTHEST)
     if boundary in ("nearest", "grid-constant"):  # Nothing changes further out.
         x = x.clamp_min(-mode.taps).clamp_max(length + (mode.taps - 1))
     elif boundary == "wrap":

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from nthgrad._core import backends
+from nthgrad._core import arrays, backends
 from nthgrad._core.calls import Call
 from nthgrad._core.memory import dense_strides, empty_cpu, laid_out, nesting, with_sign
 from nthgrad._jit.llvm.backend import serves_values_of
@@ -20,11 +20,6 @@ from nthgrad.sampling._band.formulas import Matrix
 
 Passes = Mapping[int, tuple[Band, int]]  # By axis: the matrix, and the axis's new length.
 _Box = dict[int, tuple[int, int]]  # By axis: where a range starts and stops.
-
-
-def as_working(tensor: Tensor) -> Tensor:
-    """Integers and half precision are resampled in float32."""
-    return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
 def along_axes(
@@ -47,7 +42,7 @@ def along_axes(
         truncates: Whether an integer result drops its fraction.
     """
     dtype, shape = dtype or data.dtype, [*data.shape]
-    real = torch.float32 if data.is_mps else real or working_for(data.dtype, dtype)
+    real = arrays.widest(data, real or working_for(data.dtype, dtype))
     for axis, (_, length) in passes.items():
         shape[axis] = length
     box = {} if edge is None else _inside(data, passes, edge)

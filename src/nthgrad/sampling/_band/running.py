@@ -64,14 +64,11 @@ def _folded(spread: Tensor, axis: int, pixels: Tensor, matrix: Matrix) -> Tensor
         total, others[start : start + count] = spread.narrow(axis, start, count), False
     else:
         total = spread.new_zeros(*spread.shape[:axis], count, *spread.shape[axis + 1 :])
-    places = others.nonzero()[:, 0]
-    moved = spread.index_select(axis, places.to(spread.device))
-    if spread.is_cpu:
-        return total.index_add_(axis, pixels[places], moved)
-    # Unlike `index_add_`, this sums in the same order each time.
-    rows = (pixels[places].to(spread.device),)
-    total.movedim(axis, 0).index_put_(rows, moved.movedim(axis, 0), accumulate=True)
-    return total
+    touched, places = (each.to(spread.device) for each in tables.by_pixel(pixels, others))
+    moved = spread.index_select(axis, places.clamp_min(0).flatten()).unflatten(axis, places.shape)
+    moved.masked_fill_((places < 0).view(*places.shape, *[1] * (spread.ndim - axis - 1)), 0)
+    # Each pixel is added to once, so that a GPU sums in the same order each time.
+    return total.index_add_(axis, touched, moved.sum(axis))
 
 
 def shrinking_first(matrices: Matrices) -> Iterator[tuple[int, Matrix]]:

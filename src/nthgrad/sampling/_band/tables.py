@@ -110,3 +110,13 @@ def transposed(matrix: Matrix) -> tuple[Matrix, Tensor | None]:
     if folded <= 2 * apart + matrix.taps:  # Then it is quicker than adding afterwards.
         return _listed(pixels, targets, values, source, target), None
     return _listed(rows, targets, values, len(used), target), _pixels(matrix, sign * used)
+
+
+def by_pixel(pixels: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the pixels of the places that count, and a column of places for each, padded by −1."""
+    places = counts.nonzero()[:, 0]
+    places = places[pixels[places].argsort(stable=True)]
+    touched, columns, lengths = pixels[places].unique_consecutive(True, True)
+    rows = torch.arange(len(places), device="cpu") - (lengths.cumsum(0) - lengths)[columns]
+    table = places.new_full((int(lengths.max()) if len(places) else 0, len(touched)), -1)
+    return touched, table.index_put_((rows, columns), places)

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._core import backends
+from nthgrad._core import arrays, backends
 from nthgrad._core.batching import batch_first
 from nthgrad._core.calls import Call
-from nthgrad._core.memory import is_channels_last, nesting, with_sign
+from nthgrad._core.memory import is_channels_last, laid_out, nesting, with_sign
 from nthgrad._core.private import transforms
 from nthgrad._jit.llvm.backend import serves_values_of
 from nthgrad._stencils.axis import position_dtype
@@ -85,7 +85,7 @@ def look_up(
         spread = fill.view(-1, *[1] * len(points)) if isinstance(fill, Tensor) else fill
         found = _outside.where(_is_within(query, field, position, points)[:, None], found, spread)
     found = as_dtype(found, dtype)
-    return found.movedim(1, -1).contiguous().movedim(-1, 1) if is_channels_last(field) else found
+    return laid_out(found, [0, *range(2, found.ndim), 1]) if is_channels_last(field) else found
 
 
 class _Labels(torch.autograd.Function):
@@ -121,6 +121,8 @@ def _by_sampler(
         position = query.folded(position, position.new_tensor(field.shape[:1:-1]))
     if max(query.sides) == 1 and position.dtype == torch.float64:
         real = torch.float64  # Rounding a position must not change its pixel.
+    elif position.dtype != real and query.in_pixels and query.edge is None:
+        position = _in_first_period(query, field, position)
     position, dims = position.to(real), len(query.modes)
 
     def read(data: Tensor) -> Tensor:
@@ -141,6 +143,19 @@ def _by_sampler(
     inside = read(position.new_ones(()).expand(field.shape[0], 1, *field.shape[2:]))
     outside = _outside.as_tensor(fill, found).view(-1, *[1] * len(points))
     return _outside.blended(found, inside, outside)
+
+
+def _in_first_period(query: Query, field: Tensor, position: Tensor) -> Tensor:
+    """Drop whole periods of the padding, whose digits a narrower dtype has no room for."""
+    if query.padding not in ("circular", "reflection"):
+        return position
+    sizes = position.new_tensor(field.shape[:1:-1])
+    periods = (
+        sizes if query.padding == "circular" else (2 * (sizes - int(query.aligned))).clamp_min(1)
+    )
+    if query.source == "grid":
+        return position.fmod(periods)
+    return torch.cat([position[..., :-1], position[..., -1:].fmod(periods[:, None])], -1)
 
 
 def _as_grid(matrix: Tensor, points: Sequence[int]) -> Tensor:
@@ -179,8 +194,7 @@ def warp(
         matrix = rows[:, x_first][:, :, [*x_first, len(order)]]
     else:
         numbers = [[[rows[i][j] for j in (*x_first, -1)] for i in x_first]]
-        wide = torch.float32 if field.is_mps else torch.float64
-        matrix = torch.tensor(numbers, dtype=wide, device=field.device)
+        matrix = torch.tensor(numbers, dtype=arrays.widest(field), device=field.device)
     if is_turned:
         field = field.permute(0, 1, *[axis + 2 for axis in order])
     query = query._replace(modes=(*[query.modes[axis] for axis in x_first],))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._core.memory import with_sign
-from nthgrad._core.private import transforms
+from nthgrad._core.private import internals, transforms
 from nthgrad.sampling import _outside
 from nthgrad.sampling._lookup.query import TIE, Query, taps_along
 from nthgrad.sampling._sample.form import unravel
@@ -26,15 +26,16 @@ def _combined(
     (batch, channels), count = field.shape[:2], math.prod(points)
     table, parts = field.flatten(2), []
     step = max(1, _PIECE // max(1, taps * batch * channels))
-    for start in range(0, max(count, 1), step):
-        numbers = torch.arange(start, min(start + step, count), device=field.device)
+    starts = [*range(0, count, step)] if internals.is_known(count > step) else [0]
+    for start, stop in zip(starts, [*starts[1:], count], strict=True):
+        numbers = torch.arange(start, stop, device=field.device)
         (places, counts, weights), *others = taps_at(numbers)[::-1]
         for (index, is_inside, weight), length in zip(others, field.shape[3:], strict=True):
             places = (places[:, None] * length + index).flatten(0, 1)
             counts = (counts[:, None] & is_inside).flatten(0, 1)
             weights = (weights[:, None] * weight).flatten(0, 1)
         everywhere = places.transpose(0, 1).flatten(1)[:, None].expand(batch, channels, -1)
-        pixels = table.gather(2, everywhere).unflatten(2, (len(places), len(numbers))).movedim(2, 0)
+        pixels = table.gather(2, everywhere).unflatten(2, (len(places), stop - start)).movedim(2, 0)
         parts.append(combine(pixels, counts[:, :, None], weights[:, :, None]))
     return torch.cat(parts, -1).view(batch, channels, *points)
 

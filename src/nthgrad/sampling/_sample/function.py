@@ -1,37 +1,20 @@
 """The public functions that sample and splat: at a grid, or at points computed as they go."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from nthgrad._core import arguments, backends
 from nthgrad._core.arguments import check_choice, check_shape
 from nthgrad._core.calls import Call, Operands
-from nthgrad._core.memory import is_channels_last
 from nthgrad._core.shards import call_on_shards, is_distributed
 from nthgrad._core.shortcuts import Prepared, shortcut
-from nthgrad._jit.llvm.backend import serves_values_of
-from nthgrad._stencils.axis import PADDINGS
-from nthgrad._stencils.modes import MODES
-from nthgrad.sampling import _extras, _outside
+from nthgrad.sampling import _checks
 from nthgrad.sampling._affine import spatial_size
-from nthgrad.sampling._lookup.function import check_labels, look_up
-from nthgrad.sampling._lookup.query import Query
-from nthgrad.sampling._prefilter import needs_prefilter
-from nthgrad.sampling._sample.form import JET, Form, Sizes, sample
-
-_POINT_AXES = ("D_out", "H_out", "W_out")
-_POSITION_NAMES = {"grid": "grid", "affine": "theta", "flow": "flow"}
-_SOURCES = {
-    "grid_sample": "grid",
-    "grid_sample_jet": "grid",
-    "warp_affine": "affine",
-    "warp_flow": "flow",
-}
+from nthgrad.sampling._filled import with_extras
+from nthgrad.sampling._sample.form import JET, Sizes, sample
 
 
 def grid_sample(
@@ -82,7 +65,7 @@ def grid_sample(
         )
     if fill is None and prefilter is False and labels is False:
         return _sample((grid, input), (*options, units))[0]
-    return _with_extras(
+    return with_extras(
         "grid_sample", _sample, input, grid, (*options, units), fill, prefilter, labels
     )[0]
 
@@ -128,7 +111,7 @@ def grid_sample_jet(
         return tuple(_sample_jet((grid, input), (order, *options, units)))
     everything = order, *options, units
     return tuple(
-        _with_extras("grid_sample_jet", _sample_jet, input, grid, everything, fill, prefilter)
+        with_extras("grid_sample_jet", _sample_jet, input, grid, everything, fill, prefilter)
     )
 
 
@@ -163,8 +146,8 @@ def _read(
     options: Sequence[Any],
     **jet: Tensor,
 ) -> Prepared[Sequence[Tensor]]:
-    input, grid = _check_tensors(function, "input", input, "grid", grid)
-    field, points = input.shape[2:], _points(function, input, grid)
+    input, grid = _checks.check_tensors(function, "input", input, "grid", grid)
+    field, points = input.shape[2:], _checks.read_points(function, input, grid)
     operands = {"position": grid, "field": input, **jet}
     return _prepare(function, "grid", operands, field, points, wanted, options)
 
@@ -207,12 +190,12 @@ def _splat(
     grid: Tensor, values: Tensor, size: Sequence[int], *options: Any
 ) -> Prepared[Sequence[Tensor]]:
     arguments.check_floating("grid_splat", "values", values)
-    values, grid = _check_tensors("grid_splat", "values", values, "grid", grid)
+    values, grid = _checks.check_tensors("grid_splat", "values", values, "grid", grid)
     batch, channels, *points = values.shape
     dims = (
         grid.shape[2] if values.ndim == grid.ndim == 3 and grid.shape[2] in (2, 3) else len(points)
     )
-    check_shape("grid_splat", "grid", grid, (_batch(values, grid), *points, dims))
+    check_shape("grid_splat", "grid", grid, (_checks.batch_of(values, grid), *points, dims))
     field = spatial_size("grid_splat", size, dims, batch, channels)
     operands = {"position": grid, "value": values}
     return _prepare("grid_splat", "grid", operands, field, points, ("field",), options)
@@ -253,7 +236,7 @@ def warp_affine(
     everything = size, *options, units
     if fill is None and prefilter is False and labels is False:
         return _warp_affine((theta, input), everything)[0]
-    return _with_extras(
+    return with_extras(
         "warp_affine", _warp_affine, input, theta, everything, fill, prefilter, labels
     )[0]
 
@@ -262,8 +245,8 @@ def warp_affine(
 def _warp_affine(
     theta: Tensor, input: Tensor, size: Sequence[int] | None, *options: Any
 ) -> Prepared[Sequence[Tensor]]:
-    input, theta = _check_tensors("warp_affine", "input", input, "theta", theta)
-    field, points = input.shape[2:], _points("warp_affine", input, theta, size)
+    input, theta = _checks.check_tensors("warp_affine", "input", input, "theta", theta)
+    field, points = input.shape[2:], _checks.read_points("warp_affine", input, theta, size)
     operands = {"position": theta, "field": input}
     return _prepare("warp_affine", "affine", operands, field, points, ("value",), options)
 
@@ -301,15 +284,13 @@ def warp_flow(
     everything = *options, "normalized"  # A flow counts in pixels by itself.
     if fill is None and prefilter is False and labels is False:
         return _warp_flow((flow, input), everything)[0]
-    return _with_extras("warp_flow", _warp_flow, input, flow, everything, fill, prefilter, labels)[
-        0
-    ]
+    return with_extras("warp_flow", _warp_flow, input, flow, everything, fill, prefilter, labels)[0]
 
 
 @shortcut
 def _warp_flow(flow: Tensor, input: Tensor, *options: Any) -> Prepared[Sequence[Tensor]]:
-    input, flow = _check_tensors("warp_flow", "input", input, "flow", flow)
-    field = _points("warp_flow", input, flow)
+    input, flow = _checks.check_tensors("warp_flow", "input", input, "flow", flow)
+    field = _checks.read_points("warp_flow", input, flow)
     operands = {"position": flow, "field": input}
     return _prepare("warp_flow", "flow", operands, field, field, ("value",), options)
 
@@ -318,108 +299,6 @@ def _given(**extras: Any) -> dict[str, Any]:
     """Leave out the defaults, which a handler written for PyTorch's function may not know."""
     defaults = {"units": "normalized", "fill": None, "prefilter": False, "labels": False}
     return {n: v for n, v in extras.items() if isinstance(v, Tensor) or v != defaults[n]}
-
-
-def _with_extras(
-    function: str,
-    run: Callable[[Sequence[Any], tuple[Any, ...]], Sequence[Tensor]],
-    input: Tensor,
-    position: Tensor,
-    options: tuple[Any, ...],
-    fill: float | Tensor | None,
-    prefilter: bool,
-    labels: bool = False,
-) -> Sequence[Tensor]:
-    """`options` end with the mode, the padding, the alignment and the units."""
-    source, (mode, padding, aligned, _) = _SOURCES[function], options[-4:]
-    prefilter = arguments.as_flag(function, "prefilter", prefilter)
-    input, position = _check_tensors(function, "input", input, _POSITION_NAMES[source], position)
-    if fill is not None and padding != "zeros":
-        raise ValueError(f"{function}: padding_mode must be 'zeros' with a fill, got {padding!r}.")
-    form = _read_form(function, source, input, input.ndim - 2, options[-4:])
-    labels, fill = arguments.as_flag(function, "labels", labels), arguments.plain_number(fill)
-    tensors = input, position, *([fill] if isinstance(fill, Tensor) else [])
-    is_value = function != "grid_sample_jet" and not (prefilter and needs_prefilter(mode))
-    if not labels and not (is_value and fill is not None and serves_values_of(*tensors)):
-        return _extras.sample_with(
-            function,
-            lambda field, at: run((at, field), options),
-            input,
-            position,
-            (mode, padding, aligned),
-            fill,
-            prefilter,
-        )
-    dtype = input.dtype if labels or input.is_floating_point() else position.dtype
-    real = torch.promote_types(position.dtype if labels else dtype, torch.float32)
-    if labels:
-        fill = check_labels(function, input, prefilter, 0 if fill is None else fill)
-    elif isinstance(fill, Tensor):
-        fill = _outside.read_fill(function, fill, position.new_empty(0, input.shape[1], dtype=real))
-    else:
-        fill = arguments.as_real(function, "fill", fill)
-    points = _points(function, input, position, options[0])
-    query = Query(source, (form.mode,) * form.dims, padding, form.aligned, form.in_pixels, labels)
-    return [look_up(query, input, position, points, dtype, real, fill)]
-
-
-def _points(function: str, input: Tensor, position: Tensor, size: Any = None) -> Sequence[int]:
-    """Check the shape of the position, and return the result's spatial lengths."""
-    source, (entries, _, *field), batch = _SOURCES[function], input.shape, _batch(input, position)
-    points: Sequence[int] = field
-    if source == "grid":
-        axes = ("P",) if position.ndim == 3 and len(field) > 1 else _POINT_AXES[-len(field) :]
-        check_shape(function, "grid", position, (batch, *axes, len(field)))
-        points = position.shape[1:-1]
-    elif source == "flow":
-        check_shape(function, "flow", position, (batch, len(field), *field))
-    else:
-        check_shape(function, "theta", position, (batch, len(field), len(field) + 1))
-        points = field if size is None else spatial_size(function, size, len(field), entries)
-    _require_pixels(function, "input", field, (batch * entries, *points))
-    return points
-
-
-def _require_pixels(function: str, name: str, field: Sequence[int], points: Sequence[int]) -> None:
-    if 0 in field and math.prod(points) != 0:
-        raise ValueError(
-            f"{function}: {name} must have at least one pixel along each spatial axis, "
-            f"got {tuple(field)}."
-        )
-
-
-def _batch(data: Tensor, position: Tensor) -> int:
-    """Return the batch that `position` must have. Either tensor's may be 1."""
-    is_free = (
-        position.ndim > 0
-        and data.shape[0] != position.shape[0]
-        and 1 in (data.shape[0], position.shape[0])
-    )
-    return position.shape[0] if is_free else data.shape[0]
-
-
-def _check_tensors(
-    function: str, name: str, data: Tensor, position_name: str, position: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Check the data and its coordinates, and return them as autocast wants them."""
-    _extras.check_image(function, name, data)
-    arguments.check_floating(function, position_name, position)
-    arguments.check_device(function, position_name, position, name, data)
-    data, position = arguments.autocast_to_widest(data, position)
-    if data.is_floating_point():
-        arguments.check_dtype_beside(function, position_name, position, name, data)
-    return data, position
-
-
-def _read_form(function: str, source: str, data: Tensor, dims: int, options: Sequence[Any]) -> Form:
-    mode, padding, align_corners, units = options
-    check_choice(function, "mode", mode, MODES)
-    check_choice(function, "padding_mode", padding, PADDINGS)
-    check_choice(function, "units", units, ("normalized", "pixels"))
-    aligned = arguments.as_flag(function, "align_corners", align_corners)
-    return Form(
-        source, dims, str(mode), padding, aligned, is_channels_last(data), units == "pixels"
-    )
 
 
 def _prepare(
@@ -433,15 +312,15 @@ def _prepare(
 ) -> Prepared[Sequence[Tensor]]:
     """Check the options, and return what runs the call. Its outputs are laid out like its data."""
     position, data, *_ = operands.values()
-    form = _read_form(function, source, data, len(field), options)
+    form = _checks.read_form(function, source, data, len(field), options)
     batch, channels, *_ = data.shape  # Quicker than a slice.
     if is_shared := batch != position.shape[0]:
         batch = position.shape[0] if batch == 1 else batch
     if wanted == ("field",):
-        _require_pixels(function, "size", field, (batch, *points))
+        _checks.require_pixels(function, "size", field, (batch, *points))
     call = Call(form, Sizes(batch, channels, (*field,), (*points,)), wanted, backends.choice.name)
     if is_distributed(*operands.values()):
-        public = {"field": "input", "value": "values", "position": _POSITION_NAMES[source]}
+        public = {"field": "input", "value": "values", "position": _checks.POSITION_NAMES[source]}
         operands = {
             n: t.expand(batch, *t.shape[1:]) if is_shared else t for n, t in operands.items()
         }
