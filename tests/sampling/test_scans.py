@@ -280,6 +280,17 @@ def test_memory_follows_the_job():
     assert ndimage.zoom(volume, 0.5, order=1).stride() == (1, 40, 1600)
 
 
+def test_a_prefilters_margin_is_held_only_as_far_as_it_is_read():
+    volume = torch.rand(24, 24, 24, dtype=torch.float64)
+    for mode in "nearest", "grid-constant":
+        zoomed = partial(ndimage.zoom, volume, 1.1, mode=mode, cval=2.0)
+        assert peak_bytes(zoomed) < 2 * (volume.nbytes + zoomed().nbytes)
+        for order, shift in (3, 0.3), (5, (-4.9, 7.2, 0)), (4, 11.5), (5, -40):
+            expected = scipy.ndimage.shift(volume.numpy(), shift, None, order, mode, 2.0)
+            found = ndimage.shift(volume, shift, None, order, mode, 2.0)
+            assert_close(found.numpy(), expected, rtol=0, atol=1e-13)
+
+
 def test_kept_tables_are_bounded(monkeypatch):
     monkeypatch.setattr(kept, "MOST_BYTES", 1 << 20)
     signal = torch.randn(1, 1, 20_000, requires_grad=True)

@@ -105,7 +105,7 @@ def check_callable(function: str, name: str, value: object) -> None:
 
 def as_flag(function: str, name: str, value: object) -> bool:
     """Read a boolean option, for which None means False."""
-    if value is None:
+    if value is None or value is False:
         return False
     if isinstance(value, str) or value not in (False, True):
         raise TypeError(f"{function}: {name} must be True or False, got {value!r}.")
@@ -127,8 +127,9 @@ def as_integers(function: str, name: str, value: Sequence[int]) -> tuple[int, ..
 
 def as_lengths(function: str, name: str, value: Sequence[int]) -> tuple[int, ...]:
     lengths = as_integers(function, name, value)
-    if any(length < 0 for length in lengths):
-        raise ValueError(f"{function}: {name} must have no negative length, got {lengths}.")
+    for length in lengths:
+        if length < 0:
+            raise ValueError(f"{function}: {name} must have no negative length, got {lengths}.")
     return lengths
 
 
@@ -141,10 +142,9 @@ def as_real(function: str, name: str, value: object) -> float:
 
 def plain_number(value: Any) -> Any:
     """Return a NumPy scalar as Python's, and anything else as it is."""
-    is_numpys = not torch.compiler.is_dynamo_compiling() and isinstance(
-        value, np.generic | np.ndarray
-    )
-    return value.item() if is_numpys and value.ndim == 0 else value
+    if type(value) in (int, float, list, tuple) or torch.compiler.is_dynamo_compiling():
+        return value
+    return value.item() if isinstance(value, (np.generic, np.ndarray)) and not value.ndim else value
 
 
 def concrete(length: int) -> int:
@@ -156,7 +156,7 @@ def check_integer(
     function: str, name: str, value: object, low: int, high: int | None = None
 ) -> int:
     """Require a whole number from `low` to `high`, both included."""
-    if isinstance(value, bool) or not isinstance(value, Integral):
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
         raise TypeError(f"{function}: {name} must be an integer, got {value!r}.")
     number = int(value)
     if number < low or (high is not None and number > high):

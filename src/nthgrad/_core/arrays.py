@@ -11,6 +11,8 @@ from torch import Tensor
 from nthgrad._core import arguments
 from nthgrad._core.private import dispatcher, internals, transforms
 
+_NUMBERS = int, float, complex, bool
+
 
 def as_tensor(function: str, name: str, value: Any) -> Tensor:
     """Share an array's memory, unless it is flipped, misaligned or of the other byte order."""
@@ -22,9 +24,9 @@ def as_tensor(function: str, name: str, value: Any) -> Tensor:
     if array.dtype.kind not in "biufc":
         raise TypeError(f"{function}: {name} must hold numbers, got {array.dtype}.")
     size, flags = array.itemsize, array.flags
-    if not (array.dtype.isnative and flags.aligned) or any(
-        s < 0 or s % size for s in array.strides
-    ):
+    is_strided = flags.forc and 1 not in array.shape and array.size  # Then nothing is flipped.
+    is_strided = is_strided or not any(step < 0 or step % size for step in array.strides)
+    if not (array.dtype.isnative and flags.aligned and is_strided):
         array = array.astype(array.dtype.newbyteorder("="), "K")
     elif not flags.writeable:  # PyTorch would warn that it might write.
         interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
@@ -34,7 +36,7 @@ def as_tensor(function: str, name: str, value: Any) -> Tensor:
 
 def like(result: Tensor, given: Any) -> Any:
     """Arrays give arrays."""
-    return result if isinstance(given, Tensor) else result.detach().cpu().numpy()
+    return result if isinstance(given, Tensor) else result.numpy(force=True)
 
 
 def is_fixed(tensor: Tensor) -> bool:
@@ -46,10 +48,10 @@ def is_fixed(tensor: Tensor) -> bool:
 
 def as_numbers(function: str, name: str, value: Any) -> Any:
     """Return a number or nested lists of numbers. Tensors that are more than that stay in place."""
-    if type(value) in (int, float, complex, bool):
+    if type(value) in _NUMBERS:
         return value
-    if isinstance(value, list | tuple):
-        return [as_numbers(function, name, each) for each in value]
+    if isinstance(value, (list, tuple)):
+        return [x if type(x) in _NUMBERS else as_numbers(function, name, x) for x in value]
     if isinstance(value, Tensor):
         return value.tolist() if is_fixed(arguments.check_dense(function, name, value)) else value
     found = as_tensor(function, name, value)
@@ -58,7 +60,9 @@ def as_numbers(function: str, name: str, value: Any) -> Any:
 
 def has_tensors(numbers: Any) -> bool:
     if isinstance(numbers, list):
-        return any([has_tensors(each) for each in numbers])  # noqa: C419, for `torch.compile`
+        for each in numbers:
+            if type(each) not in _NUMBERS and has_tensors(each):
+                return True
     return isinstance(numbers, Tensor)
 
 
@@ -71,6 +75,8 @@ def stacked(numbers: Any, like: Tensor) -> Tensor:
     """Return what `as_numbers` gave as one tensor, in the widest dtype of the device of `like`."""
     wide = widest(like)
     if isinstance(numbers, Tensor):
+        if numbers.dtype == wide and numbers.device == like.device:
+            return numbers
         return numbers.to(widest(numbers, wide)).to(like.device).to(wide)
     if has_tensors(numbers):
         return torch.stack([stacked(each, like) for each in numbers])
@@ -81,14 +87,18 @@ def shape_of(numbers: Any) -> tuple[int, ...] | None:
     """Return None for lists of unlike lengths."""
     if not isinstance(numbers, list):
         return (*numbers.shape,) if isinstance(numbers, Tensor) else ()
-    first, *others = [shape_of(each) for each in numbers] or [()]
-    return None if first is None or any(s != first for s in others) else (len(numbers), *first)
+    shapes = [() if type(each) in _NUMBERS else shape_of(each) for each in numbers] or [()]
+    is_even = shapes[0] is not None and shapes.count(shapes[0]) == len(shapes)
+    return (len(numbers), *shapes[0]) if is_even else None  # type: ignore[misc]
 
 
 def are_finite(numbers: Any, demand: str) -> bool:
     """Whether they are real and finite. `demand` is as in `holds`."""
     if isinstance(numbers, list):
-        return all([are_finite(each, demand) for each in numbers])  # noqa: C419
+        for each in numbers:
+            if not (each - each == 0 if type(each) in (int, float) else are_finite(each, demand)):
+                return False
+        return True
     if not isinstance(numbers, Tensor):
         return not isinstance(numbers, complex) and -math.inf < numbers < math.inf
     return holds(numbers.isfinite(), demand)

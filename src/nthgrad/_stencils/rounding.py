@@ -48,8 +48,10 @@ def as_dtype(x: Tensor, dtype: torch.dtype, truncates: bool = False) -> Tensor:
 
 def working_for(*dtypes: torch.dtype) -> torch.dtype:
     """Return the real dtype that holds the values of all these."""
-    is_wide = any(d.itemsize > (4 if d.is_floating_point else 2) for d in dtypes)
-    return torch.float64 if is_wide else torch.float32
+    for dtype in dtypes:
+        if dtype.itemsize > (4 if dtype.is_floating_point else 2):
+            return torch.float64
+    return torch.float32
 
 
 def as_working(tensor: Tensor) -> Tensor:

@@ -46,7 +46,7 @@ def read_axis(function: str, name: str, axis: int, count: int) -> int:
 
 
 def for_each_axis(function: str, name: str, value: Any, count: int) -> list[Any]:
-    is_one = value is None or isinstance(value, str | int | float) or getattr(value, "ndim", 1) == 0
+    is_one = value is None or isinstance(value, (str, int, float)) or getattr(value, "ndim", 1) == 0
     if len(values := [value] * count if is_one else list(value)) != count:
         raise ArgumentError(
             f"{function}: {name} must have 1 or {count} entries, got {len(values)}."
@@ -64,7 +64,7 @@ class Job:
     def __init__(self, function: str, input: Any, output: Any) -> None:
         self.function, self._given = function, input
         self.input = arrays.as_tensor(function, "input", input)
-        self._destination: Any = output if isinstance(output, Tensor | np.ndarray) else None
+        self._destination: Any = output if isinstance(output, (Tensor, np.ndarray)) else None
         dtype = output.dtype if self._destination is not None else output
         if dtype is not None and not isinstance(dtype, torch.dtype):
             dtype = _dtype_of(function, dtype)
@@ -95,7 +95,7 @@ class Job:
 
     def run(self, shape: Sequence[int], compute: Compute, cval: Any) -> Any:
         function, shape, data, dtype = self.function, (*shape,), self.input, self.dtype
-        if (*self.shape(shape),) != shape:
+        if self._destination is not None and (*self._destination.shape,) != shape:
             raise ArgumentError(
                 f"{function}: output must have shape {shape}, got {self.shape(shape)}."
             )
@@ -113,7 +113,8 @@ class Job:
             result = torch.complex(*(compute(a, b, self.real) for a, b in parts)).to(dtype)
         else:
             outside = outside.real if isinstance(outside, complex) else outside
-            result = compute(data, outside, self.real if dtype.is_complex else dtype).to(dtype)
+            result = compute(data, outside, self.real if dtype.is_complex else dtype)
+            result = result if result.dtype == dtype else result.to(dtype)
         result = result.contiguous() if data.is_contiguous() else result
         if self._destination is None:
             return arrays.like(result, self._given)

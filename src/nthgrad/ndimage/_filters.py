@@ -25,6 +25,11 @@ _MOST_RADIUS = 1 << 16
 _BOUNDARIES = {"nearest": "reflect", "reflect": "reflect", "grid-wrap": "grid-wrap"}
 
 
+def boundary_of(mode: str) -> str:
+    """Return the boundary that SciPy's prefilter takes for a mode."""
+    return _BOUNDARIES.get(mode, "mirror")
+
+
 def coefficients(
     data: Tensor,
     axes: Iterable[int],
@@ -34,7 +39,7 @@ def coefficients(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     modes = [(axis, spline) for axis in axes if data.shape[axis] > 1]
-    return prefiltered(data, modes, _BOUNDARIES.get(mode, "mirror"), real, dtype)
+    return prefiltered(data, modes, boundary_of(mode), real, dtype)
 
 
 def _spline_filter(job: Job, axes: Iterable[int], order: int, mode: str) -> Any:

@@ -10,9 +10,11 @@ from torch import Tensor
 from nthgrad._core import arrays
 from nthgrad._core.arguments import as_flag
 from nthgrad._core.memory import nesting
+from nthgrad._jit.llvm.backend import serves_values_of
 from nthgrad._stencils.rounding import working_for
 from nthgrad.ndimage._arrays import Job, read_mode, read_order
-from nthgrad.ndimage._filters import coefficients
+from nthgrad.ndimage._filters import boundary_of, coefficients
+from nthgrad.sampling._band.cpu import recursive
 from nthgrad.sampling._band.form import Band
 from nthgrad.sampling._band.function import along_axes
 from nthgrad.sampling._lookup.function import look_up, warp
@@ -20,6 +22,7 @@ from nthgrad.sampling._lookup.query import Query
 from nthgrad.sampling._prefilter import needs_prefilter
 
 _MARGIN = 12  # SciPy pads by so much where its prefilter lacks the mode.
+_TAPS_BEYOND = 3  # No spline reads further from its position.
 # The samplers' padding and alignment for each mode. The others mirror their taps.
 _PADDINGS = {
     "reflect": ("reflection", False),
@@ -58,13 +61,31 @@ class Spline(NamedTuple):
     def _edge(self) -> float | None:
         return 0.0 if self.mode == "constant" else None
 
-    def _field(self, data: Tensor, axes: Sequence[int], outside: Any) -> Tensor:
-        if self._margin:
-            band = Band("interpolate", "half-up", self.mode, -_MARGIN)
-            passes = {axis: (band, data.shape[axis] + 2 * _MARGIN) for axis in axes}
-            dtype = data.dtype if self.mode == "nearest" else self.real
-            data = along_axes(data, passes, dtype, fill=outside)
-        return coefficients(data, axes, self.name, self.mode, self.real) if self.prefilter else data
+    def _field(
+        self, data: Tensor, axes: Sequence[int], outside: Any, margin: int | None = None
+    ) -> Tensor:
+        """Return the spline's coefficients, with the whole margin or as much as is asked for."""
+        if not self._margin:
+            given = axes, self.name, self.mode, self.real
+            return coefficients(data, *given) if self.prefilter else data
+        spare = 0 if margin is None else _MARGIN - margin
+
+        def padded(width: int, dtype: torch.dtype) -> Tensor:
+            band = Band("interpolate", "half-up", self.mode, -width)
+            passes = {axis: (band, data.shape[axis] + 2 * width) for axis in axes}
+            return along_axes(data, passes, dtype, real=self.real, fill=outside)
+
+        lengths = [n + 2 * (_MARGIN - spare) * (a in axes) for a, n in enumerate(data.shape)]
+        is_plain = not isinstance(outside, Tensor) and serves_values_of(data)
+        if is_plain and all(recursive.has_lines(math.prod(lengths), lengths[a]) for a in axes):
+            field = padded(_MARGIN - spare, self.real)
+            recursive.in_place(field, axes, self.name, boundary_of(self.mode), spare)
+            return field
+        field = padded(_MARGIN, data.dtype if self.mode == "nearest" else self.real)
+        field = coefficients(field, axes, self.name, self.mode, self.real)
+        for axis in axes if spare else ():
+            field = field.narrow(axis, spare, lengths[axis])
+        return field
 
     def _query(self, source: str, dims: int) -> Query:
         folds_ties = self.name == "half-up" and self.mode in ("mirror", "reflect")
@@ -80,12 +101,19 @@ class Spline(NamedTuple):
         outside: Any,
         dtype: torch.dtype,
     ) -> Tensor:
-        boundary, passes = "mirror" if self.mode == "constant" else self.mode, {}
+        boundary, moved, reach = "mirror" if self.mode == "constant" else self.mode, [], 0.0
         for axis, ((before, scale, after), length) in enumerate(zip(steps, shape, strict=True)):
             if (before + after, scale, length) != (0, 1, data.shape[axis]) or self.changes_pixels:
-                band = Band("interpolate", self.name, boundary, before, scale, after + self._margin)
-                passes[axis] = band, length
-        field = self._field(data, [*passes], outside)
+                moved.append(axis)
+                for end in (0, length - 1) if self._margin else ():
+                    position = (end + before) * scale + after
+                    reach = max(reach, -position, position - (data.shape[axis] - 1))
+        margin, passes = self._margin and int(min(reach + _TAPS_BEYOND, _MARGIN)), {}
+        for axis in moved:
+            before, scale, after = steps[axis]
+            band = Band("interpolate", self.name, boundary, before, scale, after + margin)
+            passes[axis] = band, shape[axis]
+        field = self._field(data, moved, outside, margin)
         return along_axes(field, passes, dtype, real=self.real, fill=outside, edge=self._edge)
 
     def at_points(self, points: Tensor, data: Tensor, outside: Any, dtype: torch.dtype) -> Tensor:
@@ -109,15 +137,16 @@ class Spline(NamedTuple):
         dtype: torch.dtype,
     ) -> Tensor:
         """Apply a matrix to some axes, for each index along the others."""
-        field, order = self._field(data, axes, outside), nesting(data)
+        field, order, margin = self._field(data, axes, outside), nesting(data), self._margin
         # Other axes that lie outermost in memory serve as the batch, and the rest as channels.
         others, outer = [a for a in order if a not in axes], min([order.index(a) for a in axes])
-        moved = field.permute(*others, *axes)
-        kept, size = moved.shape[: len(others)], moved.shape[len(others) :]
+        moved = field.permute(*others, *axes) if others else field
+        shape = (*moved.shape,)
+        kept, size = shape[: len(others)], shape[len(others) :]
         field = moved.reshape(math.prod(kept[:outer]), -1, *size)
-        rows = [[*row[:-1], row[-1] + self._margin] for row in rows]
+        rows = [[*row[:-1], row[-1] + margin] for row in rows] if margin else rows
         matrix = arrays.stacked(rows, data)[None] if arrays.has_tensors(rows) else rows
         query = self._query("affine", len(axes))
         found = warp(query, field, matrix, lengths, dtype, self.real, outside)
-        places = [[*others, *axes].index(axis) for axis in range(data.ndim)]
-        return found.reshape(*kept, *lengths).permute(places)
+        found, order = found.reshape(*kept, *lengths), [*others, *axes]
+        return found.permute([order.index(axis) for axis in range(data.ndim)]) if others else found

@@ -145,6 +145,8 @@ def _affine(
 
     def is_left_alone(axis: int) -> bool:
         """A tensor may have a derivative, whatever its value is just now."""
+        if arrays.has_tensors(rows[axis][axis]) or rows[axis][axis] != 1:
+            return False
         own = [*rows[axis], *[row[axis] for row in rows]]
         alone = [int(place == axis) for place in (*range(n + 1), *range(n))]
         return not arrays.has_tensors(own) and own == alone and shape[axis] == job.input.shape[axis]
@@ -173,7 +175,7 @@ def shift(
     spline, n = Spline.read(job, order, mode, prefilter), job.input.ndim
     _require_axes(job, min(n, _MOST_AXES))
     shifts = job.for_each_axis("shift", shift)
-    rows = [[*[int(i == j) for j in range(n)], -shifts[i]] for i in range(n)]
+    rows = [[*[0] * i, 1, *[0] * (n - 1 - i), -shifts[i]] for i in range(n)]
     _require_near(job, spline, "shift", rows, job.input.shape)
     return _affine(job, spline, rows, job.input.shape, cval)
 

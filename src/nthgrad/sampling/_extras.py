@@ -20,12 +20,13 @@ INTEGERS = (
     torch.int32,
     torch.int64,
 )
+_DTYPES = *arguments.FLOAT_DTYPES, *INTEGERS
 _BOUNDARIES = {"zeros": "grid-constant", "border": "nearest"}
 
 
 def check_image(function: str, name: str, image: Tensor) -> None:
     """Require one to three spatial axes, of floating-point numbers or of integers."""
-    if arguments.check_dense(function, name, image).dtype not in INTEGERS:
+    if arguments.check_dense(function, name, image).dtype not in _DTYPES:
         arguments.check_floating(function, name, image)
     if not 3 <= image.ndim <= 5:
         raise ValueError(

@@ -11,7 +11,7 @@ from nthgrad._core.private import internals
 def _weights(sigma: float, order: int, radius: int) -> tuple[float, ...]:
     x = np.arange(-radius, radius + 1) / sigma
     bell = np.exp(x * x * -0.5)
-    before, found = 0 * bell, bell / bell.sum()
+    before, found = 0.0, bell / np.add.reduce(bell)
     for degree in range(order):
         before, found = found, (x * found - degree * before / sigma) / sigma
     return (*found.tolist(),)

@@ -1,6 +1,7 @@
 """Moving a volume from one grid in the world to another."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -186,7 +187,8 @@ def _as_matrix(name: str, given: Any) -> Tensor:
         return arguments.check_floating(_NAME, name, given)
     if isinstance(given, list | tuple):
         return torch.tensor(given, dtype=torch.float64, device="cpu")
-    return arrays.as_tensor(_NAME, name, given).double()
+    found = arrays.as_tensor(_NAME, name, given)
+    return found if found.dtype == torch.float64 else found.double()
 
 
 def _check_matrix(name: str, matrix: Tensor, data: Tensor) -> None:
@@ -195,11 +197,11 @@ def _check_matrix(name: str, matrix: Tensor, data: Tensor) -> None:
     arguments.check_shape(_NAME, name, matrix, (*batch, side, side))
     is_one = matrix.ndim == 2 and arrays.is_fixed(matrix)
     rows: Any = matrix.tolist() if is_one else [r.unbind(-1) for r in _wide(matrix).unbind(-2)]
-    linear, last = [row[:-1] for row in rows[:-1]], [*rows[-1][:-1], rows[-1][-1] - 1]
-    squares = math.prod([sum([row[j] * row[j] for row in linear]) for j in range(side - 1)])
+    linear, (*zeros, one) = [row[:-1] for row in rows[:-1]], rows[-1]
+    squares = math.prod([sum(map(operator.mul, c, c)) for c in zip(*linear, strict=True)])
     for problem, is_met in (
-        ("be finite", sum([0 * x for row in rows for x in row]) == 0),
-        ("end with the row (0, …, 0, 1)", sum([abs(x) for x in last]) < 1e-5),
+        ("be finite", 0 * sum(map(sum, rows)) == 0),
+        ("end with the row (0, …, 0, 1)", sum(map(abs, zeros)) + abs(one - 1) < 1e-5),
         ("not be singular", abs(determinant(linear)) > 1e-6 * squares**0.5),
     ):
         if not arrays.holds(is_met, demand := f"{_NAME}: {name} must {problem}"):

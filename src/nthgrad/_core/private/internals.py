@@ -74,7 +74,9 @@ def bytes_held_and_needed(tensor: Tensor) -> tuple[int, int]:
 
 def _reach(tensor: Tensor) -> int:
     """Count the elements of memory from a tensor's first to its last."""
-    return 1 + sum(map(operator.mul, tensor.shape, tensor.stride())) - sum(tensor.stride())
+    if tensor.is_contiguous():
+        return tensor.numel()
+    return 1 + sum(map(operator.mul, tensor.shape, steps := tensor.stride())) - sum(steps)
 
 
 def extension_file() -> str:

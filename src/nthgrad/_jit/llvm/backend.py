@@ -24,11 +24,13 @@ CPU = register(Backend("cpu", "cpu", "the CPU", lambda: (available_threads(), ta
 
 def serves_values_of(*tensors: Tensor) -> bool:
     """Whether a call on these tensors comes to this back end, and nothing asks for more of it."""
+    if torch.compiler.is_dynamo_compiling() or not internals.are_plain(tensors):
+        return False
+    for tensor in tensors:
+        if not tensor.is_cpu:
+            return False
     return (
-        not torch.compiler.is_dynamo_compiling()
-        and internals.are_plain(tensors)
-        and all(tensor.is_cpu for tensor in tensors)
-        and not internals.may_be_differentiated(tensors)
+        not internals.may_be_differentiated(tensors)
         and not has_torch_function(tensors)
         and backends.choice.name in (backends.AUTO, CPU.name)
     )
@@ -44,7 +46,7 @@ def kernel_for(
 
 
 def threads_for(work: int, available: int) -> int:
-    return max(1, min(available, work // _THREAD_WORK))
+    return 1 if available == 1 else max(1, min(available, work // _THREAD_WORK))
 
 
 def is_even(items: int, parts: int) -> bool:

@@ -3,7 +3,7 @@
 import functools
 import math
 import struct
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,18 +21,14 @@ _FIRST_CACHE_BYTES = 32 << 10
 _LONG_ROW = 64  # From so many channels on, they serve as the columns.
 _FEW_TAPS = 6
 _MANY_TAPS = 1024  # A longer sum would lose digits in float32.
-_AXIS = struct.Struct(f"{len(pieces.WORDS) - 3}q3d")
-_REST = struct.Struct(f"{tiles.WORD_COUNT - 3 * len(pieces.WORDS) - 1}qd")
+_AXIS_WORDS = len(pieces.WORDS)
+_AXIS = struct.Struct(f"{_AXIS_WORDS - 3}q3d")
+_REST = struct.Struct(f"{tiles.WORD_COUNT - 3 * _AXIS_WORDS - 1}qd")
 
 
-class _Axis(NamedTuple):
-    matrix: Matrix | None
-    length: int  # In the result.
-    step: int
-    result_step: int
-
-
-_NO_AXIS = _Axis(None, 1, 0, 0)
+# An axis's matrix, its length in the result, and its steps in the input and in the result.
+_Axis = tuple[Matrix | None, int, int, int]
+_NO_AXIS: _Axis = None, 1, 0, 0
 
 
 def apply(
@@ -76,38 +72,33 @@ def _arranged(
     """Return the outer axes, the tile's three, and the channels, if the kernel can take them."""
     lengths, steps, result_steps = result.shape, data.stride(), result.stride()
     axes: list[_Axis] = []
+    count = 0  # Of the matrices.
     for axis in order:
         matrix, length, step, to = matrices[axis], lengths[axis], steps[axis], result_steps[axis]
-        if not matrix and length == 1:
+        if matrix:
+            count += 1
+        elif length == 1:
             continue
-        if (
-            not matrix
-            and axes
-            and not axes[-1].matrix
-            and axes[-1][2:] == (length * step, length * to)
-        ):
-            length *= axes.pop().length
-        axes.append(_Axis(matrix, length, step, to))
-    if not axes or axes[-1].result_step != 1:
-        axes.append(_Axis(None, 1, 1, 1))
-    column, channels = axes.pop(), 1
-    if column.step != 1 and (column.matrix.source if column.matrix else column.length) > 1:
+        elif axes and not axes[-1][0] and axes[-1][2:] == (length * step, length * to):
+            length *= axes.pop()[1]
+        axes.append((matrix, length, step, to))
+    column = axes.pop() if axes and axes[-1][3] == 1 else (None, 1, 1, 1)
+    (matrix, length, step, _), channels = column, 1
+    if step != 1 and (matrix.source if matrix else length) > 1:
         return None
-    count = sum(1 for axis in axes if axis.matrix)
-    is_pixel = (
-        not column.matrix and axes and axes[-1].matrix and axes[-1].result_step == column.length
-    )
-    if is_pixel and (column.length < _LONG_ROW or count > 2):
-        channels, column, count = column.length, axes.pop(), count - 1
-        if column.step != channels:
+    count -= bool(matrix)
+    is_pixel = not matrix and axes and axes[-1][0] and axes[-1][3] == length
+    if is_pixel and (length < _LONG_ROW or count > 2):
+        channels, column, count = length, axes.pop(), count - 1
+        if column[2] != channels:
             return None
     if count > 2:
         return None
     # The innermost axes without a matrix take the tile's free places.
     chosen, outer, free = [column], [], 2 - count
     for own in reversed(axes):
-        if own.matrix or free:
-            free -= not own.matrix
+        if own[0] or free:
+            free -= not own[0]
             chosen.insert(0, own)
         else:
             outer.append(own)
@@ -177,10 +168,10 @@ def _launch(
     fill: float,
     truncates: bool,
 ) -> None:
-    if any([own.matrix and own.matrix.taps > _MANY_TAPS for own in axes]):  # noqa: C419
+    planes, rows, columns = matrices = [own[0] or _identity(own[1]) for own in axes]
+    if planes.taps > _MANY_TAPS or rows.taps > _MANY_TAPS or columns.taps > _MANY_TAPS:
         real = torch.float64
     processor, size, given = target.host(), real.itemsize, data.dtype
-    planes, rows, columns = matrices = [own[0] or _identity(own[1]) for own in axes]
     lanes, growth = processor.vector_bits // 8 // size, abs(columns.scale)
     across, cost = _across(columns, channels, processor, size) if axes[2][0] else ("", 0)
     # The loads for each vector of results, with the rows' matrix first and with it last.
@@ -192,9 +183,8 @@ def _launch(
     if sparse <= min(early, late) and across not in ("", "shift") and is_listable:
         across, early = "sparse", sparse
     rows_last = late < early
-    threads = threads_for(
-        int(result.numel() * (min(early, late) + 2)) >> 4, launch.available_threads()
-    )
+    if (threads := launch.available_threads()) > 1:
+        threads = threads_for(int(result.numel() * (min(early, late) + 2)) >> 4, threads)
 
     # The rows that one target reads stay in the first cache, and a tile's in the second.
     chunk = tiles.VECTORS * lanes
@@ -212,7 +202,7 @@ def _launch(
     ]
     count, outer_words = 1, [1, 0, 0] * tiles.OUTER_AXES
     for axis, own in enumerate(outer):
-        count, outer_words[3 * axis : 3 * axis + 3] = count * own.length, own[1:]
+        count, outer_words[3 * axis : 3 * axis + 3] = count * own[1], own[1:]
     for axis in range(3) if threads > 1 else ():  # Cut further, until the threads have like shares.
         total = count * math.prod(counts)
         if total % threads and total < 8 * threads:
@@ -223,16 +213,21 @@ def _launch(
 
     blocks: list[bytes] = []
     filters, rooms, used, words = [], [], 0, tiles.WORD_COUNT
-    for own, matrix, cut, parts in zip(axes, matrices, cuts, counts, strict=True):
+    for place in 0, 1, 2:
+        matrix, cut, (_, _, step, result_step) = matrices[place], cuts[place], axes[place]
         kind, mode, boundary, before, scale, after, weights, source, length, taps, listed = matrix
-        has_line = len(blocks) == 2 and across != "sparse"
+        has_line = place == 2 and across != "sparse"
         lister = _lister(processor, real, has_line, kind, "" if weights else mode, boundary)
-        rooms.append(room := matrix.places(cut))
-        steps = (1, 0) if weights else (cut, 1)
+        rooms.append(room := cut + taps if weights else matrix.places(cut))
         firsts, table = (listed[0].data_ptr(), listed[1].data_ptr()) if listed else (0, 0)
-        lengths = cut, room, parts, taps, source, length, own.step, own.result_step
-        places_ = used, lister, words - len(blocks) * len(pieces.WORDS), firsts, table
-        blocks.append(_AXIS.pack(*lengths, *steps, *places_, before, scale, after))
+        tap_step, target_step = (1, 0) if weights else (cut, 1)
+        blocks.append(
+            _AXIS.pack(
+                cut, room, counts[place], taps, source, length, step, result_step, tap_step,
+                target_step, used, lister, words - place * _AXIS_WORDS, firsts, table,
+                before, scale, after,
+            )
+        )  # fmt: skip
         if weights:
             filters.append(struct.pack(f"{taps}d", *weights))
         used, words = used + pieces.table_bytes(matrix, cut, room), words + len(weights)

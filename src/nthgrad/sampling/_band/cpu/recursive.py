@@ -6,8 +6,8 @@ backwards. Lanes run over lines.
 
 import functools
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from nthgrad._core.memory import empty_cpu
 from nthgrad._jit.llvm import lanes, launch, target
 from nthgrad._jit.llvm.backend import kernel_for, threads_for
 from nthgrad._jit.llvm.builder import Builder, Variable
+from nthgrad._jit.llvm.compiler import Kernel
 from nthgrad._jit.llvm.values import Index, Pointer, Value
 from nthgrad._jit.numbers import ELEMENTS, I64, Element
 from nthgrad._stencils.modes import ALL_MODES
@@ -99,13 +100,15 @@ def write_recursion(builder: Builder, spec: _Spec) -> None:
         builder.target.lanes(real),
         math.prod((1 - z) * (1 - 1 / z) for z in poles(spec.mode)),
     )
-    length, inner, lines = map(builder.integer, ("length", "inner", "lines"))
+    length, inner, lines, spare = map(builder.integer, ("length", "inner", "lines", "spare"))
+    whole = length + spare * 2
     data, result = builder.pointer("data", spec.given), builder.pointer("result", real)
     before, block = builder.array(I64, most), _VECTORS * width
     with builder.loop(0, most) as place:
-        before[place] = _pixel(spec.boundary, place, length)
+        before[place] = _pixel(spec.boundary, place, whole)
     with builder.tasks() as thread, builder.share(thread, builder.integer("blocks")) as number:
-        held = builder.pointer("scratch", real) + thread * length * block
+        lengthened = builder.pointer("scratch", real) + thread * whole * block
+        held = lengthened + spare * block
 
         def move(is_back: bool) -> None:
             if spec.is_wide:
@@ -133,19 +136,28 @@ def write_recursion(builder: Builder, spec: _Spec) -> None:
                         held[k * block + lane] = data[start + k * inner]
 
         move(False)
-        _filter(spec, held, before, length, width)
+        with builder.loop(0, spare) as k, builder.loop(0, block, width) as n:
+            (lengthened + (k * block + n)).store((held + n).load(width))
+            last = held + ((length - 1) * block + n)
+            (last + (k + 1) * block).store(last.load(width))
+        _filter(spec, lengthened, before, whole, width)
         move(True)
 
 
+def has_lines(count: int, length: int) -> bool:
+    """Whether so many pixels make enough lines of this length to fill the lanes."""
+    return count >= length * (_MANY_LINES if length > _SHORT_LINE else 8)
+
+
 def suits(data: Tensor, result: Tensor, matrices: Matrices, real: torch.dtype) -> bool:
-    """Whether these are prefilters alone, each with enough lines to fill the lanes."""
+    """Whether these are prefilters alone, each with enough lines."""
     found = False
     for m in matrices:
         if m and not (
             m.weights and m.mode and m.boundary in _BOUNDARIES and m.source == m.target > 1
         ):
             return False
-        if m and data.numel() < m.source * (_MANY_LINES if m.source > _SHORT_LINE else 8):
+        if m and not has_lines(data.numel(), m.source):
             return False
         found = found or bool(m)
     return found and result.dtype == real
@@ -155,22 +167,41 @@ def apply(data: Tensor, result: Tensor, matrices: Matrices) -> None:
     """`result` is dense. The first pass reads `data`, and the others work in place."""
     if data.stride() != result.stride():
         data = result.copy_(data)
-    processor, real, steps = target.host(), result.dtype, result.stride()
-    block, count = _VECTORS * processor.lanes(ELEMENTS[real]), result.numel()
-    for matrix, inner in zip(matrices, steps, strict=True):
-        if not matrix:
-            continue
-        lines, is_wide = count // matrix.source, inner >= block // _VECTORS
-        blocks = lines // inner * -(-inner // block) if is_wide else -(-lines // block)
-        threads = min(blocks, threads_for(count, launch.available_threads()))
-        spec = _Spec(ELEMENTS[data.dtype], real, matrix.mode, matrix.boundary, is_wide)
-        kernel = kernel_for(write_recursion, spec, processor)
-        scratch = empty_cpu((threads * matrix.source * block,), (1,), real)
-        numbers = {
-            "data": data.data_ptr(),
-            "result": result.data_ptr(),
-            "scratch": scratch.data_ptr(),
-        }
-        numbers |= {"length": matrix.source, "inner": inner, "lines": lines, "blocks": blocks}
-        launch.start(kernel, launch.packed(kernel, numbers | {"tasks": threads}), threads)
-        data = result
+    for axis, matrix in enumerate(matrices):
+        if matrix:
+            _along(axis, data, result, matrix.mode, matrix.boundary, 0)
+            data = result
+
+
+def in_place(field: Tensor, axes: Sequence[int], mode: str, boundary: str, spare: int) -> None:
+    """Filter a dense tensor as if its outermost pixels came `spare` more times at each end."""
+    for axis in axes:
+        _along(axis, field, field, mode, boundary, spare)
+
+
+@functools.cache
+def _kernel(processor: target.Target, given: torch.dtype, *spec: Any) -> Kernel:
+    return kernel_for(write_recursion, _Spec(ELEMENTS[given], *spec), processor)
+
+
+def _along(axis: int, data: Tensor, result: Tensor, mode: str, boundary: str, spare: int) -> None:
+    processor, real, count = target.host(), result.dtype, result.numel()
+    length, inner = result.shape[axis], result.stride(axis)
+    block = _VECTORS * processor.vector_bits // 8 // real.itemsize
+    lines, is_wide = count // length, inner >= block // _VECTORS
+    blocks = lines // inner * -(-inner // block) if is_wide else -(-lines // block)
+    threads = min(blocks, threads_for(count, launch.available_threads()))
+    kernel = _kernel(processor, data.dtype, real, mode, boundary, is_wide)
+    scratch = empty_cpu((threads * (length + 2 * spare) * block,), (1,), real)
+    numbers = {
+        "data": data.data_ptr(),
+        "result": result.data_ptr(),
+        "scratch": scratch.data_ptr(),
+        "length": length,
+        "spare": spare,
+        "inner": inner,
+        "lines": lines,
+        "blocks": blocks,
+        "tasks": threads,
+    }
+    launch.start(kernel, launch.packed(kernel, numbers), threads)
