@@ -17,6 +17,7 @@ _SUBJECTS = (
     "convolution",
     "resampling",
     "drawn_resampling",
+    "drawn_interfaces",
     "models",
     "functions",
     "filtering",

@@ -21,7 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import nthgrad
-from benchmarks.measure import Job, milliseconds, print_table, ratio
+from benchmarks.measure import Job, clock, milliseconds, print_table, ratio
 from nthgrad import flow, ndimage
 from tests.memory import channels_last, peak_bytes, reversed_axes
 
@@ -30,6 +30,7 @@ _DTYPES = torch.uint8, torch.int16, torch.float32, torch.float32, torch.float64
 _BOUNDARIES = "constant", "grid-constant", "nearest", "mirror", "reflect", "grid-wrap", "wrap"
 _BORDERS = {"nearest": cv2.BORDER_REPLICATE, "mirror": cv2.BORDER_REFLECT_101}
 _BORDERS |= {"reflect": cv2.BORDER_REFLECT, "grid-constant": cv2.BORDER_CONSTANT}
+_MOST_DIFFERING = 0.02  # Of the pixels: ties, and those at an edge, which peers treat otherwise.
 _FLAGS = cv2.INTER_NEAREST, cv2.INTER_LINEAR
 
 
@@ -51,7 +52,9 @@ def _image(rng: random.Random, shape: list[int], dtype: torch.dtype, *layouts: s
 
 
 def _labels(shape: list[int], count: int) -> Tensor:
-    return (nthgrad.resize(torch.rand(*shape[:2], *[5] * len(shape[2:])), shape[2:]) * count).byte()
+    """They have background all around, where the peers do not count the outside as a label."""
+    coarse, inner = torch.rand(*shape[:2], *[5] * len(shape[2:])), [n - 2 for n in shape[2:]]
+    return F.pad((nthgrad.resize(coarse, inner) * count).byte(), [1, 1] * len(inner))
 
 
 def _describe(image: Tensor) -> str:
@@ -236,8 +239,8 @@ def draw(seed: int) -> Drawn:
 
 
 def _seconds(job: Job | None) -> float:
-    start = time.perf_counter()
-    return math.nan if job is None or job() is None else time.perf_counter() - start
+    start = (now := clock())()
+    return math.nan if job is None or job() is None else now() - start
 
 
 class Row(NamedTuple):
@@ -248,17 +251,35 @@ class Row(NamedTuple):
     memory: float
 
 
+def _as_tensor(result: Any) -> Tensor:
+    if isinstance(result, sitk.Image):
+        result = sitk.GetArrayFromImage(result).T
+    return torch.as_tensor(result[0] if isinstance(result, tuple) else result)
+
+
+def disagreement(ours: Tensor, theirs: Tensor, is_picked: bool) -> float:
+    """Return the share of the pixels that differ by more than rounding. They run from 0 to 200."""
+    is_coarse = not theirs.is_floating_point() or theirs.dtype == torch.bfloat16
+    slack = 0 if is_picked else 3 if is_coarse else max(0.02, max(ours.shape) / 1e4)
+    gaps = (ours.double() - theirs.double().reshape(ours.shape)).abs()
+    return (~(gaps <= slack)).double().mean().item()
+
+
 def measure(drawn: Drawn) -> Row:
     variants = [drawn.jobs(1 + 0.013 * (n - 2)) for n in range(_VARIANTS + 1)]
-    result: Any = variants[0][0]()  # It compiles what is new.
+    result = _as_tensor(variants[0][0]())  # It compiles what is new.
     _seconds(variants[0][2])
-    is_slow = _seconds(variants[0][1]) > 0.2
+    start, expected = time.perf_counter(), variants[0][1]()
+    is_slow = time.perf_counter() - start > 0.2
+    share = disagreement(result, _as_tensor(expected), "labels" in drawn.label)
+    if share > _MOST_DIFFERING:
+        raise AssertionError(f"{drawn.label}: {share:.1%} of the pixels differ from the peer's")
     times = [
         [_seconds(jobs[place]) for jobs in variants[1 : 2 if place == 1 and is_slow else None]]
         for place in range(3)
     ]
     ours, theirs, opencv = map(statistics.median, times)
-    size = drawn.input_bytes + (result[0] if isinstance(result, tuple) else result).nbytes
+    size = drawn.input_bytes + result.nbytes
     return Row(drawn.label, ours, theirs / ours, opencv / ours, peak_bytes(variants[0][0]) / size)
 
 

@@ -22,19 +22,24 @@ Operator = Callable[..., Tensor]
 _SETTLE_SECONDS = 0.02  # For the previous contestant's idle threads to stop spinning.
 
 
+def clock() -> Callable[[], float]:
+    """On one thread, count only the time for which it runs, so that other programs matter less."""
+    return time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
+
+
 def best_times(
     jobs: Mapping[str, Job], rounds: int = 5, seconds_per_turn: float = 0.1
 ) -> dict[str, float]:
     """Return each job's best time in seconds. The jobs take turns, after one untimed call."""
     for job in jobs.values():
         job()
-    best = dict.fromkeys(jobs, math.inf)
+    best, now = dict.fromkeys(jobs, math.inf), clock()
     for _, (name, job) in itertools.product(range(rounds), jobs.items()):
         time.sleep(_SETTLE_SECONDS)
-        deadline = time.perf_counter() + seconds_per_turn
-        while (start := time.perf_counter()) < deadline:
+        deadline = now() + seconds_per_turn
+        while (start := now()) < deadline:
             result = job()
-            best[name] = min(best[name], time.perf_counter() - start)
+            best[name] = min(best[name], now() - start)
             del result
     return best
 
