@@ -4,9 +4,9 @@ It returns a result of `compute` as it is, and asks a rule for the derivatives.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -38,6 +38,32 @@ class Derivatives(Protocol):
 
     def batched(self, axes: tuple[int | None, ...]) -> "Derivatives":
         """Return those of an output with a first axis for a batch, given the inputs' axes."""
+
+
+class Series(Protocol):
+    """Taylor mode's arithmetic. A *stack* has a tensor's value, and then its other rows."""
+
+    rows: int
+    order: int
+
+    def of(
+        self, function: Callable[..., Tensor], given: Sequence[Tensor], stacked: Collection[int]
+    ) -> Tensor:
+        """Return the stack of `function(*given)`, where stacks stand at the places `stacked`."""
+
+
+@runtime_checkable
+class Widening(Protocol):
+    def widened(self, series: Series, inputs: Sequence[Tensor], rests: Seeds) -> Tensor | None:
+        """Return the output's stack from one solve, given some inputs' later rows. Or decline."""
+
+
+def with_rests(
+    tensors: Sequence[Tensor], places: Sequence[int], rests: Sequence[Tensor]
+) -> list[Tensor]:
+    """Turn the tensors at these places into stacks."""
+    stacks = {i: torch.cat([tensors[i][None], rest]) for i, rest in zip(places, rests, strict=True)}
+    return [stacks.get(place, tensor) for place, tensor in enumerate(tensors)]
 
 
 @dataclass(frozen=True)

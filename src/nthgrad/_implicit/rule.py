@@ -12,7 +12,14 @@ from typing import ClassVar, Protocol
 import torch
 from torch import Tensor
 
-from nthgrad._implicit.attachment import Point, Seeds, by_newer_vmap, with_derivatives
+from nthgrad._implicit.attachment import (
+    Point,
+    Seeds,
+    Series,
+    Widening,
+    by_newer_vmap,
+    with_derivatives,
+)
 from nthgrad._implicit.calculus import pullback, restricted
 from nthgrad._implicit.packing import Packing
 
@@ -112,6 +119,9 @@ class _Scaled:
         return dict(
             zip(free, by_newer_vmap(partial(_at_unit_size, linear), cotangent), strict=True)
         )
+
+    def widened(self, series: Series, inputs: Sequence[Tensor], rests: Seeds) -> Tensor | None:
+        return self.rule.widened(series, inputs, rests) if isinstance(self.rule, Widening) else None
 
     def batched(self, axes: tuple[int | None, ...]) -> "_Scaled":
         return _Scaled(_Batched(self.rule, axes))

@@ -47,6 +47,11 @@ class Algebra:
     def sizes(self, rows: int) -> list[int]:
         return [self.width(rows) if is_wide else 1 for is_wide in self.wide]
 
+    def row_degrees(self, rows: int) -> list[int]:
+        return [
+            d for d, size in zip(self.degrees, self.sizes(rows), strict=True) for _ in range(size)
+        ]
+
 
 @functools.lru_cache(maxsize=256)
 def parsed(text: str) -> Algebra:

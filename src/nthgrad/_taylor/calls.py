@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nthgrad._core.private import dispatcher, observing
-from nthgrad._implicit import root, values
+from nthgrad._implicit import attachment, root, values
 from nthgrad._taylor.carried import Carried, replaced
 from nthgrad._taylor.jet import Jet
-from nthgrad._taylor.rules import fallback, roots
+from nthgrad._taylor.rules import fallback, roots, solutions
 from nthgrad.attention._function import scaled_dot_product_attention
 
 if TYPE_CHECKING:
@@ -89,6 +89,7 @@ _TAKERS: dict[Any, Taker] = {
     _getter("data"): _as(Tensor.detach),
     scaled_dot_product_attention: _as(F.scaled_dot_product_attention),
     root._attach: _by(_of_root),
+    attachment._attach: _by(solutions.attached),
 }
 
 

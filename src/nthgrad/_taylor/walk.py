@@ -32,21 +32,22 @@ class Walk(lowering.Lowering):
         self._is_over = self._is_lowering = False
         self._failure: Exception | None = None
 
-    def run(self, function: Callable[[Tensor], Tensor], x: Jet) -> tuple[Tensor, bool]:
+    def run(self, function: Callable[..., Tensor], *jets: Jet) -> tuple[Tensor, bool]:
         """Return the result's stack, and whether its points are known to have stayed apart."""
         buffers = self.operators.buffers
         try:
-            given = Carried.of(self.operators.fresh(x, x.shape[-1] if x.ndim else 1), self)
+            places = [self.operators.fresh(x, x.shape[-1] if x.ndim else 1) for x in jets]
+            given = [Carried.of(place, self) for place in places]
             with torch.enable_grad(), self:  # So that the function's own `no_grad` shows.
                 try:
-                    result = function(given)
+                    result = function(*given)
                 finally:
                     self._settle()
             if self._failure:  # The function has caught it.
                 raise self._failure
             self.operators.detached.require_unchanged()
             found = self.operators.result(result)
-            stack, is_apart = x.stack_for(found), self.operators.keeps_points_apart(result)
+            stack, is_apart = jets[0].stack_for(found), self.operators.keeps_points_apart(result)
             if buffers and transforms.in_any_batch(stack.isnan()).any():
                 raise Unfollowable("it may have read a buffer unseen")
             buffers.finish()

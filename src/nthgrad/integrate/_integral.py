@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._implicit.attachment import Point, Seeds
+from nthgrad._implicit.attachment import Point, Seeds, Series, with_rests
 from nthgrad._implicit.calculus import for_each, pull_through, push_through
 from nthgrad._implicit.packing import Packing
 from nthgrad._implicit.rule import attach
@@ -111,6 +111,22 @@ class Integral:
             )
             found |= zip(free, packing.unpack(derivative(*inputs, cotangent)[0]), strict=True)
         return found
+
+    def widened(self, series: Series, inputs: Sequence[Tensor], rests: Seeds) -> Tensor | None:
+        """Between fixed limits and with no switch, each row is the integral of the integrand's."""
+        if min(rests) < _THETA or inputs[_PLACES].numel() or self.orders < series.order:
+            return None
+        self.require_unchanged()
+        free, moved = [*rests], [place - _THETA for place in rests]
+
+        def integrand(x: Tensor, mode: object, *given: Tensor) -> Tensor:
+            theta = with_rests(given[: -len(moved)], moved, given[-len(moved) :])
+            return series.of(partial(self.integrand, x, mode), theta, moved).flatten()
+
+        size, orders = series.rows * self.size, self.orders - series.order + 1
+        whole = replace(self, integrand=integrand, size=size, orders=orders)
+        inputs = [*inputs, *rests.values()]
+        return whole._derived(inputs, free)(*inputs)[0].view(series.rows, self.size)
 
     def _derived(self, inputs: Sequence[Tensor], free: Sequence[int], **changes: Any) -> "Integral":
         """Return the integral of a derivative in the `free` inputs, if no term would be missing."""

@@ -23,11 +23,7 @@ def polynomial(
 ) -> Jet:
     """Return a function of some jets, from its partial derivatives in them, up to `order`."""
     first, ndim = variables[0], rank(value, *variables)
-    degrees, sizes = first.algebra.degrees, first.algebra.sizes(first.rows)
-    counts = [
-        sum(size for size, own in zip(sizes, degrees, strict=True) if own == degree)
-        for degree in range(first.algebra.order + 1)
-    ]
+    counts = [*map(first.algebra.row_degrees(first.rows).count, range(first.algebra.order + 1))]
     changes = [jet.change() if order > 1 else jet for jet in variables]
     powers: dict[Monomial, Jet] = {(place,): jet for place, jet in enumerate(changes)}
     totals: list[Tensor] = []  # The rows of each degree. A power has none below its own.

@@ -17,8 +17,7 @@ def root(
     like, values = jet_among(_y, *tensors), [*map(value_of, tensors)]
     y = attach(equation, value_of(_y), *values)
     algebra, stack = like.algebra, like.stack_for(y)
-    sizes = zip(algebra.degrees, algebra.sizes(like.rows), strict=True)
-    degrees = [degree for degree, size in sizes for _ in range(size)]
+    degrees = algebra.row_degrees(like.rows)
     for degree in range(1, algebra.order + 1):
         start, count = degrees.index(degree), degrees.count(degree)
         residual = like.stack_for(follow(equation.residual, like.of(stack), *tensors))

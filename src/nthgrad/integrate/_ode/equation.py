@@ -21,6 +21,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nthgrad._implicit.attachment import Series, with_rests
 from nthgrad._implicit.calculus import restricted, with_tangents
 from nthgrad._solvers.vectors import or_one
 from nthgrad._switches.regions import Layout, Regions
@@ -76,7 +77,7 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True)
 class Equation:
-    """The state is a real vector: the user's own, and then 2ᵒʳᵈᵉʳ − 1 tangents of its size."""
+    """The state is a real vector: the user's own, and then derivatives of the same size."""
 
     source: Source
     slope: Slope
@@ -84,12 +85,13 @@ class Equation:
     count: int  # The user's functions have so many of θ's tensors.
     transfer: Callable[[Tensor, Tensor, Theta, Flip], Tensor] = lambda _t, y, *_: y
     order: int = 0
+    copies: int = 1
     moving: frozenset[int] = frozenset()  # The places in θ that have been differentiated.
     has_corners: bool = False  # Whether the slope may jump at each output time.
 
     @property
     def parts(self) -> list[int]:
-        return [*self.source.parts] * 2**self.order
+        return [*self.source.parts] * self.copies
 
     def field(self, theta: Theta) -> Callable[[Tensor, Tensor], Tensor]:
         return lambda t, y: self.slope(t, y, theta, None)
@@ -112,7 +114,19 @@ class Equation:
             return jointly(self.perturbed(t, state.chunk(2)[0], theta[:count], flip), state, theta)
 
         moving = self.moving | {*moved}
-        return replace(self, slope=slope, transfer=transfer, order=self.order + 1, moving=moving)
+        larger = replace(self, order=self.order + 1, copies=2 * self.copies, moving=moving)
+        return replace(larger, slope=slope, transfer=transfer)
+
+    def widened(self, series: Series, count: int, moved: Sequence[int]) -> "Equation":
+        """Do as `tangent` does, with all of Taylor mode's rows. There must be no switches."""
+
+        def slope(t: Tensor, state: Tensor, theta: Theta, mode: Any) -> Tensor:
+            stacks = with_rests(theta[:count], moved, theta[count : count + len(moved)])
+            given, stacked = [state.view(series.rows, -1), *stacks], [0, *(i + 1 for i in moved)]
+            return series.of(lambda y, *own: self.slope(t, y, own, mode), given, stacked).flatten()
+
+        order, copies = self.order + series.order, self.copies * series.rows
+        return replace(self, slope=slope, order=order, copies=copies, moving=self.moving | {*moved})
 
     def perturbed(
         self, t: Tensor, y: Tensor, theta: Theta, flip: Flip

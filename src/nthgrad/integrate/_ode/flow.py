@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nthgrad._core.private import transforms
-from nthgrad._implicit.attachment import Point, Seeds
+from nthgrad._implicit.attachment import Point, Seeds, Series
 from nthgrad._implicit.calculus import for_each, pull_through, push_through
 from nthgrad._implicit.packing import Packing
 from nthgrad._implicit.rule import Transposed, attach
@@ -108,6 +108,20 @@ class Flow:
         if shifts is None:
             return changes
         return changes + self.slopes(ts, states, theta) * shifts[:, None]
+
+    def widened(self, series: Series, inputs: Sequence[Tensor], rests: Seeds) -> Tensor | None:
+        equation, (ts, y0, *theta) = self.plan.equation, inputs
+        source = equation.source
+        if TIMES in rests or source.switches() or source.may_branch():
+            return None
+        source.require_differentiable()
+        moved = [place - THETA for place in rests if place >= THETA]
+        start = torch.cat([y0[None], rests.get(START, y0.new_zeros(series.rows - 1, len(y0)))])
+        equation = equation.widened(series, len(theta), moved)
+        plan = replace(self.plan, equation=equation, settings=self.plan.settings.derived)
+        seeds = (rests[THETA + place] for place in moved)
+        joint = replace(self, plan=plan)(ts, start.flatten(), *theta, *seeds)
+        return joint.view(len(ts), series.rows, -1).transpose(0, 1)
 
     def pull(self, point: Point, cotangent: Tensor, free: Sequence[int]) -> Seeds:
         self.plan.equation.source.require_differentiable()
