@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 from functools import partial
 
 import pytest
@@ -101,6 +102,16 @@ def field(h, mode):
     return nthgrad.grid_sample(features, h[None, :, :2].tanh() / 2, mode)[0].T
 
 
+def warped(h, function, shape, moves_image=False):
+    image = torch.arange(40.0).view(1, 2, 4, 5).sin().expand(len(h), -1, -1, -1)
+    position = (h @ torch.arange(6.0 * math.prod(shape)).view(6, -1).cos() / 3).view(-1, *shape)
+    return function(image * h[:, :5].view(-1, 1, 1, 5).cos() if moves_image else image, position)
+
+
+def rotated(image, theta):
+    return nthgrad.warp_affine(image, theta, (3, 2), mode="bspline3")
+
+
 def kepler(h):
     return nthgrad.optimize.rootfinder(lambda y: y - y.sin() / 2 - h, torch.zeros(h.shape))
 
@@ -157,6 +168,9 @@ CHECKED = {
     "straight through": lambda h: StraightThrough.apply(h * 3).sin(),
     "bias_act": lambda h: nthgrad.bias_act(h, torch.ones(6), act="swish"),
     "resize": lambda h: nthgrad.resize(h[:, None].sin(), (9,)),
+    "affine": partial(warped, function=rotated, shape=(2, 3)),
+    "flow": partial(warped, function=partial(nthgrad.warp_flow, mode="bicubic"), shape=(2, 4, 5)),
+    "image and grid": partial(warped, function=nthgrad.grid_sample, shape=(3, 2), moves_image=True),
     "root": kepler,
     "own laplacian": lambda h: nthgrad.laplacian(lambda y: y.sin().prod(1), h[:, :2]).laplacian,
     "integral": lambda h: nthgrad.integrate.quad(lambda t: (t * h[:, 0]).sin(), 0.0, 1.0),

@@ -48,10 +48,10 @@ class Operators:
         """Whether the operators have shown that each row depends on its own point alone."""
         if self._count <= 1 or not isinstance(place := self.held(tensor), Place):
             return True
-        return self._run_of(place) in (points.NO_POINT, place.jet.shape.numel() // self._count)
+        return self.run_of(place) in (points.NO_POINT, place.jet.shape.numel() // self._count)
 
-    def _run_of(self, place: Place) -> int | None:
-        if self._count <= 1 or not place.jet.shape.numel():
+    def run_of(self, place: Place) -> int | None:
+        if self._count <= 1 or 0 in place.view.shape:
             return points.NO_POINT
         run = place.memory.run
         return run and points.in_view(run, self._count, place.view)
@@ -135,7 +135,7 @@ class Operators:
 
         def placed(jet: Jet) -> Place:
             runs = {
-                (run := self._run_of(place))
+                (run := self.run_of(place))
                 and points.after(
                     schema.name,
                     is_pointwise,
@@ -175,7 +175,7 @@ class Operators:
         else:
             like = target.jet
         new = self._functional(twin, own, args, kwargs)
-        run = self._run_of(new) if isinstance(new, Place) else points.NO_POINT
+        run = self.run_of(new) if isinstance(new, Place) else points.NO_POINT
         place = target if isinstance(target, Place) else self.buffers.take(target, like)
         shape, dtype = place.view.shape, place.memory.jet.dtype
         stack = like.stack_for(new.jet if isinstance(new, Place) else new)

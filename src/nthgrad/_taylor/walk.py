@@ -73,7 +73,9 @@ class Walk(lowering.Lowering):
         if func in layers.CALLS and self._is_simple(args):
             if layers.leaves_alone(func, kwargs):
                 return args[0]
-            if place := self._chain.extend(func, args[0].held, args[1:], kwargs, self._settle):
+            source, given = args[0].held, (args[1:], kwargs)
+            run = self.operators.run_of(source)
+            if place := self._chain.extend(func, source, run, given, self._settle):
                 result = Carried.of(place, self, like := self._chain.like)
                 if has_torch_function((like,)):  # An enclosing solver or walk must see it now.
                     with torch.set_grad_enabled(self.is_recording):

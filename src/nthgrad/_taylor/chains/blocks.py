@@ -181,7 +181,9 @@ class _Writer:
         if (layer := self._chain.layers[i]).function != LINEAR:
             yield self._activation(i, {"input": x}, {"value": y})
             return
-        yield self._product(y, x, self._dense(f"weight {i}", layer.width, x.shape[1]).T)
+        weight = self._dense(f"weight {i}", layer.width, x.shape[1])
+        # One output would fill one lane, so then the lanes run over the points.
+        yield self._product(*((y.T, weight, x.T) if layer.width == 1 else (y, x, weight.T)))
         if layer.has_bias:
             bias = self._dense(f"bias {i}", 1, layer.width)
             yield self._product(y.first(self._count), None, bias, True)

@@ -60,9 +60,8 @@ def _is_like(tensor: Any, shape: tuple[int, ...], x: Tensor) -> bool:
     return is_plain and (tensor.shape, tensor.dtype, tensor.device) == (shape, x.dtype, x.device)
 
 
-def _layer(
-    func: Any, args: Any, kwargs: Any, width: int, x: Tensor
-) -> tuple[Layer, list[Tensor]] | None:
+def _layer(func: Any, given: Any, width: int, x: Tensor) -> tuple[Layer, list[Tensor]] | None:
+    args, kwargs = given
     if func is F.dropout:
         return None
     if func is not F.linear:
@@ -110,23 +109,25 @@ class Pending:
         return self._source.stack
 
     def extend(
-        self, func: Any, source: Place, args: Any, kwargs: Any, settle: Callable[[], None]
+        self, func: Any, source: Place, run: int | None, given: Any, settle: Callable[[], None]
     ) -> Place | None:
-        """Return a call's result, or nothing for an unusual call. `settle` runs the chain."""
-        shape, points = source.view.shape, source.memory.run
-        if not (shape and shape[-1] and source.view == source.memory.layout == dense(shape)):
-            return None
-        if (points or 0) % shape[-1]:
+        """Return a call's result, or nothing for an unusual call.
+
+        `run` is as in `points`, `given` has the other arguments, and `settle` runs the chain.
+        """
+        shape = source.view.shape
+        is_dense = source.view == dense(shape)  # An activation would keep other strides.
+        if not (shape and shape[-1] and (is_dense or func is F.linear)) or (run or 0) % shape[-1]:
             return None
         if not (self._results and self._results[-1]() is source.memory):
             settle()
             self._source = source.jet
         is_real = self._source.dtype.is_floating_point
-        if not (is_real and (found := _layer(func, args, kwargs, shape[-1], self.like))):
+        if not (is_real and (found := _layer(func, given, shape[-1], self.like))):
             return None
         layer, weights = found
         layout = dense((*shape[:-1], layer.width))
-        memory = Memory(None, layout, points and points // shape[-1] * layer.width)
+        memory = Memory(None, layout, run and run // shape[-1] * layer.width)
         self._layers.append(layer)
         self._weights += weights
         self._results.append(weakref.ref(memory))

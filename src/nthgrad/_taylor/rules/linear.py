@@ -30,7 +30,7 @@ _BY_VMAP = {"expand", "permute", "t", "transpose", "select", "slice", "diagonal"
 def viewed(operator: Any, x: Jet, views: Any, *args: Any, **kwargs: Any) -> Any:
     """`views` are the results' layouts. None leaves a view to be read from its memory."""
     name = lowering.schema_of(operator).name
-    if name in _RESHAPES:
+    if name in _RESHAPES or (name == "select" and x.shape[args[0]] == 1):
         return x.of(x.stack.reshape(x.rows, *views.shape))
     if name == "select" and x.shape[args[0]] <= _MOST_SLICES:
         axis = args[0] % x.ndim + 1
