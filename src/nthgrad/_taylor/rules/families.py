@@ -20,15 +20,19 @@ from nthgrad.special._elliptic.form import elliptic
 
 def any_family(operator: Any, tensors: list[Any], header: str, lengths: list[int]) -> Any:
     family = FAMILIES[lowering.schema_of(operator).name.removeprefix("nthgrad::")]
-    operands: dict[str, Any]
     call, operands = family.unpacked(tensors, header, lengths)
     declared, jets = (
         family.declare(call.form),
         [n for n in operands if isinstance(operands[n], Jet)],
     )
     if call.wanted == ("value",) and not directions(operands):
-        if family is sample and "position" in jets and all(0 not in t.shape for t in tensors):
-            return [sampling.sampled(call, operands["field"], operands["position"])]
+        position: object = operands.get("position")
+        if (
+            family is sample
+            and isinstance(position, Jet)
+            and all(0 not in t.shape for t in tensors)
+        ):
+            return [sampling.sampled(call, operands["field"], position)]
         is_elliptic = family is elliptic and not call.form.is_complex
         if is_elliptic or (family is activate and jets == ["input"]):
             return [_elementwise(family, call, operands, jets)]
