@@ -1,5 +1,6 @@
 import dataclasses
 import gc
+import math
 import os
 import tempfile
 from collections import defaultdict
@@ -9,6 +10,7 @@ import torch
 from hypothesis import settings
 
 import nthgrad
+from nthgrad._compiled import choice
 from nthgrad._core import shortcuts
 from tests import pairwise
 
@@ -21,6 +23,9 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption(
         "--emulate", type=int, help="run Triton's machine code for this GPU, such as 80 for sm_80"
+    )
+    parser.addoption(
+        "--compile", action="store_true", help="compile every small problem at its first solve"
     )
 
 
@@ -83,6 +88,16 @@ def _seed_and_doctest_names(doctest_namespace):
 def _no_earlier_calls():
     """Tests replace the processor and the back ends, which a kept call would not notice."""
     shortcuts.forget()
+    choice.forget()
+
+
+@pytest.fixture(autouse=True)
+def _solvers_path(request, monkeypatch):
+    """The solvers' own tests stay on tensors, unless `--compile` asks for the other path."""
+    if request.config.option.compile:
+        monkeypatch.setattr(choice, "PATIENCE", 0)
+    elif request.path.parent.name in ("integrate", "optimize", "solvers", "compat"):
+        monkeypatch.setattr(choice, "PATIENCE", math.inf)
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ LAYERS = [
     {"nn", "copula", "ndimage", "flow"},
     {"optimize", "integrate", "_taylor"},
     {"interpolate", "linalg", "check"},
-    {"_switches"},
+    {"_switches", "_compiled"},
     {"_implicit"},
     {"_catalogue"},
     {"deformable"},

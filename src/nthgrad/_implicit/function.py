@@ -11,6 +11,7 @@ from nthgrad._catalogue import sparse
 from nthgrad._catalogue.foreign import choices
 from nthgrad._core.private import transforms
 from nthgrad._core.private.eager import uncompiled
+from nthgrad._implicit import effort
 from nthgrad._implicit.calculus import alias, is_continuous, pullback, restricted
 from nthgrad._implicit.watch import CallsAutograd, Hooks, Watch
 
@@ -70,7 +71,8 @@ class Function:
         for slot, tensor in zip(self._slots, params, strict=True):
             leaves[slot] = tensor
         rest = leaves if self._is_flat else transforms.unflatten(leaves, self._structure)
-        with self._choices.again(), uncompiled():  # Its derivatives must be right at every order.
+        # Its derivatives must be right at every order.
+        with effort.Call(), self._choices.again(), uncompiled():
             return self._function(*arguments, *rest)
 
     def _watch(

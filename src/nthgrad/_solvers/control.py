@@ -24,11 +24,13 @@ class Status(NamedTuple):
         iterations: How many the call took, which is as many as its slowest problem needed.
         residual: The norm of what remains of the equation. For an integral, its largest estimated
             error. For an ODE, 0 if it reached its end, and otherwise above that.
+        compiled: Whether a compiled kernel solved it, and not PyTorch's operations.
     """
 
     converged: Tensor
     iterations: Tensor
     residual: Tensor
+    compiled: Tensor = torch.tensor(False, device="cpu")
 
 
 class ConvergenceError(RuntimeError):
@@ -63,7 +65,7 @@ class Outcome(NamedTuple):
     @property
     def status(self) -> Status:
         count = torch.full_like(self.converged, self.iterations, dtype=torch.int64)
-        return Status(self.converged, count, self.residual)
+        return Status(self.converged, count, self.residual, torch.zeros_like(self.converged))
 
 
 @dataclass(frozen=True)

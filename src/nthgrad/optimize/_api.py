@@ -13,6 +13,7 @@ from nthgrad._core.private.transforms import isolated
 from nthgrad._implicit.trees import joined
 from nthgrad._solvers.arguments import check_params
 from nthgrad.optimize import _methods
+from nthgrad.optimize._compiled import calls
 from nthgrad.optimize._fit import LOSSES
 from nthgrad.optimize._solve import Kind, solve, value_and_gradient
 
@@ -61,8 +62,16 @@ def rootfinder(
     (2.0, 0.25)
     """
     kind = _ROOT if bounds is None else replace(_ROOT, methods=_methods.BOUNDED_ROOT)
-    settings = batch_dims, return_status, derivative_options, options
-    return solve(kind, fcn, y0, params, method, *settings, bounds)
+
+    def on_tensors(fcn: Any, y0: Any, params: Any, axes: int, status: bool) -> Any:
+        return solve(
+            kind, fcn, y0, params, method, axes, status, derivative_options, options, bounds
+        )
+
+    given = fcn, y0, params, batch_dims, return_status
+    if bounds is derivative_options is None and method in (None, "newton") and not options:
+        return calls.solve(False, fcn, *given, on_tensors)
+    return on_tensors(*given)
 
 
 @isolated
@@ -195,5 +204,11 @@ def least_squares(
     kind = replace(_MINIMUM, name=name, methods=_methods.FIT, loss=LOSSES[loss])
     if loss != "linear" or isinstance(f_scale, Tensor):
         function, params = scaled, (f_scale, *params)
-    settings = batch_dims, return_status, derivative_options, options
-    return solve(kind, function, y0, params, None, *settings, bounds)
+
+    def on_tensors(fcn: Any, y0: Any, params: Any, axes: int, status: bool) -> Any:
+        return solve(kind, fcn, y0, params, None, axes, status, derivative_options, options, bounds)
+
+    given = function, y0, params, batch_dims, return_status
+    if bounds is derivative_options is None and loss == "linear" and not options:
+        return calls.solve(True, fcn, *given, on_tensors)
+    return on_tensors(*given)

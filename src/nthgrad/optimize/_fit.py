@@ -17,7 +17,7 @@ from nthgrad._solvers.vectors import probe
 
 _DENSE_ENTRIES = 1 << 26
 _PROBES = 8
-_NEAR = 1e-4  # A step that gains a smaller share of the cost ends close to the minimum.
+NEAR = 1e-4  # A step that gains a smaller share of the cost ends close to the minimum.
 
 
 def in_pairs(residuals: Tensor) -> Tensor:
@@ -83,7 +83,7 @@ class Fit:
                 monitor.finished = monitor.finished.where(is_near, stuck)
 
         return [
-            Stage(partial(run, False, _NEAR)),
+            Stage(partial(run, False, NEAR)),
             Stage(partial(run, False, 0)),
             Stage(partial(run, True, 0), "y0"),
         ]

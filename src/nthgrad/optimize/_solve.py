@@ -284,11 +284,11 @@ def solve(
         return [rows.unpack(solution), *verdict]
 
     y, *verdict = compute(job, y0, *limits, *closure.tensors)
-    status = Status(*verdict[:3])
+    status = Status(*verdict[:4])
     if wants_derivatives(y):
         closure.remember(y)
         equation = _bounds.equation if kind.is_minimum else _bounds.confined
-        held = [*verdict[3:], *(limits if kind.is_minimum else map(Tensor.detach, limits))]
+        held = [*verdict[4:], *(limits if kind.is_minimum else map(Tensor.detach, limits))]
         y = root(
             partial(equation, residual) if limits else residual,
             y,

@@ -1,6 +1,7 @@
 """Control flow, arguments and stack storage of a kernel under construction."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
@@ -42,6 +43,10 @@ class Builder:
         self.target = target
         self.arguments: dict[str, Value] = {}
         self.float_flags = " contract"
+        # For a kernel that LLVM only tidies: how many more calls of `function` to inline, and the
+        # earlier ones whose results are at hand.
+        self.inlines: float = 0
+        self.calls: dict[str, str] | None = None
         self._numbers = itertools.count()
         self._declarations: dict[str, None] = {}
         self._functions: dict[str, tuple[str, Sequence[Value]]] = {}
@@ -70,6 +75,7 @@ class Builder:
         if name not in self._functions:
             inner = Builder(self.target)
             inner._declarations, inner._functions = self._declarations, self._functions
+            inner.inlines = math.inf if self.calls is not None else 0
             given = [Value(inner, a.element, a.lanes, f"%a{n}") for n, a in enumerate(arguments)]
             results, packed = write(*given), "poison"
             for n, result in enumerate(results):
@@ -80,7 +86,12 @@ class Builder:
             text = inner._definition(header, f"{_struct(results)} {packed}")
             self._functions[name] = text, results
         _, results = self._functions[name]
-        call = self.assign(f"call {_struct(results)} {name}({', '.join(map(str, arguments))})")
+        text = f"call {_struct(results)} {name}({', '.join(map(str, arguments))})"
+        if (call := (calls := {} if self.calls is None else self.calls).get(text)) is None:
+            call = calls[text] = self.assign(
+                text + " alwaysinline" * (self.inlines > 0 and not is_rare)
+            )
+            self.inlines -= 1
         return [
             self.emit(result.element, result.lanes, f"extractvalue {_struct(results)} {call}, {n}")
             for n, result in enumerate(results)

@@ -43,14 +43,20 @@ def compiled(write: Callable[[Builder, Spec], None], spec: Spec, target: Target)
         return _kernels[key]
 
 
-def _kernel(builder: Builder, name: str) -> Kernel:
+def unkept(builder: Builder, name: str) -> Kernel:
+    """Compile a long kernel, with only a few quick passes. Its code is freed with the result."""
+    with _lock:
+        return _kernel(builder, name, is_quick=True)
+
+
+def _kernel(builder: Builder, name: str, is_quick: bool = False) -> Kernel:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     source, target = builder.source(), builder.target
     key, dump = _key(source, target), os.environ.get("NTHGRAD_DUMP")
     code = None if dump else cache.load(key)
     if code is None:
-        code = _compile(source, target, Path(dump, name) if dump else None)
+        code = _compile(source, target, Path(dump, name) if dump else None, is_quick)
         cache.store(key, code)
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine(target))
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
@@ -76,7 +82,7 @@ def _machine(target: Target) -> Any:
     )
 
 
-def _compile(source: str, target: Target, dump: Path | None) -> bytes:
+def _compile(source: str, target: Target, dump: Path | None, is_quick: bool = False) -> bytes:
     """Return an object file. `dump` is where to save its LLVM code and assembly, less a suffix."""
     machine = _machine(target)
     module = binding.parse_assembly(source)
@@ -88,7 +94,15 @@ def _compile(source: str, target: Target, dump: Path | None) -> bytes:
     options.loop_vectorization = options.slp_vectorization = False
     options.loop_unrolling = options.loop_interleaving = False
     passes = binding.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
+    manager = (
+        binding.create_new_module_pass_manager() if is_quick else passes.getModulePassManager()
+    )
+    if is_quick:
+        manager.add_always_inliner_pass()
+        manager.add_sroa_pass()
+        manager.add_simplify_cfg_pass()
+        manager.add_instruction_combine_pass()
+    manager.run(module, passes)
 
     if dump:
         dump.parent.mkdir(parents=True, exist_ok=True)

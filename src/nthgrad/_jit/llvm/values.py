@@ -110,6 +110,11 @@ class Value(Number):
     def abs(self) -> Value:
         return self._intrinsic("fabs", self.lanes)
 
+    __abs__ = abs
+
+    def __rtruediv__(self, other: float) -> Value:
+        return self.like(other) / self
+
     def sqrt(self) -> Value:
         return self._intrinsic("sqrt", self.lanes)
 

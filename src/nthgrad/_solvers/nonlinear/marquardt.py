@@ -8,11 +8,12 @@ would bend too much is cut short (Transtrum and Sethna, 2012).
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from nthgrad._solvers.formulas import choose, larger, smaller
 from nthgrad._solvers.linear import conjugate
 from nthgrad._solvers.nonlinear.box import Box
 from nthgrad._solvers.nonlinear.monitor import PATIENCE, Monitor
@@ -20,10 +21,36 @@ from nthgrad._solvers.nonlinear.verdict import ROUNDINGS
 from nthgrad._solvers.vectors import Product, dot, epsilon, largest, length, norm, or_one, quotient
 
 _ITERATIONS = 1000
-_FIRST_DAMPING = 1e-3
-_PROBE = 0.1  # The share of a step at which its bending is measured.
+FIRST_DAMPING = 1e-3
+PROBE = 0.1  # The share of a step at which its bending is measured.
 _BEND = 0.4  # The most that it may be turned aside, as a share of its length.
 _INEXACT = 1e-4  # The share of its right-hand side that an iterative step may leave.
+
+
+# Kernels share these five formulas.
+def gain_of(slope: Any, square: Any, share: Any) -> Any:
+    """Return by how much the cost should fall along a share of a step s, from gᵀs and ‖J s‖²."""
+    return -(share * slope) - share * share * square * 0.5
+
+
+def may_bend(change: Any, size: Any, eps: float) -> Any:
+    return change > size * (1e5 * eps)
+
+
+def curve_of(nearby: Any, r: Any, change: Any) -> Any:
+    return ((nearby - r) * (1 / PROBE) - change) * (1 / PROBE)
+
+
+def share_of_step(step: Any, turn: Any) -> Any:
+    """From the lengths of a step and of its turn."""
+    return choose(turn > step * _BEND, step * _BEND / turn, 1.0)
+
+
+def judged(cost: Any, new: Any, gain: Any, noise: Any, share: Any, is_flat: Any) -> tuple[Any, Any]:
+    """Return whether a step is taken, and by what the damping is then multiplied."""
+    miss = (cost - new) / gain * 2 - 1
+    shrink = choose(is_flat, FIRST_DAMPING, smaller(larger(1 - miss * miss * miss, 0.1), 2.0))
+    return (new < cost) | (is_flat & (new <= cost + noise)), choose(share < 0.5, 1 / share, shrink)
 
 
 class Slopes(NamedTuple):
@@ -91,7 +118,7 @@ def fit(problem: Fit, monitor: Monitor, is_relative: bool, least_gain: float = 0
     """
     box, y, eps = monitor.box, monitor.y, epsilon(monitor.y)
     cost, reach = problem.cost(r := problem.residuals(y)), y.abs()
-    damping, growth = torch.full_like(cost, _FIRST_DAMPING), torch.full_like(cost, 2)
+    damping, growth = torch.full_like(cost, FIRST_DAMPING), torch.full_like(cost, 2)
     slopes, units = problem.slopes(y, weights := problem.weights(r)), torch.zeros_like(y)
     gradient, is_near = slopes.transposed(weights * r), torch.zeros_like(monitor.finished)
     while monitor.running(_ITERATIONS, PATIENCE):
@@ -102,31 +129,31 @@ def fit(problem: Fit, monitor: Monitor, is_relative: bool, least_gain: float = 0
         damping, size = damping.clamp(min=model.least_damping), length(slopes.lengths * y)
         step, solve = _step(model, damping, box, y, gradient)
         change = slopes.times(step)
-        gain = -dot(gradient, step) - dot(change, change) / 2
+        slope, square = dot(gradient, step), dot(change, change)
         noise = ROUNDINGS * eps * (cost + size * norm(weights * r))
-        is_flat = gain.abs() <= noise
+        is_flat = gain_of(slope, square, 1).abs() <= noise
 
         # Rows that need no bending are evaluated at y, and get none.
-        bends = (norm(change) > 1e5 * eps * size) & ~is_flat & ~monitor.finished
-        nearby = problem.residuals(_inside(box, y + _PROBE * step.where(bends, 0)))
-        curve = (weights * (nearby - r) / _PROBE - change) / _PROBE
+        bends = may_bend(norm(change), size, eps) & ~is_flat & ~monitor.finished
+        nearby = problem.residuals(_inside(box, y + PROBE * step.where(bends, 0)))
+        curve = curve_of(weights * nearby, weights * r, change)
         turn = solve(slopes.transposed(curve.nan_to_num(0, 0, 0))).where(bends, 0)
-        share = (_BEND * length(units * step) / length(units * turn)).nan_to_num(1, 1).clamp(max=1)
-        gain = -share * dot(gradient, step) - share**2 * dot(change, change) / 2
+        share = share_of_step(length(units * step), length(units * turn))
+        gain = gain_of(slope, square, share)
         step = share * (step + share * turn)
 
         is_valid = step.isfinite().all(-1, keepdim=True) & ~monitor.finished
         trial = _inside(box, y + step.where(is_valid, 0))
         new_cost = problem.cost(new_r := problem.residuals(trial))
-        accepted = is_valid & ((new_cost < cost) | (is_flat & (new_cost <= cost + noise)))
-        ratio, y = quotient(cost - new_cost, gain), trial.where(accepted, y)
+        accepted, factor = judged(cost, new_cost, gain, noise, share, is_flat)
+        y = trial.where(accepted := accepted & is_valid, y)
         r, cost = new_r.where(accepted, r), new_cost.where(accepted, cost)
         slopes = problem.slopes(y, weights := problem.weights(r))
         gradient = slopes.transposed(weights * r)
 
         # Only an undamped step measures the error.
         moved = length(units * step)
-        is_undamped = damping * moved**2 <= _FIRST_DAMPING * dot(change, change)
+        is_undamped = damping * moved**2 <= FIRST_DAMPING * square
         is_undamped &= (damping <= math.sqrt(model.least_damping)) & (share == 1) & is_valid
         f = gradient if box is None else gradient.masked_fill(box.blocks(y, -gradient), 0)
         # Where J is singular at the solution, steps go on gaining, but crawl.
@@ -135,8 +162,7 @@ def fit(problem: Fit, monitor: Monitor, is_relative: bool, least_gain: float = 0
         ends = (accepted & (gain < least_gain * cost)) | ~(damping < eps**-2)
         monitor.give_up(ends)
         is_near = is_near | is_flat | crawls | ends
-        shrink = (1 - (2 * ratio - 1) ** 3).clamp(0.1, 2).where(~is_flat, _FIRST_DAMPING)
-        damping = damping * torch.where(share < 0.5, 1 / share, shrink).where(accepted, growth)
+        damping = damping * factor.where(accepted, growth)
         growth = (2 * growth).masked_fill(accepted, 2)
     return is_near
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +13,13 @@ from nthgrad._solvers.vectors import dot, epsilon, length, quotient
 
 _SUFFICIENT = 1e-4  # The share of the promised fall that a step must make.
 _ATTEMPTS = 40
-_SHORTER = 0.4
+SHORTER = 0.4
 _FLATTER = 0.9  # The share of its first slope that may be left at a step's end.
+
+
+def has_fallen(norm: Any, before: Any, fraction: Any) -> Any:
+    """Whether ‖f‖ has fallen by enough, for this fraction of a step. Kernels share this."""
+    return norm < (1 - _SUFFICIENT * fraction) * before
 
 
 def reduce_residual(
@@ -32,14 +38,14 @@ def reduce_residual(
     pending = ~monitor.finished if rows is None else rows
     for _ in range(attempts):
         f = problem.residual(y := torch.add(start, step, alpha=fraction))
-        falls = pending & ((norm := length(f)) < (1 - _SUFFICIENT * fraction) * residual)
+        falls = pending & has_fallen(norm := length(f), residual, fraction)
         estimate = error(f, norm)
         if estimate is not None and monitor.has_default_tolerance:  # Rounding may hide the fall.
             falls |= pending & monitor.is_negligible(estimate) & (norm < math.inf)
         monitor.move(y, f, estimate, falls)
         if not monitor.any(pending := pending & ~falls):
             return None
-        fraction *= _SHORTER
+        fraction *= SHORTER
     return pending & ~monitor.finished
 
 

@@ -8,7 +8,7 @@ outside autograd too.
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from nthgrad._solvers.linear.scaling import sizes_of
 from nthgrad._solvers.vectors import OUTSIDE_DOMAIN, epsilon, largest, signs
 
 Residual = Callable[[Tensor], Tensor]
+_Lanes = TypeVar("_Lanes")  # A tensor, or a kernel's vector.
 
 ROUNDINGS = 8  # An equation holds if it is within so many of its own rounding errors.
 _PROBES = 4
@@ -24,13 +25,14 @@ _HALVINGS = 24
 
 
 # These two are the whole test. They use only arithmetic, so vector lanes can share them.
-def is_negligible(error: Tensor, size: Any, rtol: Any, floor: Any) -> Tensor:
-    is_met: Tensor = error <= rtol * size + floor
+def is_negligible(error: _Lanes, size: Any, rtol: Any, floor: Any) -> _Lanes:
+    is_met: _Lanes = error <= rtol * size + floor
     return is_met
 
 
-def holds(f: Tensor, terms: Any, noise: Any, share: Any) -> Tensor:
-    return is_negligible(abs(f), terms, share, ROUNDINGS * noise)
+def holds(f: _Lanes, terms: Any, noise: Any, share: Any) -> _Lanes:
+    size: _Lanes = abs(f)  # type: ignore[arg-type]
+    return is_negligible(size, terms, share, ROUNDINGS * noise)
 
 
 def shortfall(

@@ -22,6 +22,7 @@ from nthgrad._implicit.roaming import RoamingClosure
 from nthgrad._implicit.root import root, wants_derivatives
 from nthgrad._implicit.values import compute
 from nthgrad._solvers.control import SingularError, Status
+from nthgrad.integrate._ode.compiled import calls
 from nthgrad.integrate._ode.equation import Equation, Theta
 from nthgrad.integrate._ode.event_search import EventSearch
 from nthgrad.integrate._ode.flow import Flow
@@ -120,25 +121,36 @@ def solve_event(
         or direction not in (-1, 0, 1)
     ):
         raise ValueError(f"solve_event: direction must be -1, 0 or 1, got {direction!r}.")
-    problem = Problem(
-        "solve_event",
-        ADAPTIVE_METHODS,
-        y0,
-        method=method,
-        adjoint=adjoint,
-        derivatives=derivatives,
-        preconditioner=preconditioner,
-        return_status=return_status,
-        rtol=rtol,
-        atol=atol,
-        norm=norm,
-        min_step=min_step,
-        max_step=max_step,
-        maxiter=maxiter,
-        linear_solver=linear_solver,
-        on_failure=on_failure,
-        derivative_options=derivative_options,
-    )
+    options = {
+        "method": method,
+        "adjoint": adjoint,
+        "derivatives": derivatives,
+        "preconditioner": preconditioner,
+        "return_status": return_status,
+        "rtol": rtol,
+        "atol": atol,
+        "norm": norm,
+        "min_step": min_step,
+        "max_step": max_step,
+        "maxiter": maxiter,
+        "linear_solver": linear_solver,
+        "on_failure": on_failure,
+        "derivative_options": derivative_options,
+    }
+    given = fcn, (t0, t_max), y0, event, params, int(direction), options
+    return calls.solve_event(_on_tensors, Event, *given)
+
+
+def _on_tensors(
+    fcn: Callable[..., Any],
+    span: Sequence[object],
+    y0: Any,
+    event: Callable[[Tensor, Any], Tensor],
+    params: Sequence[Any],
+    direction: int,
+    options: dict[str, Any],
+) -> Any:
+    (t0, t_max), problem = span, Problem("solve_event", ADAPTIVE_METHODS, y0, **options)
     start = problem.start
     if not len(start):
         raise ValueError("solve_event: y0 must have at least one element, got none.")
@@ -151,7 +163,7 @@ def solve_event(
     _check_event(guard.observe(*problem.observed))
 
     def solve(equation: Equation, theta: Theta) -> Tensor:
-        task = _Task(problem, equation, guard, len(theta), int(direction))
+        task = _Task(problem, equation, guard, len(theta), direction)
         return guard.explore(lambda own: task(first, last, start, *theta, *own), *problem.observed)
 
     found = problem.explore(solve)

@@ -16,14 +16,14 @@ from nthgrad.integrate._ode.approach import Approach, Curve
 from nthgrad.integrate._ode.batch import START, TIMES
 from nthgrad.integrate._ode.clocks import Shared, together
 from nthgrad.integrate._ode.equation import Theta
-from nthgrad.integrate._ode.options import report
+from nthgrad.integrate._ode.options import ENDLESS_STEPS, report
 from nthgrad.integrate._ode.path import Path
 from nthgrad.integrate._ode.solution import Plan, Solution
 from nthgrad.integrate._ode.stepping.method import Stalled
+from nthgrad.integrate._ode.stepping.rules import least_lead
 from nthgrad.integrate._ode.stepping.stepper import Stepping
 
 _TAIL = 100  # Times `rtol`: the share of the span by which two solves may disagree about a time.
-_ENDLESS_STEPS = 5000  # With no t_max, nothing else ends a search for what never comes.
 _SPARE_STEPS = 50
 _ASIDE = 1e-3  # Of a step: how far from a change of sign to see which way the event is heading.
 
@@ -91,7 +91,7 @@ class EventSearch:
         stepping, (first, end) = replace(solution.stepping, may_stop_early=True), solution.progress
         is_endless = end >= torch.finfo(solution.batch.y0.dtype).max / 32
         if is_endless and "maxiter" not in self._plan.settings.options:
-            stepping = replace(stepping, maxiter=_ENDLESS_STEPS)
+            stepping = replace(stepping, maxiter=ENDLESS_STEPS)
         tolerance = stepping.tolerance
 
         def agree(olds: list[_Found], news: list[_Found]) -> bool:
@@ -209,5 +209,5 @@ def _lead(gap: Gap, curve: Curve, entries: int) -> float:
         leads = (rounding / rates[:, element].abs()).nan_to_num(0, 0)
         lead = max(lead, (leads * (values[:, element].abs() <= rounding)).max().item())
     # At t = 0 and y = 0, only the first step tells what is short.
-    least = max(epsilon**0.85 * abs(step.start), epsilon**0.6 * curve.length)
+    least: float = least_lead(step.start, curve.length, epsilon)
     return max(min(lead, 1e-3 * curve.length), least)

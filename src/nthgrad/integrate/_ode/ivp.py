@@ -11,6 +11,7 @@ from torch import Tensor
 from nthgrad._core.arguments import check_dense
 from nthgrad._core.private import transforms
 from nthgrad._solvers.control import Status
+from nthgrad.integrate._ode.compiled import calls
 from nthgrad.integrate._ode.equation import Equation, Theta
 from nthgrad.integrate._ode.flow import Flow
 from nthgrad.integrate._ode.grid import Grid
@@ -95,25 +96,29 @@ def solve_ivp(
     >>> round(y[-1].item(), 5), round(torch.autograd.grad(y[-1], k)[0].item(), 5)
     (0.36788, -0.73576)
     """
-    problem = Problem(
-        "solve_ivp",
-        METHODS,
-        y0,
-        method=method,
-        adjoint=adjoint,
-        derivatives=derivatives,
-        preconditioner=preconditioner,
-        return_status=return_status,
-        rtol=rtol,
-        atol=atol,
-        norm=norm,
-        min_step=min_step,
-        max_step=max_step,
-        maxiter=maxiter,
-        linear_solver=linear_solver,
-        on_failure=on_failure,
-        derivative_options=derivative_options,
-    )
+    options = {
+        "method": method,
+        "adjoint": adjoint,
+        "derivatives": derivatives,
+        "preconditioner": preconditioner,
+        "return_status": return_status,
+        "rtol": rtol,
+        "atol": atol,
+        "norm": norm,
+        "min_step": min_step,
+        "max_step": max_step,
+        "maxiter": maxiter,
+        "linear_solver": linear_solver,
+        "on_failure": on_failure,
+        "derivative_options": derivative_options,
+    }
+    return calls.solve_ivp(_on_tensors, fcn, ts, y0, params, options)
+
+
+def _on_tensors(
+    fcn: Callable[..., Any], ts: object, y0: Any, params: Sequence[Any], options: dict[str, Any]
+) -> Any:
+    problem = Problem("solve_ivp", METHODS, y0, **options)
     times = problem.observe(fcn, params, _read_times(ts, problem.start))
     states = _solve(problem, times) if len(problem.start) else problem.start.expand(len(times), 0)
     return problem.with_status(problem.state.unpack(states), states)

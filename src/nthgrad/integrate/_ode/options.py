@@ -12,24 +12,28 @@ from nthgrad.integrate._ode.equation import Source
 from nthgrad.integrate._ode.stepping.explicit import RungeKutta
 from nthgrad.integrate._ode.stepping.method import Method, Stalled
 from nthgrad.integrate._ode.stepping.radau import Radau
+from nthgrad.integrate._ode.stepping.rules import LONGEST_STEP
 from nthgrad.integrate._ode.stepping.stepper import Stepping
 from nthgrad.integrate._ode.stepping.tableaus import ADAPTIVE, FIXED
 from nthgrad.integrate._ode.stepping.tolerance import Tolerance
 
 STIFF = "stiff"
+MOST_STEPS = 100_000
+ENDLESS_STEPS = 5000  # With no t_max, nothing else ends a search for what never comes.
 ADAPTIVE_METHODS = {
     **dict.fromkeys(ADAPTIVE, ("min_step", "max_step", "norm", *ADAPTIVE_OPTIONS)),
     STIFF: ("min_step", "max_step", "norm", "linear_solver", *ADAPTIVE_OPTIONS),
 }
 METHODS = ADAPTIVE_METHODS | dict.fromkeys(FIXED, ("max_step", "maxiter", "on_failure"))
 
-# Of the whole span. Steps this short notice a broad pulse that comes through the state, and no
-# round rate puts one on the zero of rk23's error estimate, at h · rate = −1.
-_LONGEST_STEP = 0.25 / math.e
-
 
 def usual_rtol(epsilon: float) -> float:
     return 1e-7 if epsilon < 1e-10 else 1e-5
+
+
+def floor_share(rtol: float, epsilon: float) -> float:
+    """Return the share of an element's peak that is its absolute tolerance."""
+    return (rtol or usual_rtol(epsilon)) / 100
 
 
 def stepping_for(
@@ -44,15 +48,13 @@ def stepping_for(
     rtol, atol = settings.get("rtol", usual_rtol(source.epsilon)), settings.get("atol")
     is_rms = settings.get("norm") == "rms"
     own = 0 if is_adjoint else source.size
-    tolerance = Tolerance(
-        rtol, (rtol or usual_rtol(source.epsilon)) / 100, atol, parts, own, is_rms
-    )
-    longest = length if is_rms and not source.habits().reads_time else _LONGEST_STEP * length
+    tolerance = Tolerance(rtol, floor_share(rtol, source.epsilon), atol, parts, own, is_rms)
+    longest = length if is_rms and not source.habits().reads_time else LONGEST_STEP * length
     return Stepping(
         Radau if settings.method == STIFF else functools.partial(_explicit, str(settings.method)),
         tolerance,
         min(settings.get("max_step", longest), length),
-        settings.get("maxiter", 100_000),
+        settings.get("maxiter", MOST_STEPS),
         sign,
         counts=settings.counts,
         min_step=settings.get("min_step", 0.0),

@@ -16,47 +16,47 @@ import torch
 from torch import Tensor
 
 from nthgrad._solvers.linear.scaling import own_units
+from nthgrad.integrate._ode.stepping import rules
 from nthgrad.integrate._ode.stepping.method import Attempt, Jacobian, Method, System
 from nthgrad.integrate._ode.stepping.shifted import Solve, shifted_solver
 from nthgrad.integrate._ode.stepping.tolerance import Tolerance
 
-_C = np.array([0.4 - math.sqrt(0.06), 0.4 + math.sqrt(0.06), 1])
-_POWERS = np.arange(1, 4)
-_TO_CUBIC = np.linalg.inv(_C[:, None] ** _POWERS)  # Takes Z to the coefficients of θ, θ², θ³.
-_A = np.linalg.inv((_POWERS * _C[:, None] ** (_POWERS - 1)) @ _TO_CUBIC)
-_VALUES, _VECTORS = np.linalg.eig(_A)
+C = np.array([0.4 - math.sqrt(0.06), 0.4 + math.sqrt(0.06), 1])
+POWERS = np.arange(1, 4)
+TO_CUBIC = np.linalg.inv(C[:, None] ** POWERS)  # Takes Z to the coefficients of θ, θ², θ³.
+A = np.linalg.inv((POWERS * C[:, None] ** (POWERS - 1)) @ TO_CUBIC)
+_VALUES, _VECTORS = np.linalg.eig(A)
 _CHOSEN = np.argsort(_VALUES.imag)[1:]  # The real one, and one of the pair.
-_SHIFTS = [complex(_VALUES[_CHOSEN[0]].real), complex(_VALUES[_CHOSEN[1]])]
-_SPLIT = np.linalg.inv(_VECTORS)[_CHOSEN]
-_SPLIT[0] = _SPLIT[0].real
-_JOIN = _VECTORS[:, _CHOSEN] * [1, 2]  # Its real part undoes the split.
+SHIFTS = [complex(_VALUES[_CHOSEN[0]].real), complex(_VALUES[_CHOSEN[1]])]
+SPLIT = np.linalg.inv(_VECTORS)[_CHOSEN]
+SPLIT[0] = SPLIT[0].real
+JOIN = _VECTORS[:, _CHOSEN] * [1, 2]  # Its real part undoes the split.
 # Takes powers of the ratio of two steps to the matrix that continues the first's Z over the second.
-_AHEAD = np.einsum(
+AHEAD = np.einsum(
     "ik,kp,pj->ijk",
-    _C[:, None] ** _POWERS,
-    [[math.comb(p, k) for p in _POWERS] for k in _POWERS],
-    _TO_CUBIC,
+    C[:, None] ** POWERS,
+    [[math.comb(p, k) for p in POWERS] for k in POWERS],
+    TO_CUBIC,
 )
 
-_DEFECT_TO_ERROR = 0.2  # max |ω| / |ω′(0)|, for ω = θ (θ − c₁) (θ − c₂) (θ − 1)
+DEFECT_TO_ERROR = 0.2  # max |ω| / |ω′(0)|, for ω = θ (θ − c₁) (θ − c₂) (θ − 1)
 _LARGE = 100  # Beyond so many unknowns, a longer step is often not worth a new inverse.
 _NEWTON_STEPS = 7
-_NEWTON_SHARE = 0.002  # Of the tolerance.
 _SLOW_RATE = 0.02  # Newton's errors shrinking by less call for a new Jacobian.
 
 
 class Radau(Method):
-    error_power, safety, nodes = 4, 0.9, (0.0, *_C.tolist())
+    error_power, safety, nodes = 4, 0.9, (0.0, *C.tolist())
     advice = "Raise maxiter or rtol. If fcn jumps back and forth, smooth it."
 
     def __init__(self, tolerance: Tolerance, like: Tensor) -> None:
         self._tolerance, self._is_large = tolerance, len(like) > _LARGE
         rounding = 4 * torch.finfo(like.dtype).eps / (tolerance.rtol or 1)
-        self._share = max(_NEWTON_SHARE, rounding)
-        self._a, self._to_cubic = like.new_tensor(_A), like.new_tensor(_TO_CUBIC)
-        self._end_slope = like.new_tensor(_POWERS @ _TO_CUBIC)
+        self._share = max(rules.NEWTON_SHARE, rounding)
+        self._a, self._to_cubic = like.new_tensor(A), like.new_tensor(TO_CUBIC)
+        self._end_slope = like.new_tensor(POWERS @ TO_CUBIC)
         self._split, self._join = (
-            like.new_tensor(matrix, dtype=like.dtype.to_complex()) for matrix in (_SPLIT, _JOIN)
+            like.new_tensor(matrix, dtype=like.dtype.to_complex()) for matrix in (SPLIT, JOIN)
         )
 
     def start(self, system: System, t: float, y: Tensor) -> Tensor:
@@ -78,7 +78,7 @@ class Radau(Method):
         if z is None:
             return None
         self._h, self._before, self._z = h, y, z
-        after, weight = y + z[-1], _DEFECT_TO_ERROR
+        after, weight = y + z[-1], DEFECT_TO_ERROR
         error = torch.addmv(self._slope, z.T, self._to_cubic[0], beta=weight * h, alpha=-weight)
         return Attempt(after, error.add_(after - after))  # An overflow must not pass as exact.
 
@@ -97,7 +97,7 @@ class Radau(Method):
 
     def settled(self, t: float, y: Tensor, velocity: Tensor) -> Tensor:
         """Move the fast components until the field equals the interpolant's slope."""
-        shifts = [self._h * shift for shift in _SHIFTS]
+        shifts = [self._h * shift for shift in SHIFTS]
         solve = shifted_solver(self._system.jacobian(t, y), shifts)
         allowed = 1e-6 * self._tolerance.allowed(y.abs())
         for _ in range(3):
@@ -113,7 +113,7 @@ class Radau(Method):
         units = own_units(wide[..., :n].abs().amax((0, 1)))
         scales = torch.nn.functional.pad(units.mT, (0, wide.shape[-1] - n), value=1) / units
         first, stages = wide[0] * scales, wide[1:] * scales
-        a, start_slope = wide.new_tensor(_A), wide.new_tensor(_TO_CUBIC[0])
+        a, start_slope = wide.new_tensor(A), wide.new_tensor(TO_CUBIC[0])
         # With increments z Zᵢ, the matrices Z solve Zᵢ − Σⱼ aᵢⱼ Zⱼ Mⱼ = Σⱼ aᵢⱼ Mⱼ.
         blocks = torch.einsum("ij,j...kl->...jkil", a, -stages[..., :n])
         system = blocks.reshape(*first.shape[:-2], 3 * n, 3 * n)
@@ -122,8 +122,8 @@ class Radau(Method):
         z = torch.linalg.solve_ex(system, known, left=False)[0].unflatten(-1, (3, n)).movedim(-2, 0)
         z = torch.cat([z, torch.tensordot(a, stages[..., n:] + z @ stages[..., n:], 1)], -1)
         # Nothing interpolates here, so the estimate may forget what the step itself damps.
-        defect = _DEFECT_TO_ERROR * (first - torch.tensordot(start_slope, z, 1))
-        scaled = _SHIFTS[0].real * first
+        defect = DEFECT_TO_ERROR * (first - torch.tensordot(start_slope, z, 1))
+        scaled = SHIFTS[0].real * first
         shifted = torch.eye(n, device=wide.device) - scaled[..., :n]
         damped = torch.linalg.solve_ex(shifted, defect[..., :n], left=False)[0]
         error = torch.cat([damped, defect[..., n:] + damped @ scaled[..., n:]], -1)
@@ -134,13 +134,13 @@ class Radau(Method):
         if self._previous is None:
             return y.new_zeros(3, len(y))
         length, z = self._previous
-        return torch.from_numpy(_AHEAD @ (h / length) ** _POWERS).to(z) @ z
+        return torch.from_numpy(AHEAD @ (h / length) ** POWERS).to(z) @ z
 
     def _newton(self, t: float, stop: float, y: Tensor, size: Tensor, z: Tensor) -> Tensor | None:
         assert self._jacobian is not None
         h, (field, _, fields, _), tolerance = stop - t, self._system, self._tolerance
         if self._solver is None or not math.isclose(self._solver[0], h, rel_tol=1e-6):
-            self._solver = h, shifted_solver(self._jacobian, [h * shift for shift in _SHIFTS])
+            self._solver = h, shifted_solver(self._jacobian, [h * shift for shift in SHIFTS])
         times = t + self.nodes[1] * h, t + self.nodes[2] * h, stop
         # The last step's rate is a guess at this one's, and fades with each step that trusts it.
         rate, last = self._rate**0.7, None
@@ -159,7 +159,7 @@ class Radau(Method):
             length, before = both.abs_().amax((1, 2)).tolist()
             rate = rate if last is None else length / max(before, 1e-300)
             # What is left of the error is the rest of a geometric series.
-            if length <= 0.1 or rate * length <= 1 - rate or (count and length <= 1):
+            if rules.has_settled(length, rate, count > 0):
                 self._rate = min(1, max(rate, 1e-6))
                 self._is_slow = count > 1 and rate > _SLOW_RATE
                 return z

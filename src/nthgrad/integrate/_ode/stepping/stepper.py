@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from nthgrad._solvers.vectors import probe
+from nthgrad.integrate._ode.stepping import rules
 from nthgrad.integrate._ode.stepping.method import Method, Stalled, System
 from nthgrad.integrate._ode.stepping.outlook import Outlook
 from nthgrad.integrate._ode.stepping.tolerance import Tolerance, largest
 
 _WINDOW = 1000  # Steps between looks at the rate of progress.
 _RMS_SAFETY = 0.8  # A mean over many elements changes more smoothly than their largest.
-_BLIND_STEP = 1e-6  # The first, if nothing suggests a length.
 # The error estimate is the gap between two formulas. Both miss a kink alike, so it is far too low.
 _KINK_FACTOR = 30
 _KINK_RATIO = 5  # A step that fails by less has probably not met one.
@@ -35,11 +35,6 @@ class Stepping:
     counts: set[int] | None = None  # Is told how many steps have been taken.
     min_step: float = 0.0  # A step this short is accepted, whatever its error.
     outlook: Outlook = field(default_factory=Outlook)
-
-
-def growth_factor(ratio: float, power: int, safety: float) -> float:
-    """Return the factor for a step whose error was `ratio` times the tolerance."""
-    return min(10.0, max(0.1, float(safety * max(ratio, 1e-30) ** (-1 / power))))
 
 
 def nudged(y: Tensor, seed: int) -> Tensor:
@@ -86,11 +81,12 @@ class Stepper:
         self._scale = stepping.max_step  # A step that is 1e-30 of this has vanished.
 
     def growth(self, ratio: float) -> float:
-        is_finite = math.isfinite(ratio)
-        return growth_factor(ratio, self.method.error_power, self._safety) if is_finite else 0.1
+        if not math.isfinite(ratio):
+            return rules.LEAST_GROWTH
+        return float(rules.growth_factor(ratio, self.method.error_power, self._safety))
 
     def is_too_short(self, h: float, s: float) -> bool:
-        return h < max(4 * math.ulp(s), 1e-30 * self._scale)
+        return bool(h < rules.shortest_step(math.ulp(s), self._scale))
 
     def has_struggled(self, step: Step) -> bool:
         """Whether a step several times as long failed here, as it does across a jump."""
@@ -111,7 +107,7 @@ class Stepper:
         while s < end:
             self.h = self.h if is_lost else max(self.h, least)
             self._require_progress(s, end, ratio)
-            wanted = end if s + 1.001 * self.h >= end else s + self.h
+            wanted = end if s + rules.STRETCH * self.h >= end else s + self.h
             stop = outlook.cut(s, wanted)
             h, self.is_retrying = stop - s, ceiling == 1
             if (attempt := method.attempt(sign * s, sign * stop, y)) is None:
@@ -155,19 +151,11 @@ class Stepper:
         self._rejected = max(stop, until), max(stop - s, length * (s < until))
 
     def _first_step(self, size: Tensor, slope: Tensor) -> float:
-        stepping, longest = self.stepping, self.stepping.max_step
-        share: float = stepping.tolerance.accuracy ** (1 / self.method.error_power)
-        reach, rate = 0.5 * share * largest(size), largest(slope.abs())
-        if stepping.may_stop_early:
-            self._scale = min(
-                reach / rate if reach and 0 < rate < math.inf else _BLIND_STEP, longest
-            )
-            return self._scale
-        if not reach and rate:  # From zero, nothing gives a time but the span.
-            return share * longest
-        if not 0 < reach < rate * longest < math.inf:
-            return longest
-        return max(reach / rate, 1e-4 * longest)
+        stepping, sizes = self.stepping, (largest(size), largest(slope.abs()))
+        share = stepping.tolerance.accuracy ** (1 / self.method.error_power)
+        h: float = rules.first_step(*sizes, share, stepping.max_step, stepping.may_stop_early)
+        self._scale = h if stepping.may_stop_early else self._scale
+        return h
 
     def _require_progress(self, s: float, end: float, ratio: float) -> None:
         stepping, marks, reason = self.stepping, self._marks, ""

@@ -16,25 +16,18 @@ import torch
 from torch import Tensor
 
 from nthgrad._core.private import transforms
+from nthgrad.integrate._ode.stepping import rules
 from nthgrad.integrate._ode.stepping.method import Stalled
 
 _Result = TypeVar("_Result")
 
 _FEW = 32  # In a tensor with more elements, those that start at zero share one size.
-_SLACK = 4  # An error within this factor of the right tolerance is not worth another solve,
-_AMPLIFIED = 30  # nor is one that growth may have enlarged to this factor.
-_DEEPER = 1e-6  # The first repeat lowers a floor by this factor, and later ones square it.
 _SOLVES = 8  # Enough to lower a floor to the least number.
 _AT_ONCE = 8  # Steps to take note of together.
 _PATIENCE = 200  # Steps before a single rejection is worth a look at rounding.
 _FADING = 0.98  # With each step, of the allowance for rounding.
 # A repeated solve that needs so many times the first one's steps, and so many more, chases noise.
 _STEP_FACTOR, _SPARE_STEPS = 10, 3000
-
-
-def error_ratio(error: Tensor, size: Tensor, rtol: float, floor: Tensor) -> Tensor:
-    """Return each element's error over what it is allowed."""
-    return error.abs() / torch.add(floor, size, alpha=rtol)
 
 
 class Tolerance:
@@ -92,7 +85,7 @@ class Tolerance:
 
     def ratios(self, error: Tensor, size: Tensor) -> Tensor:
         """Return the error over the tolerance, for each state along the last axis."""
-        ratios = error_ratio(error, size, self.rtol, self._floor)
+        ratios: Tensor = rules.error_ratio(error, size, self.rtol, self._floor)
         if not self.is_rms:
             return ratios.amax(-1)
         rows: Tensor = ratios.square_().unflatten(-1, (-1, self._width))
@@ -151,7 +144,7 @@ class Tolerance:
 
     def agree(self, old: Tensor, new: Tensor) -> bool:
         """Whether two solves found the same states, which lie along the last axis."""
-        bound = _AMPLIFIED**2 * (self.rtol * new.abs() + self._share * self._peaks)
+        bound = rules.agreement(new.abs(), self._peaks, self.rtol, self._share)
         return not _anywhere(~((new - old).abs() <= bound + self._loudest))
 
     def settle(
@@ -177,7 +170,7 @@ class Tolerance:
             is_loose = self._correct_guesses()
             if not is_loose and (is_confirmed or not _anywhere(self._doubts)):
                 return result
-            deeper = _DEEPER * self.depth * self.depth
+            deeper = rules.DEEPER * self.depth * self.depth
             self.depth = torch.where(
                 self._doubts, torch.ones_like(self._peaks) * deeper, self.depth
             )
@@ -232,7 +225,9 @@ class Tolerance:
             has_sunk = self._is_free & (sizes < self._peaks) & (self._guesses <= self._peaks)
             shares = torch.where(has_sunk & (errors > self._noise), errors / sizes, 0)
             worst = shares.nan_to_num(0, 0).cummax(0).values.maximum(self._worst)
-            self._doubts = self._doubts | (worst * sizes > _AMPLIFIED * self.allowed(sizes)).any(0)
+            self._doubts = self._doubts | rules.is_amplified(worst, sizes, self.allowed(sizes)).any(
+                0
+            )
             self._worst = worst[-1]
         self._peaks = self._peaks.maximum(sizes.amax(0))
         self._noise = self._noise * _FADING ** len(errors)
@@ -246,7 +241,7 @@ class Tolerance:
             shared = shared.fmin(self._pooled(peaks * self.variables) / self.variables)
         sizes = peaks.maximum(shared)
         errors = self._errors.minimum(self._share * self._guesses)
-        is_loose = errors > (_SLACK * self.accuracy * sizes).maximum(self._loudest)
+        is_loose = rules.is_loose(errors, sizes, self.accuracy) & (errors > self._loudest)
         is_loose = is_loose & self._is_free & ~self._is_eased
         self._guesses = torch.where(is_loose, sizes, self._guesses)
         self._is_corrected = self._is_corrected | is_loose

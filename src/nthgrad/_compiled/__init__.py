@@ -1,0 +1,1 @@
+"""Running a small function and its solver's whole loop as one kernel."""

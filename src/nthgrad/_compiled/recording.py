@@ -1,0 +1,330 @@
+"""Recording one call of a user's function.
+
+The function gets *proxies*: tensors with a shape and a dtype, but no values. So nothing that reads
+a value, from `item` and `if` to NumPy and a C++ extension, can pass unnoticed. Operations on other
+tensors alone run as usual, and what they hand to a proxy is an *input* of the kernel, as Python's
+numbers are. A call that repeats an earlier one finds each step, with its proxies, in a dictionary.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nthgrad._catalogue.foreign import choices
+from nthgrad._compiled import operators, tape
+from nthgrad._compiled.tape import GIVEN, INPUT, NUMBER, RETURN, Layout, Player, Step
+from nthgrad._core.private import internals, proxies, transforms
+from nthgrad._core.private.eager import uncompiled
+from nthgrad._graphs.scalars import Refusal, require_small
+from nthgrad._implicit.watch import name_of, written_by
+
+_MOST_STEPS = 1000  # Of one call.
+_MOST_KEPT = 20_000  # Steps in a thread's tree. Beyond that it starts anew, and frees its kernels.
+_MOST_INDICES = 1024
+_DESCRIPTIONS = {
+    *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "layout"),
+    *("dtype", "element_size", "result_type", "is_complex", "is_floating_point"),
+    *("device", "is_cpu", "is_cuda", "is_mps", "is_meta", "is_sparse", "is_nested"),
+}
+_INDEXING = {"getitem", "setitem", "index_select", "gather", "take", "scatter", "scatter_add"}
+_INDEXING |= {"index_add", "index_copy", "index_fill", "index_put"}
+_BINARY = "add", "sub", "mul", "truediv", "mod", "floordiv"
+# These take a tensor wherever they take a number.
+_TAKE_NUMBERS = {
+    *(start + name for name in _BINARY for start in ("", "r", "i")),
+    *("div", "divide", "true_divide", "multiply", "subtract", "floor_divide", "remainder", "fmod"),
+    *("lt", "le", "gt", "ge", "eq", "ne", "where", "masked_fill", "fill", "rpow"),
+    *("clamp", "clip", "clamp_min", "clamp_max"),
+}
+_POWERS = {"pow", "ipow"}
+_RANDOM = "rand", "normal", "uniform", "bernoulli", "multinomial", "poisson", "dropout", "gumbel"
+_PLAIN = {type(None), bool, int, float, str, type(...), torch.dtype, torch.device}
+_PLAIN |= {torch.layout, torch.memory_format}
+_REFERENCES = 2  # To a proxy that nobody has kept: its step's, and that of the question itself.
+
+
+class _Thread(threading.local):
+    recorder: Recorder | None = None
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self.root, self.count = Step(None, (None, ())), 0
+
+
+thread = _Thread()
+
+
+def _active() -> Recorder:
+    if thread.recorder is None:
+        raise Refusal("it hands its tensors to another thread")
+    return thread.recorder
+
+
+class Proxy(Tensor):
+    place: int  # Among the results of its call.
+
+    __hash__ = Tensor.__hash__
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _active().add(func, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise _active().refuse("it calls TorchScript, an extension or an autograd.Function")
+
+    # The commonest operations skip PyTorch's search for overrides, which takes most of the time.
+    def __getitem__(self, index: Any) -> Any:
+        if type(index) is int:
+            return _active().step((Tensor.__getitem__, (), self.place, (int, index)))
+        return _active().add(Tensor.__getitem__, (self, index), {})
+
+    def __neg__(self) -> Any:
+        return _active().step((Tensor.__neg__, (), self.place))
+
+    def __iter__(self) -> Any:
+        return iter(_active().step((Tensor.unbind, (), self.place)))
+
+
+def _arithmetic(function: Callable[..., Any]) -> Callable[[Proxy, Any], Any]:
+    def method(self: Proxy, other: Any) -> Any:
+        recorder = _active()
+        code = other.place if type(other) is Proxy else recorder.code(other, True)
+        return recorder.step((function, (), self.place, code))
+
+    return method
+
+
+for _name in (f"__{start}{name}__" for name in _BINARY for start in ("", "r")):
+    setattr(Proxy, _name, _arithmetic(getattr(Tensor, _name)))
+
+
+class Kept(Tensor):
+    """What becomes of a proxy that the function has kept, as in a log. It acts as its `value`."""
+
+    value: Tensor | None = None
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        found, structure = transforms.flatten((args, kwargs or {}))
+        plain = (each.value if isinstance(each, Kept) else each for each in found)
+        args, kwargs = transforms.unflatten(plain, structure)
+        return func(*args, **kwargs)
+
+    __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
+
+
+class Recorder:
+    """Records one call. Afterwards `last` is the step that ends its tape."""
+
+    def __init__(self) -> None:
+        if thread.count > _MOST_KEPT:
+            thread.forget()
+        self.last, self.steps = thread.root, list[Step]()
+        self.inputs, self.numbers = list[Tensor](), list[float]()
+        self._codes: dict[int, Any] = {}
+        self._versions: list[tuple[Tensor, int]] = []
+        self._level = proxies.innermost_level()
+        self.is_inside = False  # Whether an inner solver's function is running.
+        self._refusal: Refusal | None = None
+        # `no_grad` turns the first off, and an autograd.Function both.
+        self._is_tracked: Callable[[], bool] = torch.is_grad_enabled
+        if not self._is_tracked():
+            is_forward = proxies.tangents_are_enabled()
+            self._is_tracked = proxies.tangents_are_enabled if is_forward else lambda: True
+
+    def record(
+        self,
+        function: Callable[..., Sequence[Any]],
+        layouts: tuple[Layout, ...],
+        example: Callable[[], Sequence[Tensor]],
+    ) -> None:
+        """`function` returns a sequence of tensors. `example` gives real arguments for it."""
+        thread.recorder = self
+        proxies.push_mode(self)
+        try:
+            with choices.current().again(), uncompiled():
+                code = self.code(function(*self.given(layouts)))
+            self.step((RETURN, (), code))
+        except Refusal as refusal:
+            self.refuse(str(refusal))
+        except Exception as error:  # If the fault is the function's own, it comes again.
+            self.refuse(f"it raises {type(error).__name__} when its arguments have no values")
+        finally:
+            proxies.pop_mode()
+            thread.recorder = None
+        if any(_is_held(step) for step in self.steps):
+            self._fill_in(example())
+            self.refuse("it keeps its tensors, as for a log")
+        if any(internals.version(tensor) != version for tensor, version in self._versions):
+            self.refuse("it overwrites a tensor that it has read")
+        if self._refusal:
+            raise Refusal(str(self._refusal))
+
+    def given(self, layouts: tuple[Layout, ...]) -> Sequence[Tensor]:
+        """Return the arguments of a function whose steps come next."""
+        results: Sequence[Tensor] = self.step((GIVEN, (), (Layout, layouts)), layouts)
+        return results
+
+    def refuse(self, reason: str) -> Refusal:
+        self._refusal = self._refusal or Refusal(reason)
+        return Refusal(reason)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, name_of(func)
+        if name in _DESCRIPTIONS:
+            with proxies.without_modes():
+                return func(*args, **kwargs)
+        if proxies.innermost_level() != self._level:
+            raise self.refuse("it calls a transform of torch.func")
+        if Proxy in types or name.removeprefix("new_").removesuffix("_like") in tape.FACTORIES:
+            return self.add(func, args, kwargs)
+        if written_by(name, args, kwargs):
+            raise self.refuse(f"it calls {name} on a tensor from outside")
+        if any(word in name for word in _RANDOM) and kwargs.get("training", True):
+            raise self.refuse(f"it calls {name}, which is random")
+        return func(*args, **kwargs)
+
+    def add(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        name, code = tape.name_of(function), self.code
+        if name in _INDEXING:
+            last = len(args) - 1 if name == "setitem" else -1
+            codes = [code(a, n == last, 0 < n != last) for n, a in enumerate(args)]
+        elif name in _POWERS:  # Whole and half powers have quicker formulas.
+            codes = [
+                code(a, not n or (type(a) is float and a % 0.5 > 0)) for n, a in enumerate(args)
+            ]
+        else:
+            takes_numbers = name in _TAKE_NUMBERS
+            codes = [code(each, takes_numbers) for each in args]
+        codes += [code(v, k in ("min", "max"), k == "index") for k, v in kwargs.items()]
+        return self.step((function, (*kwargs,), *codes))
+
+    def code(self, value: Any, takes_number: bool = False, is_index: bool = False) -> Any:
+        kind = type(value)
+        if kind is Proxy:
+            return value.place
+        if takes_number and (kind is int or isinstance(value, float)):
+            self.numbers.append(value)
+            return NUMBER, len(self.numbers) - 1, kind is int
+        if kind in _PLAIN:
+            return kind, value
+        if isinstance(value, Tensor):
+            return self._codes.get(id(value)) or self._input(value, is_index)
+        if isinstance(value, (tuple, list)):
+            form = list if kind is list else tuple
+            return form, *[self.code(each, False, is_index) for each in value]
+        if kind is slice:
+            return tape.SLICE, *(
+                self.code(n, False, True) for n in (value.start, value.stop, value.step)
+            )
+        raise self.refuse(f"it gives PyTorch a {kind.__name__}")
+
+    def step(self, key: tuple[Any, ...], layouts: Sequence[Layout] | None = None) -> Any:
+        """Return the step's proxies. Without their `layouts`, a trial finds them."""
+        if not self._is_tracked():
+            raise self.refuse("it uses no_grad or an autograd.Function")
+        step = self.last = self.last.following.get(key) or self._new_step(key, layouts)
+        self.steps.append(step)
+        return step.results[0] if step.is_single else (*step.results,)
+
+    def _input(self, tensor: Tensor, is_index: bool) -> Any:
+        with proxies.without_modes():
+            if not is_ordinary(tensor) or tensor.is_complex():
+                raise self.refuse("it uses a tensor that is not a dense, real one on the CPU")
+            if is_index and not tensor.is_floating_point():
+                if transforms.is_wrapped(tensor := transforms.without_gradient_wrappers(tensor)):
+                    raise self.refuse("it uses indices that differ between the entries of a vmap")
+                require_small(tensor.numel(), _MOST_INDICES)
+                with proxies.Isolated():
+                    return tape.TENSOR, tensor.shape, tensor.dtype, (*tensor.flatten().tolist(),)
+            code = self._codes[id(tensor)] = INPUT, len(self.inputs), tensor.shape, tensor.dtype
+            self.inputs.append(tensor)
+            self._versions.append((tensor, internals.version(tensor)))
+        return code
+
+    def _new_step(self, key: tuple[Any, ...], layouts: Sequence[Layout] | None) -> Step:
+        require_small(len(self.steps), _MOST_STEPS)
+        step = Step(self.last, key)
+        with proxies.Isolated():
+            if layouts is None and step.function != RETURN:
+                found = self._trial(step)
+                step.is_single = isinstance(found, Tensor)
+                layouts = [(t.shape, t.dtype) for t in ([found] if step.is_single else found or ())]
+        step.layouts = [*(layouts or ())]
+        step.end += len(step.layouts)
+        _renew(step)
+        self.last.following[key] = step
+        thread.count += 1
+        return step
+
+    def _trial(self, step: Step) -> Any:
+        """Call it on tensors of ones, to learn its results' shapes and what it is made of."""
+        name, layouts = name_of(step.function), [each for s in self.steps for each in s.layouts]
+
+        def leaf(code: Any) -> Any:
+            if type(code) is int or code[0] == INPUT:
+                shape, dtype = layouts[code] if type(code) is int else code[2:]
+                given.append(torch.ones(shape, dtype=dtype, device="cpu"))
+                return given[-1]
+            return code[1] if code[0] is int else self.numbers[code[1]]
+
+        given: list[Tensor] = []
+        args, kwargs = step.arguments(lambda code: tape.decoded(code, leaf))
+        if not operators.is_pytorchs(step.function, name, args) or kwargs.get("requires_grad"):
+            raise self.refuse(f"it calls {name}")
+        if written_by(name, args, kwargs) and type(step.codes[0]) is not int:
+            raise self.refuse(f"it calls {name} on a tensor from outside")
+        shapes = [tensor.shape for tensor in given]
+        with proxies.Operators(operators.checked):
+            result = step.function(*args, **kwargs)
+        found = [result] if isinstance(result, Tensor) else result
+        if result is None and name == "__setitem__":
+            found = []
+        is_plain = type(found) in (tuple, list) and all(
+            type(t) is Tensor and t.is_cpu for t in found
+        )
+        if not is_plain or shapes != [tensor.shape for tensor in given]:
+            raise self.refuse(f"it calls {name}")
+        return result
+
+    def _fill_in(self, arguments: Sequence[Tensor]) -> None:
+        """Give values to the proxies that outlive the call."""
+        player = Player(self.inputs, self.numbers, {}, [])
+        for step in self.steps:
+            if step is self.steps[0]:
+                values = player.keep(step, [each.clone() for each in arguments])
+            elif callable(step.function):
+                values = player.call(step)
+            else:
+                values = player.keep(step, [torch.zeros(s, dtype=d) / 0 for s, d in step.layouts])
+            for proxy, value in zip(step.results, values, strict=True):
+                proxy.__class__ = Kept
+                proxy.value = value
+            _renew(step)
+
+
+def _renew(step: Step) -> None:
+    with proxies.Isolated():
+        step.results = [proxies.hollow(Proxy, *layout) for layout in step.layouts]
+    for place, proxy in enumerate(step.results, step.end - len(step.layouts)):
+        proxy.place = place
+
+
+def _is_held(step: Step) -> bool:
+    return sum(map(sys.getrefcount, step.results)) > _REFERENCES * len(step.results)
+
+
+def is_ordinary(tensor: object) -> bool:
+    """Whether it is a dense tensor on the CPU, of no class that changes what operations mean."""
+    if type(tensor) is not Tensor and type(tensor) is not torch.nn.Parameter:
+        return False
+    return tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested

@@ -1,0 +1,127 @@
+"""Tensors with no values, and the cheapest ways into and out of PyTorch's modes and `vmap`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_C: Any = torch._C
+_VMAP = _C._functorch.TransformType.Vmap
+_Hollow = TypeVar("_Hollow", bound=Tensor)
+
+push_mode: Callable[[object], None] = _C._push_on_torch_function_stack
+pop_mode: Callable[[], object] = _C._pop_torch_function_stack
+without_modes: Callable[[], Any] = _C.DisableTorchFunction
+tangents_are_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled
+innermost_level: Callable[[], int | None] = _C._functorch.maybe_current_level
+
+
+def is_intercepted() -> bool:
+    """Whether a mode, a trace or `functionalize` expects to see what a call does."""
+    if _C._len_torch_dispatch_stack() or _C._is_tracing():
+        return True
+    if _C._len_torch_function_stack():
+        modes = map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))
+        if any(type(mode).__name__ != "DeviceContext" for mode in modes):
+            return True
+    kinds = _C._functorch.TransformType
+    return any(t.key() == kinds.Functionalize for t in _C._functorch.get_interpreter_stack() or ())
+
+
+def hollow(kind: type[_Hollow], shape: torch.Size, dtype: torch.dtype) -> _Hollow:
+    """Return a tensor of this subclass that has no memory."""
+    make: Any = Tensor._make_wrapper_subclass
+    tensor: _Hollow = make(kind, shape, dtype=dtype, device="cpu")
+    _C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def memory_of(tensor: Tensor) -> int:
+    """Identify the memory that a tensor shares with its views."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def is_flat_memory(tensor: Tensor) -> bool:
+    """Whether its memory is there, and holds its values in their order."""
+    if not tensor.is_contiguous() or tensor.is_neg() or tensor._is_zerotensor():
+        return False
+    needed = tensor.storage_offset() * tensor.element_size() + tensor.nbytes
+    return bool(needed <= tensor.untyped_storage().nbytes())
+
+
+def mapped_entries() -> int:
+    """Count the entries of all the `vmap`s around this call."""
+    count = 1
+    for transform in _C._functorch.get_interpreter_stack() or ():
+        if transform.key() == _VMAP:
+            count *= _C._functorch.CVmapInterpreterPtr(transform).batchSize()
+    return count
+
+
+class Operators(TorchDispatchMode):
+    """Hands each of ATen's operators to `handle`, with its arguments."""
+
+    def __init__(self, handle: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._handle = handle
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the first call imports Dynamo.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._handle(func, args, kwargs or {})
+
+
+def name_of_operator(operator: Any) -> str:
+    return str(operator._schema.name).removeprefix("aten::")
+
+
+def writes(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
+
+
+class Isolated:
+    """Within this block, tensors are plain whatever transforms and modes are running."""
+
+    def __enter__(self) -> None:
+        self._guards = [_C._DisableFuncTorch(), without_modes(), torch.inference_mode(False)]
+        self._guards.append(torch.no_grad())
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        while self._guards:
+            self._guards.pop().__exit__(None, None, None)
+
+
+def is_in_vmap() -> bool:
+    """Whether the innermost transform is a `vmap`."""
+    transform = _C._functorch.peek_interpreter_stack()
+    return transform is not None and transform.key() == _VMAP
+
+
+def below_vmap(
+    rule: Callable[[int, Sequence[int | None], Sequence[Tensor]], Sequence[Tensor]],
+    tensors: Sequence[Tensor],
+) -> Sequence[Tensor]:
+    """Call `rule(size, axes, tensors)` outside the innermost `vmap`, in a tenth of its usual time.
+
+    If any tensor has a batch axis, the results must have it first.
+    """
+    functorch = _C._functorch
+    top = functorch.peek_interpreter_stack()  # The pointer below does not keep it alive.
+    transform = functorch.CVmapInterpreterPtr(top)
+    level, size = transform.level(), transform.batchSize()
+    alive = map(functorch.unwrap_if_dead, tensors)
+    plain, axes = zip(*(functorch._unwrap_batched(tensor, level) for tensor in alive), strict=True)
+    saved = functorch.pop_dynamic_layer_stack()
+    try:
+        results = rule(size, axes, plain)
+    finally:
+        functorch.push_dynamic_layer_stack(saved)
+    if all(axis is None for axis in axes):
+        return results
+    return [functorch._add_batch_dim(result, 0, level) for result in results]

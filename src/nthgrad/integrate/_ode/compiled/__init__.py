@@ -1,0 +1,1 @@
+"""ODEs in a kernel, where each vector lane takes steps of its own."""

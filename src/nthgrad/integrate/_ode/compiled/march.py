@@ -1,0 +1,306 @@
+"""The loop of an ODE's kernel. Progress is s = sign · t, as on tensors."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from nthgrad._compiled.frame import WORD, Array
+from nthgrad._compiled.scope import Scope
+from nthgrad._graphs.scalars import Refusal, require_small
+from nthgrad._graphs.slopes import EPSILON, Partial
+from nthgrad._jit.llvm.values import Index, Value
+from nthgrad._jit.numbers import F32, F64, I32
+from nthgrad.integrate._ode.compiled import crossings
+from nthgrad.integrate._ode.compiled.floors import Floors
+from nthgrad.integrate._ode.compiled.methods import Curve, Explicit, Method
+from nthgrad.integrate._ode.compiled.radau import Radau
+from nthgrad.integrate._ode.compiled.switching import Place, Switching
+from nthgrad.integrate._ode.compiled.system import System
+from nthgrad.integrate._ode.stepping import rules
+from nthgrad.integrate._ode.stepping.tableaus import ADAPTIVE
+
+_MOST_STATES = 1024
+_FEW_STATES = 12  # These are kept in registers.
+_SOLVES = 3
+# A step's stages are at most half of it apart, so these see what lasts a thousandth of the span.
+_SCANNED_STEPS = 512
+_FIRST_WINDOW = 64  # First steps that count as the span, when an event may come at any time.
+_MOST_IDLE = 8  # Crossings in a row that take no time. Then the solution slides along a switch.
+_ONE = 0x3F800000 - 0x60000  # The bits of float32's 1, less what centres `_rough_power`'s error.
+
+
+def _rough_power(x: Value, exponent: float) -> Value:
+    """Return x to a power, within 4%. As an integer, a float's bits are nearly its logarithm."""
+    logarithm = (x.clamp_max(1e30).to(F32).view(I32) - _ONE).to(F32)
+    return ((logarithm * exponent).to(I32) + _ONE).view(F32).to(F64)
+
+
+class Goal(NamedTuple):
+    """What is wanted: the `partials` at some times, or else at an event, with that time first."""
+
+    partials: Sequence[Partial]
+    rows: Value  # The address of each lane's results.
+    end: Value
+    times: tuple[Value, Value] | None  # The addresses of each lane's first time, and of its last.
+
+
+class March:
+    """`setting` gives the options as `settings.py` lists them."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        system: System,
+        method: str,
+        setting: Callable[[str], Value],
+        atol: Sequence[Value],
+        goal: Goal,
+    ) -> None:
+        frame, count = scope.frame, len(system.states)
+        require_small(count, _MOST_STATES)
+        is_explicit = method in ADAPTIVE
+        if system.has_jumps and system.moving and not is_explicit:
+            raise Refusal("a stiff equation's slope is too inexact at a switch that moves")
+        self._frame, self._system, self._setting, self._goal = frame, system, setting, goal
+        varying = [system.t, *system.states, *system.modes]
+        scope = scope.hoisted([*system.slopes, *system.gaps], varying)
+        self._y = y = frame.array(count, is_explicit and count <= _FEW_STATES)
+        self._floors = floors = Floors(frame, y, setting("rtol"), setting("share"), atol)
+        self._switching = Switching(scope, system, y, floors)
+        shared = self._switching.scope, system, y, floors
+        self._method: Method = (
+            Explicit(ADAPTIVE[method], *shared) if is_explicit else Radau(*shared)
+        )
+        self._scope, self._t0 = scope, scope.one(system.first_times[0])
+        self._sign = frame.real(1).where(goal.end >= self._t0, -1)
+        self._first, self._end = self._sign * self._t0, self._sign * goal.end
+        self._span = self._end - self._first
+        self._longest = setting("max_step").where(
+            setting("max_step") > 0, self._span * rules.LONGEST_STEP
+        )
+        self._s, self._h, self._stop, self._scale, self._steps, self._idle = (
+            frame.cell(0) for _ in range(6)
+        )
+        self._live, self._restarts, self._is_retrying, self._agrees = (
+            frame.cell(False) for _ in range(4)
+        )
+        # The progress of the next output and of the one before, and where it is read and written.
+        self._next, self._previous = frame.cell(0), frame.cell(0)
+        self._cursor, self._row = frame.cell(goal.rows), frame.cell(goal.rows)
+
+    def write(self) -> None:
+        """Solve, and again with lower floors for as long as they turn out too high."""
+        frame = self._frame
+        is_resolved = self._first.abs() * self._setting("coarseness") < self._span
+        frame.unsure.add(~(is_resolved & (self._span < math.inf)))
+        pending = frame.cell(~frame.unsure.value)
+        with frame.repeat(_SOLVES) as (turn, leave):
+            leave(pending.value)
+            self._is_repeat = turn > 0
+            self._solve(pending.value)
+            frame.iterations.set(self._steps.value, pending.value)
+            is_loose, is_doubted = self._floors.deepen()
+            is_open = is_loose | (is_doubted & ~(self._agrees.value & self._is_repeat))
+            pending.set(pending.value & is_open & ~frame.unsure.value)
+        frame.unsure.add(pending.value)
+
+    def _solve(self, lanes: Value) -> None:
+        frame, system, goal = self._frame, self._system, self._goal
+        self._y.fill(self._scope.each(system.starts))
+        self._floors.begin()
+        for cell, value in (
+            *((self._s, self._first), (self._stop, self._end), (self._steps, 0), (self._idle, 0)),
+            *((self._next, self._first), (self._previous, -math.inf), (self._row, goal.rows)),
+            *((self._live, lanes), (self._restarts, lanes), (self._agrees, lanes)),
+            *(
+                (self._is_retrying, ~lanes),
+                (self._cursor, goal.times[0] if goal.times else goal.rows),
+            ),
+        ):
+            cell.set(value)
+        if not system.switches:
+            self._restart(lanes, frame.builder.index(0).eq(0))
+        with frame.repeat(is_long=True) as (count, leave):
+            if system.switches:
+                with frame.if_any(restarts := self._restarts.value):
+                    self._restart(restarts, count.eq(0))
+                self._live.remove(self._s.value >= self._end)
+            self._live.remove(frame.unsure.value)
+            leave(self._live.value)
+            self._step(self._live.value)
+        frame.unsure.add(lanes & (self._next.value < math.inf))
+
+    def _restart(self, lanes: Value, is_first: Value) -> None:
+        frame, system, switching = self._frame, self._system, self._switching
+        s = self._s.value
+        t, jumps = self._sign * s, frame.mask(False)
+        with frame.builder.when(is_first):
+            switching.begin(t)
+            self._choose_first_step(switching.at(t)(system.field))
+        if system.switches:
+            jumps = self._cross(lanes, frame.mask(True) & is_first)
+        if system.has_jumps:
+            with frame.builder.when(is_first):
+                switching.times.fill(self._scope.each(system.first_times))
+                for index in self._y.indices():
+                    switching.totals[index] = self._y[index]
+            with frame.if_any(jumps := jumps | (lanes & is_first)):
+                switching.jump(t, jumps)
+        self._method.start(t, lanes)
+        stop = s + switching.distance(t, self._sign)
+        self._stop.set(stop.clamp_max(self._end), lanes)
+        frame.unsure.add(lanes & self._live.value & ~(stop > s))
+
+    def _choose_first_step(self, slopes: Sequence[Value]) -> None:
+        size = rate = self._frame.real(0)
+        for index, slope in enumerate(slopes):
+            size, rate = self._y[index].abs().clamp_min(size), slope.abs().clamp_min(rate)
+        share = _rough_power(self._floors.accuracy, 1 / self._method.error_power)
+        is_event = self._goal.times is None
+        h = rules.first_step(size, rate, share, self._longest, is_event)
+        self._scale.set(h if is_event else self._longest)
+        self._h.set(h.clamp_min(self._first.abs() * (1024 * EPSILON)))
+
+    def _instant(self) -> Value:
+        instant: Value = rules.least_lead(self._s.value, self._h.value, EPSILON)
+        return instant
+
+    def _cross(self, lanes: Value, is_first: Value) -> Value:
+        """Return the lanes whose derivatives jump. An event's are delivered instead."""
+        frame, switching, s, h = self._frame, self._switching, self._s.value, self._h.value
+        roundoff, instant = self._setting("epsilon"), self._instant()
+        lead = rules.least_lead(s, h, roundoff, _rough_power)
+        times = h, s - self._first, instant, lead, roundoff
+        passage = switching.cross(Place(self._sign * s, self._sign, lanes, is_first, *times))
+        if self._goal.times is None:
+            direction = self._setting("direction")
+            ends = (passage.rises & (direction >= 0)) | (passage.falls & (direction <= 0))
+            with frame.if_any(ends):
+                self._deliver(switching.totals.__getitem__, ends, switching.times)
+            self._next.set(math.inf, ends)
+            self._live.remove(ends)
+        elif self._system.has_jumps:  # An output at the switch has two derivatives.
+            nearest = (self._next.value - s).clamp_max(s - self._previous.value)
+            frame.unsure.add(passage.is_moving & (nearest <= instant))
+        return passage.is_moving
+
+    def _stop_for(self, s: Value, wanted: Value) -> Value:
+        stop = self._stop.value
+        if self._system.may_have_pulses:
+            window, unbounded = self._span, self._longest >= self._span
+            if self._goal.times is None:
+                window = (
+                    (s - self._first).clamp_min(self._scale.value * _FIRST_WINDOW).clamp_max(window)
+                )
+            limit = s + window * (1 / _SCANNED_STEPS)
+            if self._goal.times:
+                limit = limit.clamp_max(self._next.value.where(self._next.value > s, math.inf))
+            stop = stop.clamp_max(limit).where(unbounded | ~(self._setting("max_step") > 0), stop)
+        return stop.where(s + wanted * rules.STRETCH >= stop, s + wanted)
+
+    def _step(self, live: Value) -> None:
+        frame, method, floors, y = self._frame, self._method, self._floors, self._y
+        s, wanted = self._s.value, self._h.value
+        stop = self._stop_for(s, wanted).where(live, s)
+        t, length = self._sign * s, stop - s
+        h = self._sign * length
+        method.attempt(t, h, live)
+        ratio = floors.ratio(method.after, method.error)
+        with frame.if_any(fails := live & (ratio > 1)):
+            floors.excuse(method.after, method.error, fails)
+        margins, may_rest = self._switching.watched()
+
+        def margins_at(share: Value) -> Sequence[Value]:
+            curve, system = method.curve(h, share), self._system
+            point = [t + h * share, *map(curve, range(len(system.y)))]
+            return self._switching.scope.given([system.t, *system.y], point)(margins)
+
+        if margins:
+            own, crosses = crossings.examine(frame, margins_at, may_rest)
+            ratio = own.where(own > ratio, ratio)
+        passes = live & (ratio <= 1)
+        growth = rules.growth_factor(ratio, method.error_power, method.safety, _rough_power)
+        growth = growth.where(ratio < math.inf, rules.LEAST_GROWTH)
+        proposal = length * growth.clamp_max(1).where(self._is_retrying.value, growth)
+        # A step that was cut short says little about the next.
+        proposal = proposal.clamp_min(
+            wanted.where(passes & (length < wanted) & (proposal >= length), 0)
+        )
+        self._h.set(proposal.clamp_max(self._longest), live)
+        self._is_retrying.set(~passes)
+        floors.passed(method.after, method.error, passes)
+        reached, restarts = frame.cell(stop), passes & (stop >= self._stop.value)
+        if margins:
+            with frame.if_any(crosses := crosses & passes):
+                share = crossings.locate(frame, margins_at)
+                reached.set(s + length * share, crosses)
+                method.after.compute(method.curve(h, share), crosses)
+                is_idle = length * share <= self._instant() * _MOST_IDLE
+                self._idle.set((self._idle.value + 1).where(is_idle, 0), crosses)
+                frame.unsure.add(self._idle.value > _MOST_IDLE)
+            restarts = restarts | crosses
+        if self._goal.times:
+            self._give_outputs(passes, reached.value, lambda at: method.curve(h, (at - s) / length))
+        y.compute(method.after.__getitem__, passes)
+        method.accept(h, passes)
+        self._s.set(reached.value, passes)
+        self._steps.set(self._steps.value + 1, passes)
+        self._restarts.set(restarts)
+        if not self._system.switches:
+            self._live.remove(restarts)
+        shortest = rules.shortest_step(s.abs() * EPSILON, self._scale.value)
+        is_spent = (self._steps.value >= self._setting("maxiter")) | ~(self._h.value >= shortest)
+        frame.unsure.add(live & is_spent)
+
+    def _give_outputs(self, lanes: Value, reached: Value, curve: Callable[[Value], Curve]) -> None:
+        frame, times = self._frame, self._goal.times
+        assert times
+        with frame.repeat() as (_, leave):
+            due = self._next.value
+            leave(own := lanes & (due <= reached))
+            self._deliver(curve(due), own)
+            self._cursor.set(self._cursor.value + WORD, own)
+            following = self._sign * frame.read(self._cursor.value.clamp_max(times[1]))
+            frame.unsure.add(own & ~((following >= due) & (following <= self._end)))
+            self._next.set(following.where(self._cursor.value <= times[1], math.inf), own)
+            self._previous.set(due, own)
+
+    def _deliver(self, curve: Curve, lanes: Value, times: Array | None = None) -> None:
+        frame, size = self._frame, len(self._system.y)
+        blocks = [self._system.partials.index(partial) for partial in self._goal.partials]
+        width = size + (times is not None)
+        row = frame.array(len(blocks) * width, self._y.unrolled)
+
+        def each(visit: Callable[[Index, Any], None]) -> None:
+            """Call it with each place in the row, and the state that goes there."""
+            if width == size and blocks == [*range(blocks[0], blocks[0] + len(blocks))]:
+                for place in row.indices():
+                    visit(place, place + blocks[0] * size)
+                return
+            for number, block in enumerate(blocks):
+                for i in row.indices(size):
+                    visit(i + ((number + 1) * width - size), i + block * size)
+
+        each(lambda place, index: row.put(place, curve(index), None))
+        if times is not None:
+            for number, block in enumerate(blocks):
+                row[number * width] = times[block]
+        largest = self._setting("largest")
+        frame.unsure.add(lanes & ~row.all(lambda place: row[place].abs() <= largest))
+        with frame.builder.when(self._is_repeat):
+            old = frame.array(row.count).compute(lambda place: frame.read(self._row.value, place))
+            agree = self._floors.agree
+            each(
+                lambda place, index: self._agrees.remove(
+                    lanes & ~agree(index, old[place], row[place])
+                )
+            )
+            if times is not None:
+                elapsed = (self._s.value - self._first) * self._floors.accuracy.sqrt()
+                if not self._goal.partials[0]:
+                    self._agrees.remove(lanes & ~((row[0] - old[0]).abs() <= elapsed))
+        frame.deliver(self._row.value, row, lanes)
+        # A lane's last row stays its place, so that a repeat reads nothing beyond it.
+        has_more = lanes & (self._cursor.value < self._goal.times[1]) if self._goal.times else None
+        if has_more is not None:
+            self._row.set(self._row.value + row.count * WORD, has_more)
