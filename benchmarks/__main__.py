@@ -23,6 +23,7 @@ _SUBJECTS = (
     "filtering",
     "solvers",
     "integrals",
+    "small",
     "special",
     "taylor",
     "scaling",

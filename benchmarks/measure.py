@@ -24,7 +24,7 @@ _SETTLE_SECONDS = 0.02  # For the previous contestant's idle threads to stop spi
 
 def clock() -> Callable[[], float]:
     """On one thread, count only the time for which it runs, so that other programs matter less."""
-    return time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
+    return time.process_time if torch.get_num_threads() == 1 else time.perf_counter
 
 
 def best_times(

@@ -20,7 +20,7 @@ _SECONDS_PER_SHARE = 20
 _MOST_REFUSED = 0.02  # Of a subject's trials.
 
 
-def _work(subject, seed, last, seconds, spent, failures, refusals, architecture):
+def _work(subject, seed, last, seconds, spent, failures, refusals, architecture, paths):
     """Run trials from `seed` on. If a guard page ends the process, `seed` names the culprit."""
     if architecture:
         Device(architecture)
@@ -28,7 +28,7 @@ def _work(subject, seed, last, seconds, spent, failures, refusals, architecture)
     while seed.value < last and time.process_time() - start < seconds:
         try:
             with nthgrad.backend("triton" if architecture else "auto"):
-                trial(subject, seed.value)
+                trial(subject, seed.value, paths)
         except Refused as refusal:
             print(f"REFUSED {subject} --seed {seed.value}: {refusal}", flush=True)
             refusals.value += 1
@@ -46,6 +46,8 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="each subject's first")
     parser.add_argument("--trials", type=int, default=2**30, help="the most for each subject")
     parser.add_argument("--emulate", type=int, help="a GPU to run on, such as 80 for sm_80")
+    paths = ["tensors", "kernels"]
+    parser.add_argument("--paths", nargs="+", choices=paths, default=paths, help="of the solvers")
     options = parser.parse_args()
 
     context = multiprocessing.get_context("spawn")
@@ -58,7 +60,7 @@ def main():
             break
         seconds = min(_SECONDS_PER_SHARE * SUBJECTS[subject], limit - spent.value)
         arguments = subject, seeds[subject], last, seconds, spent, failures, refusals[subject]
-        worker = context.Process(target=_work, args=(*arguments, options.emulate))
+        worker = context.Process(target=_work, args=(*arguments, options.emulate, options.paths))
         worker.start()
         worker.join()
         if worker.exitcode:

@@ -1,12 +1,14 @@
 """One seeded trial: a call of some CPU kernels, or a problem for a solver."""
 
 import importlib
+import math
 import random
 from functools import partial
 from unittest import mock
 
 import torch
 
+from nthgrad._compiled import choice
 from nthgrad._core import memory, shortcuts
 from nthgrad._jit.llvm import backend, launch, target
 from nthgrad.sampling._band.cpu import plan as tiling
@@ -17,11 +19,19 @@ from tests.fuzz import draws
 KERNELS = {"sampling": 5, "attention": 2, "resampling": 2, "activation": 1, "special": 2}
 KERNELS |= {"scans": 4}
 PROBLEMS = {"solutions": 4, "singular": 2, "systems": 2, "integrals": 2, "spectra": 2, "odes": 4}
-PROBLEMS |= {"fits": 2, "bounded": 2, "spare": 1}
+PROBLEMS |= {"fits": 2, "bounded": 2, "spare": 1, "compiled": 4}
+ON_BOTH_PATHS = {"solutions", "singular", "odes", "fits", "bounded", "spare"}
 SUBJECTS = KERNELS | PROBLEMS
 
 
-def trial(subject, seed):
+def trial(subject, seed, paths=("tensors", "kernels")):
+    for path in paths if subject in ON_BOTH_PATHS else ["tensors"]:
+        choice.forget()
+        with mock.patch.object(choice, "PATIENCE", 0 if path == "kernels" else math.inf):
+            _run(subject, seed)
+
+
+def _run(subject, seed):
     rng = random.Random(f"{subject} {seed}")
     torch.manual_seed(seed)
     if subject in PROBLEMS:

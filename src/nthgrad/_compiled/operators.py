@@ -87,6 +87,15 @@ def _atan2(y: Scalar, x: Scalar) -> Scalar:
     return behind.where(x < 0, y.call("atan2", x))
 
 
+def _log_sum(a: Scalar, b: Scalar) -> Scalar:
+    top = a.call("shift", b)
+    return top + ((a - top).smooth("exp") + (b - top).smooth("exp")).smooth("log")
+
+
+def _hardsigmoid(x: Scalar) -> Scalar:
+    return _clamp(x + 3, x.like(0), x.like(6)) * (1 / 6)
+
+
 def truth(x: Scalar) -> Scalar:
     return x if is_flag(x) else x.ne(0)
 
@@ -138,7 +147,6 @@ EACH: dict[str, Callable[..., Scalar]] = {
     "abs": _abs,
     "sign": lambda x: (x > 0) - (x < 0),
     "sgn": lambda x: (x > 0) - (x < 0),
-    "heaviside": lambda x, value: (x > 0).where(x.ne(0), value),
     "floor": _floor,
     "ceil": lambda x: -_floor(-x),
     "trunc": _trunc,
@@ -157,6 +165,15 @@ EACH: dict[str, Callable[..., Scalar]] = {
     "leaky_relu": lambda x, negative_slope=0.01: x.where(x > 0, x * negative_slope),
     "elu": _elu,
     "celu": lambda x, alpha=1: _elu(x, alpha, 1, 1 / x.like(alpha)),
+    "threshold": lambda x, threshold, value: value.where(x <= threshold, x),
+    "hardshrink": lambda x, lambd=0.5: x.like(0).where(_abs(x) <= lambd, x),
+    "softshrink": lambda x, lambd=0.5: x - _clamp(x, -x.like(lambd), x.like(lambd)),
+    "hardsigmoid": _hardsigmoid,
+    "hardswish": lambda x: x * _hardsigmoid(x),
+    "hypot": lambda a, b: (a * a + b * b).smooth("sqrt"),
+    "logaddexp": _log_sum,
+    "deg2rad": lambda x: x * (math.pi / 180),
+    "rad2deg": lambda x: x * (180 / math.pi),
     "where": lambda condition, a, b: a.where(condition, b),
     "masked_fill": lambda x, mask, value: value.where(mask, x),
     "logical_not": lambda x: 1 - truth(x),
@@ -185,6 +202,10 @@ def _norm(x: Any, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype:
     return np.frompyfunc(_smooth("sqrt"), 1, 1)(_folded(operator.add)(x * x, dim))
 
 
+def _log_softmax(x: Any, dim: int, half_to_float: bool = False) -> Any:
+    return x - _folded(_log_sum)(x, dim)
+
+
 def _plus_product(bias: Any, a: Any, b: Any, beta: float = 1, alpha: float = 1) -> Any:
     return bias * beta + (a @ b) * alpha
 
@@ -200,8 +221,11 @@ WHOLE: dict[str, Callable[..., Any]] = {
     "linalg_cross": _cross,
     "linalg_vector_norm": _norm,
     "prod": _folded(operator.mul),
-    "amax": _folded(_maximum),
-    "amin": _folded(_minimum),
+    **dict.fromkeys(("amax", "max"), _folded(_maximum)),
+    **dict.fromkeys(("amin", "min"), _folded(_minimum)),
+    "logsumexp": _folded(_log_sum),
+    "_log_softmax": _log_softmax,
+    "_softmax": lambda *given: np.frompyfunc(_smooth("exp"), 1, 1)(_log_softmax(*given)),
 }
 # They ignore the values of their first argument.
 MAKERS = {f"{name}_like" for name in ("zeros", "ones", "empty", "full")}
@@ -225,6 +249,8 @@ def checked(aten: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if not (any(name in table for table in tables) or is_linear(name)) or "out" in kwargs:
         raise Refusal(f"it calls {name}, which has no formula for kernels")
     result = aten(*args, **kwargs)
+    if name in WHOLE and not isinstance(result, torch.Tensor):
+        raise Refusal(f"it calls {name} for indices")
     for each in result if isinstance(result, (tuple, list)) else [result]:
         if not isinstance(each, torch.Tensor) or each.dtype not in _DTYPES:
             raise Refusal(f"it calls {name} for a result that is neither float32 nor float64")

@@ -88,7 +88,7 @@ class Proxy(Tensor):
         return _active().add(Tensor.__getitem__, (self, index), {})
 
     def __neg__(self) -> Any:
-        return _active().step((Tensor.__neg__, (), self.place))
+        return _active().step((Tensor.neg, (), self.place))
 
     def __iter__(self) -> Any:
         return iter(_active().step((Tensor.unbind, (), self.place)))

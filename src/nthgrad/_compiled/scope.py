@@ -29,6 +29,7 @@ _PRIMITIVES: dict[str, Callable[..., Value]] = {
     **{name: getattr(Value, name) for name in ("abs", "sqrt", "floor")},
     **{name: getattr(elementary, name) for name in elementary.__all__},
     "neg": operator.neg,
+    "shift": Value.clamp_min,
     "<": lambda a, b: a.like(1).where(a < b, 0),
     "<=": lambda a, b: a.like(1).where(a <= b, 0),
     "where": lambda condition, a, b: a.where(condition.ne(0), b),

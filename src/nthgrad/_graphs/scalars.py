@@ -139,11 +139,13 @@ def behind(roots: Iterable[Scalar], known: Collection[Scalar] = ()) -> list[Scal
     return [*found]
 
 
-def depending(roots: Iterable[Scalar], sources: Iterable[Scalar]) -> set[Scalar]:
+def depending(
+    roots: Iterable[Scalar], sources: Iterable[Scalar], not_through: Collection[str] = ()
+) -> set[Scalar]:
     """Return the sources, and the nodes behind `roots` that depend on one."""
     found = set(sources)
     for node in behind(roots):
-        if not found.isdisjoint(node.arguments):
+        if node.kind not in not_through and not found.isdisjoint(node.arguments):
             found.add(node)
     return found
 

@@ -20,6 +20,8 @@ def _slope(node: Scalar, place: int) -> Scalar | float:
             return -1 if place else 1
         case "neg":
             return -1
+        case "shift":  # The larger argument, in a formula whose value does not depend on it.
+            return 0
         case "*":
             return a if place else b
         case "/":
@@ -107,12 +109,15 @@ def with_lower(partials: Iterable[Partial]) -> list[Partial]:
 
 
 def jets(
-    roots: Sequence[Scalar], partials: Sequence[Partial], directions: Mapping[int, Direction]
+    roots: Sequence[Scalar],
+    partials: Sequence[Partial],
+    directions: Mapping[int, Direction],
+    known: Mapping[Partial, list[Scalar]] | None = None,
 ) -> dict[Partial, list[Scalar]]:
     """Differentiate along each of `partials`, which come as `with_lower` gives them."""
     found: dict[Partial, list[Scalar]] = {(): [*roots]}
     for partial in partials[1:]:
-        found[partial] = directions[partial[-1]](found[partial[:-1]])
+        found[partial] = (known or {}).get(partial) or directions[partial[-1]](found[partial[:-1]])
     return found
 
 

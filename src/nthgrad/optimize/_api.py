@@ -63,14 +63,14 @@ def rootfinder(
     """
     kind = _ROOT if bounds is None else replace(_ROOT, methods=_methods.BOUNDED_ROOT)
 
-    def on_tensors(fcn: Any, y0: Any, params: Any, axes: int, status: bool) -> Any:
+    def on_tensors(fcn: Any, y0: Any, params: Any, bounds: Any, axes: int, status: bool) -> Any:
         return solve(
             kind, fcn, y0, params, method, axes, status, derivative_options, options, bounds
         )
 
-    given = fcn, y0, params, batch_dims, return_status
+    given = fcn, y0, params, bounds, batch_dims, return_status
     if bounds is derivative_options is None and method in (None, "newton") and not options:
-        return calls.solve(False, fcn, *given, on_tensors)
+        return calls.solve(None, fcn, *given, on_tensors)
     return on_tensors(*given)
 
 
@@ -205,10 +205,10 @@ def least_squares(
     if loss != "linear" or isinstance(f_scale, Tensor):
         function, params = scaled, (f_scale, *params)
 
-    def on_tensors(fcn: Any, y0: Any, params: Any, axes: int, status: bool) -> Any:
+    def on_tensors(fcn: Any, y0: Any, params: Any, bounds: Any, axes: int, status: bool) -> Any:
         return solve(kind, fcn, y0, params, None, axes, status, derivative_options, options, bounds)
 
-    given = function, y0, params, batch_dims, return_status
-    if bounds is derivative_options is None and loss == "linear" and not options:
-        return calls.solve(True, fcn, *given, on_tensors)
+    given = function, y0, params, bounds, batch_dims, return_status
+    if derivative_options is None and not options:
+        return calls.solve(LOSSES[loss], fcn, *given, on_tensors)
     return on_tensors(*given)

@@ -12,12 +12,11 @@ from nthgrad._implicit.expansion import StandIn, expansion
 from nthgrad._implicit.values import Values, examine
 from nthgrad._solvers.control import Control
 from nthgrad.integrate._ode.equation import Equation, Source, Theta
-from nthgrad.integrate._ode.options import report, require_valid
+from nthgrad.integrate._ode.options import MOST_FIXED_STEPS, report, require_valid
 from nthgrad.integrate._ode.stepping.explicit import fixed_step
 from nthgrad.integrate._ode.stepping.method import Stalled
+from nthgrad.integrate._ode.stepping.rules import WHOLE_STEPS
 from nthgrad.integrate._ode.stepping.tableaus import FIXED
-
-_SLACK = 1e-4  # An interval that is a whole number of steps, to rounding, gets no more.
 
 
 class Grid:
@@ -41,8 +40,8 @@ class Grid:
         if not (max_step := self.settings.get("max_step")) or len(self._ts) < 2:
             return []
         gaps = values.tensors[0].diff().abs().reshape(-1, len(self._ts) - 1).amax(0)
-        counts = (gaps / max_step - _SLACK).ceil().clamp_min(1)
-        if (total := counts.sum()) > (limit := self.settings.get("maxiter", 1_000_000)):
+        counts = (gaps / max_step - WHOLE_STEPS).ceil().clamp_min(1)
+        if (total := counts.sum()) > (limit := self.settings.get("maxiter", MOST_FIXED_STEPS)):
             raise ValueError(
                 f"solve_ivp: max_step={max_step} needs {total:.3g} steps, and maxiter allows "
                 f"{limit}. Raise either."

@@ -18,7 +18,7 @@ from nthgrad.integrate._ode.stepping.tableaus import ADAPTIVE, FIXED
 from nthgrad.integrate._ode.stepping.tolerance import Tolerance
 
 STIFF = "stiff"
-MOST_STEPS = 100_000
+MOST_STEPS, MOST_FIXED_STEPS = 100_000, 1_000_000
 ENDLESS_STEPS = 5000  # With no t_max, nothing else ends a search for what never comes.
 ADAPTIVE_METHODS = {
     **dict.fromkeys(ADAPTIVE, ("min_step", "max_step", "norm", *ADAPTIVE_OPTIONS)),

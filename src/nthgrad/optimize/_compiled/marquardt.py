@@ -5,7 +5,8 @@ once, and a lane uses them in turn to measure a step's bending and to try the st
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from nthgrad._compiled.frame import Array, Cell
 from nthgrad._compiled.scope import Scope
@@ -19,16 +20,35 @@ from nthgrad.optimize._compiled.matrices import Square, dot
 _ITERATIONS = 200
 
 
+class Term(NamedTuple):
+    """A residual r, with the loss ρ(r²) and its slope."""
+
+    residual: Scalar
+    loss: Scalar
+    weight: Scalar
+
+
 class Marquardt:
     """Keeps its damping between runs."""
 
-    def __init__(self, scope: Scope, y: Sequence[Scalar], residuals: Sequence[Scalar]) -> None:
+    def __init__(
+        self,
+        scope: Scope,
+        y: Sequence[Scalar],
+        terms: Sequence[Term],
+        require_inside: Callable[[Array], None],
+    ) -> None:
         self._scope, self._frame, self._y = scope, scope.frame, y
-        rows = jacobian(residuals, y)
-        self._nodes = [node for r, row in zip(residuals, rows, strict=True) for node in (r, *row)]
-        # For each residual, its value and then its slopes: at y, and at the latest trial.
+        self._require_inside, rows = require_inside, jacobian([term.residual for term in terms], y)
+        self._is_robust = any(term.weight is not term.weight.graph.one for term in terms)
+        self._nodes = [
+            node
+            for term, row in zip(terms, rows, strict=True)
+            for node in (term.residual, *row, *(term.loss, term.weight.sqrt()) * self._is_robust)
+        ]
+        # A row of those for each residual: at y, and at the latest trial.
         self._here, self._there = (scope.frame.array(len(self._nodes)) for _ in range(2))
-        self._count, self._normal = len(residuals), Square(scope.frame, len(y))
+        self._count, self._normal = len(terms), Square(scope.frame, len(y))
         self._units, self._gradient = (self._normal.vector().compute(lambda _: 0) for _ in range(2))
         self._damping, self._growth = scope.frame.cell(marquardt.FIRST_DAMPING), scope.frame.cell(2)
         self._step, self._trial = self._normal.vector(), self._normal.vector()
@@ -38,17 +58,25 @@ class Marquardt:
         self._slope, self._square, self._share = (scope.frame.cell(0) for _ in range(3))
         self._cost, self._noise = scope.frame.cell(0), scope.frame.cell(0)
 
-    def _row(self, table: Array, index: Index) -> tuple[Value, Array]:
-        width = len(self._y) + 1
-        slopes = table.part(index * width + 1, width - 1)
-        slopes.unrolled = self._units.unrolled
-        return table[index * width], slopes
+    def _row(self, table: Array, index: Index) -> Array:
+        width = len(self._nodes) // self._count
+        return table.part(index * width, width)
+
+    def _weighted(self, index: Index, value: Value) -> Value:
+        return value * self._row(self._here, index)[len(self._y) + 2] if self._is_robust else value
+
+    def _residual(self, table: Array, index: Index) -> Value:
+        return self._weighted(index, self._row(table, index)[0])
+
+    def _slopes(self, index: Index) -> Array:
+        row = self._row(self._here, index)
+        return self._normal.vector().compute(lambda i: self._weighted(index, row[i + 1]))
 
     def _cost_of(self, table: Array) -> Value:
         cost = self._frame.cell(0)
         with self._frame.builder.loop(0, self._count) as index:
-            r = self._row(table, index)[0]
-            cost.set(cost.value + r * r)
+            row = self._row(table, index)
+            cost.set(cost.value + (row[len(self._y) + 1] if self._is_robust else row[0] * row[0]))
         return cost.value * 0.5
 
     def _linearise(self) -> None:
@@ -56,7 +84,7 @@ class Marquardt:
         normal.entries.compute(lambda _: 0)
         gradient.compute(lambda _: 0)
         with self._frame.builder.loop(0, self._count) as index:
-            r, slopes = self._row(self._here, index)
+            r, slopes = self._residual(self._here, index), self._slopes(index)
             for i in gradient.indices():
                 gradient[i] = gradient[i] + slopes[i] * r
                 for j in gradient.indices():
@@ -78,7 +106,8 @@ class Marquardt:
         """Return how the step bends, from the residuals at a share of it."""
         pull = self._normal.vector().compute(lambda _: 0)
         with self._frame.builder.loop(0, self._count) as index:
-            (r, slopes), nearby = self._row(self._here, index), self._row(self._there, index)[0]
+            r, nearby = (self._residual(table, index) for table in (self._here, self._there))
+            slopes = self._slopes(index)
             curve = marquardt.curve_of(nearby, r, dot(step, slopes))
             pull.compute(lambda i: pull[i] - slopes[i] * curve.where(curve.abs() < math.inf, 0))
         return inverse.times(pull)
@@ -92,6 +121,7 @@ class Marquardt:
         with frame.repeat(2 * _ITERATIONS, is_long=True) as (count, leave):
             self._going.remove(frame.unsure.value)
             leave(self._going.value)
+            self._require_inside(self._trial)
             self._there.fill(self._scope.given(self._y, self._trial).each(self._nodes))
             for has_probed in builder.either(is_probe.value):
                 if has_probed:

@@ -175,8 +175,10 @@ class Equations:
 
     def _margins(self, variables: Sequence[Scalar]) -> list[Scalar]:
         """Return what is positive unless the root lies on a switch that can move."""
-        moving, margins = depending(self._f, [*self._y, *variables]), []
-        for node in (node for node in behind(self._f) if node in moving and node.kind in SWITCHES):
+        moving, margins = depending(self._f, [*self._y, *variables], SWITCHES), []
+        for node in behind(self._f):
+            if node.kind not in SWITCHES or moving.isdisjoint(node.arguments):
+                continue
             a, b = node.arguments[0], node.arguments[-1]
             gap = (a - node) * (node + 1 - a) if node.kind == "floor" else a - b
             margins.append(gap.abs() - noise([gap], self._y)[0] * verdict.ROUNDINGS)

@@ -16,6 +16,7 @@ from nthgrad._graphs.scalars import Refusal, require_small
 from nthgrad._solvers.control import Control, Status
 from nthgrad.integrate._ode import options as known
 from nthgrad.integrate._ode.compiled.solvers import Inner, Outermost, require_form
+from nthgrad.integrate._ode.stepping.tableaus import FIXED
 
 _MOST_STATES = 64
 _SCALAR = torch.Size()
@@ -28,15 +29,12 @@ def _read(
     method: str = "rk45",
     adjoint: bool = False,
     return_status: bool = False,
-    derivatives: str = "equations",
+    derivatives: str | None = None,
     **options: Any,
 ) -> tuple[str, dict[str, float]]:
     """Return the method, and the numbers that a kernel reads."""
-    if (
-        derivatives != "equations"
-        or method not in known.ADAPTIVE_METHODS
-        or options.keys() - _PLAIN
-    ):
+    is_fixed = method in FIXED
+    if derivatives not in (None, "steps" if is_fixed else "equations") or options.keys() - _PLAIN:
         raise Refusal("its method or options are only for tensors")
     get, limits = (
         Control.for_integrator("", known.METHODS, method, **options).get,
@@ -50,7 +48,7 @@ def _read(
         "rtol": rtol,
         "share": known.floor_share(rtol, limits.eps),
         "max_step": get("max_step", 0.0),
-        "maxiter": get("maxiter", known.MOST_STEPS),
+        "maxiter": get("maxiter", known.MOST_FIXED_STEPS if is_fixed else known.MOST_STEPS),
         "endless maxiter": get("maxiter", known.ENDLESS_STEPS),
         "epsilon": limits.eps,
         "largest": limits.max,

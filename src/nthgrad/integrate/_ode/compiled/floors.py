@@ -61,7 +61,7 @@ class Floors:
             )
         )
         for i in floors.indices():
-            guess = (after[i].abs() * self._shares[i]).clamp_min(_TINY)
+            guess = (after[i].abs().clamp_min(error[i].abs()) * self._shares[i]).clamp_min(_TINY)
             floors.put(i, guess, lanes & (floors[i] <= _TINY))
 
     def passed(self, after: Array, errors: Array, lanes: Value) -> None:

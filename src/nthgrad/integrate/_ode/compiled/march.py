@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from nthgrad._compiled.frame import WORD, Array
+from nthgrad._compiled.frame import WORD, Array, Frame
 from nthgrad._compiled.scope import Scope
 from nthgrad._graphs.scalars import Refusal, require_small
 from nthgrad._graphs.slopes import EPSILON, Partial
@@ -42,10 +42,16 @@ class Goal(NamedTuple):
     rows: Value  # The address of each lane's results.
     end: Value
     times: tuple[Value, Value] | None  # The addresses of each lane's first time, and of its last.
+    are_own_times: Value | bool = False  # Whether those differ between entries.
+
+
+def states_of(frame: Frame, system: System, may_unroll: bool = True) -> Array:
+    require_small(count := len(system.states), _MOST_STATES)
+    return frame.array(count, may_unroll and count <= _FEW_STATES)
 
 
 class March:
-    """`setting` gives the options as `settings.py` lists them."""
+    """`setting` gives the options, by the names that they have in `calls.py`."""
 
     def __init__(
         self,
@@ -56,20 +62,18 @@ class March:
         atol: Sequence[Value],
         goal: Goal,
     ) -> None:
-        frame, count = scope.frame, len(system.states)
-        require_small(count, _MOST_STATES)
-        is_explicit = method in ADAPTIVE
+        frame, is_explicit = scope.frame, method in ADAPTIVE
         if system.has_jumps and system.moving and not is_explicit:
             raise Refusal("a stiff equation's slope is too inexact at a switch that moves")
         self._frame, self._system, self._setting, self._goal = frame, system, setting, goal
         varying = [system.t, *system.states, *system.modes]
         scope = scope.hoisted([*system.slopes, *system.gaps], varying)
-        self._y = y = frame.array(count, is_explicit and count <= _FEW_STATES)
+        self._y = y = states_of(frame, system, is_explicit)
         self._floors = floors = Floors(frame, y, setting("rtol"), setting("share"), atol)
         self._switching = Switching(scope, system, y, floors)
-        shared = self._switching.scope, system, y, floors
+        shared = self._switching.scope, system, y
         self._method: Method = (
-            Explicit(ADAPTIVE[method], *shared) if is_explicit else Radau(*shared)
+            Explicit(ADAPTIVE[method], *shared) if is_explicit else Radau(floors, *shared)
         )
         self._scope, self._t0 = scope, scope.one(system.first_times[0])
         self._sign = frame.real(1).where(goal.end >= self._t0, -1)

@@ -10,7 +10,6 @@ from nthgrad._compiled.scope import Scope
 from nthgrad._graphs.scalars import SERIES, behind
 from nthgrad._jit.llvm.values import Index, Value
 from nthgrad._jit.numbers import total
-from nthgrad.integrate._ode.compiled.floors import Floors
 from nthgrad.integrate._ode.compiled.system import System
 from nthgrad.integrate._ode.stepping.explicit import RungeKutta
 from nthgrad.integrate._ode.stepping.tableaus import Tableau
@@ -41,8 +40,8 @@ class Method(abc.ABC):
     error_power: int
     safety: float
 
-    def __init__(self, scope: Scope, system: System, y: Array, floors: Floors) -> None:
-        self.scope, self.system, self.y, self.floors = scope, system, y, floors
+    def __init__(self, scope: Scope, system: System, y: Array) -> None:
+        self.scope, self.system, self.y = scope, system, y
         self.frame = scope.frame
         self.after, self.error = (self.frame.array(y.count, y.unrolled) for _ in range(2))
 
@@ -76,7 +75,7 @@ class Explicit(Method):
         nodes = behind(self.system.slopes)
         size = sum(_FUNCTION if n.kind in (SERIES, "pow") else bool(n.arguments) for n in nodes)
         self._is_short = self.y.unrolled and size <= _SHORT_FIELD
-        self._stages = self.frame.array(count * len(tableau.error), self._is_short)
+        self._stages = self.frame.array(count * (len(tableau.a) + 1), self._is_short)
 
     def _slope(self, stage: Index) -> Array:
         return self._stages.part(stage * self.y.count, self.y.count)
@@ -103,7 +102,8 @@ class Explicit(Method):
                     with builder.when(stage.eq(each)):
                         advance(each)
             self._slope(stage + 1).fill(self.slopes(time.value, after))
-        self.error.compute(lambda i: h * self._mixed(tableau.error, i))
+        if tableau.error:
+            self.error.compute(lambda i: h * self._mixed(tableau.error, i))
 
     def curve(self, h: Value, share: Value) -> Curve:
         columns = zip(*self._tableau.interpolant[1:], strict=True)

@@ -13,6 +13,7 @@ from nthgrad._compiled.frame import Array
 from nthgrad._graphs.scalars import Scalar
 from nthgrad._graphs.slopes import EPSILON, jacobian
 from nthgrad._jit.llvm.values import Index, Value
+from nthgrad.integrate._ode.compiled.floors import Floors
 from nthgrad.integrate._ode.compiled.methods import Curve, Method, mixed, polynomial
 from nthgrad.integrate._ode.stepping import radau, rules
 
@@ -76,8 +77,9 @@ def _dot(weights: Any, terms: Sequence[Scalar]) -> Scalar:
 class Radau(Method):
     error_power, safety = radau.Radau.error_power, radau.Radau.safety
 
-    def __init__(self, *shared: Any) -> None:
+    def __init__(self, floors: Floors, *shared: Any) -> None:
         super().__init__(*shared)
+        self.floors = floors
         frame, system, count = self.frame, self.system, self.y.count
         self._z, self._earlier, self._stages = (frame.array(_STAGES * count) for _ in range(3))
         self._slope, self._state, self._scales = (frame.array(count) for _ in range(3))

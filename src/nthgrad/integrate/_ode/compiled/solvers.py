@@ -15,8 +15,10 @@ from nthgrad._compiled.tape import Layout, Step
 from nthgrad._graphs.scalars import SOLUTION, SYMBOL, Refusal, Scalar, behind, substituted
 from nthgrad._graphs.slopes import Partial
 from nthgrad._jit.llvm.values import Value
+from nthgrad.integrate._ode.compiled import grid
 from nthgrad.integrate._ode.compiled.march import Goal, March
 from nthgrad.integrate._ode.compiled.system import Equation, System
+from nthgrad.integrate._ode.stepping.tableaus import FIXED
 
 _FAR = 1e300  # Stands for a time of no end.
 
@@ -26,8 +28,18 @@ def require_form(results: Sequence[Layout], states: Sequence[Layout]) -> None:
         raise Refusal("its result does not have the shapes and dtype of y0")
 
 
-def _atol(setting: Callable[[str], Value], count: int, size: int) -> list[Value]:
-    return [setting(f"atol {place % count}") for place in range(size if count else 0)]
+def _write(
+    scope: Scope,
+    system: System,
+    method: str,
+    setting: Callable[[str], Value],
+    atols: int,
+    goal: Goal,
+) -> None:
+    if method in FIXED:
+        return grid.write(scope, system, method, setting, goal)
+    atol = [setting(f"atol {place % atols}") for place in range(len(system.y) if atols else 0)]
+    return March(scope, system, method, setting, atol, goal).write()
 
 
 @dataclass(frozen=True)
@@ -49,6 +61,8 @@ class Outermost:
 
     def check(self, steps: Sequence[Step]) -> None:
         results, (t, *states) = tape.result_layouts(steps), steps[0].layouts
+        if self.has_event and self.method in FIXED:
+            raise Refusal("its options are not valid")
         if self.has_event and ((event := results.pop())[1] != t[1] or not event[0].numel()):
             raise Refusal("its event does not have the dtype of y0")
         require_form(results, states)
@@ -66,28 +80,29 @@ class Outermost:
         partials: Sequence[Partial],
     ) -> None:
         frame, (t, *y), rows = scope.frame, function.arguments, scope.frame.addresses("out")
-        y0, slopes = [x for part in own for x in part][: len(y)], function.results[: len(y)]
-        setting: Callable[[str], Value] = frame.setting
+        y0, setting = [x for part in own for x in part][: len(y)], frame.setting
         if self.has_event:
             (t0,), end = own[-2], scope.one(own[-1][0])
-            goal = Goal(partials, rows, end.clamp_min(-_FAR).clamp_max(_FAR), None)
             frame.unsure.add(end.ne(end))
-            is_endless = end.abs() >= frame.setting("largest") * (1 / 32)
-            maxiter = frame.setting("endless maxiter").where(is_endless, frame.setting("maxiter"))
-
-            def setting(name: str) -> Value:
-                return maxiter if name == "maxiter" else frame.setting(name)
+            goal = Goal(partials, rows, end.clamp_min(-_FAR).clamp_max(_FAR), None)
+            is_endless = end.abs() >= setting("largest") * (1 / 32)
+            maxiter = setting("endless maxiter").where(is_endless, setting("maxiter"))
         else:
-            t0, first = function.graph.symbol(), frame.addresses(str(len(own) - 1))
+            t0, first = function.graph.symbol(), frame.addresses(place := str(len(own) - 1))
             last = first + (frame.builder.integer("times") - 1) * WORD
-            scope, goal = (
-                scope.given([t0], [frame.read(first)]),
-                Goal(partials, rows, frame.read(last), (first, last)),
-            )
-        system = System(
-            Equation(t, y, slopes, t0, y0, function.results[len(y) :]), variables, partials
+            are_own = frame.builder.integer(f"{place} stride") > 0
+            goal = Goal(partials, rows, frame.read(last), (first, last), are_own)
+            scope, maxiter = scope.given([t0], [frame.read(first)]), setting("maxiter")
+        slopes, events = function.results[: len(y)], function.results[len(y) :]
+        system = System(Equation(t, y, slopes, t0, y0, events), variables, partials)
+        _write(
+            scope,
+            system,
+            self.method,
+            lambda name: maxiter if name == "maxiter" else setting(name),
+            self.atols,
+            goal,
         )
-        March(scope, system, self.method, setting, _atol(setting, self.atols, len(y)), goal).write()
 
 
 class Inner:
@@ -170,11 +185,11 @@ class _Flow:
         def setting(name: str) -> Value:
             return frame.real(self._settings[name])
 
-        atol = _atol(setting, sum(name.startswith("atol") for name in self._settings), size)
+        atols = sum(name.startswith("atol") for name in self._settings)
         goal = Goal(partials, rows, times[-1], (first, first + (len(times) - 1) * WORD))
         system = System(self._equation, self._variables, partials)
         iterations = frame.iterations.value
-        March(inner, system, self._method, setting, atol, goal).write()
+        _write(inner, system, self._method, setting, atols, goal)
         frame.iterations.set(iterations)
         found, places = (
             frame.fetch(rows, length),

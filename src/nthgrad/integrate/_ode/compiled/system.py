@@ -17,7 +17,7 @@ from nthgrad._graphs.scalars import (
     depending,
     substituted,
 )
-from nthgrad._graphs.slopes import Direction, Partial, jets, seeds_of, with_lower
+from nthgrad._graphs.slopes import Direction, Partial, jacobian, jets, seeds_of, with_lower
 
 _WAVE = 1.25  # A sine of a line counts as this degree, which tells it from the line.
 _MOST_DEGREE = 4
@@ -58,7 +58,7 @@ class System:
             number: Direction({variables[number]: 1} | seeds_of(self._states, number))
             for number in self._moved
         }
-        self._slopes = jets(self.field, self.partials, self._directions)
+        self._slopes = jets(self.field, self.partials, self._directions, self._first_slopes())
         self.states, self.slopes = _joined(self._states), _joined(self._slopes)
         self.starts = _joined(jets(equation.y0, self.partials, self._directions))
         self.first_times = _joined(jets([equation.t0], self.partials, self._directions))
@@ -74,6 +74,19 @@ class System:
         is_late = any(time is not self.graph.zero for time in self.first_times[1:])
         self.has_jumps = bool(self._moved and (self.moving or is_late))
         self.may_have_pulses = _may_have_pulses([*self.field, *gaps], self.t)
+
+    def _first_slopes(self) -> dict[Partial, list[Scalar]]:
+        """Return J s + ∂f/∂θ for each first derivative s, so that all share one Jacobian J."""
+        numbers, size = sorted(self._moved), len(self.y)
+        rows = jacobian(
+            self.field, [*self.y, *(self._variables[n] for n in numbers)] if numbers else []
+        )
+        return {
+            (n,): [
+                sum(map(Scalar.__mul__, row, self._states[n,]), row[size + place]) for row in rows
+            ]
+            for place, n in enumerate(numbers)
+        }
 
     def _held(self, equation: Equation) -> list[Scalar]:
         graph, t = self.graph, self.t

@@ -17,6 +17,7 @@ STRETCH = 1.001  # A step grows by so much to reach the end.
 DEEPER = (
     1e-6  # The first repeat of a solve lowers a floor by this factor, and later ones square it.
 )
+WHOLE_STEPS = 1e-4  # An interval that is so near a whole number of fixed steps gets no more.
 NEWTON_SHARE = 0.002  # Of the tolerance, for the equations of an implicit step.
 _SLACK = 4  # An error within this factor of the right tolerance is not worth another solve,
 _AMPLIFIED = 30  # nor is one that growth may have enlarged to this factor.
