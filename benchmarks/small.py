@@ -23,10 +23,11 @@ _FIRST_CALLS = {
     "an ODE": "[nthgrad.integrate.solve_ivp(lambda t, y: -y.sin(), [0, 1], one) for _ in 'ab']",
     "a million roots": "nthgrad.optimize.rootfinder(lambda y: y - y.cos(), many, batch_dims=1)",
     "10,000 fits": "nthgrad.optimize.least_squares("
-    "lambda y: y[:, :1] * (-y[:, 1:] * t).exp() - 1 / (1 + t), many[:20000].view(-1, 2), batch_dims=1)",
+    "lambda y: y[:, :1] * (-y[:, 1:] * t).exp() - 1 / (1 + t), pairs, batch_dims=1)",
 }
 _SETUP = """
 one, many, t = torch.ones(2), torch.ones(10**6), torch.linspace(0, 5, 50)
+pairs = torch.ones(10_000, 2)
 nthgrad.optimize.rootfinder(lambda y: y - 1, one)  # The first solve of any kind sets PyTorch up.
 """
 

@@ -96,9 +96,12 @@ def _ways(workload: Workload, part: str) -> Iterator[tuple[str, Solver, bool]]:
             )
         return
     names = ["Kvaerno5"] if workload.method == "stiff" else ["Tsit5", "Dopri8"]
-    modes = [True] if part == "value" or workload.kind in ("ode fit", "hessian") else [True, False]
+    modes = [True] if part == "value" or workload.kind == "hessian" else [True, False]
+    is_implicit = workload.kind == "ode fit" and part != "value"  # That needs both modes.
+    modes = [False] if is_implicit else modes
     for name, is_forward in itertools.product(names, modes):
         adjoint = diffrax.ForwardMode() if is_forward else diffrax.RecursiveCheckpointAdjoint()
+        adjoint = diffrax.DirectAdjoint() if is_implicit else adjoint
         solver = _around(workload, _ode(workload, getattr(diffrax, name)(), adjoint))
         mode = "" if len(modes) == 1 else ", forward" if is_forward else ", reverse"
         yield name + mode, solver, is_forward
@@ -121,7 +124,7 @@ def _derivative(workload: Workload, solver: Solver, is_forward: bool, weights: A
 
 
 def jobs(workload: Workload, part: str, p: Any, weights: Any, ours: Any) -> dict[str, Job]:
-    """Return each setting's job, at the loosest tolerance that is at most twice as far off as ours."""
+    """Return each setting's job, at the loosest tolerance with at most twice our error."""
     found, truth, p = {}, None, jnp.asarray(p)
 
     def error(result: Any) -> float:

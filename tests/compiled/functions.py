@@ -73,7 +73,12 @@ PIECEWISE = {
     },
     "clamps": lambda x: x.clamp(-0.3, 0.4) + x.clamp(min=x.flip(0) / 2) + x.clamp_max(0.1),
     "extremes": lambda x: x.maximum(x * x) + torch.min(x, -x) + x.amax() * x.min(),
-    "remainders": lambda x: x % 0.7 + x.fmod(0.6) + x // 0.4 + x.div(0.3, rounding_mode="trunc"),
+    "remainders": lambda x: (
+        x % 0.7
+        + x.fmod(0.6)
+        + x.div(0.4, rounding_mode="floor")
+        + x.div(0.3, rounding_mode="trunc")
+    ),
     "integers": lambda x: (3 * x).long() * 2 + x,
     "masks": lambda x: x * ((x > 0.1) & ~(x >= 0.6) | (x < -0.5)) + x.masked_fill(x <= 0, 2),
     "sum of masks": lambda x: x * ((x > 0) + (x > -0.5)) + (x > 0).sum() + (x != 0.25),

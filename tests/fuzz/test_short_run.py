@@ -17,7 +17,7 @@ def test_kernels_agree_with_their_oracle(subject, seed):
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("subject", PROBLEMS)
 def test_solvers_find_the_known_answer(subject, seed):
-    trial(subject, seed)
+    trial(subject, seed, ["kernels" if seed % 3 == 2 else "tensors"])
 
 
 def run_until_caught():
