@@ -13,6 +13,7 @@ A *stranger* is a tensor that a later call uses, but `observe` did not find.
 
 import collections
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,15 +22,21 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, has_torch_function
 
 from nthgrad._core.private import transforms
-from nthgrad._implicit.calculus import is_continuous
+from nthgrad._core.undefined import undefined
+from nthgrad._implicit import leaks, operations
+from nthgrad._implicit.calculus import is_continuous, restricted
 from nthgrad._implicit.discovery import discover, hidden_tensor
 from nthgrad._implicit.function import Function
 from nthgrad._implicit.record import Changed, Locate, Point, Record, choose
-from nthgrad._implicit.trace import Trace
+from nthgrad._implicit.trace import Trace, difference, exceeds_rounding
 from nthgrad._implicit.values import Values, examine, examine_first
 from nthgrad._implicit.watch import Hooks, Use
+from nthgrad._solvers.vectors import OUTSIDE_DOMAIN
 
 _Result = TypeVar("_Result")
+
+
+_DRAWS = 3  # Two calls with dropout can agree by chance.
 
 
 class _Binding(NamedTuple):
@@ -72,6 +79,21 @@ class Closure:
         """Whether the function has taken numbers out of a tensor, and so may leave autograd."""
         return self._function.exports
 
+    def is_random(self, arguments: Sequence[Tensor], tensors: Sequence[Tensor]) -> bool:
+        """Whether PyTorch's random numbers change its result here. For plain tensors."""
+        if not any(
+            operations.has_tag(name, "nondeterministic_seeded") for name in self._function.names
+        ):
+            return False
+        first, *others = (self.evaluate(arguments, tensors) for _ in range(_DRAWS))
+        return any(exceeds_rounding(first, other).any() for other in others)
+
+    def is_analytic(self, arguments: Sequence[Tensor], tensors: Sequence[Tensor]) -> bool:
+        """Whether it is smooth and no polynomial, so that only underflow can make it level."""
+        result = self._watch(arguments, tensors, {}, trace := Trace(self._notes))
+        names = [step.operation for step in trace.behind(result, True) if step.sources]
+        return all(map(operations.is_smooth, names)) and not all(map(operations.is_linear, names))
+
     def observe(self, *arguments: Tensor) -> Any:
         """Find the tensors that the function uses at these arguments. Returns its result."""
         result, notes = discover(self.caller, self._function, arguments)
@@ -93,6 +115,43 @@ class Closure:
             self._record(Point(plain[: len(arguments)], plain[len(arguments) :]), False)
 
         self._until_complete(lambda: examine_first(record, *arguments, *self.tensors))
+
+    def leak_guard(self, *arguments: Tensor, through: Callable[..., Tensor] | None = None) -> Any:
+        """Return a zero to add to a result. Its derivative raises in each tensor that leaks here.
+
+        `through(*arguments, *tensors)` is what matters of the function, if not all of it does.
+        """
+        if not self.exports or has_torch_function(arguments):  # An enclosing solver looks itself.
+            return 0.0
+        tensors, count = self.tensors, len(arguments)
+        free = [i for i, tensor in enumerate(tensors) if leaks.may_matter(tensor)]
+
+        def whole(*given: Tensor) -> Tensor:
+            return leaks.joined(self.evaluate(given[:count], given[count:]))
+
+        def look(*given: Tensor) -> list[int]:
+            if not self._uses_exports(given[:count], given[count:], free):
+                return []
+            in_one = functools.partial(restricted, through or whole, given)
+            return [i for i in free if leaks.leaks(in_one([count + i]), given[count + i])]
+
+        message = f"{self.caller}: fcn's slope in one of its tensors {leaks.REMEDY}"
+        places = free and examine_first(look, *arguments, *tensors)
+        return sum((undefined(tensors[i], None, 1, message).sum().real for i in places or ()), 0.0)
+
+    def _uses_exports(
+        self, arguments: Sequence[Tensor], tensors: Sequence[Tensor], free: Sequence[int]
+    ) -> bool:
+        """Whether numbers that left these tensors come back into the result, unlike a log's."""
+        moved = [leaks.nudged(tensor) if i in free else tensor for i, tensor in enumerate(tensors)]
+        calls = []
+        for own in (tensors, moved):
+            with contextlib.suppress(*OUTSIDE_DOMAIN):
+                result = self._watch(arguments, own, {}, trace := Trace(self._notes))
+                calls.append(trace.behind(result, with_decisions=False))
+        if len(calls) < 2 or difference(*calls):
+            return True
+        return any(step.sources and operations.copies_values(step.operation) for step in calls[0])
 
     def require_unchanged(self) -> None:
         """Replay the records, and learn from them which tensors the variables name by now."""

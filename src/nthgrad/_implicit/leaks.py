@@ -6,12 +6,14 @@ curvature, which shrinks faster, and from rounding or a jump, which do not shrin
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from nthgrad._core.private import transforms
 from nthgrad._core.undefined import undefined
-from nthgrad._implicit.calculus import pullback
+from nthgrad._implicit.calculus import is_continuous, pullback
 from nthgrad._solvers.vectors import OUTSIDE_DOMAIN, epsilon, signs, typical
 
 REMEDY = (
@@ -28,9 +30,7 @@ def leaks(
     inside: Callable[[Tensor], Tensor] = lambda x: x,
 ) -> bool:
     """Look near a plain x, whose elements vary by about `scale`. `inside` keeps to a domain."""
-    scale = typical(x.flatten()).view_as(x) if scale is None else scale
-    step = epsilon(x) ** 0.25 * scale * signs(x.flatten()).view_as(x)
-    weights, shares = None, []
+    step, weights, shares = nudged(x, scale) - x, None, []
     for shrink in (1, _SHRINK, _SHRINK**2):
         ends = inside(x - step / shrink), inside(x + step / shrink)
         try:
@@ -51,3 +51,22 @@ def leaks(
 def guard(x: Tensor, message: str) -> Tensor:
     """Return zeros that make autograd raise if it needs a slope in x."""
     return undefined(x, torch.ones_like(x, dtype=torch.bool), 1, message)
+
+
+def nudged(x: Tensor, scale: Tensor | None = None) -> Tensor:
+    scale = typical(x.flatten()).view_as(x) if scale is None else scale
+    return x + float(epsilon(x) ** 0.25) * scale * signs(x.flatten()).view_as(x)
+
+
+def may_matter(tensor: Tensor) -> bool:
+    """Whether a derivative may be taken in it."""
+    is_dense = is_continuous(tensor) and tensor.layout == torch.strided and tensor.numel() > 0
+    return (
+        is_dense and transforms.derivatives_are_possible() and transforms.carries_derivative(tensor)
+    )
+
+
+def joined(result: Any) -> Tensor:
+    """Return the numbers of a function's result as one vector."""
+    parts = [torch.as_tensor(leaf).flatten() for leaf in transforms.flatten(result)[0]]
+    return torch.cat([part if is_continuous(part) else part.float() for part in parts])

@@ -4,8 +4,11 @@
 `expand` and `div`, of which the catalogue gives two a kink.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
+
+import torch
 
 from nthgrad._catalogue.entries import Entry, find
 from nthgrad._core.private import transforms
@@ -44,6 +47,13 @@ def is_linear(name: str) -> bool:
     return all(entry and entry.form in forms for entry in _entries.get(name, [None]))
 
 
+@functools.cache
+def has_tag(name: str, tag: str) -> bool:
+    packet = None if name.startswith("_") else getattr(torch.ops.aten, name, None)
+    overloads = [getattr(packet, each) for each in getattr(packet, "overloads", list)()]
+    return any(getattr(torch.Tag, tag) in overload.tags for overload in overloads)
+
+
 def ignores_values(name: str) -> bool:
     is_factory = name.endswith("_like") or name in (
         "new_zeros",
@@ -54,9 +64,13 @@ def ignores_values(name: str) -> bool:
     return is_factory or name in _DESCRIPTIONS
 
 
+def copies_values(name: str) -> bool:
+    return name in _CONSTRUCTORS
+
+
 def exports_values(name: str, args: Sequence[Any]) -> bool:
     """Whether it hands a tensor's values on in a form that autograd cannot follow."""
-    if name in _CONSTRUCTORS:
+    if copies_values(name):
         lists = [value for value in args if isinstance(value, (list, tuple))]
         return any(hasattr(leaf, "grad_fn") for leaf in transforms.flatten(lists)[0])
     return name in _EXPORTS

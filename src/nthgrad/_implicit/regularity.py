@@ -14,7 +14,7 @@ from nthgrad._implicit.linearization import Linearization, Rows, solve_rows
 from nthgrad._solvers.control import Control, SingularError
 from nthgrad._solvers.linear.scaling import sizes_of
 from nthgrad._solvers.nonlinear import verdict
-from nthgrad._solvers.vectors import epsilon, largest, signs
+from nthgrad._solvers.vectors import epsilon, largest, probe, signs
 
 _WHAT = "the Jacobian at the solution"
 _CHANGE = 0.3  # Twice Newton's step changes the slope at any multiple root by 80% or more.
@@ -82,3 +82,17 @@ def require_regular(control: Control, jacobian: Linearization, problems: Tensor)
     if is_singular.any():
         is_singular &= changed_at(2) | changed_at(1)
     control.require_regular(is_singular, _WHAT, "the solution's accuracy")
+
+
+def require_separate(caller: str, jacobian: Linearization) -> None:
+    """Raise if the equations of some problems respond to the unknowns of the others."""
+    rows = Rows(jacobian.y, jacobian.batch_dims)
+    y = rows.pack(jacobian.y)
+    ranks = probe((rows.count, 1), y).argsort(0)
+    halves = torch.stack([ranks % 2 == 0, ranks % 2 == 1])
+    responses = rows.pack(jacobian.times(rows.unpack(halves * signs(y)), transposed=True))
+    if (responses.nan_to_num(0, 0, 0) * ~halves).any():
+        raise ValueError(
+            f"{caller}: batch_dims counts problems that must not affect each other, but fcn mixes "
+            "them, as a mean over the batch does. Leave batch_dims out."
+        )

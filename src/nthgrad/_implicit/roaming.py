@@ -10,15 +10,15 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from nthgrad._core.private import transforms
+from nthgrad._implicit import operations
 from nthgrad._implicit.closure import Closure
 from nthgrad._implicit.record import Point
 from nthgrad._implicit.root import wants_derivatives
-from nthgrad._implicit.trace import Step, Trace
+from nthgrad._implicit.trace import TENSORS, Step, Trace
 from nthgrad._implicit.values import compute, examine, examine_first
 
 # If the Python numbers in a branch differ from call to call, this many calls are recorded, and then
@@ -55,6 +55,12 @@ class RoamingClosure(Closure):
         self.dependence: set[tuple[str, tuple[Any, ...], int]] = set()  # See `Trace.dependence`.
         self.may_branch = True  # Whether another call may run other operations.
         self._survey: _Survey | None = None  # Set only while `explore` runs.
+
+    @property
+    def may_have_pulses(self) -> bool:
+        """Whether it is more than a polynomial in its arguments, and is cheap to scan."""
+        steps = (name for name, _, flags in self.dependence if flags != TENSORS)
+        return not self.may_branch and not all(map(operations.is_linear, steps))
 
     def directly(self, *arguments: Tensor) -> Any:
         """Evaluate with its own tensors, for autograd to follow."""
@@ -136,11 +142,6 @@ class RoamingClosure(Closure):
         return True
 
 
-@functools.cache
 def _can_hide_a_branch(operation: str) -> bool:
     """Whether `vmap` accepts an operation that looks at values: a solver, or `bincount`."""
-    if operation == compute.__name__:
-        return True
-    packet = None if operation.startswith("_") else getattr(torch.ops.aten, operation, None)
-    overloads = [getattr(packet, name) for name in getattr(packet, "overloads", list)()]
-    return any(torch.Tag.dynamic_output_shape in overload.tags for overload in overloads)
+    return operation == compute.__name__ or operations.has_tag(operation, "dynamic_output_shape")

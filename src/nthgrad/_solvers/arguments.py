@@ -8,6 +8,9 @@ from nthgrad._core.arguments import check_dense
 DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
+RANDOM = "fcn gives other values at the same point. Draw its random numbers beforehand."
+
+
 def check_dtype(function: str, name: str, dtype: object) -> None:
     if dtype not in DTYPES:
         raise TypeError(

@@ -95,9 +95,8 @@ def find_crossings(
         most: The crossings that one entry may have.
     """
     with np.errstate(all="ignore"):
-        return _Search(read, lengths, lambda: _body(first.x, sizes()), most or _MOST_CROSSINGS).run(
-            first
-        )
+        search = _Search(read, lengths, lambda: _body(first.x, sizes()), most or _MOST_CROSSINGS)
+        return search.run(first)
 
 
 def may_cross(read: Callable[[Array], Readings], ends: Array) -> Array:
@@ -106,27 +105,30 @@ def may_cross(read: Callable[[Array], Readings], ends: Array) -> Array:
 
 
 def first_crossing(
-    read: Callable[[Array], Readings], low: float, high: float, width: float
+    read: Callable[[Array], Readings], low: float, high: float, width: float, looks: int
 ) -> Readings | None:
     """Return the readings on either side of the first crossing, at most `width` apart.
 
     `read` takes points of one line, as `(1, points)`. What follows the crossing does not matter.
+    The first look has at least `looks` points.
     """
 
     def read_rows(_: Array, x: Array) -> Readings:
         line = read(x.reshape(1, -1))
         return Readings(x, *(field.reshape(*x.shape, -1) for field in line[1:]))
 
-    if not _are_open(rows := read(_points(np.array([[low, high]])))).any():
+    if not _are_open(rows := read(_points(np.array([[low, high]]), looks))).any():
         return None
     with np.errstate(all="ignore"):
         found = _FirstSearch(read_rows, width).run(rows)
     return found.ends.at(0) if len(found.entry) else None
 
 
-def _points(ends: Array) -> Array:
-    low, high = ends[:, :1], ends[:, 1:]
-    return (low * (1 - _LOOK) + high * _LOOK).clip(low, high)
+def _points(ends: Array, count: int = 0) -> Array:
+    low, high, shares = ends[:, :1], ends[:, 1:], _LOOK
+    if count > len(shares):
+        shares = np.union1d(shares, (np.arange(count) + 0.5) / count)
+    return (low * (1 - shares) + high * shares).clip(low, high)
 
 
 def _are_open(rows: Readings) -> Array:

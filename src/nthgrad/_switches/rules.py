@@ -5,9 +5,11 @@ Here z is the *operand*, those numbers are its *levels*, and the pieces are numb
 """
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -115,16 +117,48 @@ def _among_rivals(call: Call, default_axis: int | None = None) -> Switch | None:
     if not (values.is_floating_point() and 1 < (count := moved.shape[-1]) <= _MOST_RIVALS):
         return None
     first, second = torch.triu_indices(count, count, 1, device=values.device)
-    owners = torch.eye(count, dtype=values.dtype, device=values.device)[first]
+    switch = _between(moved, first, second)
 
     def restore(operand: Tensor, changed: Tensor) -> Tensor:
-        votes = changed.to(values.dtype) @ owners
-        # No matrix product: PyTorch can give float32 a float64 tangent, which that refuses.
-        mean = (torch.where(changed, operand, 0)[..., None] * owners).sum(-2) / votes.clamp(min=1)
-        new = torch.where(votes > 0, mean, moved)
+        new = switch.restore(operand, changed)
         return new.movedim(-1, axis) if isinstance(axis, int) else new.view_as(values)
 
-    operand, level = moved.index_select(-1, first), moved.index_select(-1, second)
+    return switch._replace(restore=restore)
+
+
+def _in_windows(axes: int, call: Call) -> Switch | None:
+    """For max pooling, whose rivals share a window. A window more does no harm."""
+    values = call["input"]
+    lengths, kernel = values.shape[-axes:], call["kernel_size"]
+    options = kernel, call.get("stride") or kernel, call.get("padding", 0), call.get("dilation", 1)
+    places = np.arange(lengths.numel()).reshape(lengths)
+    for axis, (size, stride, padding, gap) in enumerate(
+        np.array([np.broadcast_to(each, axes) for each in options]).T
+    ):
+        taps = np.arange(-padding, lengths[axis], stride)[:, None] + gap * np.arange(size)
+        places = places.take(taps.clip(0, lengths[axis] - 1), 2 * axis)
+    windows = places.transpose(*range(0, 2 * axes, 2), *range(1, 2 * axes, 2))
+    windows = windows.reshape(-1, math.prod(places.shape[1::2]))
+    if not (values.is_floating_point() and windows.shape[1] <= _MOST_RIVALS):
+        return None
+    first, second = (windows[:, side].ravel() for side in np.triu_indices(windows.shape[1], 1))
+    pairs = np.unique(np.sort([first, second], 0)[:, first != second], axis=1)
+    switch = _between(values.flatten(-axes), *torch.from_numpy(pairs).to(values.device))
+    return switch._replace(restore=lambda *given: switch.restore(*given).view_as(values))
+
+
+def _between(values: Tensor, first: Tensor, second: Tensor) -> Switch:
+    """For pairs of places along the last axis."""
+
+    def restore(operand: Tensor, changed: Tensor) -> Tensor:
+        def total(parts: Tensor) -> Tensor:
+            return parts.new_zeros(values.shape).index_add(-1, first, parts)
+
+        votes = total(changed.to(values.dtype))
+        mean = total(torch.where(changed, operand, 0)) / votes.clamp(min=1)
+        return torch.where(votes > 0, mean, values)
+
+    operand, level = values.index_select(-1, first), values.index_select(-1, second)
     return Switch(operand, operand > level, level, restore)
 
 
@@ -163,6 +197,7 @@ def _makes_integers(constants: Sequence[Any]) -> bool:
 
 
 _ONE, _TWO, _ALONG = ("input",), ("input", "other"), ("input", "dim")
+_POOL = "input", "kernel_size", "stride", "padding", "dilation"
 _FAMILIES = {
     "lt le gt ge less less_equal greater greater_equal": Rule(_TWO, _other),
     "maximum minimum fmax fmin": Rule(_TWO, _other, KINK),
@@ -207,12 +242,16 @@ _FAMILIES = {
     "div divide": Rule(_TWO, _multiples, applies=_rounds),
     "searchsorted": Rule(("sorted_sequence", "input"), _among_knots),
     "bucketize": Rule(("input", "boundaries"), _among_knots),
-    "max min argmax argmin cummax cummin median": Rule(_ALONG, _among_rivals),
-    "amax amin aminmax": Rule(_ALONG, _among_rivals, KINK),
-    "sort argsort": Rule(_ALONG, _along_last),
-    "topk kthvalue": Rule(("input", "k", "dim"), _along_last),
+    "max min argmax argmin cummax cummin median": Rule(_ALONG, _among_rivals, is_partial=True),
+    "amax amin aminmax": Rule(_ALONG, _among_rivals, KINK, is_partial=True),
+    "sort argsort": Rule(_ALONG, _along_last, is_partial=True),
+    "topk kthvalue": Rule(("input", "k", "dim"), _along_last, is_partial=True),
 }
 _RULES = {name: rule for names, rule in _FAMILIES.items() for name in names.split()}
+_RULES |= {
+    f"max_pool{axes}d": Rule(_POOL, functools.partial(_in_windows, axes), KINK, is_partial=True)
+    for axes in (1, 2, 3)
+}
 _RULES |= {"imod": _RULES["mod"], "ifloordiv": _RULES["floordiv"]}
 
 

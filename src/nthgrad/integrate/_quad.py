@@ -122,10 +122,12 @@ def quad(
         return results.pack(result) + leaks.guard(x, _LEAK) if has_leak else results.pack(result)
 
     has_leak = _has_leak(closure, results, point, low, high)
+    trials = _trial_points(low, high) if closure.exports else ()
+    guard = sum(closure.leak_guard(point(x)) for x in trials)
     if method == "leggauss":
         x, weights = _fixed_rules(low, high, cuts, settings.get("n", 100))
         f = for_each(lambda x: packed(closure.directly(point(x)), x), x)
-        return results.unpack((weights[:, None] * f).sum(0))
+        return results.unpack((weights[:, None] * f).sum(0) + guard)
 
     def integrand(x: Tensor, mode: Any, *tensors: Tensor) -> Tensor:
         return packed(closure.anywhere([point(x)], tensors, mode), x)
@@ -159,7 +161,12 @@ def quad(
         return value if is_searched or not has_switches() else between_cuts(theta, True)
 
     value, status = closure.explore(integrate, inside)
+    value = value + guard if trials else value
     return (results.unpack(value), status) if return_status else results.unpack(value)
+
+
+def _trial_points(a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
+    return within(a, middle := within(a, b)), middle, within(middle, b)
 
 
 def _has_leak(
@@ -171,8 +178,7 @@ def _has_leak(
         def function(x: Tensor) -> Tensor:
             return results.pack(closure.evaluate([point(x)], tensors))
 
-        places = within(a, middle := within(a, b)), middle, within(middle, b)
-        return any(leaks.leaks(function, x, (x - within(a, x)).abs()) for x in places)
+        return any(leaks.leaks(function, x, (x - within(a, x)).abs()) for x in _trial_points(a, b))
 
     may_leak = closure.exports and results.packing.size and wants_derivatives(limits[0])
     return bool(may_leak and examine_first(look, *limits, *closure.tensors))

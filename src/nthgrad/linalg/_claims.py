@@ -1,4 +1,4 @@
-"""Probing what an operator says of itself: that it is Hermitian, and that it broadcasts."""
+"""Probing what an operator says of itself: that it is linear, Hermitian, and broadcasts."""
 
 from collections.abc import Sequence
 
@@ -36,13 +36,16 @@ def require_true_claims(function: str, name: str, A: LinearOperator) -> None:
     def is_off(error: Tensor) -> bool:
         return bool(transforms.in_any_batch((error > epsilon(x) ** 0.25).any()))
 
-    if not is_stored and is_off(
-        (A.mv(x[..., 1]).detach() - image[..., 1]).abs() / largest(image.flatten(-2))
-    ):
-        raise ValueError(
-            f"{function}: {name}'s product with several vectors differs from its products with "
-            "each. It must act on the last axis alone, as x.roll(1, -1) does, unlike x.roll(1)."
-        )
+    if not is_stored:
+        # A preconditioner may be an inner iteration, which is linear only roughly.
+        weights = x.new_tensor([0, 1] if name == "preconditioner" else [-0.6, 0.9])
+        difference = A.mv(x @ weights).detach() - image @ weights
+        if is_off(difference.abs() / largest(image.flatten(-2))):
+            raise ValueError(
+                f"{function}: {name}'s product with several vectors differs from its products with "
+                "each, or with their sum. It must be linear, with no constant term, and act on the "
+                "last axis alone, as x.roll(1, -1) does, unlike x.roll(1)."
+            )
     if A.is_hermitian and is_off(asymmetry(x, image)):
         raise ValueError(
             f"{function}: {name} has is_hermitian=True, but differs from its adjoint, the "

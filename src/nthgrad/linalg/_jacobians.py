@@ -9,9 +9,10 @@ from torch import Tensor
 from nthgrad._catalogue import switch
 from nthgrad._core.arguments import check_callable, check_integer
 from nthgrad._core.private import transforms
-from nthgrad._implicit.calculus import is_continuous, pullback, restricted, transpose
+from nthgrad._implicit.calculus import Pull, is_continuous, pullback, restricted, transpose
 from nthgrad._implicit.trees import is_tree, joined, leaves_of
 from nthgrad._solvers import arguments
+from nthgrad._solvers.vectors import epsilon, norm, probe
 from nthgrad.linalg._kinds import map_product
 from nthgrad.linalg._operator import LinearOperator
 
@@ -55,7 +56,7 @@ def _operators(name: str, fcn: Callable[..., Tensor], params: Sequence[Any], idx
     operators = []
     for index in chosen:
         function, point = _on_tensor(name, restricted(fcn, params, [index]), index, params[index])
-        result, _ = pullback(function, point)
+        result, pull = pullback(function, point)
         if name == "hess" and (result.numel() != 1 or result.is_complex() or point.is_complex()):
             raise ValueError(
                 f"hess: fcn must take real tensors to one real number, got {point.dtype} to "
@@ -66,8 +67,23 @@ def _operators(name: str, fcn: Callable[..., Tensor], params: Sequence[Any], idx
                 f"jac: fcn must return the dtype of params[{index}], {point.dtype}, "
                 f"got {result.dtype}."
             )
+        if point.is_complex():
+            _require_holomorphic(pull, result)
         operators.append(_Derivative(function, point, result.numel(), is_hessian=name == "hess"))
     return operators if isinstance(idxs, Sequence) else operators[0]
+
+
+def _require_holomorphic(pull: Pull, result: Tensor) -> None:
+    """Otherwise no complex matrix is its Jacobian."""
+    seed = probe(result.shape, result)
+    with torch.no_grad():
+        plain, turned = (pull(factor * seed)[0].flatten() for factor in (1, 1j))
+    gap = (turned - 1j * plain).abs() > epsilon(plain) ** 0.25 * norm(plain)
+    if transforms.in_any_batch(gap).any():
+        raise ValueError(
+            "jac: a complex fcn must be holomorphic, with no conj, abs, real or imag. Pass the "
+            "real and imaginary parts as real tensors."
+        )
 
 
 def _is_variable(value: Any) -> bool:

@@ -82,7 +82,8 @@ def matrix_function(A: LinearOperator | Tensor, fcn: str | Callable[[Tensor], Te
         return _from_eigenbasis(torch.diag_embed(result), Q)
     closure.remember(eigenvalues)
     expand = functools.partial(_series, closure, A.shape[-1])
-    return expansion(expand, hermitian_part(given), eigenvalues, Q, *closure.tensors)
+    matrix = expansion(expand, hermitian_part(given), eigenvalues, Q, *closure.tensors)
+    return matrix + closure.leak_guard(eigenvalues) if closure.exports else matrix
 
 
 def _check_values(closure: Closure, values: Values) -> None:

@@ -125,6 +125,12 @@ class Operands:
             closure.remember(like)
         self._list_tensors()
 
+    def guarded(self, result: Tensor, like: Tensor) -> Tensor:
+        """Make the result's derivative raise in a tensor that a product takes around autograd."""
+        for closure in self._closures.values():
+            result = result + closure.leak_guard(like) if closure.exports else result
+        return result
+
     def require_unchanged(self) -> None:
         for closure in self._closures.values():
             closure.require_unchanged()

@@ -288,4 +288,5 @@ def _solve_iteratively(
             check=check,
             require_unchanged=operands.require_unchanged,
         )
+        y = operands.guarded(y, y.mT)
     return y, Status(*verdict)

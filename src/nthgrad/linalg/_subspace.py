@@ -70,6 +70,7 @@ def eigenpairs(
             control=control,
             require_unchanged=operands.require_unchanged,
         )
+        y = operands.guarded(y, X)
         if request.cluster_tol is None:
             y = _refusing_close_values(control.caller, y, spectrum, count)
         X, blocks = y[..., :size, :], y[..., size:, :]

@@ -1,5 +1,6 @@
-"""A last look at a fit that has converged, for what its gradient cannot show."""
+"""A last look at a solve that has converged, for what its gradient cannot show."""
 
+import contextlib
 import functools
 import math
 
@@ -16,14 +17,29 @@ from nthgrad._solvers.vectors import (
     length,
     or_one,
     probe,
+    signs,
+    typical,
 )
 
 FLAT_START = (
     "At y0 the residuals do not change with some unknowns, though elsewhere they do, so those have "
     "not been fitted. Start where the model responds to each, such as a peak within the data."
 )
+UNDERFLOW = (
+    "fcn is exactly level around y0, where it has underflowed. Start nearer to the solution, or "
+    "use logarithms, as of a likelihood."
+)
 _POLISHES = 4
 _FAR = 0, -1, 0.1, 10, 1e-3, 1e3, 1e-6, 1e6  # Multiples of an unknown at which it might matter.
+
+
+def is_level(residual: Product, y: Tensor) -> Tensor:
+    """Mark the rows whose equations are exactly 0 on both sides of y."""
+    try:
+        sides = [residual(y + sign * typical(y) * signs(y) / 100) for sign in (-1, 1)]
+    except OUTSIDE_DOMAIN:
+        return torch.zeros_like(y[:, 0], dtype=torch.bool)
+    return (torch.cat(sides, -1) == 0).all(-1)
 
 
 def is_flat_start(residuals: Product, start: Tensor, y: Tensor, box: Box | None) -> Tensor:
@@ -35,6 +51,11 @@ def is_flat_start(residuals: Product, start: Tensor, y: Tensor, box: Box | None)
     if not is_flat.any():
         return is_flat.any(-1)
     r, sizes = residuals(y), torch.where(y != 0, y, largest(y).clamp(min=1))
+
+    # One product rules out most. The loop is for those that respond only at second order.
+    with contextlib.suppress(RuntimeError):
+        slopes = Jacobian(residuals, y).times(signs(r).expand(1, *r.shape), transposed=True)[0]
+        is_flat &= ~((slopes * sizes).abs() > 100 * root * length(r) * r.shape[-1] ** 0.5)
 
     def responds(moved: Tensor) -> Tensor:
         try:

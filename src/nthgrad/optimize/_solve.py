@@ -20,11 +20,12 @@ from nthgrad._implicit.linearization import (
     Rows,
     general_solver,
 )
-from nthgrad._implicit.regularity import require_regular
+from nthgrad._implicit.regularity import require_regular, require_separate
 from nthgrad._implicit.root import root, wants_derivatives
 from nthgrad._implicit.trees import Tree, is_tree
 from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers import arguments
+from nthgrad._solvers.arguments import RANDOM
 from nthgrad._solvers.control import Control, Outcome, SingularError, Status
 from nthgrad._solvers.linear import krylov
 from nthgrad._solvers.nonlinear import bracket
@@ -187,7 +188,7 @@ def solve(
     # Outside transforms and other solvers, that evaluation is already the plain one.
     is_reusable = not (kind.is_minimum or is_functional() or has_torch_function((y0,)))
     chosen = kind.methods[method]
-    is_regular = contracts = has_leak = False
+    is_regular = is_separate = contracts = has_leak = False
     is_plain_fit = kind.loss is LOSSES["linear"] and not limits
     leak = f"{name}: fcn's slope in y {leaks.REMEDY}"
 
@@ -209,9 +210,12 @@ def solve(
         )
 
     def check(jacobian: Linearization, problems: Tensor, transposed: bool) -> None:
-        nonlocal is_regular
+        nonlocal is_regular, is_separate
         if has_leak:
             raise RuntimeError(f"{leak} A derivative of the solution needs it.")
+        if batch_dims and not is_separate:
+            require_separate(name, jacobian)
+            is_separate = True
         if limits and kind.is_minimum:
             _bounds.require_force(name, _bounds.Held.of(jacobian), problems)
         # A gradient through a fast contraction fails by itself if the Jacobian is singular.
@@ -257,9 +261,13 @@ def solve(
             driver = Driver(problem, plan, control, y, f)
             outcome = driver.solve()
             is_regular, contracts = driver.is_regular, driver.contracts
-            if fit and fit.matrix is not None:
+            if fit:
                 found = outcome.solution
-                if is_plain_fit and not control.options.keys() & set(OPTIONS):
+                if (
+                    is_plain_fit
+                    and fit.matrix is not None
+                    and not control.options.keys() & set(OPTIONS)
+                ):
                     found = _review.polished(fit.residuals, found, fit.matrix)
                 is_flat = _review.is_flat_start(fit.residuals, y, found, problem.box)
                 outcome = outcome._replace(solution=found, converged=outcome.converged & ~is_flat)
@@ -268,6 +276,17 @@ def solve(
                 )
         else:
             outcome = Outcome(y, y.new_ones(len(y), dtype=torch.bool), 0, y.new_zeros(len(y)))
+        if y.numel():
+            at = [rows.unpack(outcome.solution)[(0,) * len(values.levels)]], values.first()[own]
+            if closure.is_random(*at):
+                raise ValueError(f"{name}: {RANDOM}")
+            if (
+                not outcome.iterations
+                and (is_level := _review.is_level(problem.residual, y)).any()
+                and closure.is_analytic(*at)
+            ):
+                outcome = outcome._replace(converged=outcome.converged & ~is_level)
+                own_control = replace(control, advice=_review.UNDERFLOW)
         if closure.exports and y.numel() and outcome.solution.isfinite().all():
             inside = problem.box.project if problem.box else lambda y: y
             has_leak = leaks.leaks(
@@ -301,4 +320,6 @@ def solve(
             require_unchanged=closure.require_unchanged,
             mapping=evaluate if kind.is_fixed_point else None,
         )
+        if closure.exports:
+            y = y + closure.leak_guard(y, through=residual)
     return (y, status) if return_status else y

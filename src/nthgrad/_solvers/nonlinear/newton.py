@@ -72,7 +72,8 @@ def find_root(problem: Problem, monitor: Monitor, limit: float = _ITERATIONS) ->
     while monitor.running(limit, PATIENCE):
         previous, (step, matrix), norms = matrix, newton(), [norms[1], monitor.residual]
         size = length(step).nan_to_num(math.inf, math.inf)
-        failed = reduce_residual(problem, monitor, step.nan_to_num(0, 0, 0), PATIENCE, None, error)
+        finite = step.nan_to_num(0, 0, 0)
+        failed = reduce_residual(problem, monitor, finite, PATIENCE, None, error, persists=True)
         if failed is not None:
             monitor.give_up(failed & (size <= math.sqrt(epsilon(size)) * monitor.size), size)
             if (

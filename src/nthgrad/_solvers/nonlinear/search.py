@@ -29,14 +29,16 @@ def reduce_residual(
     attempts: int,
     rows: Tensor | None = None,
     error: Callable[[Tensor, Tensor], Tensor | None] = lambda _f, _norm: None,
+    persists: bool = False,
 ) -> Tensor | None:
     """Shorten `step` until ‖f‖ falls. Return the rows in which it did not, if there are any.
 
-    `error` takes the new f and its norm to an estimate of the error that is left in y.
+    `error` takes the new f and its norm to an estimate of the error that is left in y. With
+    `persists`, it goes on past `attempts` for as long as ‖f‖ is wild, as up an exponential.
     """
     start, residual, fraction = monitor.y, monitor.residual, 1.0
     pending = ~monitor.finished if rows is None else rows
-    for _ in range(attempts):
+    for attempt in range(1, _ATTEMPTS):
         f = problem.residual(y := torch.add(start, step, alpha=fraction))
         falls = pending & has_fallen(norm := length(f), residual, fraction)
         estimate = error(f, norm)
@@ -45,8 +47,15 @@ def reduce_residual(
         monitor.move(y, f, estimate, falls)
         if not monitor.any(pending := pending & ~falls):
             return None
+        is_spent = attempt >= attempts
+        if is_spent and not (persists and monitor.any(pending & is_wild(norm, residual))):
+            break
         fraction *= SHORTER
     return pending & ~monitor.finished
+
+
+def is_wild(norm: Tensor, before: Tensor) -> Tensor:
+    return ~(norm < 10 * before)
 
 
 def stay_finite(

@@ -9,7 +9,7 @@ from nthgrad._solvers.linear.scaling import each_tolerance
 from nthgrad._solvers.nonlinear import verdict
 from nthgrad._solvers.nonlinear.monitor import SLOW, Monitor
 from nthgrad._solvers.nonlinear.problem import Problem
-from nthgrad._solvers.nonlinear.search import reduce_residual, stay_finite
+from nthgrad._solvers.nonlinear.search import is_wild, reduce_residual, stay_finite
 from nthgrad._solvers.vectors import FAST_RATE, dot, epsilon, length, norm, quotient, steps_to_skip
 
 _ITERATIONS = 2000
@@ -58,8 +58,8 @@ def _move(problem: Problem, monitor: Monitor, step: Tensor) -> None:
     if not monitor.control.get("line_search", True):
         stay_finite(problem, monitor, step)
     elif (failed := reduce_residual(problem, monitor, step, 4)) is not None:
-        is_wild = ~(length(problem.residual(monitor.y + step * failed)) < 10 * monitor.residual)
-        stay_finite(problem, monitor, torch.where(is_wild, step / 16, step) * failed, failed)
+        is_far = is_wild(length(problem.residual(monitor.y + step * failed)), monitor.residual)
+        stay_finite(problem, monitor, torch.where(is_far, step / 16, step) * failed, failed)
 
 
 def broyden(problem: Problem, monitor: Monitor, *, first: bool) -> None:

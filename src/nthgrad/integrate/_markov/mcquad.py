@@ -6,6 +6,7 @@ Every w is 1, but its derivatives are the density's, at every order and with no 
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -122,6 +123,13 @@ def mcquad(
     zero = zero + refusal(
         "log_density", density, relative_density, x, logs.detach()[:, None], _BEYOND
     )
+
+    def odds(one: Tensor, *tensors: Tensor) -> Tensor:  # A normalising constant may well leak.
+        other = transforms.first_entry(x[0])
+        logs = (density.evaluate([point], tensors) for point in (one, other))
+        return torch.as_tensor(operator.sub(*logs))
+
+    zero = zero + function.leak_guard(x[-1]) + density.leak_guard(x[-1], through=odds)
     mean = results.unpack(centre + (weights * (f - centre)).sum(0) / weights.sum() + zero)
     if not return_error:
         return mean

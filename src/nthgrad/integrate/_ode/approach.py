@@ -39,11 +39,11 @@ class Curve:
         return trajectory.evaluate(slope, (s - self.step.start) / self.length) / scale
 
     def first_crossing(
-        self, read: Callable[[crossings.Array], crossings.Readings], low: float
+        self, read: Callable[[crossings.Array], crossings.Readings], low: float, looks: int = 0
     ) -> crossings.Readings | None:
         """Return the readings on either side of the first crossing from `low` on."""
         try:
-            return crossings.first_crossing(read, low, self.step.stop, self.resolution)
+            return crossings.first_crossing(read, low, self.step.stop, self.resolution, looks)
         except crossings.TooMany:
             reason = "a switch or event wavers too fast to follow within one step. Lower max_step."
             raise Stalled(self.stepping.sign * low, 0, math.inf, reason) from None

@@ -46,6 +46,7 @@ class Habits(NamedTuple):
 
     reads_time: bool
     may_have_pulses: bool  # It reads t in a way that is worth a look ahead.
+    has_features: bool  # It reads y in a way that is worth a look back.
     has_timed_switches: bool  # Some do not depend on y.
     is_doubtful: bool  # An operation is neither smooth by the catalogue, nor has a rule.
 

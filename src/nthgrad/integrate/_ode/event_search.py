@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from nthgrad.integrate._ode.solution import Plan, Solution
 from nthgrad.integrate._ode.stepping.method import Stalled
 from nthgrad.integrate._ode.stepping.rules import least_lead
 from nthgrad.integrate._ode.stepping.stepper import Stepping
+from nthgrad.integrate._ode.survey import POINTS
 
 _TAIL = 100  # Times `rtol`: the share of the span by which two solves may disagree about a time.
 _SPARE_STEPS = 50
@@ -41,8 +43,14 @@ class _Found(NamedTuple):
 
 class EventSearch:
     def __init__(
-        self, plan: Plan, gap: Callable[[Tensor, Tensor, Theta], Tensor], direction: int
+        self,
+        plan: Plan,
+        gap: Callable[[Tensor, Tensor, Theta], Tensor],
+        direction: int,
+        is_scanned: bool = False,
     ) -> None:
+        """`is_scanned` says that the event may have narrow features of its own."""
+        self._is_scanned = is_scanned
         self._plan, self._gap, self._direction = plan, gap, direction
         # A switch at the event comes after it. A derivative's solve must not meet that one in
         # this last share of its span, which has no earlier switch.
@@ -101,7 +109,11 @@ class EventSearch:
                 for old, new in zip(olds, news, strict=True)
             )
 
-        found = tolerance.settle(lambda: self._search(solution, stepping, gap), agree)
+        while True:
+            found = tolerance.settle(partial(self._search, solution, stepping, gap), agree)
+            if (longest := self._retrace.longest_step()) == math.inf:
+                break
+            stepping = replace(stepping, max_step=longest)
         for vague in (each for each in found if each.is_vague):
             reason = (
                 "event comes within the tolerance of zero there, but so slowly that it may never "
@@ -118,11 +130,13 @@ class EventSearch:
         path = Path(solution.batch, stepping, (first, end), solution.survey.fixed)
         count, begin, is_open, found = 0, None, np.ones(entries, bool), dict[int, _Found]()
         patience = math.inf  # Beyond so many steps, solving one by one is likely to be quicker.
+        self._retrace = solution.retrace(stepping)
         try:
-            for count, step in enumerate(path.steps(), 1):
+            for count, step in enumerate(self._retrace.noting(path.steps()), 1):
                 curve = Curve(step, stepping, self._plan.equation.source.epsilon)
                 begin = first + _lead(gap, curve, entries) if begin is None else begin
-                if zeros := self._zeros(gap, curve, max(begin, step.start), is_open, count):
+                looks = int(POINTS * curve.length / (step.stop - first)) * self._is_scanned
+                if zeros := self._zeros(gap, curve, max(begin, step.start), is_open, count, looks):
                     stops = [first, *(segment.stop for segment in path.segments)]
                     found |= self._examine(gap, curve, zeros, stops, entries)
                     is_open[[*zeros]], patience = False, _SPARE_STEPS + 4 * count
@@ -158,7 +172,9 @@ class EventSearch:
             found[entry] = _Found(t, y.view(entries, -1)[entry], element, is_clean, is_vague)
         return found
 
-    def _zeros(self, gap: Gap, curve: Curve, low: float, is_open: Array, count: int) -> _Zeros:
+    def _zeros(
+        self, gap: Gap, curve: Curve, low: float, is_open: Array, count: int, looks: int
+    ) -> _Zeros:
         """Return the progress and the element of each open entry's first zero in this step."""
         sign, stop, zeros = curve.stepping.sign, curve.step.stop, dict[int, tuple[float, int]]()
         is_open = is_open.copy()
@@ -167,7 +183,9 @@ class EventSearch:
             states = curve.at(s[0])
             # The next step starts from this very state, so no zero can slip between the two.
             states[torch.from_numpy(s[0] == stop)] = curve.step.after
-            values = for_each(gap, states.new_tensor(sign * s[0]), states).cpu().numpy()
+            values = (
+                for_each(gap, states.new_tensor(sign * s[0]), states, at_once=POINTS).cpu().numpy()
+            )
             values = np.where(is_open.repeat(values.shape[1] // len(is_open)), values, 1)
             is_undefined = np.isnan(values)
             if is_undefined[0].any():
@@ -175,7 +193,7 @@ class EventSearch:
             regions = np.where(is_undefined, 2, np.sign(values))
             return Readings(s, regions[None], np.abs(values)[None])
 
-        while is_open.any() and low < stop and (ends := curve.first_crossing(read, low)):
+        while is_open.any() and low < stop and (ends := curve.first_crossing(read, low, looks)):
             (before, after), low = ends.region, float(ends.x[1])
             counts = (before != 0) & (before != after) & (after != 2)
             counts &= self._direction * before <= 0
@@ -189,10 +207,8 @@ class EventSearch:
                 gaps = ends.gap.reshape(2, *counts.shape)[:, entry, element]
                 with np.errstate(invalid="ignore"):
                     share = np.nan_to_num(gaps[0] / gaps.sum())
-                zeros[entry], is_open[entry] = (
-                    (float(ends.x[0] + (low - ends.x[0]) * share), element),
-                    False,
-                )
+                zeros[entry] = float(ends.x[0] + (low - ends.x[0]) * share), element
+                is_open[entry] = False
         return zeros
 
 

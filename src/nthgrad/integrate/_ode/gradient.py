@@ -42,6 +42,7 @@ def keep(solution: Solution) -> list[Tensor]:
     path, plan = solution.path, solution.plan
     is_usable = path.segments and path.is_free_of_switches(plan.equation.order + 1)
     is_usable = is_usable and not (solution.is_repeated and plan.uses_checkpoints)
+    is_usable = is_usable and not solution.is_narrowed  # The sweep must learn of that too.
     return [count, *(path.segments[0].record if is_usable else ())]
 
 
@@ -76,6 +77,8 @@ def gradient(
             replace(stepping, outlook=solution.stepping.outlook),
             stepping.tolerance,
         )
+        if solution.is_narrowed:
+            stepping = replace(stepping, max_step=solution.stepping.max_step)
         tolerance.variables = variables.view(len(nothing), 1, -1).expand_as(nothing).flatten()
         return tolerance.settle(
             functools.partial(run, stepping),

@@ -29,7 +29,7 @@ from nthgrad.integrate._results import Results
 
 _Result = TypeVar("_Result")
 
-_WIDE = 32  # Beyond so many unknowns, a function that takes t only as a feature is not scanned.
+WIDE = 32  # Beyond so many unknowns, only a function with features in t is scanned.
 _LEAK_PLACES = 0.13, 0.47, 0.89  # Shares of the span.
 
 
@@ -107,6 +107,8 @@ class Problem:
         self._check_result("fcn", first)
         if self._closure.exports and len(self.start) and wants_derivatives(self.start):
             examine_first(self._find_leaks, ts, self.start, *self._closure.tensors)
+            for t, y in self._trial_points(ts.detach(), self.start.detach()):
+                ts = ts + self._closure.leak_guard(*self.arguments(t, y))
         if self.differentiates_steps and self.settings.method not in FIXED:
             self._closure.outline(*self.observed)
             self.differentiates_steps = not self._has_input()
@@ -162,12 +164,14 @@ class Problem:
             timed = [step for step in steps if step[2] & FIRST]
             alone = [(name, options) for name, options, flags in timed if not flags & OTHERS]
             rules = [rule for step in alone if (rule := rule_for(*step))]
-            is_feature = len(self.start) > _WIDE and all(operations.is_linear(n) for n, _ in alone)
+            is_feature = len(self.start) > WIDE and all(operations.is_linear(n) for n, _ in alone)
             is_doubtful = any(
                 flags != FIRST and not (operations.is_smooth(name) or is_followed(name, options))
                 for name, options, flags in steps
             )
-            habits = Habits(bool(timed), bool(timed) and not is_feature, bool(rules), is_doubtful)
+            has_features = len(self.start) <= WIDE and self._closure.may_have_pulses
+            has_pulses = bool(timed) and not is_feature
+            habits = Habits(bool(timed), has_pulses, has_features, bool(rules), is_doubtful)
             self._habits = len(steps), habits
         return self._habits[1]
 
@@ -233,16 +237,16 @@ class Problem:
                     "cannot resolve their times. Subtract each one's start, or use float64."
                 )
 
-    def _find_leaks(self, ts: Tensor, y0: Tensor, *tensors: Tensor) -> None:
-        y, span = ordinary_state(y0), (ts[-1] - ts[0]).to(y0.dtype)
-        span = span if span.abs() < torch.finfo(span.dtype).max / 32 else span.sign()  # No end.
+    def _trial_points(self, ts: Tensor, y0: Tensor) -> list[tuple[Tensor, Tensor]]:
+        first, span = ts[0].to(y0.dtype), _length_of(ts, y0)
+        return [(first + share * span, ordinary_state(y0)) for share in _LEAK_PLACES]
 
+    def _find_leaks(self, ts: Tensor, y0: Tensor, *tensors: Tensor) -> None:
         def slope(t: Tensor, y: Tensor) -> Tensor:
             return self.state.pack(self._closure.evaluate(self.arguments(t, y), tensors))
 
-        for share in _LEAK_PLACES:
-            t = ts[0].to(y.dtype) + share * span
-            self._leaks["t"] |= leaks.leaks(partial(slope, y=y), t, span.abs())
+        for t, y in self._trial_points(ts, y0):
+            self._leaks["t"] |= leaks.leaks(partial(slope, y=y), t, _length_of(ts, y0).abs())
             self._leaks["y"] |= leaks.leaks(partial(slope, t), y)
 
     def _leak(self, name: str) -> str:
@@ -317,6 +321,12 @@ class Problem:
             is_widened = self.origin and got.is_complex() == expected.is_complex()  # By t.
             if got.dtype != expected.dtype and not is_widened:
                 raise TypeError(f"{must} the dtype of y0, {expected.dtype}, got {got.dtype}.")
+
+
+def _length_of(ts: Tensor, like: Tensor) -> Tensor:
+    """Return the span, with its sign, or 1 if it has no end."""
+    span = (ts[-1] - ts[0]).to(like.dtype)
+    return span.where(span.abs() < torch.finfo(span.dtype).max / 32, span.sign())
 
 
 def read_time(caller: str, name: str, time: object, like: Tensor) -> Tensor:

@@ -12,9 +12,10 @@ from nthgrad.integrate._ode.batch import TIMES, Batch
 from nthgrad.integrate._ode.equation import Equation, Habits
 from nthgrad.integrate._ode.options import stepping_for
 from nthgrad.integrate._ode.path import Path
+from nthgrad.integrate._ode.retrace import Retrace
 from nthgrad.integrate._ode.stepping import trajectory
 from nthgrad.integrate._ode.stepping.method import Stalled
-from nthgrad.integrate._ode.stepping.stepper import Step
+from nthgrad.integrate._ode.stepping.stepper import Step, Stepping
 from nthgrad.integrate._ode.survey import Survey
 
 
@@ -43,7 +44,7 @@ class Solution:
         self.stepping.tolerance.depth = plan.depth
         self.progress = [self.stepping.sign * t for t in times]
         self.stall: Stalled | None = None
-        self.is_repeated = False
+        self.is_repeated = self.is_narrowed = False
         self._surveyed: Habits | None = None
         longest, span = plan.settings.get("max_step", math.inf), abs(times[-1] - times[0])
         self.survey = Survey(self.batch, self.stepping.sign, longest >= span, self.stepping.maxiter)
@@ -53,6 +54,9 @@ class Solution:
         if (habits := self.plan.equation.source.habits()) != self._surveyed:
             self._surveyed = habits
             self.stepping = replace(self.stepping, outlook=self.survey.between(self.progress))
+
+    def retrace(self, stepping: Stepping, span: float = 0) -> Retrace:
+        return Retrace(self.batch, self.survey, stepping, self.progress[0], span)
 
     def solve(
         self, order: int, records: bool, progress: Sequence[float], follows: bool = True
@@ -64,23 +68,26 @@ class Solution:
         first, last = self.progress[0], self.progress[-1]
         y0, source = self.batch.y0.flatten(), self.plan.equation.source
         span, recorder = (first, progress[-1]), self.plan.recorder if records else None
-        solves = 0
+        solves: list[Retrace] = []
 
         def steps() -> Iterator[Step]:
-            nonlocal solves
-            solves += 1
             self.look_ahead()
+            solves.append(self.retrace(self.stepping, span[1] - first))
             self.path = Path(
                 self.batch, self.stepping, span, self.survey.fixed, order, recorder, follows
             )
             if self.plan.tail:
                 self.path.horizon = last - self.plan.tail * (last - first)
-            return self.path.steps()
+            return solves[-1].noting(self.path.steps())
 
         while True:
             has_looked = source.habits().may_have_pulses
             states, self.stall = trajectory.settled(self.stepping.tolerance, steps, progress, y0)
+            self.is_repeated = len(solves) > 1
+            if self.stall:
+                return states
+            if (longest := solves[-1].longest_step()) < math.inf:
+                self.stepping, self.is_narrowed = replace(self.stepping, max_step=longest), True
             # A branch that it took may have shown that there is something to look for.
-            if self.stall or has_looked or not source.habits().may_have_pulses:
-                self.is_repeated = solves > 1
+            elif has_looked or not source.habits().may_have_pulses:
                 return states

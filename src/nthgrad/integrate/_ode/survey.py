@@ -19,7 +19,7 @@ from nthgrad.integrate._ode.batch import Batch, Changed
 from nthgrad.integrate._ode.stepping.method import Stalled
 from nthgrad.integrate._ode.stepping.outlook import NOTHING, Array, Outlook, Sights, pulses
 
-_POINTS = 1024  # So that anything which lasts a thousandth of the span has one.
+POINTS = 1024  # So that anything which lasts a thousandth of the span has one.
 _FIRST_SWITCH_POINTS = 64  # The search for switches follows their gaps from these.
 _COLUMNS = 4096  # More elements than this are looked at in sums.
 _WINDOW_GROWTH = 7  # With no end in sight, each look goes this many times as far as those before.
@@ -39,7 +39,7 @@ class Survey:
         self._batch, self._sign, self._maxiter = batch, sign, maxiter
         self._source = source = batch.equation.source
         self._y = ordinary_state(batch.y0[..., : source.size])
-        self._is_scanned = scans  # A caller who bounds the steps knows the pulses.
+        self.is_scanned = scans  # A caller who bounds the steps knows the pulses.
 
     def between(self, progress: Sequence[float]) -> Outlook:
         """Look over the whole span of these outputs."""
@@ -68,45 +68,50 @@ class Survey:
         moving = (place for place in batch.equation.moving if place < batch.equation.count)
         zeros = {i: t for i in moving if not (t := batch.parameter(i)).all()}
         s = self._points(outputs)
-        if self._is_scanned and key not in known:
-            known[key] = self._values(s, None)
+        if self.is_scanned and key not in known:
+            known[key] = self.slopes_at(s)
         stops = self._stops(outputs[0], outputs[-1])
-        if not self._is_scanned:
+        if not self.is_scanned:
             return NOTHING._replace(stops=stops)
         values = known[key]
         if zeros:  # A pulse of no height still has a derivative in that height.
             changed = {
                 i: t + (t == 0) * ordinary_state(t.new_zeros(1))[0] for i, t in zeros.items()
             }
-            values = np.concatenate([values, self._values(s, changed)], -1)
+            values = np.concatenate([values, self.slopes_at(s, None, changed)], -1)
         return Sights(stops, *pulses(s, values, self._source.epsilon, stops))
 
     def _points(self, outputs: Array) -> Array:
         low, high = outputs[0], outputs[-1]
-        is_short = np.diff(outputs) < 2 * (high - low) / _POINTS
+        is_short = np.diff(outputs) < 2 * (high - low) / POINTS
         starts, stops = outputs[:-1][is_short], outputs[1:][is_short]
-        s = np.concatenate([_spread(low, high, _POINTS), starts, (starts + stops) / 2, stops])
+        s = np.concatenate([_spread(low, high, POINTS), starts, (starts + stops) / 2, stops])
         return np.unique(self._y.new_tensor(s).cpu().double().numpy())
 
-    def _values(self, s: Array, changed: Changed | None) -> Array:
+    def slopes_at(self, s: Array, y: Tensor | None = None, changed: Changed | None = None) -> Array:
+        """Return a row of slopes for each progress, with its own state or else the ordinary one."""
         batch, primal = self._batch, self._batch.equation.primal
 
-        def slopes(t: Tensor) -> Tensor:
+        def slopes(t: Tensor, y: Tensor = self._y) -> Tensor:
             try:
-                f = batch.each(lambda y, theta: primal(t, y, theta, None), [self._y], changed)
+                f = batch.each(lambda y, theta: primal(t, y, theta, None), [y], changed)
             except (ArithmeticError, AssertionError, ValueError):  # No solution comes this way.
-                f = self._y * math.nan
-            if (f := f.flatten()).numel() <= _COLUMNS:
-                return f
-            return F.pad(f * signs(f), (0, -len(f) % _COLUMNS)).view(-1, _COLUMNS).sum(0)
+                f = y * math.nan
+            return self.folded(f.flatten())
 
-        times = batch.times(self._sign * s)
+        stacks = batch.times(self._sign * s), *([] if y is None else [y])
         if self._y.numel() <= _FIRST_SWITCH_POINTS and not self._source.may_branch():
-            values = transforms.map_first_axis(slopes, times)
+            values = transforms.map_first_axis(slopes, *stacks)
         else:
-            values = for_each(slopes, times)
+            values = for_each(slopes, *stacks)
         found: Array = values.cpu().double().numpy()
         return found
+
+    @staticmethod
+    def folded(f: Tensor) -> Tensor:
+        if len(f) <= _COLUMNS:
+            return f
+        return F.pad(f * signs(f), (0, -len(f) % _COLUMNS)).view(-1, _COLUMNS).sum(0)
 
     def _stops(self, low: float, high: float) -> list[tuple[float, float]]:
         if not self._source.habits().has_timed_switches:

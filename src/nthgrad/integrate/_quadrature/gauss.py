@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nthgrad._solvers.control import Outcome
-from nthgrad.integrate._quadrature.integrand import Accuracy, Integrand, outcome
+from nthgrad.integrate._quadrature.integrand import Accuracy, Integrand, decades, outcome
+from nthgrad.integrate._quadrature.ladders import closing_in, halves, hidden_bulks
 from nthgrad.integrate._quadrature.scan import between, scan
 
 Array = NDArray[np.float64]
@@ -55,7 +56,7 @@ def _estimate(integrand: Integrand, pieces: Tensor, epsilon: float) -> tuple[Ten
     """Integrate over pieces, given as rows of side, distance of the centre, and half width.
 
     Returns the integral, its error, ∫|f| and what the rounding of x does to it, as
-    `(pieces, 4, batch, size)`, and whether rounding has merged a piece's nodes.
+    `(pieces, 4, batch, size)`, and whether a piece is too narrow to mean anything.
     """
     nodes, weights = (pieces.new_tensor(array) for array in _kronrod())
     side, centre, half = pieces.unsqueeze(-1).unbind(1)
@@ -72,7 +73,12 @@ def _estimate(integrand: Integrand, pieces: Tensor, epsilon: float) -> tuple[Ten
     shift = (epsilon * x / slope)[:, _GAUSS_POINTS].abs().nan_to_num(0, 0)
     jitter = f.diff(dim=1).abs().sum(1) * shift.repeat_interleave(integrand.size, -1)
     sums = torch.cat([sums, jitter[:, None]], 1)
-    return sums.unflatten(-1, (-1, integrand.size)), (x[:, 0] == x[:, _GAUSS_POINTS]).all(-1)
+    first, middle = x[:, 0], x[:, _GAUSS_POINTS]
+    # An overflow inside x / (1 + x²) ends its tail with a jump, and so gives it a finite integral.
+    is_far = (middle.abs() > 10.0 ** decades(x)) & integrand.domain.is_unbounded
+    is_cliff = is_far & ((first - middle).abs() < epsilon ** (1 / 3) * middle.abs())
+    is_lost = (first == middle).all(-1) | is_cliff.any(-1)
+    return sums.unflatten(-1, (-1, integrand.size)), is_lost
 
 
 def _estimates(integrand: Integrand, epsilon: float, pieces: Tensor) -> tuple[Tensor, Tensor]:
@@ -90,6 +96,8 @@ def gauss_kronrod(integrand: Integrand, accuracy: Accuracy, maxiter: int = 10_00
     if (pieces := integrand.pieces) is not None:
         return _refine(integrand, accuracy, pieces, estimate(pieces), maxiter)
     pieces, sums = scan(integrand, accuracy, estimate)
+    if bulks := hidden_bulks(integrand, accuracy.resolution):
+        sums = estimate(pieces := closing_in(integrand.domain, pieces, *bulks))
     result = _refine(integrand, accuracy, pieces, sums, maxiter)
     if not integrand.is_cheap and result.converged.all():
         # A derivative starts from the last pieces, so fewer are better if they do as well.
@@ -130,12 +138,8 @@ def _refine(
         shares = torch.where(is_finite, shares, math.inf)
         count = min(max(1, int((shares > 1 / len(pieces)).sum())), maxiter - bisections)
         chosen, others = shares.argsort(descending=True).tensor_split([count])
-        side, centre, half = pieces[chosen].unbind(1)
-        halves = torch.cat(
-            [torch.stack([side, centre + s * half, half / 2], 1) for s in (-0.5, 0.5)]
-        )
-        refined, merged = _estimates(integrand, accuracy.epsilon, halves)
+        refined, merged = _estimates(integrand, accuracy.epsilon, new := halves(pieces[chosen]))
         if merged.any():
             return result
-        pieces, sums = torch.cat([pieces[others], halves]), torch.cat([sums[others], refined])
+        pieces, sums = torch.cat([pieces[others], new]), torch.cat([sums[others], refined])
         bisections += count

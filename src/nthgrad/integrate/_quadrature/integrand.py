@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from nthgrad._core.lazy import cached_property
+from nthgrad._implicit.trace import exceeds_rounding
+from nthgrad._solvers.arguments import RANDOM
 from nthgrad._solvers.control import Outcome
 from nthgrad._solvers.vectors import OUTSIDE_DOMAIN, probe
 
@@ -48,6 +50,11 @@ class Domain:
         self._origin = torch.where(self.is_finite, near, far.nan_to_num(0, 0, 0))
         self._infinity = torch.where(self.is_finite, 0, near.sign())
         self._lowest, self._highest = torch.nextafter(pairs, pairs.flip(1)).aminmax(dim=1)
+
+    @cached_property
+    def inside(self) -> Tensor:
+        """An unremarkable x of each entry, `(1, batch)`."""
+        return self.locate(self.ends.new_zeros(1).long(), self.ends.new_full((1, 1), 0.41)).x
 
     def locate(self, side: Tensor, distance: Tensor) -> Located:
         """Take sides of shape `(points,)` and distances that broadcast to `(points, batch)`."""
@@ -104,6 +111,8 @@ class Integrand:
         step = step.minimum(distance[:, None] * slope.abs() / 4)
         offsets = torch.arange(-2, 3, device=x.device)[:, None, None]
         f = self.function((x + offsets * step).flatten(0, 1)).unflatten(0, (5, count))
+        if exceeds_rounding(f[2], self.function(x)).any():
+            raise ValueError(f"quad: {RANDOM}")
         rounding = f.diff(n=4, dim=0)[0].abs().nan_to_num(0, 0)
         noise = (rounding * slope.abs().unsqueeze(-1)).mean(0) * self.domain.parts
         return Samples(f[2].abs().nan_to_num(0, 0).amax(0), rounding.amax(0), noise)
@@ -126,11 +135,7 @@ class Integrand:
             x = sign * (reach + ratios[:, None])
             limit = torch.full((domain.batch, self.size), sign * torch.inf).to(ends)
             if is_open.any():
-                x = torch.where(
-                    is_open,
-                    x,
-                    domain.locate(is_open.new_zeros(1).long(), ends.new_full((1, 1), 0.41)).x,
-                )
+                x = torch.where(is_open, x, domain.inside)
                 masses = self._until_it_fails(x) * ratios[:, None, None]
                 is_sound = masses.isfinite()
                 masses = masses.abs().nan_to_num(0, 0)

@@ -60,11 +60,16 @@ class Outlook:
 
 
 def pulses(
-    s: Array, values: Array, epsilon: float, stops: Sequence[tuple[float, float]]
+    s: Array,
+    values: Array,
+    epsilon: float,
+    stops: Sequence[tuple[float, float]],
+    slack: Array | float = 0,
 ) -> tuple[Array, Array]:
     """Return marks and widths for a function's `values`, `(points, elements)`, at rising points.
 
     A pulse on any slope curves one way for as long as it lasts, between two turns the other way.
+    A bend within `slack` does not count.
     """
     gaps = np.diff(s)[:, None]
     with np.errstate(all="ignore"):
@@ -76,7 +81,7 @@ def pulses(
         rounding = 64 * epsilon * (np.fmax.reduce(np.abs(values), 0) + steepest * np.abs(s).max())
         bends = np.diff(slopes, axis=0)
         turns = np.sign(
-            np.where(np.abs(bends) * np.minimum(gaps[1:], gaps[:-1]) > rounding, bends, 0)
+            np.where(np.abs(bends) * np.minimum(gaps[1:], gaps[:-1]) > rounding + slack, bends, 0)
         )
     widths = np.full(len(turns), math.inf)
     for column in turns.T[(turns > 0).any(0) & (turns < 0).any(0)]:

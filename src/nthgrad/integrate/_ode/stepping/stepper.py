@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nthgrad._implicit.trace import exceeds_rounding
+from nthgrad._solvers.arguments import RANDOM
 from nthgrad._solvers.vectors import probe
 from nthgrad.integrate._ode.stepping import rules
 from nthgrad.integrate._ode.stepping.method import Method, Stalled, System
@@ -48,11 +50,15 @@ def rounding_in_step(system: System, t: float, h: float, y: Tensor, extent: Tens
     y is nudged by a few roundings of its `extent`: 0.4 − y would not notice those of a tiny y.
     """
     slope = system.rerounded or (lambda t, y, _: system.field(t, y))
+    if abs(h) < torch.finfo(y.dtype).eps ** 0.75 * abs(t):  # Or a pole would excuse itself.
+        return torch.zeros_like(y)
     # All within the step: a switch may lie just before it.
     shift = math.copysign(min(2 * torch.finfo(y.dtype).eps * abs(t), abs(h) / 4), h)
     with torch.no_grad():
         states = {k: y + (nudged(extent, k) - extent) for k in (1, 2, 3)}
         slopes = torch.stack([slope(t + k * shift, state, 3 + k) for k, state in states.items()])
+        if largest(exceeds_rounding(slopes[0], slope(t + shift, states[1], 4))):
+            raise Stalled(t, 0, math.inf, RANDOM)
     return (slopes.amax(0) - slopes.amin(0)).nan_to_num(0, 0).detach() * abs(h)
 
 

@@ -1,0 +1,70 @@
+"""Looking back along a solution, for pulses that come through the state.
+
+A particle in free flight takes long steps, and one of them can carry it over a thin barrier. No
+look along t shows that, since it depends on where the particle has got to.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nthgrad._implicit.calculus import for_each
+from nthgrad._solvers.vectors import probe
+from nthgrad.integrate._ode.batch import Batch
+from nthgrad.integrate._ode.stepping.outlook import pulses
+from nthgrad.integrate._ode.stepping.stepper import Step, Stepping
+from nthgrad.integrate._ode.stepping.trajectory import Stretch
+from nthgrad.integrate._ode.survey import POINTS, Survey
+
+_HARMLESS = 30  # Tolerances: a pulse that would move the state by less is left alone.
+
+
+class Retrace:
+    """For one solve from the progress `first`. Its `span` is 0 if the end is not known yet."""
+
+    def __init__(
+        self, batch: Batch, survey: Survey, stepping: Stepping, first: float, span: float = 0
+    ) -> None:
+        self._batch, self._survey, self._stepping = batch, survey, stepping
+        self._first, self._span = first, span
+        self._steps: list[tuple[float, float, Tensor]] = []
+
+    def noting(self, steps: Iterable[Step]) -> Iterator[Step]:
+        """Pass the steps on, and keep those that are long enough to hide a pulse."""
+        is_wanted = self._survey.is_scanned and not self._stepping.tolerance.is_rms
+        is_wanted = is_wanted and self._batch.equation.source.habits().has_features
+        for step in steps:
+            self._span = max(self._span, step.stop - self._first)
+            if is_wanted and (step.stop - step.start) * POINTS > 2 * self._span:
+                self._steps.append((step.start, step.stop, step.polynomial()))
+            yield step
+
+    def longest_step(self) -> float:
+        """Return how long the briefest pulse that a step has passed over lasts, if there is one."""
+        if not self._steps:
+            return math.inf
+        starts, stops, polynomials = zip(*self._steps, strict=True)
+        ends, spacing = np.array([starts, stops]).T, self._span / POINTS
+        s = self._first + spacing * (np.arange(POINTS) + 0.5)
+        s = s[ends.ravel().searchsorted(s) % 2 == 1]
+        if len(s) < 2:
+            return math.inf
+        curve = Stretch(ends.ravel().tolist(), torch.stack(polynomials).repeat_interleave(2, 0))
+        states = curve.at_each(s)
+        allowed = _HARMLESS * self._stepping.tolerance.allowed(states.abs())
+        y, errors = map(self._own, (states, allowed))
+        values = self._survey.slopes_at(s, y)
+        # Errors in y shake a stiff slope by more than a pulse would.
+        shaken = self._survey.slopes_at(s, y + errors * probe(y.shape, y))
+        slight = for_each(lambda e: self._survey.folded(e.flatten()).abs(), errors).cpu().numpy()
+        slack = np.fmax.reduce(np.abs(shaken - values), 0) + slight[1:-1] / spacing
+        epsilon = self._batch.equation.source.epsilon
+        marks, widths = pulses(s, values, epsilon, [*zip(starts, stops, strict=True)], slack)
+        lengths = np.diff(ends)[ends[:, 0].searchsorted(marks) - 1, 0]
+        return float(widths[2 * widths < lengths].min(initial=math.inf))
+
+    def _own(self, states: Tensor) -> Tensor:
+        return states.view(-1, *self._batch.y0.shape)[..., : self._batch.equation.source.size]
