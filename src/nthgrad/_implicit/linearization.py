@@ -11,13 +11,13 @@ from torch import Tensor
 from nthgrad._core.lazy import cached_property
 from nthgrad._implicit.calculus import Pull, for_each, pullback, transpose
 from nthgrad._implicit.values import Values
-from nthgrad._solvers.control import Control, Outcome
+from nthgrad._solvers.control import Control, Outcome, exact
 from nthgrad._solvers.linear import dense
+from nthgrad._solvers.linear.dense import DENSE_SIZE
 from nthgrad._solvers.linear.refinement import System
 from nthgrad._solvers.vectors import Product
 
-DENSE_SIZE = 256  # Up to here a Jacobian is formed by default,
-DENSE_RESCUE_SIZE = 4096  # and up to here when a Krylov method has failed.
+DENSE_RESCUE_SIZE = 4096  # Up to here a Jacobian is formed when a Krylov method has failed.
 _NOISE = 2  # Machine epsilons in an element of a Jacobian, which many operations have rounded.
 
 
@@ -59,6 +59,11 @@ class Jacobian:
             return for_each(lambda u: self._pull(u)[0], stack)
         push = self._push
         return for_each(lambda v: push((v,))[0], stack)
+
+    def columns(self, like: Tensor, transposed: bool = False) -> Tensor:
+        """For a function of rows: return the products with each unit vector, as rows `like`."""
+        basis = torch.eye(like.shape[-1], dtype=like.dtype, device=like.device).unsqueeze(1)
+        return self.times(basis.expand(-1, len(like), -1), transposed).transpose(0, 1)
 
     def matrix(self, rows: Rows) -> Tensor:
         """Return each problem's real Jacobian, `(count, size, size)`."""
@@ -207,5 +212,4 @@ def solve_rows(jacobian: Linearization, b: Tensor, transposed: bool, control: Co
         matrix = torch.where(idle[:, None, None], identity, matrix)
     u, singular = dense.solve(matrix.mT if transposed else matrix, b.permute(1, 2, 0), _NOISE)
     control.require_regular(singular, "the Jacobian at the solution")
-    zero = b.new_zeros(b.shape[:-1])
-    return Outcome(u.permute(2, 0, 1), zero == 0, 1, zero)
+    return exact(u.permute(2, 0, 1))

@@ -15,6 +15,7 @@ from nthgrad._core.private import transforms
 from nthgrad._core.private.census import Census
 
 _DESCRIPTIONS = {"shape", "size", "dim", "ndim", "numel", "dtype", "device", "__len__"}
+_FACTORIES = {"new_zeros", "new_ones", "new_full", "new_empty"}
 _EXPORTS = {"item", "__float__", "__complex__", "tolist", "numpy", "__array__"}
 _CONSTRUCTORS = {"tensor", "as_tensor", "new_tensor"}  # These copy the values out of a list.
 
@@ -55,13 +56,7 @@ def has_tag(name: str, tag: str) -> bool:
 
 
 def ignores_values(name: str) -> bool:
-    is_factory = name.endswith("_like") or name in (
-        "new_zeros",
-        "new_ones",
-        "new_full",
-        "new_empty",
-    )
-    return is_factory or name in _DESCRIPTIONS
+    return name.endswith("_like") or name in _FACTORIES or name in _DESCRIPTIONS
 
 
 def copies_values(name: str) -> bool:

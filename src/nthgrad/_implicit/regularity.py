@@ -24,12 +24,8 @@ def require_regular(control: Control, jacobian: Linearization, problems: Tensor)
     """Raise if the Jacobian of one of the marked `problems` is singular."""
     rows = Rows(jacobian.y, jacobian.batch_dims)
     y, f, is_used = rows.pack(jacobian.y), rows.pack(jacobian.value), problems.reshape(-1, 1)
-    own = replace(
-        control,
-        method=control.method if control.method == "dense" else None,
-        options={},
-        double_tolerance=1e-6,
-    )
+    method = control.method if control.method == "dense" else None
+    own = replace(control, method=method, options={}, double_tolerance=1e-6)
 
     def divide(stack: Tensor, transposed: bool) -> Tensor:
         outcome = solve_rows(jacobian, stack.where(is_used, 0), transposed, own)
@@ -41,9 +37,8 @@ def require_regular(control: Control, jacobian: Linearization, problems: Tensor)
     # The error in y is what would cancel the residual, or hide in its rounding.
     noise = verdict.noise(residual, y, f, sizes_of(y), is_used)
     b = torch.where(f.abs() > noise, f, noise * signs(y))
-    b = torch.where(
-        b == 0, largest(b).clamp(min=torch.finfo(b.dtype).tiny ** 0.5) * signs(y), b
-    )  # The trial change in y must affect every equation.
+    # The trial change in y must affect every equation.
+    b = b.where(b != 0, largest(b).clamp(min=torch.finfo(b.dtype).tiny ** 0.5) * signs(y))
     # On the side of a level valley, b has no part along the floor. With other signs it has.
     stack = torch.stack([b, b * signs(y, 1)])
     errors = torch.full_like(stack, math.nan)

@@ -39,10 +39,8 @@ class Tree:
 
     def __init__(self, caller: str, name: str, example: Any, batch_dims: int = 0) -> None:
         self._caller, self._name, self._example = caller, name, example
-        self.leaves, self._structure = (
-            leaves_of(caller, name, example),
-            transforms.flatten(example)[1],
-        )
+        self.leaves = leaves_of(caller, name, example)
+        self._structure = transforms.flatten(example)[1]
         self._batch = self.leaves[0].shape[:batch_dims]
         if any(t.ndim < batch_dims or t.shape[:batch_dims] != self._batch for t in self.leaves):
             raise ValueError(

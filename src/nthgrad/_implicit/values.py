@@ -54,9 +54,14 @@ class Values:
             function = functools.partial(_across, level, function)
         return function(*self.tensors)
 
+    def only(self, places: slice) -> "Values":
+        """Keep some of the tensors, and every level."""
+        levels = (Level(size, batched[places]) for size, batched in self.levels)
+        return Values(self.tensors[places], (*levels,))
+
     def without_first(self) -> tuple["Values", list[int]]:
         """Drop the first tensor, and the levels that batched it alone. Also return their axes."""
-        levels = [Level(size, batched[1:]) for size, batched in self.levels]
+        levels = self.only(slice(1, None)).levels
         dropped = [axis for axis, level in enumerate(levels) if not any(level.batched)]
         kept = tuple(level for level in levels if any(level.batched))
         return Values(self.tensors[1:], kept), dropped

@@ -62,6 +62,10 @@ class Outcome(NamedTuple):
     iterations: int
     residual: Tensor
 
+    def without(self, rows: Tensor) -> "Outcome":
+        """Take back the verdict on these rows."""
+        return self._replace(converged=self.converged & ~rows)
+
     @property
     def status(self) -> Status:
         count = torch.full_like(self.converged, self.iterations, dtype=torch.int64)
@@ -199,6 +203,12 @@ class Control:
             warnings.warn(ConvergenceWarning(f"{self.caller}: {message}"), stacklevel=2)
         else:
             policy(status)
+
+
+def exact(rows: Tensor, iterations: int = 1) -> Outcome:
+    """Return the outcome of a direct method, or of one that had nothing to do."""
+    zero = rows.real.new_zeros(rows.shape[:-1])
+    return Outcome(rows, zero == 0, iterations, zero)
 
 
 def failed_status(iterations: int, residual: float) -> Status:

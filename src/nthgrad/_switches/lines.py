@@ -18,6 +18,9 @@ from nthgrad._switches.reading import Columns, Site, Switches
 Integrand = Callable[..., Tensor]
 
 
+UNREMARKABLE = 0.4142  # A share of an interval at which nothing special is likely to happen.
+
+
 class Reader:
     """Evaluates `integrand` with the tensors in `values`: a, b and then θ."""
 
@@ -65,10 +68,7 @@ class Reader:
 
         def at(x: Tensor, _a: Tensor, _b: Tensor, *theta: Tensor) -> Tensor:
             self._integrand(x, switches := Switches(), *theta)
-            gaps = ((site, parts[1]) for site, parts in switches.found.items())
-            sites.update(
-                site for site, gap in gaps if transforms.unwrapped_to(gap, 0).requires_grad
-            )
+            sites.update(switches.moving())
             return x
 
         pairs = zip(self._values.tensors, [False, False, *free], strict=True)
@@ -115,4 +115,4 @@ def within(a: Tensor, b: Tensor) -> Tensor:
     a, b = a.detach(), b.detach()
     start = torch.where(a.isfinite(), a, b.nan_to_num(0, 0, 0) + a.nan_to_num(0, 1, -1))
     stop = torch.where(b.isfinite(), b, a.nan_to_num(0, 0, 0) + b.nan_to_num(0, 1, -1))
-    return 0.4142 * start + 0.5858 * stop
+    return UNREMARKABLE * start + (1 - UNREMARKABLE) * stop

@@ -10,7 +10,7 @@ import functools
 import inspect
 import itertools
 import sys
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, Self
 
@@ -91,13 +91,21 @@ class Switches(TorchFunctionMode):
 
     def gaps(self, like: Tensor) -> Tensor:
         """Return a gap for each of the columns, and NaN for those that this call did not reach."""
+        return self._spread(lambda _, gap, __: gap, like)
+
+    def moving(self) -> set[Site]:
+        """Return the sites whose gaps autograd follows."""
+        gaps = ((site, transforms.unwrapped_to(parts[1], 0)) for site, parts in self.found.items())
+        return {site for site, gap in gaps if gap.requires_grad}
+
+    def _spread(self, read: Callable[..., Tensor], like: Tensor) -> Tensor:
         parts = [
-            self.found[site][1].to(like)
+            read(*self.found[site]).to(like)
             if site in self.found
             else torch.full((site.size,), torch.nan, dtype=like.dtype, device=like.device)
             for site in self._spans
         ]
-        return torch.cat(parts)
+        return torch.cat(parts) if parts else like.new_zeros(0)
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None

@@ -46,17 +46,7 @@ class Regions(Switches):
         """Return the codes and the gaps that the call met, as two rows with every column."""
         for site in self.found:
             self._columns.add(site)
-        parts = [
-            torch.stack([self._own_codes(site).to(like), self.found[site][1].to(like)])
-            if site in self.found
-            else torch.full((2, site.size), torch.nan, dtype=like.dtype, device=like.device)
-            for site in self._spans
-        ]
-        return torch.cat([like.new_zeros(2, 0), *parts], -1)
-
-    def _own_codes(self, site: Site) -> Tensor:
-        region, gap, _ = self.found[site]
-        return torch.where(gap.isnan(), gap.detach(), 2 * region + (gap == 0))
+        return torch.stack([self._spread(_codes, like), self.gaps(like)])
 
     def _holds(self, site: Site) -> tuple[Tensor, Tensor] | None:
         span = self._spans.get(site)
@@ -67,3 +57,7 @@ class Regions(Switches):
         level = 2 * region + torch.where(side > 0, -1, 1)  # The code on the nearest level.
         wanted = self._codes[span] - level
         return wanted.sign().to(side.dtype), (wanted - side).abs() > 0
+
+
+def _codes(region: Tensor, gap: Tensor, _level: Tensor) -> Tensor:
+    return torch.where(gap.isnan(), gap.detach(), 2 * region + (gap == 0))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nthgrad._implicit.values import Level, Values
+from nthgrad._implicit.values import Values
 from nthgrad._switches import crossings
 from nthgrad._switches.crossings import Array, Brackets, resolution
 from nthgrad._switches.lines import Integrand, Reader, within
@@ -50,12 +50,10 @@ class Search:
     def run(self, values: Values) -> list[Tensor]:
         """Return the fields of `Cuts`, and then each event's column and side."""
         a, b, points = (values.expanded(place) for place in (0, 1, -1))
-        if a.isnan().any() or b.isnan().any():
-            raise ValueError("quad: a and b must be numbers or infinities, got a NaN.")
+        require_limits(a, b)
         if points.isnan().any():
             raise ValueError("quad: points must be numbers, got a NaN.")
-        levels = tuple(Level(size, batched[:-1]) for size, batched in values.levels)
-        entries = self._entries(Values(values.tensors[:-1], levels))
+        entries = self._entries(values.only(slice(-1)))
         events = [event for entry in entries for event in entry.events]
         self.columns = Columns(site for event in events for site, _, _ in event.group)
         limits = torch.stack([a, b, within(a, b)], -1).reshape(-1, 3).cpu().numpy()
@@ -177,6 +175,11 @@ class Search:
                     sides[i, j] = x - 2 * margin, x + 2 * margin
             entry.edges.extend((x, False) for x in _rungs(a, b, [x for x, _ in entry.edges]))
         return [*_padded_edges(entries, limits), places, sides, holds, is_real, column, side]
+
+
+def require_limits(a: Tensor, b: Tensor) -> None:
+    if a.isnan().any() or b.isnan().any():
+        raise ValueError("quad: a and b must be numbers or infinities, got a NaN.")
 
 
 def _length(a: Array, b: Array) -> Array:

@@ -18,11 +18,11 @@ from nthgrad._implicit.calculus import for_each, pull_through, push_through
 from nthgrad._implicit.packing import Packing
 from nthgrad._implicit.rule import attach
 from nthgrad._implicit.values import Values, compute, examine, together_or_apart
-from nthgrad._solvers.control import Control, Outcome, Status, failed_status
+from nthgrad._solvers.control import Control, Outcome, Status, exact, failed_status
 from nthgrad._switches import jumps
 from nthgrad._switches.lines import within
 from nthgrad._switches.reading import Columns
-from nthgrad.integrate._cut_search import LIMIT_STEPS
+from nthgrad.integrate._cut_search import LIMIT_STEPS, require_limits
 from nthgrad.integrate._cuts import Cuts, heights
 from nthgrad.integrate._quadrature import suspects
 from nthgrad.integrate._quadrature.gauss import gauss_kronrod
@@ -234,11 +234,9 @@ class Integral:
     def _solve(self, values: Values) -> tuple[Outcome, Tensor | None]:
         """Return the integral, and the pieces that it ended with."""
         a, b = values.expanded(0), values.expanded(1)
-        if a.isnan().any() or b.isnan().any():
-            raise ValueError("quad: a and b must be numbers or infinities, got a NaN.")
+        require_limits(a, b)
         if not self.size or (a == b).all():
-            zero = torch.zeros_like(a)
-            return Outcome(a.new_zeros((*a.shape, self.size)), zero == 0, 0, zero), None
+            return exact(a.new_zeros((*a.shape, self.size)), 0), None
         settings, method = self.settings, str(self.settings.method)
         usual = 1e-10 if self.epsilon < 1e-10 else 1e-5
         atol = settings.get("atol")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
+from nthgrad._core.batching import batch_first
 from nthgrad._core.private import internals, transforms
 from nthgrad._solvers.vectors import epsilon
 
@@ -23,9 +24,7 @@ class ClusterWarning(UserWarning, RuntimeError):
 class _State:
     caller: str
     expects_clusters: bool  # The caller asked for blocks, and needs no `ClusterWarning`.
-    is_of_cotangents: bool = (
-        False  # Only a loss that is not linear in the values differentiates it.
-    )
+    is_of_cotangents: bool = False  # Only a loss that is not linear in the values gets here.
     # Once a derivative's own graph uses the vectors, their cotangent is only part of the whole.
     checks_vectors: bool = True
 
@@ -119,10 +118,5 @@ class _Watch(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, axes: tuple[int | None, ...], state: _State, *tensors: Tensor) -> Any:
-        moved = [
-            tensor.expand(info.batch_size, *tensor.shape)
-            if axis is None
-            else tensor.movedim(axis, 0)
-            for tensor, axis in zip(tensors, axes[1:], strict=True)
-        ]
-        return _watch(state, *moved), 0
+        pairs = zip(tensors, axes[1:], strict=True)
+        return _watch(state, *(batch_first(*pair, info.batch_size) for pair in pairs)), 0

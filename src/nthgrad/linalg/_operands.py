@@ -149,8 +149,6 @@ class Operands:
         return self._operators[name].mm(x) if name in self._operators else x
 
     def adjoint_times(self, name: str, x: Tensor, tensors: Sequence[Tensor]) -> Tensor:
-        if name not in self._operators:
-            return x
         if name in self._matrices:
             return tensors[self._spans[name]][0].mH @ x
         return adjoint_product(lambda z: self.times(name, z, tensors), torch.zeros_like(x), x)
@@ -164,18 +162,28 @@ class Operands:
     def is_flagged(self, name: str) -> bool:
         return name not in self._operators or self._operators[name].is_hermitian
 
-    def fast_hermitian(self, name: str, lift: Lift, like: Tensor, caller: str = "") -> Product:
-        """Return `hermitian_times` on plain tensors, skipping the adjoint where it adds nothing.
+    def on_rows(
+        self, name: str, lift: Lift, like: Tensor, transposed: bool = False, caller: str = ""
+    ) -> Product:
+        """Return the product with plain rows shaped as `like`.
 
-        With a `caller`, an operator that is not flagged must be Hermitian.
+        `lift` binds a function to tensors, of which these operands' are the last. With a `caller`,
+        the operator must be Hermitian even if it is not flagged.
         """
         if name not in self._operators:
-            return lambda x: x
-        product = lift(lambda x, *tensors: self.times(name, x, tensors))
-        x = probes(like.shape[:-1], like)
-        error = float(asymmetry(x, product(x)).max())
-        if caller and not self.is_flagged(name):
-            require_hermitian(caller, name, error, like)
-        if error <= 30 * epsilon(like):
-            return product
-        return lift(lambda x, *tensors: self.hermitian_times(name, x, tensors))
+            return lambda rows: rows
+
+        def bound(times: Callable[[str, Tensor, Sequence[Tensor]], Tensor]) -> Product:
+            return lift(lambda x, *given: times(name, x, given[len(given) - len(self.tensors) :]))
+
+        columns = bound(
+            self.adjoint_times if transposed and not self.is_flagged(name) else self.times
+        )
+        if caller or (self.is_flagged(name) and name != "P"):
+            x = probes(like.mT.shape[:-1], like)
+            error = float(asymmetry(x, columns(x)).max())
+            if not self.is_flagged(name):
+                require_hermitian(caller, name, error, like)
+            if error > 30 * epsilon(like):  # Otherwise the adjoint adds nothing.
+                columns = bound(self.hermitian_times)
+        return lambda rows: columns(rows.mT).mT

@@ -1,7 +1,7 @@
 """Linear systems. The unknown is kept as rows, one for each column of X: each is a problem."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from nthgrad._implicit.linearization import Linearization, general_solver
 from nthgrad._implicit.root import root, wants_derivatives
 from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers.arguments import check_finite, check_tensor
-from nthgrad._solvers.control import Control, Outcome, Status
+from nthgrad._solvers.control import Control, Outcome, Status, exact
 from nthgrad._solvers.linear import dense, krylov
 from nthgrad._solvers.linear.refinement import System
 from nthgrad._solvers.vectors import Product, length
@@ -170,7 +170,7 @@ def _solve_by_factors(
             check_finite("solve", name, values.tensors[1])
             check_finite("solve", "B", values.tensors[0])
         if not (b := values.expanded(0)).numel():
-            return [b.clone(), *_nothing_to_solve(b).status]
+            return [b.clone(), *exact(b, 0).status]
         y, singular = divide(values)
         converged = ~singular & y.isfinite().all(-1)
         if not return_status:
@@ -182,10 +182,6 @@ def _solve_by_factors(
     later = control.derived
     y = root(residual, y, [rows, *tensors], converged=verdict[0], linear=linear, control=later)
     return y, Status(*verdict)
-
-
-def _nothing_to_solve(b: Tensor) -> Outcome:
-    return Outcome(b, b.new_ones(b.shape[:-1], dtype=torch.bool), 0, b.real.new_zeros(b.shape[:-1]))
 
 
 def _solve_iteratively(
@@ -210,24 +206,8 @@ def _solve_iteratively(
 
         return times("A") - shifts * times("M") - b if is_shifted else times("A") - b
 
-    def times(lift: Lift, like: Tensor, name: str, transposed: bool) -> Product:
-        """Return an operator's product with plain rows."""
-
-        def lift_operator(function: Callable[..., Tensor]) -> Product:
-            return lift(lambda x, _b, _shifts, *tensors: function(x, *tensors))
-
-        if name not in operands:
-            return lambda y: y
-        if name != "P" and operands.is_flagged(name):
-            columns = operands.fast_hermitian(name, lift_operator, like.mT)
-        else:
-            flip = transposed and not operands.is_flagged(name)
-            product = operands.adjoint_times if flip else operands.times
-            columns = lift_operator(lambda x, *tensors: product(name, x, tensors))
-        return lambda y: columns(y.mT).mT
-
     def shifted(lift: Lift, like: Tensor, transposed: bool) -> Product:
-        times_A, times_M = (times(lift, like, name, transposed) for name in "AM")
+        times_A, times_M = (operands.on_rows(name, lift, like, transposed) for name in "AM")
         if not is_shifted:
             return times_A
         shift = lift(lambda y, _b, shifts, *_: shifts.expand(*y.shape[:-1], 1))(like)
@@ -241,7 +221,7 @@ def _solve_iteratively(
         def adjoint(stack: Tensor) -> Tensor:
             return for_each(shifted(lift, like, not transposed), stack)
 
-        precondition = functools.partial(for_each, times(lift, like, "P", transposed))
+        precondition = functools.partial(for_each, operands.on_rows("P", lift, like, transposed))
         return System(
             product, product if is_hermitian else adjoint, None, precondition if P else None
         )
@@ -249,7 +229,7 @@ def _solve_iteratively(
     def job(values: Values) -> list[Tensor]:
         b = values.expanded(0)
         if not b.numel():
-            return [b.clone(), *_nothing_to_solve(b).status]
+            return [b.clone(), *exact(b, 0).status]
         if not return_status:
             check_finite("solve", "B", b)
         x, converged, iterations, rest = system(values.lift, b, False).solve(b[None], control)

@@ -4,10 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from nthgrad._core.arguments import as_flag, check_choice, check_integer
-from nthgrad._solvers.control import Control, Outcome, Status
+from nthgrad._solvers.control import Control
 from nthgrad._solvers.linear import eigen, krylov
 from nthgrad._solvers.options import check_option
 from nthgrad.linalg._operator import LinearOperator
@@ -62,8 +60,3 @@ def read_request(
 def goes_dense(method: str | None, is_cheap: bool, size: int, count: int) -> bool:
     """A caller who wants a third of the vectors asks for as much memory as the matrix takes."""
     return method == "dense" or (method is None and is_cheap) or not eigen.fits(size, count)
-
-
-def exact_status(values: Tensor) -> Status:
-    zero = values.new_zeros(values.shape[:-1])
-    return Outcome(values, zero == 0, 1, zero).status

@@ -7,7 +7,7 @@ when a perturbation splits one. The unknown is X stacked on Λ, and its Jacobian
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ from nthgrad._implicit.linearization import Linearization
 from nthgrad._implicit.root import root, wants_derivatives
 from nthgrad._solvers.control import Control, SingularError, Status
 from nthgrad._solvers.linear import dense, krylov
-from nthgrad._solvers.vectors import Product, epsilon, length, or_one, probe
+from nthgrad._solvers.vectors import epsilon, length, or_one, probe
 from nthgrad.linalg._basis_check import watch_basis
 from nthgrad.linalg._operands import Operands
 from nthgrad.linalg._operator import hermitian_part
@@ -196,12 +196,10 @@ def _solve_outside(
 ) -> Tensor:
     """Solve (A − λ M) z = r for each row, with z M-orthogonal to V and r orthogonal to V."""
 
-    def lift(function: Callable[..., Tensor]) -> Product:
-        return jacobian.lift(lambda x, *tensors: function(x, *tensors[5:]))
-
-    like = jacobian.y[..., : V.shape[-2], :]
-    times_A, times_M = (operands.fast_hermitian(name, lift, like) for name in "AM")
-    times_P = lift(lambda x, *tensors: operands.times("P", x, tensors))
+    times_A, times_M, times_P = (
+        operands.on_rows(name, jacobian.lift, rows[0], caller=control.caller * (name != "P"))
+        for name in "AMP"
+    )
     shifts = values.unsqueeze(-1)
     V_rows, W_rows = V.mT.contiguous(), W.mT.contiguous()
 
@@ -212,16 +210,16 @@ def _solve_outside(
         return r - r @ V_rows.mH @ W_rows
 
     def product(z: Tensor) -> Tensor:
-        return outside(torch.addcmul(times_A(z.mT).mT, shifts, times_M(z.mT).mT, value=-1))
+        return outside(torch.addcmul(times_A(z), shifts, times_M(z), value=-1))
 
     def precondition(r: Tensor) -> Tensor:
-        return inside(times_P(outside(r).mT).mT)
+        return inside(times_P(outside(r)))
 
     rows = outside(rows)
     if control.method == "dense":
         identity = torch.eye(V.shape[-2], dtype=V.dtype, device=V.device)
         identity = identity.expand(*V.shape[:-1], -1)
-        A, M = times_A(identity).unsqueeze(-3), times_M(identity).unsqueeze(-3)
+        A, M = (times(identity).mT.unsqueeze(-3) for times in (times_A, times_M))
         # Lifting the known eigenvalues above all the shifts makes each system regular.
         known = (
             4 * A.abs().sum(-1).amax(-1)[..., None, None] / M.abs().amax() + 4 * shifts.abs().amax()

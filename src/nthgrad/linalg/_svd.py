@@ -16,20 +16,14 @@ from nthgrad._core.private.results import NamedResults
 from nthgrad._core.private.transforms import isolated
 from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers.arguments import check_finite
-from nthgrad._solvers.control import Status
+from nthgrad._solvers.control import Status, exact
 from nthgrad._solvers.linear import eigen
 from nthgrad._solvers.vectors import epsilon, largest, power_of_two, probe, quotient
 from nthgrad.linalg import _clusters, _operands
 from nthgrad.linalg._kinds import Matrix
 from nthgrad.linalg._operands import Operands, as_operator
 from nthgrad.linalg._operator import LinearOperator
-from nthgrad.linalg._spectral_options import (
-    TOO_MANY_COPIES,
-    Request,
-    exact_status,
-    goes_dense,
-    read_request,
-)
+from nthgrad.linalg._spectral_options import TOO_MANY_COPIES, Request, goes_dense, read_request
 from nthgrad.linalg._subspace import Spectrum, eigenpairs
 
 _UNDEFINED = (
@@ -106,7 +100,7 @@ def _decompose(request: Request, values: Values) -> list[Tensor]:
     labels = _clusters.dense_labels(sigma, request.cluster_tol, uncertainty)
     if (is_zero := sigma <= 10 * epsilon(sigma) * largest(sigma)).any():
         is_zero &= sigma <= 4 * uncertainty()
-    return [*_spectrum(U, sigma, Vh.mH, labels, is_zero, request.is_lowest), *exact_status(sigma)]
+    return [*_spectrum(U, sigma, Vh.mH, labels, is_zero, request.is_lowest), *exact(sigma).status]
 
 
 def _iterate(A: LinearOperator, request: Request) -> tuple[Tensor, ...]:

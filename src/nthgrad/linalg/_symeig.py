@@ -1,6 +1,6 @@
 """Hermitian eigenproblems: finding the pairs. `_subspace` gives them their derivatives."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -10,22 +10,15 @@ from torch import Tensor
 from nthgrad._core.private.results import NamedResults
 from nthgrad._core.private.transforms import isolated
 from nthgrad._implicit.values import Values, compute
-from nthgrad._solvers.control import Status
+from nthgrad._solvers.control import Status, exact
 from nthgrad._solvers.linear import eigen
-from nthgrad._solvers.vectors import Product
 from nthgrad.linalg import _clusters, _operands
 from nthgrad.linalg._claims import check_hermitian_matrix
 from nthgrad.linalg._kinds import Matrix
 from nthgrad.linalg._operands import Operands
 from nthgrad.linalg._operator import LinearOperator, hermitian_part
 from nthgrad.linalg._shapes import broadcast
-from nthgrad.linalg._spectral_options import (
-    TOO_MANY_COPIES,
-    Request,
-    exact_status,
-    goes_dense,
-    read_request,
-)
+from nthgrad.linalg._spectral_options import TOO_MANY_COPIES, Request, goes_dense, read_request
 from nthgrad.linalg._subspace import Spectrum, eigenpairs
 
 
@@ -160,7 +153,7 @@ def _dense_spectrum(
             lambda: _clusters.dense_uncertainty(matrix, metric, vectors, eigenvalues, vectors),
         )
         spectrum = Spectrum(eigenvalues, vectors, weighted.clone(), labels, labels < 0)
-        return [*spectrum, *exact_status(eigenvalues)]
+        return [*spectrum, *exact(eigenvalues).status]
 
     found = compute(job, *(matrix.expand(shape) for matrix in matrices))
     operators = {name: Matrix(m, True) for name, m in zip(given, matrices, strict=True)}
@@ -169,18 +162,14 @@ def _dense_spectrum(
 
 def _iterate(operands: Operands, request: Request, values: Values) -> list[Tensor]:
     count, is_lowest, tolerance, _, return_status, control = request
-    like, sign = values.expanded(0), 1 if is_lowest else -1
+    like, sign = values.expanded(0).mT, 1 if is_lowest else -1
 
-    def lift(function: Callable[..., Tensor]) -> Product:
-        return values.lift(lambda x, _, *tensors: function(x, *tensors))
-
-    times_A, times_M = (operands.fast_hermitian(name, lift, like, "symeig") for name in "AM")
-    times_P = lift(lambda x, *tensors: operands.times("P", x, tensors))
+    times_A, times_M = (operands.on_rows(name, values.lift, like, caller="symeig") for name in "AM")
     pairs = eigen.lowest(
-        (lambda x: times_A(x.mT).mT) if sign > 0 else (lambda x: -times_A(x.mT).mT),
-        (lambda x: times_M(x.mT).mT) if "M" in operands else None,
-        (lambda x: times_P(x.mT).mT) if "P" in operands else (lambda x: x),
-        like.mT,
+        times_A if is_lowest else lambda x: -times_A(x),
+        times_M if "M" in operands else None,
+        operands.on_rows("P", values.lift, like),
+        like,
         count,
         tolerance,
         control,
@@ -192,5 +181,5 @@ def _iterate(operands: Operands, request: Request, values: Values) -> list[Tenso
         pairs.values, eigen.cluster_gap(tolerance, pairs.scale, pairs.errors)
     )
     undefined = eigen.cut_cluster(labels, count, pairs.is_whole)
-    weighted = times_M(vectors).clone()
+    weighted = times_M(vectors.mT).mT.clone()
     return [sign * pairs.values, vectors, weighted, labels, undefined, *pairs.outcome.status]

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nthgrad._implicit.linearization import DENSE_SIZE, Jacobian, Rows
+from nthgrad._implicit.linearization import Jacobian, Rows
+from nthgrad._solvers.linear.dense import DENSE_SIZE
 from nthgrad._solvers.nonlinear import marquardt, newton
 from nthgrad._solvers.nonlinear.driver import Stage
 from nthgrad._solvers.nonlinear.monitor import Monitor
@@ -121,10 +122,10 @@ class Fit:
                 jacobian.times(noise, transposed=True).square().mean(0).sqrt(),
                 None,
             )
-        is_wide = length < size
-        basis = torch.eye(min(size, length), dtype=y.dtype, device=y.device).unsqueeze(1)
-        stack = jacobian.times(basis.expand(-1, count, -1), transposed=is_wide).transpose(0, 1)
-        columns = (stack.mT if is_wide else stack).contiguous()
+        columns = (
+            jacobian.columns(jacobian.value, True).mT if length < size else jacobian.columns(y)
+        )
+        columns = columns.contiguous()
         self.matrix = columns.mT
         return marquardt.Slopes(
             lambda v: (v.unsqueeze(-2) @ columns).squeeze(-2),

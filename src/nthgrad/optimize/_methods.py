@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from nthgrad._solvers.linear.dense import DENSE_SIZE
 from nthgrad._solvers.nonlinear import descent, newton, secant
 from nthgrad._solvers.nonlinear.driver import Plan, Run, Stage
 from nthgrad._solvers.nonlinear.monitor import OPTIONS, PATIENCE, Monitor
@@ -43,7 +44,7 @@ class Method(NamedTuple):
 
 def _escapes(size: int) -> list[Stage]:
     leap, fresh = (partial(newton.try_again, leaps=leaps) for leaps in (True, False))
-    rounds = PATIENCE if size <= newton.DENSE_SIZE else 1
+    rounds = PATIENCE if size <= DENSE_SIZE else 1
     return [
         Stage(leap, "best", True),
         *[Stage(fresh, "near y0", True), Stage(leap, "last", True)] * rounds,

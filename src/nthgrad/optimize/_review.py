@@ -94,11 +94,6 @@ def determines(matrix: Tensor) -> bool:
     return bool(_is_resolved(_balanced_svd(matrix)[1]).all() & matrix.isfinite().all())
 
 
-def matrix_of(residuals: Product, y: Tensor) -> Tensor:
-    basis = torch.eye(y.shape[-1], dtype=y.dtype, device=y.device).unsqueeze(1)
-    return Jacobian(residuals, y).times(basis.expand(-1, len(y), -1)).permute(1, 2, 0)
-
-
 def polished(residuals: Product, y: Tensor, nearby: Tensor) -> Tensor:
     """Take Gauss–Newton steps with J itself, where JᵀJ has lost its small directions to rounding.
 
@@ -111,7 +106,10 @@ def polished(residuals: Product, y: Tensor, nearby: Tensor) -> Tensor:
     for _ in range(_POLISHES):
         if not going.any():
             break
-        r, (U, sigma, Vh, lengths) = residuals(y), _balanced_svd(matrix_of(residuals, y))
+        r, (U, sigma, Vh, lengths) = (
+            residuals(y),
+            _balanced_svd(Jacobian(residuals, y).columns(y).mT),
+        )
         along = torch.where(_is_resolved(sigma), (r.unsqueeze(-2) @ U).squeeze(-2) / sigma, 0)
         step = -(along.unsqueeze(-2) @ Vh).squeeze(-2) / lengths
         # The cost is too coarse to show the gain, but a long step must act as J foretells.
@@ -140,7 +138,7 @@ def linear_factors(residuals: Product, y: Tensor) -> Tensor | None:
             return None
         if not torch.equal(*(J.times(weights, transposed=True) for J in (here, there))):
             return None
-    _, sigma, Vh, lengths = _balanced_svd(matrix_of(residuals, y))
+    _, sigma, Vh, lengths = _balanced_svd(here.columns(y).mT)
     if sigma.shape != y.shape or not _is_resolved(sigma).all():
         return None
     return Vh / sigma.unsqueeze(-1) / lengths.unsqueeze(-2)

@@ -13,21 +13,16 @@ from nthgrad._core.arguments import as_flag, check_callable, check_integer
 from nthgrad._implicit import leaks
 from nthgrad._implicit.calculus import is_functional, pullback
 from nthgrad._implicit.closure import Closure
-from nthgrad._implicit.linearization import (
-    DENSE_SIZE,
-    Jacobian,
-    Linearization,
-    Rows,
-    general_solver,
-)
+from nthgrad._implicit.linearization import Jacobian, Linearization, Rows, general_solver
 from nthgrad._implicit.regularity import require_regular, require_separate
 from nthgrad._implicit.root import root, wants_derivatives
 from nthgrad._implicit.trees import Tree, is_tree
 from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers import arguments
 from nthgrad._solvers.arguments import RANDOM
-from nthgrad._solvers.control import Control, Outcome, SingularError, Status
+from nthgrad._solvers.control import Control, Outcome, SingularError, Status, exact
 from nthgrad._solvers.linear import krylov
+from nthgrad._solvers.linear.dense import DENSE_SIZE
 from nthgrad._solvers.nonlinear import bracket
 from nthgrad._solvers.nonlinear.box import Box
 from nthgrad._solvers.nonlinear.driver import Driver
@@ -233,8 +228,35 @@ def solve(
             return _review.divide(factors, jacobian, stack)
         return general_solver(for_derivatives)(jacobian, stack, transposed)
 
+    def search(problem: Problem, function: Function, rows: Rows, y: Tensor) -> tuple[Outcome, str]:
+        """Return what the method finds from y, and what to advise if that is no solution."""
+        nonlocal is_regular, contracts
+        box = None if kind.is_minimum or method or rows.size != 1 else problem.box
+        if box and (box.low.isfinite() & box.high.isfinite()).all():
+            return bracket.find_root(problem.residual, box, control), bracket.ADVICE
+        fit = Fit(function, rows, kind.loss, control.get("linear_solver")) if kind.loss else None
+        plan = chosen.plan(rows.size, kind.is_fixed_point, fit.stages() if fit else None)
+        if is_reusable:
+            f = rows.pack(kind.residual(lambda _: first.detach(), rows.unpack(y)))
+        else:
+            f = problem.residual(y)
+        if not return_status:
+            arguments.check_finite(name, "y0", y)
+            arguments.check_finite(name, "fcn(y0)", f)
+        driver = Driver(problem, plan, control, y, f)
+        outcome = driver.solve()
+        is_regular, contracts = driver.is_regular, driver.contracts
+        if not fit:
+            return outcome, control.advice
+        if is_plain_fit and fit.matrix is not None and control.options.keys().isdisjoint(OPTIONS):
+            outcome = outcome._replace(
+                solution=_review.polished(fit.residuals, outcome.solution, fit.matrix)
+            )
+        is_flat = _review.is_flat_start(fit.residuals, y, outcome.solution, problem.box)
+        return outcome.without(is_flat), _review.FLAT_START if is_flat.any() else control.advice
+
     def job(values: Values) -> list[Tensor]:
-        nonlocal is_regular, contracts, has_leak
+        nonlocal has_leak
         start = values.expanded(0)
         rows = Rows(start, len(values.levels) + batch_dims)
         own, y = slice(1 + len(limits), None), rows.pack(start).clone()
@@ -243,59 +265,26 @@ def solve(
             problem = (_bounds.Bounded if kind.is_minimum else _bounds.Confined)(
                 problem, Box(*(rows.pack(values.expanded(i)) for i in (1, 2)))
             )
-        function, own_control = values.lift(lambda y, *t: closure.evaluate([y], t[own])), control
-        fit = Fit(function, rows, kind.loss, control.get("linear_solver")) if kind.loss else None
-        plan = chosen.plan(rows.size, kind.is_fixed_point, fit.stages() if fit else None)
-        box = None if kind.is_minimum or method or rows.size != 1 else problem.box
-        if box and y.numel() and (box.low.isfinite() & box.high.isfinite()).all():
-            outcome = bracket.find_root(problem.residual, box, control)
-            own_control = replace(control, advice=bracket.ADVICE)
-        elif y.numel():
-            if is_reusable:
-                f = rows.pack(kind.residual(lambda _: first.detach(), start))
-            else:
-                f = problem.residual(y)
-            if not return_status:
-                arguments.check_finite(name, "y0", y)
-                arguments.check_finite(name, "fcn(y0)", f)
-            driver = Driver(problem, plan, control, y, f)
-            outcome = driver.solve()
-            is_regular, contracts = driver.is_regular, driver.contracts
-            if fit:
-                found = outcome.solution
-                if (
-                    is_plain_fit
-                    and fit.matrix is not None
-                    and not control.options.keys() & set(OPTIONS)
-                ):
-                    found = _review.polished(fit.residuals, found, fit.matrix)
-                is_flat = _review.is_flat_start(fit.residuals, y, found, problem.box)
-                outcome = outcome._replace(solution=found, converged=outcome.converged & ~is_flat)
-                own_control = (
-                    replace(control, advice=_review.FLAT_START) if is_flat.any() else control
-                )
-        else:
-            outcome = Outcome(y, y.new_ones(len(y), dtype=torch.bool), 0, y.new_zeros(len(y)))
+        function = values.lift(lambda y, *t: closure.evaluate([y], t[own]))
+        outcome, advice = exact(y, 0), control.advice
         if y.numel():
+            outcome, advice = search(problem, function, rows, y)
             at = [rows.unpack(outcome.solution)[(0,) * len(values.levels)]], values.first()[own]
             if closure.is_random(*at):
                 raise ValueError(f"{name}: {RANDOM}")
-            if (
-                not outcome.iterations
-                and (is_level := _review.is_level(problem.residual, y)).any()
-                and closure.is_analytic(*at)
-            ):
-                outcome = outcome._replace(converged=outcome.converged & ~is_level)
-                own_control = replace(control, advice=_review.UNDERFLOW)
-        if closure.exports and y.numel() and outcome.solution.isfinite().all():
-            inside = problem.box.project if problem.box else lambda y: y
-            has_leak = leaks.leaks(
-                lambda y: function(rows.unpack(y)), outcome.solution, None, inside
-            )
-            if has_leak and kind.is_minimum:
-                raise NotDifferentiable(leak)
+            if not outcome.iterations:
+                is_level = _review.is_level(problem.residual, y)
+                if is_level.any() and closure.is_analytic(*at):
+                    outcome, advice = outcome.without(is_level), _review.UNDERFLOW
+            if closure.exports and outcome.solution.isfinite().all():
+                inside = problem.box.project if problem.box else lambda y: y
+                has_leak = leaks.leaks(
+                    lambda y: function(rows.unpack(y)), outcome.solution, None, inside
+                )
+        if has_leak and kind.is_minimum:
+            raise NotDifferentiable(leak)
         if not return_status:
-            own_control.conclude(outcome)
+            replace(control, advice=advice).conclude(outcome)
         solution, verdict = outcome.solution, [t.reshape(rows.batch_shape) for t in outcome.status]
         if isinstance(problem, _bounds.Bounded):
             solution, sides, doubts = problem.conclude(solution, rows.pack(start), control)

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from nthgrad._core.private import transforms
+from nthgrad._solvers.linear.scaling import UNEVEN
 from nthgrad._solvers.vectors import epsilon, largest, power_of_two, probe
 
-_UNEVEN = 100  # Rows or columns that differ in size by less can be taken as they are.
+DENSE_SIZE = 256  # Up to so many unknowns, a Jacobian is formed by default.
 _SHAKES = 4  # Changes of the right-hand side that stand for the elements' errors.
 _MENDINGS = 4  # The most further solves for a column that is still inexact.
 
@@ -25,7 +26,7 @@ def solve(matrix: Tensor, b: Tensor, noise: float = 0.25) -> tuple[Tensor, Tenso
     columns = (magnitudes / rows).amax(-2, keepdim=True)
     factors, error = _factorise(matrix, columns, noise * rows)
     x = _lu_solve(*factors, b)
-    is_uneven = (rows.mT * columns.amin(-1, True)).amin(-1) * _UNEVEN < rows.amax(-2)
+    is_uneven = (rows.mT * columns.amin(-1, True)).amin(-1) * UNEVEN < rows.amax(-2)
     if transforms.in_any_batch(is_uneven).any():
         slack, misfit = 100 * epsilon(matrix), _misfit(matrix, x, b)
         if any(transforms.in_any_batch(~(each < slack)).any() for each in (misfit, error)):

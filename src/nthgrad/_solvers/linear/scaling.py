@@ -5,7 +5,7 @@ from torch import Tensor
 
 from nthgrad._solvers.vectors import Product, epsilon, largest, or_one, power_of_two, signs
 
-_UNEVEN = 100  # The estimates are rough, so rows that differ by less are left alone.
+UNEVEN = 100  # Rows or columns that differ in size by less are taken as they are.
 _ROUNDS = 12
 
 
@@ -32,7 +32,7 @@ def row_sizes(product: Product, units: Tensor, seed: int = 0, count: int = 3) ->
 def is_uneven(sizes: Tensor) -> Tensor:
     """Mark the rows whose sizes lie far apart. Zeros do not count."""
     top = largest(sizes)
-    return top > _UNEVEN * sizes.where(sizes > 0, top).amin(-1, keepdim=True)
+    return top > UNEVEN * sizes.where(sizes > 0, top).amin(-1, keepdim=True)
 
 
 def balance(

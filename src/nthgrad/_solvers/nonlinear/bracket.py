@@ -44,19 +44,14 @@ def find_root(residual: Product, box: Box, control: Control) -> Outcome:
             x = _middle(a, b)
         elif count:
             xi, phi = (a - b) / (c - b), (fa - fb) / (fc - fb)
-            t = fa / (fb - fa) * fc / (fb - fc) + (c - a) / (b - a) * fa / (fc - fa) * fb / (
-                fc - fb
-            )
+            t = fa / (fb - fa) * fc / (fb - fc)
+            t += (c - a) / (b - a) * fa / (fc - fa) * fb / (fc - fb)
             x = a + t * (b - a)
             x = x.where((phi**2 < xi) & ((1 - phi) ** 2 < 1 - xi) & x.isfinite(), a / 2 + b / 2)
         x = x.clamp(a.minimum(b) + close, a.maximum(b) - close).where(is_open, a)
         flips = is_open & ((fx := residual(x)).sign() != fa.sign())
-        c, fc, b, fb = (
-            b.where(flips, a),
-            fb.where(flips, fa),
-            a.where(flips, b),
-            fa.where(flips, fb),
-        )
+        c, fc = b.where(flips, a), fb.where(flips, fa)
+        b, fb = a.where(flips, b), fa.where(flips, fb)
         a, fa = x, fx.where(is_open, fa)
     # Across a root, fcn rises less as the bracket narrows. Across a jump or a pole it does not.
     rise, reach = (fa - fb).abs(), eps**0.25 * y.abs()

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from nthgrad._solvers.linear import conjugate
+from nthgrad._solvers.linear.dense import DENSE_SIZE
 from nthgrad._solvers.nonlinear.monitor import SLOW
-from nthgrad._solvers.nonlinear.newton import DENSE_SIZE, balanced_hessian, balanced_product
+from nthgrad._solvers.nonlinear.newton import balanced_hessian, balanced_product
 from nthgrad._solvers.nonlinear.problem import Derivative, Problem
 from nthgrad._solvers.vectors import (
     OUTSIDE_DOMAIN,
@@ -108,8 +109,7 @@ def _falls_for_ever(problem: Problem, y: Tensor, direction: Tensor) -> Tensor:
 
 
 def _by_differences(problem: Problem, y: Tensor) -> Derivative:
-    f, top = problem.residual(y), largest(y)
-    reach = math.sqrt(epsilon(y)) * or_one(top)
+    f, reach = problem.residual(y), math.sqrt(epsilon(y)) * or_one(largest(y))
 
     def product(v: Tensor) -> Tensor:
         step = quotient(reach, largest(v))

@@ -142,10 +142,8 @@ class Driver:
             self.contracts = False
         self._reach = self._reach.fmax(self._y.abs())
         is_better = rows & ((length(self._f) < length(self._best[1])) | self._plan.descends)
-        self._best = (
-            self._y.where(is_better, self._best[0]),
-            self._f.where(is_better, self._best[1]),
-        )
+        y, f = self._best
+        self._best = self._y.where(is_better, y), self._f.where(is_better, f)
         if self._is_strict:
             return self._judge(monitor, rows, claims, is_scaled)
         self._solved, self._is_open = self._solved | claims, self._is_open & ~claims

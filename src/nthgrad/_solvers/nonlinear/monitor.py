@@ -47,9 +47,7 @@ class Monitor:
         # its own scale; the Jacobian has stopped changing; plain iteration was fast to the end.
         self.is_resolved = self.is_regular = self.contracts = torch.zeros_like(rows)
         self.when_slow: Callable[[Monitor], bool] = lambda _: False  # Says whether to stop.
-        self._is_over: bool | None = (
-            None  # Whether all rows had finished, if read since they moved.
-        )
+        self._is_over: bool | None = None  # Whether all rows have finished, if that is known.
         self._reported = 0
 
     def any(self, mask: Tensor) -> bool:
@@ -69,11 +67,8 @@ class Monitor:
             self.give_up(is_hopeless)
         is_over = bool(self.finished.all()) if self._is_over is None else self._is_over
         limit = self.control.get("maxiter", limit + self.earlier) - self.earlier
-        if (
-            is_over
-            or self.iterations >= limit
-            or (self.iterations == SLOW and self.when_slow(self))
-        ):
+        is_over = is_over or self.iterations >= limit
+        if is_over or (self.iterations == SLOW and self.when_slow(self)):
             return False
         self.iterations, self._idle, self._is_over = self.iterations + 1, self._idle + 1, None
         return True
@@ -152,10 +147,8 @@ class Monitor:
             if not self.any(is_off := (self.size == 0) & (share.log10().abs() > 2)):
                 break
             reach = torch.where(is_off, reach / share, reach)
-        self._slope, longest = (
-            quotient(length(change), length(step)),
-            quotient(reach, self.residual),
-        )
+        self._slope = quotient(length(change), length(step))
+        longest = quotient(reach, self.residual)
         sign = 1 - 2 * ((step * change).sum(-1, keepdim=True) < 0).to(step.dtype)
         return torch.where(self._slope > 0, sign / self._slope, longest), longest
 

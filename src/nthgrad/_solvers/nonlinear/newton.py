@@ -9,13 +9,13 @@ from torch import Tensor
 
 from nthgrad._solvers.control import Control
 from nthgrad._solvers.linear import conjugate, krylov, scaling
+from nthgrad._solvers.linear.dense import DENSE_SIZE
 from nthgrad._solvers.nonlinear import verdict
 from nthgrad._solvers.nonlinear.monitor import PATIENCE, Monitor
 from nthgrad._solvers.nonlinear.problem import Derivative, Problem
 from nthgrad._solvers.nonlinear.search import reduce_objective, reduce_residual, stay_finite
 from nthgrad._solvers.vectors import dot, epsilon, largest, length, norm, or_one, quotient
 
-DENSE_SIZE = 256
 _DENSE_RESCUE_ENTRIES = 2**22
 _ITERATIONS = 500
 _FREE_STEPS = 12

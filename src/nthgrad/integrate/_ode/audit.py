@@ -12,7 +12,6 @@ from torch import Tensor
 from nthgrad._implicit.calculus import for_each, with_tangents
 from nthgrad._solvers.vectors import probe
 from nthgrad._switches import jumps
-from nthgrad._switches.regions import Regions
 from nthgrad.integrate._ode.batch import Batch, Hold
 from nthgrad.integrate._ode.stepping import trajectory
 from nthgrad.integrate._ode.stepping.stepper import Step, nudged
@@ -24,7 +23,7 @@ _AT_ONCE, _NUMBERS_AT_ONCE = 32, 2**14  # Steps to look at together, and their s
 
 def probes(batch: Batch, y: Tensor) -> list[Tensor]:
     """Return a patternless change in y and in all that is differentiated, in their own units."""
-    at = y, *map(batch.parameter, sorted(batch.equation.moving))
+    at = y, *batch.moving().values()
     return [jumps.nudge(x, seed) for seed, x in enumerate(at, 3)]
 
 
@@ -35,14 +34,7 @@ def slope_and_derivatives(
     places, primal = sorted(batch.equation.moving), batch.equation.primal
 
     def slope(t: Tensor, y: Tensor, *tensors: Tensor) -> Tensor:
-        changed = dict(zip(places, tensors, strict=True))
-        if hold is None:
-            return batch.each(lambda y, theta: primal(t, y, theta, None), [y], changed)
-        return batch.each(
-            lambda y, codes, theta: primal(t, y, theta, Regions(hold.layout, codes)),
-            [y, hold.codes],
-            changed,
-        )
+        return batch.evaluate(primal, t, y, hold, dict(zip(places, tensors, strict=True)))
 
     def with_derivative(function: Callable[..., Tensor], t: Tensor, *at: Tensor) -> Tensor:
         value, (derivative,) = with_tangents(functools.partial(function, t), at, seeds)
@@ -77,10 +69,7 @@ class Audit:
         curves, like = torch.stack(polynomials), polynomials[0]
         spans = self._sign * torch.tensor([starts, stops], dtype=torch.float64, device="cpu")
 
-        def own(y: Tensor) -> Tensor:
-            return torch.unflatten(y, -1, batch.y0.shape)[..., :n]
-
-        theta = [*map(batch.parameter, sorted(batch.equation.moving))]
+        own, theta = batch.own, [*batch.moving().values()]
         seeds = probes(batch, own(curves[:, 0].abs().amax(0)))
         function = slope_and_derivatives(batch, max(1, self._order), seeds, self._hold)
 

@@ -15,7 +15,7 @@ from nthgrad._implicit.calculus import for_each, pullback, transpose
 from nthgrad._implicit.values import Level, Values
 from nthgrad._solvers.control import Control
 from nthgrad._switches.regions import Layout, Regions
-from nthgrad.integrate._ode.equation import Equation, Theta
+from nthgrad.integrate._ode.equation import Equation, Slope, Theta
 from nthgrad.integrate._ode.stepping import sparsity
 from nthgrad.integrate._ode.stepping.method import Jacobian, System
 
@@ -85,6 +85,14 @@ class Batch:
         levels = (Level(self.count, flags),) if self._batched else ()
         return Values((a, b, y.detach().requires_grad_(), *theta), levels)
 
+    def own(self, states: Tensor) -> Tensor:
+        """Return each entry's part of whole vectors that is the user's state, and no tangent."""
+        return torch.unflatten(states, -1, self.y0.shape)[..., : self.equation.source.size]
+
+    def moving(self) -> dict[int, Tensor]:
+        """Return each entry's tensors that have been differentiated, by their places in θ."""
+        return {place: self.parameter(place) for place in sorted(self.equation.moving)}
+
     def parameter(self, place: int) -> Tensor:
         """Return each entry's tensor at this place in θ."""
         return self._flat(THETA + place)
@@ -116,7 +124,11 @@ class Batch:
         self, t: Tensor, y: Tensor, hold: Hold | None, changed: Changed | None = None
     ) -> Tensor:
         self.evaluations += 1
-        slope = self.equation.slope
+        return self.evaluate(self.equation.slope, t, y, hold, changed)
+
+    def evaluate(
+        self, slope: Slope, t: Tensor, y: Tensor, hold: Hold | None, changed: Changed | None
+    ) -> Tensor:
         if hold is not None:
             return self.each(
                 lambda y, codes, theta: slope(t, y, theta, Regions(hold.layout, codes)),

@@ -123,16 +123,12 @@ class Crossing:
 
     def jumps(self, order: int, switches: Array) -> bool:
         """Whether fcn, or a derivative below `order`, jumps in an entry with one of `switches`."""
-        batch, curve, n = self._batch, self._curve, self._batch.equation.source.size
-        places, width = sorted(batch.equation.moving), self.past - self.left
-        state, *seeds = self._probes
-        seeds = [state.view(batch.y0.shape)[..., :n], *seeds]
-
-        function = slope_and_derivatives(batch, order, seeds, None)
+        batch, width, (state, *seeds) = self._batch, self.past - self.left, self._probes
+        function = slope_and_derivatives(batch, order, [batch.own(state), *seeds], None)
 
         def values(s: float) -> Tensor:
-            t, y = batch.time(self._sign * s), curve.at(s).view(batch.y0.shape)[..., :n]
-            return function(t, y, *map(batch.parameter, places)).reshape(batch.count, -1)
+            t, y = batch.time(self._sign * s), batch.own(self._curve.at(s))
+            return function(t, y, *batch.moving().values()).reshape(batch.count, -1)
 
         left, right = values(self.left), values(self.past)
         # What the function's slope and rounding would make of a somewhat longer time.
@@ -146,11 +142,11 @@ class Crossing:
 
     def transfer(self, method: Method) -> Transfer:
         """Flip the switches in groups whose times move together, such as `x < a` and `x >= a`."""
-        batch, curve, n = self._batch, self._curve, self._batch.equation.source.size
+        batch, curve = self._batch, self._curve
         t, y = self._sign * self.past, curve.at(self.past)
 
         def offset(s: float) -> Row:
-            change = (curve.at(s) - y).view(batch.count, -1)[:, :n]
+            change = batch.own(curve.at(s) - y).reshape(batch.count, -1)
             time = batch.time(self._sign * s) - batch.time(t)
             return batch.row(torch.cat([time.expand(batch.count, 1), change], -1))
 
@@ -165,11 +161,7 @@ class Crossing:
             group = pending & (np.abs(self._delays - own) <= closeness * np.abs(own))
             group[rows, column] |= column >= 0
             before, codes = codes, np.where(group, self._after, codes)
-            tables = (
-                y.new_tensor(before),
-                y.new_tensor(codes),
-                torch.tensor(column, device=y.device),
-            )
+            tables = *map(y.new_tensor, (before, codes)), torch.tensor(column, device=y.device)
             flips.append([*map(batch.row, tables), *offsets])
             pending = pending & ~group
         # The method's own system is still the one from before the crossing.
@@ -183,13 +175,13 @@ class Crossing:
 
     @cached_property
     def _approach(self) -> Approach:
-        places, count = sorted(self._batch.equation.moving), self.changed.shape[-1]
+        moving, count = self._batch.moving(), self.changed.shape[-1]
 
         def gaps(t: Tensor, y: Tensor, *tensors: Tensor) -> Tensor:
-            changed = dict(zip(places, tensors, strict=True))
+            changed = dict(zip(moving, tensors, strict=True))
             return self._sensor.table(t, y, self._hold, changed)[:, 1, :count]
 
-        return Approach(gaps, self._curve, self._pivot, [*map(self._batch.parameter, places)])
+        return Approach(gaps, self._curve, self._pivot, [*moving.values()])
 
     @cached_property
     def _probes(self) -> list[Tensor]:

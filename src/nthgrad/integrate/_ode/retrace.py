@@ -55,7 +55,7 @@ class Retrace:
         curve = Stretch(ends.ravel().tolist(), torch.stack(polynomials).repeat_interleave(2, 0))
         states = curve.at_each(s)
         allowed = _HARMLESS * self._stepping.tolerance.allowed(states.abs())
-        y, errors = map(self._own, (states, allowed))
+        y, errors = map(self._batch.own, (states, allowed))
         values = self._survey.slopes_at(s, y)
         # Errors in y shake a stiff slope by more than a pulse would.
         shaken = self._survey.slopes_at(s, y + errors * probe(y.shape, y))
@@ -65,6 +65,3 @@ class Retrace:
         marks, widths = pulses(s, values, epsilon, [*zip(starts, stops, strict=True)], slack)
         lengths = np.diff(ends)[ends[:, 0].searchsorted(marks) - 1, 0]
         return float(widths[2 * widths < lengths].min(initial=math.inf))
-
-    def _own(self, states: Tensor) -> Tensor:
-        return states.view(-1, *self._batch.y0.shape)[..., : self._batch.equation.source.size]

@@ -41,8 +41,7 @@ class Sensor:
         self, t: Tensor, y: Tensor, hold: Hold | None, changed: Changed | None = None
     ) -> Tensor:
         """Return `(entries, 2, columns)`: the codes, and the gaps with their derivatives."""
-        batch = self._batch
-        y = y.view(batch.y0.shape)[..., : batch.equation.source.size]
+        batch, y = self._batch, self._batch.own(y)
 
         def call(y: Tensor, codes: Tensor, theta: Theta) -> Tensor:
             batch.equation.primal(t, y, theta, regions := Regions(self.layout, codes))
@@ -105,14 +104,12 @@ class Sensor:
 
         def call(y: Tensor, theta: Theta) -> Tensor:
             batch.equation.primal(t, y, theta, regions := Regions(self.layout, None))
-            gaps = regions.found[site][1] if site in regions.found else y
-            found.append(transforms.unwrapped_to(gaps, 0).requires_grad)
+            found.append(site in regions.moving() or site not in regions.found)
             return y
 
-        moving = {i: batch.parameter(i).detach().requires_grad_() for i in batch.equation.moving}
-        y = y.view(batch.y0.shape)[..., : batch.equation.source.size]
+        moving = {i: tensor.detach().requires_grad_() for i, tensor in batch.moving().items()}
         with torch.enable_grad():
-            batch.each(call, [y.detach().requires_grad_()], moving)
+            batch.each(call, [batch.own(y).detach().requires_grad_()], moving)
         return any(found)
 
 

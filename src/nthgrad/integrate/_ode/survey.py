@@ -94,7 +94,7 @@ class Survey:
 
         def slopes(t: Tensor, y: Tensor = self._y) -> Tensor:
             try:
-                f = batch.each(lambda y, theta: primal(t, y, theta, None), [y], changed)
+                f = batch.evaluate(primal, t, y, None, changed)
             except (ArithmeticError, AssertionError, ValueError):  # No solution comes this way.
                 f = y * math.nan
             return self.folded(f.flatten())
@@ -123,10 +123,9 @@ class Survey:
         def watched(t: Tensor, mode: Any, y: Tensor, *theta: Tensor) -> Tensor:
             with torch.enable_grad():
                 slope = batch.equation.primal(t, y, theta, mode)
-            for site, (_, gap, _) in [*mode.found.items()]:
-                if transforms.unwrapped_to(gap, 0).requires_grad:
-                    moving.add(site)
-                    del mode.found[site]
+            for site in mode.moving():
+                moving.add(site)
+                del mode.found[site]
             return slope
 
         reader, count = Reader(watched, values), math.prod(values.sizes)
@@ -150,9 +149,8 @@ class Survey:
         at_ends = x[0, [0, -1]][(readings.gap[:, [0, -1]] == 0).any((0, 2))]
         sides = np.concatenate([found.ends.x, at_ends[:, None].repeat(2, 1)])
         is_level = np.concatenate([is_level, np.ones((len(at_ends), 2), bool)])
-        sides = sides + is_level * crossings.resolution(sides, last - first) * np.array(
-            [-1, 1], np.int8
-        )
+        margins = is_level * crossings.resolution(sides, last - first)
+        sides = sides + margins * np.array([-1, 1], np.int8)
         return _merged(np.sort(self._sign * sides.astype(float)).tolist())
 
 

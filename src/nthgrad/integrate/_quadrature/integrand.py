@@ -12,6 +12,7 @@ from nthgrad._implicit.trace import exceeds_rounding
 from nthgrad._solvers.arguments import RANDOM
 from nthgrad._solvers.control import Outcome
 from nthgrad._solvers.vectors import OUTSIDE_DOMAIN, probe
+from nthgrad._switches.lines import UNREMARKABLE
 
 _ENTRIES_AT_ONCE = 2**21
 _PATIENCE = 2000  # Evaluations, after which the function's own rounding is worth measuring.
@@ -54,7 +55,9 @@ class Domain:
     @cached_property
     def inside(self) -> Tensor:
         """An unremarkable x of each entry, `(1, batch)`."""
-        return self.locate(self.ends.new_zeros(1).long(), self.ends.new_full((1, 1), 0.41)).x
+        return self.locate(
+            self.ends.new_zeros(1).long(), self.ends.new_full((1, 1), UNREMARKABLE)
+        ).x
 
     def locate(self, side: Tensor, distance: Tensor) -> Located:
         """Take sides of shape `(points,)` and distances that broadcast to `(points, batch)`."""

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._switches import jumps
+from nthgrad._switches.lines import UNREMARKABLE
 from nthgrad.integrate._quadrature.integrand import Integrand
 
 _NARROW = 2.0**-8  # A jump inside a piece has been bisected to below this half width.
@@ -32,7 +33,7 @@ def at_cuts(integrand: Integrand, is_suspect: Tensor, least: Tensor) -> jumps.Ju
         return None
     domain, is_suspect = integrand.domain, is_suspect.reshape(-1, is_suspect.shape[-1]).T
     stops = torch.arange(1, 2 * domain.parts, 2, device=is_suspect.device)
-    middles = domain.locate(stops, domain.ends.new_full((1, 1), 0.41)).x
+    middles = domain.locate(stops, domain.ends.new_full((1, 1), UNREMARKABLE)).x
     cuts, rounding = domain.ends[1:-1:2], torch.finfo(middles.dtype).eps
     margin = 16 * rounding * torch.maximum(cuts.abs(), rounding * middles.abs().amax(0))
     sides = torch.where(is_suspect, torch.stack([cuts - margin, cuts + margin]), middles[1:])

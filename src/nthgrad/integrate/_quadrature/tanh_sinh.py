@@ -31,9 +31,7 @@ class _Ends:
         spacing = torch.where(domain.is_finite, 4 * info.eps * domain.ends.abs() / length, 0)
         self.nearest = spacing.clamp(info.tiny ** (1 / 3), 0.01)
         # A ladder of distances from the nearest up to e⁻³, with shape (rungs, sides, batch).
-        along = torch.linspace(0, 1, _RUNGS, dtype=length.dtype, device=length.device)[
-            :, None, None
-        ]
+        along = torch.arange(_RUNGS).to(length)[:, None, None] / (_RUNGS - 1)
         ladder = (-((-self.nearest.log()) ** (1 - along)) * 3**along).exp()
         side = torch.arange(len(length), device=length.device).repeat(_RUNGS)
         located = domain.locate(side, ladder.flatten(0, 1))
@@ -94,16 +92,9 @@ def tanh_sinh(integrand: Integrand, accuracy: Accuracy, maxiter: int = 10) -> Ou
         return step * torch.stack(sums).sum(0)
 
     # In the middle of a part, the nodes are about a step apart.
-    longest = (
-        2
-        * accuracy.resolution
-        * (
-            1
-            if integrand.domain.is_unbounded and integrand.domain.parts < 4
-            else integrand.domain.parts
-        )
-    )
-    longest = longest if integrand.is_cheap else _FIRST_STEP
+    domain = integrand.domain
+    parts = 1 if domain.is_unbounded and domain.parts < 4 else domain.parts
+    longest = 2 * accuracy.resolution * parts if integrand.is_cheap else _FIRST_STEP
     step, sums = _FIRST_STEP, trapezoid(_FIRST_STEP, 0)
     for halvings in range(1, min(maxiter, _MOST_HALVINGS) + 1):
         previous, sums = sums[0], (sums + trapezoid(step, step / 2)) / 2

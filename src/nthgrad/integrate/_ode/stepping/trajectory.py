@@ -50,8 +50,7 @@ class Stretch(NamedTuple):
     def at(self, s: float) -> Tensor:
         index = bisect.bisect(self.knots, s, 1, len(self.knots) - 1) - 1
         start, stop = self.knots[index : index + 2]
-        polynomial, theta = self.polynomials[index], (s - start) / (stop - start)
-        return polynomial.new_tensor([theta**k for k in range(len(polynomial))]) @ polynomial
+        return evaluate(self.polynomials[index], (s - start) / (stop - start))
 
     def at_each(self, s: NDArray[np.float64]) -> Tensor:
         knots = np.asarray(self.knots)
