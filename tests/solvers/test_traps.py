@@ -219,3 +219,56 @@ def test_a_kink_among_too_many_rivals_is_refused():
 
     with pytest.raises(ConvergenceError, match="jump or kink"):
         derivative(last, 0.3, 2)
+
+
+def bell(x, middle, width):
+    return torch.exp(-math.pi * ((x - middle) / width) ** 2) / width
+
+
+@pytest.mark.filterwarnings("ignore:.*a gradient took")
+def test_what_has_no_height_still_has_a_derivative_in_it():
+    def last(a):
+        def field(t, y):
+            return torch.stack([torch.ones_like(t), a * bell(y[0], 43, 0.12)])
+
+        return solve_ivp(field, [0, 100], double([0, 1]))[1, 1]
+
+    def area(a):
+        return quad(lambda x: a * torch.exp(-x), double(0.0), 1e10)
+
+    assert [derivative(f, 0.0) for f in (last, area)] == pytest.approx([1, 1], 1e-5)
+
+
+def test_a_brief_pulse_just_after_the_start():
+    last = solve_ivp(lambda t, y: bell(t, 1e-3, 2.5e-4), [0, 100], double(1.0))[1]
+    assert last.item() == pytest.approx(2, 1e-5)
+
+
+def test_short_windows_whose_period_fits_the_span():
+    last = solve_ivp(lambda t, y: (torch.sin(2 * math.pi * t) > 0.9999).to(y), [0, 64], double(0.0))
+    assert last[1].item() == pytest.approx(64 * math.acos(0.9999) / math.pi)
+
+
+def test_a_leak_in_an_event():
+    def time(a):
+        def event(t, y):
+            return y - a - math.exp(a)
+
+        return solve_event(lambda t, y: torch.ones_like(y), 0, double(0.0), event, t_max=9).t
+
+    with pytest.raises(RuntimeError, match="around autograd"):
+        derivative(time, 1.0)
+
+
+@pytest.mark.parametrize(("dtype", "rate"), [(torch.float64, 1e-12), (torch.float32, 1e-5)])
+def test_a_fixed_point_with_an_unknown_that_creeps(dtype, rate):
+    rates = torch.tensor([0.8, rate], dtype=dtype)
+    y, status = equilibrium(
+        lambda y: y + rates * (5 - y), torch.ones_like(rates), return_status=True
+    )
+    assert not status.converged or y[1].item() == pytest.approx(5, 0.1)
+
+
+def test_a_log_density_that_is_all_rounding():
+    with pytest.raises(ConvergenceError, match="rounding"):
+        mcquad(lambda x: x * x, lambda x: -1e9 - x * x / 2, torch.tensor(0.0))

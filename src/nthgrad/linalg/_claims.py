@@ -43,8 +43,8 @@ def require_true_claims(function: str, name: str, A: LinearOperator) -> None:
         if is_off(difference.abs() / largest(image.flatten(-2))):
             raise ValueError(
                 f"{function}: {name}'s product with several vectors differs from its products with "
-                "each, or with their sum. It must be linear, with no constant term, and act on the "
-                "last axis alone, as x.roll(1, -1) does, unlike x.roll(1)."
+                "each, or with their sum. It must be linear, with no constant term. It must act on "
+                "the last axis alone, as x.roll(1, -1) does, unlike x.roll(1)."
             )
     if A.is_hermitian and is_off(asymmetry(x, image)):
         raise ValueError(

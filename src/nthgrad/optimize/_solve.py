@@ -270,7 +270,7 @@ def solve(
         if y.numel():
             outcome, advice = search(problem, function, rows, y)
             at = [rows.unpack(outcome.solution)[(0,) * len(values.levels)]], values.first()[own]
-            if closure.is_random(*at):
+            if control.options.keys().isdisjoint(OPTIONS[1:]) and closure.is_random(*at):
                 raise ValueError(f"{name}: {RANDOM}")
             if not outcome.iterations:
                 is_level = _review.is_level(problem.residual, y)

@@ -143,11 +143,16 @@ def _neumann(G: Product, _: Product, r: Tensor, x: Tensor, goal: Tensor, count: 
         if steps <= skipped and remaining:
             yield estimate
             continue
-        yield (estimate := norm(term))
+        estimate = norm(term)
         previous, excess = excess, (estimate / goal).max().item()
-        if not 1 < excess < FAST_RATE**steps * previous:
+        rate = (excess / previous) ** (1 / steps)
+        if is_last := excess > 1 >= excess * rate and rate < FAST_RATE:
+            x += term  # This step is free, and leaves `rate` of the residual.
+            term, estimate = rate * term, rate * estimate
+        yield estimate
+        if is_last or not (excess > 1 and rate < FAST_RATE):
             break
-        skipped, steps = steps_to_skip(excess, (excess / previous) ** (1 / steps)), 0
+        skipped, steps = steps_to_skip(excess, rate), 0
     r.copy_(term)
 
 

@@ -13,6 +13,7 @@ from nthgrad._solvers.nonlinear.search import is_wild, reduce_residual, stay_fin
 from nthgrad._solvers.vectors import FAST_RATE, dot, epsilon, length, norm, quotient, steps_to_skip
 
 _ITERATIONS = 2000
+_CREEP = 0.1  # A residual that changes by a smaller share is not shrinking.
 
 
 class _Inverse:
@@ -90,6 +91,7 @@ def linear_mixing(problem: Problem, monitor: Monitor) -> None:
 def contract(problem: Problem, monitor: Monitor) -> None:
     """Iterate y ← g(y) for as long as that gains so much that bookkeeping would not pay."""
     y, f, relative, rate = monitor.y, monitor.f, math.inf, 0.0
+    earlier = f, f  # The two residuals before.
     first, limit = f, monitor.control.get("maxiter", _ITERATIONS)
     tolerance = monitor.control.default_tolerance(y)
     # The error is ‖f‖ / (1 − rate), and the next step, which is free, leaves rate of it.
@@ -104,7 +106,7 @@ def contract(problem: Problem, monitor: Monitor) -> None:
         new_relative = (residual / size).max().item()
         if not 0 < new_relative < FAST_RATE**steps * relative:
             break
-        monitor.iterations += steps
+        monitor.iterations, earlier = monitor.iterations + steps, (earlier[1], f)
         y, f, relative, rate = new_y, new_f, new_relative, (new_relative / relative) ** (1 / steps)
         monitor.report(residual)
     if rate and relative * rate <= tolerance * (1 - rate):  # One step shows no rate.
@@ -112,6 +114,9 @@ def contract(problem: Problem, monitor: Monitor) -> None:
         terms = y.abs().addcmul_(first.abs(), (monitor.size == 0).to(y.dtype))
         monitor.best, monitor.best_f = y - f, rate * f
         is_met = verdict.holds(monitor.best_f, terms, 0, each_tolerance(tolerance))
+        # An unknown that creeps is far from its end, however small its steps.
+        change = (earlier[0] - f).abs_().add_((earlier[1] - f).abs_())
+        is_met &= change >= _CREEP * f.abs()
         monitor.is_resolved = is_met.all(-1, keepdim=True)
         monitor.converged = monitor.finished = monitor.contracts = torch.ones_like(monitor.finished)
     elif relative < math.inf:

@@ -10,6 +10,7 @@ from nthgrad._core.private import transforms
 from nthgrad._implicit.calculus import for_each
 from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers.control import ConvergenceError, failed_status
+from nthgrad._solvers.vectors import epsilon
 
 _ACCEPTANCE = 0.35  # Between the best rates in one dimension, 0.44, and in many, 0.23.
 _DRAWS_AT_ONCE = 2**16
@@ -102,6 +103,15 @@ def require_mixed(is_metropolis: bool, values: Values) -> None:
     """Take samples of shape `(chains, length, *x0.shape)`."""
     for (x,) in values.singles():
         _require_mixed(is_metropolis, x)
+
+
+def require_resolved(values: Values) -> None:
+    """Take the log density at the samples, whose differences of about 1 decide each step."""
+    (logs,) = values.tensors
+    if logs.is_floating_point() and (epsilon(logs) * logs.nan_to_num(0, 0, 0).abs() > 1).any():
+        raise _failure(
+            "log_density is lost in its own rounding. Drop its constant, or use float64."
+        )
 
 
 def _require_mixed(is_metropolis: bool, x: Tensor) -> None:

@@ -20,7 +20,7 @@ from nthgrad._implicit.roaming import RoamingClosure
 from nthgrad._implicit.values import examine
 from nthgrad._solvers import arguments
 from nthgrad._solvers.options import check_option
-from nthgrad.integrate._markov.chains import metropolis, repeat, require_mixed
+from nthgrad.integrate._markov.chains import metropolis, repeat, require_mixed, require_resolved
 from nthgrad.integrate._markov.switches import refusal
 from nthgrad.integrate._results import Results
 
@@ -106,6 +106,7 @@ def mcquad(
     x = x.flatten(0, 1)
     f = for_each(lambda x: results.pack(function.directly(x)), x)
     logs = for_each(log_p, x)
+    examine(require_resolved, logs)
     weights = (logs - logs.detach()).exp().to(f.dtype)[:, None]
     # Centred, the terms of a derivative do not cancel.
     centre = f.detach().mean(0).nan_to_num(0, 0, 0)

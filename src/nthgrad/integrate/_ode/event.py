@@ -167,6 +167,9 @@ def _on_tensors(
         return guard.explore(lambda own: task(first, last, start, *theta, *own), *problem.observed)
 
     found = problem.explore(solve)
+    if guard.exports:
+        t, y = found[0].detach().to(start.dtype), found[1:].detach().to(start.dtype)
+        found = found + guard.leak_guard(*problem.arguments(t, y))
     t = found[0] + problem.origin if problem.origin else found[0].to(start.dtype)
     y = problem.state.unpack(found[1:].to(start.dtype))
     return problem.with_status(Event(t, y), found)

@@ -97,7 +97,9 @@ def gradient(
 
     try:
         solution.look_ahead()
-        segments = _segments(solution, kept[1:], max(jumps))
+        # The value's solve did not know that a pulse of no height would matter.
+        is_blind = plan.equation.source.habits().has_features and solution.survey.lifted_zeros()
+        segments = _segments(solution, () if is_blind else kept[1:], max(jumps))
         forwards = int(kept[0]) if kept else batch.evaluations
         try:
             result = swept()

@@ -56,11 +56,15 @@ class Retrace:
         states = curve.at_each(s)
         allowed = _HARMLESS * self._stepping.tolerance.allowed(states.abs())
         y, errors = map(self._batch.own, (states, allowed))
-        values = self._survey.slopes_at(s, y)
-        # Errors in y shake a stiff slope by more than a pulse would.
-        shaken = self._survey.slopes_at(s, y + errors * probe(y.shape, y))
+        variants = [None, *self._survey.lifted_zeros()]
+        values, shaken = (
+            np.concatenate([self._survey.slopes_at(s, at, changed) for changed in variants], -1)
+            for at in (y, y + errors * probe(y.shape, y))
+        )
         slight = for_each(lambda e: self._survey.folded(e.flatten()).abs(), errors).cpu().numpy()
-        slack = np.fmax.reduce(np.abs(shaken - values), 0) + slight[1:-1] / spacing
+        # Errors in y shake a stiff slope by more than a pulse would.
+        slack = np.fmax.reduce(np.abs(shaken - values), 0)
+        slack = slack + np.tile(slight[1:-1], len(variants)) / spacing
         epsilon = self._batch.equation.source.epsilon
         marks, widths = pulses(s, values, epsilon, [*zip(starts, stops, strict=True)], slack)
         lengths = np.diff(ends)[ends[:, 0].searchsorted(marks) - 1, 0]

@@ -20,6 +20,7 @@ from nthgrad.integrate._ode.stepping.method import Stalled
 from nthgrad.integrate._ode.stepping.outlook import NOTHING, Array, Outlook, Sights, pulses
 
 POINTS = 1024  # So that anything which lasts a thousandth of the span has one.
+_EARLY = np.geomspace(1e-9, 1e-2, 70)  # More shares of the span: a brief pulse starts many a run.
 _FIRST_SWITCH_POINTS = 64  # The search for switches follows their gaps from these.
 _COLUMNS = 4096  # More elements than this are looked at in sums.
 _WINDOW_GROWTH = 7  # With no end in sight, each look goes this many times as far as those before.
@@ -65,8 +66,6 @@ class Survey:
         # The point of a derivative's solve is that of the solve before it.
         batch, known = self._batch, self._source.sights
         key = batch.identity(), self._sign, outputs.tobytes()
-        moving = (place for place in batch.equation.moving if place < batch.equation.count)
-        zeros = {i: t for i in moving if not (t := batch.parameter(i)).all()}
         s = self._points(outputs)
         if self.is_scanned and key not in known:
             known[key] = self.slopes_at(s)
@@ -74,18 +73,26 @@ class Survey:
         if not self.is_scanned:
             return NOTHING._replace(stops=stops)
         values = known[key]
-        if zeros:  # A pulse of no height still has a derivative in that height.
-            changed = {
-                i: t + (t == 0) * ordinary_state(t.new_zeros(1))[0] for i, t in zeros.items()
-            }
+        for changed in self.lifted_zeros():
             values = np.concatenate([values, self.slopes_at(s, None, changed)], -1)
         return Sights(stops, *pulses(s, values, self._source.epsilon, stops))
+
+    def lifted_zeros(self) -> list[Changed]:
+        """Return the moving tensors with no 0: a pulse of no height has a derivative in that."""
+        own = (
+            pair for pair in self._batch.moving().items() if pair[0] < self._batch.equation.count
+        )
+        changed = {
+            i: t + (t == 0) * ordinary_state(t.new_zeros(1))[0] for i, t in own if not t.all()
+        }
+        return [changed] if changed else []
 
     def _points(self, outputs: Array) -> Array:
         low, high = outputs[0], outputs[-1]
         is_short = np.diff(outputs) < 2 * (high - low) / POINTS
         starts, stops = outputs[:-1][is_short], outputs[1:][is_short]
-        s = np.concatenate([_spread(low, high, POINTS), starts, (starts + stops) / 2, stops])
+        early = low + (high - low) * _EARLY
+        s = np.concatenate([_spread(low, high, POINTS), early, starts, (starts + stops) / 2, stops])
         return np.unique(self._y.new_tensor(s).cpu().double().numpy())
 
     def slopes_at(self, s: Array, y: Tensor | None = None, changed: Changed | None = None) -> Array:
@@ -130,7 +137,11 @@ class Survey:
 
         reader, count = Reader(watched, values), math.prod(values.sizes)
         first, last = ends.cpu().numpy()
-        x = _spread(first, last, _FIRST_SWITCH_POINTS).astype(first.dtype)[None].repeat(count, 0)
+        x = (
+            _spread(first, last, _FIRST_SWITCH_POINTS, 0.3)
+            .astype(first.dtype)[None]
+            .repeat(count, 0)
+        )
         readings = reader.read(np.arange(count), x)
         try:
             found = crossings.find_crossings(
@@ -154,10 +165,10 @@ class Survey:
         return _merged(np.sort(self._sign * sides.astype(float)).tolist())
 
 
-def _spread(low: float, high: float, count: int) -> Array:
+def _spread(low: float, high: float, count: int, jitter: float = 0.01) -> Array:
     """Return points from one to the other, uneven so that no period fits them."""
     steps = np.arange(count + 1.0)
-    shares = (steps + 0.01 * np.sin(steps * steps) * (steps < count)) / count
+    shares = (steps + jitter * np.sin(steps * steps) * (steps < count)) / count
     points: Array = (low * (1 - shares) + high * shares).clip(low, high)
     return points
 

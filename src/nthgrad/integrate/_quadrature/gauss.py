@@ -94,6 +94,8 @@ def gauss_kronrod(integrand: Integrand, accuracy: Accuracy, maxiter: int = 10_00
         return _estimates(integrand, accuracy.epsilon, pieces)[0]
 
     if (pieces := integrand.pieces) is not None:
+        if integrand.is_cheap and (bulks := hidden_bulks(integrand, accuracy.resolution)):
+            pieces = closing_in(integrand.domain, pieces, *bulks)  # The value may have had none.
         return _refine(integrand, accuracy, pieces, estimate(pieces), maxiter)
     pieces, sums = scan(integrand, accuracy, estimate)
     if bulks := hidden_bulks(integrand, accuracy.resolution):
