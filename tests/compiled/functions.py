@@ -8,7 +8,7 @@ _ORDER = torch.tensor([2, 0, 0])
 
 
 def _written(x):
-    out = torch.zeros(3, dtype=x.dtype)
+    out = x.new_zeros(3)
     out[0], out[1:] = x[2] * x[1], x[:2]
     out[1] -= 3 * x[0]
     out.view(3, 1)[2].mul_(x[2])

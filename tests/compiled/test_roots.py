@@ -216,3 +216,16 @@ def test_an_ode_inside_is_played_again_for_an_entry_that_needs_tensors():
     found, status = torch.func.vmap(one)(torch.tensor([0.7, 0.1]))
     assert status.compiled.tolist() == [True, False]
     assert_close(found, torch.tensor([-np.log(0.7), 1]), rtol=1e-5, atol=0)
+
+
+def test_a_result_that_is_filled_in_is_played_again_for_a_derivative():
+    """The first root lies on a kink."""
+    targets = torch.tensor([0.0, 1, 4, 9, 16], requires_grad=True)
+
+    def equations(y):
+        out = torch.zeros(5, 1)
+        out[:, 0] = y[:, 0] + y[:, 0].relu() ** 2 - targets
+        return out
+
+    y = root(equations, torch.full((5, 1), -1.0), batch_dims=1)
+    assert_close(torch.autograd.grad(y.sum(), targets)[0], (1 + 4 * targets).rsqrt())

@@ -25,6 +25,8 @@ from nthgrad._solvers.control import Status
 
 _Result = TypeVar("_Result")
 Function = Callable[..., Sequence[Tensor]]
+# Takes a function, whether to return a status, and the solver's own inputs.
+OnTensors = Callable[[Function, bool, Sequence[Tensor]], tuple[Tensor, Status | None]]
 
 PATIENCE = 1.0  # Multiplies every price. Tests choose a path with 0 or infinity.
 _LONGEST_PAUSE = 64  # Solves, before a function that was refused is recorded again.
@@ -40,8 +42,7 @@ class Job(NamedTuple):
     example: Callable[[], Sequence[Tensor]]
     own: Sequence[Tensor]  # The solver's inputs. The first has the result's dtype.
     settings: dict[str, Any]
-    # Takes `function`, whether to return a status, and `own`.
-    on_tensors: Callable[[Function, bool, Sequence[Tensor]], tuple[Tensor, Status | None]]
+    on_tensors: OnTensors
     finish: Callable[[Tensor], Any]  # Gives the results their form.
     shape: tuple[int, int]  # Of one entry's results: its times, and its size at each.
     batch: tuple[int, ...] = ()  # Of the function's first argument, and of `own`.
@@ -121,9 +122,9 @@ def _recorded(job: Job) -> tuple[Program, Recorder]:
     programs, key = recorder.last.programs, (job.solver, job.batch)
     if key not in programs:
         layouts = [(tensor.shape, tensor.dtype) for tensor in recorder.inputs]
-        program = Program(job.solver, recorder.last, layouts, len(recorder.numbers), job.batch)
-        job.solver.check(program.steps)
-        programs[key] = program
+        programs[key] = Program(
+            job.solver, recorder.last, layouts, len(recorder.numbers), job.batch
+        )
     return programs[key], recorder
 
 
@@ -135,6 +136,7 @@ def _metered(program: Program, job: Job, on_tensors: Callable[[], _Result]) -> _
     try:
         if program.credit >= price or (weight > 2 and allowed < job.solver.least_calls):
             raise Repaid
+        explain(job.solver.name, "too little work has been done with this function so far")
         return on_tensors()
     finally:
         done = allowed - meter.left if meter.left < math.inf else 0
@@ -169,7 +171,7 @@ def _run(program: Program, job: Job, recorder: Recorder, wants_status: bool) -> 
             for tensor, is_varying in zip(inputs, varies, strict=True)
         ]
     arguments = {f"number {place}": number for place, number in enumerate(recorder.numbers)}
-    one = functools.partial(_one_entry, program, job, recorder.numbers)
+    one = functools.partial(_one_entry, program, job.on_tensors, len(job.own), recorder.numbers)
     call = Call(program, arguments | job.settings, one, varies, (entries, *job.shape), wants_status)
     out, *notes = call(*inputs)
     if not notes:
@@ -186,13 +188,17 @@ def _run(program: Program, job: Job, recorder: Recorder, wants_status: bool) -> 
 
 def _one_entry(
     program: Program,
-    job: Job,
+    on_tensors: OnTensors,
+    count: int,
     numbers: Sequence[float],
     wants_status: bool,
     inputs: Sequence[Tensor],
 ) -> tuple[Tensor, Status | None]:
-    """Solve on tensors, from the tape. It is played on a short batch of copies of the entry."""
-    batch, count = program.batch, len(job.own)
+    """Solve on tensors, from the tape. It is played on a short batch of copies of the entry.
+
+    The first `count` inputs are the solver's own.
+    """
+    batch = program.batch
     short = batch.short if math.prod(batch.shape) > 1 else ()
 
     def spread(tensor: Tensor) -> Tensor:
@@ -205,4 +211,4 @@ def _one_entry(
         results = player.play(program.steps, [spread(each).clone() for each in arguments])
         return [result[(0,) * len(short)] for result in results]
 
-    return job.on_tensors(function, wants_status, inputs[:count])
+    return on_tensors(function, wants_status, inputs[:count])

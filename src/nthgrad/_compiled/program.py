@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nthgrad._compiled import interrupts, recording
 from nthgrad._compiled.frame import WORD, Frame
-from nthgrad._compiled.scalarising import Batch, Function, scalarised
+from nthgrad._compiled.scalarising import Batch, Function, require_few, scalarised
 from nthgrad._compiled.scope import Scope
 from nthgrad._compiled.tape import Layout, Step
 from nthgrad._core import memory
@@ -91,6 +91,8 @@ class Program:
     ) -> None:
         self.solver, self.steps = solver, last.history()
         self.batch = Batch.of(shape, self.steps)
+        solver.check(self.steps)
+        require_few(self.steps, inputs, self.batch)
         self.varies = [self.batch.varies(shape) for shape, _ in inputs]
         self.credit = 0.0  # The work that tensors have done for it, in calls.
         self.trusted: set[object] = set()  # The functions that were seen to repeat themselves.

@@ -171,7 +171,8 @@ class Recorder:
 
     def given(self, layouts: tuple[Layout, ...]) -> Sequence[Tensor]:
         """Return the arguments of a function whose steps come next."""
-        results: Sequence[Tensor] = self.step((GIVEN, (), (Layout, layouts)), layouts)
+        key = GIVEN, (), (Layout, layouts), (torch.dtype, torch.get_default_dtype())
+        results: Sequence[Tensor] = self.step(key, layouts)
         return results
 
     def refuse(self, reason: str) -> Refusal:

@@ -179,6 +179,14 @@ class _Shadows:
         return totals
 
 
+def require_few(steps: Sequence[Step], inputs: Sequence[Layout], batch: Batch) -> None:
+    """Refuse a large function before any work is spent on it."""
+    lengths, layouts = batch.lengths, [*inputs, *(each for step in steps for each in step.layouts)]
+    sizes = [math.prod(lengths.get(length, length) for length in shape) for shape, _ in layouts]
+    require_small(max(sizes), _MOST_ELEMENTS)
+    require_small(sum(sizes[: len(inputs)]), _MOST_ELEMENTS)
+
+
 def scalarised(
     steps: Sequence[Step], inputs: Sequence[Layout], numbers: int, batch: Batch
 ) -> Function:
@@ -186,8 +194,7 @@ def scalarised(
     shadows = _Shadows(graph, dtype == torch.float64)
 
     def fresh(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        require_small(math.prod(shape := batch.shortened(shape)), _MOST_ELEMENTS)
-        symbols = graph.symbols(math.prod(shape))
+        symbols = graph.symbols(math.prod(shape := batch.shortened(shape)))
         is_mask = dtype == torch.bool
         return shadows.made(shape, dtype, [each > 0 for each in symbols] if is_mask else symbols)
 

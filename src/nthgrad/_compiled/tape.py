@@ -123,6 +123,10 @@ class Player(NamedTuple):
             if steps[place].function == GIVEN:
                 inner = steps[place : (place := end_of_inner(steps, place)) + 1]
                 own._solve(inner)
+            elif name_of(steps[place].function) in FACTORIES:
+                # Under `vmap`, only a tensor that has the batch can be written to.
+                (made,) = own.call(steps[place])
+                own.values[-1] = arguments[-1].new_zeros(made.shape, dtype=made.dtype) + made
             else:
                 own.call(steps[place])
             place += 1

@@ -69,9 +69,8 @@ def rootfinder(
         )
 
     given = fcn, y0, params, bounds, batch_dims, return_status
-    if bounds is derivative_options is None and method in (None, "newton") and not options:
-        return calls.solve(None, fcn, *given, on_tensors)
-    return on_tensors(*given)
+    is_plain = bounds is derivative_options is None and method in (None, "newton") and not options
+    return calls.solve(None, is_plain, fcn, *given, on_tensors)
 
 
 @isolated
@@ -209,6 +208,5 @@ def least_squares(
         return solve(kind, fcn, y0, params, None, axes, status, derivative_options, options, bounds)
 
     given = function, y0, params, bounds, batch_dims, return_status
-    if derivative_options is None and not options:
-        return calls.solve(LOSSES[loss], fcn, *given, on_tensors)
-    return on_tensors(*given)
+    is_plain = derivative_options is None and not options
+    return calls.solve(LOSSES[loss], is_plain, fcn, *given, on_tensors)

@@ -89,9 +89,10 @@ def _fit(rng, dtype):
 
 def case(rng):
     dtype = drawing.dtype(rng)
-    solver, arguments, tolerance = rng.choice([_ode, _ode, _root, _fit])(rng, dtype)
-    arguments, modes = [each.to(dtype) for each in arguments], drawing.modes(rng, 2)
-    if count := rng.choice([0, 0, 3, 11]):
+    solver, arguments, tolerance = (kind := rng.choice([_ode, _root, _fit]))(rng, dtype)
+    is_costly = kind is _ode and rng.random() < 0.85  # On tensors.
+    arguments, modes = [each.to(dtype) for each in arguments], drawing.modes(rng, 2 - is_costly)
+    if count := rng.choice([0, 0, 0, 2] if kind is _ode else [0, 11]):
         spread = (each * (1 + torch.randn(count, len(each), dtype=dtype) / 9) for each in arguments)
         solver, arguments = torch.func.vmap(solver), [*spread]
     processor = target.host()

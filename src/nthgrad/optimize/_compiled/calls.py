@@ -31,6 +31,7 @@ def _settings(dtype: torch.dtype) -> dict[str, float]:
 
 def solve(
     loss: Loss | None,
+    is_plain: bool,
     origin: object,
     fcn: Callable[..., Any],
     y0: Any,
@@ -42,10 +43,12 @@ def solve(
 ) -> Any:
     """Find a root, or with a `loss` a fit. `on_tensors` takes the six arguments before it.
 
-    `origin` is the user's own function.
+    `is_plain` says that kernels take the other options. `origin` is the user's own function.
     """
 
     def describe() -> Job:
+        if not is_plain:
+            raise Refusal("its method, bounds or options are only for tensors")
         if type(batch_dims) is not int or type(return_status) is not bool or batch_dims < 0:
             raise Refusal("its options are not valid")
         try:
