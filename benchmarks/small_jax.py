@@ -1,5 +1,6 @@
 """The small problems in jitted Diffrax and Optimistix, each in several settings."""
 
+import bisect
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -130,6 +131,10 @@ def jobs(workload: Workload, part: str, p: Any, weights: Any, ours: Any) -> dict
     def error(result: Any) -> float:
         return float(np.linalg.norm(np.asarray(result) - truth) / np.linalg.norm(truth))
 
+    def loosest(run: Callable[[float], Any], allowed: float) -> float:
+        place = bisect.bisect(_TOLERANCES, False, key=lambda rtol: error(run(rtol)) <= allowed)
+        return [*_TOLERANCES, _EXACT][place]
+
     for name, solver, is_forward in _ways(workload, part):
         function = solver if part == "value" else _derivative(workload, solver, is_forward, weights)
         jitted = partial(jax.jit(function), p)
@@ -137,7 +142,7 @@ def jobs(workload: Workload, part: str, p: Any, weights: Any, ours: Any) -> dict
         if not error(ours) < 1e-4:
             raise AssertionError(f"our result differs from JAX's by {error(ours):.1e}")
         allowed = max(2 * error(ours), _ROUNDING)
-        rtol = next((each for each in _TOLERANCES if error(jitted(each)) <= allowed), _EXACT)
+        rtol = loosest(jitted, allowed)
         found[name] = partial(
             lambda run, rtol: run(rtol).block_until_ready(), jitted, jnp.asarray(rtol)
         )

@@ -165,3 +165,10 @@ def test_without_gradients(mode):
     assert not y.requires_grad
     y = rootfinder(lambda y: y * y - a * 1, torch.tensor(1.0))
     assert torch.autograd.grad(y, a)[0].item() == 0.25
+
+
+def test_an_array_that_changes_before_the_derivative():
+    array, y0 = np.ones(()), torch.tensor(1.0, requires_grad=True)
+    y = solve_ivp(lambda t, y: torch.from_numpy(array) * y, [0, 1], y0)[1]
+    array += 1
+    assert torch.autograd.grad(y, y0)[0].item() == pytest.approx(np.e)

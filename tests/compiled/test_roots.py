@@ -229,3 +229,11 @@ def test_a_result_that_is_filled_in_is_played_again_for_a_derivative():
 
     y = root(equations, torch.full((5, 1), -1.0), batch_dims=1)
     assert_close(torch.autograd.grad(y.sum(), targets)[0], (1 + 4 * targets).rsqrt())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_jacobian_that_only_rounding_makes_regular_gives_no_derivative(dtype):
+    b = torch.zeros(2, dtype=dtype, requires_grad=True)
+    matrix = torch.tensor([[1, 3], [1, 3 + 8 * torch.finfo(dtype).eps]], dtype=dtype)
+    with pytest.raises(SingularError):
+        rootfinder(lambda y: matrix @ y - b, torch.zeros_like(b))[0].backward()

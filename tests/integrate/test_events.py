@@ -246,7 +246,7 @@ def test_a_pulse_on_the_way_to_an_event():
 
 
 def test_an_endless_search_has_a_budget(monkeypatch):
-    monkeypatch.setattr(event_search, "_ENDLESS_STEPS", 50)
+    monkeypatch.setattr(event_search, "ENDLESS_STEPS", 50)
     with pytest.raises(ConvergenceError, match=r"50 steps.*no event.*finite t_max"):
         solve_event(
             lambda t, y: 1j * y, 0, 1j * double(1.0), lambda t, y: y.real - 2, t_max=math.inf

@@ -248,7 +248,8 @@ class Recorder:
                 with proxies.Isolated():
                     return tape.TENSOR, tensor.shape, tensor.dtype, (*tensor.flatten().tolist(),)
             code = self._codes[id(tensor)] = INPUT, len(self.inputs), tensor.shape, tensor.dtype
-            self.inputs.append(tensor)
+            # NumPy may overwrite its memory before a derivative is taken, and autograd not notice.
+            self.inputs.append(tensor.clone() if proxies.is_lent(tensor) else tensor)
             self._versions.append((tensor, internals.version(tensor)))
         return code
 

@@ -51,6 +51,13 @@ def is_flat_memory(tensor: Tensor) -> bool:
     return bool(needed <= tensor.untyped_storage().nbytes())
 
 
+def is_lent(tensor: Tensor) -> bool:
+    """Whether it shares its memory with NumPy or another library."""
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return not tensor.untyped_storage().resizable()
+
+
 def mapped_entries() -> int:
     """Count the entries of all the `vmap`s around this call."""
     count = 1

@@ -26,7 +26,13 @@ _ROOT = Root()
 @functools.cache
 def _settings(dtype: torch.dtype) -> dict[str, float]:
     rtol = Control("", None).default_tolerance(torch.empty(0, dtype=dtype))
-    return {"rtol": rtol, "share": each_tolerance(rtol), "largest": torch.finfo(dtype).max}
+    limits = torch.finfo(dtype)
+    return {
+        "rtol": rtol,
+        "share": each_tolerance(rtol),
+        "epsilon": limits.eps,
+        "largest": limits.max,
+    }
 
 
 def solve(

@@ -28,6 +28,11 @@ class Square:
         """Return |this| · x."""
         return self.vector().compute(lambda i: x.sum(lambda j: self.row(i)[j].abs() * x[j]))
 
+    def overlap(self, other: "Square") -> Value:
+        """Return the trace of |this| · |other|. With an inverse, no units change that."""
+        line = self.row(0)
+        return line.sum(lambda i: line.sum(lambda j: (self.row(i)[j] * other.row(j)[i]).abs()))
+
     def inverse(self, is_symmetric: bool) -> "Square":
         """By Gauss and Jordan's method, which destroys this matrix.
 

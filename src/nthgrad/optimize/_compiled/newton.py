@@ -22,6 +22,7 @@ _EVALUATIONS = 100
 _FEW = 8  # So many derivatives stay in registers.
 _CONTRACTION = 0.1  # A step that is no smaller a share of the last shows a root that is not simple.
 _STEADY = 1e-2  # Within the root's error, its Jacobian may change by no larger a share.
+_REGULAR = 1e-3  # Rounding the Jacobian's entries may change its inverse by no larger a share.
 _INEXACT = 1e-2  # The share of an unknown that the tolerance of an ODE inside may leave open.
 
 
@@ -192,6 +193,8 @@ class Equations:
 
         def keep(point: _Point) -> None:
             frame.unsure.add(~self._is_near(point, y, reach))
+            condition = point.inverse.overlap(point.matrix)
+            frame.unsure.add(~(condition * frame.setting("epsilon") <= _REGULAR))
             first.entries.compute(point.matrix.entries.__getitem__)
             inverse.entries.compute(point.inverse.entries.__getitem__)
             errors.compute(lambda i: point.step[i].abs() + point.bound[i])
