@@ -38,8 +38,8 @@ def run(
         return _one_by_one(family, call, operands, batched, size)
 
     def place(name: str) -> int:
-        before = declared.lengths(name, call.sizes)[: declared[name].axes.index(stack)]
-        return sum(map(len, before))
+        count = declared[name].axes.index(stack)
+        return count and sum(map(len, declared.lengths(name, call.sizes)[:count]))
 
     length = getattr(call.sizes, stack)
     is_new_axis = isinstance(length, tuple)

@@ -13,6 +13,7 @@ from typing import Any, Generic
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function
 
 from nthgrad._core import backends, batching, moved, shortcuts
 from nthgrad._core.arguments import check_usable
@@ -29,7 +30,7 @@ from nthgrad._core.calls import (
 )
 from nthgrad._core.gradients import Gradients, Node, record
 from nthgrad._core.operands import Declaration, Layout
-from nthgrad._core.private import internals
+from nthgrad._core.private import internals, layers, peeling
 from nthgrad._core.shards import is_distributed
 
 STANDARD = "standard"  # Not a back end to choose: a call in operators that ONNX has.
@@ -97,8 +98,12 @@ class Family(Generic[Form, Sizes]):
         if node := self._shortcut(call, operands):
             return node.run(*operands.values())
         if not internals.are_plain(operands.values()):
+            if any(map(layers.has_ended, operands.values())):  # As in the pullback of a `vjp`.
+                return self(call, {name: layers.alive(t) for name, t in operands.items()})
             if internals.needs_standard_operators():
                 return self._lowered(call, operands)
+            if peeling.is_possible() and not has_torch_function(tensors := (*operands.values(),)):
+                return peeling.apply(Gradients, Node(self, call, (*operands,)), *tensors)  # type: ignore[no-any-return]
             return self._dispatch(call, operands)
         if internals.may_be_differentiated(operands.values()):
             return record(Node(self, call, (*operands,)), *operands.values())
@@ -122,6 +127,8 @@ class Family(Generic[Form, Sizes]):
         return run
 
     def unrecorded(self, call: Call[Form, Sizes], operands: Operands) -> Sequence[Tensor]:
+        if (node := self._shortcut(call, operands)) and node.kernels:
+            return node.kernels(*operands.values())
         if internals.are_plain(operands.values()):
             return self._run(call, operands)
         if is_distributed(*operands.values()):

@@ -31,6 +31,8 @@ def attend(call: Call) -> Tensor:
         return in_tiles(call).contiguous()
     # In the plainest case on the CPU, `_rules` itself calls the fused kernels.
     is_plainest = call.mask is None and not call.is_grouped and query.element_size() > 2
+    if query.is_cpu and not (is_forward or _moves(call)):
+        return _pytorchs(choice, call)[0]
     if (query.is_cpu and (is_plainest or is_forward)) or layers.any_is_vmap() or needs_tiles(call):
         return _laid_out(in_tiles(call), query, choice)
     return with_every_order(functools.partial(_pytorchs, choice), call)[0]  # type: ignore[no-any-return]

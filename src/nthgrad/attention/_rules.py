@@ -9,13 +9,14 @@ has attention's backward pass as its gradients in q, k, v and the mask, where g 
 and c is L's, less g · O. Perturbed, its gradients in g and c give the tangents of O and L.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nthgrad._core.private import dispatcher, internals, transforms
+from nthgrad._core.private import dispatcher, internals, peeling, transforms
 from nthgrad.attention import _tiles
 from nthgrad.attention._sums import Sum
 
@@ -32,15 +33,24 @@ def attend(
     scores = ((0, 1), *[(3,)] * (count == 4))
     factors = (scores, ((*range(count, count + len(draws)),),)) if dropout else (scores,)
     sum = Sum(factors, (), is_causal, dropout)
-    output: Tensor = transforms.apply(_Attention, sum, scale, *operands, *draws)[0]
+    output: Tensor = peeling.apply(_Attention, sum, scale, *operands, *draws)[0]
     return output
 
 
 def _is_fused(operands: Sequence[Tensor]) -> bool:
     """Whether PyTorch's kernels for the CPU give the value and the first gradient."""
     query, _, value, *others = operands
-    is_plain = query.is_cpu and not others and query.shape[3] == value.shape[3]
-    return is_plain and all(operand.stride(3) == 1 for operand in operands)
+    if others and (len(others) > 1 or others[0].dtype != torch.bool):
+        return False
+    is_plain = query.is_cpu and query.shape[3] == value.shape[3]
+    return is_plain and all(operand.stride(3) == 1 for operand in operands[:3])
+
+
+def _as_fused(operands: Sequence[Tensor], scale: float) -> dict[str, Any]:
+    """Return those kernels' options. They take a mask as numbers."""
+    if len(operands) == 3:
+        return {"scale": scale}
+    return {"scale": scale, "attn_mask": operands[0].new_zeros(()).where(operands[3], -math.inf)}
 
 
 def _with_cotangents(sum: Sum, count: int) -> Sum:
@@ -67,7 +77,7 @@ def _gradients(sum: Sum, wanted: Sequence[int], operands: Sequence[Tensor]) -> S
     if any(map(transforms.is_legacy_batched, operands)):  # As under `is_grads_batched`.
         tensors, axes, size, rebatch = internals.unbatch_legacy(operands)
         return [*map(rebatch, _batched(sum, (*wanted,), tensors, axes, size))]
-    found: Sequence[Tensor] = transforms.apply(_Sum, sum, (*wanted,), *operands)
+    found: Sequence[Tensor] = peeling.apply(_Sum, sum, (*wanted,), *operands)
     return found
 
 
@@ -91,7 +101,8 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(sum: Sum, scale: float, *operands: Tensor) -> tuple[Tensor, ...]:
         if _is_fused(operands):
-            output, whole = dispatcher.fused_attention(*operands, 0.0, sum.is_causal, scale=scale)
+            options = _as_fused(operands, scale)
+            output, whole = dispatcher.fused_attention(*operands[:3], 0.0, sum.is_causal, **options)
             return output, torch.zeros_like(whole[..., None]), whole[..., None].clone()
         output, largest, rest = _tiles.softmax_sums(sum, _scaled(operands, scale))
         is_masked = len(sum.factors[0]) > 1
@@ -110,8 +121,9 @@ class _Attention(torch.autograd.Function):
         g = torch.zeros_like(output) if g is None else g
         is_last = c is None and not transforms.derivatives_are_possible()
         if is_last and internals.are_plain([g, output]) and _is_fused(operands):
-            given = *operands, output, rest[..., 0], 0.0, ctx.sum.is_causal
-            return None, None, *dispatcher.fused_attention_backward(g, *given, scale=ctx.scale)
+            given = g, *operands[:3], output, rest[..., 0], 0.0, ctx.sum.is_causal
+            found = dispatcher.fused_attention_backward(*given, **_as_fused(operands, ctx.scale))
+            return None, None, *found, *[None] * (len(operands) - 3)
         wanted, c = _wanted(ctx), (0 if c is None else c) - (g * output).sum(-1, True)
         found = _gradients(ctx.sum, wanted, [*_scaled(operands, ctx.scale), -part, -rest, g, c])
         results = {n: t if n else t * ctx.scale for n, t in zip(wanted, found, strict=True)}
@@ -134,7 +146,7 @@ class _Attention(torch.autograd.Function):
         info: Any, axes: Sequence[int | None], sum: Sum, scale: float, *operands: Tensor
     ) -> tuple[Any, int]:
         joined = _joined(operands, axes[2:], info.batch_size, ())
-        results = transforms.apply(_Attention, sum, scale, *joined)
+        results = peeling.apply(_Attention, sum, scale, *joined)
         return (*(result.unflatten(0, (info.batch_size, -1)) for result in results),), 0
 
 

@@ -238,17 +238,20 @@ def _snapped(matrix: Tensor, has_ties: Sequence[bool], extent: int) -> Rows:
     A matrix that is only numbers becomes a list of rows.
     """
     errors, dims = [_HEADER if each else _SOLVED for each in has_ties], len(has_ties)
-    slacks = [[4 * error] * dims + [error * extent] for error in errors]
-    nudges = [[0] * dims + [_SOLVED * extent * each] for each in has_ties]
+    slacks = [[4 * error] * dims + [error] for error in errors]
+    nudges, units = [[0] * dims + [_SOLVED * each] for each in has_ties], [1] * dims + [extent]
 
-    def snap(x: Any, fixed: Any, slack: Any, nudge: Any) -> Any:
+    def snap(x: Any, fixed: Any, unit: Any, slack: Any, nudge: Any) -> Any:
         meant = (fixed * _PARTS + 0.5) // 1 / _PARTS
-        return x + (meant - fixed) * (abs(meant - fixed) <= slack) + nudge
+        return x + (meant - fixed) * (abs(meant - fixed) <= slack * unit) + nudge * unit
 
     if (matrix.ndim == 2 or matrix.shape[0] == 1) and arrays.is_fixed(matrix):
         rows = (matrix.tolist() if matrix.ndim == 2 else matrix.tolist()[0])[:dims]
         return [
-            [*map(snap, row, row, *own)] for row, *own in zip(rows, slacks, nudges, strict=True)
+            [*map(snap, row, row, units, *own)]
+            for row, *own in zip(rows, slacks, nudges, strict=True)
         ]
     matrix = matrix.reshape(-1, dims + 1, dims + 1)[:, :dims]
-    return snap(matrix, matrix.detach(), matrix.new_tensor(slacks), matrix.new_tensor(nudges))  # type: ignore[no-any-return]
+    unit = torch.tensor(units, device=matrix.device).to(matrix.dtype)
+    given = unit, matrix.new_tensor(slacks), matrix.new_tensor(nudges)
+    return snap(matrix, matrix.detach(), *given)  # type: ignore[no-any-return]

@@ -178,7 +178,8 @@ def empty_slice_of(tensor: Tensor) -> Tensor:
     was_enabled = torch.is_grad_enabled()
     _C._set_grad_enabled(True)  # The public context manager takes as long as the slice.
     try:
-        return torch.slice_copy(tensor, 0, 0, 0)
+        # `vmap` has no rule for the quicker one.
+        return tensor[:0].clone() if _transforming() else torch.slice_copy(tensor, 0, 0, 0)
     finally:
         _C._set_grad_enabled(was_enabled)
 

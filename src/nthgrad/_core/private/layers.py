@@ -15,6 +15,8 @@ from nthgrad._core.private import internals, transforms
 _C: Any = torch._C
 _functorch = _C._functorch
 _GRAD, _JVP, _VMAP = (getattr(_functorch.TransformType, name) for name in ("Grad", "Jvp", "Vmap"))
+# Whether a tensor belongs to a transform that is over.
+has_ended: Callable[[Tensor], bool] = _functorch.is_dead_tensor_wrapper
 
 
 def _innermost() -> Any:
@@ -80,7 +82,7 @@ def primal(tensor: Tensor) -> Tensor:
 
 def alive(tensor: Tensor) -> Tensor:
     """Remove the wrappers of transforms that have ended."""
-    while _functorch.is_dead_tensor_wrapper(tensor):
+    while has_ended(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     return tensor
 

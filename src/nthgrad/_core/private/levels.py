@@ -50,15 +50,20 @@ def apply(function: Any, *arguments: object) -> Any:
     if not is_midway():
         return function.apply(*arguments)
     with enable_single_level_autograd_function():
-        return _for_one_level(function).apply(*arguments)
+        return _midway(function).apply(*arguments)
 
 
 @functools.cache
-def _for_one_level(function: Any) -> Any:
+def _midway(function: Any) -> Any:
     def forward(*arguments: object) -> Any:
         with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
             return one_level_out(function.apply, *arguments)
 
+    return for_one_level(function, forward)
+
+
+def for_one_level(function: Any, forward: Callable[..., Any]) -> Any:
+    """Return a Function with these rules, which only the innermost transform records."""
     rules = {name: getattr(function, name) for name in ("setup_context", "backward", "jvp")}
     members = {name: staticmethod(rule) for name, rule in (rules | {"forward": forward}).items()}
     members["__module__"] = function.__module__

@@ -58,16 +58,16 @@ def _declare(form: Form) -> Declaration:
 convolve = Family("deform_conv", Form, Sizes, _declare)
 
 
-def places(call: Call[Form, Sizes], like: Tensor, real: torch.dtype) -> Tensor:
-    """Return them as (pixels, taps, D), with x first."""
-    form, dims, along = call.form, len(call.form.kernel), []
-    for axis, (count, *options) in enumerate(zip(call.sizes.points, *form, strict=True)):
+def places(form: Form, points: tuple[int, ...], device: torch.device, real: torch.dtype) -> Tensor:
+    """Return the taps' places before they move, as (pixels, taps, D), with x first."""
+    dims, along = len(form.kernel), []
+    for axis, (count, *options) in enumerate(zip(points, *form, strict=True)):
         taps, stride, padding, dilation = options
-        pixels, steps = (torch.arange(n, device=like.device) for n in (count, taps))
+        pixels, steps = (torch.arange(n, device=device) for n in (count, taps))
         shape = [1] * (2 * dims)
         shape[axis], shape[dims + axis] = count, taps
         found = (pixels[:, None] * stride - padding + steps * dilation).to(real)
-        along.append(found.view(shape).expand(*call.sizes.points, *form.kernel))
+        along.append(found.view(shape).expand(*points, *form.kernel))
     return torch.stack(along[::-1], -1).view(-1, math.prod(form.kernel), dims)
 
 

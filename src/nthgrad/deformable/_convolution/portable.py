@@ -12,6 +12,7 @@ from torch import Tensor
 
 from nthgrad._core.backends import PORTABLE
 from nthgrad._core.calls import Call, Operands
+from nthgrad._core.kept import kept
 from nthgrad._core.operands import declared_as, working_dtype
 from nthgrad._core.private import dispatcher
 from nthgrad._products.choice import matmul
@@ -21,6 +22,7 @@ from nthgrad.deformable._convolution.form import Form, Sizes, convolve
 from nthgrad.sampling._sample.form import sample
 
 _CPU_TILE, _GPU_TILE = 1 << 20, 1 << 26  # Elements of the columns.
+_places = kept(form.places)
 
 
 def run(call: Call[Form, Sizes], operands: Operands) -> list[Tensor]:
@@ -44,7 +46,7 @@ class _Tiles:
     def __init__(self, call: Call[Form, Sizes], operands: Operands) -> None:
         self._call, self._operands, dims = call, operands, len(call.form.kernel)
         self._real = position_dtype(working_dtype(operands), call.sizes.field)
-        self._places = form.places(call, operands["offset"], self._real)
+        self._places = _places(call.form, call.sizes.points, operands["offset"].device, self._real)
         self._results = dict(zip(call.wanted, convolve.allocate(call, operands), strict=True))
         self._given, self._wanted = (
             {n: t.flatten(-dims) for n, t in each.items() if n not in ("input", "weight")}

@@ -14,7 +14,7 @@ def run(call: Call[Form, Sizes], operands: Operands) -> list[Tensor]:
     require_plain_call(call, operands, ("offset", "mask", "input", "weight"), ("output",))
     real, sizes, input = working_dtype(operands), call.sizes, operands["input"]
     moves = form.as_points(operands["offset"].flatten(4))
-    position = (form.places(call, input, real) + moves).flatten(1, 2)
+    position = (form.places(call.form, sizes.points, input.device, real) + moves).flatten(1, 2)
     field = input.to(real).unflatten(1, (sizes.groups, -1)).flatten(0, 1)
     sampling = form.sampler_call(call, position, ("value",))
     samples = standard.run(sampling, {"position": position, "field": field})[0].transpose(1, 2)
