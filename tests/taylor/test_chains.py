@@ -1,6 +1,5 @@
 """Runs of linear layers and activations, which go by blocks of points."""
 
-import copy
 import random
 
 import pytest
@@ -98,7 +97,7 @@ class TestNetwork:
         self.check(lambda x: checkpoint(self.second, self.hidden(x), use_reentrant=False))
 
     @pytest.mark.parametrize(
-        "write", [lambda w: w.data.mul_(2), lambda w: torch.mul(w.data, 2, out=w.data)]
+        "write", [lambda w: w.data.mul_(2), lambda w: w.detach().numpy().fill(0)]
     )
     def test_a_later_write_to_a_weight_does_not_reach_back(self, write):
         expected = nested_laplacian(self.hidden, self.x)
@@ -109,6 +108,22 @@ class TestNetwork:
             return h
 
         assert_close(nthgrad.laplacian(model, self.x)[:], expected)
+
+    def test_a_bias_that_is_filled_again_for_each_layer(self):
+        def model(x):
+            h, bias = self.first(x), torch.zeros(19)
+            for step in range(3):
+                h = F.linear(h, self.second.weight, bias.fill_(step)).tanh()
+            return self.second(h)
+
+        self.check(model)
+
+    def test_a_large_layer_ends_its_chain(self):
+        weight = torch.randn(14_000, 19) / 10
+        self.check(lambda x: F.linear(self.hidden(x), weight).tanh().mean(1))
+
+    def test_a_reshape_that_returns_its_argument(self):
+        self.check(lambda x: ((h := self.hidden(x) + 1).flatten(1).unsqueeze_(1), h * h.ndim)[1])
 
     def test_gradients_of_gradients_with_tied_weights(self):
         def penalty(laplacian):
@@ -128,17 +143,9 @@ class TestNetwork:
         )
         assert_close(got, expected)
 
-    @pytest.mark.parametrize(
-        ("change", "message"),
-        [
-            (lambda w: setattr(w, "data", torch.ones(3, 3)), "must keep the shape"),
-            (lambda w: w.untyped_storage().resize_(0), "must have a storage"),
-        ],
-    )
-    def test_a_weight_that_shrinks_before_the_backward_pass(self, change, message):
-        model = copy.deepcopy(nn.Sequential(self.first, nn.Tanh(), self.second))
-        nthgrad.laplacian(model, self.x).laplacian.sum().backward()
-        loss = nthgrad.laplacian(model, self.x).laplacian.sum()
-        change(model[2].weight)
-        with pytest.raises((RuntimeError, ValueError), match=message):
+    def test_a_hook_that_hands_back_less_than_was_saved(self):
+        nthgrad.laplacian(self.hidden, self.x).laplacian.sum().backward()
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t[:2].clone()):
+            loss = nthgrad.laplacian(self.hidden, self.x).laplacian.sum()
+        with pytest.raises(RuntimeError, match="must keep the shape"):
             loss.backward()

@@ -71,6 +71,12 @@ def with_no_grad(h):
     return scale * h.sin()
 
 
+def with_constants(h):
+    y = h * 2
+    y[:, 0], y[:, 1] = torch.arange(3), torch.ones(3)
+    return y.exp()
+
+
 def reshaped_in_place(h):
     y = h.sin()
     y.unsqueeze_(1).transpose_(1, 2)
@@ -150,6 +156,12 @@ PLAIN = {
     "checkpoint": lambda h: checkpoint(lambda y: (y * y).sin(), h, use_reentrant=False),
     "b-spline": partial(field, mode="bspline3"),
     "elliptic": lambda h: nthgrad.special.ellipkinc(h, h.sigmoid()),
+    "integers joined": lambda h: torch.cat([h, torch.ones(3, 1, dtype=torch.long)], 1).softmax(1),
+    "booleans stacked": lambda h: torch.stack([h, h > 0], 1).sum(1).exp(),
+    "where an integer": lambda h: torch.where(h > 0, h, torch.tensor(2)).exp(),
+    "constants written": with_constants,
+    "elu at zero": lambda h: F.selu(h - h.detach()),
+    "kink at zero": lambda h: (h - h.detach()).abs() * h.exp(),
     "constant": lambda h: torch.ones(len(h), 2),
 }
 CHECKED = {
@@ -206,6 +218,8 @@ NESTED = {
     "clamped data": clamped_data,
     "stale alias": stale_alias,
     "swallowed": swallowing,
+    "square of a zero size": lambda h: (h - h.detach()).abs() ** 2,
+    "square of a zero modulus": lambda h: (size := ((h - h.detach()) * 1j).abs()) * size,
     "square of a zero length": lambda h: (h - h.detach()).norm(dim=1) ** 2,
 }
 

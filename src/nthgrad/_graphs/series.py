@@ -150,7 +150,10 @@ def _softplus(x: Symbol, n: int, beta: Symbol, threshold: Symbol) -> Parts:
 
 def _elu(x: Symbol, n: int, alpha: Symbol, scale: Symbol, inner: Symbol) -> Parts:
     left = _after(SERIES["expm1"], _polynomial(n, x.where(x <= 0, 0) * inner, inner))
-    return [c * scale for c in _either(x <= 0, [c * alpha for c in left], _polynomial(n, x, 1))]
+    curved, straight = [c * alpha for c in left], _polynomial(n, x, 1)
+    # At 0, PyTorch takes the slope from the left and the curvature from the right.
+    joined = _either(x <= 0, curved[:2], straight[:2]) + _either(x < 0, curved[2:], straight[2:])
+    return [c * scale for c in joined]
 
 
 def _bell(x: Symbol, n: int, height: float, rate: float) -> Parts:

@@ -76,6 +76,8 @@ class Place:
         if self.view != dense(self.view.shape) or any(type(n) is not int for n in lengths):
             return None
         view = lowering.geometry_after(func, self.memory.layout, self.view, lengths, {})
+        if view.shape == self.view.shape:  # The call may return the tensor itself.
+            return None
         with torch.set_grad_enabled(is_recording):
             jet = self.jet
             return Place(self.memory, view, jet.of(jet.stack.reshape(jet.rows, *view.shape)))

@@ -14,6 +14,7 @@ from nthgrad._implicit.calculus import is_continuous
 from nthgrad._taylor import points
 from nthgrad._taylor.carried import Carried, found_in, replaced
 from nthgrad._taylor.jet import Jet, Unfollowable, value_of
+from nthgrad._taylor.lengths import Lengths
 from nthgrad._taylor.memory import Buffers, Detached, Memory, Place, dense
 from nthgrad._taylor.rules import linear, table
 
@@ -27,6 +28,7 @@ class Operators:
     def __init__(self, walk: "Walk", count: int) -> None:
         self._walk, self._count = walk, count
         self.buffers, self.detached = Buffers(), Detached()
+        self._lengths = Lengths()
 
     def fresh(self, jet: Jet, run: int | None, strides: tuple[int, ...] = ()) -> Place:
         layout = dense(jet.shape, strides)
@@ -124,6 +126,7 @@ class Operators:
     def _by_rule(self, operator: Any, schema: Schema, args: Any, kwargs: Any) -> Any:
         jets, named_jets = replaced((args, kwargs), Place, lambda place: place.jet)
         results = table.rule_for(operator)(operator, *jets, **named_jets)
+        self._lengths.check(schema.name, jets, results)
         named = dict(zip(schema.arguments, schema.defaults, strict=True))
         named |= dict(zip(schema.arguments, jets, strict=False)) | named_jets
         sources = [
@@ -206,6 +209,8 @@ class Operators:
         if schema.name in ("copy", "fill"):  # The target's old points do not count.
             args = (_value_of(args[0]), *args[1:])
         if not found_in((args, kwargs), Place):
+            if schema.name == "copy":  # Its functional form has no derivative.
+                return linear.copy(twin, *args)  # type: ignore[return-value]
             return twin(*args, **kwargs)  # type: ignore[no-any-return]
         if schema.is_composite or table.has_composition(schema):
             with torch.enable_grad():

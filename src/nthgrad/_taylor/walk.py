@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import has_torch_function
 
 from nthgrad._core.private import internals, lowering, observing, transforms
 from nthgrad._taylor import calls
@@ -27,7 +26,7 @@ class Walk(lowering.Lowering):
         super().__init__()
         self.operators = Operators(self, count)
         self.surroundings, self.is_recording = lowering.Surroundings(), torch.is_grad_enabled()
-        self._chain = layers.Pending()
+        self._chain = layers.Pending(self.is_recording)
         self._hooks = transforms.saving_hooks()
         self._is_over = self._is_lowering = False
         self._failure: Exception | None = None
@@ -75,12 +74,8 @@ class Walk(lowering.Lowering):
                 return args[0]
             source, given = args[0].held, (args[1:], kwargs)
             run = self.operators.run_of(source)
-            if place := self._chain.extend(func, source, run, given, self._settle):
-                result = Carried.of(place, self, like := self._chain.like)
-                if has_torch_function((like,)):  # An enclosing solver or walk must see it now.
-                    with torch.set_grad_enabled(self.is_recording):
-                        self._chain.run()
-                return result
+            if found := self._chain.extend(func, source, run, given, self._settle):
+                return Carried.of(found[0], self, found[1])
         elif func in calls.RESHAPES and not kwargs and self._is_simple(args):
             self._settle()
             if place := args[0].held.reshaped(func, args[1:], self.is_recording):
@@ -115,8 +110,6 @@ class Walk(lowering.Lowering):
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         tensors, buffers = found_in((args, kwargs), Tensor), self.operators.buffers
         carried = [each for each in tensors if isinstance(each, Carried)]
-        if self._chain and (carried or layers.may_write(func, kwargs)):
-            self._settle()
         if stale := [each for each in carried if each.walk is not self]:
             if not all(each.walk._is_over for each in stale):
                 raise self.fail("it calls Taylor mode itself")
@@ -126,6 +119,7 @@ class Walk(lowering.Lowering):
             raise self.fail("it writes into a buffer, and then starts a transform")
         if not (carried or (buffers and any(map(buffers.holds, tensors)))):
             return func(*args, **kwargs)
+        self._settle()
         try:
             return self._on_jets(func, args, kwargs, tensors)
         except Exception as failure:

@@ -74,7 +74,7 @@ def _shapes(chain: Chain) -> dict[str, tuple[int, ...]]:
 
 
 class _Plan:
-    """A pass, for tensors like these. A hook or a write to `.data` could have changed them."""
+    """A pass, for tensors like these. A hook could have changed those that were saved."""
 
     def __init__(
         self,

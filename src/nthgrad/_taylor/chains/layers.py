@@ -1,11 +1,10 @@
 """Collecting linear layers and activations, which are most of a network's calls.
 
 Such a call only lengthens the chain, and its result has no jet yet. The chain runs before any
-other call that could read a jet or change a weight.
+other call on a jet. It holds copies of the weights, which the function may overwrite meanwhile.
 """
 
 import math
-import types
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import has_torch_function
 
 from nthgrad._taylor.chains import function
 from nthgrad._taylor.chains.blocks import LINEAR, Layer
@@ -48,6 +48,7 @@ _ACTIVATIONS: dict[Any, Callable[..., _Activation]] = {
         for owner in (torch, Tensor)
     },
 }
+_MOST_COPIED = 1 << 18  # A larger weight would not stay in the cache.
 CALLS = {F.linear, F.dropout, *_ACTIVATIONS}
 
 
@@ -85,16 +86,11 @@ def leaves_alone(func: Any, kwargs: dict[str, Any]) -> bool:
     return func is F.dropout and _is_number(share) and 0 <= share <= (not kwargs["training"])
 
 
-def may_write(func: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether a call could change a weight. PyTorch's compiled functions say so by name."""
-    is_compiled = isinstance(func, (types.BuiltinFunctionType, types.MethodDescriptorType))
-    return not is_compiled or func.__name__.endswith("_") or "out" in kwargs or "inplace" in kwargs
-
-
 class Pending:
     """The chain that has yet to run."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_recording: bool) -> None:
+        self._is_recording = is_recording
         self._source: Jet
         self._layers: list[Layer] = []
         self._weights: list[Tensor] = []
@@ -103,15 +99,10 @@ class Pending:
     def __bool__(self) -> bool:
         return bool(self._layers)
 
-    @property
-    def like(self) -> Tensor:
-        """A tensor with the results' dtype and device."""
-        return self._source.stack
-
     def extend(
         self, func: Any, source: Place, run: int | None, given: Any, settle: Callable[[], None]
-    ) -> Place | None:
-        """Return a call's result, or nothing for an unusual call.
+    ) -> tuple[Place, Tensor] | None:
+        """Return a call's result and a tensor of its dtype and device, unless the call is unusual.
 
         `run` is as in `points`, `given` has the other arguments, and `settle` runs the chain.
         """
@@ -122,16 +113,22 @@ class Pending:
         if not (self._results and self._results[-1]() is source.memory):
             settle()
             self._source = source.jet
-        is_real = self._source.dtype.is_floating_point
-        if not (is_real and (found := _layer(func, given, shape[-1], self.like))):
+        like = self._source.stack
+        if not (like.is_floating_point() and (found := _layer(func, given, shape[-1], like))):
             return None
         layer, weights = found
         layout = dense((*shape[:-1], layer.width))
         memory = Memory(None, layout, run and run // shape[-1] * layer.width)
         self._layers.append(layer)
-        self._weights += weights
         self._results.append(weakref.ref(memory))
-        return Place(memory, layout)
+        # An enclosing solver or walk must see the call now, and only small layers gain by waiting.
+        can_wait = like.is_cpu and not has_torch_function((like,))
+        can_wait = can_wait and all(w.numel() <= _MOST_COPIED for w in weights)
+        with torch.set_grad_enabled(self._is_recording):
+            self._weights += [w.clone() for w in weights] if can_wait else weights
+            if not can_wait:
+                self.run()
+        return Place(memory, layout), like
 
     def run(self) -> None:
         """Give a jet to each result that the function still holds."""

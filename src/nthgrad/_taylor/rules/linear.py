@@ -11,7 +11,7 @@ from nthgrad._implicit.calculus import is_continuous
 from nthgrad._taylor.carried import found_in, replaced
 from nthgrad._taylor.jet import Jet, Operand, jet_among, rank, total
 
-# Each is linear in all its floating tensors together, and in a number that is called `value`.
+# Each is linear in its tensors together, whatever their dtypes, and in a number called `value`.
 ROW_BY_ROW = spelled_out("""
     neg deg2rad rad2deg complex _conj _conj_physical conj_physical _neg_view view_as_real
     view_as_complex where masked_fill cat stack block_diag diag_embed repeat flip roll rot90 tril
@@ -22,6 +22,7 @@ ROW_BY_ROW = spelled_out("""
     avg_pool# _adaptive_avg_pool# upsample_nearest# upsample_linear1d upsample_bilinear2d
     upsample_trilinear3d upsample_bicubic2d
 """)
+_CHOOSING = {"condition", "mask", "index", "indices"}  # The exceptions.
 _MOST_SLICES = 64
 _RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias"}
 _BY_VMAP = {"expand", "permute", "t", "transpose", "select", "slice", "diagonal", "unfold"}
@@ -45,32 +46,30 @@ def viewed(operator: Any, x: Jet, views: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def row_by_row(operator: Any, *args: Any, **kwargs: Any) -> Any:
-    operands = [t for t in found_in((args, kwargs), (Jet, Tensor)) if _is_linear(t)]
-    jet, names = jet_among(*operands), lowering.schema_of(operator).arguments
+    names = lowering.schema_of(operator).arguments
+    named = dict(zip(names, args, strict=False)) | kwargs
+    linear = [name for name in named if name not in _CHOOSING]
+    operands = found_in([named[name] for name in linear], (Jet, Tensor))
+    jet = jet_among(*operands)
 
-    def on_rows(stacks: list[Tensor], args: Any, kwargs: Any) -> Tensor:
+    def on_rows(stacks: list[Tensor], named: dict[str, Any]) -> Tensor:
         def call(*rows: Tensor) -> Tensor:
             remaining = iter(rows)
-            given = replaced(
-                (args, kwargs), (Jet, Tensor), lambda t: next(remaining) if _is_linear(t) else t
-            )
-            result: Tensor = operator(*given[0], **given[1])
+            own = {n: replaced(named[n], (Jet, Tensor), lambda _: next(remaining)) for n in linear}
+            given = named | own
+            leading = [given.pop(name) for name in names[: len(args)]]
+            result: Tensor = operator(*leading, **given)
             return result
 
         return transforms.map_first_axis(call, *stacks)
 
     stacks = [jet.stack_for(each) for each in operands]
-    at = names.index("value") if "value" in names else len(args)
-    if at >= len(args) or isinstance(args[at], (Jet, Tensor)) or not args[at]:
-        result = on_rows(stacks, args, kwargs)
+    if isinstance(value := named.get("value"), (Jet, Tensor)) or not value:
+        result = on_rows(stacks, named)
     else:
-        rest = on_rows([stack[1:] for stack in stacks], (*args[:at], 0, *args[at + 1 :]), kwargs)
-        result = torch.cat([on_rows([stack[:1] for stack in stacks], args, kwargs), rest])
+        rest = on_rows([stack[1:] for stack in stacks], named | {"value": 0})
+        result = torch.cat([on_rows([stack[:1] for stack in stacks], named), rest])
     return jet.of(result) if is_continuous(result) else result[0]
-
-
-def _is_linear(operand: Jet | Tensor) -> bool:
-    return isinstance(operand, Jet) or is_continuous(operand)
 
 
 def promoted(*operands: Any) -> list[Any]:
