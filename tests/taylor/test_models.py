@@ -161,6 +161,7 @@ PLAIN = {
     "where an integer": lambda h: torch.where(h > 0, h, torch.tensor(2)).exp(),
     "constants written": with_constants,
     "elu at zero": lambda h: F.selu(h - h.detach()),
+    "prelu at zero": lambda h: F.prelu(h - h.detach(), torch.tensor([0.1])).exp(),
     "kink at zero": lambda h: (h - h.detach()).abs() * h.exp(),
     "constant": lambda h: torch.ones(len(h), 2),
 }

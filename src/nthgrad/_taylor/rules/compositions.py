@@ -99,6 +99,7 @@ COMPOSITIONS: dict[str, Callable[..., Tensor]] = {
     "linalg_cross": _cross,
     "glu": elementwise.glu,
     "mse_loss": losses.mse,
+    "_prelu_kernel": lambda x, weight: x.where(x > 0, x * weight),  # Its JVP differs at 0.
     "exp2": lambda x: (x * math.log(2)).exp(),
     "log2": lambda x: x.log() / math.log(2),
     "log10": lambda x: x.log() / math.log(10),
