@@ -161,7 +161,6 @@ PLAIN = {
     "where an integer": lambda h: torch.where(h > 0, h, torch.tensor(2)).exp(),
     "constants written": with_constants,
     "elu at zero": lambda h: F.selu(h - h.detach()),
-    "prelu at zero": lambda h: F.prelu(h - h.detach(), torch.tensor([0.1])).exp(),
     "kink at zero": lambda h: (h - h.detach()).abs() * h.exp(),
     "constant": lambda h: torch.ones(len(h), 2),
 }
@@ -258,6 +257,11 @@ def test_the_rest_goes_to_nested_autograd(name, caplog):
     with caplog.at_level(logging.INFO, "nthgrad"):
         check(NESTED[name], 2)
     assert "using nested autograd" in caplog.text
+
+
+def test_prelu_has_the_slope_of_its_backward_at_zero():
+    (slope,) = nthgrad.partials(nn.PReLU(init=0.1), torch.zeros(2, 1), (0,))
+    assert_close(slope, torch.full((2, 1), 0.1))
 
 
 def _encoder():
