@@ -263,3 +263,24 @@ def test_a_gradient_in_very_uneven_units_takes_few_steps():
 
     slopes = torch.func.grad(total)(torch.ones(4).double())
     assert_close(slopes, matrix.matrix_exp().sum(0), rtol=1e-5, atol=1e-8)
+
+
+@pytest.mark.parametrize("adjoint", [False, True])
+def test_a_gradient_does_not_resolve_what_has_died_away(adjoint):
+    def count_calls(ts, rates):
+        calls = []
+        y = solve_ivp(
+            lambda t, y: calls.append(t) or -rates * y,
+            ts,
+            torch.ones(3).double(),
+            method="stiff",
+            adjoint=adjoint,
+        )
+        forwards = len(calls)
+        return torch.autograd.grad(y.sum(), [ts, rates]), len(calls) / forwards
+
+    ts, rates = double([0, 0.6, 1]).requires_grad_(), double([1, 300, 1e5]).requires_grad_()
+    slopes, cost = count_calls(ts, rates)
+    exact = (-(ts - ts[0])[:, None] * rates).exp().sum()
+    assert_close(slopes, torch.autograd.grad(exact, [ts, rates]), rtol=1e-5, atol=1e-6)
+    assert cost < 6

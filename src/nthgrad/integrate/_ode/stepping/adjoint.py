@@ -106,7 +106,8 @@ class Sweep:
     def _by_products(self, stretch: Stretch, linear: Linearized, stops: list[float]) -> Tensor:
         z, system = self._z, self._system(stretch, linear)
         for high, low in itertools.pairwise(reversed(stops)):
-            z = self._jump(z, high)
+            before, z = z, self._jump(z, high)
+            self._tolerance.outgrown(before.flatten(), z.flatten())
             for step in self._stepper.march(system, -high, -low, z.flatten()):
                 z = step.after.view(z.shape)
         return z
@@ -140,8 +141,13 @@ class Sweep:
             worst = tolerance.ratios(errors, sizes).tolist()
             passed = next((i for i, ratio in enumerate(worst) if not ratio <= 1), len(worst))
             if passed:
+                outputs = [i for i, s in enumerate(grid[:passed]) if s in self._jumps]
+                for start, stop in itertools.pairwise(sorted({0, *outputs, passed})):
+                    if start in outputs:
+                        before = (after[start - 1] if start else z).flatten()
+                        tolerance.outgrown(before, (after[start] - gains[start]).flatten())
+                    tolerance.passed(errors[start:stop], sizes[start:stop])
                 z, self._steps = after[passed - 1], self._steps + passed
-                tolerance.passed(errors[:passed], sizes[:passed])
             failures = 0 if passed else failures + 1
             if passed < len(worst):
                 high, low = grid[passed : passed + 2]

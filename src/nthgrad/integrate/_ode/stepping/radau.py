@@ -109,7 +109,7 @@ class Radau(Method):
     def linear_steps(self, matrices: Tensor) -> tuple[Tensor, Tensor]:
         # Apple's GPUs have no float64.
         wide, n = (matrices.cpu() if matrices.is_mps else matrices).double(), matrices.shape[-2]
-        # In uneven units, pivoting would spread the large elements' rounding over the small ones.
+        # Even units keep pivoting's rounding small enough for one correction.
         units = own_units(wide[..., :n].abs().amax((0, 1)))
         scales = torch.nn.functional.pad(units.mT, (0, wide.shape[-1] - n), value=1) / units
         first, stages = wide[0] * scales, wide[1:] * scales
@@ -119,13 +119,13 @@ class Radau(Method):
         system = blocks.reshape(*first.shape[:-2], 3 * n, 3 * n)
         known = -system.unflatten(-2, (3, n)).sum(-3)
         system.diagonal(0, -2, -1).add_(1)
-        z = torch.linalg.solve_ex(system, known, left=False)[0].unflatten(-1, (3, n)).movedim(-2, 0)
+        z = _divided(known, system).unflatten(-1, (3, n)).movedim(-2, 0)
         z = torch.cat([z, torch.tensordot(a, stages[..., n:] + z @ stages[..., n:], 1)], -1)
         # Nothing interpolates here, so the estimate may forget what the step itself damps.
         defect = DEFECT_TO_ERROR * (first - torch.tensordot(start_slope, z, 1))
         scaled = SHIFTS[0].real * first
         shifted = torch.eye(n, device=wide.device) - scaled[..., :n]
-        damped = torch.linalg.solve_ex(shifted, defect[..., :n], left=False)[0]
+        damped = _divided(defect[..., :n], shifted)
         error = torch.cat([damped, defect[..., n:] + damped @ scaled[..., n:]], -1)
         return (z[-1] / scales).to(matrices), (error / scales).to(matrices)
 
@@ -167,3 +167,14 @@ class Radau(Method):
                 return None
             last = change
         return None
+
+
+def _divided(rows: Tensor, matrix: Tensor) -> Tensor:
+    """Return rows · matrix⁻¹.
+
+    Pivoting spreads the large elements' rounding over the small ones. A correction takes it back.
+    """
+    factors, pivots, _ = torch.linalg.lu_factor_ex(matrix)
+    x: Tensor = torch.linalg.lu_solve(factors, pivots, rows, left=False)
+    x += torch.linalg.lu_solve(factors, pivots, rows - x @ matrix, left=False)
+    return x

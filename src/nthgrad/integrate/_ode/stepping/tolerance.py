@@ -138,6 +138,11 @@ class Tolerance:
         self._set_floor()
         return True
 
+    def outgrown(self, before: Tensor, after: Tensor) -> None:
+        """Hear of a jump in the state. Unlike growth, it leaves the errors as they were."""
+        self._take_note()
+        self._worst = self._worst * (before / after).abs().nan_to_num(1, 1).clamp(max=1)
+
     def distrust(self, y: Tensor) -> None:
         """Ask for a repeat, if some elements of this state have sunk to their floors."""
         self._doubts = self._doubts | (self._is_free & (self._floor > self.rtol * y.abs()))

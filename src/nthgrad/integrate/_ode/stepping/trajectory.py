@@ -107,12 +107,13 @@ class Checkpoints:
     @staticmethod
     def backwards(kept: Sequence[Tensor], system: System, stepping: Stepping) -> Iterator[Stretch]:
         """Yield the stretches between checkpoints, last first, each solved forwards again."""
-        stepper = Stepper(stepping, kept[1][0])
-        for (start, stop, end), y in zip(
-            kept[0].tolist()[::-1], kept[1].unbind()[::-1], strict=True
-        ):
-            record, stepper.h, stepper.steps = EveryStep(), stop - start, 0
+        stepper, (spans, states) = Stepper(stepping, kept[1][0]), kept
+        peaks = states.abs().cummax(0).values
+        for index, (start, stop, end) in reversed([*enumerate(spans.tolist())]):
+            record, stepper.h, stepper.steps, y = EveryStep(), stop - start, 0, states[index]
             stepping.tolerance.rewind()
+            # What had died away by then needs no more digits than it got the first time.
+            stepping.tolerance.begin(peaks[index])
             for step in stepper.march(system, start, end, y):
                 record.add(step)
             yield Stretch(record.knots, torch.stack(record.polynomials))
