@@ -66,6 +66,15 @@ def test_many_drawn_chains():
         check_drawn(seed, (torch.sin, F.silu, F.gelu, nn.ELU(0.5), nn.Softplus(3), nn.Dropout(0.0)))
 
 
+@pytest.mark.parametrize("count", [1, 24, 50])
+def test_a_wide_first_layer_takes_the_directions_once_for_a_block(count):
+    model = nn.Sequential(nn.Linear(18, 19), nn.Tanh(), nn.Linear(19, 1))
+    x = torch.randn(count, 18, requires_grad=True)
+    weights = [x, *model.parameters()]
+    assert_trains_alike(nthgrad.laplacian(model, x), nested_laplacian(model, x), weights)
+    assert_close(nthgrad.partials(model, x, ())[0], model(x))
+
+
 class TestNetwork:
     @pytest.fixture(autouse=True)
     def _network(self):

@@ -18,10 +18,11 @@ class Unfollowable(Exception):
 class Jet:
     """`stack` has the rows of `algebra` on its first axis. It is never changed in place."""
 
-    __slots__ = ("algebra", "dtype", "ndim", "shape", "stack", "unbound")
+    __slots__ = ("algebra", "dtype", "is_uniform", "ndim", "shape", "stack", "unbound")
 
-    def __init__(self, stack: Tensor, algebra: Algebra) -> None:
-        self.stack, self.algebra = stack, algebra
+    def __init__(self, stack: Tensor, algebra: Algebra, is_uniform: bool = False) -> None:
+        """A uniform jet has rows after the value, which vary only along the last axis."""
+        self.stack, self.algebra, self.is_uniform = stack, algebra, is_uniform
         self.shape, self.ndim, self.dtype = stack.shape[1:], stack.ndim - 1, stack.dtype
         self.unbound: dict[int, Sequence[Tensor]] = {}  # The stack's slices, by axis.
 

@@ -99,7 +99,9 @@ def _by_walk(
         raise Unfollowable("its operators are being traced")
     seeds = request.seeds.expand(len(request.seeds), *x.shape)
     with dispatcher.without_autocast():
-        jet = Jet(torch.cat([x[None], seeds]), request.algebra)
+        jet = Jet(
+            torch.cat([x[None], seeds]), request.algebra, request.has_points and len(seeds) > 0
+        )
     stack, is_apart = Walk(_count(request, x)).run(function, jet)
     if request.algebra.order <= nested.MOST_ORDER and dispatcher.has_values(x):
         rows = stack.detach()

@@ -27,6 +27,9 @@ class Address(NamedTuple):
     per_block: int = 0
     per_thread: int = 0
 
+    def moved(self, length: int) -> "Address":
+        return self._replace(offset=self.offset + length)
+
 
 class Step(NamedTuple):
     """A kernel and its arguments, of which a tensor is a constant. In a script it has one task."""

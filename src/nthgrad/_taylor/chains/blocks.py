@@ -47,6 +47,7 @@ class Chain(NamedTuple):
     width: int
     dtype: torch.dtype
     layers: tuple[Layer, ...]
+    is_uniform: bool  # Whether all points have the same rows after the first, going in.
 
     @property
     def points(self) -> int:
@@ -142,6 +143,21 @@ class _Writer:
         arguments |= {"rows": chain.rows, "length": self._count * width}
         return Step(compiled(write_copy, (ELEMENTS[chain.dtype], adds), self._host), arguments)
 
+    def _of_first_point(self, block: _Matrix) -> _Matrix:
+        """Return its rows after the value."""
+        width, step = block.shape[1], self._count * block.shape[1]
+        return _Matrix(
+            block.address.moved(step * self._size), (self._chain.rows - 1, width), (step, 1)
+        )
+
+    def _repeat(self, first: _Matrix) -> Step:
+        """Copy each point's rows from the point before, which must be at least a vector away."""
+        (rows, width), step = first.shape, first.strides[0]
+        places = {"a": first.address, "b": first.address.moved(width * self._size)}
+        lengths = {"a.0": step, "b.0": step, "rows": rows, "length": step - width}
+        code = compiled(write_copy, (ELEMENTS[self._chain.dtype], False), self._host)
+        return Step(code, {**places, **lengths})
+
     def _product(self, out: _Matrix, a: _Matrix | None, b: _Matrix, adds: bool = False) -> Step:
         """Without `a`, take a matrix of ones."""
         left = a or _Matrix(b.address, (out.shape[0], b.shape[0]), (0, 0))
@@ -182,8 +198,14 @@ class _Writer:
             yield self._activation(i, {"input": x}, {"value": y})
             return
         weight = self._dense(f"weight {i}", layer.width, x.shape[1])
-        # One output would fill one lane, so then the lanes run over the points.
-        yield self._product(*((y.T, weight, x.T) if layer.width == 1 else (y, x, weight.T)))
+        if not i and self._chain.is_uniform and min(x.shape[1], layer.width) > _NARROW:
+            yield self._product(y.first(self._count), x.first(self._count), weight.T)
+            yield self._product(self._of_first_point(y), self._of_first_point(x), weight.T)
+            yield self._repeat(self._of_first_point(y))
+        elif layer.width == 1:  # One output would fill one lane, so the lanes run over the points.
+            yield self._product(y.T, weight, x.T)
+        else:
+            yield self._product(y, x, weight.T)
         if layer.has_bias:
             bias = self._dense(f"bias {i}", 1, layer.width)
             yield self._product(y.first(self._count), None, bias, True)
@@ -267,7 +289,7 @@ def _block_points(chain: Chain) -> int:
     """An odd number keeps a block's rows in different sets of the cache. Threads play no part."""
     widest = max(chain.width, *(layer.width for layer in chain.layers))
     rows = max(_LEAST_ROWS, min(kernel.BLOCK_ROWS, _BLOCK_BYTES // widest // chain.dtype.itemsize))
-    return max(rows // chain.rows - 1, 0) | 1
+    return rows // chain.rows | 1
 
 
 @functools.lru_cache(maxsize=256)

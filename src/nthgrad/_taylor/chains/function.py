@@ -28,9 +28,11 @@ def run(
 ) -> Sequence[Tensor]:
     """Return the stacks that come out of so many layers. `weights` has the biases too."""
     keeps = internals.may_be_differentiated(tensors := (x.stack, *weights))
-    key, plan = shortcuts.find((x.algebra, layers, shown, keeps, backends.choice.name), tensors)
+    subject = x.algebra, x.is_uniform, layers, shown, keeps, backends.choice.name
+    key, plan = shortcuts.find(subject, tensors)
     if not plan or has_torch_function(tensors):
-        chain = Chain(x.algebra.text, x.rows, (*x.shape[:-1],), x.shape[-1], x.dtype, layers)
+        *batch, width = x.shape
+        chain = Chain(x.algebra.text, x.rows, (*batch,), width, x.dtype, layers, x.is_uniform)
         is_fit = _suits_blocks(chain) and choice.serves(tensors)
         if not (found := is_fit and _planned(blocks.FORWARD, chain, shown, keeps)):
             return _one_by_one(chain, shown, tensors)
