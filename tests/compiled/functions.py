@@ -3,7 +3,11 @@
 import torch
 import torch.nn.functional as F
 
+from nthgrad.interpolate import Interp1D
+
 _MATRIX = torch.tensor([[0.3, -1, 2], [1.5, 0.2, -0.4], [0, 0.7, 1]], dtype=torch.float64)
+_KNOTS = torch.tensor([-0.4, 0.3])
+_SPLINE = Interp1D(torch.linspace(-1, 2, 6), torch.linspace(0, 5, 6).sin(), extrap="mirror")
 _ORDER = torch.tensor([2, 0, 0])
 
 
@@ -85,6 +89,12 @@ PIECEWISE = {
     "where": lambda x: torch.where(x > 0, x.abs().sqrt(), 0.3) + torch.where(x < 0.2, 1, 2),
     "single": lambda x: x + (x > 0).float() * 0.1,
     "threshold": lambda x: F.threshold(x, 0.2, -0.3),
+    "tables": lambda x: _MATRIX.to(x)[(x + 1.5).long() - 2, ...].sum(0) + x[(x[0] + 1).long()] * x,
+    "search": lambda x: (
+        x.gather(0, torch.searchsorted(_KNOTS.to(x), x))
+        * torch.bucketize(x, _KNOTS.to(x), right=True)
+    ),
+    "spline": lambda x: _SPLINE(3 * x) + x.isfinite(),
     "atan2": lambda x: torch.atan2(x, x.roll(1)),
     "norm 1": lambda x: x * x.norm(1) + F.normalize(x, dim=0),
 }

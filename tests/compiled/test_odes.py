@@ -1,6 +1,7 @@
 """ODEs and events in kernels, against closed forms and SciPy."""
 
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,7 +10,10 @@ import torch
 from torch.testing import assert_close
 
 import nthgrad
+from nthgrad.compat.torchdiffeq import odeint
 from nthgrad.integrate import ConvergenceError, solve_event, solve_ivp
+from nthgrad.integrate._ode import ivp as ivp_module
+from nthgrad.interpolate import Interp1D
 from tests.compiled.kernels import assert_matches, compiling, in_kernel, only_kernels  # noqa: F401
 from tests.derivatives import nested
 
@@ -301,3 +305,42 @@ def test_bad_times_get_the_usual_error(ts, method):
 def test_maxiter_is_kept():
     with pytest.raises(ConvergenceError, match="maxiter"):
         solve_ivp(lambda t, y: -y, [0, 9], torch.tensor(1.0), maxiter=5)
+
+
+@pytest.mark.parametrize("modes", ["", "r"])
+def test_a_year_of_rain_from_a_table(modes):
+    days, rain = torch.arange(366.0), torch.rand(366) * (torch.rand(366) < 0.1)
+    table = Interp1D(days, rain, "linear")
+
+    def solver(gain):
+        return ivp(lambda t, y: gain * table(t), [0, 365], torch.tensor(0.0))[1]
+
+    assert_matches(solver, lambda gain: gain * torch.trapezoid(rain), [2], modes, 1e-12)
+
+
+def test_a_list_of_doses_and_its_derivative():
+    def solver(doses):
+        return ivp(lambda t, y: doses[(t / 24).long()], [0, 70], torch.tensor(0.0))[1]
+
+    assert_matches(
+        solver, lambda doses: doses @ torch.tensor([24.0, 24, 22]), [[1, 5, 2]], "r", 1e-12
+    )
+
+
+def test_an_index_outside_its_table_is_pytorchs_error():
+    with pytest.raises(IndexError):
+        solve_ivp(lambda t, y: torch.tensor([1.0, 2])[t.long()], [0, 3], torch.tensor(0.0))
+
+
+def test_the_torchdiffeq_adapter_uses_kernels():
+    def solver(k):
+        with mock.patch.object(ivp_module, "_on_tensors", side_effect=AssertionError):
+            return odeint(lambda t, y: k * t * t, torch.tensor(0.0), torch.tensor([0.0, 3]))[1]
+
+    assert_matches(solver, lambda k: 9 * k, [2], "r")
+
+
+@pytest.mark.parametrize("never", [lambda t: t > math.inf, lambda t: 1e-20 * t + 1 > 1 + 0 * t])
+def test_a_switch_that_never_comes_hides_no_other(never):
+    found = solve_ivp(lambda t, y: (t > 5).to(y) + never(t), [0, 9], torch.tensor(0.0))
+    assert found[1].item() == pytest.approx(4)

@@ -237,3 +237,12 @@ def test_a_jacobian_that_only_rounding_makes_regular_gives_no_derivative(dtype):
     matrix = torch.tensor([[1, 3], [1, 3 + 8 * torch.finfo(dtype).eps]], dtype=dtype)
     with pytest.raises(SingularError):
         rootfinder(lambda y: matrix @ y - b, torch.zeros_like(b))[0].backward()
+
+
+def test_tolerances_and_maxiter_are_kept():
+    given = lambda y: y**3 - 8, torch.tensor(9.0)
+    assert root(*given, rtol=1e-13, atol=0, maxiter=50) == 2
+    with pytest.raises(ConvergenceError, match="after 3 iterations"):
+        rootfinder(*given, maxiter=3)
+    with pytest.raises(ValueError, match="rtol must be"):
+        rootfinder(*given, rtol=-1)

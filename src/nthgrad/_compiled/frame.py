@@ -5,6 +5,7 @@ The kernel takes only the easy road. A lane that meets anything else is marked *
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -78,6 +79,22 @@ class Array:
         for index in self.indices():
             self.put(index, value(index), where)
         return self
+
+    def pick(self, index: Value) -> Value:
+        """Return each lane's number at its own index, or NaN if there is none."""
+        frame, inside = self._frame, index.clamp_min(0).clamp_max(self.count - 1)
+        lanes = frame.builder.vector(range(frame.width), I64)
+        addresses = (inside.to(I64) * frame.width + lanes) * WORD + self._start.as_integer()
+        return frame.read(addresses).where(inside.eq(index), math.nan)
+
+    def search(self, x: Value, counts_ties: bool) -> Value:
+        """Count the numbers below x, which rise. All lie below a NaN, as in PyTorch."""
+        found = self._frame.real(0)
+        for power in reversed(range(self.count.bit_length())):
+            knot = self.pick(found + (2**power - 1))
+            is_below = ~(knot > x if counts_ties else knot >= x)
+            found = (found + 2**power).where(is_below & (found + 2**power <= self.count), found)
+        return found
 
     def lane(self, index: Index, lane: int) -> Value:
         return self._start[index * self._frame.width + lane]
@@ -186,7 +203,7 @@ class Frame:
             self.unsure, self.iterations, self.residual = map(self.cell, (False, 0, 0))
             yield
             with self.if_any(unsure := self.unsure.value):
-                self.deliver(self.addresses("out"), self.row([self.real(float("nan"))]), unsure)
+                self.deliver(self.addresses("out"), self.row([self.real(math.nan)]), unsure)
                 self._watch.note_unsure()
             with builder.when(builder.integer("notes").ne(0)):
                 notes = self.row([self.iterations.value, self.residual.value])

@@ -16,7 +16,7 @@ import torch
 from nthgrad._catalogue import entries
 from nthgrad._core.private import proxies
 from nthgrad._graphs import series
-from nthgrad._graphs.scalars import CONSTANT, Refusal, Scalar
+from nthgrad._graphs.scalars import CONSTANT, PICK, SEARCH, TABLE, Refusal, Scalar
 from nthgrad._implicit.operations import exports_values
 
 _MOST_POWER = 16  # That is written as products.
@@ -104,7 +104,7 @@ def is_flag(x: Scalar) -> bool:
     """Whether it is known to be 0 or 1."""
     if x.kind == "*" or (x.kind == "-" and x.arguments[0] is x.graph.one):
         return all(map(is_flag, x.arguments))
-    return x.kind in ("<", "<=") or x in (x.graph.zero, x.graph.one)
+    return x.kind in ("<", "<=", "isnan") or x in (x.graph.zero, x.graph.one)
 
 
 def _either(a: Scalar, b: Scalar) -> Scalar:
@@ -127,6 +127,7 @@ EACH: dict[str, Callable[..., Scalar]] = {
     **{name: getattr(operator, name) for name in ("mul", "neg", "lt", "le", "gt", "ge")},
     "eq": Scalar.eq,
     "ne": Scalar.ne,
+    "isnan": lambda x: x.call("isnan"),
     "add": lambda a, b, alpha=1: a + b * alpha,
     "sub": lambda a, b, alpha=1: a - b * alpha,
     "rsub": lambda a, b, alpha=1: b - a * alpha,
@@ -214,12 +215,55 @@ def _cross(a: Any, b: Any, dim: int = -1) -> Any:
     return np.roll(a * np.roll(b, -1, dim) - np.roll(a, -1, dim) * b, -1, dim)
 
 
+def _tables(x: Any, dim: int) -> Any:
+    """Join the scalars along one axis into tables. That axis keeps a length of 1."""
+    rows = np.moveaxis(np.atleast_1d(x), dim, -1)
+    tables = [row[0].graph.node(TABLE, [*row]) for row in rows.reshape(-1, rows.shape[-1])]
+    return np.moveaxis(np.array(tables, object).reshape(*rows.shape[:-1], 1), -1, dim)
+
+
+_pick = np.frompyfunc(lambda table, index: table.call(PICK, index), 2, 1)
+
+
+def _gather(x: Any, dim: int, index: Any, sparse_grad: bool = False) -> Any:
+    return _pick(_tables(x, dim)[(*map(slice, index.shape),)], index)
+
+
+def _index_select(x: Any, dim: int, index: Any) -> Any:
+    tables = _tables(x, dim)
+    return _pick(tables.reshape(math.prod(tables.shape[:dim]), 1, -1), index.reshape(-1, 1))
+
+
+def _index(x: Any, indices: Sequence[Any]) -> Any:
+    *before, index = indices
+    if any(each is not None for each in before):
+        raise Refusal("it uses several indices at once that depend on its arguments")
+    length = x.shape[len(before)]
+    from_start = np.frompyfunc(lambda n: n + length * (n < 0), 1, 1)
+    return _index_select(x, len(before), np.asarray(from_start(index)))
+
+
+def _search(knots: Any, x: Any, right: bool = False, side: str = "", **others: Any) -> Any:
+    if others.get("sorter") is not None or not isinstance(x, np.ndarray):
+        raise Refusal("it searches with a sorter, or for a plain number")
+    tables, is_right = _tables(knots, -1), right or side == "right"
+    return np.frompyfunc(lambda *pair: pair[0].graph.node(SEARCH, pair, is_right), 2, 1)(tables, x)
+
+
+# With indices that depend on the function's arguments.
+LOOKUPS: dict[str, Callable[..., Any]] = {
+    "gather": _gather,
+    "index_select": _index_select,
+    "index": _index,
+}
 # These get whole arrays. Only the order of their results' elements matters, and not its shape.
 WHOLE: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("mm", "mv", "dot", "bmm"), operator.matmul),
     **dict.fromkeys(("addmm", "addmv", "baddbmm"), _plus_product),
     "linalg_cross": _cross,
     "linalg_vector_norm": _norm,
+    "searchsorted": _search,
+    "bucketize": lambda x, knots, **options: _search(knots, x, **options),
     "prod": _folded(operator.mul),
     **dict.fromkeys(("amax", "max"), _folded(_maximum)),
     **dict.fromkeys(("amin", "min"), _folded(_minimum)),

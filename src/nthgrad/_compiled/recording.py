@@ -75,7 +75,7 @@ class Proxy(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _active().add(func, args, kwargs or {})
+        return _active().__torch_function__(func, types, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -196,6 +196,11 @@ class Recorder:
 
     def add(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name, code = tape.name_of(function), self.code
+        if name == "getitem" and type(args[1]) is Proxy:
+            if args[1].dtype == torch.bool:
+                raise self.refuse("it indexes with a mask that depends on its arguments")
+            if not args[1].ndim:  # PyTorch would read its value.
+                return self.add(function, (args[0], args[1][None]), {})[0]
         if name in _INDEXING:
             last = len(args) - 1 if name == "setitem" else -1
             codes = [code(a, n == last, 0 < n != last) for n, a in enumerate(args)]
@@ -269,13 +274,13 @@ class Recorder:
         return step
 
     def _trial(self, step: Step) -> Any:
-        """Call it on tensors of ones, to learn its results' shapes and what it is made of."""
+        """Call it on ones, or zeros for indices, to learn its shapes and what it is made of."""
         name, layouts = name_of(step.function), [each for s in self.steps for each in s.layouts]
 
         def leaf(code: Any) -> Any:
             if type(code) is int or code[0] == INPUT:
                 shape, dtype = layouts[code] if type(code) is int else code[2:]
-                given.append(torch.ones(shape, dtype=dtype, device="cpu"))
+                given.append(torch.full(shape, dtype != torch.int64, dtype=dtype, device="cpu"))
                 return given[-1]
             return code[1] if code[0] is int else self.numbers[code[1]]
 

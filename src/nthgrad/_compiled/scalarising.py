@@ -106,7 +106,7 @@ class _Shadows:
             return aten(*args, **kwargs)
         # A write changes the real values, which constants are read from.
         nodes = self._apply(name, aten, args, kwargs)
-        result = aten(*args, **kwargs)
+        result = aten(*_harmless(name, args), **kwargs)
         results = [result] if isinstance(result, Tensor) else result
         flat = np.asarray(nodes, object)
         flat = (
@@ -134,9 +134,14 @@ class _Shadows:
             formula = operators.EACH[name]
             each = np.frompyfunc(lambda *x: formula(*x, **kwargs), len(args), 1)
             return each(*map(self._array, args))
-        if name in operators.WHOLE:
-            arrays = (self.of(each) if isinstance(each, Tensor) else each for each in args)
-            return operators.WHOLE[name](*arrays, **kwargs)
+        found, structure = transforms.flatten(args)
+        is_lookup = name in operators.LOOKUPS and any(map(self.has, found[1:]))
+        if is_lookup and any(getattr(each, "dtype", None) == torch.bool for each in found[1:]):
+            raise Refusal("it indexes with a mask that depends on its arguments")
+        if is_lookup or name in operators.WHOLE:
+            arrays = (self.of(each) if isinstance(each, Tensor) else each for each in found)
+            formula = (operators.LOOKUPS if is_lookup else operators.WHOLE)[name]
+            return formula(*transforms.unflatten(arrays, structure), **kwargs)
         if operators.is_linear(name):
             return self._linear(name, aten, args, kwargs)
         raise Refusal(f"it calls {name}, which has no formula for kernels")
@@ -229,6 +234,15 @@ def scalarised(
     if results[0].shape[: len(batch.short)] != batch.short:
         raise Refusal("its result does not start with the batch's axes")
     return _one_entry(whole, batch, [shape for shape, _ in inputs])
+
+
+def _harmless(name: str, args: Any) -> Any:
+    """An index that was computed from ones may lie outside its tensor."""
+    if name not in operators.LOOKUPS:
+        return args
+    found, structure = transforms.flatten(args)
+    zeros = (0 * each if getattr(each, "dtype", None) == torch.int64 else each for each in found)
+    return transforms.unflatten(zeros, structure)
 
 
 def _symbol(node: Scalar) -> Scalar:

@@ -11,8 +11,11 @@ from nthgrad._compiled.frame import Array, Frame
 from nthgrad._graphs import series
 from nthgrad._graphs.scalars import (
     CONSTANT,
+    PICK,
+    SEARCH,
     SERIES,
     SOLUTION,
+    TABLE,
     Scalar,
     behind,
     depending,
@@ -29,6 +32,8 @@ _PRIMITIVES: dict[str, Callable[..., Value]] = {
     **{name: getattr(Value, name) for name in ("abs", "sqrt", "floor")},
     **{name: getattr(elementary, name) for name in elementary.__all__},
     "neg": operator.neg,
+    "isnan": lambda x: x.like(1).where(x.ne(x), 0),
+    PICK: Array.pick,
     "shift": Value.clamp_min,
     "<": lambda a, b: a.like(1).where(a < b, 0),
     "<=": lambda a, b: a.like(1).where(a <= b, 0),
@@ -72,6 +77,15 @@ class Scope:
     def one(self, root: Scalar) -> Value:
         return self([root])[0]
 
+    def _table(self, node: Scalar, value: Callable[[Scalar], Value]) -> Array:
+        """A run of an input's numbers is read where it lies."""
+        count, (source, first) = len(node.arguments), self._known.get(node.arguments[0], ((), 0))
+        places = enumerate(node.arguments, first)
+        if isinstance(source, Array) and all(self._known.get(x) == (source, n) for n, x in places):
+            return source.part(first, count)
+        self.frame.size += count
+        return self.frame.array(count).fill(map(value, node.arguments))
+
     def each(self, roots: Sequence[Scalar]) -> Iterator[Value]:
         """Write each root only when it is asked for, so that few values are alive at once."""
         frame, values, calls = self.frame, dict[Scalar, Value](), dict[str, str]()
@@ -81,15 +95,20 @@ class Scope:
                 partials[node.detail[0], node.arguments][node.detail[2]] = None
         readers: dict[Any, Callable[[int, Partial], Value]] = {}
 
-        def value(node: Scalar) -> Value:
+        def value(node: Scalar) -> Any:
             if node in self._known:
                 source, place = self._known[node]
                 return source[place]
             return values[node]
 
-        def written(node: Scalar) -> Value:
+        def written(node: Scalar) -> Any:
             if node.kind == CONSTANT:
                 return frame.real(node.detail)
+            if node.kind == TABLE:
+                return self._table(node, value)
+            if node.kind == SEARCH:
+                table, x = map(value, node.arguments)
+                return table.search(x, node.detail)
             if node.kind == SERIES:
                 (name, order), (x, *numbers) = node.detail, node.arguments
                 return find(x.like(series.coefficients(name, x, order, numbers)[order]))
@@ -101,7 +120,7 @@ class Scope:
                 readers[key] = solver.write(self, [*map(value, node.arguments)], [*partials[key]])
             return readers[key](output, partial)
 
-        def find(root: Scalar) -> Value:
+        def find(root: Scalar) -> Any:
             for node in behind([root], done):
                 values[node] = written(node)
                 done.add(node)

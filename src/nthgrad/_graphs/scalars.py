@@ -15,8 +15,11 @@ from nthgrad._jit.numbers import Number
 CONSTANT, SYMBOL = "constant", "symbol"
 SERIES = "series"  # A Taylor coefficient of a smooth function. Its detail is (name, order).
 SOLUTION = "solution"  # A number that a solver finds from the arguments.
-SWITCHES = {"<", "<=", "floor"}  # All jumps and kinks come from these.
+TABLE, PICK = "table", "pick"  # A list of numbers, and the one at an index, or else NaN.
+SEARCH = "search"  # Counts a rising table's numbers below x. With the detail True, also those at x.
+SWITCHES = {"<", "<=", "floor", "isnan", SEARCH}  # All jumps and kinks come from these.
 _MOST_NODES = 60_000
+_ARGUMENTS = 8  # So many of a table count as one more node.
 _FOLDS: dict[str, Callable[..., float]] = {
     **{"+": operator.add, "-": operator.sub, "*": operator.mul, "neg": operator.neg},
     **{"<": operator.lt, "<=": operator.le, "abs": abs},
@@ -35,6 +38,7 @@ def require_small(size: int, limit: int) -> None:
 class Graph:
     def __init__(self) -> None:
         self._nodes: dict[Hashable, Scalar] = {}
+        self._size = 0
         self.zero, self.one = self.constant(0), self.constant(1)
 
     def symbol(self) -> Scalar:
@@ -51,7 +55,8 @@ class Graph:
 
     def _made(self, kind: str, arguments: tuple[Scalar, ...], detail: Any) -> Scalar:
         if (node := self._nodes.get(key := (kind, arguments, detail))) is None:
-            require_small(len(self._nodes), _MOST_NODES)
+            self._size += 1 + len(arguments) // _ARGUMENTS
+            require_small(self._size, _MOST_NODES)
             node = self._nodes[key] = Scalar(self, len(self._nodes), kind, arguments, detail)
         return node
 
@@ -101,7 +106,9 @@ class Scalar(Number):
 
     def _compare(self, symbol: str, other: Scalar | float) -> Scalar:
         if symbol in ("==", "!="):
-            is_equal = (self <= other) * (self >= other)
+            is_equal = (
+                1 - self.call("isnan") if other is self else (self <= other) * (self >= other)
+            )
             return is_equal if symbol == "==" else 1 - is_equal
         if symbol.startswith(">"):
             return self.like(other).call(symbol.replace(">", "<"), self)
@@ -122,6 +129,17 @@ class Scalar(Number):
 
     def sqrt(self) -> Scalar:
         return self.call("sqrt")
+
+
+def margins(switch: Scalar, value: Scalar) -> list[Scalar]:
+    """Return what stays positive for as long as a switch keeps this value."""
+    a, b = switch.arguments[0], switch.arguments[-1]
+    if switch.kind == "floor":
+        return [a - value, value + 1 - a]
+    if switch.kind == SEARCH:
+        above, below = b - a.call(PICK, value - 1), a.call(PICK, value) - b
+        return [above.where(value > 0, 1), below.where(value < len(a.arguments), 1)]
+    return [] if switch.kind == "isnan" else [(b - a) * (2 * value - 1)]
 
 
 def behind(roots: Iterable[Scalar], known: Collection[Scalar] = ()) -> list[Scalar]:

@@ -4,7 +4,7 @@ import itertools
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 
-from nthgrad._graphs.scalars import SERIES, SOLUTION, SWITCHES, Scalar, behind
+from nthgrad._graphs.scalars import PICK, SERIES, SOLUTION, SWITCHES, TABLE, Scalar, behind
 
 Partial = tuple[int, ...]  # The variables of a partial derivative, in rising order.
 EPSILON = sys.float_info.epsilon
@@ -49,6 +49,13 @@ def _push(roots: Sequence[Scalar], rates: dict[Scalar, dict[int, Scalar]]) -> No
             zero, condition = node.graph.zero, node.arguments[0]
             for key in own[1] | own[2]:
                 total[key] = own[1].get(key, zero).where(condition, own[2].get(key, zero))
+        elif node.kind == TABLE:
+            for key in dict.fromkeys(key for moves in own for key in moves):
+                total[key] = node.graph.node(
+                    TABLE, [each.get(key, node.graph.zero) for each in own]
+                )
+        elif node.kind == PICK:
+            total = {key: table.call(PICK, node.arguments[1]) for key, table in own[0].items()}
         elif node.kind not in SWITCHES:
             for place, moves in enumerate(own):
                 slope = _slope(node, place) if moves else 0
@@ -82,6 +89,10 @@ def noise(roots: Sequence[Scalar], variables: Iterable[Scalar]) -> list[Scalar]:
         total, own = node.graph.zero, [errors[each] for each in node.arguments]
         if node.kind == "where":
             total = own[1].where(node.arguments[0], own[2])
+        elif node.kind == TABLE and any(error is not total for error in own):
+            total = node.graph.node(TABLE, own)
+        elif node.kind == PICK:
+            total = total if own[0] is total else own[0].call(PICK, node.arguments[1])
         elif node.kind == SOLUTION:
             total = node.abs() * (node.detail[0].accuracy / EPSILON)
         elif node.kind not in SWITCHES and any(error is not total for error in own):

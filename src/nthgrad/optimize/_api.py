@@ -69,8 +69,8 @@ def rootfinder(
         )
 
     given = fcn, y0, params, bounds, batch_dims, return_status
-    is_plain = bounds is derivative_options is None and method in (None, "newton") and not options
-    return calls.solve(None, is_plain, fcn, *given, on_tensors)
+    is_plain = bounds is derivative_options is None and method in (None, "newton")
+    return calls.solve(None, options if is_plain else None, fcn, *given, on_tensors)
 
 
 @isolated
@@ -208,5 +208,5 @@ def least_squares(
         return solve(kind, fcn, y0, params, None, axes, status, derivative_options, options, bounds)
 
     given = function, y0, params, bounds, batch_dims, return_status
-    is_plain = derivative_options is None and not options
-    return calls.solve(LOSSES[loss], is_plain, fcn, *given, on_tensors)
+    is_plain = derivative_options is None
+    return calls.solve(LOSSES[loss], options if is_plain else None, fcn, *given, on_tensors)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,21 +15,27 @@ from nthgrad._graphs.scalars import Refusal, require_small
 from nthgrad._implicit.trees import Tree, is_tree
 from nthgrad._solvers.control import Control
 from nthgrad._solvers.linear.scaling import each_tolerance
+from nthgrad._solvers.options import read_options
 from nthgrad.optimize import _bounds
 from nthgrad.optimize._compiled.solvers import Fit, Root
 from nthgrad.optimize._fit import Loss
 
 _MOST_UNKNOWNS = 32
+_OPTIONS = "rtol", "atol", "maxiter", "on_failure"
 _ROOT = Root()
 
 
-@functools.cache
-def _settings(dtype: torch.dtype) -> dict[str, float]:
-    rtol = Control("", None).default_tolerance(torch.empty(0, dtype=dtype))
-    limits = torch.finfo(dtype)
+@functools.lru_cache(maxsize=64, typed=True)
+def _settings(dtype: torch.dtype, **options: Any) -> dict[str, float]:
+    """A kernel solves to rounding, so a tolerance only says how much rounding may leave open."""
+    get, limits = read_options("", {None: _OPTIONS}, None, options).get, torch.finfo(dtype)
+    usual = Control("", None).default_tolerance(torch.empty(0, dtype=dtype))
+    if get("atol") is not None and not get("rtol"):
+        raise ValueError
     return {
-        "rtol": rtol,
-        "share": each_tolerance(rtol),
+        "rtol": min(usual, get("rtol", usual)),
+        "share": min(each_tolerance(usual), get("rtol", 1)),
+        "maxiter": get("maxiter", math.inf),
         "epsilon": limits.eps,
         "largest": limits.max,
     }
@@ -37,7 +43,7 @@ def _settings(dtype: torch.dtype) -> dict[str, float]:
 
 def solve(
     loss: Loss | None,
-    is_plain: bool,
+    options: Mapping[str, Any] | None,
     origin: object,
     fcn: Callable[..., Any],
     y0: Any,
@@ -49,11 +55,11 @@ def solve(
 ) -> Any:
     """Find a root, or with a `loss` a fit. `on_tensors` takes the six arguments before it.
 
-    `is_plain` says that kernels take the other options. `origin` is the user's own function.
+    `options` is None if kernels do not take the other arguments. `origin` is the user's function.
     """
 
     def describe() -> Job:
-        if not is_plain:
+        if options is None:
             raise Refusal("its method, bounds or options are only for tensors")
         if type(batch_dims) is not int or type(return_status) is not bool or batch_dims < 0:
             raise Refusal("its options are not valid")
@@ -67,8 +73,9 @@ def solve(
                 start, limits = _bounds.read(
                     "", _bounds.packed("", bounds, tree) if tree else bounds, start
                 )
+            settings = _settings(start.dtype, **options)
         except (TypeError, ValueError):
-            raise Refusal("y0 or its bounds are not valid") from None
+            raise Refusal("kernels do not take its y0, bounds or options") from None
         shape, is_robust = start.shape, bool(loss and loss.slope)
         size = math.prod(shape[batch_dims:])
 
@@ -93,7 +100,7 @@ def solve(
             ((shape, start.dtype),),
             lambda: [start.detach()],
             [start.detach(), *limits],
-            _settings(start.dtype),
+            settings,
             again,
             lambda out: tree.unpack(out.view(shape)) if tree else out.view(shape),
             (1, size),

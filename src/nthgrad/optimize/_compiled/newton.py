@@ -11,7 +11,15 @@ from typing import NamedTuple
 
 from nthgrad._compiled.frame import Array
 from nthgrad._compiled.scope import Scope
-from nthgrad._graphs.scalars import SOLUTION, SWITCHES, Scalar, behind, depending, substituted
+from nthgrad._graphs.scalars import (
+    SOLUTION,
+    SWITCHES,
+    Scalar,
+    behind,
+    depending,
+    margins,
+    substituted,
+)
 from nthgrad._graphs.slopes import Direction, Partial, jacobian, jets, noise, seeds_of, with_lower
 from nthgrad._jit.llvm.values import Value
 from nthgrad._solvers.nonlinear import search, verdict
@@ -136,9 +144,11 @@ class Equations:
         inverse = self._regular_inverse(y, reach)
         symbols, rests = self._rests(variables, partials)
         found = frame.array(len(symbols), len(symbols) <= _FEW and inverse.entries.unrolled)
-        margins = self._margins([variables[partial[0]] for partial in partials if not partial[1:]])
-        values = self._scope.given(self._y, y).given(symbols, found).each([*margins, *rests])
-        for _ in margins:
+        clearances = self._margins(
+            [variables[partial[0]] for partial in partials if not partial[1:]]
+        )
+        values = self._scope.given(self._y, y).given(symbols, found).each([*clearances, *rests])
+        for _ in clearances:
             frame.unsure.add(~(next(values) > 0))
         done = 0
         for _, group in itertools.groupby(partials, len):  # A rest has only lower orders.
@@ -176,14 +186,13 @@ class Equations:
 
     def _margins(self, variables: Sequence[Scalar]) -> list[Scalar]:
         """Return what is positive unless the root lies on a switch that can move."""
-        moving, margins = depending(self._f, [*self._y, *variables], SWITCHES), []
+        moving, found = depending(self._f, [*self._y, *variables], SWITCHES), []
         for node in behind(self._f):
             if node.kind not in SWITCHES or moving.isdisjoint(node.arguments):
                 continue
-            a, b = node.arguments[0], node.arguments[-1]
-            gap = (a - node) * (node + 1 - a) if node.kind == "floor" else a - b
-            margins.append(gap.abs() - noise([gap], self._y)[0] * verdict.ROUNDINGS)
-        return margins
+            found += margins(node, node)
+        pairs = zip(found, noise(found, self._y), strict=True)
+        return [(m - error * verdict.ROUNDINGS).where(m < math.inf, 1) for m, error in pairs]
 
     def _regular_inverse(self, y: Array, reach: Array) -> Square:
         """Require a root, whose Jacobian is about the same at the edge of its error."""

@@ -15,6 +15,7 @@ from nthgrad.optimize._compiled.matrices import dot
 from nthgrad.optimize._compiled.newton import Equations
 from nthgrad.optimize._fit import NEAR
 
+_SPARE = 2
 _CLOSE = 0.1  # Newton's method finishes a fit only with a first step below this share of y.
 
 
@@ -111,7 +112,9 @@ class Fit:
 
 
 def _deliver(frame: Frame, row: Array) -> None:
+    """Tensors may count an iteration or two more, so they decide a close case."""
     largest = frame.setting("largest")
+    frame.unsure.add(frame.iterations.value + _SPARE > frame.setting("maxiter"))
     frame.unsure.add(~row.all(lambda i: row[i].abs() <= largest))
     frame.deliver(frame.addresses("out"), row)
 

@@ -34,7 +34,8 @@ def _read(
 ) -> tuple[str, dict[str, float]]:
     """Return the method, and the numbers that a kernel reads."""
     is_fixed = method in FIXED
-    if derivatives not in (None, "steps" if is_fixed else "equations") or options.keys() - _PLAIN:
+    ways = None, None if is_fixed else "equations", None if method == known.STIFF else "steps"
+    if derivatives not in ways or options.keys() - _PLAIN:
         raise Refusal("its method or options are only for tensors")
     get, limits = (
         Control.for_integrator("", known.METHODS, method, **options).get,
@@ -181,7 +182,7 @@ def solve_ivp(
             return state.joined(states, count), status
 
         return Job(
-            Outermost("solve_ivp", state.method, state.atols),
+            Outermost("solve_ivp", state.method, state.atols, options["derivatives"] == "steps"),
             function,
             state.layouts,
             lambda: state.example(times[0]),
@@ -222,7 +223,12 @@ def _record_inner(
     options: dict[str, Any],
 ) -> Any:
     state, times = _State.of(y0, params, options), _times(ts, 1)
-    if options["return_status"] or options["on_failure"] or recorder.is_inside:
+    if (
+        options["return_status"]
+        or options["on_failure"]
+        or options["derivatives"]
+        or recorder.is_inside
+    ):
         raise Refusal("it calls solve_ivp in a way that cannot run inside a kernel")
     recorder.is_inside = True
     t, *leaves = recorder.given(state.layouts)
@@ -280,7 +286,7 @@ def solve_event(
             return result(t.view(()), state.unpack(y))
 
         return Job(
-            Outermost("solve_event", state.method, state.atols),
+            Outermost("solve_event", state.method, state.atols, options["derivatives"] == "steps"),
             function,
             state.layouts,
             lambda: state.example(first),

@@ -79,8 +79,10 @@ class March:
         self._sign = frame.real(1).where(goal.end >= self._t0, -1)
         self._first, self._end = self._sign * self._t0, self._sign * goal.end
         self._span = self._end - self._first
-        self._longest = setting("max_step").where(
-            setting("max_step") > 0, self._span * rules.LONGEST_STEP
+        self._longest = (
+            setting("max_step")
+            .where(setting("max_step") > 0, self._span * rules.LONGEST_STEP)
+            .clamp_max(self._span)
         )
         self._s, self._h, self._stop, self._scale, self._steps, self._idle = (
             frame.cell(0) for _ in range(6)

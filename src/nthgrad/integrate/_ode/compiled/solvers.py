@@ -49,6 +49,9 @@ class Outermost:
     name: str
     method: str
     atols: int  # How many numbers `atol` has.
+    follows_steps: (
+        bool  # Then tensors leave out how switches move. Otherwise only the error differs.
+    )
 
     price = 1000
     least_calls = 1000  # So a function's second solve is compiled.
@@ -95,6 +98,9 @@ class Outermost:
             scope, maxiter = scope.given([t0], [frame.read(first)]), setting("maxiter")
         slopes, events = function.results[: len(y)], function.results[len(y) :]
         system = System(Equation(t, y, slopes, t0, y0, events), variables, partials)
+        has_moving = any(s.gap in system.moving and not s.is_event for s in system.switches)
+        if self.follows_steps and has_moving:
+            raise Refusal("it has switches that move, and derivatives='steps'")
         _write(
             scope,
             system,

@@ -80,6 +80,7 @@ class Switching:
         rises = falls = frame.mask(False)
         for number, switch in enumerate(system.switches):
             scope = timed if switch.is_timed else events if switch.is_event else watched
+            scope = scope if switch.margins else here
             old, new = self.modes[number], scope.one(switch.test)
             self.modes.put(number, new, place.lanes)
             if switch.is_event:
@@ -102,7 +103,7 @@ class Switching:
         for number, (switch, _) in enumerate(pairs):
             size, rate, error = values[number :: len(pairs)]
             if switch.is_timed:
-                is_near = (size <= error * _ROUNDINGS) & (rate > 0)
+                is_near = (size <= error * _ROUNDINGS) & (rate > 0) & (size < math.inf)
                 time = (error * (2 * _ROUNDINGS) / rate).clamp_min(1e-300)
                 delay = time.where(is_near, 0).clamp_min(delay)
             else:
@@ -113,6 +114,8 @@ class Switching:
                 lead = time.where(size <= error, 0).clamp_min(lead)
                 is_near = is_near & ~place.is_first
             near[switch.gap] = near[switch.gap] | is_near
+        longest = (place.h * self._floors.accuracy).clamp_min(place.instant)
+        frame.unsure.add(place.lanes & ~(delay <= longest))
         return near, delay, lead.where(place.is_first, place.instant)
 
     def _require_clean(

@@ -9,18 +9,22 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nthgrad._graphs.scalars import (
+    PICK,
+    SEARCH,
     SERIES,
     SWITCHES,
+    TABLE,
     Refusal,
     Scalar,
     behind,
     depending,
+    margins,
     substituted,
 )
 from nthgrad._graphs.slopes import Direction, Partial, jacobian, jets, seeds_of, with_lower
 
 _WAVE = 1.25  # A sine of a line counts as this degree, which tells it from the line.
-_MOST_DEGREE = 4
+_MOST_DEGREE = 4  # In t, of a function that is known to have no pulses.
 
 
 class Switch(NamedTuple):
@@ -64,7 +68,7 @@ class System:
         self.first_times = _joined(jets([equation.t0], self.partials, self._directions))
         self.modes = [switch.mode for switch in self.switches]
         self.along = Direction({self.t: 1} | dict(zip(self.y, self.field, strict=True)))
-        gaps = [*{switch.gap: None for switch in self.switches}]
+        gaps = [*{switch.gap: None for switch in self.switches if switch.margins}]
         sources = [*self.y, *(variables[number] for number in self._moved)]
         events = {switch.gap for switch in self.switches if switch.is_event}
         moving = depending(gaps, sources) if self._moved else set()
@@ -73,7 +77,7 @@ class System:
         self.marks = self.graph.symbols(len(self.moving))  # 1 for the gap that is being met.
         is_late = any(time is not self.graph.zero for time in self.first_times[1:])
         self.has_jumps = bool(self._moved and (self.moving or is_late))
-        self.may_have_pulses = _may_have_pulses([*self.field, *gaps], self.t)
+        self.may_have_pulses = max(_degrees([*self.field, *gaps], [self.t])) > _MOST_DEGREE
 
     def _first_slopes(self) -> dict[Partial, list[Scalar]]:
         """Return J s + ∂f/∂θ for each first derivative s, so that all share one Jacobian J."""
@@ -94,15 +98,16 @@ class System:
 
         def hold(test: Scalar, is_event: bool = False) -> Scalar:
             mode, a, b = graph.symbol(), test.arguments[0], test.arguments[-1]
-            if test.kind == "floor":
-                gap, margins = a, [a - mode, mode + 1 - a]
-            else:
-                gap, margins = gaps.setdefault(frozenset((a, b)), b - a), [(b - a) * (2 * mode - 1)]
+            own = margins(test, mode)
+            gap = gaps.setdefault(frozenset((a, b)), b - a) if "<" in test.kind else b
+            if test.kind == SEARCH and a in depending([a], [t, *self.y, *self._variables]):
+                raise Refusal("it searches a table that moves")
+            if not own and _degrees([a], [t, *self.y])[0] == math.inf:
+                raise Refusal("it looks for a NaN that may come and go")
             rates = Direction({t: 1})([gap])
             is_timed = set(self.y).isdisjoint(behind([gap])) and t not in behind(rates)
-            self.switches.append(
-                Switch(mode, test, margins, gap, is_timed and not is_event, is_event)
-            )
+            is_timed = (is_timed or not own) and not is_event
+            self.switches.append(Switch(mode, test, own, gap, is_timed, is_event))
             return mode
 
         for node in behind([*equation.slopes, *equation.events]):
@@ -164,17 +169,17 @@ def _joined(parts: dict[Partial, list[Scalar]]) -> list[Scalar]:
     return [node for part in parts.values() for node in part]
 
 
-def _may_have_pulses(roots: Sequence[Scalar], t: Scalar) -> bool:
-    """Only a low polynomial in t and in sines of t is known to have none."""
-    degrees: dict[Scalar, float] = {t: 1}
+def _degrees(roots: Sequence[Scalar], variables: Sequence[Scalar]) -> list[float]:
+    """As polynomials in the variables and in sines of them. Anything else has no finite one."""
+    degrees: dict[Scalar, float] = dict.fromkeys(variables, 1)
     for node in behind(roots, degrees):
         own = [degrees[each] for each in node.arguments]
         top = max(own, default=0)
-        if not top or node.kind in ("+", "-", "neg", "where", "single"):
+        if not top or node.kind in ("+", "-", "neg", "where", "single", TABLE, PICK):
             degrees[node] = top
         elif node.kind == "*" or (node.kind == "/" and not own[1]):
             degrees[node] = sum(own)
         else:
             is_wave = node.kind == SERIES and node.detail[0] in ("sin", "cos") and top == 1
             degrees[node] = _WAVE if is_wave else math.inf
-    return any(degrees[root] > _MOST_DEGREE for root in roots)
+    return [degrees[root] for root in roots]
