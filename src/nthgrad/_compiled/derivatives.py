@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._compiled.program import Program, Wanted
-from nthgrad._core.private import internals, proxies, transforms
+from nthgrad._core.private import internals, peeling, proxies, transforms
 from nthgrad._implicit.calculus import (
     alias,
     for_each,
@@ -63,19 +63,14 @@ class Call:
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
         """Return the results and, for a value whose status is wanted, the notes."""
-        if not transforms.active():
-            if not internals.may_be_differentiated(inputs):
-                return self.run(inputs)
-        elif proxies.is_in_vmap():
-            return proxies.below_vmap(self.mapped, inputs)
-        results: Sequence[Tensor] = transforms.apply(_Solved, self, *inputs)
+        if not (transforms.active() or internals.may_be_differentiated(inputs)):
+            return self.run(inputs)
+        results: Sequence[Tensor] = peeling.apply(_Solved, self, *inputs)
         return results
 
     def mapped(
         self, size: int, axes: Sequence[int | None], inputs: Sequence[Tensor]
     ) -> Sequence[Tensor]:
-        if all(axis is None for axis in axes):
-            return self(*inputs)
         if not size:
             raise Declined
         flat, varies = [], []

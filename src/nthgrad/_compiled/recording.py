@@ -22,6 +22,7 @@ from nthgrad._compiled.tape import GIVEN, INPUT, NUMBER, RETURN, Layout, Player,
 from nthgrad._core.private import internals, proxies, transforms
 from nthgrad._core.private.eager import uncompiled
 from nthgrad._graphs.scalars import Refusal, require_small
+from nthgrad._implicit.operations import exports_values
 from nthgrad._implicit.watch import name_of, written_by
 
 _MOST_STEPS = 1000  # Of one call.
@@ -190,6 +191,8 @@ class Recorder:
             return self.add(func, args, kwargs)
         if written_by(name, args, kwargs):
             raise self.refuse(f"it calls {name} on a tensor from outside")
+        if exports_values(name, args) and _loses_derivative(args):
+            raise self.refuse(f"it calls {name} on a tensor that has a derivative")
         if any(word in name for word in _RANDOM) and kwargs.get("training", True):
             raise self.refuse(f"it calls {name}, which is random")
         return func(*args, **kwargs)
@@ -324,6 +327,14 @@ def _renew(step: Step) -> None:
         step.results = [proxies.hollow(Proxy, *layout) for layout in step.layouts]
     for place, proxy in enumerate(step.results, step.end - len(step.layouts)):
         proxy.place = place
+
+
+def _loses_derivative(args: Any) -> bool:
+    tensors = (each for each in transforms.flatten(args)[0] if isinstance(each, Tensor))
+    with proxies.without_modes():
+        return transforms.derivatives_are_possible() and any(
+            map(transforms.carries_derivative, tensors)
+        )
 
 
 def _is_held(step: Step) -> bool:

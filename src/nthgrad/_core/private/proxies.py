@@ -1,6 +1,6 @@
-"""Tensors with no values, and the cheapest ways into and out of PyTorch's modes and `vmap`."""
+"""Tensors with no values, and the cheapest ways into and out of PyTorch's modes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -102,33 +102,3 @@ class Isolated:
     def __exit__(self, *_: object) -> None:
         while self._guards:
             self._guards.pop().__exit__(None, None, None)
-
-
-def is_in_vmap() -> bool:
-    """Whether the innermost transform is a `vmap`."""
-    transform = _C._functorch.peek_interpreter_stack()
-    return transform is not None and transform.key() == _VMAP
-
-
-def below_vmap(
-    rule: Callable[[int, Sequence[int | None], Sequence[Tensor]], Sequence[Tensor]],
-    tensors: Sequence[Tensor],
-) -> Sequence[Tensor]:
-    """Call `rule(size, axes, tensors)` outside the innermost `vmap`, in a tenth of its usual time.
-
-    If any tensor has a batch axis, the results must have it first.
-    """
-    functorch = _C._functorch
-    top = functorch.peek_interpreter_stack()  # The pointer below does not keep it alive.
-    transform = functorch.CVmapInterpreterPtr(top)
-    level, size = transform.level(), transform.batchSize()
-    alive = map(functorch.unwrap_if_dead, tensors)
-    plain, axes = zip(*(functorch._unwrap_batched(tensor, level) for tensor in alive), strict=True)
-    saved = functorch.pop_dynamic_layer_stack()
-    try:
-        results = rule(size, axes, plain)
-    finally:
-        functorch.push_dynamic_layer_stack(saved)
-    if all(axis is None for axis in axes):
-        return results
-    return [functorch._add_batch_dim(result, 0, level) for result in results]

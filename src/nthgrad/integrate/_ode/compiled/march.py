@@ -24,7 +24,8 @@ _FEW_STATES = 12  # These are kept in registers.
 _SOLVES = 3
 # A step's stages are at most half of it apart, so these see what lasts a thousandth of the span.
 _SCANNED_STEPS = 512
-_FIRST_WINDOW = 64  # First steps that count as the span, when an event may come at any time.
+_EARLY_STEP, _EARLIEST = 0.1, 1e-10  # Near the start: shares of the time so far, and of the span.
+_CAUTION = 0.8  # The share of a harmless step that is taken.
 _MOST_IDLE = 8  # Crossings in a row that take no time. Then the solution slides along a switch.
 _ONE = 0x3F800000 - 0x60000  # The bits of float32's 1, less what centres `_rough_power`'s error.
 
@@ -67,7 +68,9 @@ class March:
             raise Refusal("a stiff equation's slope is too inexact at a switch that moves")
         self._frame, self._system, self._setting, self._goal = frame, system, setting, goal
         varying = [system.t, *system.states, *system.modes]
-        scope = scope.hoisted([*system.slopes, *system.gaps], varying)
+        scope = scope.hoisted(
+            [*system.slopes, *system.gaps, *(f.u for f in system.features)], varying
+        )
         self._y = y = states_of(frame, system, is_explicit)
         self._floors = floors = Floors(frame, y, setting("rtol"), setting("share"), atol)
         self._switching = Switching(scope, system, y, floors)
@@ -90,6 +93,7 @@ class March:
         self._live, self._restarts, self._is_retrying, self._agrees = (
             frame.cell(False) for _ in range(4)
         )
+        self._harmless = frame.cell(0)  # About the longest step in which no pulse could hide.
         # The progress of the next output and of the one before, and where it is read and written.
         self._next, self._previous = frame.cell(0), frame.cell(0)
         self._cursor, self._row = frame.cell(goal.rows), frame.cell(goal.rows)
@@ -114,6 +118,7 @@ class March:
         frame, system, goal = self._frame, self._system, self._goal
         self._y.fill(self._scope.each(system.starts))
         self._floors.begin()
+        self._harmless.set(math.inf)
         for cell, value in (
             *((self._s, self._first), (self._stop, self._end), (self._steps, 0), (self._idle, 0)),
             *((self._next, self._first), (self._previous, -math.inf), (self._row, goal.rows)),
@@ -190,24 +195,27 @@ class March:
             frame.unsure.add(passage.is_moving & (nearest <= instant))
         return passage.is_moving
 
-    def _stop_for(self, s: Value, wanted: Value) -> Value:
-        stop = self._stop.value
-        if self._system.may_have_pulses:
-            window, unbounded = self._span, self._longest >= self._span
-            if self._goal.times is None:
-                window = (
-                    (s - self._first).clamp_min(self._scale.value * _FIRST_WINDOW).clamp_max(window)
-                )
-            limit = s + window * (1 / _SCANNED_STEPS)
-            if self._goal.times:
-                limit = limit.clamp_max(self._next.value.where(self._next.value > s, math.inf))
-            stop = stop.clamp_max(limit).where(unbounded | ~(self._setting("max_step") > 0), stop)
-        return stop.where(s + wanted * rules.STRETCH >= stop, s + wanted)
+    def _scanned_stop(self, s: Value) -> Value:
+        """Return the end of a step that is too short to pass over a pulse."""
+        elapsed, longest = s - self._first, self._setting("max_step")
+        if self._goal.times is None:
+            stop = s + elapsed.clamp_min(self._scale.value) * (1 / _SCANNED_STEPS)
+        else:
+            early = (elapsed * _EARLY_STEP).clamp_min(self._span * _EARLIEST)
+            stop = s + early.clamp_max(self._span * (1 / _SCANNED_STEPS))
+            stop = stop.clamp_max(self._next.value.where(self._next.value > s, math.inf))
+        stop = stop.clamp_min(s + s.abs() * (1024 * EPSILON))
+        # A caller who bounds the steps knows the pulses.
+        return stop.where((longest <= 0) | (longest >= self._span), math.inf)
 
     def _step(self, live: Value) -> None:
         frame, method, floors, y = self._frame, self._method, self._floors, self._y
         s, wanted = self._s.value, self._h.value
-        stop = self._stop_for(s, wanted).where(live, s)
+        stop, has_features = self._stop.value, bool(self._system.features)
+        if has_features:
+            scanned = self._scanned_stop(s)
+            stop = stop.clamp_max(scanned.clamp_min(s + self._harmless.value))
+        stop = stop.where(s + wanted * rules.STRETCH >= stop, s + wanted).where(live, s)
         t, length = self._sign * s, stop - s
         h = self._sign * length
         method.attempt(t, h, live)
@@ -225,6 +233,10 @@ class March:
             own, crosses = crossings.examine(frame, margins_at, may_rest)
             ratio = own.where(own > ratio, ratio)
         passes = live & (ratio <= 1)
+        if has_features:
+            excess = method.ranges.excess()
+            passes = passes & ((excess <= 1) | (stop <= scanned))
+            self._harmless.set((length * _CAUTION / excess).clamp_max(math.inf), live)
         growth = rules.growth_factor(ratio, method.error_power, method.safety, _rough_power)
         growth = growth.where(ratio < math.inf, rules.LEAST_GROWTH)
         proposal = length * growth.clamp_max(1).where(self._is_retrying.value, growth)

@@ -2,7 +2,8 @@
 
 import abc
 import functools
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from nthgrad._compiled.frame import Array
@@ -10,6 +11,7 @@ from nthgrad._compiled.scope import Scope
 from nthgrad._graphs.scalars import SERIES, behind
 from nthgrad._jit.llvm.values import Index, Value
 from nthgrad._jit.numbers import total
+from nthgrad.integrate._ode.compiled.features import Ranges
 from nthgrad.integrate._ode.compiled.system import System
 from nthgrad.integrate._ode.stepping.explicit import RungeKutta
 from nthgrad.integrate._ode.stepping.tableaus import Tableau
@@ -42,12 +44,16 @@ class Method(abc.ABC):
 
     def __init__(self, scope: Scope, system: System, y: Array) -> None:
         self.scope, self.system, self.y = scope, system, y
-        self.frame = scope.frame
+        self.frame, self.ranges = scope.frame, Ranges(scope.frame, system.features)
         self.after, self.error = (self.frame.array(y.count, y.unrolled) for _ in range(2))
 
-    def slopes(self, t: Value, y: Array) -> Iterable[Value]:
-        system = self.system
-        return self.scope.given([system.t], [t]).given(system.states, y).each(system.slopes)
+    def slopes(self, t: Value, y: Array) -> Iterator[Value]:
+        """Also add this point to `ranges`."""
+        system, scope = self.system, self.scope.given([self.system.t], [t])
+        watched = [feature.u for feature in system.features]
+        values = scope.given(system.states, y).each([*watched, *system.slopes])
+        self.ranges.note(itertools.islice(values, len(watched)))
+        return values
 
     @abc.abstractmethod
     def start(self, t: Value, lanes: Value) -> None:
@@ -89,6 +95,7 @@ class Explicit(Method):
     def attempt(self, t: Value, h: Value, lanes: Value) -> None:
         builder, tableau, y, after = self.frame.builder, self._tableau, self.y, self.after
         time = self.frame.cell(t)
+        self.ranges.clear()
 
         def advance(stage: int) -> None:
             after.compute(lambda i: y[i] + h * self._mixed(tableau.a[stage], i))

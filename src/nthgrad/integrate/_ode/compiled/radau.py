@@ -142,6 +142,7 @@ class Radau(Method):
     def _evaluate(self, t: Value, h: Value) -> None:
         """Fill in the slopes at the three stages, and the scale of each state's changes."""
         frame, y, count = self.frame, self.y, self.y.count
+        self.ranges.clear()
         shares = frame.array(_STAGES).fill(radau.C.tolist())
         with frame.builder.loop(0, _STAGES) as stage:
             for i in y.indices():

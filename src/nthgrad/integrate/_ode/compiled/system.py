@@ -4,16 +4,12 @@ Each comparison or floor that changes along the solution is replaced by a *mode*
 stays fixed between two switches. Its *margins* are positive for as long as that is right.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from nthgrad._graphs.scalars import (
-    PICK,
     SEARCH,
-    SERIES,
     SWITCHES,
-    TABLE,
     Refusal,
     Scalar,
     behind,
@@ -22,9 +18,7 @@ from nthgrad._graphs.scalars import (
     substituted,
 )
 from nthgrad._graphs.slopes import Direction, Partial, jacobian, jets, seeds_of, with_lower
-
-_WAVE = 1.25  # A sine of a line counts as this degree, which tells it from the line.
-_MOST_DEGREE = 4  # In t, of a function that is known to have no pulses.
+from nthgrad.integrate._ode.compiled.features import features
 
 
 class Switch(NamedTuple):
@@ -77,7 +71,7 @@ class System:
         self.marks = self.graph.symbols(len(self.moving))  # 1 for the gap that is being met.
         is_late = any(time is not self.graph.zero for time in self.first_times[1:])
         self.has_jumps = bool(self._moved and (self.moving or is_late))
-        self.may_have_pulses = max(_degrees([*self.field, *gaps], [self.t])) > _MOST_DEGREE
+        self.features = features([*self.field, *gaps], [self.t, *self.y])
 
     def _first_slopes(self) -> dict[Partial, list[Scalar]]:
         """Return J s + ∂f/∂θ for each first derivative s, so that all share one Jacobian J."""
@@ -102,7 +96,7 @@ class System:
             gap = gaps.setdefault(frozenset((a, b)), b - a) if "<" in test.kind else b
             if test.kind == SEARCH and a in depending([a], [t, *self.y, *self._variables]):
                 raise Refusal("it searches a table that moves")
-            if not own and _degrees([a], [t, *self.y])[0] == math.inf:
+            if not own and features([a], [t, *self.y]):
                 raise Refusal("it looks for a NaN that may come and go")
             rates = Direction({t: 1})([gap])
             is_timed = set(self.y).isdisjoint(behind([gap])) and t not in behind(rates)
@@ -167,19 +161,3 @@ class System:
 
 def _joined(parts: dict[Partial, list[Scalar]]) -> list[Scalar]:
     return [node for part in parts.values() for node in part]
-
-
-def _degrees(roots: Sequence[Scalar], variables: Sequence[Scalar]) -> list[float]:
-    """As polynomials in the variables and in sines of them. Anything else has no finite one."""
-    degrees: dict[Scalar, float] = dict.fromkeys(variables, 1)
-    for node in behind(roots, degrees):
-        own = [degrees[each] for each in node.arguments]
-        top = max(own, default=0)
-        if not top or node.kind in ("+", "-", "neg", "where", "single", TABLE, PICK):
-            degrees[node] = top
-        elif node.kind == "*" or (node.kind == "/" and not own[1]):
-            degrees[node] = sum(own)
-        else:
-            is_wave = node.kind == SERIES and node.detail[0] in ("sin", "cos") and top == 1
-            degrees[node] = _WAVE if is_wave else math.inf
-    return [degrees[root] for root in roots]

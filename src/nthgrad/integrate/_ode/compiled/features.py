@@ -1,0 +1,71 @@
+"""Telling from a graph whether a step could have passed over a pulse.
+
+A polynomial has no pulse that error control would miss. Nor has exp(u) or sin(u) while u changes by
+less than 1, or 1 / u while u changes by less than half of itself. So a kernel notes the range of
+each such u over a step. Where one is wider, the step must be short enough to meet any pulse.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from nthgrad._compiled.frame import Frame
+from nthgrad._graphs.scalars import SERIES, Scalar, behind, depending
+from nthgrad._jit.llvm.values import Value
+
+_SCALE_FREE = {"log", "sqrt", "rsqrt"}
+_SHARE = 0.5
+
+
+class Feature(NamedTuple):
+    u: Scalar
+    is_relative: bool
+
+
+def features(roots: Sequence[Scalar], variables: Sequence[Scalar]) -> list[Feature]:
+    varying = depending(roots, variables)
+
+    def of(node: Scalar) -> Iterator[Feature]:
+        a, b = node.arguments[0], node.arguments[-1]
+        if node.kind == "/":
+            yield Feature(b, True)
+        elif node.kind == "atan2":
+            yield Feature(a * a + b * b, True)
+        elif node.kind == "pow":
+            yield Feature(b * a.abs().smooth("log"), False)
+        elif node.kind == SERIES and node.detail[0] == "log1p":
+            yield Feature(a + 1, True)
+        elif node.kind == SERIES:
+            name = node.detail[0]
+            yield Feature(a * node.arguments[1] if name == "softplus" else a, name in _SCALE_FREE)
+
+    nodes = (node for node in behind(roots) if node in varying and node.arguments)
+    found = [*dict.fromkeys(feature for node in nodes for feature in of(node))]
+    varying = depending([feature.u for feature in found], variables)
+    return [feature for feature in found if feature.u in varying]
+
+
+class Ranges:
+    def __init__(self, frame: Frame, found: Sequence[Feature]) -> None:
+        self._frame, self._features = frame, found
+        self._low, self._high = (frame.array(len(found), True) for _ in range(2))
+
+    def clear(self) -> None:
+        self._low.compute(lambda _: math.inf)
+        self._high.compute(lambda _: -math.inf)
+
+    def note(self, values: Iterator[Value]) -> None:
+        for place, u in enumerate(values):
+            self._low[place] = u.clamp_max(self._low[place])
+            self._high[place] = u.clamp_min(self._high[place])
+
+    def excess(self) -> Value:
+        """Return the widest range, over what is harmless."""
+        worst = self._frame.real(0)
+        for place, feature in enumerate(self._features):
+            low, high = self._low[place], self._high[place]
+            width = high - low
+            if feature.is_relative:
+                width = width / (low.abs().clamp_max(high.abs()) * _SHARE)
+            worst = width.clamp_min(worst)  # One that stays at 0 or at infinity gives a NaN.
+        return worst
