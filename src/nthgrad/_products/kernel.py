@@ -46,14 +46,17 @@ def _pack(
 ) -> Pointer:
     panel = builder.array(spec.real, _DEPTH * spec.vectors * spec.lanes)
     step = builder.integer("b.4") if spec.is_strided else 1
-    done = depth // _TURNED * _TURNED if spec.is_transposed else 0
     if spec.is_transposed:
+        done = depth // _TURNED * _TURNED
         with builder.loop(0, spec.vectors * spec.lanes, spec.lanes) as first:
             columns = [b + (first + n).clamp_max(rest - 1) * step for n in range(spec.lanes)]
-            with builder.loop(0, done, _TURNED) as k:
-                for n, vector in enumerate(load_columns([each + k for each in columns], _TURNED)):
-                    (panel + ((k + n) * (spec.vectors * spec.lanes) + first)).store(vector * weight)
-    with builder.loop(done, depth) as k:
+            for low, high, count in (0, done, _TURNED), (done, depth, 1):
+                with builder.loop(low, high, count) as k:
+                    for n, vector in enumerate(load_columns([at + k for at in columns], count)):
+                        line = panel + (k + n) * (spec.vectors * spec.lanes)
+                        (line + first).store(vector * weight)
+        return panel
+    with builder.loop(0, depth) as k:
         for start in range(0, spec.vectors * spec.lanes, spec.lanes):
             source = b + (k * builder.integer("b.3") + step * start)
             if spec.is_whole and not spec.is_strided:
@@ -152,7 +155,7 @@ def step(
     count = min(processor.lanes(real), max(4, 1 << (columns - 1).bit_length()))
     needed, (most, registers) = -(-columns // count), (4, 24) if processor.has_masks else (2, 12)
     vectors = -(-needed // -(-needed // most))
-    height = min(registers // vectors, 8, 1 << (rows - 1).bit_length())
+    height = min(registers // vectors, 8, rows)
     is_strided = b.strides[4] != 1 and columns > 1
     # A prefetch takes a turn from the sums, and pays only where a factor is used just a few times.
     is_tall, is_deep = rows > BLOCK_ROWS and needed == vectors, depth > 8 * _DEPTH
