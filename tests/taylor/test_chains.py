@@ -142,6 +142,10 @@ class TestNetwork:
 
         assert_close(penalty(nthgrad.laplacian), penalty(nested_laplacian))
 
+    def test_gradients_are_laid_out_as_their_weights(self):
+        loss = nthgrad.laplacian(self.hidden, self.x).laplacian.sum()
+        assert all(each.is_contiguous() for each in torch.autograd.grad(loss, self.weights))
+
     def test_batched_cotangents(self):
         seeds = torch.randn(3, 7, 19)
         got, expected = (

@@ -109,7 +109,9 @@ class _Plan:
                 shape, strides = (threads, *shape), (math.prod(shape), *strides)
             tensors[name] = empty_cpu(shape, strides, dtype).zero_()
         script(tensors)
-        return tensors | {name: tensors[name].sum(0) for name in summed if threads > 1}
+        for name in summed:  # Users flatten gradients with `view`.
+            tensors[name] = (tensors[name].sum(0) if threads > 1 else tensors[name]).contiguous()
+        return tensors
 
     def results(self, tensors: dict[str, Tensor]) -> tuple[Tensor, ...]:
         return (*(tensors[f"value {i}"] for i in self.shown),)

@@ -53,8 +53,8 @@ class _Affine(torch.autograd.Function):
 
 
 def _long_sum(a: Tensor, b: Tensor) -> Tensor:
-    """Return aᵀ b. The kernel's lanes run along its result's rows, which should be long."""
-    return affine(b.T, a).T if a.shape[1] >= b.shape[1] else affine(a.T, b)
+    """Return aᵀ b, laid out as a transposed weight is. The kernel's lanes take the longer side."""
+    return (affine(b.T, a) if a.shape[1] >= b.shape[1] else affine(a.T, b).T.contiguous()).T
 
 
 def tabled(terms: tuple[Term, ...], a: Tensor, b: Tensor) -> Tensor:
