@@ -344,3 +344,19 @@ def test_the_torchdiffeq_adapter_uses_kernels():
 def test_a_switch_that_never_comes_hides_no_other(never):
     found = solve_ivp(lambda t, y: (t > 5).to(y) + never(t), [0, 9], torch.tensor(0.0))
     assert found[1].item() == pytest.approx(4)
+
+
+def test_a_window_of_the_state_that_is_narrower_than_any_step():
+    def field(t, y):
+        return torch.stack([1 + 0 * t, ((y[0] > 0.25) & (y[0] < 0.25 + 2**-37)) * 2.0**37])
+
+    assert solve_ivp(field, [0, 1], torch.zeros(2))[1, 1].item() == pytest.approx(1, 1e-3)
+
+
+def test_a_jump_that_a_root_hides_is_left_to_tensors():
+    place = torch.tensor(0.3, requires_grad=True)
+    y = solve_ivp(
+        lambda t, y: (t - place) / torch.hypot(t - place, 0 * t), [0, 1], torch.tensor(0.0)
+    )
+    with pytest.raises(ConvergenceError, match="jump or kink"):
+        y[1].backward()

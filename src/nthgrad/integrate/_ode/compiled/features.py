@@ -13,13 +13,15 @@ from nthgrad._compiled.frame import Frame
 from nthgrad._graphs.scalars import SERIES, Scalar, behind, depending
 from nthgrad._jit.llvm.values import Value
 
-_SCALE_FREE = {"log", "sqrt", "rsqrt"}
+_ROOTS = {"sqrt", "rsqrt"}
 _SHARE = 0.5
+_DIP = 4  # In two harmless steps, u cannot fall by this factor. If it touches zero, it does.
 
 
 class Feature(NamedTuple):
     u: Scalar
     is_relative: bool
+    is_under_root: bool = False
 
 
 def features(roots: Sequence[Scalar], variables: Sequence[Scalar]) -> list[Feature]:
@@ -33,11 +35,13 @@ def features(roots: Sequence[Scalar], variables: Sequence[Scalar]) -> list[Featu
             yield Feature(a * a + b * b, True)
         elif node.kind == "pow":
             yield Feature(b * a.abs().smooth("log"), False)
+            yield Feature(a, True, True)
         elif node.kind == SERIES and node.detail[0] == "log1p":
             yield Feature(a + 1, True)
         elif node.kind == SERIES:
             name = node.detail[0]
-            yield Feature(a * node.arguments[1] if name == "softplus" else a, name in _SCALE_FREE)
+            u = a * node.arguments[1] if name == "softplus" else a
+            yield Feature(u, name in _ROOTS or name == "log", name in _ROOTS)
 
     nodes = (node for node in behind(roots) if node in varying and node.arguments)
     found = [*dict.fromkeys(feature for node in nodes for feature in of(node))]
@@ -48,7 +52,8 @@ def features(roots: Sequence[Scalar], variables: Sequence[Scalar]) -> list[Featu
 class Ranges:
     def __init__(self, frame: Frame, found: Sequence[Feature]) -> None:
         self._frame, self._features = frame, found
-        self._low, self._high = (frame.array(len(found), True) for _ in range(2))
+        self._low, self._high, self._before = (frame.array(len(found), True) for _ in range(3))
+        self._before.compute(lambda _: 0)
 
     def clear(self) -> None:
         self._low.compute(lambda _: math.inf)
@@ -58,6 +63,14 @@ class Ranges:
         for place, u in enumerate(values):
             self._low[place] = u.clamp_max(self._low[place])
             self._high[place] = u.clamp_min(self._high[place])
+
+    def dips(self, accepted: Value, is_first: Value) -> Value:
+        """Mark where √u may have had a kink, as √(x²) has, which no switch shows."""
+        found = self._frame.mask(False)
+        for place in (n for n, feature in enumerate(self._features) if feature.is_under_root):
+            found = found | (self._low[place].abs() * _DIP < self._before[place])
+            self._before.put(place, self._high[place], accepted)
+        return found & accepted & ~is_first
 
     def excess(self) -> Value:
         """Return the widest range, over what is harmless."""

@@ -237,6 +237,8 @@ class March:
             excess = method.ranges.excess()
             passes = passes & ((excess <= 1) | (stop <= scanned))
             self._harmless.set((length * _CAUTION / excess).clamp_max(math.inf), live)
+            if len(self._system.partials) > 1:
+                frame.unsure.add(method.ranges.dips(passes, self._steps.value.eq(0)))
         growth = rules.growth_factor(ratio, method.error_power, method.safety, _rough_power)
         growth = growth.where(ratio < math.inf, rules.LEAST_GROWTH)
         proposal = length * growth.clamp_max(1).where(self._is_retrying.value, growth)

@@ -99,15 +99,21 @@ class Switching:
         pairs = [(switch, margin) for switch in system.switches for margin in switch.margins]
         margins = [margin for _, margin in pairs]
         nodes = [*margins, *system.along(margins), *noise(margins, [system.t, *system.y])]
-        values = [value.abs() for value in here(nodes)]
+        values = here(nodes)
         for number, (switch, _) in enumerate(pairs):
-            size, rate, error = values[number :: len(pairs)]
+            margin, rate, error = values[number :: len(pairs)]
+            size, rate = margin.abs(), rate.abs()
             if switch.is_timed:
                 is_near = (size <= error * _ROUNDINGS) & (rate > 0) & (size < math.inf)
                 time = (error * (2 * _ROUNDINGS) / rate).clamp_min(1e-300)
                 delay = time.where(is_near, 0).clamp_min(delay)
             else:
                 is_near = size <= error * _ROUNDINGS + rate * place.instant * 2
+                # Looking ahead would pass over what lies between two switches so close together.
+                is_ahead = (
+                    is_near & (margin > error * _ROUNDINGS) & ~(place.is_first & switch.is_event)
+                )
+                frame.unsure.add(place.lanes & is_ahead)
             if switch.is_event:
                 error = error * place.roundoff * (_START_ROUNDINGS / EPSILON)
                 time = (error * 2 / rate).clamp_max(place.h * _MOST_LEAD)
