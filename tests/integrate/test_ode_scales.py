@@ -9,6 +9,9 @@ from torch.func import grad, jacfwd, vmap
 from torch.testing import assert_close
 
 from nthgrad.integrate import solve_event, solve_ivp
+from nthgrad.integrate._ode import path
+from nthgrad.integrate._ode.approach import Curve
+from nthgrad.integrate._ode.stepping.stepper import Step
 from nthgrad.interpolate import Interp1D
 from tests.integrate.judges import double
 
@@ -183,3 +186,19 @@ def test_the_function_is_called_only_inside_the_span(options):
     y0 = double(1.0).requires_grad_()
     solve_ivp(field, [0, 1e-4], y0, max_step=1e-5, **options)[1].backward()
     assert y0.grad.item() == pytest.approx(1 / math.e)
+
+
+@each_kind
+def test_a_switch_that_nothing_moves_needs_no_crossing(method, monkeypatch):
+    monkeypatch.setattr(path, "Crossing", None)
+    y = solve_ivp(lambda t, y: ((t - 0.5).abs() < 0.1).to(y), [0, 1], double(0.0), method=method)
+    assert y[1].item() == pytest.approx(0.2)
+
+
+def test_a_cut_far_beyond_a_short_step_stays_near_it():
+    """In float32, a crossing is known only to within many such steps."""
+    rounded = torch.tensor([[1.0], [4e-6], [-5e-6], [2e-6]])
+    step = Step(21.0, 21 + 6e-7, rounded[0], rounded.sum(0), lambda: rounded)
+    cut = Curve(step, None, torch.finfo(torch.float32).eps).until(21 + 3e-5)
+    assert_close(cut.after, rounded[0], rtol=1e-3, atol=0)
+    assert_close(cut.polynomial().sum(0), cut.after)

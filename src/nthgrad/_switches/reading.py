@@ -158,7 +158,9 @@ class Switches(TorchFunctionMode):
         while frame is not self._entry and frame.f_back:
             if _is_custom_forward(frame.f_code) and transforms.inside_custom_forward():
                 return None
-            if frame.f_code.co_filename not in _WATCHING:
+            # A subclass's own frame would give a site another name than this class does.
+            is_mode = frame.f_code.co_name == "__torch_function__"
+            if frame.f_code.co_filename not in _WATCHING and not is_mode:
                 lines.append(_position(frame.f_code, frame.f_lasti))
             frame = frame.f_back
         return tuple(lines)

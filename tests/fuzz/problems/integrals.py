@@ -135,5 +135,27 @@ def _drawn(rng):
     assert_right(solver, answer, [shift], drawing.modes(rng, 2), tolerance)
 
 
+def _bulk(rng):
+    """A bell at 0, on a range that is many orders of magnitude wider."""
+    dtype, hold = drawing.dtype(rng), drawing.holder(rng)
+    x_unit, f_unit = drawing.units(dtype, 2).tolist()
+    reach = 10 ** rng.uniform(1, 7 if dtype == torch.float32 else 13)
+    low, high = rng.choice([(0, 1), (-1, 0), (-rng.random() - 0.5, 1)])
+
+    def function(x, rate):
+        return f_unit * (-rate * (x / x_unit) ** 2).exp()
+
+    def solver(rate):
+        fcn, params = hold(function, (rate,))
+        ends = torch.tensor([low, high], dtype=dtype) * reach * x_unit
+        return quad(fcn, *ends, params) / x_unit / f_unit
+
+    def answer(rate):
+        return (math.pi / rate).sqrt() / (1 if low * high else 2)
+
+    rate, tolerance = torch.tensor(rng.uniform(1, 2), dtype=dtype), torch.finfo(dtype).eps ** 0.5
+    assert_right(solver, answer, [rate], drawing.modes(rng, 2), tolerance)
+
+
 def case(rng):
-    rng.choice([_cuts, _cuts, _peak, _drawn])(rng)
+    rng.choice([_cuts, _cuts, _peak, _drawn, _bulk])(rng)

@@ -136,6 +136,24 @@ def _input(rng):
     setting.check(solver, answer, arguments, drawing.modes(rng, 2))
 
 
+def _barrier(rng):
+    """A particle in free flight collects a little from a thin layer, which only the state shows."""
+    setting = _Setting(rng, 2, ["rk45", "tsit5", "stiff"])
+    place, width = rng.uniform(0.2, 0.8), 10 ** -rng.uniform(1.7, 2.7)
+
+    def field(s, y, given):
+        layer = (-math.pi * ((y[0] - place) / width) ** 2).exp() / width
+        return torch.stack([given[0] + 0 * s, given[1] * layer])
+
+    def solver(given):
+        ends = torch.tensor([0, 1], dtype=given.dtype)
+        return setting.solve(field, ends, ends, given)[0, 1]
+
+    arguments = [[rng.uniform(1, 1.5), rng.choice([0, 1, 1])]]
+    modes = "r" if setting.dtype == torch.float64 else ""
+    setting.check(solver, lambda given: 1 + given[1] / given[0], arguments, modes)
+
+
 def _event(rng):
     """A point goes round a circle, until its height passes a level in the chosen direction."""
     setting = _Setting(rng, 2, ["rk45", "tsit5", "stiff"])
@@ -224,4 +242,4 @@ def _drawn(rng):
 
 def case(rng):
     usual = [_linear, _switching, _input, _event, _drawn]
-    rng.choice([*usual, *usual, _seedling, _timestamps])(rng)
+    rng.choice([*usual, *usual, _seedling, _timestamps, _barrier])(rng)

@@ -15,6 +15,7 @@ from nthgrad.integrate._ode.stepping import trajectory
 from nthgrad.integrate._ode.stepping.method import Stalled
 from nthgrad.integrate._ode.stepping.stepper import Step, Stepping
 
+_REACH = 2  # In lengths of its step: how far a polynomial can be trusted.
 _BEND = 0.05  # Over the time that errors leave open, a gap may stray so far from a straight line.
 
 
@@ -30,13 +31,18 @@ class Curve:
         self.instant = epsilon**0.85 * scale  # Zeros so close together may differ only by rounding.
 
     def at(self, s: float | NDArray[np.float64]) -> Tensor:
-        return trajectory.evaluate(self.polynomial, (s - self.step.start) / self.length)
+        """Far beyond a short step it goes on straight, or its rounding would explode."""
+        theta = np.asarray((s - self.step.start) / self.length)
+        y = trajectory.evaluate(self.polynomial, theta.clip(max=_REACH))
+        if theta.max() > _REACH:
+            y = y + y.new_tensor((theta - _REACH).clip(min=0)[..., None]) * self.polynomial[1]
+        return y
 
     def velocity(self, s: float) -> Tensor:
         """Return dy/dt."""
         slope = trajectory.derivative(self.polynomial)
         scale = self.stepping.sign * self.length
-        return trajectory.evaluate(slope, (s - self.step.start) / self.length) / scale
+        return trajectory.evaluate(slope, min((s - self.step.start) / self.length, _REACH)) / scale
 
     def first_crossing(
         self, read: Callable[[crossings.Array], crossings.Readings], low: float, looks: int = 0
@@ -50,10 +56,11 @@ class Curve:
 
     def until(self, s: float) -> Step:
         """Return the step, cut short."""
-        shorter = trajectory.powers((s - self.step.start) / self.length, self.polynomial)
-        return self.step._replace(
-            stop=s, after=self.at(s), polynomial=lambda: shorter[:, None] * self.polynomial
-        )
+        theta, after = (s - self.step.start) / self.length, self.at(s)
+        polynomial = trajectory.powers(theta, self.polynomial)[:, None] * self.polynomial
+        if theta > _REACH:
+            polynomial[1], polynomial[2:] = after - polynomial[0], 0
+        return self.step._replace(stop=s, after=after, polynomial=lambda: polynomial)
 
 
 class Approach:
