@@ -68,7 +68,7 @@ def test_no_step_crosses_a_pole(by_clock):
     [
         (lambda x: torch.exp(-x), 0, 1e10, 1),
         (lambda x: x * x * torch.exp(x), 0, -1e8, -2),
-        (lambda x: torch.exp(-x * x), -1e6, 2e6, math.sqrt(math.pi)),
+        (lambda x: torch.exp(-x * x), -1e12, 2e12, math.sqrt(math.pi)),
         (lambda x: 1 + 1e6 * torch.exp((x - 1) * 1e6), 0, 1, 2),
         (lambda x: torch.exp(-math.pi * ((x - 1.6e-27) / 1e-28) ** 2), 0, math.inf, 1e-28),
         (lambda x: torch.exp(-math.pi * ((x + 2e30) / 1e29) ** 2), -math.inf, math.inf, 1e29),
@@ -272,3 +272,16 @@ def test_a_fixed_point_with_an_unknown_that_creeps(dtype, rate):
 def test_a_log_density_that_is_all_rounding():
     with pytest.raises(ConvergenceError, match="rounding"):
         mcquad(lambda x: x * x, lambda x: -1e9 - x * x / 2, torch.tensor(0.0))
+
+
+@pytest.mark.filterwarnings("ignore:.*a gradient took")
+@pytest.mark.parametrize(("height", "unit"), [(0.0, 1e-8), (1e-8, 1.0)])
+def test_a_pulse_below_the_rounding_of_the_other_terms(height, unit):
+    def last(a):
+        return solve_ivp(lambda t, y: unit * a * bell(t, 0.74, 0.004) - y, [0, 1], torch.ones(()))[
+            1
+        ]
+
+    for transform in (grad, torch.func.jacfwd):
+        slope = transform(last)(torch.tensor(height)).item()
+        assert slope == pytest.approx(unit * math.exp(-0.26), 1e-3, 0)

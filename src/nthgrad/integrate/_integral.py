@@ -57,16 +57,17 @@ class Integral:
     # A derivative starts from the pieces that its integral ended with, since a step in the
     # integrand is a peak in the derivative's, which coarser nodes could miss.
     pieces: Tensor | None = None
+    may_ask_for_cut: bool = False  # By raising `BulkAtZero`.
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, Status]:
-        rule = replace(self, pieces=None)
+        rule = replace(self, pieces=None, may_ask_for_cut=False)
 
         def job(values: Values) -> Sequence[Tensor]:
             def solve(part: Values) -> list[Tensor]:
                 nonlocal rule
                 outcome, pieces = self._solve(part)
                 if part is values:
-                    rule = replace(self, pieces=pieces)
+                    rule = replace(rule, pieces=pieces)
                 return [outcome.solution, *outcome.status]
 
             return together_or_apart(solve, values)
@@ -229,7 +230,8 @@ class Integral:
         def function(x: Tensor) -> Tensor:
             return for_each(lifted, x.reshape(-1, *a.shape), **chunk).reshape(*x.shape, self.size)
 
-        return Integrand(function, Domain(edges.T), self.size, is_cheap, self.pieces)
+        may_ask = self.may_ask_for_cut and not self.settings.is_derivative
+        return Integrand(function, Domain(edges.T), self.size, is_cheap, self.pieces, may_ask)
 
     def _solve(self, values: Values) -> tuple[Outcome, Tensor | None]:
         """Return the integral, and the pieces that it ended with."""

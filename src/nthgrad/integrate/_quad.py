@@ -27,6 +27,7 @@ from nthgrad._switches.rules import rule_for
 from nthgrad.integrate._cuts import find_cuts, no_cuts
 from nthgrad.integrate._integral import METHODS, Integral
 from nthgrad.integrate._quadrature.gauss import gauss_legendre
+from nthgrad.integrate._quadrature.ladders import BulkAtZero
 from nthgrad.integrate._results import Results
 
 _METHODS = {**dict.fromkeys(METHODS, (*ADAPTIVE_OPTIONS, "resolution")), "leggauss": ("n",)}
@@ -138,10 +139,13 @@ def quad(
         steps = closure.varying_steps if results.packing.size else ()
         return any(rule_for(step.operation, step.constants) for step in steps)
 
-    def between_cuts(theta: list[Tensor], is_searched: bool) -> tuple[Tensor, Status]:
+    def between_cuts(
+        theta: list[Tensor], is_searched: bool, at_zero: bool
+    ) -> tuple[Tensor, Status]:
         found, check = no_cuts(low), closure.require_unchanged
-        if is_searched or marks or is_unbounded:
-            found = find_cuts(integrand, [low, high, *theta], cuts, is_searched, check)
+        if is_searched or marks or is_unbounded or at_zero:
+            given = torch.nn.functional.pad(cuts, (0, int(at_zero)))
+            found = find_cuts(integrand, [low, high, *theta], given, is_searched, check)
         size, epsilon = results.packing.size, results.packing.epsilon
         integral = Integral(
             integrand,
@@ -152,13 +156,20 @@ def quad(
             lambda: closure.may_branch,
             found.columns,
             found.orders,
+            may_ask_for_cut=not at_zero,
         )
         return integral(low, high, *found.cuts, *theta)
 
+    def attempt(theta: list[Tensor], is_searched: bool) -> tuple[Tensor, Status]:
+        try:
+            return between_cuts(theta, is_searched, at_zero=False)
+        except BulkAtZero:
+            return between_cuts(theta, is_searched, at_zero=True)
+
     def integrate(theta: list[Tensor]) -> tuple[Tensor, Status]:
-        value = between_cuts(theta, is_searched := has_switches())
+        value = attempt(theta, is_searched := has_switches())
         # A branch that was first taken during the quadrature may have switches.
-        return value if is_searched or not has_switches() else between_cuts(theta, True)
+        return value if is_searched or not has_switches() else attempt(theta, True)
 
     value, status = closure.explore(integrate, inside)
     value = value + guard if trials else value

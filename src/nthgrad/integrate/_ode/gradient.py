@@ -98,7 +98,7 @@ def gradient(
     try:
         solution.look_ahead()
         # The value's solve did not know that a pulse of no height would matter.
-        is_blind = plan.equation.source.habits().has_features and solution.survey.lifted_zeros()
+        is_blind = plan.equation.source.habits().has_features and solution.survey.has_zeros
         segments = _segments(solution, () if is_blind else kept[1:], max(jumps))
         forwards = int(kept[0]) if kept else batch.evaluations
         try:

@@ -14,7 +14,7 @@ from torch import Tensor
 from nthgrad._implicit.calculus import for_each
 from nthgrad._solvers.vectors import probe
 from nthgrad.integrate._ode.batch import Batch
-from nthgrad.integrate._ode.stepping.outlook import pulses
+from nthgrad.integrate._ode.stepping.outlook import Array, pulses
 from nthgrad.integrate._ode.stepping.stepper import Step, Stepping
 from nthgrad.integrate._ode.stepping.trajectory import Stretch
 from nthgrad.integrate._ode.survey import POINTS, Survey
@@ -56,16 +56,18 @@ class Retrace:
         states = curve.at_each(s)
         allowed = _HARMLESS * self._stepping.tolerance.allowed(states.abs())
         y, errors = map(self._batch.own, (states, allowed))
-        variants = [None, *self._survey.lifted_zeros()]
-        values, shaken = (
-            np.concatenate([self._survey.slopes_at(s, at, changed) for changed in variants], -1)
-            for at in (y, y + errors * probe(y.shape, y))
-        )
+        values, shaken = (self._look(s, at) for at in (y, y + errors * probe(y.shape, y)))
         slight = for_each(lambda e: self._survey.folded(e.flatten()).abs(), errors).cpu().numpy()
+        # A derivative has no tolerance here, so a share of its own size stands in for one.
+        slack = np.tile(np.fmax.reduce(np.abs(values), 0) / POINTS, (len(s) - 2, 1))
+        slack[:, : slight.shape[1]] = slight[1:-1] / spacing
         # Errors in y shake a stiff slope by more than a pulse would.
-        slack = np.fmax.reduce(np.abs(shaken - values), 0)
-        slack = slack + np.tile(slight[1:-1], len(variants)) / spacing
+        slack += np.fmax.reduce(np.abs(shaken - values), 0)
         epsilon = self._batch.equation.source.epsilon
         marks, widths = pulses(s, values, epsilon, [*zip(starts, stops, strict=True)], slack)
         lengths = np.diff(ends)[ends[:, 0].searchsorted(marks) - 1, 0]
         return float(widths[2 * widths < lengths].min(initial=math.inf))
+
+    def _look(self, s: Array, y: Tensor) -> Array:
+        responses = self._survey.responses_at(s, y) if self._survey.has_zeros else []
+        return np.concatenate([self._survey.slopes_at(s, y), *responses], -1)

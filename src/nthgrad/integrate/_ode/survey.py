@@ -1,7 +1,8 @@
 """Looking along t before stepping, with the state held still: for switches, and for pulses."""
 
+import contextlib
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nthgrad._core.private import transforms
-from nthgrad._implicit.calculus import for_each
-from nthgrad._solvers.vectors import probe, signs, typical
+from nthgrad._implicit.calculus import for_each, pullback
+from nthgrad._solvers.vectors import OUTSIDE_DOMAIN, probe, signs, typical
 from nthgrad._switches import crossings
 from nthgrad._switches.lines import Reader
 from nthgrad._switches.reading import Site
@@ -22,6 +23,7 @@ from nthgrad.integrate._ode.stepping.outlook import NOTHING, Array, Outlook, Sig
 POINTS = 1024  # So that anything which lasts a thousandth of the span has one.
 _EARLY = np.geomspace(1e-9, 1e-2, 70)  # More shares of the span: a brief pulse starts many a run.
 _FIRST_SWITCH_POINTS = 64  # The search for switches follows their gaps from these.
+_FEW = 128  # Elements of a tensor, whose gradients are looked at one by one.
 _COLUMNS = 4096  # More elements than this are looked at in sums.
 _WINDOW_GROWTH = 7  # With no end in sight, each look goes this many times as far as those before.
 
@@ -73,19 +75,44 @@ class Survey:
         if not self.is_scanned:
             return NOTHING._replace(stops=stops)
         values = known[key]
-        for changed in self.lifted_zeros():
-            values = np.concatenate([values, self.slopes_at(s, None, changed)], -1)
+        # Point by point, this is worth its cost only where the values are sure to be blind.
+        if self.has_zeros or not self._source.may_branch():
+            values = np.concatenate([values, *self.responses_at(s)], -1)
         return Sights(stops, *pulses(s, values, self._source.epsilon, stops))
 
-    def lifted_zeros(self) -> list[Changed]:
-        """Return the moving tensors with no 0: a pulse of no height has a derivative in that."""
-        own = (
-            pair for pair in self._batch.moving().items() if pair[0] < self._batch.equation.count
-        )
-        changed = {
-            i: t + (t == 0) * ordinary_state(t.new_zeros(1))[0] for i, t in own if not t.all()
+    @property
+    def has_zeros(self) -> bool:
+        """Whether a derivative is taken in a 0, which may be the height of a pulse."""
+        return not all(tensor.all() for tensor in self._moving().values())
+
+    def responses_at(self, s: Array, y: Tensor | None = None) -> list[Array]:
+        """Return what shows a pulse that is too low for the values, but not for a derivative.
+
+        That is the slope's gradient in each small tensor, and its value with no 0 in the others.
+        """
+        batch, primal = self._batch, self._batch.equation.primal
+        lifted = {
+            i: t + (t == 0) * ordinary_state(t.new_zeros(1))[0] for i, t in self._moving().items()
         }
-        return [changed] if changed else []
+        small = {i: t for i, t in lifted.items() if t.numel() <= _FEW * batch.count}
+        weights = signs(self._y) / typical(self._y)
+
+        def gradients(t: Tensor, y: Tensor) -> Tensor:
+            def slope(*tensors: Tensor) -> Tensor:
+                return batch.evaluate(primal, t, y, None, dict(zip(small, tensors, strict=True)))
+
+            found = pullback(slope, *small.values())[1](weights)
+            return torch.cat([gradient.real.flatten().to(y) for gradient in found])
+
+        found = [self.slopes_at(s, y, lifted)] if self.has_zeros else []
+        if small and self._y.numel() <= _COLUMNS:
+            with contextlib.suppress(*OUTSIDE_DOMAIN, AssertionError):
+                found.append(self._along(gradients, s, y))
+        return found
+
+    def _moving(self) -> dict[int, Tensor]:
+        moving, count = self._batch.moving(), self._batch.equation.count
+        return {i: t for i, t in moving.items() if i < count and t.layout == torch.strided}
 
     def _points(self, outputs: Array) -> Array:
         low, high = outputs[0], outputs[-1]
@@ -99,18 +126,23 @@ class Survey:
         """Return a row of slopes for each progress, with its own state or else the ordinary one."""
         batch, primal = self._batch, self._batch.equation.primal
 
-        def slopes(t: Tensor, y: Tensor = self._y) -> Tensor:
+        def slopes(t: Tensor, y: Tensor) -> Tensor:
             try:
-                f = batch.evaluate(primal, t, y, None, changed)
+                return batch.evaluate(primal, t, y, None, changed)
             except (ArithmeticError, AssertionError, ValueError):  # No solution comes this way.
-                f = y * math.nan
-            return self.folded(f.flatten())
+                return y * math.nan
 
-        stacks = batch.times(self._sign * s), *([] if y is None else [y])
+        return self._along(slopes, s, y)
+
+    def _along(self, function: Callable[..., Tensor], s: Array, y: Tensor | None) -> Array:
+        def row(t: Tensor, y: Tensor = self._y) -> Tensor:
+            return self.folded(function(t, y).flatten())
+
+        stacks = self._batch.times(self._sign * s), *([] if y is None else [y])
         if self._y.numel() <= _FIRST_SWITCH_POINTS and not self._source.may_branch():
-            values = transforms.map_first_axis(slopes, *stacks)
+            values = transforms.map_first_axis(row, *stacks)
         else:
-            values = for_each(slopes, *stacks)
+            values = for_each(row, *stacks)
         found: Array = values.cpu().double().numpy()
         return found
 

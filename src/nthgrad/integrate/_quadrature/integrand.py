@@ -87,6 +87,7 @@ class Integrand:
     size: int
     is_cheap: bool  # Whether many points cost little more than a few.
     pieces: Tensor | None = None  # Where `gauss_kronrod` starts from, and then where it ended.
+    may_ask_for_cut: bool = False
     evaluations: int = 0
 
     @property

@@ -14,6 +14,10 @@ _FINE = 1e-3  # A coarser resolution asks for few points, and gets no ladders.
 _STANDS_OUT = 10
 
 
+class BulkAtZero(Exception):
+    """Counted from a far end, points next to 0 lose their digits. The range needs a cut there."""
+
+
 def hidden_bulks(integrand: Integrand, resolution: float) -> tuple[Tensor, Tensor] | None:
     """Return places and their distances from a ladder's foot, `(places, batch)`, or NaN."""
     if resolution > _FINE:
@@ -47,6 +51,8 @@ def hidden_bulks(integrand: Integrand, resolution: float) -> tuple[Tensor, Tenso
         return None
     is_chosen = torch.zeros_like(masses).scatter_(1, rung, is_hidden[:, None].to(masses)).any(-1)
     places, sizes = (t.where(is_chosen, torch.nan).flatten(0, 1) for t in (x, distances))
+    if integrand.may_ask_for_cut and ((places.abs() == sizes) & domain.ends.all(0)).any():
+        raise BulkAtZero
     is_kept = is_chosen.flatten(0, 1).any(1)
     return places[is_kept], sizes[is_kept]
 
