@@ -101,6 +101,8 @@ def _ways(workload: Workload, part: str) -> Iterator[tuple[str, Solver, bool]]:
     is_implicit = workload.kind == "ode fit" and part != "value"  # That needs both modes.
     modes = [False] if is_implicit else modes
     for name, is_forward in itertools.product(names, modes):
+        if name != names[0] and not is_forward:  # It is slower yet, and takes minutes to compile.
+            continue
         adjoint = diffrax.ForwardMode() if is_forward else diffrax.RecursiveCheckpointAdjoint()
         adjoint = diffrax.DirectAdjoint() if is_implicit else adjoint
         solver = _around(workload, _ode(workload, getattr(diffrax, name)(), adjoint))

@@ -84,6 +84,7 @@ UNSEEN = {
     "except": _forgiving,
     "transform": _by_autograd,
     "buffer": _into_a_buffer,
+    "not linear": lambda y: y[None].scatter(0, torch.tensor([0]), y[None], reduce="multiply")[0],
     "unknown": torch.lgamma,
     "solver": lambda y: rootfinder(lambda z: z - y, torch.ones(())),
     "random": lambda y: y + 0 * torch.rand(()),
@@ -103,6 +104,7 @@ def test_what_a_kernel_cannot_see_goes_to_tensors(name, tmp_path, monkeypatch):
     assert "test_what_a_kernel_cannot_see" in (tmp_path / "not-compiled.txt").read_text()
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has dropped it")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 def test_torchscript_is_noticed():
     traced = torch.jit.trace(torch.sin, torch.tensor(1.0))

@@ -25,4 +25,5 @@ python() { "$QEMU_EXECVE" "$root/arm/bin/python" "$@"; }
 python -c 'import platform; assert platform.machine() == "aarch64"'
 python -m pytest --numprocesses 2 tests/sampling tests/deformable tests/filtering tests/special \
   -k "(test_dtypes or test_strides or values) and not portable and not triton"
+python -m pytest --numprocesses 2 tests/compiled -k "spring or bounces or cube_root or curved or interrupted"
 python -m tests.fuzz.run sampling attention resampling activation special --minutes 3 --trials 12

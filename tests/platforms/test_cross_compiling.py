@@ -11,6 +11,9 @@ from llvmlite import binding
 from nthgrad import flow, ndimage, special
 from nthgrad._jit.llvm import compiler, target
 from nthgrad._jit.numbers import F32, F64
+from nthgrad.integrate import solve_ivp
+from nthgrad.optimize import least_squares
+from tests.compiled.kernels import at_once
 from tests.derivatives import value_and_gradients
 from tests.gpu import cases
 from tests.jit.test_elementary import Spec, write_all
@@ -29,8 +32,8 @@ ALWAYS_LOADED = {"memcpy", "memset", "bzero", "__chkstk"}
 def test_kernels_need_only_symbols_that_every_process_has(triple, monkeypatch):
     sources = []
 
-    def keep_source(builder, _name):
-        sources.append(builder.source())
+    def keep_source(builder, _name, is_quick=False):
+        sources.append((builder.source(), is_quick))
         return compiler.Kernel(0, tuple(builder.arguments), None)
 
     monkeypatch.setattr(target, "host", lambda: SYSTEMS[triple])
@@ -46,6 +49,10 @@ def test_kernels_need_only_symbols_that_every_process_has(triple, monkeypatch):
         value_and_gradients(ours, *arguments)
     for dtype in (torch.float32, torch.float64):
         value_and_gradients(special.ellipeinc, *torch.rand(2, 9, dtype=dtype))
+    with at_once():
+        solve_ivp(lambda t, y: (t % 1 < y) * y.sin(), [0, 1], torch.ones(2), method="stiff")
+        least_squares(lambda y: y**1.3 - 2, torch.ones(5))
+    assert sum(is_quick for _, is_quick in sources) == 2
     for real in (F32, F64):
         compiler.compiled(write_all, Spec(real, SYSTEMS[triple].lanes(real)), SYSTEMS[triple])
 
@@ -53,8 +60,8 @@ def test_kernels_need_only_symbols_that_every_process_has(triple, monkeypatch):
     binding.initialize_all_asmprinters()
     monkeypatch.setattr(binding, "get_process_triple", lambda: triple)
     needed = set()
-    for source in sources:
-        code = lief.parse(compiler._compile(source, SYSTEMS[triple], None))
+    for source, is_quick in sources:
+        code = lief.parse(compiler._compile(source, SYSTEMS[triple], None, is_quick))
         names = {symbol.name for symbol in code.symbols if symbol.name and not _is_defined(symbol)}
         needed |= {name.removeprefix("_") if "apple" in triple else name for name in names}
     assert len(sources) >= 2 * len(cases.CASES)

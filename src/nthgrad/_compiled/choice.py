@@ -51,12 +51,12 @@ class Job(NamedTuple):
 class _Account:
     """Of one function's code."""
 
-    pause = next_pause = 0
+    def __init__(self, code: Any) -> None:
+        self.name = str(getattr(code, "co_qualname", None) or code.__qualname__)
+        self.pause = self.next_pause = 0  # In solves.
 
 
-@functools.lru_cache(maxsize=1024)
-def _account(_: object) -> _Account:
-    return _Account()
+_account = functools.lru_cache(maxsize=1024)(_Account)
 
 
 def forget() -> None:
@@ -71,10 +71,6 @@ def _code(function: Any) -> Any:
     return getattr(function, "__code__", None) or type(function)
 
 
-def _name(code: Any) -> str:
-    return str(getattr(code, "co_qualname", None) or code.__qualname__)
-
-
 def solve(
     fcn: object, describe: Callable[[], Job], wants_status: bool, on_tensors: Callable[[], Any]
 ) -> Any:
@@ -86,44 +82,44 @@ def solve(
         raise recorder.refuse("it calls a solver that cannot run inside a kernel")
     if meter.depth or backends.choice.name not in ("auto", "cpu") or proxies.is_intercepted():
         return on_tensors()
-    account = _account(code := _code(fcn))
+    account = _account(_code(fcn))
     if account.pause:
         account.pause -= 1
         return on_tensors()
     try:
         job = describe()
     except Refusal as refusal:
-        explain(_name(code), str(refusal))
+        explain(account.name, str(refusal))
         return on_tensors()
     try:
-        program, recorder = _recorded(job)
+        program, recorder = _recorded(job, account.name)
         if PATIENCE and not program.is_compiled:
             try:
                 return _metered(program, job, on_tensors)
             except Repaid:
                 pass
         if account not in program.trusted:
-            _require_same(recorder, _recorded(job)[1])
+            _require_same(recorder, _recorded(job, account.name)[1])
             program.trusted.add(account)
         if program.kernel(()):
             return _run(program, job, recorder, wants_status)
     except Refusal as refusal:
-        explain(_name(code), str(refusal))
+        explain(account.name, str(refusal))
         account.pause = account.next_pause
         account.next_pause = min(2 * account.pause + 1, _LONGEST_PAUSE)
     except Declined:
-        explain(_name(code), "the kernel could not vouch for this solve")
+        explain(account.name, "the kernel could not vouch for this solve")
     return on_tensors()
 
 
-def _recorded(job: Job) -> tuple[Program, Recorder]:
+def _recorded(job: Job, name: str) -> tuple[Program, Recorder]:
     recorder = Recorder()
     recorder.record(job.function, job.layouts, job.example)
     programs, key = recorder.last.programs, (job.solver, job.batch)
     if key not in programs:
         layouts = [(tensor.shape, tensor.dtype) for tensor in recorder.inputs]
         programs[key] = Program(
-            job.solver, recorder.last, layouts, len(recorder.numbers), job.batch
+            name, job.solver, recorder.last, layouts, len(recorder.numbers), job.batch
         )
     return programs[key], recorder
 
@@ -136,7 +132,7 @@ def _metered(program: Program, job: Job, on_tensors: Callable[[], _Result]) -> _
     try:
         if program.credit >= price or (weight > 2 and allowed < job.solver.least_calls):
             raise Repaid
-        explain(job.solver.name, "too little work has been done with this function so far")
+        explain(program.name, "too little work has been done with it so far")
         return on_tensors()
     finally:
         done = allowed - meter.left if meter.left < math.inf else 0

@@ -83,13 +83,14 @@ class Kernel(NamedTuple):
 class Program:
     def __init__(
         self,
+        name: str,
         solver: Solver,
         last: Step,
         inputs: Sequence[Layout],
         numbers: int,
         shape: Sequence[int],
     ) -> None:
-        self.solver, self.steps = solver, last.history()
+        self.name, self.solver, self.steps = name, solver, last.history()
         self.batch = Batch.of(shape, self.steps)
         solver.check(self.steps)
         require_few(self.steps, inputs, self.batch)
@@ -110,7 +111,7 @@ class Program:
                 self._kernels[wanted] = self._compiled(wanted)
             except Refusal as refusal:
                 order = f", for a derivative of order {len(wanted)}" if wanted else ""
-                explain(self.solver.name + order, str(refusal))
+                explain(self.name + order, str(refusal))
                 self._kernels[wanted] = None
         return self._kernels[wanted]
 

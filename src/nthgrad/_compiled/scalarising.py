@@ -99,9 +99,8 @@ class _Shadows:
         name, given = operators.base_name(aten), transforms.flatten((args, kwargs))[0]
         if name in operators.MAKERS or not any(map(self.has, given)):
             result = aten(*args, **kwargs)
-            return (
-                result.fill_(math.nan) if "empty" in name and result.is_floating_point() else result
-            )
+            is_unset = "empty" in name and result.is_floating_point()
+            return result.fill_(math.nan) if is_unset else result
         if aten.is_view:
             return aten(*args, **kwargs)
         # A write changes the real values, which constants are read from.
@@ -109,11 +108,7 @@ class _Shadows:
         result = aten(*_harmless(name, args), **kwargs)
         results = [result] if isinstance(result, Tensor) else result
         flat = np.asarray(nodes, object)
-        flat = (
-            np.broadcast_to(flat, result.shape).ravel()
-            if name in ("copy", "fill")
-            else flat.ravel()
-        )
+        flat = (np.broadcast_to(flat, result.shape) if name in ("copy", "fill") else flat).ravel()
         source = args[name == "copy"].dtype if name in ("copy", "_to_copy") else torch.int64
         for tensor in results:
             own, flat = flat[: tensor.numel()], flat[tensor.numel() :]
@@ -157,6 +152,8 @@ class _Shadows:
         first = args[0] if isinstance(args[0], (tuple, list)) else args[:1]
         sources: list[tuple[Any, Any]] = []
         for place, each in enumerate(found):
+            if isinstance(each, torch.dtype) and not each.is_floating_point:
+                raise Refusal(f"it calls {name} for integers")
             if not isinstance(each, Tensor):
                 found[place] = torch.float64 if isinstance(each, torch.dtype) else each
             elif each.is_floating_point() or any(each is tensor for tensor in first):
@@ -172,15 +169,22 @@ class _Shadows:
             parts = [result] if isinstance(result, Tensor) else result
             return np.concatenate([part.numpy().ravel() for part in parts])
 
-        offset = call()
-        totals = [*map(self._graph.constant, offset.tolist())]
-        for values, nodes in sources:
-            for place, node in enumerate(nodes):
-                if node is not self._graph.zero:
-                    values[place] = 1
-                    column, values[place] = call(), 0
-                    for row in ((column != offset) & (column == column)).nonzero()[0].tolist():
-                        totals[row] = totals[row] + node * float(column[row] - offset[row])
+        offset, elements = call(), [(v, n, x) for v, own in sources for n, x in enumerate(own)]
+        totals, foretold = [*map(self._graph.constant, offset.tolist())], offset.copy()
+        point = np.cos(np.arange(len(elements)))
+        for (values, place, node), number in zip(elements, point, strict=True):
+            values[place] = 1
+            column, values[place] = call(), 0
+            for row in ((column != offset) & (column == column)).nonzero()[0].tolist():
+                weight = float(column[row] - offset[row])
+                totals[row], foretold[row] = (
+                    totals[row] + node * weight,
+                    foretold[row] + number * weight,
+                )
+        for (values, place, _), number in zip(elements, point, strict=True):
+            values[place] = number
+        if not np.allclose(call(), foretold, 1e-12, 1e-12, equal_nan=True):
+            raise Refusal(f"it calls {name} with options that are not linear")
         return totals
 
 
@@ -284,15 +288,8 @@ def _one_entry(whole: Function, batch: Batch, shapes: Sequence[Sequence[int]]) -
     varying = {n: rows(whole.inputs[n], s) for n, s in enumerate(shapes) if batch.varies(s)}
     parts = [rows(whole.arguments), *varying.values()]
     own = [graph.symbols(part.shape[1]) for part in parts]
-    forms = {
-        (
-            *substituted(
-                [*results[entry]],
-                dict(zip(_flat([p[entry] for p in parts]), _flat(own), strict=True)),
-            ),
-        )
-        for entry in range(count)
-    }
+    renamings = (dict(zip(row, _flat(own), strict=True)) for row in np.concatenate(parts, 1))
+    forms = {(*substituted([*row], new),) for row, new in zip(results, renamings, strict=True)}
     found = [*next(iter(forms))]
     if len(forms) > 1 or not set(_flat(parts)).isdisjoint(behind(found)):
         raise Refusal("the entries of its batch differ, or affect each other")
