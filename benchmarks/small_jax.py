@@ -140,7 +140,9 @@ def jobs(workload: Workload, part: str, p: Any, weights: Any, ours: Any) -> dict
     for name, solver, is_forward in _ways(workload, part):
         function = solver if part == "value" else _derivative(workload, solver, is_forward, weights)
         jitted = partial(jax.jit(function), p)
-        truth = np.asarray(jitted(_EXACT)) if truth is None else truth
+        if truth is None:  # At the tightest tolerance, a solve may run out of steps.
+            results = (np.asarray(jitted(rtol)) for rtol in (_EXACT, *_TOLERANCES[::-1]))
+            truth = next(result for result in results if np.isfinite(result).all())
         if not error(ours) < 1e-4:
             raise AssertionError(f"our result differs from JAX's by {error(ours):.1e}")
         allowed = max(2 * error(ours), _ROUNDING)

@@ -7,8 +7,9 @@ from nthgrad._compiled.frame import WORD
 from nthgrad._compiled.scope import Scope
 from nthgrad._graphs.scalars import Refusal
 from nthgrad._jit.llvm.values import Value
-from nthgrad.integrate._ode.compiled.march import Goal, states_of
+from nthgrad.integrate._ode.compiled.march import states_of
 from nthgrad.integrate._ode.compiled.methods import Explicit
+from nthgrad.integrate._ode.compiled.outputs import Goal
 from nthgrad.integrate._ode.compiled.system import System
 from nthgrad.integrate._ode.stepping import rules
 from nthgrad.integrate._ode.stepping.tableaus import FIXED

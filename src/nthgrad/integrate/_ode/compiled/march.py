@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
 
-from nthgrad._compiled.frame import WORD, Array, Frame
+from nthgrad._compiled.frame import Array, Frame
 from nthgrad._compiled.scope import Scope
 from nthgrad._graphs.scalars import Refusal, require_small
-from nthgrad._graphs.slopes import EPSILON, Partial
-from nthgrad._jit.llvm.values import Index, Value
+from nthgrad._graphs.slopes import EPSILON
+from nthgrad._jit.llvm.values import Value
 from nthgrad._jit.numbers import F32, F64, I32
 from nthgrad.integrate._ode.compiled import crossings
 from nthgrad.integrate._ode.compiled.floors import Floors
-from nthgrad.integrate._ode.compiled.methods import Curve, Explicit, Method
+from nthgrad.integrate._ode.compiled.methods import Explicit, Method
+from nthgrad.integrate._ode.compiled.outputs import Goal, Outputs
 from nthgrad.integrate._ode.compiled.radau import Radau
 from nthgrad.integrate._ode.compiled.switching import Place, Switching
 from nthgrad.integrate._ode.compiled.system import System
@@ -34,16 +34,6 @@ def _rough_power(x: Value, exponent: float) -> Value:
     """Return x to a power, within 4%. As an integer, a float's bits are nearly its logarithm."""
     logarithm = (x.clamp_max(1e30).to(F32).view(I32) - _ONE).to(F32)
     return ((logarithm * exponent).to(I32) + _ONE).view(F32).to(F64)
-
-
-class Goal(NamedTuple):
-    """What is wanted: the `partials` at some times, or else at an event, with that time first."""
-
-    partials: Sequence[Partial]
-    rows: Value  # The address of each lane's results.
-    end: Value
-    times: tuple[Value, Value] | None  # The addresses of each lane's first time, and of its last.
-    are_own_times: Value | bool = False  # Whether those differ between entries.
 
 
 def states_of(frame: Frame, system: System, may_unroll: bool = True) -> Array:
@@ -68,9 +58,8 @@ class March:
             raise Refusal("a stiff equation's slope is too inexact at a switch that moves")
         self._frame, self._system, self._setting, self._goal = frame, system, setting, goal
         varying = [system.t, *system.states, *system.modes]
-        scope = scope.hoisted(
-            [*system.slopes, *system.gaps, *(f.u for f in system.features)], varying
-        )
+        watched = [*system.gaps, *(feature.u for feature in system.features)]
+        scope = scope.hoisted([*system.slopes, *watched], varying)
         self._y = y = states_of(frame, system, is_explicit)
         self._floors = floors = Floors(frame, y, setting("rtol"), setting("share"), atol)
         self._switching = Switching(scope, system, y, floors)
@@ -82,21 +71,8 @@ class March:
         self._sign = frame.real(1).where(goal.end >= self._t0, -1)
         self._first, self._end = self._sign * self._t0, self._sign * goal.end
         self._span = self._end - self._first
-        self._longest = (
-            setting("max_step")
-            .where(setting("max_step") > 0, self._span * rules.LONGEST_STEP)
-            .clamp_max(self._span)
-        )
-        self._s, self._h, self._stop, self._scale, self._steps, self._idle = (
-            frame.cell(0) for _ in range(6)
-        )
-        self._live, self._restarts, self._is_retrying, self._agrees = (
-            frame.cell(False) for _ in range(4)
-        )
-        self._harmless = frame.cell(0)  # About the longest step in which no pulse could hide.
-        # The progress of the next output and of the one before, and where it is read and written.
-        self._next, self._previous = frame.cell(0), frame.cell(0)
-        self._cursor, self._row = frame.cell(goal.rows), frame.cell(goal.rows)
+        given = setting("max_step").clamp_max(self._span)
+        self._longest = given.where(setting("max_step") > 0, self._span * rules.LONGEST_STEP)
 
     def write(self) -> None:
         """Solve, and again with lower floors for as long as they turn out too high."""
@@ -106,29 +82,23 @@ class March:
         pending = frame.cell(~frame.unsure.value)
         with frame.repeat(_SOLVES) as (turn, leave):
             leave(pending.value)
-            self._is_repeat = turn > 0
-            self._solve(pending.value)
+            self._solve(pending.value, turn > 0)
             frame.iterations.set(self._steps.value, pending.value)
             is_loose, is_doubted = self._floors.deepen()
-            is_open = is_loose | (is_doubted & ~(self._agrees.value & self._is_repeat))
+            is_open = is_loose | (is_doubted & ~(self._outputs.agrees.value & (turn > 0)))
             pending.set(pending.value & is_open & ~frame.unsure.value)
         frame.unsure.add(pending.value)
 
-    def _solve(self, lanes: Value) -> None:
-        frame, system, goal = self._frame, self._system, self._goal
+    def _solve(self, lanes: Value, is_repeat: Value) -> None:
+        frame, system, cell = self._frame, self._system, self._frame.cell
         self._y.fill(self._scope.each(system.starts))
         self._floors.begin()
-        self._harmless.set(math.inf)
-        for cell, value in (
-            *((self._s, self._first), (self._stop, self._end), (self._steps, 0), (self._idle, 0)),
-            *((self._next, self._first), (self._previous, -math.inf), (self._row, goal.rows)),
-            *((self._live, lanes), (self._restarts, lanes), (self._agrees, lanes)),
-            *(
-                (self._is_retrying, ~lanes),
-                (self._cursor, goal.times[0] if goal.times else goal.rows),
-            ),
-        ):
-            cell.set(value)
+        self._s, self._stop = cell(self._first), cell(self._end)  # The stop is the next switch.
+        self._h, self._scale, self._steps, self._idle = cell(0), cell(0), cell(0), cell(0)
+        self._harmless = cell(math.inf)  # About the longest step in which no pulse could hide.
+        self._live, self._restarts, self._is_retrying = cell(lanes), cell(lanes), cell(False)
+        limits = self._first, self._setting("largest"), is_repeat, self._y.unrolled
+        self._outputs = Outputs(frame, system, self._goal, self._floors, *limits)
         if not system.switches:
             self._restart(lanes, frame.builder.index(0).eq(0))
         with frame.repeat(is_long=True) as (count, leave):
@@ -139,7 +109,7 @@ class March:
             self._live.remove(frame.unsure.value)
             leave(self._live.value)
             self._step(self._live.value)
-        frame.unsure.add(lanes & (self._next.value < math.inf))
+        frame.unsure.add(lanes & (self._outputs.due.value < math.inf))
 
     def _restart(self, lanes: Value, is_first: Value) -> None:
         frame, system, switching = self._frame, self._system, self._switching
@@ -187,11 +157,10 @@ class March:
             direction = self._setting("direction")
             ends = (passage.rises & (direction >= 0)) | (passage.falls & (direction <= 0))
             with frame.if_any(ends):
-                self._deliver(switching.totals.__getitem__, ends, switching.times)
-            self._next.set(math.inf, ends)
+                self._outputs.give_event(switching.times, switching.totals, s - self._first, ends)
             self._live.remove(ends)
         elif self._system.has_jumps:  # An output at the switch has two derivatives.
-            nearest = (self._next.value - s).clamp_max(s - self._previous.value)
+            nearest = (self._outputs.due.value - s).clamp_max(s - self._outputs.previous.value)
             frame.unsure.add(passage.is_moving & (nearest <= instant))
         return passage.is_moving
 
@@ -203,7 +172,9 @@ class March:
         else:
             early = (elapsed * _EARLY_STEP).clamp_min(self._span * _EARLIEST)
             stop = s + early.clamp_max(self._span * (1 / _SCANNED_STEPS))
-            stop = stop.clamp_max(self._next.value.where(self._next.value > s, math.inf))
+            stop = stop.clamp_max(
+                self._outputs.due.value.where(self._outputs.due.value > s, math.inf)
+            )
         stop = stop.clamp_min(s + s.abs() * (1024 * EPSILON))
         # A caller who bounds the steps knows the pulses.
         return stop.where((longest <= 0) | (longest >= self._span), math.inf)
@@ -260,7 +231,9 @@ class March:
                 frame.unsure.add(self._idle.value > _MOST_IDLE)
             restarts = restarts | crosses
         if self._goal.times:
-            self._give_outputs(passes, reached.value, lambda at: method.curve(h, (at - s) / length))
+            self._outputs.give_until(
+                reached.value, self._sign, lambda at: method.curve(h, (at - s) / length), passes
+            )
         y.compute(method.after.__getitem__, passes)
         method.accept(h, passes)
         self._s.set(reached.value, passes)
@@ -271,56 +244,3 @@ class March:
         shortest = rules.shortest_step(s.abs() * EPSILON, self._scale.value)
         is_spent = (self._steps.value >= self._setting("maxiter")) | ~(self._h.value >= shortest)
         frame.unsure.add(live & is_spent)
-
-    def _give_outputs(self, lanes: Value, reached: Value, curve: Callable[[Value], Curve]) -> None:
-        frame, times = self._frame, self._goal.times
-        assert times
-        with frame.repeat() as (_, leave):
-            due = self._next.value
-            leave(own := lanes & (due <= reached))
-            self._deliver(curve(due), own)
-            self._cursor.set(self._cursor.value + WORD, own)
-            following = self._sign * frame.read(self._cursor.value.clamp_max(times[1]))
-            frame.unsure.add(own & ~((following >= due) & (following <= self._end)))
-            self._next.set(following.where(self._cursor.value <= times[1], math.inf), own)
-            self._previous.set(due, own)
-
-    def _deliver(self, curve: Curve, lanes: Value, times: Array | None = None) -> None:
-        frame, size = self._frame, len(self._system.y)
-        blocks = [self._system.partials.index(partial) for partial in self._goal.partials]
-        width = size + (times is not None)
-        row = frame.array(len(blocks) * width, self._y.unrolled)
-
-        def each(visit: Callable[[Index, Any], None]) -> None:
-            """Call it with each place in the row, and the state that goes there."""
-            if width == size and blocks == [*range(blocks[0], blocks[0] + len(blocks))]:
-                for place in row.indices():
-                    visit(place, place + blocks[0] * size)
-                return
-            for number, block in enumerate(blocks):
-                for i in row.indices(size):
-                    visit(i + ((number + 1) * width - size), i + block * size)
-
-        each(lambda place, index: row.put(place, curve(index), None))
-        if times is not None:
-            for number, block in enumerate(blocks):
-                row[number * width] = times[block]
-        largest = self._setting("largest")
-        frame.unsure.add(lanes & ~row.all(lambda place: row[place].abs() <= largest))
-        with frame.builder.when(self._is_repeat):
-            old = frame.array(row.count).compute(lambda place: frame.read(self._row.value, place))
-            agree = self._floors.agree
-            each(
-                lambda place, index: self._agrees.remove(
-                    lanes & ~agree(index, old[place], row[place])
-                )
-            )
-            if times is not None:
-                elapsed = (self._s.value - self._first) * self._floors.accuracy.sqrt()
-                if not self._goal.partials[0]:
-                    self._agrees.remove(lanes & ~((row[0] - old[0]).abs() <= elapsed))
-        frame.deliver(self._row.value, row, lanes)
-        # A lane's last row stays its place, so that a repeat reads nothing beyond it.
-        has_more = lanes & (self._cursor.value < self._goal.times[1]) if self._goal.times else None
-        if has_more is not None:
-            self._row.set(self._row.value + row.count * WORD, has_more)

@@ -16,7 +16,8 @@ from nthgrad._graphs.scalars import SOLUTION, SYMBOL, Refusal, Scalar, behind, s
 from nthgrad._graphs.slopes import Partial
 from nthgrad._jit.llvm.values import Value
 from nthgrad.integrate._ode.compiled import grid
-from nthgrad.integrate._ode.compiled.march import Goal, March
+from nthgrad.integrate._ode.compiled.march import March
+from nthgrad.integrate._ode.compiled.outputs import Goal
 from nthgrad.integrate._ode.compiled.system import Equation, System
 from nthgrad.integrate._ode.stepping.tableaus import FIXED
 
