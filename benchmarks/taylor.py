@@ -112,6 +112,7 @@ WORKLOADS = {
     ),
     "Taylor small Laplacian in 2D": _on_mlp("laplacian", laplacian(2), [2, 32, 32], 128, "tanh"),
     "Taylor B-spline field": Workload("laplacian", laplacian(2), Field, (8192, 2)),
+    "Taylor MLP beside the field": _on_mlp("laplacian", laplacian(2), [2, 16, 64], 8192, "tanh"),
 }
 
 
