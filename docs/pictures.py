@@ -184,7 +184,7 @@ def taylor():
         ratios = {n + 0.38 * (place - 0.5): float(cell) for n, cell in cells.items() if cell}
         bars = axes.barh([*ratios], [*ratios.values()], 0.38, color=colour, label=f"than {label}")
         axes.bar_label(bars, fmt="%g", padding=2, fontsize=8)
-    axes.set(xscale="log", xlim=(1, 500), title="Times faster, for a training step")
+    axes.set(xscale="log", xlim=(1, 900), title="Times faster, for a training step")
     axes.set_xticks([1, 3, 10, 30, 100, 300], ["1", "3", "10", "30", "100", "300"])
     axes.set_yticks(range(len(DERIVATIVES)), DERIVATIVES)
     axes.invert_yaxis()
