@@ -284,3 +284,11 @@ def test_a_gradient_does_not_resolve_what_has_died_away(adjoint):
     exact = (-(ts - ts[0])[:, None] * rates).exp().sum()
     assert_close(slopes, torch.autograd.grad(exact, [ts, rates]), rtol=1e-5, atol=1e-6)
     assert cost < 6
+
+
+def test_moving_times_of_a_state_too_large_for_matrices():
+    rates, ts = torch.linspace(1, 2, 49).double(), double([0, 0.7e-9, 1e-9]).requires_grad_()
+    y = solve_ivp(lambda t, y: -1e9 * rates * y, ts, 1e12 * torch.ones(49).double(), method="stiff")
+    exact = 1e12 * (-1e9 * (ts - ts[0])[:, None] * rates).exp()
+    slopes = (torch.autograd.grad(each.sum(), ts) for each in (y, exact))
+    assert_close(*slopes, rtol=1e-5, atol=0)

@@ -285,3 +285,10 @@ def test_a_pulse_below_the_rounding_of_the_other_terms(height, unit):
     for transform in (grad, torch.func.jacfwd):
         slope = transform(last)(torch.tensor(height)).item()
         assert slope == pytest.approx(unit * math.exp(-0.26), 1e-3, 0)
+
+
+def test_a_tank_that_has_run_dry_stays_so():
+    def last(rate):
+        return solve_ivp(lambda t, y: -rate * y.clamp(min=0).sqrt(), [0, 3], double(1.0))[1]
+
+    assert abs(derivative(last, 1.0)) < 1e-3

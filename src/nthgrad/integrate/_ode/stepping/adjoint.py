@@ -108,6 +108,7 @@ class Sweep:
         for high, low in itertools.pairwise(reversed(stops)):
             before, z = z, self._jump(z, high)
             self._tolerance.outgrown(before.flatten(), z.flatten())
+            low = self._outlook.past_switch(low)  # No step fits inside a switch.
             for step in self._stepper.march(system, -high, -low, z.flatten()):
                 z = step.after.view(z.shape)
         return z

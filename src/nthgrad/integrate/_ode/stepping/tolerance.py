@@ -132,6 +132,8 @@ class Tolerance:
             if _anywhere(is_blank := fails & (1e4 * error > self._peaks.maximum(size))):
                 level = rounding(self._extent.maximum(size))
                 noise = torch.where(is_blank & (error <= level), level, noise)
+            # What dwarfs the whole state is a singularity, such as the slope of sqrt(y) at 0.
+            noise = noise.masked_fill((noise > self._peaks.amax()) & (self._peaks > 0), 0)
             self._noise = self._noise.maximum(30 * noise)
             self._loudest = self._loudest.maximum(self._noise)
             self._next_look = self._steps + (0 if _anywhere(noise > 0) else _PATIENCE // 10)
