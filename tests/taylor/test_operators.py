@@ -18,7 +18,7 @@ from tests.catalogue import samples
 QUICK = """add rsub div.no_rounding_mode pow atan2 lgamma clamp matmul addmm baddbmm cat index_put
     masked_fill constant_pad_nd diagonal unfold split as_strided sort cumprod var logsumexp softmax
     linalg.solve linalg.det linalg.cholesky linalg.pinv.singular
-    fft.ifft fft.rfft nn.functional.conv1d nn.functional.layer_norm
+    exp2 fft.ifft fft.rfft nn.functional.conv1d nn.functional.layer_norm
     nn.functional.softplus nn.functional.bilinear nn.functional.linear"""
 
 _WRITES_TWICE_OR_ODDLY = "_batch_norm|rrelu|polygamma"

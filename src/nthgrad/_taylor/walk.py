@@ -192,7 +192,9 @@ class Walk(lowering.Lowering):
         """Run ordinary code on jets, from inside a call."""
         args, kwargs = replaced((args, kwargs), Carried, _unwrapped)
         with self._lowering(False), self:
-            return formula(*args, **kwargs)
+            result = formula(*args, **kwargs)
+        self._settle()
+        return result
 
 
 def _unwrapped(carried: Carried) -> Tensor:
