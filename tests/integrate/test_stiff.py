@@ -292,3 +292,15 @@ def test_moving_times_of_a_state_too_large_for_matrices():
     exact = 1e12 * (-1e9 * (ts - ts[0])[:, None] * rates).exp()
     slopes = (torch.autograd.grad(each.sum(), ts) for each in (y, exact))
     assert_close(*slopes, rtol=1e-5, atol=0)
+
+
+def test_switches_at_one_time_move_apart_in_tiny_units_of_time():
+    def last(places, end):
+        def field(t, y):
+            return (1e10 * t < places).to(y) * 1e10
+
+        ts = torch.stack([0 * end, end]) / 1e10
+        return solve_ivp(field, ts, double([0, 0]), method="stiff")[1] @ double([1, 3])
+
+    slopes, _ = torch.func.grad(last, (0, 1))(double([0.5, 0.5]), double(1.0))
+    assert_close(slopes, double([1, 3]), rtol=1e-5, atol=0)

@@ -155,10 +155,11 @@ class Crossing:
         pending, rows, flips = self.moving, np.arange(batch.count), []
         # A switch whose time is fixed adds no term, and stays as it is just past the others.
         codes = np.where(self.changed, np.where(pending, self._before, self._after), np.nan)
+        delays = self._delays_apart() if pending.sum(-1).max() > 1 else self._delays[None]
         while pending.any():
             column = np.where(pending.any(-1), pending.argmax(-1), -1)
-            own = self._delays[rows, column, None]
-            group = pending & (np.abs(self._delays - own) <= closeness * np.abs(own))
+            own = delays[:, rows, column, None]
+            group = pending & (np.abs(delays - own) <= closeness * np.abs(own)).all(0)
             group[rows, column] |= column >= 0
             before, codes = codes, np.where(group, self._after, codes)
             tables = *map(y.new_tensor, (before, codes)), torch.tensor(column, device=y.device)
@@ -190,3 +191,9 @@ class Crossing:
     @cached_property
     def _delays(self) -> Array:
         return self._approach.delays(self._probes).cpu().numpy()
+
+    def _delays_apart(self) -> Array:
+        """Return them for a change in each tensor alone, since one's units can drown the others."""
+        probes = self._probes
+        changes = ([each if each is own else 0 * each for each in probes] for own in probes)
+        return torch.stack([*map(self._approach.delays, changes)]).cpu().numpy()
