@@ -31,6 +31,7 @@ _BOUNDARIES = "constant", "grid-constant", "nearest", "mirror", "reflect", "grid
 _BORDERS = {"nearest": cv2.BORDER_REPLICATE, "mirror": cv2.BORDER_REFLECT_101}
 _BORDERS |= {"reflect": cv2.BORDER_REFLECT, "grid-constant": cv2.BORDER_CONSTANT}
 _MOST_DIFFERING = 0.02  # Of the pixels: ties, and those at an edge, which peers treat otherwise.
+_FARTHEST = 4096
 _FLAGS = cv2.INTER_NEAREST, cv2.INTER_LINEAR
 
 
@@ -259,9 +260,12 @@ def _as_tensor(result: Any) -> Tensor:
 
 def disagreement(ours: Tensor, theirs: Tensor, is_picked: bool) -> float:
     """Return the share of the pixels that differ by more than rounding. They run from 0 to 200."""
+    # SciPy may round an axis's last position out of the image, and PyTorch rounds far ones to
+    # float32.
+    part = (*(slice(min(length - (length > 4), _FARTHEST)) for length in ours.shape),)
+    gaps = (ours[part].double() - theirs.reshape(ours.shape)[part].double()).abs()
     is_coarse = not theirs.is_floating_point() or theirs.dtype == torch.bfloat16
-    slack = 0 if is_picked else 3 if is_coarse else max(0.02, max(ours.shape) / 1e4)
-    gaps = (ours.double() - theirs.double().reshape(ours.shape)).abs()
+    slack = 0 if is_picked else 3 if is_coarse else 0.02 + max(gaps.shape) / _FARTHEST
     return (~(gaps <= slack)).double().mean().item()
 
 
