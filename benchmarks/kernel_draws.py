@@ -1,5 +1,6 @@
 """A drawn call of each kernel, with its peer and each interface that leads to it."""
 
+import importlib.util
 import math
 import random
 from collections.abc import Callable
@@ -154,7 +155,7 @@ def _convolution(rng: random.Random) -> Drawn:
         "nn": _through(layer, 3),
         "compat": _through(theirs, 3),
     }
-    if hasattr(torch.ops.torchvision, "deform_conv2d"):
+    if importlib.util.find_spec("torchvision"):
         from torchvision.ops import deform_conv2d
 
         ways["patch()"] = lambda x, offset, mask, *learnt: deform_conv2d(
