@@ -30,6 +30,7 @@ _UNIFORM = {
     rf"rem\.({_INTEGER})": np.fmod,
     rf"neg\.({_INTEGER}|{_REAL})": np.negative,
     rf"abs\.({_INTEGER}|{_REAL})": np.abs,
+    r"copysign\.(f32|f64)": lambda sign, size: np.copysign(size, sign),
     rf"max\.({_INTEGER}|{_REAL})": np.fmax,
     rf"min\.({_INTEGER}|{_REAL})": np.fmin,
     rf"max\.NaN\.({_REAL})": np.maximum,
