@@ -97,7 +97,11 @@ def _ways(workload: Workload, part: str) -> Iterator[tuple[str, Solver, bool]]:
             )
         return
     names = ["Kvaerno5"] if workload.method == "stiff" else ["Tsit5", "Dopri8"]
-    modes = [True] if part == "value" or workload.kind == "hessian" else [True, False]
+    # Under `vmap`, reverse mode is far the slower, and would take many minutes.
+    has_reverse = (
+        part != "value" and workload.kind != "hessian" and 0 not in small.batch_axes(workload)
+    )
+    modes = [True, False] if has_reverse else [True]
     is_implicit = workload.kind == "ode fit" and part != "value"  # That needs both modes.
     modes = [False] if is_implicit else modes
     for name, is_forward in itertools.product(names, modes):
