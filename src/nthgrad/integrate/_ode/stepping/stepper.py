@@ -134,7 +134,9 @@ class Stepper:
             ratio *= _KINK_FACTOR if s < self._kink_before else 1
             growth = min(self.growth(ratio), ceiling)
             proposal = min(h if method.would_keep(growth) else h * growth, stepping.max_step)
-            if ratio <= 1 or (self.h <= least and ratio < math.inf):
+            # What lies within the rounding of a switch's time cannot be resolved.
+            is_forced = self.h <= least or stop <= outlook.past_switch(s)
+            if ratio <= 1 or (is_forced and ratio < math.inf):
                 # A step that was cut short says little about the next.
                 is_cut = (stop == end or stop < wanted) and proposal >= h
                 self.h = max(proposal, self.h) if is_cut else proposal
