@@ -119,7 +119,7 @@ def workloads() -> dict[str, Workload]:
     orbits = rng.random((1_000_000, 2)) * [0.8, 6]
     chemistry = [1, 0, 0, 0, 0, 0, 0, 0.0057], [1.71, 0.43, 8.32, 0.69, 0.035, 280, 1.81]
     decays, peaks = around([2, 0.7, 0.3], 10_000), around([2, 2.5, 0.6, 0.3], 1000, 0.1)
-    switches = np.sort([*np.arange(24.0, 168, 24), *np.arange(1.0, 168, 24)])
+    switches = np.sort([*np.arange(24.0, 169, 24), *np.arange(1.0, 168, 24)])
     return {
         "Lotka–Volterra": rates,
         "its Hessian": rates._replace(kind="hessian"),
