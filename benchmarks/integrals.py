@@ -11,6 +11,7 @@ import torchdiffeq
 import xitorch.integrate
 from torch import Tensor
 
+import nthgrad
 from benchmarks.measure import best_times, milliseconds, print_table, ratio
 from benchmarks.solvers import Contest, contest
 from nthgrad import integrate
@@ -229,6 +230,7 @@ WORKLOADS = [
 STIFF = [("ode: Robertson to 1e5", None), ("ode: 1,000 Robertsons, ours by vmap", 1000)]
 
 
+@nthgrad.backend("portable")  # `small.py` has the compiled solvers.
 def run(wanted: Callable[[str], bool]) -> None:
     print_table(
         "Integrators with their gradients",

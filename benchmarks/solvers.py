@@ -16,6 +16,7 @@ import xitorch.linalg
 import xitorch.optimize
 from torch import Tensor
 
+import nthgrad
 from benchmarks import measure
 from benchmarks.measure import milliseconds, print_table, ratio
 from nthgrad import linalg, optimize
@@ -241,6 +242,7 @@ _AGAINST_SCIPY = {
 }
 
 
+@nthgrad.backend("portable")  # `small.py` has the compiled solvers.
 def run(selected: Callable[[str], bool]) -> None:
     with warnings.catch_warnings(action="ignore"):  # The peers' own.
         print_table(

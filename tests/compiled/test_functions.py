@@ -1,6 +1,7 @@
 """A function in a kernel means what it means in PyTorch, or is not compiled."""
 
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from torch.testing import assert_close
 
 from nthgrad._compiled import choice
 from nthgrad.integrate import solve_ivp
-from nthgrad.optimize import rootfinder
+from nthgrad.optimize import least_squares, rootfinder
 from tests.compiled.functions import PIECEWISE, SMOOTH
 from tests.compiled.kernels import compiling, in_kernel, only_kernels  # noqa: F401
 
@@ -96,10 +97,18 @@ UNSEEN = {
 @pytest.mark.parametrize("name", UNSEEN)
 def test_what_a_kernel_cannot_see_goes_to_tensors(name, tmp_path, monkeypatch):
     monkeypatch.setenv("NTHGRAD_DUMP", str(tmp_path))
-    function, y0 = UNSEEN[name], torch.tensor(0.8)
+    function, y0, unfinished = UNSEEN[name], torch.tensor(0.8), []
+
+    def field(t, y):
+        unfinished.append(None)
+        slope = function(y)
+        unfinished.pop()
+        return slope
+
     options = {"method": "euler", "return_status": True}
-    states, status = solve_ivp(lambda t, y: function(y), [0, 1], y0, **options)
+    states, status = solve_ivp(field, [0, 1], y0, **options)
     assert not status.compiled
+    assert not unfinished or name in ("buffer", "transform")  # The tensor path restarts these.
     assert_close(states[1], y0 + function(y0))
     assert "test_what_a_kernel_cannot_see" in (tmp_path / "not-compiled.txt").read_text()
 
@@ -128,7 +137,7 @@ def test_a_log_gets_real_tensors():
         assert torch.stack([t for t, _ in log]).max() == 1
 
 
-def test_changed_numbers_and_tensors_need_no_new_kernel(monkeypatch):
+def test_changed_numbers_and_tensors_need_no_new_kernel():
     def solve(number, whole, tensor):
         def equation(y):
             return whole * y**number - tensor.exp()
@@ -136,8 +145,8 @@ def test_changed_numbers_and_tensors_need_no_new_kernel(monkeypatch):
         return in_kernel(rootfinder(equation, torch.tensor(1.0), return_status=True)).item()
 
     assert solve(1.3, 2, torch.tensor(1.0)) == pytest.approx((np.e / 2) ** (1 / 1.3))
-    monkeypatch.setattr(choice, "PATIENCE", np.inf)
-    assert solve(2.7, 5, torch.tensor(2.0)) == pytest.approx((np.e**2 / 5) ** (1 / 2.7))
+    with mock.patch.object(choice, "PATIENCE", np.inf):
+        assert solve(2.7, 5, torch.tensor(2.0)) == pytest.approx((np.e**2 / 5) ** (1 / 2.7))
 
 
 def test_a_derivative_is_that_of_the_function_that_was_solved():
@@ -174,3 +183,20 @@ def test_an_array_that_changes_before_the_derivative():
     y = solve_ivp(lambda t, y: torch.from_numpy(array) * y, [0, 1], y0)[1]
     array += 1
     assert torch.autograd.grad(y, y0)[0].item() == pytest.approx(np.e)
+
+
+def test_a_fit_whose_ode_cannot_be_compiled():
+    def residual(rate):
+        field = lambda t, y: -rate + 0 * y.lgamma()  # noqa: E731
+        return solve_ivp(field, [0, 1], torch.tensor(3.0), method="euler")[1] - 1
+
+    rate, status = least_squares(residual, torch.tensor(1.0), return_status=True)
+    assert not status.compiled
+    assert rate.item() == pytest.approx(2)
+
+
+def test_a_write_after_a_refusal_changes_nothing_outside():
+    outside = torch.ones(2)
+    with pytest.raises(RuntimeError, match="overwrites a tensor"):
+        rootfinder(lambda y: y.lgamma() - outside.mul_(2), torch.ones(2))
+    assert outside.tolist() == [1, 1]

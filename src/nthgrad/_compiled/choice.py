@@ -79,7 +79,7 @@ def solve(
     `describe` raises a `Refusal` for arguments that kernels do not take, bad ones included.
     """
     if recorder := recording.thread.recorder:
-        raise recorder.refuse("it calls a solver that cannot run inside a kernel")
+        recorder.give_up(Refusal("it calls a solver that cannot run inside a kernel"))
     if meter.depth or backends.choice.name not in ("auto", "cpu") or proxies.is_intercepted():
         return on_tensors()
     account = _account(_code(fcn))

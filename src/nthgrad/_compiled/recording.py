@@ -80,36 +80,34 @@ class Proxy(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise _active().refuse("it calls TorchScript, an extension or an autograd.Function")
+        _active().give_up(Refusal("it calls TorchScript, an extension or an autograd.Function"))
+        return Kept.__torch_function__(func, types, args, kwargs)
 
     # The commonest operations skip PyTorch's search for overrides, which takes most of the time.
     def __getitem__(self, index: Any) -> Any:
-        if type(index) is int:
-            return _active().step((Tensor.__getitem__, (), self.place, (int, index)))
-        return _active().add(Tensor.__getitem__, (self, index), {})
-
-    def __neg__(self) -> Any:
-        return _active().step((Tensor.neg, (), self.place))
-
-    def __iter__(self) -> Any:
-        return iter(_active().step((Tensor.unbind, (), self.place)))
+        return _item(self, index) if type(index) is int else Tensor.__getitem__(self, index)
 
 
-def _arithmetic(function: Callable[..., Any]) -> Callable[[Proxy, Any], Any]:
-    def method(self: Proxy, other: Any) -> Any:
+def _quickly(function: Callable[..., Any], takes_number: bool) -> Callable[..., Any]:
+    def method(self: Proxy, *others: Any) -> Any:
         recorder = _active()
-        code = other.place if type(other) is Proxy else recorder.code(other, True)
-        return recorder.step((function, (), self.place, code))
+        try:
+            codes = [recorder.code(other, takes_number) for other in others]
+            return recorder.step((function, (), self.place, *codes))
+        except Exception as reason:
+            recorder.give_up(reason)
+        return function(self, *others)
 
     return method
 
 
-for _name in (f"__{start}{name}__" for name in _BINARY for start in ("", "r")):
-    setattr(Proxy, _name, _arithmetic(getattr(Tensor, _name)))
+_item = _quickly(Tensor.__getitem__, False)
+for _name in ("__neg__", *(f"__{start}{name}__" for name in _BINARY for start in ("", "r"))):
+    setattr(Proxy, _name, _quickly(getattr(Tensor, "neg" if _name == "__neg__" else _name), True))
 
 
 class Kept(Tensor):
-    """What becomes of a proxy that the function has kept, as in a log. It acts as its `value`."""
+    """What becomes of a proxy when recording has given up. It acts as its `value`."""
 
     value: Tensor | None = None
 
@@ -135,7 +133,8 @@ class Recorder:
         self._versions: list[tuple[Tensor, int]] = []
         self._level = proxies.innermost_level()
         self.is_inside = False  # Whether an inner solver's function is running.
-        self._refusal: Refusal | None = None
+        self.refusal = ""  # Why it has given up.
+        self._made: dict[int, Tensor] = {}  # Since then.
         # `no_grad` turns the first off, and an autograd.Function both.
         self._is_tracked: Callable[[], bool] = torch.is_grad_enabled
         if not self._is_tracked():
@@ -149,26 +148,24 @@ class Recorder:
         example: Callable[[], Sequence[Tensor]],
     ) -> None:
         """`function` returns a sequence of tensors. `example` gives real arguments for it."""
-        thread.recorder = self
+        thread.recorder, self._example = self, example
         proxies.push_mode(self)
         try:
             with choices.current().again(), uncompiled():
                 code = self.code(function(*self.given(layouts)))
-            self.step((RETURN, (), code))
-        except Refusal as refusal:
-            self.refuse(str(refusal))
-        except Exception as error:  # If the fault is the function's own, it comes again.
-            self.refuse(f"it raises {type(error).__name__} when its arguments have no values")
+            if not self.refusal:
+                self.step((RETURN, (), code))
+        except Exception as reason:  # If the fault is the function's, it comes again.
+            self.give_up(reason)
         finally:
             proxies.pop_mode()
             thread.recorder = None
-        if any(_is_held(step) for step in self.steps):
-            self._fill_in(example())
-            self.refuse("it keeps its tensors, as for a log")
+        if not self.refusal and any(map(_is_held, self.steps)):
+            self.give_up(Refusal("it keeps its tensors, as for a log"))
         if any(internals.version(tensor) != version for tensor, version in self._versions):
-            self.refuse("it overwrites a tensor that it has read")
-        if self._refusal:
-            raise Refusal(str(self._refusal))
+            self.give_up(Refusal("it overwrites a tensor that it has read"))
+        if self.refusal:
+            raise Refusal(self.refusal)
 
     def given(self, layouts: tuple[Layout, ...]) -> Sequence[Tensor]:
         """Return the arguments of a function whose steps come next."""
@@ -176,32 +173,56 @@ class Recorder:
         results: Sequence[Tensor] = self.step(key, layouts)
         return results
 
-    def refuse(self, reason: str) -> Refusal:
-        self._refusal = self._refusal or Refusal(reason)
-        return Refusal(reason)
+    def give_up(self, reason: BaseException) -> None:
+        """Give the proxies values, so that the function can run to its end.
+
+        Stopped midway, it might leave a hook in place or a module in another mode.
+        """
+        if not self.refusal:
+            is_own = isinstance(reason, Refusal)
+            self.refusal = str(reason) if is_own else f"it raises {type(reason).__name__}"
+            thread.recorder = None
+            with proxies.without_modes():
+                self._fill_in(self._example())
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, name_of(func)
+        if not self.refusal:
+            try:
+                return self._recorded(func, name, types, args, kwargs)
+            except Exception as reason:
+                self.give_up(reason)
+        # This call is an extra one, so it must leave the tensors from outside as they were.
+        written = [t for t in written_by(name, args, kwargs) if not isinstance(t, Kept)]
+        if any(id(transforms.base_of(tensor)) not in self._made for tensor in written):
+            return written[0]
+        if isinstance(result := func(*args, **kwargs), Tensor) and all(
+            result is not x for x in args
+        ):
+            self._made[id(result)] = result
+        return result
+
+    def _recorded(self, func: Any, name: str, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if name in _DESCRIPTIONS:
             with proxies.without_modes():
                 return func(*args, **kwargs)
         if proxies.innermost_level() != self._level:
-            raise self.refuse("it calls a transform of torch.func")
+            raise Refusal("it calls a transform of torch.func")
         if Proxy in types or name.removeprefix("new_").removesuffix("_like") in tape.FACTORIES:
             return self.add(func, args, kwargs)
         if written_by(name, args, kwargs):
-            raise self.refuse(f"it calls {name} on a tensor from outside")
+            raise Refusal(f"it calls {name} on a tensor from outside")
         if exports_values(name, args) and _loses_derivative(args):
-            raise self.refuse(f"it calls {name} on a tensor that has a derivative")
+            raise Refusal(f"it calls {name} on a tensor that has a derivative")
         if any(word in name for word in _RANDOM) and kwargs.get("training", True):
-            raise self.refuse(f"it calls {name}, which is random")
+            raise Refusal(f"it calls {name}, which is random")
         return func(*args, **kwargs)
 
     def add(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name, code = tape.name_of(function), self.code
         if name == "getitem" and type(args[1]) is Proxy:
             if args[1].dtype == torch.bool:
-                raise self.refuse("it indexes with a mask that depends on its arguments")
+                raise Refusal("it indexes with a mask that depends on its arguments")
             if not args[1].ndim:  # PyTorch would read its value.
                 return self.add(function, (args[0], args[1][None]), {})[0]
         if name in _INDEXING:
@@ -235,12 +256,12 @@ class Recorder:
             return tape.SLICE, *(
                 self.code(n, False, True) for n in (value.start, value.stop, value.step)
             )
-        raise self.refuse(f"it gives PyTorch a {kind.__name__}")
+        raise Refusal(f"it gives PyTorch a {kind.__name__}")
 
     def step(self, key: tuple[Any, ...], layouts: Sequence[Layout] | None = None) -> Any:
         """Return the step's proxies. Without their `layouts`, a trial finds them."""
         if not self._is_tracked():
-            raise self.refuse("it uses no_grad or an autograd.Function")
+            raise Refusal("it uses no_grad or an autograd.Function")
         step = self.last = self.last.following.get(key) or self._new_step(key, layouts)
         self.steps.append(step)
         return step.results[0] if step.is_single else (*step.results,)
@@ -248,10 +269,10 @@ class Recorder:
     def _input(self, tensor: Tensor, is_index: bool) -> Any:
         with proxies.without_modes():
             if not is_ordinary(tensor) or tensor.is_complex():
-                raise self.refuse("it uses a tensor that is not a dense, real one on the CPU")
+                raise Refusal("it uses a tensor that is not a dense, real one on the CPU")
             if is_index and not tensor.is_floating_point():
                 if transforms.is_wrapped(tensor := transforms.without_gradient_wrappers(tensor)):
-                    raise self.refuse("it uses indices that differ between the entries of a vmap")
+                    raise Refusal("it uses indices that differ between the entries of a vmap")
                 require_small(tensor.numel(), _MOST_INDICES)
                 with proxies.Isolated():
                     return tape.TENSOR, tensor.shape, tensor.dtype, (*tensor.flatten().tolist(),)
@@ -290,9 +311,9 @@ class Recorder:
         given: list[Tensor] = []
         args, kwargs = step.arguments(lambda code: tape.decoded(code, leaf))
         if not operators.is_pytorchs(step.function, name, args) or kwargs.get("requires_grad"):
-            raise self.refuse(f"it calls {name}")
+            raise Refusal(f"it calls {name}")
         if written_by(name, args, kwargs) and type(step.codes[0]) is not int:
-            raise self.refuse(f"it calls {name} on a tensor from outside")
+            raise Refusal(f"it calls {name} on a tensor from outside")
         shapes = [tensor.shape for tensor in given]
         with proxies.Operators(operators.checked):
             result = step.function(*args, **kwargs)
@@ -303,23 +324,31 @@ class Recorder:
             type(t) is Tensor and t.is_cpu for t in found
         )
         if not is_plain or shapes != [tensor.shape for tensor in given]:
-            raise self.refuse(f"it calls {name}")
+            raise Refusal(f"it calls {name}")
         return result
 
     def _fill_in(self, arguments: Sequence[Tensor]) -> None:
-        """Give values to the proxies that outlive the call."""
-        player = Player(self.inputs, self.numbers, {}, [])
+        player = Player([tensor.clone() for tensor in self.inputs], self.numbers, {}, [])
         for step in self.steps:
             if step is self.steps[0]:
                 values = player.keep(step, [each.clone() for each in arguments])
             elif callable(step.function):
-                values = player.call(step)
+                try:
+                    values = player.call(step)
+                except (RuntimeError, IndexError):  # The solve itself will say what is wrong.
+                    values = _blank(player, step)
             else:
-                values = player.keep(step, [torch.zeros(s, dtype=d) / 0 for s, d in step.layouts])
+                values = _blank(player, step)
             for proxy, value in zip(step.results, values, strict=True):
                 proxy.__class__ = Kept
                 proxy.value = value
             _renew(step)
+
+
+def _blank(player: Player, step: Step) -> list[Tensor]:
+    values = [torch.ones(shape, dtype=dtype, device="cpu") for shape, dtype in step.layouts]
+    player.values.extend(values)
+    return values
 
 
 def _renew(step: Step) -> None:

@@ -26,8 +26,8 @@ _FOLDS: dict[str, Callable[..., float]] = {
 }
 
 
-class Refusal(BaseException):
-    """Says why a function cannot be compiled. Its own `except Exception` must not catch this."""
+class Refusal(Exception):
+    """Says why a function cannot be compiled."""
 
 
 def require_small(size: int, limit: int) -> None:

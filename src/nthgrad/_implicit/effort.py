@@ -21,7 +21,7 @@ class Call:
 
     def __enter__(self) -> None:
         meter.left -= 1
-        if meter.left < 0:
+        if meter.left < 0 and not meter.depth:  # No user's function is stopped midway.
             meter.left = math.inf
             raise Repaid
         meter.depth += 1

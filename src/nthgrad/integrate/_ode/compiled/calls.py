@@ -160,7 +160,10 @@ def solve_ivp(
 ) -> Any:
     """`on_tensors` takes the other arguments."""
     if recorder := recording.thread.recorder:
-        return _record_inner(recorder, on_tensors, fcn, ts, y0, params, options)
+        try:
+            return _record_inner(recorder, on_tensors, fcn, ts, y0, params, options)
+        except Refusal as refusal:
+            recorder.give_up(refusal)
 
     def describe() -> Job:
         state, times = _State.of(y0, params, options), _times(ts, 1)
@@ -223,17 +226,14 @@ def _record_inner(
     options: dict[str, Any],
 ) -> Any:
     state, times = _State.of(y0, params, options), _times(ts, 1)
-    if (
-        options["return_status"]
-        or options["on_failure"]
-        or options["derivatives"]
-        or recorder.is_inside
-    ):
+    if recorder.is_inside or any(map(options.get, ("return_status", "on_failure", "derivatives"))):
         raise Refusal("it calls solve_ivp in a way that cannot run inside a kernel")
     recorder.is_inside = True
     t, *leaves = recorder.given(state.layouts)
     slopes = state.take_apart(fcn(t, state.assemble(leaves), *params))
     recorder.is_inside = False
+    if recorder.refusal:
+        raise Refusal(recorder.refusal)
     require_form([(slope.shape, slope.dtype) for slope in slopes], state.layouts[1:])
     empty = state._replace(leaves=[None] * len(leaves))  # type: ignore[list-item]
 
