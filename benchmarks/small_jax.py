@@ -39,7 +39,9 @@ def _ode(workload: Workload, method: Any, adjoint: Any) -> Callable[..., Any]:
             return found.ts[-1], found.ys[-1]
         ts = jnp.asarray(workload.ts, float)
         options |= {"saveat": diffrax.SaveAt(ts=ts), "max_steps": 1 << 14}
-        return diffrax.diffeqsolve(term, method, ts[0], ts[-1], None, y, p, **options).ys
+        found = diffrax.diffeqsolve(term, method, ts[0], ts[-1], None, y, p, **options)
+        # Outputs that a failed solve has not reached would have a derivative of zero.
+        return found.ys * jnp.where(jnp.isfinite(found.ys).all(), 1, jnp.nan)
 
     return solve
 
@@ -138,7 +140,7 @@ def jobs(workload: Workload, part: str, p: Any, weights: Any, ours: Any) -> dict
         return float(np.linalg.norm(np.asarray(result) - truth) / np.linalg.norm(truth))
 
     def loosest(run: Callable[[float], Any], allowed: float) -> float:
-        place = bisect.bisect(_TOLERANCES, False, key=lambda rtol: error(run(rtol)) <= allowed)
+        place = bisect.bisect(_TOLERANCES, False, key=lambda rtol: not error(run(rtol)) > allowed)
         return [*_TOLERANCES, _EXACT][place]
 
     for name, solver, is_forward in _ways(workload, part):

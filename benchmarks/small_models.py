@@ -158,7 +158,7 @@ def workloads() -> dict[str, Workload]:
             "ode", ring, 4 + rng.standard_normal(20), [8.0, 1], np.linspace(0, 2, 11)
         ),
         "100 stiff oscillators": Workload(
-            "ode", van_der_pol, [2.0, 0], around([100], 100), np.linspace(0, 2, 5), "stiff"
+            "ode", van_der_pol, [2.0, 0], around([1000], 100), np.linspace(0, 2, 5), "stiff"
         ),
         "100,000 roots of 3 unknowns": Workload(
             "root", binding, np.zeros((100_000, 3)), around([1, 2, 3], 100_000)
