@@ -94,7 +94,7 @@ def _no_earlier_calls():
 @pytest.fixture(autouse=True)
 def _solvers_path(request, monkeypatch):
     """The solvers' own tests stay on tensors, unless `--compile` asks for the other path."""
-    if request.config.option.compile:
+    if request.config.option.compile and not request.node.get_closest_marker("on_tensors"):
         monkeypatch.setattr(choice, "PATIENCE", 0)
     elif request.path.parent.name in ("integrate", "optimize", "solvers", "compat"):
         monkeypatch.setattr(choice, "PATIENCE", math.inf)

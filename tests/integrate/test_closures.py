@@ -189,6 +189,7 @@ def test_a_loop_may_rebind_what_the_function_captured(area):
 
 
 @every_capturing
+@pytest.mark.on_tensors
 def test_a_function_that_has_changed_raises(area):
     a = torch.zeros(2, 2, dtype=torch.float64, requires_grad=True)
     areas = [area(lambda x: a[index] * x) for index in range(2)]  # noqa: B023

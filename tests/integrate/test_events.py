@@ -253,6 +253,7 @@ def test_an_endless_search_has_a_budget(monkeypatch):
         )
 
 
+@pytest.mark.on_tensors
 def test_a_changed_event_is_noticed():
     a, times = double(1.0).requires_grad_(), []
     for level in (0.5, 0.25):

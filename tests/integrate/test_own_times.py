@@ -118,6 +118,7 @@ def test_a_fast_entry_that_has_had_its_event_does_not_hold_back_a_slow_one():
     assert steps.max() < 200
 
 
+@pytest.mark.on_tensors
 def test_times_that_float32_cannot_resolve():
     def filled(ts):
         return solve_ivp(lambda t, y: (t - ts[0] < 90).float(), ts, torch.zeros(()))[1]

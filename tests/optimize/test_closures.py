@@ -180,6 +180,7 @@ def test_the_branch_at_the_root_decides():
     assert_same_derivatives(solver, lambda a: 2 * a, [A], "r")
 
 
+@pytest.mark.on_tensors
 def test_a_changed_number_raises_even_where_the_residual_is_the_same():
     a = torch.zeros(2, dtype=DOUBLE, requires_grad=True)
     roots = [rootfinder(lambda y: y - a[index], ONES) for index in range(2)]  # noqa: B023
@@ -188,6 +189,7 @@ def test_a_changed_number_raises_even_where_the_residual_is_the_same():
 
 
 @pytest.mark.parametrize("make", [torch.tensor, torch.as_tensor, torch.from_numpy])
+@pytest.mark.on_tensors
 def test_a_changed_array_raises_even_where_the_residual_is_the_same(make):
     a = torch.zeros(2, dtype=DOUBLE, requires_grad=True)
     arrays = np.array([[1.0, 1e-7], [1.0, 3e-7]])
@@ -197,6 +199,7 @@ def test_a_changed_array_raises_even_where_the_residual_is_the_same(make):
         roots[0].sum().backward()
 
 
+@pytest.mark.on_tensors
 def test_a_changed_operation_raises_even_where_the_residual_is_the_same():
     a = torch.zeros(2, dtype=DOUBLE, requires_grad=True)
     roots = [rootfinder(lambda y: y - g(a), ONES) for g in (torch.sin, torch.square)]  # noqa: B023
@@ -336,6 +339,7 @@ def test_a_rebound_constant_inside_an_old_style_function_is_the_one_of_its_solve
     assert_close(a.grad, 1 / A)
 
 
+@pytest.mark.on_tensors
 def test_other_changed_state_raises():
     a, activation = A.clone().requires_grad_(), [torch.sin]
     y = rootfinder(lambda y: activation[0](y) + 2 * y - a, ONES)
