@@ -93,6 +93,15 @@ def test_the_tapes_that_are_kept_are_bounded(monkeypatch):
         assert recording.thread.count <= 30
 
 
+@pytest.fixture
+def _keyboard():
+    """A process that was started in the background ignores Ctrl-C."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.usefixtures("_keyboard")
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_long_kernel_can_be_interrupted(threads, set_threads):
     set_threads(threads)
@@ -105,8 +114,9 @@ def test_a_long_kernel_can_be_interrupted(threads, set_threads):
     with at_once():
         solve(1)
         threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
-        with pytest.raises(KeyboardInterrupt):
-            solve(1e14)
+        with pytest.raises(KeyboardInterrupt) as caught:
+            solve(3e8)
+        assert caught.traceback[-1].name == "raise_if_stopped"  # And not after the kernel's end.
         assert solve(1)[0, 1].item() == pytest.approx(1)
 
 
