@@ -67,7 +67,7 @@ def own_units(sizes: Tensor) -> Tensor:
     """
     size = sizes.shape[-1]
     diagonal = largest(sizes.diagonal(0, -2, -1)).clamp(min=1).unsqueeze(-1)
-    paths = sizes / diagonal + torch.eye(size, dtype=sizes.dtype, device=sizes.device)
+    paths = sizes / diagonal + sizes.new_ones(size).diag()
     for _ in range(size.bit_length()):
         paths = paths @ paths
         paths = paths / paths.amax((-2, -1), keepdim=True)
