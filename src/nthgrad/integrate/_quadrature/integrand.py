@@ -114,8 +114,10 @@ class Integrand:
         step = torch.finfo(x.dtype).eps ** 0.75 * x.abs()
         step = step.minimum(distance[:, None] * slope.abs() / 4)
         offsets = torch.arange(-2, 3, device=x.device)[:, None, None]
-        f = self.function((x + offsets * step).flatten(0, 1)).unflatten(0, (5, count))
-        if exceeds_rounding(f[2], self.function(x)).any():
+        points = (x + offsets * step).flatten(0, 1)
+        # The same batch twice: in another, a point may be rounded differently.
+        f, again = (self.function(points).unflatten(0, (5, count)) for _ in range(2))
+        if exceeds_rounding(f, again).any():
             raise ValueError(f"quad: {RANDOM}")
         rounding = f.diff(n=4, dim=0)[0].abs().nan_to_num(0, 0)
         noise = (rounding * slope.abs().unsqueeze(-1)).mean(0) * self.domain.parts
