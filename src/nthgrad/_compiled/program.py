@@ -23,6 +23,7 @@ from nthgrad._graphs.scalars import Refusal, Scalar, behind, require_small
 from nthgrad._graphs.slopes import Partial
 from nthgrad._jit.llvm import compiler, launch, target
 from nthgrad._jit.llvm.builder import Builder
+from nthgrad._jit.llvm.values import LINE_BYTES
 from nthgrad._jit.numbers import F64
 
 Wanted = tuple[tuple[int, ...], ...]  # For each order of a derivative, the places of its inputs.
@@ -30,7 +31,6 @@ _MOST_PARTIALS = 4096
 _STEPS_PER_KERNEL = 100  # What a kernel counts for, towards the most that a thread keeps.
 _SHARES = 16  # For each thread, so that all end at about the same time.
 _MOST_SHARE = 64  # Vectors.
-_LINE = 64  # Bytes.
 
 
 class Solver(Protocol):
@@ -155,7 +155,7 @@ class Program:
         entries, row, board = shape[0], shape[1] * shape[2] * shape[3], interrupts.Board()
         out = memory.empty_cpu(shape, (row, shape[2] * shape[3], shape[3], 1), torch.float64)
         threads = max(1, min(launch.available_threads(), entries // self.solver.least_share))
-        scratch = ctypes.create_string_buffer(threads * kernel.words * WORD + _LINE)
+        scratch = ctypes.create_string_buffer(threads * kernel.words * WORD + LINE_BYTES)
         share = min(_MOST_SHARE, 1 + entries // (threads * _SHARES * kernel.lanes))
         arguments = {
             **arguments,
@@ -163,7 +163,7 @@ class Program:
             "entries": entries,
             "grain": share * kernel.lanes,
             "board": ctypes.addressof(board),
-            "scratch": -(-ctypes.addressof(scratch) // _LINE) * _LINE,
+            "scratch": -(-ctypes.addressof(scratch) // LINE_BYTES) * LINE_BYTES,
             "words": kernel.words,
             "out": out.data_ptr(),
             "out stride": row * WORD,
