@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from nthgrad._core.private import transforms
+
 _C: Any = torch._C
 _VMAP = _C._functorch.TransformType.Vmap
 _Hollow = TypeVar("_Hollow", bound=Tensor)
@@ -53,9 +55,8 @@ def is_flat_memory(tensor: Tensor) -> bool:
 
 def is_lent(tensor: Tensor) -> bool:
     """Whether it shares its memory with NumPy or another library."""
-    while _C._functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = _C._functorch.get_unwrapped(tensor)
-    return not tensor.untyped_storage().resizable()
+    *_, plain = transforms.layers(tensor)
+    return not plain.untyped_storage().resizable()
 
 
 def mapped_entries() -> int:
