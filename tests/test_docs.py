@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.test_layers import LAYERS
 from tests.test_public_surface import public_objects
 
 ROOT = Path(__file__).parent.parent
@@ -102,6 +103,20 @@ def test_the_manual_builds_strictly_whole_and_self_contained(site):
 def test_every_page_is_in_the_menu():
     listed = re.findall(r'"([\w/-]+\.md)"', (ROOT / "zensical.toml").read_text("utf-8"))
     assert sorted(ROOT / "docs" / name for name in listed) == PAGES[1:]
+
+
+def test_the_table_of_folders_is_the_enforced_one():
+    table = (ROOT / "docs" / "architecture.md").read_text("utf-8").partition("## Folders")[2]
+    rows = re.findall(r"^\| (`.*?`) \|", table, re.MULTILINE)
+    assert [set(re.findall(r"\w+", row)) for row in rows] == LAYERS
+
+
+@pytest.mark.parametrize("name", ["architecture.md", "extending.md"])
+def test_the_files_that_a_page_names_exist(name):
+    paths = [path.as_posix() for folder in ("src", "tests") for path in (ROOT / folder).rglob("*")]
+    named = re.findall(r"`(\w[\w/]*(?:\.py|/\w+))`", (ROOT / "docs" / name).read_text("utf-8"))
+    assert named
+    assert [each for each in named if not any(path.endswith(f"/{each}") for path in paths)] == []
 
 
 def rewrite_outputs(page):
