@@ -36,9 +36,26 @@ def jitter(model: nn.Module, weights: Weights, images: Tensor) -> Tensor:
     return motion.square().mean()
 
 
+def jitter_in_reverse(model: nn.Module, images: Tensor) -> Tensor:
+    """The same number with no forward mode, from the gradient of a gradient."""
+    _, motion = torch.autograd.functional.jvp(lambda x: model(x).pred_boxes, images[:1], images[1:])
+    return motion.square().mean()
+
+
+@torch.no_grad()
+def randomise(model: nn.Module) -> None:
+    """The library's first weights are zero in places, or so small that the image fades away."""
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d | nn.BatchNorm2d):
+            module.reset_parameters()
+    for parameter in model.parameters():
+        parameter += 1e-3 * torch.randn_like(parameter)
+
+
 def main() -> None:
     import transformers
 
+    torch.manual_seed(0)
     backbone = transformers.ResNetConfig(out_features=["stage2", "stage3", "stage4"])
     configurations = {
         "SenseTime/deformable-detr": transformers.DeformableDetrConfig(backbone_config=backbone),
@@ -50,8 +67,8 @@ def main() -> None:
         model = (
             kind.from_config(configuration) if is_random else kind.from_pretrained(name)
         ).eval()
-        for parameter in model.parameters() if is_random else ():
-            parameter.data += 1e-3 * torch.randn_like(parameter)  # Some start at zero.
+        if is_random:
+            randomise(model)
         nthgrad.patch_transformers(model)  # Only for speed.
         weights = {n: p for n, p in model.named_parameters() if p.requires_grad}
         for objective in (loss_after_a_step, jitter):
@@ -60,6 +77,8 @@ def main() -> None:
             slopes = torch.autograd.grad(loss, [*weights.values()], materialize_grads=True)
             size = nn.utils.get_total_norm(slopes)
             print(f"{name}, {objective.__name__}: {loss.item():.3g}, gradient of size {size:.3g}")
+        with nthgrad.any_order():
+            print(f"{name}, jitter in reverse mode: {jitter_in_reverse(model, images):.3g}")
 
 
 if __name__ == "__main__":

@@ -66,9 +66,10 @@ def main() -> None:
 
     torch.manual_seed(0)
     network = Network()
-    for step, loss in enumerate(train(network, 1500)):
-        if step % 250 == 0:
-            print(f"step {step}: {loss:.2f}")
+    for step, _ in enumerate(train(network, 1500)):
+        if step % 250 == 0:  # The loss itself need not fall, since its target moves.
+            miss = (sample(network, 500).norm(dim=1) - 2).abs().mean()
+            print(f"step {step}: the samples miss the ring by {miss:.2f}")
     figure = Figure(figsize=(9, 3.2), layout="tight")
     clouds = {
         "noise": torch.randn(2000, 2),
@@ -76,6 +77,8 @@ def main() -> None:
         "data": ring(2000),
     }
     for axes, (title, points) in zip(figure.subplots(1, 3), clouds.items(), strict=True):
+        spread, radius = torch.std_mean(points.norm(dim=1))
+        print(f"{title}: {radius:.2f} ± {spread:.2f} from the centre")
         axes.scatter(*points.T, s=2)
         axes.set(title=title, xlim=(-3, 3), ylim=(-3, 3), aspect=1, xticks=[], yticks=[])
     Path("out").mkdir(exist_ok=True)

@@ -16,6 +16,13 @@ def speed(model: nn.Module, image: Tensor) -> Tensor:
     return change.square().mean()
 
 
+@torch.no_grad()
+def speed_by_differences(model: nn.Module, image: Tensor, shift: float = 0.01) -> Tensor:
+    step = -shift * torch.gradient(image, dim=-1)[0]
+    change = model(image + step).pooler_output - model(image - step).pooler_output
+    return (change / (2 * shift)).square().mean()
+
+
 @nthgrad.any_order()
 def main() -> None:
     from skimage import data
@@ -26,7 +33,7 @@ def main() -> None:
     optimiser = torch.optim.Adam(model.parameters(), 2e-6)
     for step in range(5):
         loss = speed(model, image)
-        print(f"step {step}: {loss.item():.4f}")
+        print(f"step {step}: {loss:.4f}, by differences {speed_by_differences(model, image):.4f}")
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
