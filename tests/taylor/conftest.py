@@ -14,12 +14,4 @@ def _in_float64():
 @pytest.fixture
 def one_pass(monkeypatch):
     """Fail where the whole function would go to nested autograd, and so hide a rule's fault."""
-    walk = push._by_walk
-
-    def strictly(*arguments):
-        try:
-            return walk(*arguments)
-        except Exception as error:
-            raise pytest.fail.Exception(f"no single pass: {error!r}") from error
-
-    monkeypatch.setattr(push, "_by_walk", strictly)
+    monkeypatch.setattr(push, "_by_nesting", lambda *given: pytest.fail(f"nested: {given[-1]}"))

@@ -68,6 +68,15 @@ def test_a_laplacian_trains(name):
     assert_trains_alike(got, nested_laplacian(lambda x: exact(x, k), x), [k, x], 1e-5)
 
 
+@pytest.mark.parametrize("name", ["ode", "adjoint", "integral"])
+def test_solves_before_and_after_giving_up(name, monkeypatch):
+    monkeypatch.undo()
+    (solved, exact), x = CASES[name], torch.tensor([[0.5, 0.8], [0.9, 0.4]])
+    k = torch.tensor(0.7, requires_grad=True)
+    got = nthgrad.laplacian(lambda x: solved(x, k) * bool(x.data_ptr()) * solved(x, k), x)
+    assert_trains_alike(got, nested_laplacian(lambda x: exact(x, k) ** 2, x), [k], 1e-5)
+
+
 @pytest.mark.parametrize("length", [1, 1e-4])
 def test_an_ode_past_the_order_of_nested_jvps(length):
     x, direction = torch.tensor([[1.0, 0.0]]), torch.tensor([0.0, length])

@@ -122,6 +122,20 @@ def _after(combine: Operator, operands: tuple[Any, ...], result: Tensor) -> Tens
     return result
 
 
+def as_sign(function: Operator, args: Any, kwargs: Any) -> Operator:
+    """Return a function that does the same, and that a note can follow."""
+    is_fit = _notes and not kwargs and args and isinstance(args[0], Tensor)
+    sign: Operator = _SIGNS.get(function, function) if is_fit else function
+    return sign
+
+
+_SIGNS: dict[Any, Any] = {
+    function: sign
+    for name, sign in {"mul": operator.mul, "div": operator.truediv, "neg": operator.neg}.items()
+    for function in (getattr(Tensor, name), getattr(torch, name), *dispatcher.overloads(name))
+}
+
+
 @functools.cache
 def _follow_arithmetic() -> None:
     """These operators cannot be intercepted in the dispatcher, so wrap Python's signs for them."""

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nthgrad._core.private import dispatcher, observing
-from nthgrad._implicit import attachment, root, values
-from nthgrad._taylor.carried import Carried, replaced
-from nthgrad._taylor.jet import Jet
+from nthgrad._core.private import dispatcher, lowering, observing
+from nthgrad._implicit import attachment, root, values, watch
+from nthgrad._taylor.carried import Carried, found_in, replaced
+from nthgrad._taylor.jet import GIVEN_UP, Jet
 from nthgrad._taylor.rules import fallback, roots, solutions
 from nthgrad.attention._function import scaled_dot_product_attention
 
@@ -28,6 +28,7 @@ METADATA = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.is_floa
 METADATA |= {Tensor.__len__, *map(_getter, ["shape", "ndim", "dtype", "device", "layout"])}
 RESHAPES = {Tensor.view, Tensor.reshape, Tensor.flatten, Tensor.squeeze, Tensor.unsqueeze}
 RESHAPES |= {torch.reshape, torch.flatten, torch.squeeze, torch.unsqueeze}
+_CHANGING = {"__set__", "requires_grad_", "numpy", "__array__", "__dlpack__"}
 # These families' public functions lead straight to their operators.
 _LOWERED = "nthgrad.sampling.", "nthgrad.filtering.", "nthgrad.deformable.", "nthgrad.special."
 
@@ -38,14 +39,23 @@ def _on_values(walk: "Walk", func: Any, args: Any, kwargs: Any) -> Any:
 
 def _by(rule: Callable[..., Any]) -> Taker:
     def take(walk: "Walk", func: Any, args: Any, kwargs: Any) -> Any:
+        def follow() -> Any:
+            with torch.set_grad_enabled(walk.is_recording):
+                results = rule(walk, func, *replaced((args, kwargs), Tensor, walk.operators.result))
+            return replaced(results, Jet, lambda j: Carried.of(walk.operators.fresh(j, None), walk))
+
         if not torch.is_grad_enabled():
-            raise walk.fail(f"it calls {func} under no_grad")
-        with torch.set_grad_enabled(walk.is_recording):
-            args, kwargs = replaced((args, kwargs), Tensor, walk.operators.result)
-            results = rule(walk, func, args, kwargs)
-        return replaced(results, Jet, lambda jet: Carried.of(walk.operators.fresh(jet, None), walk))
+            return _refuse(walk, func)
+        return walk.step(_with_autocast(func, args, kwargs), args, kwargs, True, follow)
 
     return take
+
+
+def _with_autocast(func: Any, args: Any, kwargs: Any) -> Any:
+    kind = found_in((args, kwargs), Tensor)[0].device.type
+    if not (torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)):
+        return func
+    return torch.autocast(kind, torch.get_autocast_dtype(kind))(func)
 
 
 def _of_root(walk: "Walk", attach: Any, args: Any, _: Any) -> Jet:
@@ -58,7 +68,8 @@ def _of_root(walk: "Walk", attach: Any, args: Any, _: Any) -> Jet:
 
 
 def _refuse(walk: "Walk", func: Any, *_: Any) -> Any:
-    raise walk.fail(f"it calls {getattr(func, '__name__', func)}")
+    walk.give_up(f"it calls {getattr(func, '__name__', func)}")
+    return GIVEN_UP
 
 
 def _as(function: Callable[..., Any]) -> Taker:
@@ -91,6 +102,25 @@ _TAKERS: dict[Any, Taker] = {
     root._attach: _by(_of_root),
     attachment._attach: _by(solutions.attached),
 }
+
+
+def changed_by(func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> list[Tensor]:
+    """Return those of a call's tensors that may not be the same afterwards."""
+    name = getattr(func, "__name__", "")
+    if name in _CHANGING:
+        return tensors[:1]
+    if name.endswith(("batch_norm", "instance_norm")):  # The running statistics.
+        return [tensor for tensor in tensors if tensor.ndim == 1]
+    return written_by(func, args, kwargs)
+
+
+def written_by(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    return watch.written_by(getattr(func, "__name__", "").partition(".")[0], args, kwargs)
+
+
+def makes_buffers(operator: Any) -> bool:
+    name = lowering.schema_of(operator).name
+    return name.endswith("_like") or name.startswith("new_")
 
 
 def taken_whole(func: Any) -> Taker | None:

@@ -1,5 +1,6 @@
 """What a user's function holds in the place of a jet."""
 
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,7 @@ class Carried(lowering.Hollow):
         else:
             carried = lowering.hollow(Carried, lowering.geometry_of(held), held)
         carried.held, carried.walk = held, walk
+        walk.carried.append(weakref.ref(carried))
         return carried
 
     @classmethod

@@ -12,7 +12,10 @@ from nthgrad._taylor.algebra import Algebra, RowTerm, row_terms
 
 
 class Unfollowable(Exception):
-    """Jets cannot be carried through this, so the whole function goes to nested autograd."""
+    """Jets cannot be carried through this, so the walk gives up, for nested autograd."""
+
+
+GIVEN_UP: Any = object()  # In the place of a result.
 
 
 class Jet:

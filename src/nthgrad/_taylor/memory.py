@@ -7,7 +7,7 @@ that a new stack, from which the views are taken again when they are next used.
 import functools
 import math
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -59,11 +59,12 @@ class Memory:
 class Place:
     """Where one tensor lies in a memory."""
 
-    __slots__ = ("_jet", "_version", "memory", "view")
+    __slots__ = ("_jet", "_version", "memory", "slot", "view")
 
     def __init__(self, memory: Memory, view: Geometry, jet: Jet | None = None) -> None:
         self.memory, self.view = memory, view
         self._jet, self._version = jet, memory.version
+        self.slot: int | None = None  # On the tape.
 
     @property
     def jet(self) -> Jet:
@@ -91,16 +92,28 @@ class Detached:
     """Copies that stand for detached aliases of jets. A write to one would not reach its jet."""
 
     def __init__(self) -> None:
-        self._witnesses: list[tuple[Tensor, int]] = []
+        self._copies: dict[Hashable, tuple[Tensor, int, list[weakref.ref[object]]]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._copies)
 
     def note(self, copy: Tensor, source: Place) -> None:
-        source.memory.aliases.append(weakref.ref(copy))
         *_, plain = transforms.layers(copy)
-        self._witnesses.append((witness := plain.detach(), internals.version(witness)))
+        witness, aliases = plain.detach(), source.memory.aliases
+        self._copies[lowering.memory_of(copy)] = witness, internals.version(witness), aliases
+        self.follow(copy)
 
-    def require_unchanged(self) -> None:
-        if any(internals.version(witness) != version for witness, version in self._witnesses):
-            raise Unfollowable("it writes to a detached alias")
+    def holds(self, tensor: Tensor) -> bool:
+        return bool(self._copies) and lowering.memory_of(tensor) in self._copies
+
+    def follow(self, view: Tensor) -> bool:
+        """Count a tensor among its jet's aliases, if it lies in one of the copies."""
+        if found := self._copies.get(lowering.memory_of(view)):
+            found[2].append(weakref.ref(view))
+        return bool(found)
+
+    def are_intact(self) -> bool:
+        return all(internals.version(copy) == then for copy, then, _ in self._copies.values())
 
 
 class Buffers:
@@ -136,10 +149,32 @@ class Buffers:
         base.detach().fill_(math.nan)
         return self.place(tensor)
 
-    def restore(self) -> None:
-        for base, before, _ in self._held.values():
+    def may_have_reached(self, tensors: list[Tensor]) -> bool:
+        others = (t for t in tensors if t.layout == torch.strided and not self.holds(t))
+        return bool(self) and any(transforms.in_any_batch(t.isnan()).any() for t in others)
+
+    def stand_ins(self) -> Callable[[Tensor], Tensor]:
+        """Return a function that takes a buffer's view to that of a copy of what it first held."""
+        copies = {}
+        for key, (base, before, memory) in self._held.items():
+            order = _nesting(memory.layout.strides)
+            copies[key] = base, before.permute(order).flatten().clone()
+
+        def stand_in(tensor: Tensor) -> Tensor:
+            if not self.holds(tensor):
+                return tensor
+            base, copy = copies[lowering.memory_of(tensor)]
+            offset = tensor.storage_offset() - base.storage_offset()
+            return copy.as_strided(tensor.shape, tensor.stride(), offset)
+
+        return stand_in
+
+    def restore(self) -> list[Tensor]:
+        """Let go of the buffers, as they were at first, and return them."""
+        held, self._held = self._held.values(), {}
+        for base, before, _ in held:
             base.detach().copy_(before)
-        self._held.clear()
+        return [base for base, _, _ in held]
 
     def finish(self) -> None:
         for base, _, memory in self._held.values():

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from nthgrad._core.private import dispatcher, lowering, transforms
+from nthgrad._catalogue import squares
+from nthgrad._core.private import dispatcher, lowering, observing, transforms
 from nthgrad._core.private.lowering import Schema
 from nthgrad._implicit.calculus import is_continuous
 from nthgrad._taylor import points
 from nthgrad._taylor.carried import Carried, found_in, replaced
-from nthgrad._taylor.jet import Jet, Unfollowable, value_of
+from nthgrad._taylor.jet import GIVEN_UP, Jet, Unfollowable, value_of
 from nthgrad._taylor.lengths import Lengths
 from nthgrad._taylor.memory import Buffers, Detached, Memory, Place, dense
 from nthgrad._taylor.rules import linear, table
@@ -29,6 +30,7 @@ class Operators:
         self._walk, self._count = walk, count
         self.buffers, self.detached = Buffers(), Detached()
         self._lengths = Lengths()
+        self.writes = 0  # Of operators that wrote or drew, which must not run again.
 
     def fresh(self, jet: Jet, run: int | None, strides: tuple[int, ...] = ()) -> Place:
         layout = dense(jet.shape, strides)
@@ -40,6 +42,8 @@ class Operators:
 
     def held(self, tensor: Tensor) -> Place | Tensor:
         held = tensor.held if isinstance(tensor, Carried) else tensor
+        if self._walk.nesting and isinstance(held, Tensor):
+            return self._walk.ordinary(held)
         is_buffer = self.buffers and isinstance(held, Tensor) and self.buffers.holds(held)
         return self.buffers.place(held) if is_buffer else held  # type: ignore[arg-type]
 
@@ -74,12 +78,10 @@ class Operators:
         is_recording = is_on and bool(formula or walk.is_recording)
         # A repair that sent this call has switched the repairs off, and a rule needs them.
         with walk.surroundings.brought_back(is_recording), dispatcher.passing(False):
-            if formula:
-                result = walk.compose(formula, args, kwargs)
-            else:
-                given, named = replaced((args, kwargs), Tensor, self.held)
-                act = self._on_jets if has_jets else _on_constants
-                result = act(operator, schema, given, named, is_on)
+            result = self._result(operator, schema, args, kwargs, has_jets, formula, is_on)
+        if result is GIVEN_UP:
+            return self.run(operator, args, kwargs)
+        self.writes += bool(schema.written) or _is_random(operator)
         if schema.written and not formula and schema.written == schema.arguments[:1]:
             if torch.Tag.inplace_view in operator.tags and isinstance(args[0], Carried):
                 args[0].held = result
@@ -87,6 +89,39 @@ class Operators:
                 lowering.reshape_hollow(args[0], view)
             return args[0]
         return replaced(result, (Place, Tensor), self.hollow)
+
+    def _result(
+        self,
+        operator: Any,
+        schema: Schema,
+        args: Any,
+        kwargs: Any,
+        has_jets: bool,
+        formula: Any,
+        is_on: bool,
+    ) -> Any:
+        walk = self._walk
+
+        def follow() -> Any:
+            if formula:
+                return walk.compose(formula, args, kwargs)
+            given, named = replaced((args, kwargs), Tensor, self.held)
+            act = self._on_jets if has_jets else _on_constants
+            return act(operator, schema, given, named, is_on)
+
+        if schema.written and not walk.nesting:
+            targets = [*map(self.held, observing.written_by(operator, args, kwargs))]
+            plain = [each for each in targets if isinstance(each, Tensor)]
+            # A tensor that becomes a buffer keeps what it held before.
+            becomes_buffer = has_jets and is_on and all(map(is_continuous, plain))
+            if not becomes_buffer or any(map(self.detached.holds, plain)):
+                walk.before_writing(plain)
+            if walk.nesting:
+                return GIVEN_UP
+        # What a formula draws or updates stays off the tape, so only its operators are steps.
+        if not has_jets or (formula and table.has_effects(schema, args, kwargs)):
+            return follow()
+        return walk.step(operator, args, kwargs, is_on, follow)
 
     def _is_buffer(self, tensor: Tensor) -> bool:
         return self.buffers.holds(getattr(tensor, "held", tensor))
@@ -220,6 +255,11 @@ class Operators:
 
 
 @functools.cache
+def _is_random(operator: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in operator.tags
+
+
+@functools.cache
 def _functional_twin(operator: Any) -> Any:
     return next(iter(dispatcher.twins(operator, lowering.schema_of(operator).name[:-1])), None)
 
@@ -235,7 +275,7 @@ def _off_the_graph(tensor: Tensor) -> Tensor:
 def _on_constants(
     operator: Callable[..., Any], schema: Schema, args: Any, kwargs: Any, _: bool
 ) -> Any:
-    results = operator(*args, **kwargs)
+    results = squares.as_sign(operator, args, kwargs)(*args, **kwargs)
     # A recurrent cell writes jets into such pieces, which do not know that they share memory.
     is_split = schema.name.startswith(("unsafe_chunk", "unsafe_split"))
     return [piece.clone() for piece in results] if is_split else results

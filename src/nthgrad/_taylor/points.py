@@ -24,7 +24,7 @@ Shape = tuple[int, ...]
 NO_POINT = 0  # In the place of a run, for a tensor that depends on none. None is for a lost run.
 _SCALES = 1, -1, 2, -2, 4, -4, 8, -8  # Multiplying by these rounds nothing.
 _ELEMENTWISE = {*spelled_out("clone _to_copy copy where masked_fill fill zero tril triu complex")}
-_ELEMENTWISE |= {*spelled_out("native_dropout log_sigmoid_forward _prelu_kernel")}
+_ELEMENTWISE |= {*spelled_out("log_sigmoid_forward _prelu_kernel")}
 _ELEMENTWISE |= {"gelu", "hardswish", "polar", "_conj", "nthgrad::elliptic"}
 _ALONG_DIM = {
     *spelled_out(

@@ -1,6 +1,8 @@
 """A function's jet at x: by a walk if it can be, and otherwise by nested autograd."""
 
 import cmath
+import contextlib
+import functools
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +16,7 @@ from nthgrad._core.private import dispatcher, eager, internals, lowering, transf
 from nthgrad._implicit.calculus import pullback
 from nthgrad._taylor import nested, points
 from nthgrad._taylor.algebra import Algebra, Monomial, factorial
-from nthgrad._taylor.jet import Jet, Unfollowable
+from nthgrad._taylor.jet import Jet
 from nthgrad._taylor.walk import Walk
 
 _log = logging.getLogger("nthgrad")
@@ -40,6 +42,7 @@ def push(function: Callable[[Tensor], Tensor], x: Tensor, request: Request) -> T
     def checked(given: Tensor) -> Tensor:
         return _checked(request, x, function(given))
 
+    x = lowering.admitted("Taylor mode", x, True)
     is_recording = torch.is_grad_enabled()
     with (
         torch.inference_mode(False),
@@ -47,27 +50,14 @@ def push(function: Callable[[Tensor], Tensor], x: Tensor, request: Request) -> T
         switch.in_this_thread(),
         eager.uncompiled(),
     ):
-        try:
-            stack, is_apart = _by_walk(checked, x, request)
-        except torch.OutOfMemoryError:
-            raise
-        # Hollow tensors fail in many ways. An error of the function's own comes again below.
-        except Exception as failure:
-            reason = f"{failure}" if isinstance(failure, Unfollowable) else f"it raised {failure!r}"
-            if request.algebra.order > nested.MOST_ORDER:
-                checked(x.clone())
-                raise NotImplementedError(
-                    f"{request.caller}: this function needs nested autograd, since {reason}. The "
-                    f"order must then be at most {nested.MOST_ORDER}, got {request.algebra.order}."
-                ) from failure
-        else:
-            if not is_apart:
-                y, pull = pullback(lambda given: checked(given.clone()), x.detach().clone())
-                with torch.no_grad():
-                    _require_separate(request, x, y, lambda cotangent: pull(cotangent)[0])
-            return stack
-        _log.info("%s: using nested autograd for this function, since %s.", request.caller, reason)
-        return _by_nesting(checked, x.clone() if x.is_inference() else x, request)
+        if not (lowering.are_operators_observed() or dispatcher.is_symbolic(x)):
+            return _by_walk(checked, x, request)
+        value = x.clone() if x.is_inference() else x
+        with contextlib.closing(nested.Nesting([value], is_recording)) as nesting:
+            with torch.enable_grad():
+                y = checked(nesting.leaves[0].clone())
+            found = _by_nesting(nesting, y, request, "its operators are being traced")
+        return _as_rows(found, request)
 
 
 def _checked(request: Request, x: Tensor, y: object) -> Tensor:
@@ -91,36 +81,62 @@ def _require_separate(request: Request, x: Tensor, y: Tensor, pull: nested.Pull)
         points.require_separate(request.caller, y, x, pull)
 
 
-def _by_walk(
-    function: Callable[[Tensor], Tensor], x: Tensor, request: Request
-) -> tuple[Tensor, bool]:
-    """Also return whether the rows of x are known to be separate."""
-    if lowering.are_operators_observed() or dispatcher.is_symbolic(x):
-        raise Unfollowable("its operators are being traced")
+def _by_walk(function: Callable[[Tensor], Tensor], x: Tensor, request: Request) -> Tensor:
     seeds = request.seeds.expand(len(request.seeds), *x.shape)
     with dispatcher.without_autocast():
         jet = Jet(
             torch.cat([x[None], seeds]), request.algebra, request.has_points and len(seeds) > 0
         )
-    stack, is_apart = Walk(_count(request, x)).run(function, jet)
-    if request.algebra.order <= nested.MOST_ORDER and dispatcher.has_values(x):
-        rows = stack.detach()
-        is_suspect = not internals.are_plain([rows]) or cmath.isnan(rows.sum().item())
-        if is_suspect and transforms.in_any_batch(rows[1:].isnan() & rows[0].isfinite()).any():
-            raise Unfollowable("a derivative is NaN, which `any_order` may be able to mend")
-    return stack, is_apart
+    walk = Walk(_count(request, x))
+    try:
+        result = walk.run(function, jet)
+        if not walk.nesting:
+            stack = jet.stack_for(walk.operators.result(result))
+            if request.algebra.order > nested.MOST_ORDER or not _has_lost_slopes(stack):
+                if not walk.operators.keeps_points_apart(result):
+                    _require_separate_steps(request, jet.value, walk.again(result))
+                return stack
+            walk.give_up("a derivative is NaN, which `any_order` may be able to mend")
+        assert walk.nesting
+        found = _by_nesting(walk.nesting, walk.ordinary(result), request, walk.reason)
+    finally:
+        walk.close()
+    return _as_rows(found, request)
 
 
-def _by_nesting(function: Callable[[Tensor], Tensor], x: Tensor, request: Request) -> Tensor:
+def _has_lost_slopes(stack: Tensor) -> bool:
+    if not dispatcher.has_values(stack):
+        return False
+    rows = stack.detach()
+    if internals.are_plain([rows]) and not cmath.isnan(rows.sum().item()):
+        return False
+    return bool(transforms.in_any_batch(rows[1:].isnan() & rows[0].isfinite()).any())
+
+
+def _require_separate_steps(request: Request, x: Tensor, steps: Callable[[Tensor], Tensor]) -> None:
+    with dispatcher.without_autocast():
+        y, pull = pullback(lambda given: steps(given.clone()), x.detach().clone())
+        with torch.no_grad():
+            _require_separate(request, x, y, lambda cotangent: pull(cotangent)[0])
+
+
+def _by_nesting(
+    nesting: nested.Nesting, y: Tensor, request: Request, reason: str
+) -> dict[Monomial, Tensor]:
+    if request.algebra.order > nested.MOST_ORDER:
+        raise NotImplementedError(
+            f"{request.caller}: this function needs nested autograd, since {reason}. The "
+            f"order must then be at most {nested.MOST_ORDER}, got {request.algebra.order}."
+        )
+    _log.info("%s: using nested autograd for this function, since %s.", request.caller, reason)
+    _require_separate(request, nesting.leaves[0], y, functools.partial(nesting.pull, y))
     monomials = [*{monomial: None for row in request.rows for monomial in row}]
+    return dict(zip(monomials, nesting.derivatives(y, request.direction, monomials), strict=True))
 
-    def check(y: Tensor, pull: nested.Pull) -> None:
-        _require_separate(request, x, y, pull)
 
-    found = nested.derivatives(function, x, request.direction, monomials, check)
-    by_monomial = dict(zip(monomials, found, strict=True))
+def _as_rows(found: dict[Monomial, Tensor], request: Request) -> Tensor:
     rows = (
-        [by_monomial[m] * (float(weight) / factorial(m)) for m, weight in row.items()]
+        [found[m] * (float(weight) / factorial(m)) for m, weight in row.items()]
         for row in request.rows
     )
     with dispatcher.without_autocast():

@@ -1,86 +1,232 @@
-"""One call of a user's function on a jet.
+"""The one call of a user's function, on jets.
 
 Each Python call that meets a jet is *lowered*: it runs on hollow tensors, which report ATen's
 operators to `Operators`. Calls that are more than their operators are taken whole.
+
+Where a jet cannot follow, the walk *gives up*, and the function notices nothing. The tape is played
+under autograd, and from then on each hollow tensor acts as the ordinary one that it stood for.
 """
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nthgrad._core.private import internals, lowering, observing, transforms
+from nthgrad._catalogue import squares
+from nthgrad._core.private import entrances, internals, lowering, observing, transforms
+from nthgrad._core.private.layers import has_tangent
 from nthgrad._taylor import calls
 from nthgrad._taylor.carried import Carried, found_in, replaced
 from nthgrad._taylor.chains import layers
-from nthgrad._taylor.jet import Jet, Unfollowable, value_of
+from nthgrad._taylor.jet import GIVEN_UP, Jet, Unfollowable, value_of
 from nthgrad._taylor.memory import Place
+from nthgrad._taylor.nested import Nesting
 from nthgrad._taylor.operators import Operators
+from nthgrad._taylor.tape import Tape, lost
 
 
 class Walk(lowering.Lowering):
     def __init__(self, count: int) -> None:
         """`count` is the number of points that must stay separate."""
         super().__init__()
+        entrances.install()
         self.operators = Operators(self, count)
+        self.tape = Tape(self.operators.buffers, self.operators.detached)
         self.surroundings, self.is_recording = lowering.Surroundings(), torch.is_grad_enabled()
-        self._chain = layers.Pending(self.is_recording)
-        self._hooks = transforms.saving_hooks()
-        self._is_over = self._is_lowering = False
-        self._failure: Exception | None = None
+        self.carried: list[weakref.ref[Carried]] = []
+        self.nesting: Nesting | None = None  # Once it has given up.
+        self.reason = ""
+        self._enclosing, self._chain = lowering.under_way(), layers.Pending(self.is_recording)
+        self._jets: tuple[Jet, ...] = ()
+        self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}  # For detached aliases, by id.
+        self._is_over = self._is_lowering = self._is_in_step = False
+        self._failure: Exception | None = None  # In case the function catches it.
 
-    def run(self, function: Callable[..., Tensor], *jets: Jet) -> tuple[Tensor, bool]:
-        """Return the result's stack, and whether its points are known to have stayed apart."""
-        buffers = self.operators.buffers
+    def run(self, function: Callable[..., Tensor], *jets: Jet) -> Tensor:
+        """Return the function's own result. `close` must follow."""
+        self._jets = jets
+        places = [self.operators.fresh(x, x.shape[-1] if x.ndim else 1) for x in jets]
+        for place in places:
+            self.tape.number(place)
+        given = [Carried.of(place, self) for place in places]
+        with torch.enable_grad(), self:  # So that the function's own `no_grad` shows.
+            try:
+                result = function(*given)
+            finally:
+                self._settle()
+                self._is_over = True
+        if self._failure:
+            raise self._failure
+        if not self.nesting and not self.operators.detached.are_intact():
+            raise lost("writes to a detached tensor")
+        if self.operators.buffers:
+            self.tape.require_intact([] if isinstance(result, Carried) else [result])
+        return result
+
+    def close(self) -> None:
+        self.operators.buffers.finish()
+        self.tape.clear()
+        if self.nesting:
+            self.nesting.close()
+        self.nesting, self._jets, self._stand_ins = None, (), {}
+
+    def ordinary(self, tensor: Tensor) -> Tensor:
+        """Return what a tensor acts as, after giving up."""
+        if isinstance(tensor, Carried):
+            if tensor.walk is not self or self._has_inner_tangent(tensor):
+                return _value(tensor) if tensor.walk._is_over else tensor
+            tensor = tensor.held  # type: ignore[assignment]
+        assert self.nesting
+        with observing.without_function_modes():
+            return self.nesting.current(self._stand_ins.get(id(tensor), (None, tensor))[1])
+
+    def _has_inner_tangent(self, tensor: Tensor) -> bool:
+        if not self.surroundings.has_inner_dual_level():
+            return False
+        with observing.without_function_modes():
+            return has_tangent(tensor)
+
+    def again(self, result: Tensor) -> Callable[..., Tensor]:
+        """Return the function that has been walked, without its side effects."""
+        self.tape.require_intact()
+        code = self.tape.code(result)
+        return lambda *given: self.tape.value(code, given)
+
+    def give_up(self, cause: str | Exception) -> None:
+        if self.nesting:
+            return
+        if self._is_in_step:  # The whole step will be done again.
+            self._failure = Unfollowable(cause) if isinstance(cause, str) else cause
+            raise self._failure
+        is_stated = isinstance(cause, (str, Unfollowable))
+        self.reason = f"{cause}" if is_stated else f"it raised {cause!r}"
+        with self._fatal():
+            if isinstance(cause, torch.OutOfMemoryError):
+                raise cause
+            if transforms.inside_custom_forward() or not self.surroundings.can_be_regained():
+                raise lost("uses its argument inside a transform or an autograd Function")
+            for walk in self._enclosing:
+                walk.give_up("it calls Taylor mode on a function that needs it")
+            with self._unwatched(), self.surroundings.regained():
+                self._replay()
+
+    def _replay(self) -> None:
+        self.tape.require_intact()
+        buffers = self.operators.buffers.restore()
+        self.nesting = Nesting([jet.value for jet in self._jets], self.is_recording)
+        self.nesting.allow_writes(buffers)
+        self.surroundings.deepen()
+        self.is_recording, self._chain = True, layers.Pending(True)
+        made = self.tape.play([leaf.clone() for leaf in self.nesting.leaves], self.nesting.current)
+        for reference in self.carried:
+            if (carried := reference()) is not None and isinstance(carried.held, Place):
+                # One with no slot was made inside a step.
+                slot = carried.held.slot
+                carried.held = carried.held if slot is None else made[slot]
+        for alias, slot in self.tape.live_aliases():
+            if alias.requires_grad:  # It has become a leaf of its own.
+                alias.data = made[slot].data
+            else:
+                self._stand_ins[id(alias)] = alias, made[slot]
+
+    @contextlib.contextmanager
+    def _fatal(self) -> Iterator[None]:
         try:
-            places = [self.operators.fresh(x, x.shape[-1] if x.ndim else 1) for x in jets]
-            given = [Carried.of(place, self) for place in places]
-            with torch.enable_grad(), self:  # So that the function's own `no_grad` shows.
-                try:
-                    result = function(*given)
-                finally:
-                    self._settle()
-            if self._failure:  # The function has caught it.
-                raise self._failure
-            self.operators.detached.require_unchanged()
-            found = self.operators.result(result)
-            stack, is_apart = jets[0].stack_for(found), self.operators.keeps_points_apart(result)
-            if buffers and transforms.in_any_batch(stack.isnan()).any():
-                raise Unfollowable("it may have read a buffer unseen")
-            buffers.finish()
-            return stack, is_apart
+            yield
+        except Exception as failure:
+            self._failure = failure
+            raise
+
+    def step(
+        self, function: Any, args: Any, kwargs: Any, is_on: bool, follow: Callable[[], Any]
+    ) -> Any:
+        """Return `follow()`, which does to jets what `function` does to tensors, or `GIVEN_UP`."""
+        if self._is_in_step:
+            with self._fatal():
+                return follow()
+        if (results := self._attempt(follow)) is not GIVEN_UP:
+            coded = replaced((args, kwargs), Tensor, self.tape.code)
+            self.tape.add(function, coded, is_on, found_in(results, (Place, Tensor)))
+        return results
+
+    def _attempt(self, follow: Callable[[], Any]) -> Any:
+        if self._failure:
+            raise self._failure
+        self._is_in_step = True
+        try:
+            results = follow()
+        except Exception as failure:  # An error of the function's own will come again.
+            self._failure = failure
         finally:
-            self._is_over = True
-            buffers.restore()
+            self._is_in_step = False
+        if not self._failure:
+            return results
+        cause, self._failure = self._failure, None
+        self.give_up(cause)
+        return GIVEN_UP
+
+    def before_writing(self, targets: list[Tensor]) -> None:
+        """These are ordinary tensors, and will stay so."""
+        if self.nesting or self._is_in_step or not targets:
+            return
+        if any(map(self.operators.detached.holds, targets)):
+            self.give_up("it writes to a detached alias")
+        elif constants := self.tape.sharing(targets):
+            with self._unwatched(), self.surroundings.regained():
+                for constant in constants:
+                    constant.copy()
+
+    def admit(self, what: str, given: Any, is_followable: bool) -> Any:
+        if self._is_over or self._is_in_step:
+            return given
+        if not is_followable:
+            if any(each.walk is self for each in found_in(given, Carried)):
+                self.give_up(f"it calls {what}")
+        elif self.operators.buffers or not self.surroundings.is_plain:
+            self.give_up(f"it calls {what} under a transform, or after writing into a buffer")
+        return replaced(given, Tensor, self.ordinary) if self.nesting else given
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.call(func, args, kwargs or {})
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if self.nesting and not self._is_over:
+            return self._on_ordinary(func, args, kwargs)
         if func in calls.METADATA and isinstance(args[0], Carried):
             with observing.without_function_modes():
                 return func(*args, **kwargs)
         if self._is_over:
             args, kwargs = replaced((args, kwargs), Carried, _value)
             return func(*args, **kwargs)
-        if transforms.saving_hooks() != self._hooks:
-            # A checkpoint would run the function again later, when there are no jets.
-            with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-                return self._call(func, args, kwargs)
         if func in layers.CALLS and self._is_simple(args):
             if layers.leaves_alone(func, kwargs):
                 return args[0]
             source, given = args[0].held, (args[1:], kwargs)
-            run = self.operators.run_of(source)
-            if found := self._chain.extend(func, source, run, given, self._settle):
-                return Carried.of(found[0], self, found[1])
+            if not self._chain.ends_in(source):
+                self._settle()
+            if not self.nesting and (layer := self._chain.layer_for(func, source, given)):
+                run = self.operators.run_of(source)
+                if not (run or 0) % source.view.shape[-1]:
+                    return self._chained(func, args, kwargs, layer, run)
         elif func in calls.RESHAPES and not kwargs and self._is_simple(args):
             self._settle()
-            if place := args[0].held.reshaped(func, args[1:], self.is_recording):
+            source = args[0].held
+            if not self.nesting and (place := source.reshaped(func, args[1:], self.is_recording)):
+                if not self._is_in_step:
+                    self.tape.add(func, ((self.tape.code(args[0]), *args[1:]), {}), True, [place])
                 return Carried.of(place, self)
         return self._call(func, args, kwargs)
+
+    def _chained(self, func: Any, args: Any, kwargs: Any, layer: Any, run: int | None) -> Any:
+        def extend() -> Place:
+            return self._chain.extend(args[0].held, run, *layer)
+
+        if (place := self.step(func, args, kwargs, True, extend)) is GIVEN_UP:
+            return self._on_ordinary(func, args, kwargs)
+        return Carried.of(place, self, args[0])
 
     def _is_simple(self, args: Any) -> bool:
         """Whether the first argument is the only jet, and nothing would change the call."""
@@ -88,6 +234,7 @@ class Walk(lowering.Lowering):
             bool(args)
             and type(args[0]) is Carried
             and args[0].walk is self
+            and type(args[0].held) is Place
             and Carried not in map(type, args[1:])
             and torch.is_grad_enabled()
             and not (self.operators.buffers or transforms.inside_custom_forward())
@@ -104,69 +251,107 @@ class Walk(lowering.Lowering):
             with self.surroundings.restored(self.is_recording):
                 self._chain.run()
         except Exception as failure:
-            self._failure = failure
-            raise
+            self.give_up(failure)
+
+    def _on_ordinary(self, func: Any, args: Any, kwargs: Any) -> Any:
+        args, kwargs = replaced((args, kwargs), Tensor, self.ordinary)
+        if self.nesting and (targets := calls.written_by(func, args, kwargs)):
+            self.nesting.allow_writes(targets)
+            args, kwargs = replaced((args, kwargs), Tensor, self.nesting.current)
+        if not any(each.walk is self for each in found_in((args, kwargs), Carried)):
+            return squares.as_sign(func, args, kwargs)(*args, **kwargs)
+        with observing.without_function_modes():  # PyTorch holds their tangents.
+            return func(*args, **kwargs)
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         tensors, buffers = found_in((args, kwargs), Tensor), self.operators.buffers
         carried = [each for each in tensors if isinstance(each, Carried)]
         if stale := [each for each in carried if each.walk is not self]:
-            if not all(each.walk._is_over for each in stale):
-                raise self.fail("it calls Taylor mode itself")
-            given = replaced((args, kwargs), Carried, lambda t: t if t.walk is self else _value(t))
-            return self._call(func, *given)
+            if all(each.walk._is_over for each in stale):
+                given = replaced(
+                    (args, kwargs), Carried, lambda t: t if t.walk is self else _value(t)
+                )
+                return self._call(func, *given)
+            self.give_up("it uses a tensor from an enclosing call of Taylor mode")
         if buffers and not self.surroundings.are_current():
-            raise self.fail("it writes into a buffer, and then starts a transform")
-        if not (carried or (buffers and any(map(buffers.holds, tensors)))):
-            return func(*args, **kwargs)
-        self._settle()
-        try:
-            return self._on_jets(func, args, kwargs, tensors)
-        except Exception as failure:
-            self._failure = failure
-            raise
+            self.give_up("it writes into a buffer, and then starts a transform")
+        if carried or (buffers and any(map(buffers.holds, tensors))):
+            self._settle()
+            result = GIVEN_UP if self.nesting else self._on_jets(func, args, kwargs, tensors)
+        else:
+            result = self._on_constants(func, args, kwargs, tensors)
+        return self._on_ordinary(func, args, kwargs) if result is GIVEN_UP else result
+
+    def _on_constants(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        self.before_writing(calls.changed_by(func, args, kwargs, tensors))
+        if self.nesting:
+            return GIVEN_UP
+        result, detached = func(*args, **kwargs), self.operators.detached
+        if detached and not self._is_in_step and any(map(detached.holds, tensors)):
+            views = found_in(result, Tensor)
+            if any(detached.follow(view) for view in views if view is not tensors[0]):
+                coded = replaced((args, kwargs), Tensor, self.tape.code_of_alias)
+                self.tape.add(func, coded, False, views)
+        return result
 
     def _on_jets(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         is_current = self.surroundings.are_current()
         if transforms.inside_custom_forward():
-            raise self.fail("it calls one of PyTorch's own autograd Functions")
+            self.give_up("it calls an autograd Function unseen")
         if take := calls.taken_whole(func):
-            if not is_current:
-                raise self.fail(f"it calls {func} inside a transform")
-            return take(self, func, args, kwargs)
+            if is_current:
+                return take(self, func, args, kwargs)
+            self.give_up(f"it calls {func} inside a transform")
+            return GIVEN_UP
         if not is_current:  # The operators arrive from below the function's own transform.
             with observing.without_function_modes():
                 return func(*args, **kwargs)
-        with self._lowering(True), self.surroundings.set_aside():
-            hollow = {id(each): self.operators.hollow(each) for each in tensors}
-            given = replaced((args, kwargs), Tensor, lambda tensor: hollow[id(tensor)])
-            return replaced(func(*given[0], **given[1]), Carried, _unwrapped)
+        writes = self.operators.writes
+        try:
+            with self._lowering(True), self.surroundings.set_aside():
+                hollow = {id(each): self.operators.hollow(each) for each in tensors}
+                given = replaced((args, kwargs), Tensor, lambda tensor: hollow[id(tensor)])
+                return replaced(func(*given[0], **given[1]), Carried, _unwrapped)
+        except Exception as failure:  # Hollow tensors fail in many ways.
+            if self._failure or self.operators.writes != writes:  # It cannot be done again.
+                self._failure = self._failure or failure
+                raise
+            self.give_up(failure)
+            return GIVEN_UP
 
     def dispatch(self, operator: Any, args: Any, kwargs: Any) -> Any:
         if self._is_over:
             args, kwargs = replaced((args, kwargs), Carried, _value)
             return operator(*args, **kwargs)
         self._settle()
-        try:
-            if self._is_lowering:
-                return self.operators.run(operator, args, kwargs)
-            # TorchScript, an extension or the function's own transform has made this call.
-            if not self.surroundings.is_plain or self.operators.buffers:
-                raise Unfollowable(f"it reaches {operator} unseen, with a transform or a buffer")
-            if transforms.inside_custom_forward():
-                raise Unfollowable(f"it reaches {operator} inside an autograd Function")
-            with self._lowering(True), self.surroundings.outside_inner_transforms():
-                result = replaced(self.operators.run(operator, args, kwargs), Carried, _unwrapped)
-            if self.operators.buffers:
-                raise Unfollowable(f"it writes into a buffer unseen, by {operator}")
+        if self._is_lowering:
+            return self.operators.run(operator, args, kwargs)
+        # TorchScript, an extension or the function's own transform has made this call.
+        with self._fatal():
+            if not self.surroundings.is_plain or transforms.inside_custom_forward():
+                raise lost(f"reaches {operator} inside a transform or an autograd Function")
+        if self.operators.buffers or lowering.schema_of(operator).written:
+            self._before_unseen_write(operator, args, kwargs)
+        with self._lowering(True), self.surroundings.outside_inner_transforms():
+            result = self.operators.run(operator, args, kwargs)
+        # Autograd, which lies above this call, would overwrite the history of an ordinary tensor.
+        has_jets = any(isinstance(t.held, Place) for t in found_in((args, kwargs), Carried))
+        if not has_jets or calls.makes_buffers(operator):
             return result
-        except Exception as failure:
-            self._failure = failure
-            raise
+        return replaced(result, Carried, _unwrapped)
 
-    def fail(self, reason: str) -> Unfollowable:
-        self._failure = Unfollowable(reason)
-        return self._failure
+    def _before_unseen_write(self, operator: Any, args: Any, kwargs: Any) -> None:
+        targets = observing.written_by(operator, args, kwargs)
+        buffers = [t for t in targets if t.is_floating_point() or t.is_complex()]
+        buffers = [t for t in buffers if not isinstance(getattr(t, "held", t), Place)]
+        if not torch.is_grad_enabled():
+            buffers = []
+        if buffers or self.operators.buffers:
+            self.give_up(f"it reaches a buffer unseen, by {operator}")
+        with self._fatal(), observing.without_function_modes():
+            is_tracked = any(t.requires_grad for t in found_in((args, kwargs), Tensor))
+            if is_tracked and not all(isinstance(t, Carried) for t in buffers):
+                raise lost(f"writes into a buffer by {operator}")
 
     @contextlib.contextmanager
     def _lowering(self, is_lowering: bool) -> Iterator[None]:
@@ -176,17 +361,22 @@ class Walk(lowering.Lowering):
         finally:
             self._is_lowering = previous
 
+    @contextlib.contextmanager
+    def _unwatched(self) -> Iterator[None]:
+        previous, self._is_over = self._is_over, True
+        try:
+            yield
+        finally:
+            self._is_over = previous
+
     def on_values(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call code that wants no derivatives, and may reach jets through its variables."""
-        self._is_over = True
-        try:
+        with self._unwatched():
             with torch.no_grad():
                 args, kwargs = replaced(
                     (args, kwargs), Tensor, lambda t: value_of(self.operators.result(t))
                 )
             return function(*args, **kwargs)
-        finally:
-            self._is_over = False
 
     def compose(self, formula: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Run ordinary code on jets, from inside a call."""

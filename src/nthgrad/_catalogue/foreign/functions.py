@@ -11,7 +11,7 @@ from nthgrad._catalogue.foreign import choices, definition, refusal, reverse, tr
 from nthgrad._catalogue.foreign.definition import as_tuple
 from nthgrad._catalogue.foreign.recorder import Recorder
 from nthgrad._catalogue.foreign.tape import Unfollowable
-from nthgrad._core.private import dispatcher, layers, nodes, observing, transforms
+from nthgrad._core.private import dispatcher, layers, lowering, nodes, observing, transforms
 
 # PyTorch's own Functions are hooks, collectives and compiled graphs, which must run only once.
 _LEFT_ALONE = "torch.", "nthgrad."
@@ -21,6 +21,7 @@ def handle(apply: Callable[..., Any], function: Any, /, *args: Any, **kwargs: An
     """`apply` is PyTorch's own."""
     reference = choices.reference_for(function)
     if function.__module__.startswith(_LEFT_ALONE) and not reference:
+        args, kwargs = lowering.admitted(function.__name__, (args, kwargs), False)
         return apply(function, *args, **kwargs)
     tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
     if not tensors or dispatcher.is_symbolic(tensors[0]):

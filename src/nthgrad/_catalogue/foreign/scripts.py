@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from nthgrad._catalogue.foreign import choices, flat, operators
-from nthgrad._core.private import dispatcher, layers, scripts, transforms
+from nthgrad._core.private import dispatcher, layers, lowering, scripts, transforms
 
 
 def applies(_: object) -> bool:
@@ -15,6 +15,7 @@ def applies(_: object) -> bool:
 
 def handle(run: Callable[..., Any], script: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`run` is PyTorch's own way to call the script."""
+    args, kwargs = lowering.admitted("TorchScript", (args, kwargs), True)
     given = scripts.arguments_of_twin(script, args, kwargs)
     tensors = flat.tensors_of((args, kwargs))
     if given is None or any(map(dispatcher.is_symbolic, tensors)):

@@ -43,14 +43,30 @@ class Hollow(Tensor):
 class Lowering(TorchFunctionMode):
     """A mode under which hollow tensors are about."""
 
+    def admit(self, what: str, given: Any, is_followable: bool) -> Any:
+        """Return the arguments for code that shows no Python calls, and at best its operators."""
+        raise NotImplementedError
+
 
 def is_hollow(tensor: Tensor) -> bool:
     return isinstance(tensor, Hollow)
 
 
-def is_under_way() -> bool:
+def under_way() -> list[Any]:
+    """Return the lowerings around this call, the outermost first."""
     modes = map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))
-    return any(isinstance(mode, Lowering) for mode in modes)
+    return [mode for mode in modes if isinstance(mode, Lowering)]
+
+
+def is_under_way() -> bool:
+    return bool(under_way())
+
+
+def admitted(what: str, given: Any, is_followable: bool) -> Any:
+    if _C._is_torch_function_mode_enabled():
+        for mode in reversed(under_way()):
+            given = mode.admit(what, given, is_followable)
+    return given
 
 
 def hollow(kind: type[_Hollow], geometry: Geometry, like: Tensor) -> _Hollow:
@@ -95,7 +111,8 @@ def unseen() -> Iterator[None]:
 def memory_of(tensor: Tensor) -> Hashable:
     """Return a key that tensors share if they may share elements."""
     *_, plain = transforms.layers(tensor)
-    return plain.untyped_storage()._cdata if plain.layout == torch.strided else id(plain)
+    with _C.DisableTorchFunction():
+        return plain.untyped_storage()._cdata if plain.layout == torch.strided else id(plain)
 
 
 def are_operators_observed() -> bool:
@@ -130,6 +147,30 @@ class Surroundings:
             self._level,
             self._dual_level,
         )
+
+    def has_inner_dual_level(self) -> bool:
+        """Whether plain tensors may have gained tangents since."""
+        return transforms.current_level() == self._level and not self.are_current()
+
+    def can_be_regained(self) -> bool:
+        """A level of `torch.func` cannot be put below another."""
+        return not self._level or transforms.current_level() == self._level
+
+    def deepen(self) -> None:
+        """Count the transforms that have begun since as part of that moment."""
+        self._level = transforms.current_level()
+
+    @contextlib.contextmanager
+    def regained(self) -> Iterator[None]:
+        """Within this block, autograd records as at that moment. Its transforms must be on."""
+        with (
+            contextlib.nullcontext() if self._level else self.outside_inner_transforms(),
+            _C._InferenceMode(False),
+            _C._ForceDispatchKeyGuard(self._included, self._excluded),
+            _C._EnableTorchFunction(),
+            torch.enable_grad(),
+        ):
+            yield
 
     def _pop(self) -> None:
         while self._level and _C._functorch.peek_interpreter_stack() is not None:

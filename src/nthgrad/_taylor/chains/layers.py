@@ -99,24 +99,30 @@ class Pending:
     def __bool__(self) -> bool:
         return bool(self._layers)
 
-    def extend(
-        self, func: Any, source: Place, run: int | None, given: Any, settle: Callable[[], None]
-    ) -> tuple[Place, Tensor] | None:
-        """Return a call's result and a tensor of its dtype and device, unless the call is unusual.
+    def ends_in(self, source: Place) -> bool:
+        return bool(self._results) and self._results[-1]() is source.memory
 
-        `run` is as in `points`, `given` has the other arguments, and `settle` runs the chain.
+    def layer_for(self, func: Any, source: Place, given: Any) -> tuple[Layer, list[Tensor]] | None:
+        """Return a call's layer and weights, unless it is unusual. `given` has its other arguments.
+
+        The chain must be empty, or end in `source`.
         """
         shape = source.view.shape
         is_dense = source.view == dense(shape)  # An activation would keep other strides.
-        if not (shape and shape[-1] and (is_dense or func is F.linear)) or (run or 0) % shape[-1]:
+        if not (shape and shape[-1] and (is_dense or func is F.linear)):
             return None
-        if not (self._results and self._results[-1]() is source.memory):
-            settle()
+        if self._layers:
+            like = self._source.stack
+        else:
+            with torch.set_grad_enabled(self._is_recording):
+                like = source.jet.stack
+        return _layer(func, given, shape[-1], like) if like.is_floating_point() else None
+
+    def extend(self, source: Place, run: int | None, layer: Layer, weights: list[Tensor]) -> Place:
+        """Return the layer's result. `run` is as in `points`."""
+        if not self._layers:
             self._source = source.jet
-        like = self._source.stack
-        if not (like.is_floating_point() and (found := _layer(func, given, shape[-1], like))):
-            return None
-        layer, weights = found
+        shape, like = source.view.shape, self._source.stack
         layout = dense((*shape[:-1], layer.width))
         memory = Memory(None, layout, run and run // shape[-1] * layer.width)
         self._layers.append(layer)
@@ -128,7 +134,7 @@ class Pending:
             self._weights += [w.clone() for w in weights] if can_wait else weights
             if not can_wait:
                 self.run()
-        return Place(memory, layout), like
+        return Place(memory, layout)
 
     def run(self) -> None:
         """Give a jet to each result that the function still holds."""

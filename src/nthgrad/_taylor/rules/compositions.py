@@ -36,6 +36,11 @@ def _attention(
     return F.dropout(weights, dropout_p) @ value
 
 
+def _dropout(x: Tensor, share: float, is_training: bool | None) -> tuple[Tensor, Tensor]:
+    scales, mask = torch.native_dropout(torch.ones_like(x), share, is_training)
+    return x * scales, mask
+
+
 def _group_norm(
     x: Tensor, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
 ) -> Tensor:
@@ -84,7 +89,8 @@ def _is_euclidean(_: Tensor, p: float = 2, *__: Any, dtype: Any = None, **___: A
 
 
 # They are for real tensors with at least one axis.
-COMPOSITIONS: dict[str, Callable[..., Tensor]] = {
+COMPOSITIONS: dict[str, Callable[..., Any]] = {
+    "native_dropout": _dropout,
     "scaled_dot_product_attention": _attention,
     "group_norm": _group_norm,
     "batch_norm": _batch_norm,

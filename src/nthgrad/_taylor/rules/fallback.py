@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._core.private import internals, lowering
+from nthgrad._core.private import internals, lowering, observing
 from nthgrad._implicit.calculus import is_continuous
 from nthgrad._taylor.algebra import Algebra
 from nthgrad._taylor.carried import found_in, replaced
@@ -80,9 +80,9 @@ def up_to(most: int | None, function: Callable[..., Any], /, *args: Any, **kwarg
         return (*filter(is_continuous, found_in(call(*values), Tensor)),)
 
     point = (*(jet.value.clone(memory_format=torch.contiguous_format) for jet in jets),)
-    random = _random_state(point[0].device)
+    undo = _Effects(function, found_in((args, kwargs), Tensor), point[0].device)
     results = call(*point)
-    if any(map(internals.version, point)) or random != _random_state(point[0].device):
+    if undo() or any(map(internals.version, point)):
         raise Unfollowable(f"{function} is random, or writes to an argument")
     values = [*filter(is_continuous, found_in(results, Tensor))]
     stacks = [first.stack_for(value) for value in values]
@@ -100,15 +100,38 @@ def up_to(most: int | None, function: Callable[..., Any], /, *args: Any, **kwarg
     return replaced(results, Tensor, lambda t: first.of(next(remaining)) if is_continuous(t) else t)
 
 
-def _random_state(device: torch.device) -> bytes:
-    with lowering.unseen():
-        is_cpu = device.type in ("cpu", "meta")
-        state = (
-            torch.get_rng_state()
-            if is_cpu
-            else torch.get_device_module(device).get_rng_state(device)
+class _Effects:
+    """What a call may change. Calling this undoes that, and returns whether there was any."""
+
+    def __init__(self, function: object, constants: list[Tensor], device: torch.device) -> None:
+        self._device = None if device.type in ("cpu", "meta") else device
+        self._random = self._random_state()
+        is_declared = isinstance(function, observing.OPERATOR_TYPES[0]) and not (
+            lowering.schema_of(function).written
         )
-        return state.numpy().tobytes()
+        self._before = [
+            (t, internals.version(t), t.detach().clone()) for t in constants if not is_declared
+        ]
+
+    def _random_state(self) -> Tensor:
+        with lowering.unseen():
+            if not self._device:
+                return torch.get_rng_state()
+            state: Tensor = torch.get_device_module(self._device).get_rng_state(self._device)
+            return state
+
+    def __call__(self) -> bool:
+        written = [(t, copy) for t, then, copy in self._before if internals.version(t) != then]
+        for tensor, copy in written:
+            tensor.detach().copy_(copy)
+        with lowering.unseen():
+            if self._random.numpy().tobytes() == self._random_state().numpy().tobytes():
+                return bool(written)
+            if self._device:
+                torch.get_device_module(self._device).set_rng_state(self._random, self._device)
+            else:
+                torch.set_rng_state(self._random)
+        return True
 
 
 def _for_each(

@@ -1,5 +1,6 @@
 """Integrals and ODEs. All the rows are one larger problem, whose function acts on jets."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
@@ -34,12 +35,11 @@ class _Series:
         jets = [Jet(given[place], self._algebra) for place in stacked]
         # A solve turns forward mode off, which a walk takes for the inside of a Function.
         with switch.in_this_thread(), internals.nested_forward_mode():
-            try:
-                return self._walk(1).run(call, *jets)[0]
-            except torch.OutOfMemoryError:
-                raise
-            except Exception:  # As in `push`. An error of the function's own comes again.
-                return jets[0].stack_for(fallback.by_jvps(call, *jets))
+            with contextlib.closing(self._walk(1)) as walk:
+                result = walk.run(call, *jets)
+                if not walk.nesting:
+                    return jets[0].stack_for(walk.operators.result(result))
+            return jets[0].stack_for(fallback.by_jvps(call, *jets))
 
 
 def attached(walk: "Walk", attach: Any, args: Any, _: Any) -> Any:

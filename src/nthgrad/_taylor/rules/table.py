@@ -27,11 +27,6 @@ from nthgrad._taylor.rules import (
 Rule = Callable[..., Any]
 
 
-def _dropout(operator: Any, x: Jet, share: float, is_training: bool | None) -> Any:
-    scales, mask = operator(torch.ones_like(x.value), share, is_training)
-    return x.of(x.stack * scales), mask
-
-
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(linear.ROW_BY_ROW, linear.row_by_row),
     **{name: elementwise.fused(name) for name in SERIES if name not in ("pow", "tanh gelu")},
@@ -43,7 +38,6 @@ _RULES: dict[str, Rule] = {
     "_to_copy": linear.convert,
     "copy": linear.copy,
     "fill.Tensor": linear.copy,
-    "native_dropout": _dropout,
     "mul": elementwise.multiply,
     "div.Tensor": elementwise.divide,
     "div.Scalar": elementwise.divide,
@@ -104,6 +98,12 @@ def _is_constant(name: str, overload: str) -> bool:
         or name in ("detach", "_local_scalar_dense", "zero")
         or (name, overload) == ("fill", "Scalar")
     )
+
+
+def has_effects(schema: Schema, args: Any, kwargs: Any) -> bool:
+    """Whether an operator's composition draws numbers, or updates statistics."""
+    named = dict(zip(schema.arguments, args, strict=False)) | kwargs
+    return any(map(named.get, ("dropout_p", "training"))) or "dropout" in schema.name
 
 
 def has_composition(schema: Schema) -> bool:
