@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._core.private import layers
+from nthgrad._core.private import layers, observing
 
 
 class RandomState:
@@ -27,7 +27,7 @@ class RandomState:
     def _find_sources(self, arguments: Any) -> None:
         for each in arguments.values() if isinstance(arguments, dict) else arguments:
             if isinstance(each, Tensor):
-                if not (each.is_cpu or each.is_meta or each.device in self.devices):
+                if each.device.type not in ("cpu", "meta") and each.device not in self.devices:
                     self.devices.append(each.device)
             elif isinstance(each, (list, tuple, dict)):
                 self._find_sources(each)
@@ -43,6 +43,11 @@ class RandomState:
             generator.set_state(state)
         for device, state in zip(self._readable, states[len(self._generators) :], strict=True):
             torch.get_device_module(device).set_rng_state(state, device)
+
+    def has_moved(self) -> bool:
+        """Whether the next numbers are no longer those that it would have given."""
+        with layers.outside(), observing.without_function_modes():
+            return not all(map(torch.equal, self._states, self._get()))
 
     @contextlib.contextmanager
     def again(self) -> Iterator[None]:

@@ -22,6 +22,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, has_torch_function
 
 from nthgrad._core.private import transforms
+from nthgrad._core.private.census import Census
+from nthgrad._core.randomness import RandomState
 from nthgrad._core.undefined import undefined
 from nthgrad._implicit import leaks, operations
 from nthgrad._implicit.calculus import is_continuous, restricted
@@ -31,12 +33,11 @@ from nthgrad._implicit.record import Changed, Locate, Point, Record, choose
 from nthgrad._implicit.trace import Trace, difference, exceeds_rounding
 from nthgrad._implicit.values import Values, examine, examine_first
 from nthgrad._implicit.watch import Hooks, Use
+from nthgrad._solvers.arguments import RANDOM
 from nthgrad._solvers.vectors import OUTSIDE_DOMAIN
 
 _Result = TypeVar("_Result")
-
-
-_DRAWS = 3  # Two calls with dropout can agree by chance.
+_NORMAL = "randn", "normal"  # How the names of the operators that draw normal noise start.
 
 
 class _Binding(NamedTuple):
@@ -69,6 +70,7 @@ class Closure:
         # does.
         self._fresh: set[tuple[str, int]] = set()
         self._records: list[Record] = []
+        self._may_be_random = False
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -79,14 +81,25 @@ class Closure:
         """Whether the function has taken numbers out of a tensor, and so may leave autograd."""
         return self._function.exports
 
-    def is_random(self, arguments: Sequence[Tensor], tensors: Sequence[Tensor]) -> bool:
-        """Whether PyTorch's random numbers change its result here. For plain tensors."""
-        if not any(
-            operations.has_tag(name, "nondeterministic_seeded") for name in self._function.names
-        ):
-            return False
-        first, *others = (self.evaluate(arguments, tensors) for _ in range(_DRAWS))
-        return any(exceeds_rounding(first, other).any() for other in others)
+    def refuse_randomness(self, *arguments: Tensor) -> None:
+        """Raise if each call draws new random numbers that can change its result.
+
+        Two calls with light dropout agree by chance. So only normal noise, which shows in every
+        call unless it is scaled to nothing, is judged by the values.
+        """
+
+        def is_random(*plain: Tensor) -> bool:
+            point = plain[: len(arguments)], plain[len(arguments) :]
+            first = leaks.joined(self.evaluate(*point))
+            state = RandomState([plain, *self._function.generators])
+            with Census() as census:
+                second = leaks.joined(self.evaluate(*point))
+            if state.has_moved() and not all(name.startswith(_NORMAL) for name in census.draws):
+                return True
+            return bool(exceeds_rounding(first, second).any())
+
+        if self._may_be_random and examine_first(is_random, *arguments, *self.tensors):
+            raise ValueError(f"{self.caller}: {RANDOM}")
 
     def is_analytic(self, arguments: Sequence[Tensor], tensors: Sequence[Tensor]) -> bool:
         """Whether it is smooth and no polynomial, so that only underflow can make it level."""
@@ -96,7 +109,9 @@ class Closure:
 
     def observe(self, *arguments: Tensor) -> Any:
         """Find the tensors that the function uses at these arguments. Returns its result."""
+        state = RandomState(arguments)
         result, notes = discover(self.caller, self._function, arguments)
+        self._may_be_random = state.has_moved() or bool(self._function.generators)
         self._notes = {id(tensor): tensor for tensor in notes}
         captured = [*enumerate(self.tensors)][self._function.param_count :]
         self._bindings = {id(tensor): _Binding(tensor, [place]) for place, tensor in captured}

@@ -32,7 +32,7 @@ class Function:
         self.param_count = len(self.tensors)
         self.overwritten: set[int] = set()  # The places of the tensors that each call must copy.
         self.exports = False  # Whether a call has taken numbers out of a tensor.
-        self.names: set[str] = set()  # Of the operations that watched calls have run.
+        self.generators: set[torch.Generator] = set()  # Those that watched calls have named.
         self._required_grad = [tensor.requires_grad for tensor in self.tensors]
         self._calls_autograd = self._needs_intervention = False
         for tensor in self.tensors:
@@ -95,7 +95,7 @@ class Function:
             with hooks.mode or contextlib.nullcontext(), watches[0] as watch:
                 result = self._call(given[:count], given[count : count + self.param_count])
             self._needs_intervention |= watch.has_intervened
-            self.names |= watch.names
+            self.generators |= watch.generators
             self.exports |= watch.has_exported
             return watch.stand_in(result)
 

@@ -1,4 +1,4 @@
-"""Finding a function's dtype and device, when its arguments do not show them."""
+"""Light looks at one call of a function, which change nothing in it."""
 
 import contextlib
 from collections.abc import Callable
@@ -8,7 +8,19 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from nthgrad._core.private import transforms
+from nthgrad._implicit.operations import exports_values
+from nthgrad._implicit.watch import name_of
 from nthgrad._solvers import arguments
+
+
+class Exports(TorchFunctionMode):
+    """Notes whether numbers are taken out of a tensor, where autograd cannot follow."""
+
+    seen = False
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen = self.seen or exports_values(name_of(func), args)
+        return func(*args, **(kwargs or {}))
 
 
 def tensors_used(fcn: Callable[..., Any], *given: Any) -> list[Tensor]:

@@ -71,7 +71,7 @@ class Watch(TorchFunctionMode):
         super().__init__()
         self.has_intervened = False  # Whether the function would behave otherwise unwatched.
         self.has_exported = False  # Whether values went where autograd cannot follow.
-        self.names: set[str] = set()  # Of the operations.
+        self.generators: set[torch.Generator] = set()  # Those that operations were given.
         self._saving = transforms.saving_hooks()
         self._positions = itertools.count()
         self._hooks, self._is_tracked = hooks, is_tracked
@@ -108,8 +108,9 @@ class Watch(TorchFunctionMode):
     ) -> Any:
         name = name_of(func)
         replaced = self.stand_in(args, name)
-        self.names.add(name)
         kwargs = self.stand_in(kwargs, name) if kwargs else {}
+        if kwargs.get("generator") is not None:
+            self.generators.add(kwargs["generator"])
         if func is torch.autograd.grad or func in _STARTS_TRACKING:
             if not self._is_tracked:
                 raise CallsAutograd

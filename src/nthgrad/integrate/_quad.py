@@ -129,6 +129,7 @@ def quad(
         x, weights = _fixed_rules(low, high, cuts, settings.get("n", 100))
         f = for_each(lambda x: packed(closure.directly(point(x)), x), x)
         return results.unpack((weights[:, None] * f).sum(0) + guard)
+    closure.refuse_randomness(inside)
 
     def integrand(x: Tensor, mode: Any, *tensors: Tensor) -> Tensor:
         return packed(closure.anywhere([point(x)], tensors, mode), x)

@@ -50,7 +50,7 @@ def matrix_function(A: LinearOperator | Tensor, fcn: str | Callable[[Tensor], Te
         check_choice(_NAME, "fcn", fcn, _NAMED)
         fcn = _NAMED[fcn]
     check_callable(_NAME, "fcn", fcn)
-    given, is_flagged = A.fullmatrix(), A.is_hermitian
+    given, is_flagged = _operands.dense_matrix(_NAME, A), A.is_hermitian
     if not given.numel():
         return given.clone()
 

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nthgrad._core.private import transforms
 from nthgrad._implicit.closure import Closure
+from nthgrad._implicit.peeking import Exports
 from nthgrad._solvers.vectors import Product, epsilon
 from nthgrad.linalg._claims import asymmetry, probes, require_hermitian, require_true_claims
 from nthgrad.linalg._kinds import Matrix
@@ -80,6 +82,20 @@ def check_alike(
 def is_dense(*operators: LinearOperator | None) -> bool:
     """Whether dense matrices cost nothing to speak of."""
     return all(A is None or isinstance(A, Matrix) or max(A.shape[-2:]) <= SMALL for A in operators)
+
+
+def dense_matrix(caller: str, A: LinearOperator) -> Tensor:
+    """Return A's matrices. Their derivative raises in a tensor that A takes around autograd."""
+    if isinstance(A, Matrix) or 0 in A.shape or not transforms.derivatives_are_possible():
+        return A.fullmatrix()
+    with Exports() as exports:
+        matrix = A.fullmatrix()
+    if not exports.seen:
+        return matrix
+    closure, x = Closure(caller, A.mm), probes((*A.shape[:-2], A.shape[-1]), matrix)[..., :1]
+    closure.observe(x)
+    guard: Tensor | float = closure.leak_guard(x)
+    return matrix + guard
 
 
 class Operands:

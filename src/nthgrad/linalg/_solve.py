@@ -144,10 +144,10 @@ def _dense_residual(y: Tensor, b: Tensor, matrix: Tensor) -> Tensor:
 def _dense(
     A: LinearOperator, rows: Tensor, shifts: Tensor | None, M: LinearOperator | None
 ) -> _direct.Factored:
-    matrix = A.fullmatrix().unsqueeze(-3).to(rows.dtype)
+    matrix = _operands.dense_matrix("solve", A).unsqueeze(-3).to(rows.dtype)
     if shifts is not None:
         identity = torch.eye(A.shape[-1], dtype=A.dtype, device=A.device)
-        metric = identity if M is None else M.fullmatrix().unsqueeze(-3)
+        metric = identity if M is None else _operands.dense_matrix("solve", M).unsqueeze(-3)
         matrix = matrix - shifts.unsqueeze(-1) * metric
 
     def divide(values: Values) -> Any:

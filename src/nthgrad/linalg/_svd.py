@@ -78,7 +78,7 @@ def svd(
         "svd", A, k, mode, method, cluster_tol, flags, derivative_options, options
     )
     if goes_dense(method, _operands.is_dense(A), rank, request.wanted) or 0 in A.shape:
-        A = Matrix(A.fullmatrix(), False)
+        A = Matrix(_operands.dense_matrix("svd", A), False)
         found = compute(functools.partial(_decompose, request), A.matrix)
     else:
         found = _iterate(A, request)

@@ -126,7 +126,7 @@ def _dense_spectrum(
     A: LinearOperator, M: LinearOperator | None, like: Tensor, request: Request
 ) -> tuple[Operands, tuple[Tensor, ...]]:
     given = {"A": A} if M is None else {"A": A, "M": M}
-    matrices = [B.fullmatrix().to(like.dtype) for B in given.values()]
+    matrices = [_operands.dense_matrix("symeig", B).to(like.dtype) for B in given.values()]
     shape = (*like.shape[:-1], A.shape[-1])
 
     def job(values: Values) -> list[Tensor]:

@@ -19,7 +19,6 @@ from nthgrad._implicit.root import root, wants_derivatives
 from nthgrad._implicit.trees import Tree, is_tree
 from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers import arguments
-from nthgrad._solvers.arguments import RANDOM
 from nthgrad._solvers.control import Control, Outcome, SingularError, Status, exact
 from nthgrad._solvers.linear import krylov
 from nthgrad._solvers.linear.dense import DENSE_SIZE
@@ -180,6 +179,8 @@ def solve(
     closure = Closure(name, fcn, params)
     first = closure.observe(y0)
     _check_result(kind, first, y0, batch_dims)
+    if control.options.keys().isdisjoint(OPTIONS[1:]):
+        closure.refuse_randomness(y0)
     # Outside transforms and other solvers, that evaluation is already the plain one.
     is_reusable = not (kind.is_minimum or is_functional() or has_torch_function((y0,)))
     chosen = kind.methods[method]
@@ -269,10 +270,8 @@ def solve(
         outcome, advice = exact(y, 0), control.advice
         if y.numel():
             outcome, advice = search(problem, function, rows, y)
-            at = [rows.unpack(outcome.solution)[(0,) * len(values.levels)]], values.first()[own]
-            if control.options.keys().isdisjoint(OPTIONS[1:]) and closure.is_random(*at):
-                raise ValueError(f"{name}: {RANDOM}")
             if not outcome.iterations:
+                at = [rows.unpack(outcome.solution)[(0,) * len(values.levels)]], values.first()[own]
                 is_level = _review.is_level(problem.residual, y)
                 if is_level.any() and closure.is_analytic(*at):
                     outcome, advice = outcome.without(is_level), _review.UNDERFLOW

@@ -2,17 +2,22 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
 class Census(TorchDispatchMode):
-    """Collects the names of the operators that get real or complex numbers, as "div.Tensor"."""
+    """Collects the names of the operators that get real or complex numbers, as "div.Tensor".
+
+    `draws` has the names of those that may draw random numbers.
+    """
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.names: set[str] = set()
+        self.draws: set[str] = set()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -22,4 +27,6 @@ class Census(TorchDispatchMode):
         tensors = [leaf for leaf in _pytree.tree_leaves(args) if isinstance(leaf, Tensor)]
         if any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors):
             self.names.add(func.__name__)
+        if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
+            self.draws.add(func.__name__)
         return func(*args, **(kwargs or {}))
