@@ -77,7 +77,7 @@ def counting(function):
 def test_the_mean_error_is_that_of_each_tensor():
     def calls(y0, field, **options):
         field = counting(field)
-        solve_ivp(field, [0, 20], y0, **options)
+        solve_ivp(field, [0, 20], y0, max_step=2, **options)  # With no look for pulses.
         return field.calls
 
     one_of_many = (torch.arange(10_000) == 0).double()

@@ -9,6 +9,7 @@ from torch.func import grad, vmap
 from torch.testing import assert_close
 
 from nthgrad import linalg
+from nthgrad._compiled import choice
 from nthgrad.integrate import mcquad, quad, solve_event, solve_ivp
 from nthgrad.optimize import ConvergenceError, equilibrium, least_squares, minimize, rootfinder
 from tests.integrate.judges import double
@@ -103,6 +104,10 @@ USERS = {
     "grid": lambda k: solve_ivp(lambda t, y: k() + 0 * y, [0, 1], double(0.0), method="rk4")[1],
     "mean": lambda k: mcquad(lambda x: k() + 0 * x, lambda x: -x * x, double(0.0), samples=64),
     "system": lambda k: linalg.solve(scaled(lambda x: x / k()), torch.ones(100).double())[0],
+    "small system": lambda k: linalg.solve(scaled(lambda x: x / k(), 3), double([1, 1, 1]))[0],
+    "eigenvalue": lambda k: linalg.symeig(scaled(lambda x: x * k(), 1)).eigenvalues[0],
+    "singular value": lambda k: linalg.svd(scaled(lambda x: x * k(), 1)).S[0],
+    "operator": lambda k: linalg.matrix_function(scaled(lambda x: x * k(), 2), lambda x: x)[0, 0],
     "matrix": lambda k: linalg.matrix_function(torch.eye(2).double(), lambda x: x * k())[0, 0],
 }
 
@@ -143,6 +148,94 @@ def test_a_random_function_has_no_solution():
     assert_close(
         equilibrium(lambda y: F.dropout(y / 2, training=False) + 1, double(0.0)), double(2.0)
     )
+
+
+@pytest.mark.parametrize("name", ["root", "minimum", "integral", "ode"])
+def test_randomness_that_seldom_shows(name):
+    user, one, own = USERS[name], double(1.0), torch.Generator()
+    for rare in (
+        lambda: F.dropout(one, 1e-6),
+        lambda: one * (torch.rand((), generator=own) > 1e-6),
+        lambda: one if torch.rand(()) > 1e-6 else 0 * one,
+    ):
+        with pytest.raises(ValueError, match="random numbers"):
+            user(rare)
+    for steady in (
+        lambda: F.dropout(one, 0.0),
+        lambda: one + 0 * torch.randn(()),
+        lambda: one * (torch.rand((), generator=own.manual_seed(0)) > 1e-6),
+    ):
+        assert user(steady).item() == pytest.approx(1)
+
+
+@pytest.mark.parametrize("path", ["tensors", "checkpoints", "kernel"])
+@pytest.mark.parametrize(("width", "height"), [(1e-5, 1), (1e-6, 1e-3), (1e-7, 1), (1e-8, 1)])
+def test_a_steep_front_moves_like_a_jump(path, width, height, monkeypatch):
+    monkeypatch.setattr(choice, "PATIENCE", 0 if path == "kernel" else math.inf)
+
+    def level(mark):
+        def inflow(t, y):
+            return 1 + height * torch.sigmoid((mark - y) / width)
+
+        return solve_ivp(inflow, [0, 1], double(0.0), adjoint=path == "checkpoints")[1]
+
+    assert derivative(level, 0.6123) == pytest.approx(height / (1 + height), rel=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("field", "order"), [(lambda d: (1 / d).atan(), 1), (lambda d: d.cos().acos(), 2)]
+)
+def test_a_kernel_hands_on_a_jump_between_smooth_operations(field, order, monkeypatch):
+    monkeypatch.setattr(choice, "PATIENCE", 0)
+    with pytest.raises(ConvergenceError):
+        derivative(
+            lambda a: solve_ivp(lambda t, y: field(t - a), [0, 1], double(0.0))[1], 0.37, order
+        )
+
+
+PULSES = {  # Of the distance from their middles. Each has the area 1/2.
+    "bell": lambda d: torch.exp(-4 * math.pi * d * d),
+    "window": lambda d: torch.sigmoid(200 * d + 50) - torch.sigmoid(200 * d - 50),
+    "band": lambda d: (d.abs() < 0.25).double(),
+    "tent": lambda d: (1 - 2 * d.abs()).relu(),
+    "fraction": lambda d: 1 / (1 + (d * (2**1.5 * math.pi / 2)) ** 4),
+    "number": lambda d: math.exp(-4 * math.pi * d[0].item() ** 2) + 0 * d,
+}
+
+
+@pytest.mark.parametrize("name", PULSES)
+def test_a_pulse_through_a_large_state(name):
+    def field(t, y):
+        return torch.stack([torch.ones_like(y[0]), PULSES[name](y[0] - 37)])
+
+    area = solve_ivp(field, [0, 100], torch.zeros(2, 100, dtype=torch.float64))[1, 1]
+    assert_close(area, torch.full_like(area, 0.5), rtol=1e-4, atol=0)
+
+
+def test_an_event_that_dips_in_a_large_state():
+    def event(t, y):
+        return 0.5 - torch.exp(-(((y[0] - 50) / 0.2) ** 2))
+
+    t, _ = solve_event(lambda t, y: 1 + 0 * y, 0, torch.zeros(100).double(), event, t_max=100)
+    assert t.item() == pytest.approx(50 - 0.2 * math.sqrt(math.log(2)))
+
+
+@pytest.mark.parametrize(("end", "copies"), [(math.inf, 1), (1000, 100)])
+def test_a_peak_of_no_height_in_an_integral(end, copies):
+    def area(height):
+        def function(x):
+            return (height * torch.exp(-math.pi * (x - 300) ** 2 / 4) + (-x / 50).exp()).expand(
+                copies
+            )
+
+        return quad(function, double(0.0), end)[0]
+
+    assert derivative(area, 0.0) == pytest.approx(2)
+
+
+def test_a_near_miss_far_from_zero_is_no_root():
+    with pytest.raises(ConvergenceError):
+        rootfinder(lambda y: (y - 1e8) ** 2 + 1e-3, double(1e8 + 5))
 
 
 def test_problems_that_are_not_separate():

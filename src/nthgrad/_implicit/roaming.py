@@ -58,9 +58,9 @@ class RoamingClosure(Closure):
 
     @property
     def may_have_pulses(self) -> bool:
-        """Whether it is more than a polynomial in its arguments, and is cheap to scan."""
+        """Whether it may be more than a polynomial in its arguments."""
         steps = (name for name, _, flags in self.dependence if flags != TENSORS)
-        return not self.may_branch and not all(map(operations.is_linear, steps))
+        return self.may_branch or not all(map(operations.is_linear, steps))
 
     def directly(self, *arguments: Tensor) -> Any:
         """Evaluate with its own tensors, for autograd to follow."""

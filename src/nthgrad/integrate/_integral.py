@@ -58,6 +58,7 @@ class Integral:
     # integrand is a peak in the derivative's, which coarser nodes could miss.
     pieces: Tensor | None = None
     may_ask_for_cut: bool = False  # By raising `BulkAtZero`.
+    is_at_zero: bool = False  # Whether this derivative is taken in a 0, such as a peak's height.
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, Status]:
         rule = replace(self, pieces=None, may_ask_for_cut=False)
@@ -138,6 +139,7 @@ class Integral:
                 "for the derivatives of a sum."
             )
         compute(partial(together_or_apart, partial(self._require_fixed_jumps, free)), *inputs)
+        changes["is_at_zero"] = self.is_at_zero or examine(_has_zeros, *(inputs[i] for i in free))
         return replace(self, settings=self.settings.derived, orders=self.orders - 1, **changes)
 
     def _refuse(self, reason: str) -> None:
@@ -231,7 +233,11 @@ class Integral:
             return for_each(lifted, x.reshape(-1, *a.shape), **chunk).reshape(*x.shape, self.size)
 
         may_ask = self.may_ask_for_cut and not self.settings.is_derivative
-        return Integrand(function, Domain(edges.T), self.size, is_cheap, self.pieces, may_ask)
+        domain = Domain(edges.T)
+        # A peak that is too low for the value may be all of a derivative. On a finite range, a
+        # cheap integrand has kept all the pieces of its scan.
+        is_new = self.is_at_zero or (is_cheap and domain.is_unbounded)
+        return Integrand(function, domain, self.size, is_cheap, self.pieces, may_ask, is_new)
 
     def _solve(self, values: Values) -> tuple[Outcome, Tensor | None]:
         """Return the integral, and the pieces that it ended with."""
@@ -255,6 +261,10 @@ class Integral:
         )
         whole = Outcome(value, converged.all(-1), outcome.iterations, error.amax(-1))
         return whole, integrand.pieces
+
+
+def _has_zeros(values: Values) -> bool:
+    return not all(tensor.all() for tensor in values.tensors if tensor.layout == torch.strided)
 
 
 def _shortfall(outcome: Outcome, evaluations: int, method: str) -> str:

@@ -1,6 +1,7 @@
 """Checking on values that fcn makes no jump along the solution, other than those that are followed.
 
-A derivative would miss the term of such a jump, if it moves.
+A derivative would miss the term of such a jump, if it moves. A front that is too steep for the steps
+to resolve counts as a jump.
 """
 
 import functools
@@ -17,7 +18,6 @@ from nthgrad.integrate._ode.stepping import trajectory
 from nthgrad.integrate._ode.stepping.stepper import Step, nudged
 
 _SLIGHT = 1e-3  # Of the tolerance: a change in y that leaves it as it is.
-_ROUNDS = 5  # A change within a millionth of a step is one that the steps have not resolved.
 _AT_ONCE, _NUMBERS_AT_ONCE = 32, 2**14  # Steps to look at together, and their states' size.
 
 
@@ -101,8 +101,13 @@ class Audit:
         def along(shift: float) -> jumps.Along:
             return lambda lines, shares: values(lines, shares, shift) / least[lines]
 
-        if found := jumps.find(along(0), ends, _ROUNDS):
-            shifts = [-(epsilon ** (1 / 3)), epsilon ** (1 / 3)] if self._order else []
+        # A front that lies within a 64th of a step needs a large nudge to leave that place. A true
+        # jump can be placed to a millionth, and may move only a little.
+        for rounds, nudge in ((2, 0.01), (5, epsilon ** (1 / 3))):
+            if not (found := jumps.find(along(0), ends, rounds)):
+                return
+            shifts = [-nudge, nudge] if self._order else []
             if (moves := jumps.moving(found, map(along, shifts))[:, 0]).any():
                 span = spans[:, found.lines[moves][0]]
                 self.time = span[0].lerp(span[1], found.sides[0, moves][0, 0]).item()
+                return

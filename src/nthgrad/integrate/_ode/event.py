@@ -27,7 +27,7 @@ from nthgrad.integrate._ode.equation import Equation, Theta
 from nthgrad.integrate._ode.event_search import EventSearch
 from nthgrad.integrate._ode.flow import Flow
 from nthgrad.integrate._ode.options import ADAPTIVE_METHODS
-from nthgrad.integrate._ode.problem import WIDE, Problem, read_time
+from nthgrad.integrate._ode.problem import Problem, read_time
 from nthgrad.integrate._ode.solution import Plan
 from nthgrad.integrate._ode.steps import AtRest, Steps
 
@@ -190,8 +190,7 @@ class _Task:
         self._plan = Plan(equation, problem.settings, problem.uses_checkpoints)
 
     def __call__(self, first: Tensor, last: Tensor, y0: Tensor, *tensors: Tensor) -> Tensor:
-        is_scanned = self._guard.may_have_pulses and len(y0) <= WIDE
-        search = EventSearch(self._plan, self._gap, self._direction, is_scanned)
+        search = EventSearch(self._plan, self._gap, self._direction, self._guard.may_have_pulses)
         t, y, is_found, is_clean, index = compute(
             search.run, torch.stack([first, last]), y0, *tensors
         )

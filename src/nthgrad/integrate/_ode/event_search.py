@@ -23,7 +23,7 @@ from nthgrad.integrate._ode.solution import Plan, Solution
 from nthgrad.integrate._ode.stepping.method import Stalled
 from nthgrad.integrate._ode.stepping.rules import least_lead
 from nthgrad.integrate._ode.stepping.stepper import Stepping
-from nthgrad.integrate._ode.survey import POINTS
+from nthgrad.integrate._ode.survey import POINTS, in_groups
 
 _TAIL = 100  # Times `rtol`: the share of the span by which two solves may disagree about a time.
 _SPARE_STEPS = 50
@@ -179,13 +179,14 @@ class EventSearch:
         sign, stop, zeros = curve.stepping.sign, curve.step.stop, dict[int, tuple[float, int]]()
         is_open = is_open.copy()
 
-        def read(s: Array) -> Readings:
-            states = curve.at(s[0])
+        def gaps_at(s: Array) -> Tensor:
+            states = curve.at(s)
             # The next step starts from this very state, so no zero can slip between the two.
-            states[torch.from_numpy(s[0] == stop)] = curve.step.after
-            values = (
-                for_each(gap, states.new_tensor(sign * s[0]), states, at_once=POINTS).cpu().numpy()
-            )
+            states[torch.from_numpy(s == stop)] = curve.step.after
+            return for_each(gap, states.new_tensor(sign * s), states, at_once=POINTS)
+
+        def read(s: Array) -> Readings:
+            values = torch.cat([*map(gaps_at, in_groups(s[0], curve.step.after))]).cpu().numpy()
             values = np.where(is_open.repeat(values.shape[1] // len(is_open)), values, 1)
             is_undefined = np.isnan(values)
             if is_undefined[0].any():

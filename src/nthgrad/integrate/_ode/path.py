@@ -33,6 +33,8 @@ from nthgrad.integrate._ode.stepping.trajectory import Recorder
 
 _AT_ONCE, _NUMBERS_AT_ONCE = 16, 4096  # Steps to read together, and their states' size.
 _MARGIN = 0.005  # Of a step: half the length of the one that crosses a switch.
+# The error estimate is the gap between two formulas. Both miss a kink alike, so it is far too low.
+_KINK_CAUTION = 30
 
 _SMOOTH_IT = "Make fcn smooth there, as tanh(v / width) is for sign(v), or loosen the tolerance."
 _WAY_OUT = (
@@ -67,10 +69,9 @@ class Path:
         self._batch, self._span, self._order, self._recorder = batch, span, order, recorder
         self._is_rms = stepping.tolerance.is_rms
         kinds = self._kinds(order) if follows else set()
-        has_kinks = not self._is_rms and KINK in batch.equation.source.switches() - kinds
-        self._stepper = Stepper(stepping, batch.y0.flatten(), has_kinks)
-        self._sensor = Sensor(batch, max(kinds), self.ledger.is_too_wide, fixed) if kinds else None
         self._is_audited = bool(order or recorder)
+        self._stepper = Stepper(stepping, batch.y0.flatten())
+        self._sensor = Sensor(batch, max(kinds), self.ledger.is_too_wide, fixed) if kinds else None
         self._has_hidden_jump = self._has_suspects = False
 
     def is_free_of_switches(self, order: int) -> bool:
@@ -95,6 +96,7 @@ class Path:
             if sensor:
                 codes = sensor.read(np.array([sign * s]), y[None], None)[0][0]
                 hold = None if sensor.has_nothing_to_read else sensor.hold(codes)
+            self._stepper.caution = self._stepper.caution._replace(factor=self._caution())
             record = self._recorder() if self._recorder else None
             audit = Audit(self._batch, self._order, sign, hold)
             try:
@@ -103,7 +105,8 @@ class Path:
                         record.add(step)
                     if self._is_suspect(step):
                         self._has_suspects = True
-                        audit.add(step, self._stepper.stepping.tolerance.allowed(y.abs()))
+                        allowed = self._stepper.stepping.tolerance.allowed(y.abs())
+                        audit.add(step, allowed / step.caution.at(step.start))
                         self._heed(audit)
                     s, y = step.stop, step.after + transfer.change if transfer else step.after
                     yield step
@@ -111,6 +114,21 @@ class Path:
                 self._heed(audit)
             finally:
                 self.segments.append(Segment(hold, record.tensors() if record else [], transfer, s))
+
+    def _caution(self) -> float:
+        """Return by how much to tighten the tolerance where a step has failed badly.
+
+        Across sigmoid(y / 1e-6), an error of 1e-7 is nothing to the value. But the Jacobian lives
+        within that width, so a derivative needs y to a small share of it.
+        """
+        source, sensor = self._batch.equation.source, self._sensor
+        if self._is_rms:
+            return 1
+        if KINK in source.switches() and not (sensor and sensor.layout.smoothest >= KINK):
+            return _KINK_CAUTION
+        # A failure may also be one of very many switches that are left to the error control.
+        is_smooth = not (source.habits().is_doubtful or (sensor and sensor.ignored))
+        return source.epsilon ** (-1 / 3) if self._is_audited and is_smooth else 1
 
     def _is_suspect(self, step: Step) -> bool:
         if not self._is_audited or self._has_hidden_jump:

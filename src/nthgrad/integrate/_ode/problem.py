@@ -24,12 +24,11 @@ from nthgrad._switches.rules import is_followed, rule_for
 from nthgrad.integrate._ode.equation import Equation, Habits, Source, Theta
 from nthgrad.integrate._ode.options import STIFF, usual_rtol
 from nthgrad.integrate._ode.stepping.tableaus import FIXED
-from nthgrad.integrate._ode.survey import ordinary_state
+from nthgrad.integrate._ode.survey import WIDE, ordinary_state
 from nthgrad.integrate._results import Results
 
 _Result = TypeVar("_Result")
 
-WIDE = 32  # Beyond so many unknowns, only a function with features in t is scanned.
 _LEAK_PLACES = 0.13, 0.47, 0.89  # Shares of the span.
 
 
@@ -105,6 +104,8 @@ class Problem:
                 )
             raise
         self._check_result("fcn", first)
+        if self.settings.method not in FIXED:
+            self._closure.refuse_randomness(*self.observed)
         if self._closure.exports and len(self.start) and wants_derivatives(self.start):
             examine_first(self._find_leaks, ts, self.start, *self._closure.tensors)
             for t, y in self._trial_points(ts.detach(), self.start.detach()):
@@ -169,7 +170,7 @@ class Problem:
                 flags != FIRST and not (operations.is_smooth(name) or is_followed(name, options))
                 for name, options, flags in steps
             )
-            has_features = len(self.start) <= WIDE and self._closure.may_have_pulses
+            has_features = self._closure.may_have_pulses
             has_pulses = bool(timed) and not is_feature
             habits = Habits(bool(timed), has_pulses, has_features, bool(rules), is_doubtful)
             self._habits = len(steps), habits

@@ -5,7 +5,7 @@ look along t shows that, since it depends on where the particle has got to.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -14,10 +14,11 @@ from torch import Tensor
 from nthgrad._implicit.calculus import for_each
 from nthgrad._solvers.vectors import probe
 from nthgrad.integrate._ode.batch import Batch
+from nthgrad.integrate._ode.gentleness import is_gentle
 from nthgrad.integrate._ode.stepping.outlook import Array, pulses
 from nthgrad.integrate._ode.stepping.stepper import Step, Stepping
-from nthgrad.integrate._ode.stepping.trajectory import Stretch
-from nthgrad.integrate._ode.survey import POINTS, Survey
+from nthgrad.integrate._ode.stepping.trajectory import Stretch, evaluate
+from nthgrad.integrate._ode.survey import NUMBERS_AT_ONCE, POINTS, WIDE, Survey, in_groups
 
 _HARMLESS = 30  # Tolerances: a pulse that would move the state by less is left alone.
 
@@ -31,6 +32,7 @@ class Retrace:
         self._batch, self._survey, self._stepping = batch, survey, stepping
         self._first, self._span = first, span
         self._steps: list[tuple[float, float, Tensor]] = []
+        self._briefest = math.inf
 
     def noting(self, steps: Iterable[Step]) -> Iterator[Step]:
         """Pass the steps on, and keep those that are long enough to hide a pulse."""
@@ -40,33 +42,64 @@ class Retrace:
             self._span = max(self._span, step.stop - self._first)
             if is_wanted and (step.stop - step.start) * POINTS > 2 * self._span:
                 self._steps.append((step.start, step.stop, step.polynomial()))
+                if len(self._steps) * len(step.after) > NUMBERS_AT_ONCE:
+                    self.longest_step()
             yield step
 
     def longest_step(self) -> float:
         """Return how long the briefest pulse that a step has passed over lasts, if there is one."""
-        if not self._steps:
-            return math.inf
-        starts, stops, polynomials = zip(*self._steps, strict=True)
+        steps, self._steps = self._steps, []
+        if self._batch.y0.numel() > WIDE or self._batch.equation.source.may_branch():
+            steps = [step for step in steps if not self._is_gentle(*step)]
+        if steps:
+            self._briefest = min(self._briefest, self._briefest_within(steps))
+        return self._briefest
+
+    def _is_gentle(self, start: float, stop: float, polynomial: Tensor) -> bool:
+        shares, batch = np.array([0, 0.5, 1]), self._batch
+        times = batch.times(self._stepping.sign * (start + shares * (stop - start)))
+        return is_gentle(batch, times, batch.own(evaluate(polynomial, shares)).unbind())
+
+    def _briefest_within(self, steps: list[tuple[float, float, Tensor]]) -> float:
+        starts, stops, polynomials = zip(*steps, strict=True)
         ends, spacing = np.array([starts, stops]).T, self._span / POINTS
         s = self._first + spacing * (np.arange(POINTS) + 0.5)
         s = s[ends.ravel().searchsorted(s) % 2 == 1]
-        if len(s) < 2:
+        if len(s) < 3:
             return math.inf
         curve = Stretch(ends.ravel().tolist(), torch.stack(polynomials).repeat_interleave(2, 0))
-        states = curve.at_each(s)
-        allowed = _HARMLESS * self._stepping.tolerance.allowed(states.abs())
-        y, errors = map(self._batch.own, (states, allowed))
-        values, shaken = (self._look(s, at) for at in (y, y + errors * probe(y.shape, y)))
-        slight = for_each(lambda e: self._survey.folded(e.flatten()).abs(), errors).cpu().numpy()
+
+        def on_each(read: Callable[[Array, Tensor, Tensor], Array]) -> Array:
+            """`read` takes points, their states, and the errors that would be harmless there."""
+            rows = []
+            for group in in_groups(s, self._batch.y0):
+                states = curve.at_each(group)
+                allowed = _HARMLESS * self._stepping.tolerance.allowed(states.abs())
+                rows.append(read(group, *map(self._batch.own, (states, allowed))))
+            return np.concatenate(rows)
+
+        def briefest(slack: Array) -> float:
+            epsilon = self._batch.equation.source.epsilon
+            marks, widths = pulses(s, values, epsilon, [*zip(starts, stops, strict=True)], slack)
+            lengths = np.diff(ends)[ends[:, 0].searchsorted(marks) - 1, 0]
+            return float(widths[2 * widths < lengths].min(initial=math.inf))
+
+        values = on_each(lambda s, y, _: self._look(s, y))
+        slight = on_each(lambda _s, _y, errors: self._folded(errors))
         # A derivative has no tolerance here, so a share of its own size stands in for one.
         slack = np.tile(np.fmax.reduce(np.abs(values), 0) / POINTS, (len(s) - 2, 1))
         slack[:, : slight.shape[1]] = slight[1:-1] / spacing
+        if briefest(slack) == math.inf:
+            return math.inf
         # Errors in y shake a stiff slope by more than a pulse would.
-        slack += np.fmax.reduce(np.abs(shaken - values), 0)
-        epsilon = self._batch.equation.source.epsilon
-        marks, widths = pulses(s, values, epsilon, [*zip(starts, stops, strict=True)], slack)
-        lengths = np.diff(ends)[ends[:, 0].searchsorted(marks) - 1, 0]
-        return float(widths[2 * widths < lengths].min(initial=math.inf))
+        shaken = on_each(lambda s, y, errors: self._look(s, y + errors * probe(y.shape, y)))
+        return briefest(slack + np.fmax.reduce(np.abs(shaken - values), 0))
+
+    def _folded(self, rows: Tensor) -> Array:
+        found: Array = (
+            for_each(lambda e: self._survey.folded(e.flatten()).abs(), rows).cpu().numpy()
+        )
+        return found
 
     def _look(self, s: Array, y: Tensor) -> Array:
         responses = self._survey.responses_at(s, y) if self._survey.has_zeros else []

@@ -21,6 +21,8 @@ from nthgrad.integrate._ode.stepping.method import Stalled
 from nthgrad.integrate._ode.stepping.outlook import NOTHING, Array, Outlook, Sights, pulses
 
 POINTS = 1024  # So that anything which lasts a thousandth of the span has one.
+WIDE = 32  # Beyond so many unknowns, a look at all those points costs more than a small solve.
+NUMBERS_AT_ONCE = 2**20  # Of the states that one look holds.
 _EARLY = np.geomspace(1e-9, 1e-2, 70)  # More shares of the span: a brief pulse starts many a run.
 _FIRST_SWITCH_POINTS = 64  # The search for switches follows their gaps from these.
 _FEW = 128  # Elements of a tensor, whose gradients are looked at one by one.
@@ -32,6 +34,11 @@ def ordinary_state(y: Tensor) -> Tensor:
     """Return a state near y with no special numbers, which could hide a term such as y · pulse."""
     noise = 0.01 + 0.005 * probe(y.shape[-1:], y)
     return y + noise * y.where(y != 0, typical(y))
+
+
+def in_groups(s: Array, state: Tensor) -> list[Array]:
+    """Split points, so that the states at one group of them take little memory."""
+    return np.array_split(s, min(len(s), 1 + len(s) * state.numel() // NUMBERS_AT_ONCE))
 
 
 class Survey:

@@ -12,7 +12,7 @@ from torch import Tensor
 from nthgrad._solvers.control import Outcome
 from nthgrad.integrate._quadrature.integrand import Accuracy, Integrand, decades, outcome
 from nthgrad.integrate._quadrature.ladders import closing_in, halves, hidden_bulks
-from nthgrad.integrate._quadrature.scan import between, scan
+from nthgrad.integrate._quadrature.scan import between, overlaid, scan
 
 Array = NDArray[np.float64]
 
@@ -94,6 +94,8 @@ def gauss_kronrod(integrand: Integrand, accuracy: Accuracy, maxiter: int = 10_00
         return _estimates(integrand, accuracy.epsilon, pieces)[0]
 
     if (pieces := integrand.pieces) is not None:
+        if integrand.may_have_new_peaks:
+            pieces = overlaid(pieces, scan(integrand, accuracy, estimate)[0])
         if integrand.is_cheap and (bulks := hidden_bulks(integrand, accuracy.resolution)):
             pieces = closing_in(integrand.domain, pieces, *bulks)  # The value may have had none.
         return _refine(integrand, accuracy, pieces, estimate(pieces), maxiter)

@@ -88,6 +88,7 @@ class Integrand:
     is_cheap: bool  # Whether many points cost little more than a few.
     pieces: Tensor | None = None  # Where `gauss_kronrod` starts from, and then where it ended.
     may_ask_for_cut: bool = False
+    may_have_new_peaks: bool = False  # That `pieces` were not made for.
     evaluations: int = 0
 
     @property

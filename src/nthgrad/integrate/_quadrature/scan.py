@@ -4,6 +4,7 @@ A finite range is divided evenly. An infinite one is divided by *decades* of the
 end, which leaves no unit of length. The pieces that show nothing new are then joined again.
 """
 
+import collections
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -24,6 +25,18 @@ def between(like: Tensor, side: int, cuts: Sequence[float]) -> Tensor:
     """Return the pieces between these distances from one end."""
     spans = [(side, (a + b) / 2, abs(b - a) / 2) for a, b in itertools.pairwise(cuts)]
     return like.new_tensor(spans)
+
+
+def overlaid(first: Tensor, second: Tensor) -> Tensor:
+    """Return the pieces between the cuts of both."""
+    cuts, parts = collections.defaultdict(list), []
+    for side, centre, half in torch.cat([first, second]).tolist():
+        cuts[int(side)].append(centre + half)
+    rounding = 64 * torch.finfo(first.dtype).eps
+    for side, own in cuts.items():
+        pairs = itertools.pairwise([*sorted(own), math.inf])
+        parts.append(between(first, side, [0, *(a for a, b in pairs if b > a * (1 + rounding))]))
+    return torch.cat(parts)
 
 
 def scan(integrand: Integrand, accuracy: Accuracy, estimate: Estimate) -> tuple[Tensor, Tensor]:

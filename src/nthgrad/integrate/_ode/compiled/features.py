@@ -12,9 +12,10 @@ from typing import NamedTuple
 from nthgrad._compiled.frame import Frame
 from nthgrad._graphs.scalars import SERIES, Scalar, behind, depending
 from nthgrad._jit.llvm.values import Value
+from nthgrad.integrate._ode.stepping.rules import HARMLESS_SHARE
 
 _ROOTS = {"sqrt", "rsqrt"}
-_SHARE = 0.5
+_BOUNDED = {"asin", "acos", "acosh"}  # Their slopes divide by √|1 − u²|.
 _DIP = 4  # In two harmless steps, u cannot fall by this factor. If it touches zero, it does.
 
 
@@ -38,6 +39,8 @@ def features(roots: Sequence[Scalar], variables: Sequence[Scalar]) -> list[Featu
             yield Feature(a, True, True)
         elif node.kind == SERIES and node.detail[0] == "log1p":
             yield Feature(a + 1, True)
+        elif node.kind == SERIES and node.detail[0] in _BOUNDED:
+            yield Feature(1 - a * a, True, True)
         elif node.kind == SERIES:
             name = node.detail[0]
             u = a * node.arguments[1] if name == "softplus" else a
@@ -72,6 +75,14 @@ class Ranges:
             self._before.put(place, self._high[place], accepted)
         return found & accepted & ~is_first
 
+    def leaps(self) -> Value:
+        """Mark where u has passed 0 in a wide range. There tanh(u) has all of its slope."""
+        found = self._frame.mask(False)
+        for place in (n for n, feature in enumerate(self._features) if not feature.is_relative):
+            low, high = self._low[place], self._high[place]
+            found = found | ((low < 0) & (high > 0) & (high - low > 1))
+        return found
+
     def excess(self) -> Value:
         """Return the widest range, over what is harmless."""
         worst = self._frame.real(0)
@@ -79,6 +90,6 @@ class Ranges:
             low, high = self._low[place], self._high[place]
             width = high - low
             if feature.is_relative:
-                width = width / (low.abs().clamp_max(high.abs()) * _SHARE)
+                width = width / (low.abs().clamp_max(high.abs()) * HARMLESS_SHARE)
             worst = width.clamp_min(worst)  # One that stays at 0 or at infinity gives a NaN.
         return worst

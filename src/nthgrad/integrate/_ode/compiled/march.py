@@ -203,6 +203,9 @@ class March:
         if margins:
             own, crosses = crossings.examine(frame, margins_at, may_rest)
             ratio = own.where(own > ratio, ratio)
+        if has_features and len(self._system.partials) > 1:
+            method.ranges.note(self._switching.at(t).each([f.u for f in self._system.features]))
+            ratio = ratio.clamp_min(frame.real(crossings.UNPROVEN).where(method.ranges.leaps(), 0))
         passes = live & (ratio <= 1)
         if has_features:
             excess = method.ranges.excess()

@@ -19,6 +19,7 @@ DEEPER = (
 )
 WHOLE_STEPS = 1e-4  # An interval that is so near a whole number of fixed steps gets no more.
 NEWTON_SHARE = 0.002  # Of the tolerance, for the equations of an implicit step.
+HARMLESS_SHARE = 0.5  # While u changes by less than this share of itself, 1 / u has no pulse.
 _SLACK = 4  # An error within this factor of the right tolerance is not worth another solve,
 _AMPLIFIED = 30  # nor is one that growth may have enlarged to this factor.
 _BLIND_STEP = 1e-6  # The first, if nothing suggests a length.

@@ -19,9 +19,7 @@ from nthgrad.integrate._ode.stepping.tolerance import Tolerance, largest
 
 _WINDOW = 1000  # Steps between looks at the rate of progress.
 _RMS_SAFETY = 0.8  # A mean over many elements changes more smoothly than their largest.
-# The error estimate is the gap between two formulas. Both miss a kink alike, so it is far too low.
-_KINK_FACTOR = 30
-_KINK_RATIO = 5  # A step that fails by less has probably not met one.
+_SURPRISE = 5  # A step that fails by more has probably met a kink or a steep front.
 
 
 @dataclass(frozen=True)
@@ -62,17 +60,27 @@ def rounding_in_step(system: System, t: float, h: float, y: Tensor, extent: Tens
     return (slopes.amax(0) - slopes.amin(0)).nan_to_num(0, 0).detach() * abs(h)
 
 
+class Caution(NamedTuple):
+    """The tolerance is tighter by `factor`, up to the end of a step that has failed badly."""
+
+    factor: float = 1.0
+    until: float = -math.inf
+
+    def at(self, s: float) -> float:
+        return self.factor if s < self.until else 1.0
+
+
 class Step(NamedTuple):
     start: float
     stop: float
     before: Tensor
     after: Tensor
     polynomial: Callable[[], Tensor]  # The method's interpolant. Call it before the next step.
+    caution: Caution
 
 
 class Stepper:
-    def __init__(self, stepping: Stepping, like: Tensor, has_kinks: bool = False) -> None:
-        """With `has_kinks`, steps get a tighter tolerance where one has failed badly."""
+    def __init__(self, stepping: Stepping, like: Tensor) -> None:
         self.stepping, self.method = stepping, stepping.method(stepping.tolerance, like)
         self.h = 0.0  # The next step's length, or 0 before the first.
         self.steps = 0
@@ -81,8 +89,7 @@ class Stepper:
         self._rejected = -math.inf, 0.0  # The end and the length of a step that failed.
         self._safety = _RMS_SAFETY if stepping.tolerance.is_rms else self.method.safety
         self._last_nan = -math.inf  # The count of steps when one last met a NaN.
-        self._has_kinks = has_kinks
-        self._kink_before = -math.inf  # The end of the last step that seemed to meet one.
+        self.caution = Caution()
         self._marks: list[float] = []  # The progress after each window of steps.
         self._scale = stepping.max_step  # A step that is 1e-30 of this has vanished.
 
@@ -129,9 +136,9 @@ class Stepper:
                 rounding = partial(rounding_in_step, system, sign * s, sign * h, y)
                 if tolerance.excuse(error, larger, rounding, failures > 1):
                     ratio = tolerance.ratio(error, larger)
-            if self._has_kinks and _KINK_RATIO < ratio < math.inf:
-                self._kink_before = stop
-            ratio *= _KINK_FACTOR if s < self._kink_before else 1
+            if _SURPRISE < ratio < math.inf:
+                self.caution = self.caution._replace(until=stop)
+            ratio *= self.caution.at(s)
             growth = min(self.growth(ratio), ceiling)
             proposal = min(h if method.would_keep(growth) else h * growth, stepping.max_step)
             # What lies within the rounding of a switch's time cannot be resolved.
@@ -144,7 +151,7 @@ class Stepper:
                 if stepping.counts is not None:
                     stepping.counts.add(self.steps)
                 tolerance.passed(error, larger)
-                yield Step(s, stop, y, state, method.interpolant)
+                yield Step(s, stop, y, state, method.interpolant, self.caution)
                 method.accept()
                 s, y, size, ceiling, failures = stop, state, new_size, math.inf, 0
                 if s < (past := outlook.past_switch(s)) and s < end:

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from nthgrad.integrate._ode.stepping.method import Stalled, System
-from nthgrad.integrate._ode.stepping.stepper import Step, Stepper, Stepping
+from nthgrad.integrate._ode.stepping.stepper import Caution, Step, Stepper, Stepping
 from nthgrad.integrate._ode.stepping.tolerance import Tolerance
 
 
@@ -87,12 +87,12 @@ class Checkpoints:
     """Records at most √(2n) + 1 states of n steps, thinning them out as the steps go on."""
 
     def __init__(self) -> None:
-        self._steps: list[tuple[float, float, Tensor]] = []  # Every `stride`-th.
+        self._steps: list[tuple[float, float, Tensor, Caution]] = []  # Every `stride`-th.
         self._stride, self._count, self._end = 1, 0, 0.0
 
     def add(self, step: Step) -> None:
         if self._count % self._stride == 0:
-            self._steps.append((step.start, step.stop, step.before))
+            self._steps.append((step.start, step.stop, step.before, step.caution))
             if len(self._steps) > 2 * self._stride:
                 self._steps, self._stride = self._steps[::2], 2 * self._stride
         self._count, self._end = self._count + 1, step.stop
@@ -100,8 +100,9 @@ class Checkpoints:
     def tensors(self) -> list[Tensor]:
         if not self._steps:
             return []
-        starts, stops, states = zip(*self._steps, strict=True)
-        spans = [*zip(starts, stops, [*starts[1:], self._end], strict=True)]
+        starts, stops, states, cautions = zip(*self._steps, strict=True)
+        ends = [*starts[1:], self._end]
+        spans = [*zip(*zip(*cautions, strict=True), starts, stops, ends, strict=True)]
         return [_on_host(spans), torch.stack(states)]
 
     @staticmethod
@@ -109,8 +110,9 @@ class Checkpoints:
         """Yield the stretches between checkpoints, last first, each solved forwards again."""
         stepper, (spans, states) = Stepper(stepping, kept[1][0]), kept
         peaks = states.abs().cummax(0).values
-        for index, (start, stop, end) in reversed([*enumerate(spans.tolist())]):
+        for index, (*caution, start, stop, end) in reversed([*enumerate(spans.tolist())]):
             record, stepper.h, stepper.steps, y = EveryStep(), stop - start, 0, states[index]
+            stepper.caution = Caution(*caution)
             stepping.tolerance.rewind()
             # What had died away by then needs no more digits than it got the first time.
             stepping.tolerance.begin(peaks[index])
