@@ -2,6 +2,7 @@
 
 import platform
 from importlib import metadata
+from importlib.util import find_spec
 
 import torch
 
@@ -37,6 +38,8 @@ def facts() -> dict[str, str]:
         "processor": f"{host().cpu}, {host().vector_bits}-bit vectors",
         "cache": cache.describe(),
         "threads": str(torch.get_num_threads()),
-        "back ends": ", ".join(backends.names()[1:]),
+        "back ends": ", ".join(
+            name for name in backends.names()[1:] if name != "triton" or find_spec("triton")
+        ),
         "devices": ", ".join(map(_describe, devices())),
     }
