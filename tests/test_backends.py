@@ -185,3 +185,13 @@ def test_the_environment_chooses_for_a_whole_process():
     )
     assert run.stdout == "1.0\n"
     assert "NTHGRAD_BACKEND must be one of" in run.stderr
+
+
+def test_a_block_leaves_the_references_to_its_name_as_they_were():
+    name = "".join(["port", "able"])
+    held = [name] * 20
+    before = sys.getrefcount(name)
+    for _ in range(5):
+        with nthgrad.backend(name), nthgrad.backend(name):
+            pass
+    assert sys.getrefcount(name) == before > len(held)
