@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from nthgrad._core import arguments
 from nthgrad._core.memory import require_room
-from nthgrad._core.private.lowering import uncompiled
-from nthgrad._taylor import algebra
+from nthgrad._taylor import algebra, compiled
 from nthgrad._taylor.algebra import MOST_ORDER, Monomial, Operator
 from nthgrad._taylor.push import Request, push, stretch
 
@@ -31,7 +30,25 @@ class Laplacian(NamedTuple):
     laplacian: Tensor
 
 
-@uncompiled
+def _traced_laplacian(function: _Function, x: Tensor) -> Laplacian:
+    def like(y: Tensor) -> list[Tensor]:
+        return [y, y[..., None].expand(*y.shape, x.shape[-1]), y]
+
+    return Laplacian(*compiled.traced(laplacian, function, (x,), (), like))
+
+
+def _traced_partials(function: _Function, x: Tensor, *operators: object) -> Any:
+    return compiled.traced(partials, function, (x,), operators, lambda y: [y] * len(operators))
+
+
+def _traced_taylor(function: _Function, x: Tensor, direction: Tensor, order: int) -> Any:
+    def like(y: Tensor) -> list[Tensor]:
+        return [y.expand(order + 1, *y.shape)]
+
+    return compiled.traced(taylor, function, (x, direction), (order,), like)[0]
+
+
+@compiled.in_graph_by(_traced_laplacian)
 def laplacian(function: Callable[[Tensor], Tensor], x: Tensor) -> Laplacian:
     """Return a function's value, gradient and Laplacian at each point, from one forward pass.
 
@@ -57,7 +74,7 @@ def laplacian(function: Callable[[Tensor], Tensor], x: Tensor) -> Laplacian:
     return Laplacian(value.squeeze(0).clone(), gradient.movedim(0, -1).clone(), half.squeeze(0) * 2)
 
 
-@uncompiled
+@compiled.in_graph_by(_traced_partials)
 def partials(
     function: Callable[[Tensor], Tensor],
     x: Tensor,
@@ -107,7 +124,7 @@ def partials(
     return (*map(applied, read),)
 
 
-@uncompiled
+@compiled.in_graph_by(_traced_taylor)
 def taylor(
     function: Callable[[Tensor], Tensor], x: Tensor, direction: Tensor, order: int
 ) -> Tensor:

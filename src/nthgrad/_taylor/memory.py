@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._core.memory import dense_strides
-from nthgrad._core.private import internals, lowering, transforms
+from nthgrad._core.private import dispatcher, internals, lowering, transforms
 from nthgrad._core.private.lowering import Geometry
 from nthgrad._taylor.jet import Jet, Unfollowable
 from nthgrad._taylor.points import NO_POINT, Shape
@@ -151,6 +151,7 @@ class Buffers:
 
     def may_have_reached(self, tensors: list[Tensor]) -> bool:
         others = (t for t in tensors if t.layout == torch.strided and not self.holds(t))
+        others = (t for t in others if dispatcher.has_values(t))  # A captured graph hides nothing.
         return bool(self) and any(transforms.in_any_batch(t.isnan()).any() for t in others)
 
     def stand_ins(self) -> Callable[[Tensor], Tensor]:

@@ -6,14 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from nthgrad._core.private import entrances, internals, transforms
+from nthgrad._core.private import dispatcher, entrances, internals, transforms
 from nthgrad._implicit.calculus import ONCE_DIFFERENTIABLE, alias
 from nthgrad._taylor.algebra import Monomial
 from nthgrad._taylor.tape import lost
 
 MOST_ORDER = 6
-
-Pull = Callable[[Tensor], Tensor]
 
 
 class Nesting:
@@ -55,7 +53,8 @@ class Nesting:
             self._level.close()
 
     def pull(self, y: Tensor, cotangent: Tensor) -> Tensor:
-        return _gradient(y, self.leaves[0], cotangent)
+        """Return the first leaf's gradient, for its values alone."""
+        return _gradient(y, self.leaves[0], cotangent, False)
 
     @torch.enable_grad()
     def derivatives(
@@ -67,7 +66,7 @@ class Nesting:
         @functools.cache
         def pulled(monomial: Monomial) -> tuple[Tensor, Tensor]:
             seed = torch.ones_like(y := derivative(monomial)) * one
-            return self.pull(y, seed), seed
+            return _gradient(y, x, seed), seed
 
         @functools.cache
         def derivative(monomial: Monomial) -> Tensor:
@@ -78,14 +77,18 @@ class Nesting:
 
         found = [*map(derivative, monomials)]
         # Autograd would skip such a node, as no path leads through it to the leaves.
-        if any(map(transforms.refuses_derivative, transforms.graph_nodes(found, [x, one]))):
+        # A compiler puts one behind its inputs.
+        nodes = () if dispatcher.is_symbolic(x) else transforms.graph_nodes(found, [x, one])
+        if any(map(transforms.refuses_derivative, nodes)):
             raise NotImplementedError(ONCE_DIFFERENTIABLE)
         found = [*map(self._level.outside, found)] if self._level else found
         return found if self._is_recording else [*map(Tensor.detach, found)]
 
 
-def _gradient(y: Tensor, x: Tensor, cotangent: Tensor) -> Tensor:
+def _gradient(y: Tensor, x: Tensor, cotangent: Tensor, goes_on: bool = True) -> Tensor:
     if not y.requires_grad:
         return torch.zeros_like(x)
-    (found,) = torch.autograd.grad(y, x, cotangent, create_graph=True, allow_unused=True)
+    (found,) = torch.autograd.grad(
+        y, x, cotangent, retain_graph=True, create_graph=goes_on, allow_unused=True
+    )
     return torch.zeros_like(x) if found is None else found

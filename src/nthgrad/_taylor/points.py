@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._catalogue.entries import spelled_out
-from nthgrad._core.private import levels, transforms
+from nthgrad._core.private import dispatcher, internals, transforms
 from nthgrad._core.private.lowering import Geometry
 from nthgrad.sampling._sample.form import sample
 
@@ -184,23 +184,26 @@ def require_separate(caller: str, y: Tensor, x: Tensor, pull: Callable[[Tensor],
 
     Any two rows get different scales in some round. `pull` gives x's gradient from y's.
     """
-    batch, generator = x.shape[:-1], torch.Generator().manual_seed(0)
-    with levels.outside_transforms():
-        cotangent = (1 + torch.rand(y.shape, generator=generator, device="cpu")).to(
-            y.device, y.dtype
-        )
+    batch, count = x.shape[:-1], int(x.shape[:-1].numel())
+    # It has no pattern, and unlike a random draw it can be traced.
+    cotangent = 1.5 + torch.arange(y.numel(), dtype=torch.float64, device="cpu").pow(1.5).sin() / 2
+    cotangent = cotangent.view(y.shape).to(y.device, y.dtype)
     gradient = pull(cotangent).detach().nan_to_num(0, 0, 0)
     precision = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
-    places = torch.arange(batch.numel(), device=x.device).view(batch)
-    for digit in range(math.ceil(math.log(batch.numel(), len(_SCALES)))):
+    places = torch.arange(count, device=x.device).view(batch)
+    message = (
+        f"{caller}: the rows of x must be separate points, got a function in which one "
+        "row's result depends on another row. Batch norm does that in training: call "
+        "eval(). If the rows are parts of one point, flatten them into the last axis."
+    )
+    for digit in range(math.ceil(math.log(count, len(_SCALES)))):
         scales = torch.tensor(_SCALES, device=x.device)[
             places // len(_SCALES) ** digit % len(_SCALES)
         ]
         found = pull(cotangent * scales.view(*batch, *[1] * (y.ndim - len(batch)))).detach()
         leak = (found / scales[..., None] - gradient).nan_to_num(0, 0, 0).abs()
-        if transforms.in_any_batch(leak > math.sqrt(precision) * gradient.abs().max()).any():
-            raise ValueError(
-                f"{caller}: the rows of x must be separate points, got a function in which one "
-                "row's result depends on another row. Batch norm does that in training: call "
-                "eval(). If the rows are parts of one point, flatten them into the last axis."
-            )
+        leaks = leak > math.sqrt(precision) * gradient.abs().max()
+        if not dispatcher.has_values(leaks):
+            internals.assert_in_graph(~leaks, message)
+        elif transforms.in_any_batch(leaks).any():
+            raise ValueError(message)

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from nthgrad._catalogue import switch
-from nthgrad._core.private import dispatcher, eager, internals, lowering, transforms
-from nthgrad._implicit.calculus import pullback
-from nthgrad._taylor import nested, points
+from nthgrad._core.private import dispatcher, eager, internals, lowering
+from nthgrad._taylor import compiled, nested, points
 from nthgrad._taylor.algebra import Algebra, Monomial, factorial
 from nthgrad._taylor.jet import Jet
 from nthgrad._taylor.walk import Walk
@@ -50,7 +49,8 @@ def push(function: Callable[[Tensor], Tensor], x: Tensor, request: Request) -> T
         switch.in_this_thread(),
         eager.uncompiled(),
     ):
-        if not (lowering.are_operators_observed() or dispatcher.is_symbolic(x)):
+        is_traced = lowering.are_operators_observed() or dispatcher.is_symbolic(x)
+        if isinstance(function, compiled.Captured) or not is_traced:
             return _by_walk(checked, x, request)
         value = x.clone() if x.is_inference() else x
         with contextlib.closing(nested.Nesting([value], is_recording)) as nesting:
@@ -76,9 +76,9 @@ def _count(request: Request, x: Tensor) -> int:
     return x.shape[:-1].numel() if request.has_points else 1
 
 
-def _require_separate(request: Request, x: Tensor, y: Tensor, pull: nested.Pull) -> None:
-    if _count(request, x) > 1 and y.numel() and dispatcher.has_values(y):
-        points.require_separate(request.caller, y, x, pull)
+def _require_separate(request: Request, nesting: nested.Nesting, y: Tensor) -> None:
+    if _count(request, x := nesting.leaves[0]) > 1 and y.numel() and not y.is_meta:
+        points.require_separate(request.caller, y, x, functools.partial(nesting.pull, y))
 
 
 def _by_walk(function: Callable[[Tensor], Tensor], x: Tensor, request: Request) -> Tensor:
@@ -105,19 +105,17 @@ def _by_walk(function: Callable[[Tensor], Tensor], x: Tensor, request: Request) 
 
 
 def _has_lost_slopes(stack: Tensor) -> bool:
-    if not dispatcher.has_values(stack):
-        return False
     rows = stack.detach()
-    if internals.are_plain([rows]) and not cmath.isnan(rows.sum().item()):
+    is_readable = internals.are_plain([rows]) and dispatcher.has_values(rows)
+    if is_readable and not cmath.isnan(rows.sum().item()):
         return False
-    return bool(transforms.in_any_batch(rows[1:].isnan() & rows[0].isfinite()).any())
+    return compiled.happens(rows[1:].isnan() & rows[0].isfinite(), "a derivative is NaN")
 
 
 def _require_separate_steps(request: Request, x: Tensor, steps: Callable[[Tensor], Tensor]) -> None:
-    with dispatcher.without_autocast():
-        y, pull = pullback(lambda given: steps(given.clone()), x.detach().clone())
-        with torch.no_grad():
-            _require_separate(request, x, y, lambda cotangent: pull(cotangent)[0])
+    nesting = nested.Nesting([x.detach().clone()], False)
+    with contextlib.closing(nesting), dispatcher.without_autocast(), torch.enable_grad():
+        _require_separate(request, nesting, steps(nesting.leaves[0].clone()))
 
 
 def _by_nesting(
@@ -129,7 +127,7 @@ def _by_nesting(
             f"order must then be at most {nested.MOST_ORDER}, got {request.algebra.order}."
         )
     _log.info("%s: using nested autograd for this function, since %s.", request.caller, reason)
-    _require_separate(request, nesting.leaves[0], y, functools.partial(nesting.pull, y))
+    _require_separate(request, nesting, y)
     monomials = [*{monomial: None for row in request.rows for monomial in row}]
     return dict(zip(monomials, nesting.derivatives(y, request.direction, monomials), strict=True))
 

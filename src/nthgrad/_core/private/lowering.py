@@ -103,8 +103,8 @@ def _geometry_after(view: Any, base: Geometry, own: Geometry, args: Any, kwargs:
 
 @contextlib.contextmanager
 def unseen() -> Iterator[None]:
-    """Within this block, no transform and no function mode acts."""
-    with _C.DisableTorchFunction(), _C._DisableFuncTorch():
+    """Within this block, no transform and no mode acts."""
+    with _C.DisableTorchFunction(), _C._DisableFuncTorch(), _C._DisableTorchDispatch():
         yield
 
 
