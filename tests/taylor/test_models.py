@@ -259,6 +259,18 @@ def test_the_rest_goes_to_nested_autograd(name, caplog):
     assert "using nested autograd" in caplog.text
 
 
+@pytest.mark.parametrize("order", [1, 2, 4])
+@pytest.mark.parametrize("move", [lambda x: x, lambda x: x.flip(1) * 0.7 + 0.1, lambda x: x * 0])
+@pytest.mark.usefixtures("one_pass")
+def test_a_field_whose_points_all_move_alike(move, order):
+    features = torch.randn(1, 3, 7, 7, requires_grad=True)
+
+    def model(x):
+        return nthgrad.grid_sample(features, move(x)[None], "bspline3")[0].T.sin()
+
+    assert_right(model, torch.rand(5, 2) - 0.5, [features], order)
+
+
 def test_prelu_has_the_slope_of_its_backward_at_zero():
     (slope,) = nthgrad.partials(nn.PReLU(init=0.1), torch.zeros(2, 1), (0,))
     assert_close(slope, torch.full((2, 1), 0.1))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._catalogue import switch
-from nthgrad._core.private import dispatcher, eager, internals, lowering
+from nthgrad._core.private import dispatcher, eager, internals, lowering, observing
 from nthgrad._taylor import compiled, nested, points
 from nthgrad._taylor.algebra import Algebra, Monomial, factorial
 from nthgrad._taylor.jet import Jet
@@ -39,7 +39,9 @@ def push(function: Callable[[Tensor], Tensor], x: Tensor, request: Request) -> T
     """Return the function's rows, stacked."""
 
     def checked(given: Tensor) -> Tensor:
-        return _checked(request, x, function(given))
+        y = function(given)
+        with observing.without_function_modes():
+            return _checked(request, x, y)
 
     x = lowering.admitted("Taylor mode", x, True)
     is_recording = torch.is_grad_enabled()

@@ -97,6 +97,14 @@ class Tape:
         if slots.count(None) < len(slots):  # What the others gave is now a constant.
             self._steps.append((function, coded, is_tracked, slots))
 
+    def add_call(
+        self, function: Callable[..., Any], source: Place, others: Any, kwargs: Any, result: Place
+    ) -> None:
+        """Do as `add` does, for a call on one jet. Its other tensors are coded, or are copies."""
+        result.slot, self._count = self._count, self._count + 1
+        coded = (Slot(source.slot), *others), kwargs  # type: ignore[arg-type]
+        self._steps.append((function, coded, True, [result.slot]))
+
     def sharing(self, tensors: Iterable[Tensor]) -> list[Constant]:
         """Return the constants that lie in these tensors' memory, and then forget where."""
         for constant in self._constants[self._indexed :]:

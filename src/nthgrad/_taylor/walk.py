@@ -204,29 +204,31 @@ class Walk(lowering.Lowering):
         if func in layers.CALLS and self._is_simple(args):
             if layers.leaves_alone(func, kwargs):
                 return args[0]
-            source, given = args[0].held, (args[1:], kwargs)
-            if not self._chain.ends_in(source):
-                self._settle()
-            if not self.nesting and (layer := self._chain.layer_for(func, source, given)):
-                run = self.operators.run_of(source)
-                if not (run or 0) % source.view.shape[-1]:
-                    return self._chained(func, args, kwargs, layer, run)
+            if place := self._chained(func, args, kwargs):
+                return Carried.of(place, self, args[0])
         elif func in calls.RESHAPES and not kwargs and self._is_simple(args):
             self._settle()
             source = args[0].held
             if not self.nesting and (place := source.reshaped(func, args[1:], self.is_recording)):
                 if not self._is_in_step:
-                    self.tape.add(func, ((self.tape.code(args[0]), *args[1:]), {}), True, [place])
+                    self.tape.add_call(func, source, args[1:], kwargs, place)
                 return Carried.of(place, self)
-        return self._call(func, args, kwargs)
+        return (self._on_ordinary if self.nesting else self._call)(func, args, kwargs)
 
-    def _chained(self, func: Any, args: Any, kwargs: Any, layer: Any, run: int | None) -> Any:
-        def extend() -> Place:
-            return self._chain.extend(args[0].held, run, *layer)
-
-        if (place := self.step(func, args, kwargs, True, extend)) is GIVEN_UP:
-            return self._on_ordinary(func, args, kwargs)
-        return Carried.of(place, self, args[0])
+    def _chained(self, func: Any, args: Any, kwargs: Any) -> Place | None:
+        source = args[0].held
+        if not self._chain.ends_in(source):
+            self._settle()
+        run, given = self.operators.run_of(source), (args[1:], kwargs)
+        if self.nesting or not (found := self._chain.extend(func, source, run, given)):
+            return None
+        place, weights, are_copies = found
+        if not self._is_in_step:
+            others = weights if are_copies else [*map(self.tape.code, weights)]
+            self.tape.add_call(func, source, others or args[1:], kwargs, place)
+        if not are_copies:
+            self._run_chain(torch.set_grad_enabled(self.is_recording))
+        return None if self.nesting else place
 
     def _is_simple(self, args: Any) -> bool:
         """Whether the first argument is the only jet, and nothing would change the call."""
@@ -245,10 +247,12 @@ class Walk(lowering.Lowering):
 
     def _settle(self) -> None:
         """Run the chain, in the surroundings that its calls had."""
-        if not self._chain:
-            return
+        if self._chain:
+            self._run_chain(self.surroundings.restored(self.is_recording))
+
+    def _run_chain(self, block: contextlib.AbstractContextManager[None]) -> None:
         try:
-            with self.surroundings.restored(self.is_recording):
+            with block:
                 self._chain.run()
         except Exception as failure:
             self.give_up(failure)

@@ -102,39 +102,34 @@ class Pending:
     def ends_in(self, source: Place) -> bool:
         return bool(self._results) and self._results[-1]() is source.memory
 
-    def layer_for(self, func: Any, source: Place, given: Any) -> tuple[Layer, list[Tensor]] | None:
-        """Return a call's layer and weights, unless it is unusual. `given` has its other arguments.
+    def extend(
+        self, func: Any, source: Place, run: int | None, given: Any
+    ) -> tuple[Place, list[Tensor], bool] | None:
+        """Return a call's result and weights, and whether it may wait, unless the call is unusual.
 
-        The chain must be empty, or end in `source`.
+        The chain must be empty, or end in `source`. `run` is as in `points`, and `given` has the
+        other arguments. If the call may wait, the weights are copies.
         """
         shape = source.view.shape
         is_dense = source.view == dense(shape)  # An activation would keep other strides.
-        if not (shape and shape[-1] and (is_dense or func is F.linear)):
+        if not (shape and shape[-1] and (is_dense or func is F.linear)) or (run or 0) % shape[-1]:
             return None
-        if self._layers:
-            like = self._source.stack
-        else:
-            with torch.set_grad_enabled(self._is_recording):
-                like = source.jet.stack
-        return _layer(func, given, shape[-1], like) if like.is_floating_point() else None
-
-    def extend(self, source: Place, run: int | None, layer: Layer, weights: list[Tensor]) -> Place:
-        """Return the layer's result. `run` is as in `points`."""
         if not self._layers:
             self._source = source.jet
-        shape, like = source.view.shape, self._source.stack
+        like = self._source.stack
+        if not (like.is_floating_point() and (found := _layer(func, given, shape[-1], like))):
+            return None
+        layer, weights = found
         layout = dense((*shape[:-1], layer.width))
         memory = Memory(None, layout, run and run // shape[-1] * layer.width)
         self._layers.append(layer)
         self._results.append(weakref.ref(memory))
         # An enclosing solver or walk must see the call now, and only small layers gain by waiting.
         can_wait = like.is_cpu and not has_torch_function((like,))
-        can_wait = can_wait and all(w.numel() <= _MOST_COPIED for w in weights)
-        with torch.set_grad_enabled(self._is_recording):
-            self._weights += [w.clone() for w in weights] if can_wait else weights
-            if not can_wait:
-                self.run()
-        return Place(memory, layout)
+        if can_wait := can_wait and not (weights and weights[0].numel() > _MOST_COPIED):
+            weights = [*map(Tensor.clone, weights)]
+        self._weights += weights
+        return Place(memory, layout), weights, can_wait
 
     def run(self) -> None:
         """Give a jet to each result that the function still holds."""

@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function
 
 from nthgrad._core.calls import Call
+from nthgrad._core.private import dispatcher, internals, transforms
 from nthgrad._products.kernel import ONE
 from nthgrad._taylor.algebra import Monomial, factorial, row_terms
 from nthgrad._taylor.jet import Jet, product
@@ -30,15 +32,62 @@ def sampled(call: Call[Form, Sizes], field: Jet | Tensor, position: Jet) -> Jet:
         for length in range(1, order - 1)
         for rest in itertools.combinations_with_replacement(range(dims), length)
     ]
-    slopes = _slopes(call, planes, position.value, order, rests)
-    powers = _powers(_changes(call, position), rests).to(slopes.dtype)
-    if isinstance(field, Jet):
-        right = slopes.view(len(slopes), count, rows, channels).permute(2, 1, 0, 3)
-        found = multiplying.tabled(row_terms(field.algebra, rows), powers.mT[:, :, None], right)
+    slopes, change = _slopes(call, planes, position.value, order, rests), _changes(call, position)
+    if not isinstance(field, Jet) and _is_uniform(change.stack, slopes[0]):
+        powers = _powers(change.of(change.stack[..., :1]), rests)[..., 0].to(slopes[0].dtype)
+        found = _mixed(powers, slopes)
     else:
-        left, right = powers.permute(2, 0, 1), slopes.transpose(0, 1)
-        found = multiplying.tabled(ONE, left[None], right[None]).squeeze(0).transpose(0, 1)
+        powers, joined = _powers(change, rests).to(slopes[0].dtype), torch.cat(slopes)
+        if isinstance(field, Jet):
+            right = joined.view(len(joined), count, rows, channels).permute(2, 1, 0, 3)
+            found = multiplying.tabled(row_terms(field.algebra, rows), powers.mT[:, :, None], right)
+        else:
+            left, right = powers.permute(2, 0, 1), joined.transpose(0, 1)
+            found = multiplying.tabled(ONE, left[None], right[None]).squeeze(0).transpose(0, 1)
     return position.of(found.view(rows, batch, *points, channels).movedim(-1, 2))
+
+
+def _is_uniform(change: Tensor, value: Tensor) -> bool:
+    """Whether all points move alike, as they do after x has only been scaled and shifted."""
+    is_plain = internals.are_plain(tensors := (change, value)) and not has_torch_function(tensors)
+    is_known = (
+        is_plain and change.is_cpu and not (change.requires_grad or transforms.tangents_flow())
+    )
+    return is_known and torch.equal(change[..., 1:], change[..., :-1])
+
+
+def _mixed(powers: Tensor, slopes: list[Tensor]) -> Tensor:
+    """Return powers @ cat(slopes). Each of the slopes reaches only some of the rows."""
+    blocks = []
+    for part in powers.split_with_sizes([*map(len, slopes)], 1):
+        reached = part.any(1).nonzero()[:, 0].tolist() or [0]
+        blocks.append((rows := slice(reached[0], reached[-1] + 1), part[rows]))
+    return _mix(len(powers), blocks, *(each.flatten(1) for each in slopes))  # type: ignore[return-value]
+
+
+class _Mix(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, count: int, blocks: list[tuple[slice, Tensor]], *slopes: Tensor
+    ) -> Tensor:
+        ctx.blocks, result, done = blocks, slopes[0].new_empty(count, slopes[0].shape[1]), 0
+        for (rows, block), slope in zip(blocks, slopes, strict=True):
+            is_first = rows.start == done
+            if not is_first:
+                result[done : rows.stop] = 0
+            result[rows].addmm_(block, slope, beta=0 if is_first else 1)
+            done = max(done, rows.stop)
+        result[done:] = 0
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+        pairs = ((block.T, cotangent[rows]) for rows, block in ctx.blocks)
+        with dispatcher.without_autocast():  # MKL is slow on a product with no sum.
+            return None, None, *(a * b if len(b) == 1 else a @ b for a, b in pairs)
+
+
+_mix = internals.recorder(_Mix)
 
 
 def _changes(call: Call[Form, Sizes], position: Jet) -> Jet:
@@ -56,8 +105,8 @@ def _changes(call: Call[Form, Sizes], position: Jet) -> Jet:
 
 def _slopes(
     call: Call[Form, Sizes], field: Tensor, position: Tensor, order: int, rests: list[Monomial]
-) -> Tensor:
-    """Return S, ∇S, ∇²S and its derivative along each rest, as (entries, points, channels)."""
+) -> list[Tensor]:
+    """Return S, ∇S, ∇²S and its derivative along each rest, each as (entries, points, channels)."""
     dims, given = call.form.dims, {"field": field, "position": position}
     units: Any = torch.eye(dims, dtype=position.dtype, device=position.device)
     if call.form.source == "affine":  # Its last column moves all points alike.
@@ -70,7 +119,7 @@ def _slopes(
         found += sample(call._replace(wanted=JET[2:]), given | moves)
     ndim = 2 + len(call.sizes.points)
     turned = [t.permute(*range(ndim, t.ndim), 0, *range(2, ndim), 1) for t in found]
-    return torch.cat([t.reshape(-1, found[0][:, 0].numel(), field.shape[1]) for t in turned])
+    return [t.reshape(-1, found[0][:, 0].numel(), field.shape[1]) for t in turned]
 
 
 def _powers(change: Jet, rests: list[Monomial]) -> Tensor:
