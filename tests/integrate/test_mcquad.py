@@ -132,7 +132,7 @@ def test_a_switch_that_moves_is_refused_at_the_order_that_needs_it(fcn, log_dens
         return mcquad(fcn, log_density, ZERO, (k,), (k,), **options)
 
     repeated_gradients(mean, 0.5, order - 1)
-    with pytest.raises(RuntimeError, match="jump or kink that may move"):
+    with pytest.raises(RuntimeError, match="jump, kink or steep front that may move"):
         repeated_gradients(mean, 0.5, order)
 
 

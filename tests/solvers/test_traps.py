@@ -182,6 +182,18 @@ def test_a_steep_front_moves_like_a_jump(path, width, height, monkeypatch):
     assert derivative(level, 0.6123) == pytest.approx(height / (1 + height), rel=2e-5)
 
 
+def test_a_steep_softmax_in_a_kernel(monkeypatch):
+    monkeypatch.setattr(choice, "PATIENCE", 0)
+
+    def level(mark):
+        def inflow(t, y):
+            return 1 + (torch.stack([mark, y]) * 1e8).softmax(0)[0]
+
+        return solve_ivp(inflow, [0, 1], double(0.0))[1]
+
+    assert derivative(level, 0.6123) == pytest.approx(0.5, rel=2e-5)
+
+
 @pytest.mark.parametrize(
     ("field", "order"), [(lambda d: (1 / d).atan(), 1), (lambda d: d.cos().acos(), 2)]
 )
@@ -233,9 +245,36 @@ def test_a_peak_of_no_height_in_an_integral(end, copies):
     assert derivative(area, 0.0) == pytest.approx(2)
 
 
-def test_a_near_miss_far_from_zero_is_no_root():
+@pytest.mark.parametrize(("offset", "dtype"), [(1e8, torch.float64), (2000, torch.float32)])
+def test_a_near_miss_far_from_zero_is_no_root(offset, dtype):
     with pytest.raises(ConvergenceError):
-        rootfinder(lambda y: (y - 1e8) ** 2 + 1e-3, double(1e8 + 5))
+        rootfinder(lambda y: (y - offset) ** 2 + 1e-3, torch.tensor(offset + 3, dtype=dtype))
+
+
+@pytest.mark.parametrize("gap", [1e-5, 1e-7])
+def test_a_hidden_jump_beyond_the_outermost_node_of_a_piece(gap):
+    area = quad(lambda x: 2 + ((x - 0.5 - gap) * 1e12).tanh(), double(0.0), 1)
+    assert area.item() == pytest.approx(2 - 2 * gap, rel=1e-10)
+
+
+def test_a_front_that_no_node_or_sample_meets_is_refused():
+    def area(a):
+        return quad(lambda x: 1 + 1e-4 * ((x - a) * 1e9).tanh(), double(0.0), 1)
+
+    def mean(a):
+        return mcquad(lambda x: ((x - a) * 1e8).sigmoid(), lambda x: -x * x / 2, double(0.0))
+
+    for function in (area, mean):
+        with pytest.raises(RuntimeError, match="would miss"):
+            derivative(function, 0.37)
+
+
+def test_a_jacobian_that_goes_around_autograd():
+    for operator in (linalg.jac, linalg.hess):
+        with pytest.raises(RuntimeError, match="around autograd"):
+            operator(lambda x: x * math.exp(x), [double(1.0)], 0)
+        ours = operator(lambda x: x.exp() + 0 * x.item(), [double(1.0)], 0)
+        assert ours.fullmatrix().item() == pytest.approx(math.e)
 
 
 def test_problems_that_are_not_separate():

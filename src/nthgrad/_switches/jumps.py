@@ -4,7 +4,7 @@ Cut a bracket into parts, and go on with the part whose change stands out from t
 smooth function that excess soon fades. Across a jump it lasts.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from nthgrad._solvers.vectors import or_one, probe
 
 _PARTS = 16
+_LARGE_NUDGE = 0.01
 
 # Takes the numbers of some lines, and points `(points, lines, batch)` on them. Returns the values,
 # with one more axis, in units of the least change that counts.
@@ -39,6 +40,20 @@ def find(along: Along, sides: Tensor, rounds: int, first_parts: int = 4) -> Jump
         lines, sides = lines[kept], x.gather(0, torch.stack([place, place + 1]))[:, kept]
         previous, parts = height[kept], _PARTS
     return Jumps(lines, sides, torch.where(lasts[kept], previous, 0))
+
+
+def fronts_and_jumps(
+    search: Callable[[int], Jumps | None], rounds: tuple[int, int], slight: float
+) -> Iterator[tuple[Jumps, float]]:
+    """Yield what lasts each number of `rounds`, with the size of nudge that shows if it moves.
+
+    A front that lies between a method's points acts as a jump, but needs a large nudge to leave
+    its bracket. A true jump can be placed so well that a `slight` one will do.
+    """
+    for count, size in zip(rounds, (_LARGE_NUDGE, slight), strict=True):
+        if not (found := search(count)):
+            return
+        yield found, size
 
 
 def nudge(x: Tensor, seed: int) -> Tensor:

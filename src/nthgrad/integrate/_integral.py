@@ -42,6 +42,7 @@ _EDGES, _FIXED, _PLACES = 2, 3, 4
 _THETA = 2 + len(Cuts._fields)
 _CHEAP = 64  # Up to so many numbers at each point, a call costs much the same for many points.
 _POINTS_AT_ONCE = 4096
+_ROUNDS = 3, 14  # Of a search for jumps. These narrow a piece to a 256th, and to rounding.
 
 
 @dataclass(frozen=True)
@@ -194,12 +195,15 @@ class Integral:
             return []
         integrand = self._on(values)
         least = suspects.least_jump(integrand, 100 * self.epsilon)
-        searches = [(suspects.at_cuts(integrand, values.expanded(_FIXED), least), least)]
+        slight = self.epsilon**0.5
+        searches = [(suspects.at_cuts(integrand, values.expanded(_FIXED), least), least, slight)]
         if self.settings.method == "gauss_kronrod":  # No other method converges across a jump.
             pieces = self._solve(values)[1] if self.pieces is None else self.pieces
             if pieces is not None:
                 least = suspects.least_jump(integrand, self.epsilon**0.4)
-                searches.append((suspects.inside_pieces(integrand, pieces, least), least))
+                search = partial(suspects.inside_pieces, integrand, pieces, least)
+                each = jumps.fronts_and_jumps(search, _ROUNDS, slight)
+                searches += [(found, least, step) for found, step in each]
 
         def nudged(step: float) -> Integrand:
             tensors = list(values.tensors)
@@ -207,11 +211,10 @@ class Integral:
                 tensors[place] = tensors[place] + step * jumps.nudge(tensors[place], 0)
             return self._on(replace(values, tensors=tuple(tensors)))
 
-        for found, least in searches:
+        for found, least, step in searches:
             if found is None:
                 continue
-            steps = -(self.epsilon**0.5), self.epsilon**0.5
-            moves = jumps.moving(found, [suspects.along(nudged(step), least) for step in steps])
+            moves = jumps.moving(found, [suspects.along(nudged(h), least) for h in (-step, step)])
             if moves.any():
                 values.require_single()
                 self._refuse(

@@ -1,5 +1,6 @@
 """Jacobians and Hessians as operators."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,8 +10,11 @@ from torch import Tensor
 from nthgrad._catalogue import switch
 from nthgrad._core.arguments import check_callable, check_integer
 from nthgrad._core.private import transforms
+from nthgrad._implicit import leaks
 from nthgrad._implicit.calculus import Pull, is_continuous, pullback, restricted, transpose
+from nthgrad._implicit.peeking import Exports
 from nthgrad._implicit.trees import is_tree, joined, leaves_of
+from nthgrad._implicit.values import examine_first
 from nthgrad._solvers import arguments
 from nthgrad._solvers.vectors import epsilon, norm, probe
 from nthgrad.linalg._kinds import map_product
@@ -56,7 +60,8 @@ def _operators(name: str, fcn: Callable[..., Tensor], params: Sequence[Any], idx
     operators = []
     for index in chosen:
         function, point = _on_tensor(name, restricted(fcn, params, [index]), index, params[index])
-        result, pull = pullback(function, point)
+        with Exports() as exports:
+            result, pull = pullback(function, point)
         if name == "hess" and (result.numel() != 1 or result.is_complex() or point.is_complex()):
             raise ValueError(
                 f"hess: fcn must take real tensors to one real number, got {point.dtype} to "
@@ -67,6 +72,8 @@ def _operators(name: str, fcn: Callable[..., Tensor], params: Sequence[Any], idx
                 f"jac: fcn must return the dtype of params[{index}], {point.dtype}, "
                 f"got {result.dtype}."
             )
+        if exports.seen and examine_first(functools.partial(leaks.leaks, function), point):
+            raise RuntimeError(f"{name}: fcn's slope in params[{index}] {leaks.REMEDY}")
         if point.is_complex():
             _require_holomorphic(pull, result)
         operators.append(_Derivative(function, point, result.numel(), is_hessian=name == "hess"))

@@ -39,22 +39,30 @@ def shortfall(
     residual: Residual, y: Tensor, f: Tensor, units: Tensor, share: Tensor, rows: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Mark the equations of `rows` that do not hold. Also return the sizes of their terms."""
-    sizes = terms(residual, y, f, units, (f.abs() / share).where(rows, 0))
+    # A step far longer than `share` would take the curve of y² + 0.001 for a slope.
+    step = (ROUNDINGS * share).clamp(max=math.sqrt(epsilon(y)))
+    sizes = terms(residual, y, f, units, (f.abs() / share).where(rows, 0), step)
     if (is_short := ~holds(f, sizes, 0, share) & rows).any():
         is_short &= ~holds(f, sizes, noise(residual, y, f, units, is_short), share)
     return is_short, sizes
 
 
 def terms(
-    residual: Residual, y: Tensor, f: Tensor, units: Tensor, enough: Tensor | None = None
+    residual: Residual,
+    y: Tensor,
+    f: Tensor,
+    units: Tensor,
+    enough: Tensor | None = None,
+    step: Tensor | None = None,
 ) -> Tensor:
     """Estimate |J| `units`, or stop at a lower bound that is `enough` for each equation."""
-    step, total = math.sqrt(epsilon(y)), torch.zeros_like(f)
+    step = y.new_full((), math.sqrt(epsilon(y))) if step is None else step
+    total = torch.zeros_like(f)
     for seed in range(_PROBES):
         # The second goes against the first, in case a kink or the domain's edge is on one side.
         direction = signs(y, max(0, seed - 1)) * (-step if seed == 1 else step)
         change = residual(torch.addcmul(y, units, direction)).sub(f).abs_().nan_to_num_(0, 0)
-        total.add_(change, alpha=1 / step / _PROBES)
+        total.addcdiv_(change, step, value=1 / _PROBES)
         if enough is not None and (total >= enough).all():
             break
     return total

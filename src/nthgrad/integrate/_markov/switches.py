@@ -22,7 +22,7 @@ from nthgrad._solvers.vectors import epsilon, probe
 from nthgrad._switches import jumps
 
 _LINES = 64
-_ROUNDS = 12
+_ROUNDS = 4, 12  # These narrow a line to less than the gap between samples, and to rounding.
 _ORDERS = 3  # A jump is sought in the function, and in its derivatives below this order.
 
 Function = Callable[..., Tensor]  # (the largest value at a sample, x, *tensors) ↦ a real vector
@@ -42,9 +42,11 @@ def refusal(
     if not (free and is_continuous(x) and values.numel() and transforms.derivatives_are_possible()):
         return 0.0
     closure.outline(x[0])
-    if all(operations.is_smooth(step[0]) for step in closure.dependence if step[2] & TENSORS):
+    names = [name for name, _, flags in closure.dependence if flags & TENSORS]
+    if all(map(operations.is_linear, names)):
         return 0.0
-    orders = dict.fromkeys(free, _ORDERS + 1)  # What is not searched is refused.
+    # What is neither searched nor smooth is refused.
+    orders = {} if all(map(operations.is_smooth, names)) else dict.fromkeys(free, _ORDERS + 1)
 
     def search(given: Values) -> None:
         for samples, found, *theta in given.singles():
@@ -52,11 +54,11 @@ def refusal(
             for place, order in _first_wrong(
                 own, _lines(samples, found, reach), theta, free
             ).items():
-                orders[place] = min(order, orders[place])
+                orders[place] = min(order, orders.get(place, order))
 
     examine(search, x, values, *tensors)
     message = (
-        f"mcquad: {name} has a jump or kink that may move with a tensor, and this derivative "
+        f"mcquad: {name} has a jump, kink or steep front that may move with a tensor, and this derivative "
         "would miss its term. Smooth it, as sigmoid((z − K) / width) does z > K, substitute a "
         "variable in which it stays in place, or use quad."
     )
@@ -96,21 +98,22 @@ def _first_wrong(
         found = for_each(lambda x: inner(x, *tensors), x.flatten(0, 1)).detach()
         return torch.unflatten(found, 0, shares.shape) / least
 
-    every, nudge = torch.arange(_LINES, device=starts.device), epsilon(starts) ** 0.25
+    every = torch.arange(_LINES, device=starts.device)
     for order in range(1, _ORDERS + 1):
         sizes = along(function, theta, 1, every, ends).abs().nan_to_num(0, 0).amax((0, 1))
         least = (epsilon(sizes) ** 0.4 * sizes).clamp(min=torch.finfo(sizes.dtype).tiny ** 0.5)
-        found = jumps.find(functools.partial(along, function, theta, least), ends, _ROUNDS)
-        for place in (place for place in free if found and place not in orders):
-            assert found is not None
-            moved = (
-                [t + step * seeds[i] if i == place else t for i, t in enumerate(theta)]
-                for step in (-nudge, nudge)
-            )
-            if jumps.moving(
-                found, [functools.partial(along, function, t, least) for t in moved]
-            ).any():
-                orders[place] = order
+        search = functools.partial(
+            jumps.find, functools.partial(along, function, theta, least), ends
+        )
+        for found, nudge in jumps.fronts_and_jumps(search, _ROUNDS, epsilon(starts) ** 0.25):
+            for place in [place for place in free if place not in orders]:
+                moved = (
+                    [t + step * seeds[i] if i == place else t for i, t in enumerate(theta)]
+                    for step in (-nudge, nudge)
+                )
+                nudged = [functools.partial(along, function, t, least) for t in moved]
+                if jumps.moving(found, nudged).any():
+                    orders[place] = order
         if len(orders) == len(free):
             break
         function = functools.partial(derivative, function)

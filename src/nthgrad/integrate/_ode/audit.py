@@ -1,7 +1,7 @@
 """Checking on values that fcn makes no jump along the solution, other than those that are followed.
 
-A derivative would miss the term of such a jump, if it moves. A front that is too steep for the steps
-to resolve counts as a jump.
+A derivative would miss the term of such a jump, if it moves. A front that is too steep for the
+steps to resolve counts as a jump.
 """
 
 import functools
@@ -18,6 +18,7 @@ from nthgrad.integrate._ode.stepping import trajectory
 from nthgrad.integrate._ode.stepping.stepper import Step, nudged
 
 _SLIGHT = 1e-3  # Of the tolerance: a change in y that leaves it as it is.
+_ROUNDS = 2, 5  # These narrow a step to a 64th, and to a millionth.
 _AT_ONCE, _NUMBERS_AT_ONCE = 32, 2**14  # Steps to look at together, and their states' size.
 
 
@@ -101,11 +102,8 @@ class Audit:
         def along(shift: float) -> jumps.Along:
             return lambda lines, shares: values(lines, shares, shift) / least[lines]
 
-        # A front that lies within a 64th of a step needs a large nudge to leave that place. A true
-        # jump can be placed to a millionth, and may move only a little.
-        for rounds, nudge in ((2, 0.01), (5, epsilon ** (1 / 3))):
-            if not (found := jumps.find(along(0), ends, rounds)):
-                return
+        search = functools.partial(jumps.find, along(0), ends)
+        for found, nudge in jumps.fronts_and_jumps(search, _ROUNDS, epsilon ** (1 / 3)):
             shifts = [-nudge, nudge] if self._order else []
             if (moves := jumps.moving(found, map(along, shifts))[:, 0]).any():
                 span = spans[:, found.lines[moves][0]]

@@ -5,8 +5,8 @@ than 1, or 1 / u while u changes by less than half of itself. Any other operatio
 arguments as they are. A kernel reads the same from its graph, in `compiled/features.py`.
 """
 
+import functools
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from nthgrad._core.private import transforms
 from nthgrad._implicit import operations
+from nthgrad._implicit.calculus import for_each
 from nthgrad._implicit.watch import name_of
 from nthgrad.integrate._ode.batch import Batch
 from nthgrad.integrate._ode.equation import Theta
@@ -52,10 +53,10 @@ def _stays(name: str, before: Tensor, after: Tensor) -> Tensor:
     return ((after - before).abs() <= harmless).all()
 
 
-def is_gentle(batch: Batch, times: Tensor, states: Sequence[Tensor]) -> bool:
-    """Judge a step from the user's own states at its start, middle and end."""
+def are_gentle(batch: Batch, times: Tensor, states: Tensor) -> list[bool]:
+    """Judge each step from its row of times and of the user's own states: start, middle and end."""
 
-    def judge(*given: Any) -> Tensor:
+    def judge(times: Tensor, *given: Any) -> Tensor:
         *points, theta = given
         calls = [_arguments(batch, t, y, theta) for t, y in zip(times, points, strict=True)]
         verdict = torch.ones_like(points[0][0], dtype=torch.bool)
@@ -66,7 +67,10 @@ def is_gentle(batch: Batch, times: Tensor, states: Sequence[Tensor]) -> bool:
                 verdict = verdict & _stays(name, u, v).to(verdict.device)
         return verdict
 
-    return bool(batch.each(judge, states).all())
+    def of_step(times: Tensor, states: Tensor) -> Tensor:
+        return batch.each(functools.partial(judge, times), states.unbind()).all()
+
+    return for_each(of_step, times, states).tolist()
 
 
 def _arguments(batch: Batch, t: Tensor, y: Tensor, theta: Theta) -> list[tuple[str, Tensor]]:

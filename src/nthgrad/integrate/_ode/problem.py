@@ -170,7 +170,7 @@ class Problem:
                 flags != FIRST and not (operations.is_smooth(name) or is_followed(name, options))
                 for name, options, flags in steps
             )
-            has_features = self._closure.may_have_pulses
+            has_features = not all(operations.is_linear(n) for n, _, f in steps if f & OTHERS)
             has_pulses = bool(timed) and not is_feature
             habits = Habits(bool(timed), has_pulses, has_features, bool(rules), is_doubtful)
             self._habits = len(steps), habits

@@ -14,13 +14,15 @@ from torch import Tensor
 from nthgrad._implicit.calculus import for_each
 from nthgrad._solvers.vectors import probe
 from nthgrad.integrate._ode.batch import Batch
-from nthgrad.integrate._ode.gentleness import is_gentle
+from nthgrad.integrate._ode.gentleness import are_gentle
 from nthgrad.integrate._ode.stepping.outlook import Array, pulses
 from nthgrad.integrate._ode.stepping.stepper import Step, Stepping
 from nthgrad.integrate._ode.stepping.trajectory import Stretch, evaluate
 from nthgrad.integrate._ode.survey import NUMBERS_AT_ONCE, POINTS, WIDE, Survey, in_groups
 
 _HARMLESS = 30  # Tolerances: a pulse that would move the state by less is left alone.
+
+_Steps = list[tuple[float, float, Tensor]]  # Each one's start, stop and polynomial.
 
 
 class Retrace:
@@ -31,16 +33,17 @@ class Retrace:
     ) -> None:
         self._batch, self._survey, self._stepping = batch, survey, stepping
         self._first, self._span = first, span
-        self._steps: list[tuple[float, float, Tensor]] = []
+        self._steps: _Steps = []
         self._briefest = math.inf
 
     def noting(self, steps: Iterable[Step]) -> Iterator[Step]:
         """Pass the steps on, and keep those that are long enough to hide a pulse."""
         is_wanted = self._survey.is_scanned and not self._stepping.tolerance.is_rms
-        is_wanted = is_wanted and self._batch.equation.source.habits().has_features
+        habits = self._batch.equation.source.habits
         for step in steps:
             self._span = max(self._span, step.stop - self._first)
-            if is_wanted and (step.stop - step.start) * POINTS > 2 * self._span:
+            is_long = (step.stop - step.start) * POINTS > 2 * self._span
+            if is_wanted and is_long and habits().has_features:
                 self._steps.append((step.start, step.stop, step.polynomial()))
                 if len(self._steps) * len(step.after) > NUMBERS_AT_ONCE:
                     self.longest_step()
@@ -49,18 +52,20 @@ class Retrace:
     def longest_step(self) -> float:
         """Return how long the briefest pulse that a step has passed over lasts, if there is one."""
         steps, self._steps = self._steps, []
-        if self._batch.y0.numel() > WIDE or self._batch.equation.source.may_branch():
-            steps = [step for step in steps if not self._is_gentle(*step)]
+        if steps and (self._batch.y0.numel() > WIDE or self._batch.equation.source.may_branch()):
+            steps = self._without_gentle(steps)
         if steps:
             self._briefest = min(self._briefest, self._briefest_within(steps))
         return self._briefest
 
-    def _is_gentle(self, start: float, stop: float, polynomial: Tensor) -> bool:
-        shares, batch = np.array([0, 0.5, 1]), self._batch
-        times = batch.times(self._stepping.sign * (start + shares * (stop - start)))
-        return is_gentle(batch, times, batch.own(evaluate(polynomial, shares)).unbind())
+    def _without_gentle(self, steps: _Steps) -> _Steps:
+        (starts, stops, polynomials), shares = zip(*steps, strict=True), np.array([0, 0.5, 1])
+        s = np.outer(starts, 1 - shares) + np.outer(stops, shares)
+        states = self._batch.own(evaluate(torch.stack(polynomials), shares))
+        verdicts = are_gentle(self._batch, self._batch.times(self._stepping.sign * s), states)
+        return [step for step, is_gentle in zip(steps, verdicts, strict=True) if not is_gentle]
 
-    def _briefest_within(self, steps: list[tuple[float, float, Tensor]]) -> float:
+    def _briefest_within(self, steps: _Steps) -> float:
         starts, stops, polynomials = zip(*steps, strict=True)
         ends, spacing = np.array([starts, stops]).T, self._span / POINTS
         s = self._first + spacing * (np.arange(POINTS) + 0.5)

@@ -13,6 +13,7 @@ from nthgrad._solvers.control import Outcome
 from nthgrad.integrate._quadrature.integrand import Accuracy, Integrand, decades, outcome
 from nthgrad.integrate._quadrature.ladders import closing_in, halves, hidden_bulks
 from nthgrad.integrate._quadrature.scan import between, overlaid, scan
+from nthgrad.integrate._quadrature.suspects import MARGIN
 
 Array = NDArray[np.float64]
 
@@ -52,6 +53,14 @@ def _kronrod() -> tuple[Array, Array]:
     return nodes, weights
 
 
+@functools.cache
+def _to_ends() -> Array:
+    """Return the weights that take values at the nodes to their polynomial's at −1 and 1."""
+    degree = 2 * _GAUSS_POINTS
+    at_nodes, at_ends = (legendre.legvander(x, degree) for x in (_kronrod()[0], [-1, 1]))
+    return np.linalg.solve(at_nodes.T, at_ends.T).T.astype(float)
+
+
 def _estimate(integrand: Integrand, pieces: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     """Integrate over pieces, given as rows of side, distance of the centre, and half width.
 
@@ -60,16 +69,28 @@ def _estimate(integrand: Integrand, pieces: Tensor, epsilon: float) -> tuple[Ten
     """
     nodes, weights = (pieces.new_tensor(array) for array in _kronrod())
     side, centre, half = pieces.unsqueeze(-1).unbind(1)
-    distance = (centre + half * nodes).reshape(-1, 1)
-    located = integrand.domain.locate(side.long().expand(-1, len(nodes)).flatten(), distance)
-    f = integrand.on_unit_interval(located).reshape(len(pieces), len(nodes), -1)
+    # A jump between the outermost node and the piece's end shows only in a look at that end.
+    inset = (MARGIN * torch.finfo(pieces.dtype).eps * (centre + half)).minimum(
+        half * (1 + nodes[0])
+    )
+    is_inner = centre > half  # The range's own end is never looked at.
+    start = torch.where(is_inner, centre - half + inset, centre)
+    distance = torch.cat([centre + half * nodes, start, centre + half - inset], 1)
+    located = integrand.domain.locate(
+        side.long().expand_as(distance).flatten(), distance.view(-1, 1)
+    )
+    f, at_ends = (
+        integrand.on_unit_interval(located).reshape(*distance.shape, -1).split(len(nodes), 1)
+    )
+    misses = (at_ends - pieces.new_tensor(_to_ends()) @ f).abs().nan_to_num(0, 0)
+    missed = (misses[:, 0] * is_inner + misses[:, 1]) * (1 + nodes[0])
     kronrod, gauss = (weights @ f).unbind(1)
     magnitude, spread = weights[0] @ f.abs(), weights[0] @ (f - kronrod[:, None] / 2).abs()
     # QUADPACK's estimate: above the rules' difference on a rough piece, below it on a smooth one.
     share = (200 * (kronrod - gauss).abs() / spread).nan_to_num(0).clamp_max(1) ** 1.5
-    error = torch.maximum(spread * share, epsilon * magnitude)
+    error = (spread * share).maximum(epsilon * magnitude).maximum(missed)
     sums = torch.stack([kronrod, error, magnitude], 1) * half[:, None]
-    x, slope = (t.reshape(len(pieces), len(nodes), -1) for t in located[:2])
+    x, slope = (t.reshape(*distance.shape, -1)[:, : len(nodes)] for t in located[:2])
     shift = (epsilon * x / slope)[:, _GAUSS_POINTS].abs().nan_to_num(0, 0)
     jitter = f.diff(dim=1).abs().sum(1) * shift.repeat_interleave(integrand.size, -1)
     sums = torch.cat([sums, jitter[:, None]], 1)

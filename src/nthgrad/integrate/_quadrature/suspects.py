@@ -9,7 +9,7 @@ from nthgrad.integrate._quadrature.integrand import Integrand
 
 _NARROW = 2.0**-8  # A jump inside a piece has been bisected to below this half width.
 _MOST_PIECES = 64
-_ROUNDS = 14  # Enough to narrow any piece to rounding.
+MARGIN = 64  # Roundings on either side of a cut between pieces, in which only this search looks.
 
 
 def along(integrand: Integrand, least: Tensor) -> jumps.Along:
@@ -46,14 +46,16 @@ def at_cuts(integrand: Integrand, is_suspect: Tensor, least: Tensor) -> jumps.Ju
     return found._replace(heights=found.heights * (change.amax(-1) < 4 * found.heights))
 
 
-def inside_pieces(integrand: Integrand, pieces: Tensor, least: Tensor) -> jumps.Jumps | None:
+def inside_pieces(
+    integrand: Integrand, pieces: Tensor, least: Tensor, rounds: int
+) -> jumps.Jumps | None:
     """Search the narrowest pieces, and the cuts between pieces, where a jump goes unnoticed."""
     narrowest = pieces[pieces[:, 2].argsort()[:_MOST_PIECES]]
     narrow = narrowest[narrowest[:, 2] < _NARROW]
     side, centre, half = pieces[pieces[:, 2].argsort(descending=True)[:_MOST_PIECES]].unbind(1)
-    margin = 64 * torch.finfo(pieces.dtype).eps
+    margin = MARGIN * torch.finfo(pieces.dtype).eps
     cuts = torch.stack([side, centre + half, (centre + half) * margin], 1)
     side, centre, half = torch.cat([narrow, cuts]).unbind(1)
     ends = (centre - half).clamp_min(half / 1024), centre + half
     x = torch.stack([integrand.domain.locate(side.long(), end[:, None]).x for end in ends])
-    return jumps.find(along(integrand, least), x.nextafter(2 * x - x.flip(0)), _ROUNDS, 1)
+    return jumps.find(along(integrand, least), x.nextafter(2 * x - x.flip(0)), rounds, 1)

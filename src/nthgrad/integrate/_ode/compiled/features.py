@@ -76,11 +76,11 @@ class Ranges:
         return found & accepted & ~is_first
 
     def leaps(self) -> Value:
-        """Mark where u has passed 0 in a wide range. There tanh(u) has all of its slope."""
+        """Mark where u has met 0 in a wide range. There tanh(u) has all of its slope."""
         found = self._frame.mask(False)
         for place in (n for n, feature in enumerate(self._features) if not feature.is_relative):
             low, high = self._low[place], self._high[place]
-            found = found | ((low < 0) & (high > 0) & (high - low > 1))
+            found = found | ((low <= 0) & (high >= 0) & (high - low > 1))
         return found
 
     def excess(self) -> Value:

@@ -122,7 +122,12 @@ class Sweep:
         Returns None on any trouble, which single steps then meet and report.
         """
         z, n, tolerance, failures = self._z, self._n, self._tolerance, 0
-        pending = sorted({*stops, *(knot for knot in stretch.knots if knot < stops[-1])})
+        knots = sorted({*stops, *(knot for knot in stretch.knots if knot < stops[-1])})
+        # The solution may have passed over a pulse that is too low for it, but not for this.
+        pending, outlook = knots[:1], Outlook(self._outlook.sights._replace(stops=[]))
+        for knot in knots[1:]:
+            while pending[-1] < knot:
+                pending.append(outlook.cut(pending[-1], knot))
         while len(pending) > 1:
             grid = pending[: -self._at_once - 2 : -1]
             matrices = self._step_matrices(stretch, linear, np.array(grid))

@@ -76,7 +76,7 @@ class Step(NamedTuple):
     before: Tensor
     after: Tensor
     polynomial: Callable[[], Tensor]  # The method's interpolant. Call it before the next step.
-    caution: Caution
+    caution: Caution = Caution()
 
 
 class Stepper:
