@@ -207,3 +207,19 @@ def test_min_step_overrules_the_tolerance():
 
     assert_close(last(ours.odeint, min_step=0.5), last(torchdiffeq.odeint, min_step=0.5))
     assert last(ours.odeint, min_step=0.5) > 2 * last(ours.odeint)
+
+
+@pytest.mark.parametrize("size", [1, 100])
+def test_a_switch_in_the_state_moves(size):
+    mark = torch.tensor(0.8, dtype=torch.float64, requires_grad=True)
+    y0, t = mark.new_zeros(size), mark.new_tensor([0, 1])
+    level = ours.odeint(lambda t, y: torch.where(y < mark, 2.0, 1.0).to(y), y0, t)[1, 0]
+    assert torch.autograd.grad(level, mark)[0].item() == pytest.approx(0.5)
+
+
+def test_a_small_state_meets_a_thin_barrier():
+    def field(t, y):
+        return torch.stack([torch.ones_like(t), torch.exp(-torch.pi * (y[0] - 100) ** 2)])
+
+    y0 = torch.zeros(2, dtype=torch.float64)
+    assert ours.odeint(field, y0, y0.new_tensor([0, 168]))[1, 1].item() == pytest.approx(1, 1e-5)

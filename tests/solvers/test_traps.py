@@ -224,6 +224,14 @@ def test_a_pulse_through_a_large_state(name):
     assert_close(area, torch.full_like(area, 0.5), rtol=1e-4, atol=0)
 
 
+def test_a_pulse_in_time_whose_height_grows_with_the_state():
+    def field(t, y):
+        height = math.prod([y[0] / 100] * 10)
+        return torch.stack([torch.ones_like(t), 1 + height * torch.exp(-math.pi * (t - 100) ** 2)])
+
+    assert solve_ivp(field, [0, 168], double([0, 0]))[1, 1].item() == pytest.approx(169, abs=1e-3)
+
+
 def test_an_event_that_dips_in_a_large_state():
     def event(t, y):
         return 0.5 - torch.exp(-(((y[0] - 50) / 0.2) ** 2))

@@ -200,7 +200,7 @@ class Integral:
         if self.settings.method == "gauss_kronrod":  # No other method converges across a jump.
             pieces = self._solve(values)[1] if self.pieces is None else self.pieces
             if pieces is not None:
-                least = suspects.least_jump(integrand, self.epsilon**0.4)
+                least = suspects.least_jump(integrand, self.epsilon**0.4, pieces)
                 search = partial(suspects.inside_pieces, integrand, pieces, least)
                 each = jumps.fronts_and_jumps(search, _ROUNDS, slight)
                 searches += [(found, least, step) for found, step in each]

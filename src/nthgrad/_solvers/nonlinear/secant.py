@@ -112,15 +112,27 @@ def contract(problem: Problem, monitor: Monitor) -> None:
     if rate and relative * rate <= tolerance * (1 - rate):  # One step shows no rate.
         # y − g(y) has a term y that nothing cancels, and from a start at 0 also a term g(0).
         terms = y.abs().addcmul_(first.abs(), (monitor.size == 0).to(y.dtype))
+        is_met = _is_settled(f, earlier, rate, terms, tolerance)
+        # Among thousands of unknowns, one looks unsettled by chance. It does not do so twice.
+        if monitor.iterations < limit and not is_met.all():
+            earlier, y = (earlier[1], f), y - f
+            f, monitor.iterations = problem.residual(y), monitor.iterations + 1
+            is_met |= _is_settled(f, earlier, rate, terms, tolerance)
+            is_met &= f.isfinite()
         monitor.best, monitor.best_f = y - f, rate * f
-        is_met = verdict.holds(monitor.best_f, terms, 0, each_tolerance(tolerance))
-        # An unknown that creeps is far from its end, however small its steps.
-        change = (earlier[0] - f).abs_().add_((earlier[1] - f).abs_())
-        is_met &= change >= _CREEP * f.abs()
         monitor.is_resolved = is_met.all(-1, keepdim=True)
         monitor.converged = monitor.finished = monitor.contracts = torch.ones_like(monitor.finished)
     elif relative < math.inf:
         monitor.move(y, f)
+
+
+def _is_settled(
+    f: Tensor, earlier: tuple[Tensor, Tensor], rate: float, terms: Tensor, tolerance: float
+) -> Tensor:
+    """An unknown that creeps is far from its end, however small its steps."""
+    change = (earlier[0] - f).abs_().add_((earlier[1] - f).abs_())
+    is_met = verdict.holds(rate * f, terms, 0, each_tolerance(tolerance))
+    return is_met & (change >= _CREEP * f.abs())
 
 
 def iterate(problem: Problem, monitor: Monitor, patience: int) -> None:

@@ -30,7 +30,7 @@ def odeint(
     options: Options = None,
     event_fn: Function | None = None,
 ) -> Any:
-    """Solve dy/dt = `func(t, y)`, with the derivatives of the accepted steps.
+    """Solve dy/dt = `func(t, y)`. A large state with no jumps gets the steps' derivatives.
 
     Args:
         func: Returns the slope, in the form of `y0`.
@@ -53,7 +53,7 @@ def odeint(
     method = "dopri5" if method is None else method
     given = read_options(func, method, options)
     settings = adaptive(method, given, rtol, atol, y0)
-    settings["derivatives"] = None if settings["method"] == "stiff" else "steps"
+    settings["derivatives"] = None if settings["method"] == "stiff" else "auto"
     return _Problem(func, y0, t).solve(method, given, settings, event_fn)
 
 

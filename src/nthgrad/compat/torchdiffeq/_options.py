@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nthgrad._core.arguments import check_choice
 from nthgrad._core.private import transforms
+from nthgrad.integrate._ode.survey import WIDE
 
 # A fixed method must be the same one. An adaptive one need only meet the tolerance.
 FIXED = {name: name for name in ("euler", "midpoint", "heun2", "heun3")} | {"rk4": "rk38"}
@@ -65,7 +66,8 @@ def adaptive(
         "method": name,
         "rtol": (rtol := _strictest(rtol)) and max(rtol, finest),
         "atol": _strictest(atol),
-        "norm": "rms",
+        # A small state can afford every safeguard, and the mean error skips some.
+        "norm": "rms" if sum(leaf.numel() for leaf in leaves) > WIDE else "max",
         "min_step": float(options.get("min_step", 0)) or None,
         "max_step": min(longest, sys.float_info.max),
         "maxiter": options.get("max_num_steps"),

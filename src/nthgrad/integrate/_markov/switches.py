@@ -58,9 +58,9 @@ def refusal(
 
     examine(search, x, values, *tensors)
     message = (
-        f"mcquad: {name} has a jump, kink or steep front that may move with a tensor, and this derivative "
-        "would miss its term. Smooth it, as sigmoid((z − K) / width) does z > K, substitute a "
-        "variable in which it stays in place, or use quad."
+        f"mcquad: {name} has a jump, kink or steep front that may move with a tensor, and this "
+        "derivative would miss its term. Smooth it, as sigmoid((z − K) / width) does z > K, "
+        "substitute a variable in which it stays in place, or use quad."
     )
     return sum(
         undefined(tensors[i], None, order, message).sum().real for i, order in orders.items()

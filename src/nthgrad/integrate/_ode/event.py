@@ -94,7 +94,7 @@ def solve_event(
         linear_solver: For `method="stiff"`.
         preconditioner: For `method="stiff"`.
         adjoint: Keep only checkpoints for a gradient.
-        derivatives: "equations" or "steps".
+        derivatives: "equations", "steps" or "auto".
         on_failure: Also applies if there is no event before `t_max`. Without an error, the time
             and the state are then NaN.
         derivative_options: An adaptive `method` and options that differ for the derivatives.

@@ -20,7 +20,7 @@ from nthgrad._implicit.values import Values, examine, examine_first
 from nthgrad._solvers import arguments
 from nthgrad._solvers.control import Control, Status
 from nthgrad._solvers.options import Methods
-from nthgrad._switches.rules import is_followed, rule_for
+from nthgrad._switches.rules import JUMP, is_followed, rule_for
 from nthgrad.integrate._ode.equation import Equation, Habits, Source, Theta
 from nthgrad.integrate._ode.options import STIFF, usual_rtol
 from nthgrad.integrate._ode.stepping.tableaus import FIXED
@@ -59,12 +59,13 @@ class Problem:
         if as_flag(caller, "return_status", return_status):
             self.settings = self.settings.quietly()
         if derivatives is not None:
-            ways = ["steps"] if method in FIXED else ["equations", "steps"][: 2 - (method == STIFF)]
+            ways = ["equations"] * (method not in FIXED) + ["steps", "auto"] * (method != STIFF)
             check_choice(caller, f"derivatives, with method {method!r},", derivatives, ways)
-        self._asks_for_steps = self.differentiates_steps = derivatives == "steps"
+        self._derivatives = derivatives
+        self._asks_for_steps = self.differentiates_steps = derivatives in ("steps", "auto")
         if self.differentiates_steps and options["derivative_options"]:
             raise TypeError(
-                f"{caller}: derivatives='steps' solves no equations for derivative_options."
+                f"{caller}: derivatives={derivatives!r} solves no equations for derivative_options."
             )
         if preconditioner is not None:
             check_callable(caller, "preconditioner", preconditioner)
@@ -112,7 +113,7 @@ class Problem:
                 ts = ts + self._closure.leak_guard(*self.arguments(t, y))
         if self.differentiates_steps and self.settings.method not in FIXED:
             self._closure.outline(*self.observed)
-            self.differentiates_steps = not self._has_input()
+            self.differentiates_steps = not self._needs_equations()
         self._name = getattr(fcn, "__code__", None) or getattr(fcn, "func", type(fcn))
         self._solver: RoamingClosure | None = None
         if self._preconditioner is not None:
@@ -170,7 +171,7 @@ class Problem:
                 flags != FIRST and not (operations.is_smooth(name) or is_followed(name, options))
                 for name, options, flags in steps
             )
-            has_features = not all(operations.is_linear(n) for n, _, f in steps if f & OTHERS)
+            has_features = self._closure.may_have_pulses
             has_pulses = bool(timed) and not is_feature
             habits = Habits(bool(timed), has_pulses, has_features, bool(rules), is_doubtful)
             self._habits = len(steps), habits
@@ -214,9 +215,14 @@ class Problem:
         (t, *y), (h, *r) = given[: len(given) // 2], given[len(given) // 2 :]
         return self._preconditioner(t, self.state.assemble(y), h, self.state.assemble(r))
 
-    def _has_input(self) -> bool:
-        """Whether t may bring something that steps chosen from the values alone would miss."""
+    def _needs_equations(self) -> bool:
+        """Whether steps that are chosen from the values alone could miss something."""
         habits = self.habits()
+        if self._derivatives == "auto":
+            rules = (rule_for(name, own) for name, own, _ in self._closure.dependence)
+            has_jumps = any(rule and rule.smoothness == JUMP for rule in rules)
+            if has_jumps or (len(self.start) <= WIDE and habits.has_features):
+                return True
         is_bounded = self.settings.get("max_step", math.inf) < self._length
         return habits.has_timed_switches or (habits.may_have_pulses and not is_bounded)
 

@@ -70,30 +70,30 @@ def _estimate(integrand: Integrand, pieces: Tensor, epsilon: float) -> tuple[Ten
     nodes, weights = (pieces.new_tensor(array) for array in _kronrod())
     side, centre, half = pieces.unsqueeze(-1).unbind(1)
     # A jump between the outermost node and the piece's end shows only in a look at that end.
-    inset = (MARGIN * torch.finfo(pieces.dtype).eps * (centre + half)).minimum(
-        half * (1 + nodes[0])
-    )
+    gap = half * (1 + nodes[0])
+    inset = (MARGIN * torch.finfo(pieces.dtype).eps * (centre + half)).minimum(gap)
     is_inner = centre > half  # The range's own end is never looked at.
     start = torch.where(is_inner, centre - half + inset, centre)
     distance = torch.cat([centre + half * nodes, start, centre + half - inset], 1)
-    located = integrand.domain.locate(
-        side.long().expand_as(distance).flatten(), distance.view(-1, 1)
-    )
-    f, at_ends = (
-        integrand.on_unit_interval(located).reshape(*distance.shape, -1).split(len(nodes), 1)
-    )
-    misses = (at_ends - pieces.new_tensor(_to_ends()) @ f).abs().nan_to_num(0, 0)
-    missed = (misses[:, 0] * is_inner + misses[:, 1]) * (1 + nodes[0])
+    sides = side.long().expand_as(distance).flatten()
+    located = integrand.domain.locate(sides, distance.view(-1, 1))
+    everywhere = integrand.on_unit_interval(located).reshape(*distance.shape, -1)
+    f, at_ends = everywhere.split(len(nodes), 1)
+    x, slope = (t.reshape(*distance.shape, -1)[:, : len(nodes)] for t in located[:2])
+    shift = (epsilon * x / slope)[:, _GAUSS_POINTS].abs().nan_to_num(0, 0)  # From x's rounding.
+    shift = shift.repeat_interleave(integrand.size, -1)
+
     kronrod, gauss = (weights @ f).unbind(1)
     magnitude, spread = weights[0] @ f.abs(), weights[0] @ (f - kronrod[:, None] / 2).abs()
     # QUADPACK's estimate: above the rules' difference on a rough piece, below it on a smooth one.
-    share = (200 * (kronrod - gauss).abs() / spread).nan_to_num(0).clamp_max(1) ** 1.5
-    error = (spread * share).maximum(epsilon * magnitude).maximum(missed)
-    sums = torch.stack([kronrod, error, magnitude], 1) * half[:, None]
-    x, slope = (t.reshape(*distance.shape, -1)[:, : len(nodes)] for t in located[:2])
-    shift = (epsilon * x / slope)[:, _GAUSS_POINTS].abs().nan_to_num(0, 0)
-    jitter = f.diff(dim=1).abs().sum(1) * shift.repeat_interleave(integrand.size, -1)
-    sums = torch.cat([sums, jitter[:, None]], 1)
+    roughness = 200 * (kronrod - gauss).abs()
+    share = (roughness / spread).nan_to_num(0).clamp_max(1) ** 1.5
+    misses = (at_ends - pieces.new_tensor(_to_ends()) @ f).abs().nan_to_num(0, 0)
+    missed = (misses[:, 0] * is_inner + misses[:, 1] - roughness).clamp_min(0)
+    error = half * torch.maximum(spread * share, epsilon * magnitude)
+    error = error.maximum(missed * (gap - MARGIN * shift).clamp_min(0))
+    jitter = f.diff(dim=1).abs().sum(1) * shift
+    sums = torch.stack([kronrod * half, error, magnitude * half, jitter], 1)
     first, middle = x[:, 0], x[:, _GAUSS_POINTS]
     # An overflow inside x / (1 + x²) ends its tail with a jump, and so gives it a finite integral.
     is_far = (middle.abs() > 10.0 ** decades(x)) & integrand.domain.is_unbounded

@@ -21,9 +21,18 @@ def along(integrand: Integrand, least: Tensor) -> jumps.Along:
     return values
 
 
-def least_jump(integrand: Integrand, share: float) -> Tensor:
-    """Return for each element that `share` of its size, or more if its rounding is larger."""
+def least_jump(integrand: Integrand, share: float, pieces: Tensor | None = None) -> Tensor:
+    """Return for each element that `share` of its size, or more if its rounding is larger.
+
+    The `pieces` show the size of a narrow peak, whose flank is no jump.
+    """
     size, rounding, _ = integrand.samples
+    if pieces is not None:
+        side, centre, half = pieces[pieces[:, 2].argsort()[: 16 * _MOST_PIECES]].unbind(1)
+        x, slope, _ = integrand.domain.locate(side.long(), centre[:, None])
+        f = integrand.function(x).abs().nan_to_num(0, 0)
+        masses = f * (slope.abs() * half[:, None]).unsqueeze(-1)
+        size = size.fmax((f * (masses / masses.sum(0))).sum(0))
     return torch.maximum(share * size, 100 * rounding).clamp(min=torch.finfo(size.dtype).tiny)
 
 

@@ -34,7 +34,11 @@ def _read(
 ) -> tuple[str, dict[str, float]]:
     """Return the method, and the numbers that a kernel reads."""
     is_fixed = method in FIXED
-    ways = None, None if is_fixed else "equations", None if method == known.STIFF else "steps"
+    ways = (
+        None,
+        None if is_fixed else "equations",
+        *(() if method == known.STIFF else ("steps", "auto")),
+    )
     if derivatives not in ways or options.keys() - _PLAIN:
         raise Refusal("its method or options are only for tensors")
     get, limits = (
