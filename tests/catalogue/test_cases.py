@@ -67,6 +67,13 @@ def null_vector(t):
     return linalg.svd(tensor([[1, t]])).Vh[1].prod()
 
 
+def overwritten(write):
+    def function(t):
+        return write(tensor([t.sin(), t]), torch.tensor([0, 0]), (t * tensor([2, 3])).exp()).sum()
+
+    return function
+
+
 ORIGIN, LN2 = torch.zeros(1, 2, dtype=torch.float64), math.log(2)
 SPARSE = tensor([[0, 2], [1, 0]]).to_sparse()
 # A function of t, an order, and that derivative at 0.
@@ -80,6 +87,12 @@ CASES = {
         0,
     ),
     "a truncated pinv": (lambda t: linalg.pinv(tensor([[3, t], [t, 1]]), rtol=0.5)[0, 1], 1, 1 / 6),
+    "ldexp by a negative integer": (lambda t: torch.ldexp(t.exp(), torch.tensor(-2)), 2, 0.25),
+    "index_put twice": (overwritten(lambda x, i, y: x.index_put((i,), y)), 2, 9),
+    "an assignment twice": (overwritten(lambda x, i, y: x.__setitem__(i, y) or x), 2, 9),
+    "scatter twice": (overwritten(lambda x, i, y: x.scatter(0, i, y)), 2, 9),
+    "index_copy_ twice": (overwritten(lambda x, i, y: x.index_copy_(0, i, y)), 2, 9),
+    "put twice": (overwritten(torch.put), 2, 9),
     "a null vector": (null_vector, 3, 6),
     "cumprod at a zero": (lambda t: tensor([t, t + 2, t + 3]).cumprod(0)[-1], 2, 10),
     "a zero exponent": (lambda t: (t + 2) ** t, 2, 1 + LN2**2),

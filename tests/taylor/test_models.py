@@ -89,6 +89,11 @@ def transposed_copy(h):
     return y.T
 
 
+def written_if_contiguous(y):
+    y.contiguous().mul_(2)
+    return y.sin()
+
+
 def distances(h):
     particles = h.view(-1, 3, 2)
     return (particles[:, None] - particles[:, :, None]).norm(dim=-1).neg().exp().sum(1)
@@ -132,6 +137,10 @@ PLAIN = {
     "no_grad": with_no_grad,
     "reshaped in place": reshaped_in_place,
     "transposed copy": transposed_copy,
+    "layout of a product": lambda h: written_if_contiguous(torch.ones(6, 3) * h.T).T,
+    "layout of a flip": lambda h: written_if_contiguous(h.T.flip(0)).T,
+    "layout of an inverse": lambda h: written_if_contiguous(torch.linalg.inv(matrix(h))),
+    "layout of a draw": lambda h: F.dropout(h.T.sin(), 0.5).T,
     "detach": lambda h: h.detach() * h.sin() + h.data.cos(),
     "branch": lambda h: h.sin() if h.sum() > 0 and h[0, 0].item() < 99 else h.cos(),
     "where": lambda h: torch.where(h > 0, h.sin(), 2.0) * h.masked_fill(h < -0.2, 3.0),
@@ -218,6 +227,7 @@ NESTED = {
     "clamped data": clamped_data,
     "stale alias": stale_alias,
     "swallowed": swallowing,
+    "foreach": lambda h: torch._foreach_mul_([y := h * 1], [h.sin()]) and y,
     "square of a zero size": lambda h: (h - h.detach()).abs() ** 2,
     "square of a zero modulus": lambda h: (size := ((h - h.detach()) * 1j).abs()) * size,
     "square of a zero length": lambda h: (h - h.detach()).norm(dim=1) ** 2,
@@ -359,3 +369,49 @@ def test_rows_that_interact_raise(name):
     for call in nthgrad.laplacian, lambda *given: nthgrad.partials(*given, (0,)):
         with pytest.raises(ValueError, match="rows of x must be separate"):
             call(MIXING[name], x)
+
+
+def _springs(x):
+    return (x - x.roll(1, 0)).square()
+
+
+HIDDEN = {
+    "at rest": (_springs, torch.ones(5, 2)),
+    "at rest, nested": (lambda x: _springs(x) + 0 * x.data_ptr(), torch.ones(5, 2)),
+    "at the origin": (lambda x: x * x.roll(1, 0), torch.zeros(5, 2)),
+    "by a large row": (lambda x: 1 / x + x.roll(1, 0) * x, torch.tensor([[1e-3], [1], [2], [3]])),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN)
+def test_an_interaction_is_not_hidden(name):
+    with pytest.raises(ValueError, match="rows of x must be separate"):
+        nthgrad.laplacian(*HIDDEN[name])
+
+
+LENGTHS = {
+    "norm": lambda x: x.norm(dim=-1),
+    "hypot": lambda x: torch.hypot(*x.unbind(-1)),
+    "modulus": lambda x: torch.complex(*x.unbind(-1)).abs(),
+    "cdist": lambda x: torch.cdist(x, torch.zeros(1, 2))[..., 0],
+}
+
+
+@pytest.mark.parametrize("name", LENGTHS)
+@pytest.mark.parametrize("around", [lambda call: call, torch.func.vmap])
+def test_a_length_that_leaves_zero_is_right_or_raises(name, around):
+    length, x = LENGTHS[name], torch.tensor([[[0.0, 0], [1, 2]]])
+    got = around(lambda x: nthgrad.laplacian(lambda y: length(y) ** 2, x).laplacian)(x)
+    assert_close(got, torch.full((1, 2), 4.0))
+    with pytest.raises(ValueError, match="a length is zero"):
+        around(lambda x: nthgrad.laplacian(lambda y: length(y).cos(), x).laplacian)(x)
+
+
+@pytest.mark.parametrize("count", [3, 30])
+def test_a_length_that_stays_zero_is_right(count):
+    def total(x):
+        return torch.cdist(*[x.view(1, count, 2)] * 2).sum((1, 2))
+
+    particles = torch.randn(count, 2)
+    expected = 4 * (1 / torch.pdist(particles)).sum()  # In the plane, ∇²r is 1 / r.
+    assert_close(nthgrad.laplacian(total, particles.view(1, -1)).laplacian[0], expected)

@@ -57,6 +57,17 @@ class Drawing:
         return self.treat(call)
 
 
+@dataclass(frozen=True)
+class Only:
+    """A treatment for rare arguments. With any others, the in-place twin is left alone too."""
+
+    when: Condition
+    treat: Treatment
+
+    def __call__(self, call: OperatorCall) -> Any:
+        return self.treat(call) if self.when(*call.args, **call.kwargs) else call.proceed()
+
+
 def detached(value: Any) -> Any:
     return mapped(Tensor.detach, value)
 

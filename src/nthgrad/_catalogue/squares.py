@@ -4,10 +4,12 @@ A length that has zeros is noted together with a formula for its square. The not
 views, signs and factors. An even power, or a product with itself, then uses the formula.
 """
 
+import contextlib
 import functools
 import operator
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +18,7 @@ from torch import Tensor
 from nthgrad._catalogue import routing
 from nthgrad._catalogue.routing import Condition, OperatorCall, Treatment
 from nthgrad._core.fork import with_values_of
-from nthgrad._core.private import dispatcher, internals, transforms
+from nthgrad._core.private import dispatcher, internals, lowering, transforms
 from nthgrad._core.private.dispatcher import Operator
 
 
@@ -29,6 +31,33 @@ class _Note(NamedTuple):
 
 
 _notes: dict[int, tuple[_Note, int]] = {}  # By a tensor's id, with its version.
+
+
+class Zero(NamedTuple):
+    """A length with zeros. A result that uses only its square does not lead back to `node`."""
+
+    node: object
+    mask: Tensor
+    square: Tensor
+
+
+class _Thread(threading.local):
+    zeros: list[Zero] | None = None
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[list[Zero]]:
+    previous, zeros = _thread.zeros, list[Zero]()
+    _thread.zeros = zeros
+    try:
+        yield zeros
+    finally:
+        _thread.zeros = previous
+        if previous is not None:
+            previous += zeros
 
 
 def _write(tensor: Tensor, note: _Note) -> None:
@@ -82,9 +111,17 @@ def noting(treat: Treatment, square: Operator, when: Condition, is_rough: bool) 
             parts = functools.partial(_of_length, square, call.args, call.kwargs, length.shape)
             _write(length, _Note(parts, object(), _versions(call.tensors)))
             _follow_arithmetic()
+            if _thread.zeros is not None and length.grad_fn and _is_of_a_vector(call):
+                _thread.zeros.append(Zero(length.grad_fn, length.detach() == 0, parts()[1]))
         return length
 
     return treat_and_note
+
+
+def _is_of_a_vector(call: OperatorCall) -> bool:
+    """A real `abs` has a convention, and a root's slopes at zero are not finite."""
+    name = lowering.schema_of(call.operator).name
+    return name != "sqrt" and (name != "abs" or call.args[0].is_complex())
 
 
 def _of_length(square: Operator, args: Any, kwargs: Any, shape: torch.Size) -> tuple[int, Tensor]:

@@ -24,6 +24,7 @@ from nthgrad._catalogue.repairs import (
     reductions,
     sequences,
     spectra,
+    writes,
 )
 from nthgrad._catalogue.routing import OperatorCall, Treatment, by_formula, has_tangents
 from nthgrad._catalogue.transposed import transposed
@@ -95,10 +96,12 @@ def _batch_norm(is_training: routing.Condition) -> Treatment:
 # The keys are names as in `entries.py`. In-place and `_foreach` twins follow their operators.
 _REPAIRS: dict[str, Treatment] = {
     **elementwise.SLOPES,
+    **writes.TREATMENTS,
     "pow.Tensor_Scalar": squares.even_power(
         _unless(elementwise.has_natural_exponent, elementwise.SLOPES["pow.Tensor_Scalar"])
     ),
     **{name: by_formula(f, has_gradient=False) for name, f in polynomials.FORMULAS.items()},
+    "ldexp": by_formula(elementwise.ldexp, elementwise.has_integer_exponent, has_gradient=False),
     "mish": by_formula(elementwise.mish),
     "logit": by_formula(elementwise.logit),
     "polar": by_formula(elementwise.polar, has_gradient=False),
@@ -252,6 +255,8 @@ def install() -> None:
             routes[overload] = treat
             for twin in dispatcher.twins(overload, base + "_"):
                 routes[twin] = routing.in_place(overload)
+                if isinstance(treat, routing.Only):
+                    routes[twin] = routing.Only(treat.when, routes[twin])
         for end in ("", "_") if "::" not in base else ():
             for twin in dispatcher.overloads(f"_foreach_{base}{end}"):
                 routes[twin] = routing.each_in_turn(base + end)

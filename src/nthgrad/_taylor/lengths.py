@@ -1,15 +1,20 @@
-"""Noticing the square of a length that is zero, such as |x|² at 0.
+"""Lengths that are zero, such as |x| at 0.
 
-It is smooth, but the length's jet has lost the slopes. `any_order` remembers them.
+Their jets have lost the slopes. `any_order` remembers those for a square. Any other function of
+such a length, as cos |x| is, would get a wrong second derivative.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from nthgrad._catalogue.repairs.distances import SQUARES
-from nthgrad._core.private import dispatcher, transforms
+from nthgrad._catalogue.squares import Zero
+from nthgrad._core.private import dispatcher, internals, transforms
 from nthgrad._taylor import compiled
+from nthgrad._taylor.carried import found_in
 from nthgrad._taylor.jet import Jet, Unfollowable
 
 # A root's slopes at zero are not finite, which shows in the result.
@@ -18,21 +23,49 @@ _LENGTHS = {name.split(".")[0] for name in SQUARES} - {"sqrt"}
 
 class Lengths:
     def __init__(self) -> None:
-        self._has_zero: Tensor | bool = False  # A tensor in a recorded graph.
+        self._has_zero: Tensor | bool = False  # Of a real `abs`. A tensor in a recorded graph.
 
     def check(self, name: str, args: Any, result: Any) -> None:
         """Look at an operator that has just run on jets."""
         if not isinstance(result, Jet) or result.algebra.order < 2:
             return
-        if name in _LENGTHS and self._has_zero is not True:
+        if name == "abs" and not args[0].dtype.is_complex:
+            self._note(result.value == 0)
+        elif name in _LENGTHS:
             is_zero = result.value == 0
-            if dispatcher.has_values(is_zero):
-                self._has_zero = bool(transforms.in_any_batch(is_zero).any())
-            else:
-                self._has_zero = is_zero.any() | self._has_zero
+            if name in ("abs", "hypot"):  # Elements that do not move are right as they are.
+                moves = [(jet.stack[1:] != 0).any(0) for jet in found_in(args, Jet)]
+                is_zero = is_zero & (moves[0] | moves[-1])
+            if compiled.happens(is_zero, "a length is zero"):
+                raise Unfollowable("a length is zero")
         elif self._has_zero is not False and name in ("mul", "pow"):
             first, second = args[0], args[1] if name == "mul" else args[0]
             if isinstance(first, Jet) and isinstance(second, Jet):
                 both = (first.value == 0) & (second.value == 0) & self._has_zero
                 if compiled.happens(both, "a length that is zero may be squared"):
                     raise Unfollowable("it may square a length that is zero")
+
+    def _note(self, is_zero: Tensor) -> None:
+        if not dispatcher.has_values(is_zero):
+            self._has_zero = is_zero.any() | self._has_zero
+        elif self._has_zero is False:
+            self._has_zero = bool(transforms.in_any_batch(is_zero).any())
+
+
+def require_still(
+    caller: str, y: Tensor, zeros: Sequence[Zero], curvature: Callable[[Tensor], Tensor]
+) -> None:
+    """Raise if y uses a length that leaves zero. `curvature` takes a second derivative."""
+    message = (
+        f"{caller}: a length is zero at one of these points, and has no second derivative there. "
+        "Write the function in the length's square, or move the point."
+    )
+    nodes = set(transforms.graph_nodes([y])) if zeros else set()
+    for zero in (each for each in zeros if each.node in nodes and each.mask.numel()):
+        speeds = curvature(zero.square).detach().abs()
+        rounding = 16 * torch.finfo(speeds.dtype).eps * speeds.nan_to_num(0, 0, 0).max()
+        leaves = zero.mask & (speeds > rounding)  # `cdist` takes squares from a product.
+        if not dispatcher.has_values(leaves):
+            internals.assert_in_graph(~leaves, message)
+        elif transforms.in_any_batch(leaves).any():
+            raise ValueError(message)

@@ -183,6 +183,14 @@ class Buffers:
         self._held.clear()
 
 
+def nested_as(tensor: Tensor, strides: Shape) -> Tensor:
+    """Return the same values, dense, with axes that nest as these strides say."""
+    order = _nesting(strides)
+    if order == sorted(order):
+        return tensor.contiguous()
+    return tensor.permute(order).contiguous().permute([*map(order.index, range(len(order)))])
+
+
 def _nesting(strides: Shape) -> list[int]:
     return sorted(range(len(strides)), key=lambda axis: -strides[axis])
 

@@ -81,8 +81,12 @@ class Nesting:
         nodes = () if dispatcher.is_symbolic(x) else transforms.graph_nodes(found, [x, one])
         if any(map(transforms.refuses_derivative, nodes)):
             raise NotImplementedError(ONCE_DIFFERENTIABLE)
-        found = [*map(self._level.outside, found)] if self._level else found
-        return found if self._is_recording else [*map(Tensor.detach, found)]
+        return found
+
+    def outside(self, result: Tensor) -> Tensor:
+        """Return a result for use after `close`."""
+        result = self._level.outside(result) if self._level else result
+        return result if self._is_recording else result.detach()
 
 
 def _gradient(y: Tensor, x: Tensor, cotangent: Tensor, goes_on: bool = True) -> Tensor:

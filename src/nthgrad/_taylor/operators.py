@@ -12,11 +12,11 @@ from nthgrad._catalogue import squares
 from nthgrad._core.private import dispatcher, lowering, observing, transforms
 from nthgrad._core.private.lowering import Schema
 from nthgrad._implicit.calculus import is_continuous
-from nthgrad._taylor import points
+from nthgrad._taylor import layouts, points
 from nthgrad._taylor.carried import Carried, found_in, replaced
 from nthgrad._taylor.jet import GIVEN_UP, Jet, Unfollowable, value_of
 from nthgrad._taylor.lengths import Lengths
-from nthgrad._taylor.memory import Buffers, Detached, Memory, Place, dense
+from nthgrad._taylor.memory import Buffers, Detached, Memory, Place, dense, nested_as
 from nthgrad._taylor.rules import linear, table
 
 if TYPE_CHECKING:
@@ -87,7 +87,7 @@ class Operators:
                 args[0].held = result
                 view = result.view if isinstance(result, Place) else lowering.geometry_of(result)
                 lowering.reshape_hollow(args[0], view)
-            return args[0]
+            return args[0] if isinstance(args[0], Tensor) else None  # A list is not returned.
         return replaced(result, (Place, Tensor), self.hollow)
 
     def _result(
@@ -100,11 +100,12 @@ class Operators:
         formula: Any,
         is_on: bool,
     ) -> Any:
-        walk = self._walk
+        walk, has_effects = self._walk, formula and table.has_effects(schema, args, kwargs)
 
         def follow() -> Any:
             if formula:
-                return walk.compose(formula, args, kwargs)
+                result = walk.compose(formula, args, kwargs)
+                return result if has_effects else self._as_pytorch(result, operator, args, kwargs)
             given, named = replaced((args, kwargs), Tensor, self.held)
             act = self._on_jets if has_jets else _on_constants
             return act(operator, schema, given, named, is_on)
@@ -119,9 +120,16 @@ class Operators:
             if walk.nesting:
                 return GIVEN_UP
         # What a formula draws or updates stays off the tape, so only its operators are steps.
-        if not has_jets or (formula and table.has_effects(schema, args, kwargs)):
+        if not has_jets or has_effects:
             return follow()
         return walk.step(operator, args, kwargs, is_on, follow)
+
+    def _as_pytorch(self, result: Tensor, operator: Any, args: Any, kwargs: Any) -> Place | Tensor:
+        """Give a formula's result the layout of the operator's."""
+        if not isinstance(place := self.held(result), Place):
+            return place
+        strides = layouts.of_results(operator, *replaced((args, kwargs), Tensor, self.held))
+        return self.fresh(place.jet, self.run_of(place), *strides[:1])
 
     def _is_buffer(self, tensor: Tensor) -> bool:
         return self.buffers.holds(getattr(tensor, "held", tensor))
@@ -151,7 +159,7 @@ class Operators:
 
     def _on_values(self, operator: Any, schema: Schema, args: Any, kwargs: Any) -> Any:
         source = args[0]
-        args, kwargs = replaced((args, kwargs), Place, lambda place: place.jet.value)
+        args, kwargs = replaced((args, kwargs), Place, _laid_out)
         if not schema.is_view:
             return replaced(operator(*args, **kwargs), Tensor, _off_the_graph)
         copy = args[0].clone().detach() if schema.name == "detach" else args[0].clone()
@@ -170,6 +178,7 @@ class Operators:
             for place in found_in(argument, Place)
         ]
         is_pointwise = torch.Tag.pointwise in operator.tags
+        strides = iter(layouts.of_results(operator, args, kwargs))
 
         def placed(jet: Jet) -> Place:
             runs = {
@@ -186,9 +195,7 @@ class Operators:
                 )
                 for name, place in sources
             }
-            is_alike = is_pointwise or schema.name in ("clone", "_to_copy")
-            strides = _strides(jet, sources[0][1], named.get("memory_format")) if is_alike else ()
-            return self.fresh(jet, points.joined(runs), strides)
+            return self.fresh(jet, points.joined(runs), next(strides, ()))
 
         return replaced(results, Jet, placed)
 
@@ -268,6 +275,11 @@ def _value_of(held: Place | Tensor) -> Tensor:
     return value_of(held.jet if isinstance(held, Place) else held)  # type: ignore[no-any-return]
 
 
+def _laid_out(place: Place) -> Tensor:
+    value, strides = place.jet.value, place.view.strides
+    return nested_as(value, strides) if all(strides) else value.contiguous()
+
+
 def _off_the_graph(tensor: Tensor) -> Tensor:
     return tensor.detach() if tensor.requires_grad else tensor
 
@@ -288,12 +300,3 @@ def _view(operator: Any, args: Any, kwargs: Any) -> Any:
     if not isinstance(views, list):
         return Place(source.memory, views, jets)
     return [Place(source.memory, *pair) for pair in zip(views, jets, strict=True)]
-
-
-def _strides(result: Jet, source: Place, memory_format: Any) -> tuple[int, ...]:
-    """Return strides that nest as an elementwise result's would, or none if it is contiguous."""
-    shape, strides, _ = source.view
-    if memory_format in (torch.channels_last, torch.channels_last_3d):
-        return (2, 0, *[1] * (result.ndim - 2))
-    is_kept = memory_format != torch.contiguous_format and shape == result.shape and all(strides)
-    return strides if is_kept and [*strides] != sorted(strides, reverse=True) else ()

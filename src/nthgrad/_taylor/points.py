@@ -21,6 +21,7 @@ from nthgrad.sampling._sample.form import sample
 
 Shape = tuple[int, ...]
 
+INTERACTION = "the rows of x must be separate points"
 NO_POINT = 0  # In the place of a run, for a tensor that depends on none. None is for a lost run.
 _SCALES = 1, -1, 2, -2, 4, -4, 8, -8  # Multiplying by these rounds nothing.
 _ELEMENTWISE = {*spelled_out("clone _to_copy copy where masked_fill fill zero tril triu complex")}
@@ -179,20 +180,28 @@ def _indexed(keep: Callable[..., int | None], indices: Sequence[Tensor | None]) 
     return None if is_mask or given[-1] - given[0] >= len(given) else keep(given, True)
 
 
+def patternless(like: Tensor) -> Tensor:
+    """Return numbers between 1 and 2. Unlike a random draw, they can be traced."""
+    found = torch.arange(like.numel(), dtype=torch.float64, device="cpu").pow(1.5).sin()
+    return (1.5 + found / 2).view(like.shape).to(like.device, like.dtype)
+
+
 def require_separate(caller: str, y: Tensor, x: Tensor, pull: Callable[[Tensor], Tensor]) -> None:
     """Raise unless scaling one row's cotangent scales that row's gradient, and no other's.
 
     Any two rows get different scales in some round. `pull` gives x's gradient from y's.
     """
     batch, count = x.shape[:-1], int(x.shape[:-1].numel())
-    # It has no pattern, and unlike a random draw it can be traced.
-    cotangent = 1.5 + torch.arange(y.numel(), dtype=torch.float64, device="cpu").pow(1.5).sin() / 2
-    cotangent = cotangent.view(y.shape).to(y.device, y.dtype)
+    cotangent = patternless(y)
     gradient = pull(cotangent).detach().nan_to_num(0, 0, 0)
     precision = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
+    # Rounding may come from any row, but one large row must not hide what the others lose.
+    sizes = gradient.abs().amax(-1, True)
+    allowed = math.sqrt(precision) * sizes.maximum(sizes.flatten().sort()[0][count // 2])
+    allowed = allowed + precision * sizes.max()
     places = torch.arange(count, device=x.device).view(batch)
     message = (
-        f"{caller}: the rows of x must be separate points, got a function in which one "
+        f"{caller}: {INTERACTION}, got a function in which one "
         "row's result depends on another row. Batch norm does that in training: call "
         "eval(). If the rows are parts of one point, flatten them into the last axis."
     )
@@ -202,7 +211,7 @@ def require_separate(caller: str, y: Tensor, x: Tensor, pull: Callable[[Tensor],
         ]
         found = pull(cotangent * scales.view(*batch, *[1] * (y.ndim - len(batch)))).detach()
         leak = (found / scales[..., None] - gradient).nan_to_num(0, 0, 0).abs()
-        leaks = leak > math.sqrt(precision) * gradient.abs().max()
+        leaks = leak > allowed
         if not dispatcher.has_values(leaks):
             internals.assert_in_graph(~leaks, message)
         elif transforms.in_any_batch(leaks).any():

@@ -11,9 +11,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nthgrad._catalogue import switch
+from nthgrad._catalogue import squares, switch
+from nthgrad._catalogue.squares import Zero
 from nthgrad._core.private import dispatcher, eager, internals, lowering, observing
-from nthgrad._taylor import compiled, nested, points
+from nthgrad._taylor import compiled, lengths, nested, points
 from nthgrad._taylor.algebra import Algebra, Monomial, factorial
 from nthgrad._taylor.jet import Jet
 from nthgrad._taylor.walk import Walk
@@ -50,15 +51,16 @@ def push(function: Callable[[Tensor], Tensor], x: Tensor, request: Request) -> T
         torch.set_grad_enabled(is_recording),
         switch.in_this_thread(),
         eager.uncompiled(),
+        squares.collecting() as zeros,
     ):
         is_traced = lowering.are_operators_observed() or dispatcher.is_symbolic(x)
         if isinstance(function, compiled.Captured) or not is_traced:
-            return _by_walk(checked, x, request)
+            return _by_walk(checked, x, request, zeros)
         value = x.clone() if x.is_inference() else x
         with contextlib.closing(nested.Nesting([value], is_recording)) as nesting:
             with torch.enable_grad():
                 y = checked(nesting.leaves[0].clone())
-            found = _by_nesting(nesting, y, request, "its operators are being traced")
+            found = _by_nesting(nesting, y, request, zeros, "its operators are being traced")
         return _as_rows(found, request)
 
 
@@ -83,7 +85,9 @@ def _require_separate(request: Request, nesting: nested.Nesting, y: Tensor) -> N
         points.require_separate(request.caller, y, x, functools.partial(nesting.pull, y))
 
 
-def _by_walk(function: Callable[[Tensor], Tensor], x: Tensor, request: Request) -> Tensor:
+def _by_walk(
+    function: Callable[[Tensor], Tensor], x: Tensor, request: Request, zeros: list[Zero]
+) -> Tensor:
     seeds = request.seeds.expand(len(request.seeds), *x.shape)
     with dispatcher.without_autocast():
         jet = Jet(
@@ -100,7 +104,7 @@ def _by_walk(function: Callable[[Tensor], Tensor], x: Tensor, request: Request) 
                 return stack
             walk.give_up("a derivative is NaN, which `any_order` may be able to mend")
         assert walk.nesting
-        found = _by_nesting(walk.nesting, walk.ordinary(result), request, walk.reason)
+        found = _by_nesting(walk.nesting, walk.ordinary(result), request, zeros, walk.reason)
     finally:
         walk.close()
     return _as_rows(found, request)
@@ -115,13 +119,27 @@ def _has_lost_slopes(stack: Tensor) -> bool:
 
 
 def _require_separate_steps(request: Request, x: Tensor, steps: Callable[[Tensor], Tensor]) -> None:
-    nesting = nested.Nesting([x.detach().clone()], False)
-    with contextlib.closing(nesting), dispatcher.without_autocast(), torch.enable_grad():
-        _require_separate(request, nesting, steps(nesting.leaves[0].clone()))
+    """A row may depend on another only from the second derivative on, as springs at rest do.
+
+    Any such dependence shows in the first derivative at a point nearby.
+    """
+
+    def check(point: Tensor) -> None:
+        nesting = nested.Nesting([point], False)
+        with contextlib.closing(nesting), dispatcher.without_autocast(), torch.enable_grad():
+            _require_separate(request, nesting, steps(nesting.leaves[0].clone()))
+
+    check(x := x.detach().clone())
+    if request.algebra.order > 1:
+        try:
+            check(x + (x.abs() + (x == 0)) * points.patternless(x) / 256)
+        except (RuntimeError, ValueError) as failure:  # That point may be outside the domain.
+            if points.INTERACTION in str(failure):
+                raise
 
 
 def _by_nesting(
-    nesting: nested.Nesting, y: Tensor, request: Request, reason: str
+    nesting: nested.Nesting, y: Tensor, request: Request, zeros: list[Zero], reason: str
 ) -> dict[Monomial, Tensor]:
     if request.algebra.order > nested.MOST_ORDER:
         raise NotImplementedError(
@@ -129,9 +147,24 @@ def _by_nesting(
             f"order must then be at most {nested.MOST_ORDER}, got {request.algebra.order}."
         )
     _log.info("%s: using nested autograd for this function, since %s.", request.caller, reason)
-    _require_separate(request, nesting, y)
     monomials = [*{monomial: None for row in request.rows for monomial in row}]
-    return dict(zip(monomials, nesting.derivatives(y, request.direction, monomials), strict=True))
+    found = nesting.derivatives(y, request.direction, monomials)
+    # A row may depend on another only from the second derivative on, as springs at rest do.
+    if _count(request, x := nesting.leaves[0]) > 1:
+        lower = [(0,) * order for order in range(max(1, request.algebra.order))]
+        apart = points.patternless(x)
+        with torch.enable_grad(), dispatcher.without_autocast():
+            slopes = torch.stack(nesting.derivatives(y, lambda _: apart, lower), -1)
+        _require_separate(request, nesting, slopes)
+    if request.algebra.order > 1:
+        axes = {axis for monomial in monomials for axis in monomial}
+
+        def curvature(square: Tensor) -> Tensor:
+            way = functools.reduce(torch.add, (request.direction(a) / (a + math.e) for a in axes))
+            return nesting.derivatives(square, lambda _: way, [(0, 0)])[0]
+
+        lengths.require_still(request.caller, y, [*zeros], curvature)
+    return dict(zip(monomials, map(nesting.outside, found), strict=True))
 
 
 def _as_rows(found: dict[Monomial, Tensor], request: Request) -> Tensor:

@@ -203,6 +203,15 @@ SLOPES |= _decaying_bessels("modified_bessel_k", 0)
 SLOPES |= _decaying_bessels("scaled_modified_bessel_k", 1)
 
 
+def has_integer_exponent(_: Tensor, exponent: Tensor) -> bool:
+    """PyTorch's slope is then an integer power, which is zero for a negative exponent."""
+    return not (exponent.is_floating_point() or exponent.is_complex())
+
+
+def ldexp(x: Tensor, exponent: Tensor) -> Tensor:
+    return x * exponent.to(x.device, x.real.dtype).exp2()
+
+
 def mish(x: Tensor) -> Tensor:
     return x * (-F.logsigmoid(-x)).tanh()
 
