@@ -1,7 +1,9 @@
 """Problems that invite a wrong answer with no sign of it. Each is solved, or raises."""
 
+import contextlib
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -275,6 +277,28 @@ def test_a_front_that_no_node_or_sample_meets_is_refused():
     for function in (area, mean):
         with pytest.raises(RuntimeError, match="would miss"):
             derivative(function, 0.37)
+
+
+@pytest.mark.parametrize(("wall", "dtype"), [(1e16, torch.float64), (1e8, torch.float32)])
+def test_a_level_beside_a_high_wall(wall, dtype):
+    def lowest(levels):
+        A = linalg.LinearOperator.from_function(
+            lambda x: levels * x, (200, 200), is_hermitian=True, dtype=dtype, vectorized=True
+        )
+        return linalg.symeig(A, k=1).eigenvalues.item()
+
+    levels = torch.arange(200, dtype=dtype)
+    assert lowest(levels) == pytest.approx(0, abs=1e-4)
+    with contextlib.suppress(ConvergenceError):
+        assert lowest(torch.where(levels > 0, levels, wall)) == pytest.approx(1, rel=0.01)
+
+
+def test_an_array_that_changes_after_a_compiled_solve(monkeypatch):
+    monkeypatch.setattr(choice, "PATIENCE", 0)
+    rates, a = np.ones(1), double(1.0).requires_grad_()
+    y = solve_ivp(lambda t, y: -a * torch.from_numpy(rates) * y, [0, 1], double([1.0]))[1]
+    rates[0] = 3
+    assert torch.autograd.grad(y, a)[0].item() == pytest.approx(-1 / math.e)
 
 
 def test_a_jacobian_that_goes_around_autograd():

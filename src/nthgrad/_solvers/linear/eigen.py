@@ -17,6 +17,7 @@ _OPTIONS = ("rtol", "atol", "maxiter", "block_size")
 METHODS: Methods = {None: _OPTIONS, "dense": (), "lobpcg": _OPTIONS, "davidson": _OPTIONS}
 _GUARDS = 2  # Vectors beyond the wanted ones, which show where a cluster ends.
 _EXTRA_MEMBERS = 64  # How far beyond them a cluster is followed.
+_FEW_DIGITS = 0.01
 
 
 class Pairs(NamedTuple):
@@ -98,6 +99,25 @@ class _Space:
         self.extend(rows)
 
 
+def _is_drowned(
+    times_A: Product, x: Tensor, values: Tensor, errors: Tensor, scale: Tensor
+) -> Tensor:
+    """Mark problems with a value that has no digits yet, although its vector could give them.
+
+    Beside a wall of 1e16 in a potential, a residual of 10 is small for the operator, but not for a
+    level near 1. A value of zero has no digits either, so it must be told from such a level.
+    """
+    is_drowned = errors > _FEW_DIGITS * values.abs()
+    if is_drowned.any():
+        image = times_A(x)
+        value, errors = (x.conj() * image).sum(-1).abs() / scale, errors / scale
+        rounding = length(times_A(0.7 * x) / 0.7 - image).squeeze(-1) / scale
+        # A zero's own error is its residual squared over the gap to the next value.
+        is_drowned &= value > errors * errors / epsilon(x) ** 0.5
+        is_drowned &= value.minimum(errors) * _FEW_DIGITS > 10 * rounding
+    return is_drowned.any(-1, keepdim=True)
+
+
 def lowest(
     times_A: Product,
     times_M: Product | None,
@@ -154,6 +174,10 @@ def lowest(
         is_stuck = idle >= 40 and "rtol" not in control.options
         bound = ((30 if is_stuck else 1) * rtol * scale).clamp(min=control.get("atol", 0.0))
         converged = worst <= bound
+        if control.options.keys().isdisjoint(("rtol", "atol")) and converged.all():
+            own = (t[..., :count] for t in (values, errors))
+            converged = ~_is_drowned(times_A, x[..., :count, :], *own, scale)
+            limit = iteration if is_stuck and not converged.all() else limit
         if (is_done := bool(converged.all())) and needed < width:
             # The next value must be known well enough to be sure that it is no member.
             gap = values[..., needed : needed + 1] - values[..., count - 1 : count]
