@@ -155,6 +155,8 @@ def test_compile():
         return Interp1D(x, y, extrap="mirror")(2 * x)
 
     assert_close(torch.compile(curve, fullgraph=True, backend="eager")(x, y), curve(x, y))
+    with pytest.raises(RuntimeError, match="distinct positions"):
+        torch.compile(curve, fullgraph=True, backend="eager")(0 * x, y)
 
 
 def test_work_is_linear_and_vectorised():

@@ -114,6 +114,11 @@ def holds(condition: Tensor | bool, demand: str) -> bool:
     return not transforms.in_any_batch(~condition).any()
 
 
+def require(condition: Tensor, message: str) -> None:
+    if not holds(condition, message):
+        raise ValueError(message)
+
+
 def as_spacing(function: str, spacing: Any, dims: int, like: Tensor) -> Tensor:
     demand = f"{function}: spacing must be 1 or {dims} positive numbers"
     numbers = as_numbers(function, "spacing", spacing)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._core.arguments import as_flag, check_choice, check_integer
+from nthgrad._core.arrays import require
 from nthgrad.interpolate import _samples, _spline
 
 _NAME = "SQuad"
@@ -41,11 +42,11 @@ class SQuad:
         self._x, self._method = x, method
         if method in ("cspline", "simpson"):
             rises, falls = x[..., 1:] > x[..., :-1], x[..., 1:] < x[..., :-1]
-            if _samples.is_seen_anywhere(~(rises.all(-1) | falls.all(-1))):
-                raise ValueError(
-                    f"{_NAME}: x must rise strictly or fall strictly for method {method!r}, "
-                    "got positions that repeat or turn back."
-                )
+            require(
+                rises.all(-1) | falls.all(-1),
+                f"{_NAME}: x must rise strictly or fall strictly for method {method!r}, "
+                "got positions that repeat or turn back.",
+            )
 
     def cumsum(self, y: Tensor, dim: int = -1) -> Tensor:
         """Return the integral from the first position to each position, along `dim` of `y`.

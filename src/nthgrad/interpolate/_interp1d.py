@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._core.arguments import as_flag, check_choice, check_device, check_floating
+from nthgrad._core.arrays import require
 from nthgrad._core.undefined import undefined as undefined_term
 from nthgrad.interpolate import _samples, _spline
 
@@ -63,8 +64,8 @@ class Interp1D:
         else:
             self._order = x.detach().argsort(-1)
             self._x, expected = x.gather(-1, self._order), "have distinct positions"
-        if _samples.is_seen_anywhere(self._x[..., 1:] <= self._x[..., :-1]):
-            raise ValueError(f"{_NAME}: x must {expected}, got neighbours that do not rise.")
+        rises = self._x[..., 1:] > self._x[..., :-1]
+        require(rises, f"{_NAME}: x must {expected}, got neighbours that do not rise.")
         self._fitted = None if y is None else self._fit(y)
 
     def __call__(self, xq: Tensor | float, y: Tensor | None = None) -> Tensor:
@@ -104,7 +105,7 @@ class Interp1D:
         start = y[..., :-1].contiguous()
         rise = y[..., 1:] - start
         if self._boundary is None:
-            is_spoiled = _samples.is_seen_anywhere(~y.isfinite(), if_unknown=True)
+            is_spoiled = _samples.may_hold(~y.isfinite())
             return ([start, rise], dtype, y) if is_spoiled else ([start, rise], dtype)
         h, k = x[..., 1:] - x[..., :-1], _spline.slopes(_NAME, x, y, self._boundary)
         left, right = h * k[..., :-1], h * k[..., 1:]
@@ -182,7 +183,7 @@ def _read_extrapolation(extrap: Extrapolation | None, bc_type: object) -> Extrap
 def _with_function_outside(
     function: Callable[[Tensor], Tensor], xq: Tensor, outside: Tensor, values: Tensor
 ) -> Tensor:
-    if not _samples.is_seen_anywhere(outside, if_unknown=True):
+    if not _samples.may_hold(outside):
         return values
     # The function may be singular between the knots, so it sees only queries that lie outside.
     first = outside.reshape(-1).to(torch.uint8).argmax(0, keepdim=True)

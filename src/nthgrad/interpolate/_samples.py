@@ -6,16 +6,14 @@ import torch
 from torch import Tensor
 
 from nthgrad._core.arguments import check_device, check_floating
+from nthgrad._core.arrays import require
 from nthgrad._core.private.transforms import in_any_batch
 
 
-def is_seen_anywhere(mask: Tensor, *, if_unknown: bool = False) -> bool:
-    """Whether `mask` holds for some element, in any entry of a `vmap`.
-
-    Meta tensors and the compiler's have no values, and get `if_unknown`.
-    """
+def may_hold(mask: Tensor) -> bool:
+    """Whether `mask` holds for some element, in any entry of a `vmap`, or has no values to tell."""
     if torch.compiler.is_compiling() or mask.is_meta:
-        return if_unknown and mask.numel() > 0
+        return mask.numel() > 0
     return bool(in_any_batch(mask.any()))
 
 
@@ -26,8 +24,7 @@ def check_positions(caller: str, x: Tensor) -> None:
             f"{caller}: x must have 2 or more positions on its last axis, "
             f"got shape {tuple(x.shape)}."
         )
-    if is_seen_anywhere(~x.isfinite()):
-        raise ValueError(f"{caller}: x must be finite, got a NaN or an infinity.")
+    require(x.isfinite(), f"{caller}: x must be finite, got a NaN or an infinity.")
 
 
 def check_values(caller: str, y: object, x: Tensor) -> Tensor:

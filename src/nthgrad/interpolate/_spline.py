@@ -13,8 +13,9 @@ from numbers import Complex
 import torch
 from torch import Tensor
 
+from nthgrad._core.arrays import require
 from nthgrad._solvers.linear.tridiagonal import solve_tridiagonal
-from nthgrad.interpolate._samples import check_batch, is_seen_anywhere
+from nthgrad.interpolate._samples import check_batch
 
 End = str | tuple[int, complex | Tensor]
 Boundary = str | Sequence[End]
@@ -54,11 +55,11 @@ def _is_end(end: object) -> bool:
 
 def check_periodic(caller: str, y: Tensor) -> None:
     gap, size = (y[..., 0] - y[..., -1]).abs(), y.abs().amax(-1)
-    if is_seen_anywhere(gap > _PERIODIC_SLACK * size + 1e-8):
-        raise ValueError(
-            f"{caller}: a periodic y must end on its first value, got ends that differ by more "
-            f"than {_PERIODIC_SLACK} of its size."
-        )
+    require(
+        ~(gap > _PERIODIC_SLACK * size + 1e-8),
+        f"{caller}: a periodic y must end on its first value, got ends that differ by more "
+        f"than {_PERIODIC_SLACK} of its size.",
+    )
 
 
 def slopes(caller: str, x: Tensor, y: Tensor, boundary: Boundary) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from nthgrad._core.arguments import check_device, check_floating, check_shape
-from nthgrad._core.private import transforms
+from nthgrad._core.arrays import holds
 
 _NAME = "Tacotron2Loss"
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -74,8 +74,7 @@ def _valid_frames(lengths: Tensor | Sequence[int], mel: Tensor, gate: Tensor) ->
         raise TypeError(f"{_NAME}: lengths must hold integers, got {counts.dtype}.")
     check_shape(_NAME, "lengths", counts, (batch,))
     counts = counts.long()
-    has_values = not (torch.compiler.is_compiling() or counts.is_meta)
-    if has_values and transforms.in_any_batch((counts < 0) | (counts > time)).any():
+    if not holds((counts >= 0) & (counts <= time), f"{_NAME}: lengths must fit in mel's time."):
         raise ValueError(f"{_NAME}: lengths must be from 0 to {time}, got {lengths}.")
     return torch.arange(time, device=mel.device) < counts.to(mel.device).unsqueeze(1)
 
