@@ -20,6 +20,7 @@ from nthgrad._catalogue.foreign import choices
 from nthgrad._compiled import operators, tape
 from nthgrad._compiled.tape import GIVEN, INPUT, NUMBER, RETURN, Layout, Player, Step
 from nthgrad._core.private import internals, proxies, transforms
+from nthgrad._core.private.census import Interceptor
 from nthgrad._core.private.eager import uncompiled
 from nthgrad._graphs.scalars import Refusal, require_small
 from nthgrad._implicit.operations import exports_values
@@ -216,6 +217,8 @@ class Recorder:
             raise Refusal(f"it calls {name} on a tensor that has a derivative")
         if any(word in name for word in _RANDOM) and kwargs.get("training", True):
             raise Refusal(f"it calls {name}, which is random")
+        if torch.is_grad_enabled():  # Autograd may save these, and NumPy then overwrite them.
+            args = [_own(each) if type(each) is Tensor else each for each in args]
         return func(*args, **kwargs)
 
     def add(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -278,7 +281,7 @@ class Recorder:
                     return tape.TENSOR, tensor.shape, tensor.dtype, (*tensor.flatten().tolist(),)
             code = self._codes[id(tensor)] = INPUT, len(self.inputs), tensor.shape, tensor.dtype
             # NumPy may overwrite its memory before a derivative is taken, and autograd not notice.
-            self.inputs.append(tensor.clone() if proxies.is_lent(tensor) else tensor)
+            self.inputs.append(_own(tensor))
             self._versions.append((tensor, internals.version(tensor)))
         return code
 
@@ -315,7 +318,7 @@ class Recorder:
         if written_by(name, args, kwargs) and type(step.codes[0]) is not int:
             raise Refusal(f"it calls {name} on a tensor from outside")
         shapes = [tensor.shape for tensor in given]
-        with proxies.Operators(operators.checked):
+        with Interceptor(operators.checked):
             result = step.function(*args, **kwargs)
         found = [result] if isinstance(result, Tensor) else result
         if result is None and name == "__setitem__":
@@ -356,6 +359,11 @@ def _renew(step: Step) -> None:
         step.results = [proxies.hollow(Proxy, *layout) for layout in step.layouts]
     for place, proxy in enumerate(step.results, step.end - len(step.layouts)):
         proxy.place = place
+
+
+def _own(tensor: Tensor) -> Tensor:
+    is_lent = tensor.layout == torch.strided and proxies.is_lent(tensor)
+    return tensor.clone() if is_lent else tensor
 
 
 def _loses_derivative(args: Any) -> bool:

@@ -6,7 +6,7 @@ PyTorch itself splits its functions into ATen's operators, and lays out views an
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,8 @@ from torch import Tensor
 from nthgrad._compiled import operators, tape
 from nthgrad._compiled.tape import GIVEN, NUMBER, Layout, Player, Step
 from nthgrad._core.private import proxies, transforms
+from nthgrad._core.private.census import Interceptor
+from nthgrad._core.private.lowering import memory_of
 from nthgrad._graphs.scalars import Graph, Refusal, Scalar, behind, require_small, substituted
 
 _MOST_ELEMENTS = 4096  # Of a tensor.
@@ -65,18 +67,18 @@ class Batch(NamedTuple):
 class _Shadows:
     def __init__(self, graph: Graph, is_double: bool) -> None:
         self._graph, self._is_double = graph, is_double
-        self._memory: dict[int, tuple[Tensor, Any]] = {}
-        self.frozen: set[int] = set()  # Memory that the function must not write to.
+        self._memory: dict[Hashable, tuple[Tensor, Any]] = {}
+        self.frozen: set[Hashable] = set()  # Memory that the function must not write to.
 
     def has(self, value: object) -> bool:
-        return isinstance(value, Tensor) and proxies.memory_of(value) in self._memory
+        return isinstance(value, Tensor) and memory_of(value) in self._memory
 
     def freeze(self) -> None:
         self.frozen = {*self._memory}
 
     def of(self, tensor: Tensor) -> Any:
         """Return a view of the shadow. Memory that has none yet holds constants."""
-        if (key := proxies.memory_of(tensor)) not in self._memory:
+        if (key := memory_of(tensor)) not in self._memory:
             length = tensor.untyped_storage().nbytes() // tensor.element_size()
             require_small(length, _MOST_ELEMENTS)
             numbers = tensor.as_strided([length], [1], 0).tolist()
@@ -91,7 +93,7 @@ class _Shadows:
         return tensor
 
     def write(self, tensor: Tensor, nodes: Any) -> None:
-        if proxies.memory_of(tensor) in self.frozen:
+        if memory_of(tensor) in self.frozen:
             raise Refusal("it overwrites a tensor from outside")
         self.of(tensor)[...] = np.asarray(nodes, object).reshape(tensor.shape)
 
@@ -267,7 +269,7 @@ def _play(
         if type(leaf) is not int and leaf[0] == NUMBER:
             own = torch.int64 if leaf[2] and is_whole else dtype
             player.numbers[leaf[1]] = shadows.made((), own, numbers[leaf[1]])
-    with proxies.Operators(shadows.handle):
+    with Interceptor(shadows.handle):
         results = player.call(step)
     for result, (shape, _) in zip(results, step.layouts, strict=True):
         pairs = zip(shape, result.shape, strict=True)

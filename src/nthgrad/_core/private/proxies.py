@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from nthgrad._core.private import transforms
 
@@ -40,11 +39,6 @@ def hollow(kind: type[_Hollow], shape: torch.Size, dtype: torch.dtype) -> _Hollo
     return tensor
 
 
-def memory_of(tensor: Tensor) -> int:
-    """Identify the memory that a tensor shares with its views."""
-    return int(tensor.untyped_storage()._cdata)
-
-
 def is_flat_memory(tensor: Tensor) -> bool:
     """Whether its memory is there, and holds its values in their order."""
     if not tensor.is_contiguous() or tensor.is_neg() or tensor._is_zerotensor():
@@ -66,21 +60,6 @@ def mapped_entries() -> int:
         if transform.key() == _VMAP:
             count *= _C._functorch.CVmapInterpreterPtr(transform).batchSize()
     return count
-
-
-class Operators(TorchDispatchMode):
-    """Hands each of ATen's operators to `handle`, with its arguments."""
-
-    def __init__(self, handle: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._handle = handle
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise the first call imports Dynamo.
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._handle(func, args, kwargs or {})
 
 
 def name_of_operator(operator: Any) -> str:
