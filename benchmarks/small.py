@@ -109,6 +109,16 @@ def _row(name: str, workload: Workload, has_jax: bool, with_tensors: bool) -> li
     return cells
 
 
+def _beside_cvodes(name: str) -> list[str]:
+    from benchmarks import small_cvodes
+
+    ours = _jobs(workload := small_models.workloads()[name])[2]["value"]
+    result = [ours() for _ in range(_WARM_UP)][-1]
+    jobs = {"ours": ours, "peer": small_cvodes.job(workload, result.numpy())}
+    mine, other = measure.best_times(jobs).values()
+    return [name, milliseconds(mine), ratio(other / mine)]
+
+
 def run(is_chosen: Callable[[str], bool]) -> None:
     torch.set_num_threads(1)
     if hasattr(os, "sched_setaffinity"):  # JAX has a thread for each core that it may use.
@@ -121,6 +131,9 @@ def run(is_chosen: Callable[[str], bool]) -> None:
     )
     header = ["Problem", "Value, ms", "JAX", "Tensors", "Derivative, ms", "JAX", "Tensors"]
     print_table("Small problems: each other way's time, over ours", header, rows)
+    if importlib.util.find_spec("casadi") and is_chosen("small: HIRES, stiff"):
+        header = ["Problem", "Value, ms", "CVODES"]
+        print_table("CVODES's time, over ours", header, [_beside_cvodes("HIRES, stiff")])
     rows = (
         [name, *(f"{seconds:.2f}" for seconds in measure.first_call_seconds(_SETUP, call))]
         for name, call in _FIRST_CALLS.items()
