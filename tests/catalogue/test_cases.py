@@ -88,6 +88,13 @@ CASES = {
     ),
     "a truncated pinv": (lambda t: linalg.pinv(tensor([[3, t], [t, 1]]), rtol=0.5)[0, 1], 1, 1 / 6),
     "ldexp by a negative integer": (lambda t: torch.ldexp(t.exp(), torch.tensor(-2)), 2, 0.25),
+    "cond": (lambda t: torch.cond(t < 1, torch.cos, torch.sin, (t,)), 2, -1),
+    "while_loop": (
+        lambda t: torch.while_loop(lambda y: y < 9, lambda y: (y * y,), (t + 2,))[0],
+        2,
+        48,
+    ),
+    "std_mean squared": (gaussian(lambda x: torch.std_mean(x)[0] ** 2), 2, -1),
     "index_put twice": (overwritten(lambda x, i, y: x.index_put((i,), y)), 2, 9),
     "an assignment twice": (overwritten(lambda x, i, y: x.__setitem__(i, y) or x), 2, 9),
     "scatter twice": (overwritten(lambda x, i, y: x.scatter(0, i, y)), 2, 9),
@@ -132,6 +139,15 @@ def test_closed_forms(name):
     function, order, expected = CASES[name]
     found = results(function, order)
     assert found == pytest.approx(dict.fromkeys(found, expected), rel=1e-10, abs=1e-12)
+
+
+def test_cond_on_a_batch():
+    def function(t):
+        return torch.cond(t > 0, torch.exp, torch.cos, (t,))
+
+    with nthgrad.any_order():
+        got = torch.func.vmap(torch.func.grad(torch.func.grad(function)))(tensor([1, -1]))
+    assert_close(got, tensor([math.e, -math.cos(1)]))
 
 
 def test_mish_far_out_in_float32():

@@ -207,11 +207,23 @@ def _closure(x):
     return nthgrad.laplacian(lambda y: y**2 * (2 * x).sin() / 2, x * 3).laplacian
 
 
+@torch.library.custom_op("nthgrad_tests::sine", mutates_args=())
+def _sine(x: torch.Tensor) -> torch.Tensor:
+    return x.sin()
+
+
+_sine.register_vmap(lambda _, axes, x: (_sine(x), axes[0]))
+_sine.register_autograd(
+    lambda ctx, cotangent: cotangent * ctx.saved_tensors[0].cos(),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+
 # Each is sin 2x.
 INNER = {
     "vmap": lambda x: vmap(torch.sin)(2 * x),
     "grad": lambda x: grad(lambda y: -y.cos().sum())(2 * x),
     "index in jacrev": lambda x: jacrev(lambda y: -y[:, [0]].cos().sum())(2 * x),
+    "custom operator in vmap": lambda x: vmap(_sine)(2 * x),
     "buffer": _buffered,
     "written later": _written_later,
     "root in vmap": _root_in_vmap,

@@ -227,6 +227,8 @@ NESTED = {
     "clamped data": clamped_data,
     "stale alias": stale_alias,
     "swallowed": swallowing,
+    "padded sequences": lambda h: nn.utils.rnn.pad_sequence([h.T.sin(), h.T[:2]]).transpose(0, 2),
+    "one padded sequence": lambda h: nn.utils.rnn.pad_sequence([h.sin()], True)[0],
     "foreach": lambda h: torch._foreach_mul_([y := h * 1], [h.sin()]) and y,
     "square of a zero size": lambda h: (h - h.detach()).abs() ** 2,
     "square of a zero modulus": lambda h: (size := ((h - h.detach()) * 1j).abs()) * size,
@@ -391,6 +393,7 @@ def test_an_interaction_is_not_hidden(name):
 
 LENGTHS = {
     "norm": lambda x: x.norm(dim=-1),
+    "root": lambda x: x.square().sum(-1).sqrt(),
     "hypot": lambda x: torch.hypot(*x.unbind(-1)),
     "modulus": lambda x: torch.complex(*x.unbind(-1)).abs(),
     "cdist": lambda x: torch.cdist(x, torch.zeros(1, 2))[..., 0],
@@ -403,8 +406,17 @@ def test_a_length_that_leaves_zero_is_right_or_raises(name, around):
     length, x = LENGTHS[name], torch.tensor([[[0.0, 0], [1, 2]]])
     got = around(lambda x: nthgrad.laplacian(lambda y: length(y) ** 2, x).laplacian)(x)
     assert_close(got, torch.full((1, 2), 4.0))
+    got = around(lambda x: nthgrad.laplacian(lambda y: length(y) ** 3, x).laplacian)(x)
+    assert_close(got, 9 * x.norm(dim=-1))
     with pytest.raises(ValueError, match="a length is zero"):
         around(lambda x: nthgrad.laplacian(lambda y: length(y).cos(), x).laplacian)(x)
+
+
+def test_a_power_of_a_square_that_leaves_zero():
+    x = torch.zeros(1, 2)
+    assert nthgrad.laplacian(lambda y: y.square().sum(1) ** 1.5, x).laplacian == 0
+    with pytest.raises(ValueError, match="a length is zero"):
+        nthgrad.laplacian(lambda y: (y.square().sum(1) ** 0.5).cos(), x)
 
 
 @pytest.mark.parametrize("count", [3, 30])

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from nthgrad._catalogue import routing
 from nthgrad._catalogue.routing import Condition, OperatorCall, Treatment
-from nthgrad._core.fork import with_values_of
+from nthgrad._core.fork import as_tuple, with_values_of
 from nthgrad._core.private import dispatcher, internals, lowering, transforms
 from nthgrad._core.private.dispatcher import Operator
 
@@ -34,11 +34,13 @@ _notes: dict[int, tuple[_Note, int]] = {}  # By a tensor's id, with its version.
 
 
 class Zero(NamedTuple):
-    """A length with zeros. A result that uses only its square does not lead back to `node`."""
+    """A power of a length with zeros. An even one does not lead back to the length's node."""
 
-    node: object
+    grad_fn: object
     mask: Tensor
-    square: Tensor
+    square: Tensor  # Of the length.
+    degree: float
+    is_of_length: bool  # Whether the length's own node is all that lies directly behind it.
 
 
 class _Thread(threading.local):
@@ -103,25 +105,32 @@ def noting(treat: Treatment, square: Operator, when: Condition, is_rough: bool) 
     """Treat a length as before, and note it. The zeros of one that `is_rough` are not exact."""
 
     def treat_and_note(call: OperatorCall) -> Any:
-        length = treat(call)
+        results = treat(call)
+        length = as_tuple(results)[0]
         if not (when(*call.args, **call.kwargs) and routing.is_dense(length)):
-            return length
-        is_known = dispatcher.has_values(length) and not is_rough
-        if not is_known or transforms.in_any_batch(length.detach() == 0).any():
+            return results
+        if is_rough or _may_have_zeros(length):
             parts = functools.partial(_of_length, square, call.args, call.kwargs, length.shape)
             _write(length, _Note(parts, object(), _versions(call.tensors)))
             _follow_arithmetic()
-            if _thread.zeros is not None and length.grad_fn and _is_of_a_vector(call):
-                _thread.zeros.append(Zero(length.grad_fn, length.detach() == 0, parts()[1]))
-        return length
+            # A real `abs` has a convention.
+            is_kink = lowering.schema_of(call.operator).name == "abs"
+            if call.args[0].is_complex() or not is_kink:
+                _collect(length, lambda: parts()[1], 1, False)
+        return results
 
     return treat_and_note
 
 
-def _is_of_a_vector(call: OperatorCall) -> bool:
-    """A real `abs` has a convention, and a root's slopes at zero are not finite."""
-    name = lowering.schema_of(call.operator).name
-    return name != "sqrt" and (name != "abs" or call.args[0].is_complex())
+def _may_have_zeros(x: Tensor) -> bool:
+    if not routing.is_dense(x):
+        return False
+    return not dispatcher.has_values(x) or bool(transforms.in_any_batch(x.detach() == 0).any())
+
+
+def _collect(power: Tensor, square: Callable[[], Tensor], degree: float, is_noted: bool) -> None:
+    if _thread.zeros is not None and power.grad_fn:
+        _thread.zeros.append(Zero(power.grad_fn, power.detach() == 0, square(), degree, is_noted))
 
 
 def _of_length(square: Operator, args: Any, kwargs: Any, shape: torch.Size) -> tuple[int, Tensor]:
@@ -132,8 +141,15 @@ def even_power(treat: Treatment) -> Treatment:
     def treat_power(call: OperatorCall) -> Any:
         x, exponent = call.args
         note = _read(x) if _notes else None
-        if note is None or isinstance(exponent, complex) or exponent <= 0 or exponent % 2:
+        if isinstance(exponent, complex) or exponent <= 0:
             return treat(call)
+        if note is None or exponent % 2:
+            result = treat(call)
+            if note:
+                _collect(result, lambda: note.parts()[1], exponent, True)
+            elif exponent % 1 and _thread.zeros is not None and _may_have_zeros(x):
+                _collect(result, x.clone, 2 * exponent, False)
+            return result
         factor, square = note.parts()
         return with_values_of(call.values(), (factor * factor * square) ** (exponent // 2))
 

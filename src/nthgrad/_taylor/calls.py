@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nthgrad._core.private import dispatcher, lowering, observing
+from nthgrad._core.private import dispatcher, entrances, lowering, observing
 from nthgrad._implicit import attachment, root, values, watch
 from nthgrad._taylor.carried import Carried, found_in, replaced
 from nthgrad._taylor.jet import GIVEN_UP, Jet
@@ -116,6 +116,12 @@ def changed_by(func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> list
 
 def written_by(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
     return watch.written_by(getattr(func, "__name__", "").partition(".")[0], args, kwargs)
+
+
+def hides_jets(func: Any, tensors: list[Tensor]) -> bool:
+    """Whether a custom operator gets jets inside batches. Its own rule for those would run."""
+    is_custom = isinstance(func, observing.OPERATOR_TYPES) and taken_whole(func) is _BY_JVPS
+    return is_custom and any(isinstance(entrances.unbatched(t), Carried) for t in tensors)
 
 
 def makes_buffers(operator: Any) -> bool:

@@ -44,6 +44,10 @@ class Carried(lowering.Hollow):
         return found_in((args, kwargs), Carried)[0].walk.dispatch(func, args, kwargs or {})
 
 
+def value_held(carried: Carried) -> Tensor:
+    return carried.held.jet.value if isinstance(carried.held, Place) else carried.held
+
+
 def found_in(value: Any, kind: Any) -> list[Any]:
     """Return the instances of `kind` in nested tuples, lists and dictionaries."""
     if isinstance(value, kind):

@@ -27,6 +27,7 @@ class Lengths:
 
     def check(self, name: str, args: Any, result: Any) -> None:
         """Look at an operator that has just run on jets."""
+        result = result[0] if name == "std_mean" else result
         if not isinstance(result, Jet) or result.algebra.order < 2:
             return
         if name == "abs" and not args[0].dtype.is_complex:
@@ -53,15 +54,19 @@ class Lengths:
 
 
 def require_still(
-    caller: str, y: Tensor, zeros: Sequence[Zero], curvature: Callable[[Tensor], Tensor]
+    caller: str, order: int, y: Tensor, zeros: Sequence[Zero], curvature: Callable[[Tensor], Tensor]
 ) -> None:
     """Raise if y uses a length that leaves zero. `curvature` takes a second derivative."""
     message = (
-        f"{caller}: a length is zero at one of these points, and has no second derivative there. "
+        f"{caller}: a length is zero at one of these points, and has no such derivative there. "
         "Write the function in the length's square, or move the point."
     )
-    nodes = set(transforms.graph_nodes([y])) if zeros else set()
-    for zero in (each for each in zeros if each.node in nodes and each.mask.numel()):
+    # A power above the order has derivatives of zero, as `any_order` says.
+    flat: Any = [each for each in zeros if each.degree > order and each.is_of_length]
+    nodes = set(transforms.graph_nodes([y], flat)) if zeros else set()
+    for zero in zeros:
+        if zero.degree > order or zero.grad_fn not in nodes or not zero.mask.numel():
+            continue
         speeds = curvature(zero.square).detach().abs()
         rounding = 16 * torch.finfo(speeds.dtype).eps * speeds.nan_to_num(0, 0, 0).max()
         leaves = zero.mask & (speeds > rounding)  # `cdist` takes squares from a product.

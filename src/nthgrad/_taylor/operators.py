@@ -30,7 +30,7 @@ class Operators:
         self._walk, self._count = walk, count
         self.buffers, self.detached = Buffers(), Detached()
         self._lengths = Lengths()
-        self.writes = 0  # Of operators that wrote or drew, which must not run again.
+        self.effects = 0  # Draws and writes that the tape cannot undo.
 
     def fresh(self, jet: Jet, run: int | None, strides: tuple[int, ...] = ()) -> Place:
         layout = dense(jet.shape, strides)
@@ -43,7 +43,7 @@ class Operators:
     def held(self, tensor: Tensor) -> Place | Tensor:
         held = tensor.held if isinstance(tensor, Carried) else tensor
         if self._walk.nesting and isinstance(held, Tensor):
-            return self._walk.ordinary(held)
+            return self._walk.nesting.ordinary(held)
         is_buffer = self.buffers and isinstance(held, Tensor) and self.buffers.holds(held)
         return self.buffers.place(held) if is_buffer else held  # type: ignore[arg-type]
 
@@ -81,7 +81,7 @@ class Operators:
             result = self._result(operator, schema, args, kwargs, has_jets, formula, is_on)
         if result is GIVEN_UP:
             return self.run(operator, args, kwargs)
-        self.writes += bool(schema.written) or _is_random(operator)
+        self.effects += _has_effect(operator)
         if schema.written and not formula and schema.written == schema.arguments[:1]:
             if torch.Tag.inplace_view in operator.tags and isinstance(args[0], Carried):
                 args[0].held = result
@@ -110,6 +110,9 @@ class Operators:
             act = self._on_jets if has_jets else _on_constants
             return act(operator, schema, given, named, is_on)
 
+        if schema.written and is_on and (has_jets or walk.nesting):
+            written = observing.written_by(operator, args, kwargs)
+            walk.before_buffering([t for t in written if type(t) is Tensor and is_continuous(t)])
         if schema.written and not walk.nesting:
             targets = [*map(self.held, observing.written_by(operator, args, kwargs))]
             plain = [each for each in targets if isinstance(each, Tensor)]
@@ -262,8 +265,8 @@ class Operators:
 
 
 @functools.cache
-def _is_random(operator: Any) -> bool:
-    return torch.Tag.nondeterministic_seeded in operator.tags
+def _has_effect(operator: Any) -> bool:
+    return not {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view}.isdisjoint(operator.tags)
 
 
 @functools.cache

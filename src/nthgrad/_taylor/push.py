@@ -103,8 +103,9 @@ def _by_walk(
                     _require_separate_steps(request, jet.value, walk.again(result))
                 return stack
             walk.give_up("a derivative is NaN, which `any_order` may be able to mend")
-        assert walk.nesting
-        found = _by_nesting(walk.nesting, walk.ordinary(result), request, zeros, walk.reason)
+        nesting = walk.nesting
+        assert nesting
+        found = _by_nesting(nesting, nesting.ordinary(result), request, zeros, nesting.reason)
     finally:
         walk.close()
     return _as_rows(found, request)
@@ -163,7 +164,7 @@ def _by_nesting(
             way = functools.reduce(torch.add, (request.direction(a) / (a + math.e) for a in axes))
             return nesting.derivatives(square, lambda _: way, [(0, 0)])[0]
 
-        lengths.require_still(request.caller, y, [*zeros], curvature)
+        lengths.require_still(request.caller, request.algebra.order, y, [*zeros], curvature)
     return dict(zip(monomials, map(nesting.outside, found), strict=True))
 
 

@@ -56,6 +56,12 @@ class Tape:
         for held in self._steps, self._constants, self._by_memory, self._aliases:
             held.clear()
 
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def rewind(self, length: int) -> None:
+        del self._steps[length:]
+
     def _held(self, given: Place | Tensor) -> Place | Tensor:
         """To this tape, an enclosing walk's jet is a constant."""
         return given.held if isinstance(given, Carried) and given.walk.tape is self else given

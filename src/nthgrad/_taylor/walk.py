@@ -3,8 +3,8 @@
 Each Python call that meets a jet is *lowered*: it runs on hollow tensors, which report ATen's
 operators to `Operators`. Calls that are more than their operators are taken whole.
 
-Where a jet cannot follow, the walk *gives up*, and the function notices nothing. The tape is played
-under autograd, and from then on each hollow tensor acts as the ordinary one that it stood for.
+Where a jet cannot follow, the walk *gives up*, and hands over to nested autograd. The function
+notices nothing.
 """
 
 import contextlib
@@ -15,15 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._catalogue import squares
 from nthgrad._core.private import entrances, internals, lowering, observing, transforms
-from nthgrad._core.private.layers import has_tangent
 from nthgrad._taylor import calls
-from nthgrad._taylor.carried import Carried, found_in, replaced
+from nthgrad._taylor.carried import Carried, found_in, replaced, value_held
 from nthgrad._taylor.chains import layers
+from nthgrad._taylor.handover import Handover
 from nthgrad._taylor.jet import GIVEN_UP, Jet, Unfollowable, value_of
 from nthgrad._taylor.memory import Place
-from nthgrad._taylor.nested import Nesting
 from nthgrad._taylor.operators import Operators
 from nthgrad._taylor.tape import Tape, lost
 
@@ -37,12 +35,11 @@ class Walk(lowering.Lowering):
         self.tape = Tape(self.operators.buffers, self.operators.detached)
         self.surroundings, self.is_recording = lowering.Surroundings(), torch.is_grad_enabled()
         self.carried: list[weakref.ref[Carried]] = []
-        self.nesting: Nesting | None = None  # Once it has given up.
-        self.reason = ""
+        self.nesting: Handover | None = None  # Once it has given up.
         self._enclosing, self._chain = lowering.under_way(), layers.Pending(self.is_recording)
+        self._marks: list[int] = []  # For each lowered call, the effects before it.
         self._jets: tuple[Jet, ...] = ()
-        self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}  # For detached aliases, by id.
-        self._is_over = self._is_lowering = self._is_in_step = False
+        self.is_over = self._is_lowering = self._is_in_step = False
         self._failure: Exception | None = None  # In case the function catches it.
 
     def run(self, function: Callable[..., Tensor], *jets: Jet) -> Tensor:
@@ -57,7 +54,7 @@ class Walk(lowering.Lowering):
                 result = function(*given)
             finally:
                 self._settle()
-                self._is_over = True
+                self.is_over = True
         if self._failure:
             raise self._failure
         if not self.nesting and not self.operators.detached.are_intact():
@@ -71,23 +68,7 @@ class Walk(lowering.Lowering):
         self.tape.clear()
         if self.nesting:
             self.nesting.close()
-        self.nesting, self._jets, self._stand_ins = None, (), {}
-
-    def ordinary(self, tensor: Tensor) -> Tensor:
-        """Return what a tensor acts as, after giving up."""
-        if isinstance(tensor, Carried):
-            if tensor.walk is not self or self._has_inner_tangent(tensor):
-                return _value(tensor) if tensor.walk._is_over else tensor
-            tensor = tensor.held  # type: ignore[assignment]
-        assert self.nesting
-        with observing.without_function_modes():
-            return self.nesting.current(self._stand_ins.get(id(tensor), (None, tensor))[1])
-
-    def _has_inner_tangent(self, tensor: Tensor) -> bool:
-        if not self.surroundings.has_inner_dual_level():
-            return False
-        with observing.without_function_modes():
-            return has_tangent(tensor)
+        self.nesting, self._jets = None, ()
 
     def again(self, result: Tensor) -> Callable[..., Tensor]:
         """Return the function that has been walked, without its side effects."""
@@ -101,8 +82,10 @@ class Walk(lowering.Lowering):
         if self._is_in_step:  # The whole step will be done again.
             self._failure = Unfollowable(cause) if isinstance(cause, str) else cause
             raise self._failure
+        if self._marks and self._marks[-1] == self.operators.effects:  # And so will the call.
+            raise Unfollowable(cause) if isinstance(cause, str) else cause
         is_stated = isinstance(cause, (str, Unfollowable))
-        self.reason = f"{cause}" if is_stated else f"it raised {cause!r}"
+        reason = f"{cause}" if is_stated else f"it raised {cause!r}"
         with self._fatal():
             if isinstance(cause, torch.OutOfMemoryError):
                 raise cause
@@ -111,26 +94,12 @@ class Walk(lowering.Lowering):
             for walk in self._enclosing:
                 walk.give_up("it calls Taylor mode on a function that needs it")
             with self._unwatched(), self.surroundings.regained():
-                self._replay()
-
-    def _replay(self) -> None:
-        self.tape.require_intact()
-        buffers = self.operators.buffers.restore()
-        self.nesting = Nesting([jet.value for jet in self._jets], self.is_recording)
-        self.nesting.allow_writes(buffers)
-        self.surroundings.deepen()
-        self.is_recording, self._chain = True, layers.Pending(True)
-        made = self.tape.play([leaf.clone() for leaf in self.nesting.leaves], self.nesting.current)
-        for reference in self.carried:
-            if (carried := reference()) is not None and isinstance(carried.held, Place):
-                # One with no slot was made inside a step.
-                slot = carried.held.slot
-                carried.held = carried.held if slot is None else made[slot]
-        for alias, slot in self.tape.live_aliases():
-            if alias.requires_grad:  # It has become a leaf of its own.
-                alias.data = made[slot].data
-            else:
-                self._stand_ins[id(alias)] = alias, made[slot]
+                self.tape.require_intact()
+                buffers = self.operators.buffers.restore()
+                self.nesting = Handover(self, [jet.value for jet in self._jets], reason)
+                self.surroundings.deepen()
+                self.is_recording, self._chain = True, layers.Pending(True)
+                self.nesting.replay(buffers)
 
     @contextlib.contextmanager
     def _fatal(self) -> Iterator[None]:
@@ -174,32 +143,34 @@ class Walk(lowering.Lowering):
             return
         if any(map(self.operators.detached.holds, targets)):
             self.give_up("it writes to a detached alias")
-        elif constants := self.tape.sharing(targets):
+            return
+        self.operators.effects += 1
+        if constants := self.tape.sharing(targets):
             with self._unwatched(), self.surroundings.regained():
                 for constant in constants:
                     constant.copy()
 
     def admit(self, what: str, given: Any, is_followable: bool) -> Any:
-        if self._is_over or self._is_in_step:
+        if self.is_over or self._is_in_step:
             return given
         if not is_followable:
             if any(each.walk is self for each in found_in(given, Carried)):
                 self.give_up(f"it calls {what}")
         elif self.operators.buffers or not self.surroundings.is_plain:
             self.give_up(f"it calls {what} under a transform, or after writing into a buffer")
-        return replaced(given, Tensor, self.ordinary) if self.nesting else given
+        return replaced(given, Tensor, self.nesting.ordinary) if self.nesting else given
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.call(func, args, kwargs or {})
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if self.nesting and not self._is_over:
-            return self._on_ordinary(func, args, kwargs)
+        if self.nesting and not self.is_over:
+            return self.nesting.call(func, args, kwargs)
         if func in calls.METADATA and isinstance(args[0], Carried):
             with observing.without_function_modes():
                 return func(*args, **kwargs)
-        if self._is_over:
-            args, kwargs = replaced((args, kwargs), Carried, _value)
+        if self.is_over:
+            args, kwargs = replaced((args, kwargs), Carried, value_held)
             return func(*args, **kwargs)
         if func in layers.CALLS and self._is_simple(args):
             if layers.leaves_alone(func, kwargs):
@@ -213,7 +184,7 @@ class Walk(lowering.Lowering):
                 if not self._is_in_step:
                     self.tape.add_call(func, source, args[1:], kwargs, place)
                 return Carried.of(place, self)
-        return (self._on_ordinary if self.nesting else self._call)(func, args, kwargs)
+        return (self.nesting.call if self.nesting else self._call)(func, args, kwargs)
 
     def _chained(self, func: Any, args: Any, kwargs: Any) -> Place | None:
         source = args[0].held
@@ -257,23 +228,13 @@ class Walk(lowering.Lowering):
         except Exception as failure:
             self.give_up(failure)
 
-    def _on_ordinary(self, func: Any, args: Any, kwargs: Any) -> Any:
-        args, kwargs = replaced((args, kwargs), Tensor, self.ordinary)
-        if self.nesting and (targets := calls.written_by(func, args, kwargs)):
-            self.nesting.allow_writes(targets)
-            args, kwargs = replaced((args, kwargs), Tensor, self.nesting.current)
-        if not any(each.walk is self for each in found_in((args, kwargs), Carried)):
-            return squares.as_sign(func, args, kwargs)(*args, **kwargs)
-        with observing.without_function_modes():  # PyTorch holds their tangents.
-            return func(*args, **kwargs)
-
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         tensors, buffers = found_in((args, kwargs), Tensor), self.operators.buffers
         carried = [each for each in tensors if isinstance(each, Carried)]
         if stale := [each for each in carried if each.walk is not self]:
-            if all(each.walk._is_over for each in stale):
+            if all(each.walk.is_over for each in stale):
                 given = replaced(
-                    (args, kwargs), Carried, lambda t: t if t.walk is self else _value(t)
+                    (args, kwargs), Carried, lambda t: t if t.walk is self else value_held(t)
                 )
                 return self._call(func, *given)
             self.give_up("it uses a tensor from an enclosing call of Taylor mode")
@@ -282,9 +243,14 @@ class Walk(lowering.Lowering):
         if carried or (buffers and any(map(buffers.holds, tensors))):
             self._settle()
             result = GIVEN_UP if self.nesting else self._on_jets(func, args, kwargs, tensors)
+        elif not self.surroundings.are_current() and calls.hides_jets(func, tensors):
+            self.give_up(f"it calls {func} inside its own vmap")
+            result = GIVEN_UP
         else:
             result = self._on_constants(func, args, kwargs, tensors)
-        return self._on_ordinary(func, args, kwargs) if result is GIVEN_UP else result
+        return (
+            self.nesting.call(func, args, kwargs) if self.nesting and result is GIVEN_UP else result
+        )
 
     def _on_constants(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         self.before_writing(calls.changed_by(func, args, kwargs, tensors))
@@ -310,22 +276,38 @@ class Walk(lowering.Lowering):
         if not is_current:  # The operators arrive from below the function's own transform.
             with observing.without_function_modes():
                 return func(*args, **kwargs)
-        writes = self.operators.writes
+        return self._lowered(func, args, kwargs, tensors)
+
+    def _lowered(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        """If the call fails before it has any effect, it is undone, to be done again."""
+        effects, length = self.operators.effects, len(self.tape)
+        self._marks.append(effects)
         try:
             with self._lowering(True), self.surroundings.set_aside():
                 hollow = {id(each): self.operators.hollow(each) for each in tensors}
                 given = replaced((args, kwargs), Tensor, lambda tensor: hollow[id(tensor)])
                 return replaced(func(*given[0], **given[1]), Carried, _unwrapped)
         except Exception as failure:  # Hollow tensors fail in many ways.
-            if self._failure or self.operators.writes != writes:  # It cannot be done again.
+            if self._failure or self.operators.effects != effects:
                 self._failure = self._failure or failure
                 raise
-            self.give_up(failure)
-            return GIVEN_UP
+            cause = failure
+        finally:
+            self._marks.pop()
+        self.tape.rewind(length)
+        self.give_up(cause)
+        return GIVEN_UP
+
+    def before_buffering(self, targets: list[Tensor]) -> None:
+        """Inside a lowered call, autograd does not see a plain tensor's views being taken."""
+        if self._marks and self._is_lowering and targets:
+            self.give_up("one of its operators fills a tensor of its own")
+            with self._fatal():
+                raise lost("fills a tensor inside an operator, after a random draw")
 
     def dispatch(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        if self._is_over:
-            args, kwargs = replaced((args, kwargs), Carried, _value)
+        if self.is_over:
+            args, kwargs = replaced((args, kwargs), Carried, value_held)
             return operator(*args, **kwargs)
         self._settle()
         if self._is_lowering:
@@ -367,11 +349,11 @@ class Walk(lowering.Lowering):
 
     @contextlib.contextmanager
     def _unwatched(self) -> Iterator[None]:
-        previous, self._is_over = self._is_over, True
+        previous, self.is_over = self.is_over, True
         try:
             yield
         finally:
-            self._is_over = previous
+            self.is_over = previous
 
     def on_values(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call code that wants no derivatives, and may reach jets through its variables."""
@@ -393,7 +375,3 @@ class Walk(lowering.Lowering):
 
 def _unwrapped(carried: Carried) -> Tensor:
     return carried if isinstance(carried.held, Place) else carried.held
-
-
-def _value(carried: Carried) -> Tensor:
-    return carried.held.jet.value if isinstance(carried.held, Place) else carried.held

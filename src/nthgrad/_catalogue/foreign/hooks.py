@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from nthgrad._catalogue.foreign import checkpointing, choices, flex, functions, operators
+import torch
+
+from nthgrad._catalogue.foreign import checkpointing, choices, control, flex, functions, operators
 from nthgrad._catalogue.foreign import scripts as scripted
 from nthgrad._core.private import checkpoints, diversion, observing, scripts, sharding, transforms
 
@@ -16,6 +18,8 @@ def install() -> None:
     checkpoints.divert(checkpointing.handle, choices.are_in_force)
     checkpoints.carry_into_hooks(lambda: choices.current().again, choices.are_in_force)
     sharding.install(choices.are_in_force)
+    for original, handle in (torch.cond, control.cond), (torch.while_loop, control.while_loop):
+        diversion.divert(original, handle, control.applies, is_compilable=True)
     diversion.once_imported("torch.nn.attention.flex_attention", _divert_flex_attention)
 
 

@@ -135,6 +135,7 @@ SQUARES: dict[str, tuple[Any, Any]] = {
     "norm": (_norm_squared, _is_euclidean(1)),
     "dist": (lambda a, b, *_: square(a - b).sum(), _is_euclidean(2)),
     "std.correction": (torch.ops.aten.var.correction, _is_euclidean(2)),
+    "std_mean.correction": (torch.ops.aten.var.correction, _is_euclidean(2)),
     "_cdist_forward": (_distance_squared, _is_euclidean(2)),
     "_euclidean_dist": (_distance_squared, _is_euclidean(2)),
     "_pdist_forward": (lambda a, *_: square(_differences(a)).sum(-1), _is_euclidean(1)),

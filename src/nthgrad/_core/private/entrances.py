@@ -34,6 +34,25 @@ def _announced(start: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def unbatched(tensor: Tensor) -> Tensor:
+    while _C._functorch.is_batchedtensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def within_batches(change: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """Change a hollow tensor that lies inside the wrappers of `vmap`s."""
+    wrappers = _C._functorch
+    if not lowering.is_hollow(unbatched(tensor)):
+        return tensor
+    if not wrappers.is_batchedtensor(tensor):
+        return change(tensor)
+    inner = within_batches(change, wrappers.get_unwrapped(tensor))
+    axis, level = wrappers.maybe_get_bdim(tensor), wrappers.maybe_get_level(tensor)
+    batched: Tensor = wrappers._add_batch_dim(inner, axis, level)
+    return batched
+
+
 class GradientLevel:
     """The inside of `torch.func.vjp`, for code that is not one function."""
 
