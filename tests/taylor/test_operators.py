@@ -21,10 +21,11 @@ QUICK = """add rsub div.no_rounding_mode pow atan2 lgamma clamp matmul addmm bad
     exp2 fft.ifft fft.rfft nn.functional.conv1d nn.functional.layer_norm
     nn.functional.softplus nn.functional.bilinear nn.functional.linear"""
 
-_WRITES_TWICE_OR_ODDLY = "_batch_norm|rrelu|polygamma"
+# These write twice or oddly, or have lengths of zero.
+_NESTED = "_batch_norm|rrelu|polygamma|masked.norm"
 
 
-def compare(function, tensors, order=3):
+def compare(function, tensors, order=3, gives_up=False):
     tensors = [t.to(torch.promote_types(t.dtype, torch.float64)) for t in tensors]
     directions = [torch.randn_like(t) for t in tensors]
 
@@ -40,7 +41,7 @@ def compare(function, tensors, order=3):
             if y.is_floating_point() or y.is_complex()
         ]
         results = [torch.view_as_real(y.resolve_conj()) if y.is_complex() else y for y in results]
-        return torch.cat([t.new_zeros(1), *(y.flatten().double() for y in results)])
+        return torch.cat([t.new_zeros(2), *(y.flatten().double() for y in results)])
 
     def derivative(n, t, call):
         if not n:
@@ -55,9 +56,12 @@ def compare(function, tensors, order=3):
                 )
         except (NotImplementedError, RuntimeError):
             continue  # It is refused, or has no forward mode to compare with.
-        got = nthgrad.taylor(
-            lambda t, call=call: along(t, call), torch.zeros(()), torch.ones(()), order
-        )
+
+        def model(t, call=call):
+            y = along(t, call)
+            return y + 0 * t.data_ptr() if gives_up else y
+
+        got = nthgrad.taylor(model, torch.zeros(()), torch.ones(()), order)
         is_known = expected.isfinite().all(0)
         for ours, theirs in zip(got[:, is_known], expected[:, is_known], strict=True):
             scale = max(1, theirs.abs().max().item())
@@ -65,10 +69,10 @@ def compare(function, tensors, order=3):
         yield call
 
 
-def check(name, count):
+def check(name, count, **options):
     with warnings.catch_warnings(action="ignore"):
         calls = samples.calls(name, torch.float64, count)
-        return sum(len([*compare(*call)]) for call in calls)
+        return sum(len([*compare(*call, **options)]) for call in calls)
 
 
 @pytest.mark.parametrize("name", QUICK.split())
@@ -82,7 +86,13 @@ def test_each_kind_of_rule(name):
 def test_every_operator(name, caplog):
     with caplog.at_level(logging.INFO, "nthgrad"):
         check(name, 4)
-    assert not caplog.text or re.search(_WRITES_TWICE_OR_ODDLY, name)
+    assert not caplog.text or re.search(_NESTED, name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [n for n in samples.ENTRIES if samples.dtypes(n, [torch.float64])])
+def test_every_operator_is_replayed(name):
+    check(name, 2, order=2, gives_up=True)
 
 
 @pytest.mark.slow

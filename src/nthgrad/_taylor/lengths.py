@@ -18,7 +18,7 @@ from nthgrad._taylor.carried import found_in
 from nthgrad._taylor.jet import Jet, Unfollowable
 
 # A root's slopes at zero are not finite, which shows in the result.
-_LENGTHS = {name.split(".")[0] for name in SQUARES} - {"sqrt"}
+_LENGTHS = {name.split(".")[0]: when for name, (_, when) in SQUARES.items() if name != "sqrt"}
 
 
 class Lengths:
@@ -32,7 +32,7 @@ class Lengths:
             return
         if name == "abs" and not args[0].dtype.is_complex:
             self._note(result.value == 0)
-        elif name in _LENGTHS:
+        elif name in _LENGTHS and _LENGTHS[name](*args):
             is_zero = result.value == 0
             if name in ("abs", "hypot"):  # Elements that do not move are right as they are.
                 moves = [(jet.stack[1:] != 0).any(0) for jet in found_in(args, Jet)]

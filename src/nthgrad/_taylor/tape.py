@@ -40,6 +40,11 @@ class Constant:
 
 
 Arguments = tuple[Any, Any]
+# PyTorch chose these for hollow tensors, which are never lazily conjugated and need no gradient.
+_FOR_AUTOGRAD: dict[Any, Callable[..., Any]] = {
+    torch.ops.aten.view_as_real.default: lambda z: torch.view_as_real(z.resolve_conj()),
+    torch.ops.aten._embedding_bag_forward_only.default: torch.embedding_bag,
+}
 
 
 class Tape:
@@ -138,7 +143,8 @@ class Tape:
         for function, coded, is_tracked, slots in self._steps:
             args, kwargs = replaced(coded, (Slot, Constant), decoded)
             with torch.set_grad_enabled(is_tracked):
-                results = found_in(squares.as_sign(function, args, kwargs)(*args, **kwargs), Tensor)
+                function = _FOR_AUTOGRAD.get(function) or squares.as_sign(function, args, kwargs)
+                results = found_in(function(*args, **kwargs), Tensor)
             made |= {s: t for s, t in zip(slots, results, strict=True) if s is not None}
         return made
 
