@@ -186,3 +186,28 @@ def test_a_transformer_trains_through_the_shared_product():
 
     with nthgrad.any_order():
         assert_close(penalty(nthgrad.laplacian), penalty(nested_laplacian))
+
+
+LARGE = {
+    "sqrt": (torch.sqrt, mp.sqrt),
+    "reciprocal": (torch.reciprocal, lambda x: 1 / x),
+    "log": (torch.log, mp.log),
+    "pow": (lambda x: x**-1.5, lambda x: x**-1.5),
+    "atan": (torch.atan, mp.atan),
+    "asinh": (torch.asinh, mp.asinh),
+    "acosh": (torch.acosh, mp.acosh),
+}
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_slopes_that_would_underflow_in_float32(name):
+    (ours, exact), x = LARGE[name], torch.tensor(1e6, dtype=torch.float32)
+    with mp.workdps(60):
+        expected = [float(each) for each in mp.diffs(lambda t: exact(10**6 * (1 + t)), 0, 8)]
+    assert_close(nthgrad.taylor(ours, x, x, 8), x.new_tensor(expected), rtol=1e-2, atol=0)
+
+
+def test_a_layer_norm_of_large_numbers_does_not_change_with_their_scale():
+    x = torch.tensor([1e8, -3e8, 2e8], dtype=torch.float32)
+    series = nthgrad.taylor(lambda y: torch.layer_norm(y, [3]), x, x, 4)
+    assert_close(series[1:], torch.zeros_like(series[1:]), rtol=0, atol=1e-4)
