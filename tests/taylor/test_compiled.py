@@ -50,9 +50,10 @@ def test_other_sizes_without_gradients(block, dynamic):
 
 
 QUICK = "in place", "buffer", "no_grad", "detach", "attention", "b-spline", "loop over rows"
-# Dynamo cannot capture these, or they are tested below.
+# Dynamo cannot capture these, or they are random, or tested below.
 OUTSIDE = {"branch", "dropout", "checkpoint", "mask", "sparse", "minimum", "script", "root"}
 OUTSIDE |= {"function", "straight through", "own laplacian", "integral", "distances"}
+OUTSIDE |= {"layout of a draw"}
 
 
 @pytest.mark.parametrize(
@@ -91,3 +92,13 @@ def test_rows_that_interact_raise(trace):
     x = torch.randn(5, 2)
     with pytest.raises(RuntimeError, match="rows of x must be separate"):
         trace(lambda x: nthgrad.laplacian(MIXING["roll"], x).laplacian)(x)(x)
+
+
+def test_pytorchs_transforms_and_cond_still_compile():
+    def function(x):
+        slopes = torch.func.vmap(torch.func.grad(torch.sin))(x)
+        moved = torch.func.jvp(torch.sin, (x,), (x,))[1] + torch.func.vjp(torch.sin, x)[1](x)[0]
+        return torch.cond(x.sum() > 0, torch.exp, torch.neg, (slopes + moved,))
+
+    nthgrad.laplacian(torch.sin, x := torch.rand(3))  # It stands in front of them from now on.
+    assert_close(whole(function)(x), ((1 + 2 * x) * x.cos()).exp())

@@ -283,6 +283,16 @@ def test_a_field_whose_points_all_move_alike(move, order):
     assert_right(model, torch.rand(5, 2) - 0.5, [features], order)
 
 
+@pytest.mark.parametrize("gives_up", [False, True])
+def test_the_ends_of_a_range(gives_up):
+    def model(t):
+        t = t * bool(t.data_ptr()) if gives_up else t
+        return torch.linspace(t, t.exp(), 5)[1] + torch.logspace(0, t, 3, base=2)[1]
+
+    got = nthgrad.taylor(model, torch.zeros(()), torch.ones(()), 2)
+    assert_close(got, torch.tensor([1.25, 1 + math.log(2) / 2, (1 + math.log(2) ** 2) / 4]))
+
+
 def test_prelu_has_the_slope_of_its_backward_at_zero():
     (slope,) = nthgrad.partials(nn.PReLU(init=0.1), torch.zeros(2, 1), (0,))
     assert_close(slope, torch.full((2, 1), 0.1))

@@ -80,6 +80,24 @@ def _keep_tracking(walk: "Walk", func: Any, args: Any, kwargs: Any) -> Any:
     return args[0] if all((*args[1:], *kwargs.values())) else _refuse(walk, func)
 
 
+def _linspace(start: Any, end: Any, steps: int, **options: Any) -> Tensor:
+    ends = [each.detach() if isinstance(each, Tensor) else each for each in (start, end)]
+    values = torch.linspace(ends[0], ends[1], steps, **options)
+    if not values.is_floating_point():
+        return values
+    shares = torch.linspace(0, 1, steps, dtype=values.dtype, device=values.device)
+    for given, fixed, share in zip((start, end), ends, (1 - shares, shares), strict=True):
+        if isinstance(given, Tensor) and given.is_floating_point():
+            values = values + (given - fixed).to(values) * share
+    return values
+
+
+def _logspace(start: Any, end: Any, steps: int, base: float = 10, **options: Any) -> Tensor:
+    return torch.pow(base, _linspace(start, end, steps, **options))
+
+
+# PyTorch takes tensors for their ends, and drops the derivatives.
+FORMULAS: dict[Any, Callable[..., Tensor]] = {torch.linspace: _linspace, torch.logspace: _logspace}
 _BY_JVPS = _by(lambda _, func, args, kwargs: fallback.by_jvps(func, *args, **kwargs))
 _TAKERS: dict[Any, Taker] = {
     **dict.fromkeys(
@@ -95,6 +113,7 @@ _TAKERS: dict[Any, Taker] = {
         ],
         _refuse,
     ),
+    **{function: _as(formula) for function, formula in FORMULAS.items()},
     _getter("requires_grad"): lambda *_: True,
     _getter("is_leaf"): lambda *_: False,
     _getter("data"): _as(Tensor.detach),

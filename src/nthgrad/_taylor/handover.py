@@ -57,6 +57,8 @@ class Handover(Nesting):
 
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
         args, kwargs = replaced((args, kwargs), Tensor, self.ordinary)
+        if func in calls.FORMULAS and found_in((args, kwargs), Tensor):
+            func = calls.FORMULAS[func]
         if targets := calls.written_by(func, args, kwargs):
             self.allow_writes(targets)
             args, kwargs = replaced((args, kwargs), Tensor, self.current)

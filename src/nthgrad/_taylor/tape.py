@@ -43,7 +43,7 @@ Arguments = tuple[Any, Any]
 # PyTorch chose these for hollow tensors, which are never lazily conjugated and need no gradient.
 _FOR_AUTOGRAD: dict[Any, Callable[..., Any]] = {
     torch.ops.aten.view_as_real.default: lambda z: torch.view_as_real(z.resolve_conj()),
-    torch.ops.aten._embedding_bag_forward_only.default: torch.embedding_bag,
+    lowering.bag_without_gradient: torch.embedding_bag,
 }
 
 

@@ -24,6 +24,7 @@ _Hollow = TypeVar("_Hollow", bound="Hollow")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 softmax_or_zeros: Callable[[Tensor, int], Tensor] = torch.ops.aten._safe_softmax.default
+bag_without_gradient: Any = torch.ops.aten._embedding_bag_forward_only.default
 
 
 class Geometry(NamedTuple):
