@@ -213,7 +213,7 @@ def scalarised(
         symbols = graph.symbols(numbers)
         player = Player([fresh(*layout) for layout in inputs], [None] * numbers, batch.lengths, [])
         shadows.freeze()
-        starts: list[tuple[list[Scalar], set[int]]] = []
+        starts: list[tuple[list[Scalar], set[Hashable]]] = []
 
         def nodes(step: Step, code: Any) -> list[Any]:
             return [shadows.of(each).copy() for each in player.decode(step, code)]

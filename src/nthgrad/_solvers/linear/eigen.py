@@ -175,8 +175,8 @@ def lowest(
         bound = ((30 if is_stuck else 1) * rtol * scale).clamp(min=control.get("atol", 0.0))
         converged = worst <= bound
         if control.options.keys().isdisjoint(("rtol", "atol")) and converged.all():
-            own = (t[..., :count] for t in (values, errors))
-            converged = ~_is_drowned(times_A, x[..., :count, :], *own, scale)
+            wanted = x[..., :count, :], values[..., :count], errors[..., :count]
+            converged = ~_is_drowned(times_A, *wanted, scale)
             limit = iteration if is_stuck and not converged.all() else limit
         if (is_done := bool(converged.all())) and needed < width:
             # The next value must be known well enough to be sure that it is no member.
