@@ -117,7 +117,7 @@ def test_an_operator_asks_only_for_what_mps_has(name, monkeypatch):
     assert len(seen.operators) > 5
     lacking = {operator for operator in seen.operators if not mps_has(operator)}
     lacking.discard("_fused_sdp_choice")  # Its error means that the device has no fused attention.
-    if torch.__version__ < "2.13" and name in ("cg", "gmres", "bicgstab"):
+    if torch.__version__ < "2.13" and name in ("cg", "gmres", "bicgstab", "covariance"):
         lacking.discard("linalg_qr")  # The manual lists this too.
     assert lacking <= (MISSING if name in NEEDING_THEM else set())
     monkeypatch.undo()

@@ -17,7 +17,7 @@ _has_fast_path = torch.backends.mha.get_fastpath_enabled
 
 
 def is_on() -> bool:
-    return bool(_holders or _thread.depth)
+    return len(_holders) > 0 or _thread.depth > 0  # PyTorch 2.11 cannot compile `bool` of a set.
 
 
 def hold(owner: object) -> None:
