@@ -119,6 +119,8 @@ def _of_ndimage(rng: random.Random) -> Drawn:
         rng.choice([0, 1, 1, 1, 2, 3, 3, 4, 5]),
         rng.choice(_BOUNDARIES),
     )
+    if has_colours and order > 1 and mode == "reflect":
+        mode = "mirror"  # SciPy's prefilter for the former is inexact on an axis of 3.
     given, amount, count = rng.choice([image, array]), rng.random(), round(10 ** rng.uniform(2, 5))
     is_for_opencv = dims == 2 and image.is_contiguous() and mode in _BORDERS
 
