@@ -184,6 +184,15 @@ def test_a_steep_front_moves_like_a_jump(path, width, height, monkeypatch):
     assert derivative(level, 0.6123) == pytest.approx(height / (1 + height), rel=2e-5)
 
 
+@pytest.mark.parametrize("width", [1e-9, 1e-10, 1e-11])
+def test_a_front_that_is_too_steep_to_follow(width):
+    def level(mark):
+        return solve_ivp(lambda t, y: 1 + ((mark - y) / width).sigmoid(), [0, 1], double(0.0))[1]
+
+    with contextlib.suppress(ConvergenceError):
+        assert derivative(level, 0.8) == pytest.approx(0.5, rel=1e-3)
+
+
 def test_a_steep_softmax_in_a_kernel(monkeypatch):
     monkeypatch.setattr(choice, "PATIENCE", 0)
 

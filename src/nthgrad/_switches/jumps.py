@@ -13,7 +13,7 @@ from torch import Tensor
 from nthgrad._solvers.vectors import or_one, probe
 
 _PARTS = 16
-_LARGE_NUDGE = 0.01
+LARGE_NUDGE = 0.01
 
 # Takes the numbers of some lines, and points `(points, lines, batch)` on them. Returns the values,
 # with one more axis, in units of the least change that counts.
@@ -50,7 +50,7 @@ def fronts_and_jumps(
     A front that lies between a method's points acts as a jump, but needs a large nudge to leave
     its bracket. A true jump can be placed so well that a `slight` one will do.
     """
-    for count, size in zip(rounds, (_LARGE_NUDGE, slight), strict=True):
+    for count, size in zip(rounds, (LARGE_NUDGE, slight), strict=True):
         if not (found := search(count)):
             return
         yield found, size

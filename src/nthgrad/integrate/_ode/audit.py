@@ -5,6 +5,7 @@ steps to resolve counts as a jump.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -18,6 +19,7 @@ from nthgrad.integrate._ode.stepping import trajectory
 from nthgrad.integrate._ode.stepping.stepper import Step, nudged
 
 _SLIGHT = 1e-3  # Of the tolerance: a change in y that leaves it as it is.
+_ABRUPT, _FEW = 20, 3000  # A 20th of the slope's size, and so many tolerances.
 _ROUNDS = 2, 5  # These narrow a step to a 64th, and to a millionth.
 _AT_ONCE, _NUMBERS_AT_ONCE = 32, 2**14  # Steps to look at together, and their states' size.
 
@@ -97,13 +99,21 @@ class Audit:
         # Nor does a change count that would leave the state as it is, over the whole step.
         lengths = spans.diff(dim=0).abs().view(-1, 1, 1, 1)
         slight = (jitter.cpu().reshape(len(steps), batch.count, 1, n) / lengths).to(least)
-        least = least.view(len(steps), batch.count, -1, n).maximum(slight).view_as(least)
+        blocks = least.view(len(steps), batch.count, -1, n)
+        least = blocks.maximum(slight).view_as(least)
 
         def along(shift: float) -> jumps.Along:
             return lambda lines, shares: values(lines, shares, shift) / least[lines]
 
+        # A front may also be as long as its step, if it moves y by only a few tolerances.
+        change = at_ends.diff(dim=0)[0].abs()
+        is_abrupt = change * _ABRUPT > at_ends.abs().amax((0, 1))
+        is_abrupt &= change < (slight * (_FEW / _SLIGHT)).expand_as(blocks).reshape(change.shape)
+        heights = (change / least).where(is_abrupt & (change > least), 0).amax(-1)
+        whole = [(jumps.Jumps(every, ends, heights), jumps.LARGE_NUDGE)] * bool(heights.any())
         search = functools.partial(jumps.find, along(0), ends)
-        for found, nudge in jumps.fronts_and_jumps(search, _ROUNDS, epsilon ** (1 / 3)):
+        narrow = jumps.fronts_and_jumps(search, _ROUNDS, epsilon ** (1 / 3))
+        for found, nudge in itertools.chain(whole, narrow):
             shifts = [-nudge, nudge] if self._order else []
             if (moves := jumps.moving(found, map(along, shifts))[:, 0]).any():
                 span = spans[:, found.lines[moves][0]]

@@ -106,7 +106,7 @@ class Path:
                     if self._is_suspect(step):
                         self._has_suspects = True
                         allowed = self._stepper.stepping.tolerance.allowed(y.abs())
-                        audit.add(step, allowed / step.caution.at(step.start))
+                        audit.add(step, allowed / step.caution._replace(steps=0).at(step.start))
                         self._heed(audit)
                     s, y = step.stop, step.after + transfer.change if transfer else step.after
                     yield step

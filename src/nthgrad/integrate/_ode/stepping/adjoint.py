@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nthgrad.integrate._ode.stepping.method import Jacobian, System
-from nthgrad.integrate._ode.stepping.outlook import Outlook
+from nthgrad.integrate._ode.stepping.outlook import Outlook, Sights
 from nthgrad.integrate._ode.stepping.stepper import Stepper, Stepping, nudged, rounding_in_step
 from nthgrad.integrate._ode.stepping.trajectory import Stretch
 
@@ -124,7 +124,9 @@ class Sweep:
         z, n, tolerance, failures = self._z, self._n, self._tolerance, 0
         knots = sorted({*stops, *(knot for knot in stretch.knots if knot < stops[-1])})
         # The solution may have passed over a pulse that is too low for it, but not for this.
-        pending, outlook = knots[:1], Outlook(self._outlook.sights._replace(stops=[]))
+        # No error has shown the pulse's size yet, so it gets two steps at least.
+        _, marks, widths = self._outlook.sights
+        pending, outlook = knots[:1], Outlook(Sights([], marks, widths / 2))
         for knot in knots[1:]:
             while pending[-1] < knot:
                 pending.append(outlook.cut(pending[-1], knot))

@@ -19,6 +19,7 @@ from nthgrad.integrate._ode.stepping.tolerance import Tolerance, largest
 
 _WINDOW = 1000  # Steps between looks at the rate of progress.
 _RMS_SAFETY = 0.8  # A mean over many elements changes more smoothly than their largest.
+_FADING = 100  # Steps.
 _SURPRISE = 5  # A step that fails by more has probably met a kink or a steep front.
 
 
@@ -61,13 +62,14 @@ def rounding_in_step(system: System, t: float, h: float, y: Tensor, extent: Tens
 
 
 class Caution(NamedTuple):
-    """The tolerance is tighter by `factor`, up to the end of a step that has failed badly."""
+    """The tolerance is tighter by `factor`, until a little beyond a step that has failed badly."""
 
     factor: float = 1.0
     until: float = -math.inf
+    steps: float = 0  # Since then. It fades with each, or it would chase rounding for ever.
 
     def at(self, s: float) -> float:
-        return self.factor if s < self.until else 1.0
+        return max(1.0, self.factor * math.exp(-self.steps / _FADING)) if s < self.until else 1.0
 
 
 class Step(NamedTuple):
@@ -137,7 +139,9 @@ class Stepper:
                 if tolerance.excuse(error, larger, rounding, failures > 1):
                     ratio = tolerance.ratio(error, larger)
             if _SURPRISE < ratio < math.inf:
-                self.caution = self.caution._replace(until=stop)
+                self.caution = Caution(self.caution.factor, max(stop + h, self.caution.until))
+            if self.is_too_short(h / _FADING, s):
+                self.caution = self.caution._replace(steps=math.inf)
             ratio *= self.caution.at(s)
             growth = min(self.growth(ratio), ceiling)
             proposal = min(h if method.would_keep(growth) else h * growth, stepping.max_step)
@@ -153,6 +157,7 @@ class Stepper:
                 tolerance.passed(error, larger)
                 yield Step(s, stop, y, state, method.interpolant, self.caution)
                 method.accept()
+                self.caution = self.caution._replace(steps=self.caution.steps + 1)
                 s, y, size, ceiling, failures = stop, state, new_size, math.inf, 0
                 if s < (past := outlook.past_switch(s)) and s < end:
                     method.start(system, sign * min(past, end), y)
