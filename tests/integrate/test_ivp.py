@@ -55,7 +55,20 @@ def decay_arguments():
 )
 def test_nested_modes(name, modes):
     ours = partial(decay, **SETTINGS[name])
-    assert_derivatives(ours, decay_exactly, decay_arguments(), modes, 1e-5)
+    ts, *others = decay_arguments()
+    if name.startswith("steps") and len(modes) > 3:  # An inner output lies on a quartic in time.
+        ts = ts[::2]
+    assert_derivatives(ours, decay_exactly, (ts, *others), modes, 1e-5)
+
+
+def test_an_inner_time_has_a_fifth_derivative_under_auto():
+    def middle(t):
+        ts = torch.stack([0 * t, t, 1 + 0 * t])
+        return solve_ivp(lambda _, y: -y, ts, double([1.0]), derivatives="auto")[1, 0]
+
+    for _ in range(5):
+        middle = torch.func.grad(middle)
+    assert middle(double(0.4)).item() == pytest.approx(-math.exp(-0.4), 1e-5)
 
 
 @pytest.mark.parametrize("options", [{}, {"method": "euler"}, {"method": "rk4", "adjoint": True}])

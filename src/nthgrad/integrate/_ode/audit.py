@@ -20,6 +20,7 @@ from nthgrad.integrate._ode.stepping.stepper import Step, nudged
 
 _SLIGHT = 1e-3  # Of the tolerance: a change in y that leaves it as it is.
 _ABRUPT, _FEW = 20, 3000  # A 20th of the slope's size, and so many tolerances.
+_BRIEF = 1e-4  # Of the time so far. A longer step with such a change is on a pulse's flank.
 _ROUNDS = 2, 5  # These narrow a step to a 64th, and to a millionth.
 _AT_ONCE, _NUMBERS_AT_ONCE = 32, 2**14  # Steps to look at together, and their states' size.
 
@@ -52,7 +53,10 @@ def slope_and_derivatives(
 class Audit:
     """For one segment of a solve for a derivative of this `order`. 0 asks for any jump at all."""
 
-    def __init__(self, batch: Batch, order: int, sign: float, hold: Hold | None) -> None:
+    def __init__(
+        self, batch: Batch, order: int, sign: float, first: float, hold: Hold | None
+    ) -> None:
+        self._first = first  # The progress at which the solve began.
         self.time: float | None = None  # Of the first jump that counts.
         self._batch, self._order, self._sign, self._hold = batch, order, sign, hold
         self._steps: list[tuple[float, float, Tensor, Tensor]] = []
@@ -83,7 +87,9 @@ class Audit:
             weights = trajectory.powers(shares.numpy(), like)
             y = own((weights @ curves[lines])[..., 0, :]).flatten(0, 1)
             y, *tensors = (x + shift * d for x, d in zip([y, *theta], seeds, strict=True))
-            if seed:
+            if seed:  # Move t towards the step's middle by a few roundings, and y anywhere.
+                tick = 4 * torch.finfo(like.dtype).eps * times.abs()
+                times = times + ((spans[:, lines].mean(0) - times) / 2).clamp(-tick, tick)
                 y = nudged(y, seed) + torch.cat([jitter] * len(shares)) * probe(y.shape, y, seed)
             ts = batch.times(times.flatten().numpy())
             found = for_each(lambda t, y: function(t, y, *tensors).flatten(), ts, y)
@@ -109,6 +115,7 @@ class Audit:
         change = at_ends.diff(dim=0)[0].abs()
         is_abrupt = change * _ABRUPT > at_ends.abs().amax((0, 1))
         is_abrupt &= change < (slight * (_FEW / _SLIGHT)).expand_as(blocks).reshape(change.shape)
+        is_abrupt &= spans.diff(dim=0).abs().view(-1, 1, 1) < _BRIEF * abs(stops[-1] - self._first)
         heights = (change / least).where(is_abrupt & (change > least), 0).amax(-1)
         whole = [(jumps.Jumps(every, ends, heights), jumps.LARGE_NUDGE)] * bool(heights.any())
         search = functools.partial(jumps.find, along(0), ends)

@@ -82,7 +82,8 @@ def solve_ivp(
             differentiate the accepted steps of an explicit one. That is quicker, but has no
             error control of its own, and leaves out the movement of switches in y. A state at
             rest, and an input with switches or pulses, still get "equations". "auto" also
-            gives those to a function with any jump, and to a small state that is not polynomial.
+            gives those to a function with any jump, to inner times that have derivatives, and to
+            a small state whose function is no polynomial.
         on_failure: If the solution blows up or is too stiff: "raise" (the default) for a
             `ConvergenceError`, "warn", or a callable that gets the `Status`. The last two leave
             NaN at the times that were not reached.

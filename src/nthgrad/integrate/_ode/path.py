@@ -98,7 +98,7 @@ class Path:
                 hold = None if sensor.has_nothing_to_read else sensor.hold(codes)
             self._stepper.caution = self._stepper.caution._replace(factor=self._caution())
             record = self._recorder() if self._recorder else None
-            audit = Audit(self._batch, self._order, sign, hold)
+            audit = Audit(self._batch, self._order, sign, self._span[0], hold)
             try:
                 for step, transfer in self._segment(s, y, codes, hold):
                     if record is not None:

@@ -113,7 +113,7 @@ class Problem:
                 ts = ts + self._closure.leak_guard(*self.arguments(t, y))
         if self.differentiates_steps and self.settings.method not in FIXED:
             self._closure.outline(*self.observed)
-            self.differentiates_steps = not self._needs_equations()
+            self.differentiates_steps = not self._needs_equations(ts)
         self._name = getattr(fcn, "__code__", None) or getattr(fcn, "func", type(fcn))
         self._solver: RoamingClosure | None = None
         if self._preconditioner is not None:
@@ -215,13 +215,14 @@ class Problem:
         (t, *y), (h, *r) = given[: len(given) // 2], given[len(given) // 2 :]
         return self._preconditioner(t, self.state.assemble(y), h, self.state.assemble(r))
 
-    def _needs_equations(self) -> bool:
+    def _needs_equations(self, ts: Tensor) -> bool:
         """Whether steps that are chosen from the values alone could miss something."""
         habits = self.habits()
         if self._derivatives == "auto":
             rules = (rule_for(name, own) for name, own, _ in self._closure.dependence)
             has_jumps = any(rule and rule.smoothness == JUMP for rule in rules)
-            if has_jumps or (len(self.start) <= WIDE and habits.has_features):
+            has_moving_outputs = len(ts) > 2 and transforms.carries_derivative(ts)
+            if has_jumps or has_moving_outputs or (len(self.start) <= WIDE and habits.has_features):
                 return True
         is_bounded = self.settings.get("max_step", math.inf) < self._length
         return habits.has_timed_switches or (habits.may_have_pulses and not is_bounded)
