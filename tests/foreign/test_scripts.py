@@ -6,8 +6,9 @@ from torch.testing import assert_close
 import nthgrad
 from tests.foreign import zoo  # noqa: F401  It defines the operator.
 from tests.foreign.chains import POINT, derivative
+from tests.versions import needs_torchscript
 
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")
+pytestmark = [pytest.mark.filterwarnings("ignore:`torch.jit"), needs_torchscript]
 
 
 def gate(x, gain: float = 2.0):

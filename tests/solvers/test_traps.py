@@ -310,6 +310,13 @@ def test_an_array_that_changes_after_a_compiled_solve(monkeypatch):
     assert torch.autograd.grad(y, a)[0].item() == pytest.approx(-1 / math.e)
 
 
+def test_an_unknown_in_small_units_gets_as_many_digits():
+    units, wanted = double([1, 1e-7]), 1 + torch.linspace(0.01, 1, 200, dtype=torch.float64)
+    wanted = torch.stack([torch.full_like(wanted, 1.001), wanted], -1)
+    y = rootfinder(lambda y: (y / units) ** 2 - wanted, units.expand(200, 2), batch_dims=1)
+    assert_close(y / units, wanted.sqrt(), rtol=1e-9, atol=0)
+
+
 def test_a_jacobian_that_goes_around_autograd():
     for operator in (linalg.jac, linalg.hess):
         with pytest.raises(RuntimeError, match="around autograd"):

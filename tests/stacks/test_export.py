@@ -27,6 +27,7 @@ from tests.stacks.cases import (
     quick_only,
     sampler,
 )
+from tests.versions import needs_torchscript
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning"
@@ -242,7 +243,7 @@ def test_a_derivative_kernel_has_no_onnx_form():
         by_torchscript(Model(backward), arguments, [[[], [], []]])
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has dropped it")
+@needs_torchscript
 @pytest.mark.parametrize("name", kernels("warp_affine", "ms_deform_attn", "filtered_lrelu"))
 def test_a_saved_trace_holds_only_pytorchs_operators(name):
     case, saved = KERNELS[name], io.BytesIO()

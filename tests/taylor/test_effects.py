@@ -14,6 +14,7 @@ from torch.testing import assert_close
 import nthgrad
 from tests.taylor.oracle import assert_trains_alike, nested_laplacian
 from tests.taylor.test_models import CHECKED, NESTED, PLAIN
+from tests.versions import needs_torchscript
 
 
 def reads_memory(h):
@@ -120,6 +121,7 @@ def test_a_weight_that_is_frozen_for_a_while():
     assert weight.grad == 4
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_a_write_that_python_does_not_see_raises():
     triple = torch.jit.trace(lambda c: c.mul_(3), torch.ones(1), check_trace=False)

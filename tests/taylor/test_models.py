@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import nthgrad
 from nthgrad._taylor import points
 from tests.taylor.oracle import assert_right, nested_laplacian
+from tests.versions import HAS_TORCHSCRIPT
 
 
 class Cube(torch.autograd.Function):
@@ -196,6 +197,8 @@ CHECKED = {
     "own laplacian": lambda h: nthgrad.laplacian(lambda y: y.sin().prod(1), h[:, :2]).laplacian,
     "integral": lambda h: nthgrad.integrate.quad(lambda t: (t * h[:, 0]).sin(), 0.0, 1.0),
 }
+if not HAS_TORCHSCRIPT:
+    del CHECKED["script"]
 
 
 def own_gradient(h):

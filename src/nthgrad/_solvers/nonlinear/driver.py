@@ -159,8 +159,10 @@ class Driver:
     def _judge(
         self, monitor: Monitor, rows: Tensor, claims: Tensor, is_scaled: bool
     ) -> Tensor | None:
-        """The one test. A row that is only stuck must have nothing left but rounding."""
+        """The one test. A root that is only stuck must have nothing left but rounding."""
         eps, residual = epsilon(self._y), self._problem.residual
+        if self._plan.descends:  # Values place a minimum only to half the digits.
+            claims = claims | (rows & monitor.stuck_within(math.sqrt(eps)))
         # f also vanishes where there is no root, as exp(−y) does. For a minimum, values show that.
         is_stuck = (
             monitor.finished if self._plan.descends else monitor.stuck_within(eps ** (1 / 3), True)
