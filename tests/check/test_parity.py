@@ -59,7 +59,7 @@ def test_rounding_across_a_kink_is_counted_apart():
 
     inputs = normal(1, 1, 37, 37), F.affine_grid(torch.eye(2, 3)[None], (1, 1, 37, 37), False)
     report = check.parity(
-        sample, sample, inputs, dtype=torch.float32, reference_dtype=torch.float64
+        sample, sample, inputs, dtype=torch.float32, reference_dtype=torch.float64, modes="reverse"
     )
     assert report.verdict == "pass"
     assert sum(row.kink_mismatches for row in report.comparisons) > 0
