@@ -194,7 +194,11 @@ class Driver:
         self._is_open, self._is_vague = self._is_open & ~passes, self._is_vague | (passes & ~claims)
         has_helped = is_short.sum(-1, keepdim=True) < self._is_short.sum(-1, keepdim=True)
         self._is_short = is_short.where(rows, self._is_short)
-        rows = rows & is_short.any(-1, keepdim=True) & (claims | (has_helped & is_scaled))
+        # A minimum that is stuck on a valley's floor, close to the end, gets a fresh start there.
+        is_close = monitor.stuck_within(eps ** (1 / 3)) & (self._plan.descends and not is_scaled)
+        rows = (
+            rows & is_short.any(-1, keepdim=True) & (claims | is_close | (has_helped & is_scaled))
+        )
         start = largest(self._origin[0])
         rows &= (start == 0) | (largest(self._y) * eps**4 < start)  # Or there is no end to it.
         return rows if rows.any() else None
