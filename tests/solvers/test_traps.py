@@ -13,7 +13,14 @@ from torch.testing import assert_close
 from nthgrad import linalg
 from nthgrad._compiled import choice
 from nthgrad.integrate import mcquad, quad, solve_event, solve_ivp
-from nthgrad.optimize import ConvergenceError, equilibrium, least_squares, minimize, rootfinder
+from nthgrad.optimize import (
+    ConvergenceError,
+    SingularError,
+    equilibrium,
+    least_squares,
+    minimize,
+    rootfinder,
+)
 from tests.integrate.judges import double
 
 pytestmark = pytest.mark.filterwarnings("ignore:Converting a tensor with requires_grad")
@@ -315,6 +322,18 @@ def test_an_unknown_in_small_units_gets_as_many_digits():
     wanted = torch.stack([torch.full_like(wanted, 1.001), wanted], -1)
     y = rootfinder(lambda y: (y / units) ** 2 - wanted, units.expand(200, 2), batch_dims=1)
     assert_close(y / units, wanted.sqrt(), rtol=1e-9, atol=0)
+
+
+@pytest.mark.parametrize("size", [2, 120])
+def test_a_curved_valley_between_twins_has_no_derivative(size):
+    def first(best):
+        def cost(y):
+            return (y[0] * y[1] - best) ** 2 + (y[2:] - 2).cosh().sum()
+
+        return minimize(cost, torch.ones(size, dtype=torch.float64))[0]
+
+    with pytest.raises(SingularError):
+        derivative(first, 1.6)
 
 
 def test_a_jacobian_that_goes_around_autograd():

@@ -57,7 +57,9 @@ def require_regular(control: Control, jacobian: Linearization, problems: Tensor)
 
     def changed_at(shift: float) -> Tensor:
         """Mark what J⁻ᵀ ΔJᵀ keeps large. An element may be so by chance, but not three times."""
-        moved, v = jacobian.at(rows.unpack(y + shift * error)), b.sign() * b.abs().rsqrt()
+        moved = jacobian.at(rows.unpack(y + shift * error))
+        # Uneven weights, or two unknowns that play the same part would hide their valley.
+        v = b.sign() * b.abs().rsqrt() * (1 + probe(b.shape[-1:], b, 2) / 2)
         is_large = is_used.expand_as(y)
         for step in range(4):
             stack = rows.unpack(v)[None]
