@@ -81,6 +81,7 @@ def test_an_element_that_is_only_rounding_stays_cheap():
 
 
 @pytest.mark.parametrize("form", [double, lambda pair: tuple(map(double, pair))])
+@pytest.mark.on_tensors
 def test_atol_for_each_element(form):
     def steps(atol):
         def field(t, y):

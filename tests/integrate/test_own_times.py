@@ -72,6 +72,7 @@ def at_own_level(fall, x):
         (at_own_level, lambda x: x + (-x).acos(), lambda x: 1 + (1 - x * x).rsqrt()),
     ],
 )
+@pytest.mark.on_tensors
 def test_calls_do_not_grow_with_the_entries(solver, exact, slope):
     calls, found, gradient, own = counted(solver, 12)
     assert calls < 2 * counted(solver, 2)[0]

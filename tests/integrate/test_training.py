@@ -125,6 +125,7 @@ def test_steps_report_a_failure_in_a_batch():
         vmap(last)(double([[0, 2], [0, 0.5]]))
 
 
+@pytest.mark.on_tensors
 def test_a_slow_gradient_warns_once():
     def last(a, **options):
         def field(t, y):

@@ -200,6 +200,14 @@ def test_a_front_that_is_too_steep_to_follow(width):
         assert derivative(level, 0.8) == pytest.approx(0.5, rel=1e-3)
 
 
+def test_a_division_is_not_judged_by_an_earlier_one_that_rounded():
+    def level(mark):
+        return solve_ivp(lambda t, y: 1 + ((mark - y) / 1e-6).sigmoid(), [0, 1], double(0.0))[1]
+
+    quad(lambda x: torch.div(x, 0.3, rounding_mode="floor"), double(0.0), 1)
+    assert derivative(level, 0.6123) == pytest.approx(0.5, rel=2e-5)
+
+
 def test_a_steep_softmax_in_a_kernel(monkeypatch):
     monkeypatch.setattr(choice, "PATIENCE", 0)
 

@@ -104,8 +104,9 @@ class Closure:
     def is_analytic(self, arguments: Sequence[Tensor], tensors: Sequence[Tensor]) -> bool:
         """Whether it is smooth and no polynomial, so that only underflow can make it level."""
         result = self._watch(arguments, tensors, {}, trace := Trace(self._notes))
-        names = [step.operation for step in trace.behind(result, True) if step.sources]
-        return all(map(operations.is_smooth, names)) and not all(map(operations.is_linear, names))
+        steps = [step for step in trace.behind(result, True) if step.sources]
+        is_smooth = all(operations.is_smooth(step.operation, step.constants) for step in steps)
+        return is_smooth and not all(operations.is_linear(step.operation) for step in steps)
 
     def observe(self, *arguments: Tensor) -> Any:
         """Find the tensors that the function uses at these arguments. Returns its result."""

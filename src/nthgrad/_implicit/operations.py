@@ -19,7 +19,8 @@ _FACTORIES = {"new_zeros", "new_ones", "new_full", "new_empty"}
 _EXPORTS = {"item", "__float__", "__complex__", "tolist", "numpy", "__array__"}
 _CONSTRUCTORS = {"tensor", "as_tensor", "new_tensor"}  # These copy the values out of a list.
 
-_entries: dict[str, set[Entry | None]] = {}  # None stands for an operator that is not listed.
+# By name, and then by the named options. None stands for an operator that is not listed.
+_entries: dict[str, dict[frozenset[str], set[Entry | None]]] = {}
 _counted: set[tuple[Any, ...]] = set()
 
 
@@ -32,20 +33,28 @@ def run(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -
     with Census() as census:
         result = function(*args, **kwargs)
     found = {find(each) for each in census.names if not ignores_values(each.partition(".")[0])}
-    _entries[name] = _entries.get(name, set()) | found
+    _entries.setdefault(name, {}).setdefault(frozenset(key[1:]), set()).update(found)
     if census.names:  # On integers alone it has shown nothing.
         _counted.add(key)
     return result
 
 
-def is_smooth(name: str) -> bool:
-    return all(entry and entry.continuity == "smooth" for entry in _entries.get(name, [None]))
+def _made_of(name: str, constants: Sequence[Any] | None = None) -> set[Entry | None]:
+    """With a call's `constants`, `div` is not blamed for another call's `rounding_mode`."""
+    given = {each for each in constants or () if isinstance(each, str)}
+    known = _entries.get(name, {}).items()
+    found = [entries for options, entries in known if constants is None or options <= given]
+    return set().union(*found) if found else {None}
+
+
+def is_smooth(name: str, constants: Sequence[Any]) -> bool:
+    return all(entry and entry.continuity == "smooth" for entry in _made_of(name, constants))
 
 
 def is_linear(name: str) -> bool:
     """Whether it is linear in each of its tensors."""
     forms = "linear", "multilinear"
-    return all(entry and entry.form in forms for entry in _entries.get(name, [None]))
+    return all(entry and entry.form in forms for entry in _made_of(name))
 
 
 @functools.cache

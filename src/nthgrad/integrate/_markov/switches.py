@@ -42,11 +42,12 @@ def refusal(
     if not (free and is_continuous(x) and values.numel() and transforms.derivatives_are_possible()):
         return 0.0
     closure.outline(x[0])
-    names = [name for name, _, flags in closure.dependence if flags & TENSORS]
-    if all(map(operations.is_linear, names)):
+    steps = [(name, options) for name, options, flags in closure.dependence if flags & TENSORS]
+    if all(operations.is_linear(name) for name, _ in steps):
         return 0.0
     # What is neither searched nor smooth is refused.
-    orders = {} if all(map(operations.is_smooth, names)) else dict.fromkeys(free, _ORDERS + 1)
+    is_smooth = all(operations.is_smooth(*step) for step in steps)
+    orders = {} if is_smooth else dict.fromkeys(free, _ORDERS + 1)
 
     def search(given: Values) -> None:
         for samples, found, *theta in given.singles():

@@ -168,7 +168,8 @@ class Problem:
             rules = [rule for step in alone if (rule := rule_for(*step))]
             is_feature = len(self.start) > WIDE and all(operations.is_linear(n) for n, _ in alone)
             is_doubtful = any(
-                flags != FIRST and not (operations.is_smooth(name) or is_followed(name, options))
+                flags != FIRST
+                and not (operations.is_smooth(name, options) or is_followed(name, options))
                 for name, options, flags in steps
             )
             has_features = self._closure.may_have_pulses
