@@ -12,7 +12,7 @@ if [ ! -e "$root/ready" ]; then
   "$root/host/bin/pip" install --quiet --upgrade --only-binary :all: $platforms \
     --platform manylinux2014_aarch64 --target "$root/arm/lib/python3.11/site-packages" \
     torch==2.11.0 llvmlite numpy jinja2 platformdirs rich typer \
-    hypothesis mpmath pytest pytest-xdist scipy
+    hypothesis mpmath pytest pytest-xdist scipy simpleitk
   touch "$root/ready"
 fi
 
