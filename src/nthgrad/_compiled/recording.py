@@ -362,8 +362,7 @@ def _renew(step: Step) -> None:
 
 
 def _own(tensor: Tensor) -> Tensor:
-    is_lent = tensor.layout == torch.strided and proxies.is_lent(tensor)
-    return tensor.clone() if is_lent else tensor
+    return tensor.clone() if proxies.is_lent(tensor) else tensor
 
 
 def _loses_derivative(args: Any) -> bool:

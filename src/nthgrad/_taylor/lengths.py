@@ -12,7 +12,8 @@ from torch import Tensor
 
 from nthgrad._catalogue.repairs.distances import SQUARES
 from nthgrad._catalogue.squares import Zero
-from nthgrad._core.private import dispatcher, internals, transforms
+from nthgrad._core.arrays import require
+from nthgrad._core.private import dispatcher, transforms
 from nthgrad._taylor import compiled
 from nthgrad._taylor.carried import found_in
 from nthgrad._taylor.jet import Jet, Unfollowable
@@ -70,7 +71,4 @@ def require_still(
         speeds = curvature(zero.square).detach().abs()
         rounding = 16 * torch.finfo(speeds.dtype).eps * speeds.nan_to_num(0, 0, 0).max()
         leaves = zero.mask & (speeds > rounding)  # `cdist` takes squares from a product.
-        if not dispatcher.has_values(leaves):
-            internals.assert_in_graph(~leaves, message)
-        elif transforms.in_any_batch(leaves).any():
-            raise ValueError(message)
+        require(~leaves, message)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._catalogue.entries import spelled_out
-from nthgrad._core.private import dispatcher, internals, transforms
+from nthgrad._core.arrays import require
 from nthgrad._core.private.lowering import Geometry
 from nthgrad.sampling._sample.form import sample
 
@@ -211,8 +211,4 @@ def require_separate(caller: str, y: Tensor, x: Tensor, pull: Callable[[Tensor],
         ]
         found = pull(cotangent * scales.view(*batch, *[1] * (y.ndim - len(batch)))).detach()
         leak = (found / scales[..., None] - gradient).nan_to_num(0, 0, 0).abs()
-        leaks = leak > allowed
-        if not dispatcher.has_values(leaks):
-            internals.assert_in_graph(~leaks, message)
-        elif transforms.in_any_batch(leaks).any():
-            raise ValueError(message)
+        require(~(leak > allowed), message)

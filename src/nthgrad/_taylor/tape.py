@@ -89,7 +89,7 @@ class Tape:
             return Slot(held.slot)  # type: ignore[arg-type]
         self._constants.append(constant := Constant(held))
         # NumPy's writes are not seen, and an alias that is kept alive forbids writes to its jet.
-        if (held.layout == torch.strided and proxies.is_lent(held)) or self._detached.holds(held):
+        if proxies.is_lent(held) or self._detached.holds(held):
             constant.copy()
         return constant
 

@@ -50,7 +50,7 @@ def is_flat_memory(tensor: Tensor) -> bool:
 def is_lent(tensor: Tensor) -> bool:
     """Whether it shares its memory with NumPy or another library."""
     *_, plain = transforms.layers(tensor)
-    return not plain.untyped_storage().resizable()
+    return plain.layout == torch.strided and not plain.untyped_storage().resizable()
 
 
 def mapped_entries() -> int:
