@@ -27,6 +27,14 @@ def repeated_gradients(function, at, order):
     return results
 
 
+def derivative(function, at, order=1):
+    x = double(at).requires_grad_()
+    y = function(x)
+    for _ in range(order):
+        (y,) = torch.autograd.grad(y, x, create_graph=True)
+    return y.item()
+
+
 def pytorch_agrees(function, *arguments):
     leaves = [argument.clone().requires_grad_() for argument in arguments]
     options = {"check_batched_grad": True, "fast_mode": True}
