@@ -24,6 +24,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--emulate", type=int, help="run Triton's machine code for this GPU, such as 80 for sm_80"
     )
+    parser.addoption("--on-gpu", action="store_true", help="run Triton's kernels on a real GPU")
     parser.addoption(
         "--compile", action="store_true", help="compile every small problem at its first solve"
     )
@@ -36,6 +37,10 @@ def pytest_configure(config):
         from tests.gpu.emulator.device import Device
 
         Device(config.option.emulate)
+    elif config.option.on_gpu:
+        from tests.gpu import mirror
+
+        mirror.install()
     elif config.option.markexpr != "gpu":
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.
     # Workers and subprocesses inherit this folder, so none touches the user's own cache.
@@ -73,9 +78,8 @@ def pytest_collection_finish(session):
 
 def _is_beyond_the_interpreter(item):
     params = item.callspec.params if hasattr(item, "callspec") else {}
-    return params.get("backend") == "triton" and (
-        len(params.get("modes", "")) > 3 or item.get_closest_marker("large")
-    )
+    is_interpreted = params.get("backend") == "triton" and not item.config.option.on_gpu
+    return is_interpreted and (len(params.get("modes", "")) > 3 or item.get_closest_marker("large"))
 
 
 @pytest.fixture(autouse=True)
@@ -102,8 +106,8 @@ def _solvers_path(request, monkeypatch):
 
 @pytest.fixture(scope="session")
 def interpreter(pytestconfig):
-    """What runs Triton's kernels on CPU tensors: its interpreter, or else the emulator."""
-    if pytestconfig.option.emulate:
+    """What runs Triton's kernels on CPU tensors: its interpreter, the emulator or a GPU."""
+    if pytestconfig.option.emulate or pytestconfig.option.on_gpu:
         return
     builder = pytest.importorskip("triton.runtime.interpreter").interpreter_builder
     # These checks only ever fire in debug mode, yet take most of the interpreter's time.

@@ -30,7 +30,7 @@ def _jobs(function: Callable[..., Tensor], tensors: list[Tensor]) -> dict[str, J
     }
 
 
-def _masked(function: Callable[..., Tensor], padding: int) -> Callable[..., Tensor]:
+def masked(function: Callable[..., Tensor], padding: int) -> Callable[..., Tensor]:
     return lambda x, weight, offset, mask: function(x, offset, weight, padding=padding, mask=mask)
 
 
@@ -46,13 +46,13 @@ def run(wanted: Callable[[str], bool]) -> None:
         tensors = [x, weight, 2 * torch.randn(1, 2 * side**2, height, width)]
         tensors.append(torch.rand(1, side**2, height, width))
         jobs = {
-            "ours": _jobs(_masked(nthgrad.deform_conv2d, side // 2), tensors),
+            "ours": _jobs(masked(nthgrad.deform_conv2d, side // 2), tensors),
             "plain": _jobs(partial(F.conv2d, padding=side // 2), tensors[:2]),
         }
         if importlib.util.find_spec("torchvision"):
             from torchvision.ops import deform_conv2d
 
-            jobs["torchvision"] = _jobs(_masked(deform_conv2d, side // 2), tensors)
+            jobs["torchvision"] = _jobs(masked(deform_conv2d, side // 2), tensors)
             require_agreement(jobs["ours"]["step"](), jobs["torchvision"]["step"]())
         for name in jobs["ours"]:
             times = best_times({who: each[name] for who, each in jobs.items()}, rounds=3)

@@ -1,7 +1,7 @@
 """Softmax attention beside PyTorch's, and what `any_order` costs a plain training step."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,15 +23,15 @@ from tests.memory import peak_bytes
 _SHAPES = [(48, 197), (12, 1024), (4, 4096)]  # Heads and length.
 
 
-def _composed(*tensors: Tensor) -> Tensor:
+def composed(*tensors: Tensor) -> Tensor:
     with sdpa_kernel(SDPBackend.MATH):
         return F.scaled_dot_product_attention(*tensors)
 
 
-class _Passes:
-    def __init__(self, heads: int, length: int) -> None:
+class AttentionPasses:
+    def __init__(self, heads: int, length: int, **options: Any) -> None:
         self._inputs, self._directions = (
-            (*each,) for each in torch.randn(2, 3, 1, heads, length, 64)
+            (*each,) for each in torch.randn(2, 3, 1, heads, length, 64, **options)
         )
         self._leaves = [tensor.clone().requires_grad_() for tensor in self._inputs]
 
@@ -50,24 +50,24 @@ class _Passes:
 def _attention() -> None:
     rows, ours = [], nthgrad.scaled_dot_product_attention
     for shape in _SHAPES:
-        passes = _Passes(*shape)
+        passes = AttentionPasses(*shape)
         row = race(passes.step, ours, F.scaled_dot_product_attention)
-        row += race(passes.jvp, ours, _composed)
-        row += race(passes.product, ours, _composed)
-        mine, other = (peak_bytes(lambda f=f, p=passes: p.product(f)) for f in (ours, _composed))
+        row += race(passes.jvp, ours, composed)
+        row += race(passes.product, ours, composed)
+        mine, other = (peak_bytes(lambda f=f, p=passes: p.product(f)) for f in (ours, composed))
         rows.append([" × ".join(map(str, shape)), *row, ratio(other / mine)])
     header = ["heads × length", "step, ms", "× fused", "JVP, ms", "× math", "H v, ms", "× math"]
     print_table("Softmax attention", [*header, "H v, × less memory"], rows)
 
 
-def _models() -> Iterator[tuple[str, nn.Module, Tensor]]:
+def built() -> Iterator[tuple[str, nn.Module, Tensor]]:
     import transformers
 
     def model(name: str, **options: Any) -> nn.Module:
-        built: nn.Module = getattr(transformers, f"{name}Model")(
+        made: nn.Module = getattr(transformers, f"{name}Model")(
             getattr(transformers, f"{name}Config")(**options)
         )
-        return built.train()
+        return made.train()
 
     layers = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4}
     layers |= {"intermediate_size": 1024}
@@ -89,15 +89,15 @@ def _models() -> Iterator[tuple[str, nn.Module, Tensor]]:
     yield "Wav2Vec2", speech, torch.randn(4, 16000)
 
 
+def training_step(model: nn.Module, x: Tensor) -> None:
+    model(x).last_hidden_state.sin().mean().backward()
+
+
 def _training() -> None:
     rows = []
-    for name, model, x in _models():
-
-        def step(block: Callable[..., Any], model: nn.Module = model, x: Tensor = x) -> None:
-            with block():
-                model(x).last_hidden_state.sin().mean().backward()
-
-        jobs = {"plain": lambda: step(nullcontext), "inside": lambda: step(nthgrad.any_order)}
+    for name, model, x in built():
+        step = partial(training_step, model, x)
+        jobs = {"plain": step, "inside": nthgrad.any_order()(step)}
         plain, inside = best_times(jobs, rounds=10).values()
         rows.append([name, milliseconds(plain), f"{inside / plain:.2f}"])
     print_table("A training step", ["model", "plain, ms", "inside any_order, × that"], rows)

@@ -41,7 +41,7 @@ class Wavefunction(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         orbitals = self.orbitals(self.layers(self.embed(x.unflatten(1, (-1, 3)))))
         # The shift keeps the determinant from zero, where float32 could not compare results.
-        return (orbitals + 4 * torch.eye(orbitals.shape[1])).slogdet()[1]
+        return (orbitals + 4 * torch.eye(orbitals.shape[1], device=x.device)).slogdet()[1]
 
 
 class Field(nn.Module):
@@ -116,15 +116,15 @@ WORKLOADS = {
 }
 
 
-def _ours(workload: Workload, model: nn.Module, x: Tensor) -> Tensor:
+def by_taylor_mode(workload: Workload, model: nn.Module, x: Tensor) -> Tensor:
     if workload.kind == "laplacian":
         return nthgrad.laplacian(model, x).laplacian
     if workload.kind == "line":
-        return nthgrad.taylor(model, x, torch.ones(1), len(*workload.operators[0]))[-1]
+        return nthgrad.taylor(model, x, x.new_ones(1), len(*workload.operators[0]))[-1]
     return sum(nthgrad.partials(model, x, *workload.operators))
 
 
-def _nested(workload: Workload, model: nn.Module, x: Tensor) -> Tensor:
+def by_nesting(workload: Workload, model: nn.Module, x: Tensor) -> Tensor:
     """Each gradient is taken once, and the biharmonic is the Laplacian's Laplacian."""
     is_trained, x = torch.is_grad_enabled(), x.detach().requires_grad_()
 
@@ -148,7 +148,7 @@ def _nested(workload: Workload, model: nn.Module, x: Tensor) -> Tensor:
         return apply(model(x), workload.operators, True)
 
 
-def _step(derivative: Callable[[], Tensor], model: nn.Module) -> list[Tensor]:
+def step(derivative: Callable[[], Tensor], model: nn.Module) -> list[Tensor]:
     loss = derivative().square().mean()
     return [loss, *torch.autograd.grad(loss, [*model.parameters()], materialize_grads=True)]
 
@@ -156,18 +156,18 @@ def _step(derivative: Callable[[], Tensor], model: nn.Module) -> list[Tensor]:
 def _row(name: str, workload: Workload) -> list[str]:
     torch.manual_seed(0)
     model, x = workload.model(), torch.rand(workload.shape) * 1.8 - 0.9
-    ways = {"ours": _ours, "nested": _nested}
+    ways = {"ours": by_taylor_mode, "nested": by_nesting}
     derivatives = {way: functools.partial(call, workload, model, x) for way, call in ways.items()}
-    steps = {way: functools.partial(_step, call, model) for way, call in derivatives.items()}
+    steps = {way: functools.partial(step, call, model) for way, call in derivatives.items()}
     values = {way: torch.no_grad()(call) for way, call in derivatives.items()}
     require_agreement([expected := values["ours"]()], [values["nested"]()])
     memory = peak_bytes(steps["nested"]) / peak_bytes(steps["ours"])
     if importlib.util.find_spec("jax") and not isinstance(model, Field):
         from benchmarks import taylor_jax
 
-        for way, (value, step) in taylor_jax.jobs(workload, model, x).items():
+        for way, (value, trained) in taylor_jax.jobs(workload, model, x).items():
             require_agreement([expected], [torch.from_dlpack(value())])
-            values[way], steps[way] = value, step
+            values[way], steps[way] = value, trained
     cells = [name.removeprefix("Taylor ")]
     for jobs in steps, values:
         times = best_times(jobs, rounds=3)

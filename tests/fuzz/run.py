@@ -14,6 +14,7 @@ import pytest
 import nthgrad
 from tests.fuzz.problems.verdicts import Refused
 from tests.fuzz.trials import SUBJECTS, trial
+from tests.gpu import mirror
 from tests.gpu.emulator.device import Device
 
 _SECONDS_PER_SHARE = 20
@@ -22,7 +23,9 @@ _MOST_REFUSED = 0.02  # Of a subject's trials.
 
 def _work(subject, seed, last, seconds, spent, failures, refusals, architecture, paths):
     """Run trials from `seed` on. If a guard page ends the process, `seed` names the culprit."""
-    if architecture:
+    if architecture == "real":
+        mirror.install()
+    elif architecture:
         Device(architecture)
     start = time.process_time()
     while seed.value < last and time.process_time() - start < seconds:
@@ -46,6 +49,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="each subject's first")
     parser.add_argument("--trials", type=int, default=2**30, help="the most for each subject")
     parser.add_argument("--emulate", type=int, help="a GPU to run on, such as 80 for sm_80")
+    parser.add_argument("--on-gpu", dest="emulate", action="store_const", const="real")
     paths = ["tensors", "kernels"]
     parser.add_argument("--paths", nargs="+", choices=paths, default=paths, help="of the solvers")
     options = parser.parse_args()

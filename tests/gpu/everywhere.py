@@ -1,4 +1,4 @@
-"""Running other folders' tests on the stand-in, as a plugin of pytest's after that one.
+"""Running other folders' tests on CUDA, as a plugin of pytest's. The stand-in's goes first.
 
 The tensors that a test or a module makes go to the device. Those that nthgrad makes go where it
 says, so one that it leaves on the CPU still shows. `torch.set_default_device` would hide that.
@@ -44,7 +44,7 @@ def _numpy(tensor, *, force=False, original=torch.Tensor.numpy):
     """A test's array shares the stand-in's memory, as a kernel's pointer does."""
     if tensor.is_cpu or sys._getframe(1).f_globals.get("__name__", "").startswith("nthgrad"):
         return original(tensor, force=force)
-    if force or tensor.requires_grad or not tensor.numel():
+    if force or torch.version.cuda or tensor.requires_grad or not tensor.numel():
         return original(tensor.cpu(), force=force)
     storage, size = tensor.untyped_storage(), tensor.element_size()
     memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
@@ -58,7 +58,9 @@ def pytest_runtest_call():
     try:
         return (yield)
     except RuntimeError as error:
-        if re.search("Could not run '.*[sS]parse|Storage device not recognized", str(error)):
+        if not torch.version.cuda and re.search(
+            "Could not run '.*[sS]parse|Storage device not recognized", str(error)
+        ):
             pytest.skip("The stand-in has no sparse tensors, and pickles none.")
         raise
 
