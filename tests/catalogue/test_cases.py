@@ -62,6 +62,17 @@ def twice(length):
     return 2 * length * length / 2
 
 
+def radial_sum(places, t):
+    """Σ |i − j| (1 + t)² over the pairs i < j."""
+    x = places[:, None] * (1 + t) ** 2
+    return torch.cdist(x, x).sum() / 2
+
+
+def close_pair(t):
+    x = torch.arange(30.0).to(t)[:, None]
+    return torch.cdist(x + 1e-9 + t, x)[0, 0].cos()
+
+
 def null_vector(t):
     """It is ±(−t, 1) / √(1 + t²)."""
     return linalg.svd(tensor([[1, t]])).Vh[1].prod()
@@ -125,6 +136,10 @@ CASES = {
         2,
         -10,
     ),
+    "a norm cubed": (gaussian(lambda x: (-x.norm()) ** 3), 2, 0),
+    "a cube beside a zero": (lambda t: (-tensor([[t], [t + 2]]).norm(dim=1)).pow(3).sum(), 2, -12),
+    "the diagonal of a large cdist": (lambda t: radial_sum(torch.arange(30) + 1, t), 2, 2 * 4495),
+    "points that a large cdist cannot tell apart": (close_pair, 2, -1),
     "repeated eigenvalues": (lambda t: linalg.eigvalsh((1 + t) * torch.eye(2).to(t)).sum(), 1, 2),
     "a rank": (lambda t: t * linalg.matrix_rank((1 + t) * torch.eye(2), hermitian=True), 1, 2),
     "a constant sparse matrix": (lambda t: torch.sparse.mm(SPARSE, padded(t)).sum() ** 2, 2, 2),
@@ -139,6 +154,34 @@ def test_closed_forms(name):
     function, order, expected = CASES[name]
     found = results(function, order)
     assert found == pytest.approx(dict.fromkeys(found, expected), rel=1e-10, abs=1e-12)
+
+
+LENGTHS = {
+    "norm": torch.norm,
+    "a 4-norm": lambda x: x.norm(4),
+    "hypot": lambda x: torch.hypot(*x),
+    "a complex norm": lambda x: torch.complex(*x).norm(),
+    "std": torch.std,
+    "cdist": lambda x: torch.cdist(x[None], ORIGIN)[0, 0],
+    "a large cdist": lambda x: torch.cdist(x[None], ORIGIN.expand(30, 2))[0, 0],
+    "pdist": lambda x: torch.pdist(torch.cat([x[None], ORIGIN]))[0],
+}
+
+
+@pytest.mark.parametrize("name", LENGTHS)
+def test_a_length_that_leaves_zero_gives_no_wrong_second_derivative(name):
+    def function(t):
+        return LENGTHS[name](tensor([t, 2 * t])).cos() + t
+
+    assert set(results(function, 1).values()) == {1}
+    found = results(function, 2)
+    assert not [route for route, value in found.items() if not math.isnan(value)]
+
+
+def test_only_the_directions_that_leave_zero_are_undefined():
+    with nthgrad.any_order():
+        got = torch.func.hessian(lambda x: x.norm(dim=1).sum())(tensor([[0, 0], [0, 2]]))
+    assert_close(got.view(4, 4), tensor([math.nan, math.nan, 0.5, 0]).diag(), equal_nan=True)
 
 
 def test_cond_on_a_batch():

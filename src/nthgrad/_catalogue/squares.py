@@ -1,7 +1,7 @@
-"""Even powers of a length, which are smooth at zero although the length is not.
+"""Powers of a length, which have derivatives at zero that the length has not.
 
 A length that has zeros is noted together with a formula for its square. The note follows it through
-views, signs and factors. An even power, or a product with itself, then uses the formula.
+views, signs and factors. A power of 2 or more, or a product with itself, uses the formula.
 """
 
 import contextlib
@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 
 from nthgrad._catalogue import routing
+from nthgrad._catalogue.repairs.corners import may_hold
+from nthgrad._catalogue.repairs.distances import power_or_zero
 from nthgrad._catalogue.routing import Condition, OperatorCall, Treatment
 from nthgrad._core.fork import as_tuple, with_values_of
 from nthgrad._core.private import dispatcher, internals, lowering, transforms
@@ -34,7 +36,7 @@ _notes: dict[int, tuple[_Note, int]] = {}  # By a tensor's id, with its version.
 
 
 class Zero(NamedTuple):
-    """A power of a length with zeros. An even one does not lead back to the length's node."""
+    """A power of a length with zeros. One of 2 or more does not lead back to the length's node."""
 
     grad_fn: object
     mask: Tensor
@@ -123,9 +125,7 @@ def noting(treat: Treatment, square: Operator, when: Condition, is_rough: bool) 
 
 
 def _may_have_zeros(x: Tensor) -> bool:
-    if not routing.is_dense(x):
-        return False
-    return not dispatcher.has_values(x) or bool(transforms.in_any_batch(x.detach() == 0).any())
+    return routing.is_dense(x) and may_hold(x.detach() == 0)
 
 
 def _collect(power: Tensor, square: Callable[[], Tensor], degree: float, is_noted: bool) -> None:
@@ -137,13 +137,13 @@ def _of_length(square: Operator, args: Any, kwargs: Any, shape: torch.Size) -> t
     return 1, routing.evaluated(square, args, kwargs).reshape(shape)
 
 
-def even_power(treat: Treatment) -> Treatment:
+def power_of_length(treat: Treatment) -> Treatment:
     def treat_power(call: OperatorCall) -> Any:
         x, exponent = call.args
         note = _read(x) if _notes else None
         if isinstance(exponent, complex) or exponent <= 0:
             return treat(call)
-        if note is None or exponent % 2:
+        if note is None or exponent < 2:
             result = treat(call)
             if note:
                 _collect(result, lambda: note.parts()[1], exponent, True)
@@ -151,7 +151,11 @@ def even_power(treat: Treatment) -> Treatment:
                 _collect(result, x.clone, 2 * exponent, False)
             return result
         factor, square = note.parts()
-        return with_values_of(call.values(), (factor * factor * square) ** (exponent // 2))
+        if exponent % 2 == 0:
+            return with_values_of(call.values(), (factor * factor * square) ** (exponent // 2))
+        power = power_or_zero(factor * factor * square, exponent / 2) * x.detach().sign()
+        _collect(result := with_values_of(call.values(), power), lambda: square, exponent, False)
+        return result
 
     return treat_power
 

@@ -97,7 +97,7 @@ def _batch_norm(is_training: routing.Condition) -> Treatment:
 _REPAIRS: dict[str, Treatment] = {
     **elementwise.SLOPES,
     **writes.TREATMENTS,
-    "pow.Tensor_Scalar": squares.even_power(
+    "pow.Tensor_Scalar": squares.power_of_length(
         _unless(elementwise.has_natural_exponent, elementwise.SLOPES["pow.Tensor_Scalar"])
     ),
     **{name: by_formula(f, has_gradient=False) for name, f in polynomials.FORMULAS.items()},

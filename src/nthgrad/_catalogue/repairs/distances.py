@@ -1,4 +1,4 @@
-"""Lengths and distances. Where one is zero, its derivatives count as zero too."""
+"""Lengths and distances. `corners` says what their derivatives are at zero."""
 
 import math
 from typing import Any
@@ -6,11 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nthgrad._catalogue.repairs.corners import corner, may_hold
+from nthgrad._core.private import dispatcher, transforms
+
 _MOST_DIRECT_ROWS = 25  # Beyond these, PyTorch too gets Euclidean distances from a product.
 _Axes = int | list[int] | None
 
 
-def _power(x: Tensor, exponent: float) -> Tensor:
+def power_or_zero(x: Tensor, exponent: float) -> Tensor:
     is_zero = x <= 0
     return x.masked_fill(is_zero, 1).pow(exponent).masked_fill(is_zero, 0)
 
@@ -25,7 +28,7 @@ def _sum_of_powers(x: Tensor, p: float, axes: _Axes) -> Tensor:
         if p == 2
         else square(x) ** (p / 2)
         if p > 0 and p % 2 == 0
-        else _power(x.abs(), p)
+        else power_or_zero(x.abs(), p)
     )
     return powers.sum(axes, True)
 
@@ -44,11 +47,13 @@ def _norm(x: Tensor, p: float, axes: _Axes = -1) -> Tensor:
     unit = extreme(x.detach().abs(), every, True).nan_to_num(1, 1)
     is_zero = unit < torch.finfo(unit.dtype).tiny
     scaled = x / unit.masked_fill(is_zero, 1)
-    return unit * _power(_sum_of_powers(scaled.where(~is_zero, 1), p, axes), 1 / p)
+    length = unit * power_or_zero(_sum_of_powers(scaled.where(~is_zero, 1), p, axes), 1 / p)
+    return length + corner(x, is_zero).sum(axes, True) if p > 1 and may_hold(is_zero) else length
 
 
 def modulus(x: Tensor) -> Tensor:
-    return _norm(x[..., None], 2)
+    """At zero it keeps PyTorch's convention, as a real `abs` does."""
+    return _norm(x.where(x != 0, 0)[..., None], 2)
 
 
 def _exponent(p: float | None) -> float:
@@ -101,8 +106,16 @@ def _squares_and_sizes(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 def euclidean_dist(a: Tensor, b: Tensor) -> Tensor:
     squares, sizes = _squares_and_sizes(a, b)
-    is_rounding = squares < 4 * torch.finfo(a.dtype).eps * sizes
-    return _power(squares.masked_fill(is_rounding, 0), 0.5)
+    if not dispatcher.has_values(squares):
+        return cdist(a, b, mode=2)
+    # Where the product is only rounding, the difference is taken after all.
+    is_close = transforms.in_any_batch(squares <= 4 * torch.finfo(a.dtype).eps * sizes)
+    if not is_close.any():
+        return squares.sqrt()
+    *batch, row, column = places = is_close.nonzero(as_tuple=True)
+    a, b = (each.expand(*squares.shape[:-2], -1, -1) for each in (a, b))
+    close = _norm(a[(*batch, row)] - b[(*batch, column)], 2)[:, 0]
+    return squares.masked_fill(is_close, 1).sqrt().index_put(places, close)
 
 
 def _differences(a: Tensor) -> Tensor:
