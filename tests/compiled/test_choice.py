@@ -8,6 +8,7 @@ import threading
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import nthgrad
 from nthgrad._compiled import recording
@@ -34,6 +35,20 @@ def test_an_odes_second_solve_is_compiled_and_agrees():
     assert not before.compiled
     assert after.compiled
     assert second[1].item() == pytest.approx(first[1].item(), rel=1e-7)
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_both_runs_of_a_checkpoint_take_one_path(is_refused):
+    def end(rate):
+        def slope(t, y):
+            return -rate.exp() * (y.cummax(0).values if is_refused else y)
+
+        return solve_ivp(slope, [0, 1], ONE[None])[-1].log()
+
+    for _ in range(4):
+        rate = (ONE / 2).requires_grad_()
+        checkpoint(end, rate, use_reentrant=False).backward()
+        assert rate.grad.item() == pytest.approx(-math.exp(0.5), rel=1e-6)
 
 
 def test_a_root_is_compiled_after_some_dozens():

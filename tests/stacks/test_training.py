@@ -12,7 +12,8 @@ from tests.stacks.solvers import SOLVERS
 
 CASES = KERNELS | SOLVERS
 # No two first sizes are equal, or the compiler would take them to be one size.
-SIZES = {"n": 6, "h": 7, "w": 8, "q": 9, "r": 10}, {"n": 5, "h": 11, "w": 6, "q": 7, "r": 3}
+# Dynamo ties together axes of equal length, so the first sizes equal no fixed one.
+SIZES = {"n": 13, "h": 7, "w": 8, "q": 9, "r": 10}, {"n": 5, "h": 11, "w": 6, "q": 7, "r": 3}
 
 
 @pytest.fixture(params=["portable", pytest.param("cpu", marks=pytest.mark.slow)])

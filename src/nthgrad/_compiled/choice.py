@@ -18,7 +18,7 @@ from nthgrad._compiled.program import Program, Solver, explain
 from nthgrad._compiled.recording import Recorder
 from nthgrad._compiled.tape import Layout, Player
 from nthgrad._core import backends
-from nthgrad._core.private import proxies, transforms
+from nthgrad._core.private import layers, proxies, transforms
 from nthgrad._graphs.scalars import Refusal
 from nthgrad._implicit.effort import Repaid, meter
 from nthgrad._solvers.control import Status
@@ -83,7 +83,9 @@ def solve(
     if meter.depth or backends.choice.name not in ("auto", "cpu") or proxies.is_intercepted():
         return on_tensors()
     account = _account(_code(fcn))
-    if account.pause:
+    # Both runs of a checkpoint must save the same tensors, so earlier solves have no say there.
+    may_wait = not transforms.saving_hooks()
+    if account.pause and may_wait:
         account.pause -= 1
         return on_tensors()
     try:
@@ -93,7 +95,7 @@ def solve(
         return on_tensors()
     try:
         program, recorder = _recorded(job, account.name)
-        if PATIENCE and not program.is_compiled:
+        if PATIENCE and not program.is_compiled and (may_wait or math.isinf(PATIENCE)):
             try:
                 return _metered(program, job, on_tensors)
             except Repaid:
@@ -101,7 +103,9 @@ def solve(
         if account not in program.trusted:
             _require_same(recorder, _recorded(job, account.name)[1])
             program.trusted.add(account)
-        if program.kernel(()):
+        with layers.without_saving_hooks():
+            kernel = program.kernel(())
+        if kernel:
             return _run(program, job, recorder, wants_status)
     except Refusal as refusal:
         explain(account.name, str(refusal))
@@ -114,7 +118,8 @@ def solve(
 
 def _recorded(job: Job, name: str) -> tuple[Program, Recorder]:
     recorder = Recorder()
-    recorder.record(job.function, job.layouts, job.example)
+    with layers.without_saving_hooks():
+        recorder.record(job.function, job.layouts, job.example)
     programs, key = recorder.last.programs, (job.solver, job.batch)
     if key not in programs:
         layouts = [(tensor.shape, tensor.dtype) for tensor in recorder.inputs]

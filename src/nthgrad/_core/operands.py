@@ -8,7 +8,7 @@ too. A *constant*, such as a mask, is never perturbed.
 
 import functools
 import operator
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
@@ -82,7 +82,15 @@ class Declaration:
             splits: The sizes along which DTensors may be sharded.
         """
         self._operands, self.stacks, self.splits = operands, stacks, splits
-        self.unread, self.unsaved = functools.cache(self._unread), functools.cache(self._unsaved)
+
+    # These are made late, since Dynamo may trace `__init__` and cannot make a cache.
+    @functools.cached_property
+    def unread(self) -> Callable[..., frozenset[str]]:
+        return functools.cache(self._unread)
+
+    @functools.cached_property
+    def unsaved(self) -> Callable[..., frozenset[str]]:
+        return functools.cache(self._unsaved)
 
     def __getitem__(self, name: str) -> Operand:
         return self._operands[declared_as(name)]
