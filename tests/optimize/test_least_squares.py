@@ -168,7 +168,7 @@ def test_a_spare_scale_does_not_keep_the_solver_wandering(is_fit):
         if is_fit:
             y = least_squares(ratio, start, maxiter=80)
         else:
-            y = minimize(lambda y: ratio(y).square().sum(), start, maxiter=200)
+            y = minimize(lambda y: ratio(y).square().sum(), start, maxiter=40)
         assert_close(y[1:] / y[0], torch.tensor(best.x), rtol=1e-6, atol=0)
 
 

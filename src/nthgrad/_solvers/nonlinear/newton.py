@@ -138,7 +138,10 @@ def find_minimum(problem: Problem, monitor: Monitor) -> None:
         else:
             terms = scaling.row_sizes(derivative.product, y)
         is_rounding = verdict.holds(monitor.f, terms, 0, verdict.ROUNDINGS * epsilon(y))
-        value = reduce_objective(problem, monitor, value, step, is_rounding.all(-1, keepdim=True))
+        is_rounding, size = is_rounding.all(-1, keepdim=True), length(step)
+        # Steps that grow are made of that rounding, and would only lead off a valley's floor.
+        monitor.give_up(is_rounding & (size > monitor.error), size)
+        value = reduce_objective(problem, monitor, value, step, is_rounding)
 
 
 def finish_minimum(problem: Problem, monitor: Monitor) -> None:
@@ -189,7 +192,11 @@ def _dense_descent(derivative: Derivative, monitor: Monitor, f: Tensor) -> Tenso
     values, vectors, units = balanced_hessian(hessian := derivative.matrix())
     weights = ((f / units).unsqueeze(-2) @ vectors).squeeze(-2)
     top = largest(values)
-    along = -weights / values.abs().maximum(10 * epsilon(top) * top).masked_fill(top == 0, 1)
+    # A scale that does not count gives a curvature below zero, within ‖gradient‖ / ‖y‖. Taken as it
+    # is, that would send y along the scale in place of downhill.
+    slight = quotient(norm(weights), norm(monitor.y * units)).minimum(top)
+    curvatures = values.where(values > 0, (-values).maximum(slight))
+    along = -weights / curvatures.maximum(10 * epsilon(top) * top).masked_fill(top == 0, 1)
     # The gradient can have no part along the way down from a saddle.
     saddle = values[..., :1] < -(monitor.control.default_tolerance(top) ** 0.5) * top
     first, least = along[..., :1], norm(along) / 100
