@@ -8,10 +8,9 @@ import torch
 from torch.testing import assert_close
 
 from nthgrad._compiled import choice
+from nthgrad.compat import torchdiffeq
 from nthgrad.integrate import mcquad, quad, solve_event, solve_ivp
-from nthgrad.optimize import (
-    ConvergenceError,
-)
+from nthgrad.optimize import ConvergenceError
 from tests.integrate.judges import derivative, double
 
 pytestmark = pytest.mark.filterwarnings("ignore:Converting a tensor with requires_grad")
@@ -29,6 +28,23 @@ def test_a_steep_front_moves_like_a_jump(path, width, height, monkeypatch):
         return solve_ivp(inflow, [0, 1], double(0.0), adjoint=path == "checkpoints")[1]
 
     assert derivative(level, 0.6123) == pytest.approx(height / (1 + height), rel=2e-5)
+
+
+def by_default(fcn, start, times):
+    return solve_ivp(fcn, times, start)
+
+
+@pytest.mark.parametrize("odeint", [by_default, torchdiffeq.odeint, torchdiffeq.odeint_adjoint])
+@pytest.mark.parametrize("width", [1e-4, 1e-6, 1e-8])
+def test_a_steep_front_in_one_element_of_many(odeint, width):
+    def level(mark):
+        def inflow(t, y):
+            return 1 + torch.sigmoid((mark - y) / width)
+
+        start = torch.cat([double([0]), torch.ones(99).double()])
+        return odeint(inflow, start, double([0, 1]))[1, 0]
+
+    assert derivative(level, 0.6123) == pytest.approx(0.5, rel=1e-3)
 
 
 @pytest.mark.parametrize("width", [1e-9, 1e-10, 1e-11])

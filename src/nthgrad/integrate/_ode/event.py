@@ -29,7 +29,7 @@ from nthgrad.integrate._ode.flow import Flow
 from nthgrad.integrate._ode.options import ADAPTIVE_METHODS
 from nthgrad.integrate._ode.problem import Problem, read_time
 from nthgrad.integrate._ode.solution import Plan
-from nthgrad.integrate._ode.steps import AtRest, Steps
+from nthgrad.integrate._ode.steps import TooCoarse, Steps
 
 
 class Event(NamedTuple):
@@ -222,8 +222,8 @@ class _Task:
     def _state(self, t: Tensor, first: Tensor, y0: Tensor, *tensors: Tensor) -> Tensor:
         plan, ts, theta = self._plan, torch.stack([first, t]), tensors[: self._count]
         if self._problem.differentiates_steps and not plan.equation.source.leak:
-            steps = Steps(plan.settings, plan.equation.source, ts, y0)
-            with contextlib.suppress(AtRest):
+            steps = Steps(plan.settings, plan.equation.source, ts, y0, self._problem.is_automatic)
+            with contextlib.suppress(TooCoarse):
                 if plan.uses_checkpoints:
                     return steps.solve_with_checkpoints(plan.equation, theta)[1]
                 return steps.solve(plan.equation.field(theta))[1]

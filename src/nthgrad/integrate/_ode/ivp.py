@@ -19,7 +19,7 @@ from nthgrad.integrate._ode.options import METHODS, STIFF
 from nthgrad.integrate._ode.problem import Problem
 from nthgrad.integrate._ode.solution import Plan
 from nthgrad.integrate._ode.stepping.tableaus import FIXED
-from nthgrad.integrate._ode.steps import AtRest, Steps
+from nthgrad.integrate._ode.steps import TooCoarse, Steps
 
 
 @transforms.isolated
@@ -129,9 +129,9 @@ def _on_tensors(
 def _solve(problem: Problem, ts: Tensor) -> Tensor:
     settings, y0, uses_checkpoints = problem.settings, problem.start, problem.uses_checkpoints
     if settings.method in FIXED or problem.differentiates_steps:
-        kind = Grid if settings.method in FIXED else Steps
-        steps = kind(settings, problem.source, ts, y0)
-        with contextlib.suppress(AtRest):
+        given = settings, problem.source, ts, y0
+        steps = Grid(*given) if settings.method in FIXED else Steps(*given, problem.is_automatic)
+        with contextlib.suppress(TooCoarse):
             if uses_checkpoints:
                 return problem.explore(steps.solve_with_checkpoints, follows_steps=True)
             return steps.solve(problem.directly)

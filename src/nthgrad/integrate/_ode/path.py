@@ -122,10 +122,8 @@ class Path:
         within that width, so a derivative needs y to a small share of it.
         """
         source, sensor = self._batch.equation.source, self._sensor
-        if self._is_rms:
-            return 1
         if KINK in source.switches() and not (sensor and sensor.layout.smoothest >= KINK):
-            return _KINK_CAUTION
+            return 1 if self._is_rms else _KINK_CAUTION
         # A failure may also be one of very many switches that are left to the error control.
         is_smooth = not (source.habits().is_doubtful or (sensor and sensor.ignored))
         return source.epsilon ** (-1 / 3) if self._is_audited and is_smooth else 1
@@ -134,7 +132,7 @@ class Path:
         if not self._is_audited or self._has_hidden_jump:
             return False
         is_doubtful = self._batch.equation.source.habits().is_doubtful
-        return is_doubtful or (not self._is_rms and self._stepper.has_struggled(step))
+        return is_doubtful or self._stepper.has_struggled(step)
 
     def _heed(self, audit: Audit) -> None:
         """A solve for a value only notes a jump, so that its gradient solves again."""

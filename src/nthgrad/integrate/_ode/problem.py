@@ -61,7 +61,7 @@ class Problem:
         if derivatives is not None:
             ways = ["equations"] * (method not in FIXED) + ["steps", "auto"] * (method != STIFF)
             check_choice(caller, f"derivatives, with method {method!r},", derivatives, ways)
-        self._derivatives = derivatives
+        self.is_automatic = derivatives == "auto"
         self._asks_for_steps = self.differentiates_steps = derivatives in ("steps", "auto")
         if self.differentiates_steps and options["derivative_options"]:
             raise TypeError(
@@ -219,7 +219,7 @@ class Problem:
     def _needs_equations(self, ts: Tensor) -> bool:
         """Whether steps that are chosen from the values alone could miss something."""
         habits = self.habits()
-        if self._derivatives == "auto":
+        if self.is_automatic:
             rules = (rule_for(name, own) for name, own, _ in self._closure.dependence)
             has_jumps = any(rule and rule.smoothness == JUMP for rule in rules)
             has_moving_outputs = len(ts) > 2 and transforms.carries_derivative(ts)

@@ -3,8 +3,9 @@
 The steps are chosen from the values, and count as constants. If the times have derivatives, all
 steps stretch with the span, and the outputs between its ends slide along the interpolant.
 
-A state at rest lets the steps grow without bound, while its derivatives may still move. Such a
-solve is handed back, for the derivatives' own equations.
+A state at rest lets the steps grow without bound, while its derivatives may still move. And the
+steps cross a steep front with too few points for its slope. Such a solve is handed back, for the
+derivatives' own equations.
 """
 
 import itertools
@@ -33,7 +34,7 @@ from nthgrad.integrate._ode.stepping.tolerance import largest
 Slope = Callable[[Tensor, Tensor], Tensor]
 
 
-class AtRest(Exception):
+class TooCoarse(Exception):
     """The values say too little about the steps that a derivative needs."""
 
 
@@ -44,9 +45,12 @@ def _no_jacobian(t: float, y: Tensor) -> Jacobian:
 class Steps:
     """One solve from `y0`, with outputs at `ts`."""
 
-    def __init__(self, settings: Control, source: Source, ts: Tensor, y0: Tensor) -> None:
+    def __init__(
+        self, settings: Control, source: Source, ts: Tensor, y0: Tensor, minds_fronts: bool
+    ) -> None:
         examine(lambda values: require_valid(settings, *values.tensors), ts, y0)
         self._settings, self._source, self._ts, self._y0 = settings, source, ts, y0
+        self._minds_fronts = minds_fronts
 
     def solve(self, slope: Slope) -> Tensor:
         if transforms.carries_derivative(self._ts):
@@ -112,12 +116,14 @@ class Steps:
         stepper.h, stepper.steps = 0.0, 0
         rests = self._y0.new_zeros((), dtype=torch.bool)
         for step in stepper.march(system, s, end, self._y0):
+            if self._minds_fronts and stepper.has_struggled(step):
+                raise TooCoarse
             before, after = step.before.detach(), step.after.detach()
             change = (after - before).abs() * ((end - s) / (step.stop - step.start))
             rests = rests | stepper.stepping.tolerance.at_rest(change, before.abs())
             # Reading waits for the device, so it is done ever more rarely.
             if (step.stop >= end or stepper.steps.bit_count() == 1) and largest(rests):
-                raise AtRest
+                raise TooCoarse
             yield step
 
     def _march(

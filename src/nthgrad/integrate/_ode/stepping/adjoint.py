@@ -8,7 +8,7 @@ the gradient in y₀ and θ, and λ gains each output's cotangent on the way. It
 import bisect
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Protocol
@@ -20,12 +20,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nthgrad.integrate._ode.stepping.method import Jacobian, System
-from nthgrad.integrate._ode.stepping.outlook import Outlook, Sights
+from nthgrad.integrate._ode.stepping.outlook import Array, Outlook, Sights
 from nthgrad.integrate._ode.stepping.stepper import Stepper, Stepping, nudged, rounding_in_step
 from nthgrad.integrate._ode.stepping.trajectory import Stretch
 
 _SMALL_STATE, _SMALL_JACOBIAN = 48, 2**14
 _STEPS_AT_ONCE, _ENTRIES_AT_ONCE = 128, 2**17
+_LONGEST = 4  # In the solution's own steps, so that a stage falls into each of them.
 
 
 class Linearized(Protocol):
@@ -39,6 +40,17 @@ class Linearized(Protocol):
 
     def adjoint_jacobian(self, t: float, y: Tensor, count: int) -> Jacobian:
         """Return the adjoint equation's own Jacobian, for `count` cotangents."""
+
+
+def _short_steps(knots: Sequence[float]) -> tuple[Array, Array]:
+    """Return the middles of the solution's steps, and how long a step across each may be.
+
+    A front that those had to slow down for is a pulse in the Jacobian, which a long step would
+    miss. The sweep sees both ends in any case, so the steps that grow from there do not count.
+    """
+    lengths = np.diff(knots)[:-1]
+    counts = np.logical_or.accumulate(np.diff(lengths, prepend=0) < 0)
+    return (np.array(knots[:-2]) + lengths / 2)[counts], _LONGEST * lengths[counts]
 
 
 class Sweep:
@@ -105,6 +117,8 @@ class Sweep:
 
     def _by_products(self, stretch: Stretch, linear: Linearized, stops: list[float]) -> Tensor:
         z, system = self._z, self._system(stretch, linear)
+        ahead = self._outlook.sights.joined(*_short_steps(stretch.knots))
+        self._stepper.stepping.outlook.sights = ahead.reversed()
         for high, low in itertools.pairwise(reversed(stops)):
             before, z = z, self._jump(z, high)
             self._tolerance.outgrown(before.flatten(), z.flatten())

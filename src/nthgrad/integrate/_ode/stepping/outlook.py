@@ -21,6 +21,10 @@ class Sights(NamedTuple):
     marks: Array  # Points within a pulse or a wave,
     widths: Array  # and how long that lasts.
 
+    def joined(self, marks: Array, widths: Array) -> "Sights":
+        marks, widths = np.append(self.marks, marks), np.append(self.widths, widths)
+        return Sights(self.stops, marks[order := marks.argsort()], widths[order])
+
     def reversed(self) -> "Sights":
         stops = [(-right, -left) for left, right in self.stops[::-1]]
         return Sights(stops, -self.marks[::-1], self.widths[::-1])
