@@ -283,7 +283,10 @@ def test_old_style_functions(area):
 
 
 @pytest.mark.parametrize("solver", [*CAPTURING.values(), lambda f: rootfinder(f, A)])
-def test_no_cycle_keeps_a_captured_tensor_alive(solver):
+@pytest.mark.parametrize("is_small", [True, False])
+def test_no_cycle_keeps_a_captured_tensor_alive(solver, is_small, monkeypatch):
+    monkeypatch.setattr("nthgrad.integrate._ode.stepping.adjoint._SMALL_STATE", 48 * is_small)
+
     def step():
         captured = 2 * A.clone().requires_grad_()
         solver(lambda x: x - captured).sum().backward()

@@ -106,6 +106,16 @@ def test_a_pulse_through_a_large_state(name):
     assert_close(area, torch.full_like(area, 0.5), rtol=1e-4, atol=0)
 
 
+@pytest.mark.parametrize("place", [0.66, 0.69, 0.72, 0.75, 0.78, 0.81])
+@pytest.mark.parametrize("width", [0.01, 0.013])
+def test_a_layer_that_a_loose_tolerance_would_blur(place, width):
+    def field(t, y):
+        return torch.stack([1 + 0 * t, PULSES["bell"]((y[0] - place) / width / 2) / width])
+
+    found = solve_ivp(field, [0, 1], double([0, 1]), method="stiff", rtol=3e-5)[1, 1]
+    assert found.item() == pytest.approx(2, rel=1e-2)
+
+
 def test_a_pulse_in_time_whose_height_grows_with_the_state():
     def field(t, y):
         height = math.prod([y[0] / 100] * 10)

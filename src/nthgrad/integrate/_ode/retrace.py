@@ -21,6 +21,7 @@ from nthgrad.integrate._ode.stepping.trajectory import Stretch, evaluate
 from nthgrad.integrate._ode.survey import NUMBERS_AT_ONCE, POINTS, WIDE, Survey, in_groups
 
 _HARMLESS = 30  # Tolerances: a pulse that would move the state by less is left alone.
+_STRIDES = 1, 4  # From one point to the next, a broad pulse bends by less than the errors.
 
 _Steps = list[tuple[float, float, Tensor]]  # Each one's start, stop and polynomial.
 
@@ -84,16 +85,21 @@ class Retrace:
             return np.concatenate(rows)
 
         def briefest(slack: Array) -> float:
-            epsilon = self._batch.equation.source.epsilon
-            marks, widths = pulses(s, values, epsilon, [*zip(starts, stops, strict=True)], slack)
+            epsilon, edges = self._batch.equation.source.epsilon, [*zip(starts, stops, strict=True)]
+            found = [
+                pulses(s[::n], values[::n], epsilon, edges, slack[::n][1:-1])
+                for n in _STRIDES
+                if len(s) > 2 * n
+            ]
+            marks, widths = map(np.concatenate, zip(*found, strict=True))
             lengths = np.diff(ends)[ends[:, 0].searchsorted(marks) - 1, 0]
             return float(widths[2 * widths < lengths].min(initial=math.inf))
 
         values = on_each(lambda s, y, _: self._look(s, y))
         slight = on_each(lambda _s, _y, errors: self._folded(errors))
         # A derivative has no tolerance here, so a share of its own size stands in for one.
-        slack = np.tile(np.fmax.reduce(np.abs(values), 0) / POINTS, (len(s) - 2, 1))
-        slack[:, : slight.shape[1]] = slight[1:-1] / spacing
+        slack = np.tile(np.fmax.reduce(np.abs(values), 0) / POINTS, (len(s), 1))
+        slack[:, : slight.shape[1]] = slight / spacing
         if briefest(slack) == math.inf:
             return math.inf
         # Errors in y shake a stiff slope by more than a pulse would.

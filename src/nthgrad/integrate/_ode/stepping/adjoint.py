@@ -101,14 +101,14 @@ class Sweep:
         return z + F.pad(self._jumps[s], (0, z.shape[-1] - self._n))
 
     def _system(self, stretch: Stretch, linear: Linearized) -> System:
-        shape, sign = self._z.shape, self._sign
+        shape, sign, n = self._z.shape, self._sign, self._n  # Holding `self` would make a cycle.
 
         def field(t: float, row: Tensor, seed: int | None = None) -> Tensor:
             def state() -> Tensor:
                 y = stretch.at(sign * t)
                 return y if seed is None else nudged(y, seed)
 
-            return linear.product(t, state, -row.view(shape)[..., : self._n]).flatten()
+            return linear.product(t, state, -row.view(shape)[..., :n]).flatten()
 
         def jacobian(t: float, _: Tensor) -> Jacobian:
             return linear.adjoint_jacobian(t, stretch.at(sign * t), shape[1])
