@@ -198,10 +198,11 @@ def test_an_array_that_changes_after_a_compiled_solve(monkeypatch):
 
 
 def test_an_unknown_in_small_units_gets_as_many_digits():
-    units, wanted = double([1, 1e-7]), 1 + torch.linspace(0.01, 1, 200, dtype=torch.float64)
+    units, wanted = double([1, 1e-14]), 1 + torch.linspace(0.01, 1, 200, dtype=torch.float64)
     wanted = torch.stack([torch.full_like(wanted, 1.001), wanted], -1)
-    y = rootfinder(lambda y: (y / units) ** 2 - wanted, units.expand(200, 2), batch_dims=1)
-    assert_close(y / units, wanted.sqrt(), rtol=1e-9, atol=0)
+    start = units.expand(200, 2)
+    y = rootfinder(lambda y: ((y / units) ** 2 - wanted) * units.flip(0), start, batch_dims=1)
+    assert_close(y / units, wanted.sqrt(), rtol=1e-10, atol=0)
 
 
 @pytest.mark.parametrize("size", [2, 120])

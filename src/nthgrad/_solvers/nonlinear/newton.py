@@ -92,10 +92,12 @@ def find_root(problem: Problem, monitor: Monitor, limit: float = _ITERATIONS) ->
         is_settled = verdict.is_negligible(last.abs(), monitor.y.abs(), share, 0)
         monitor.is_resolved = is_small & is_settled.all(-1, keepdim=True)
         # An unknown in small units lags behind the norm, and gains most of its digits from this.
-        if monitor.box is None and (lags := is_small & ~monitor.is_resolved).any():
-            further = _divide(matrix, -problem.residual(monitor.best))
-            gains = lags & (further.abs() < last.abs() / 2)
-            monitor.best = torch.where(gains, monitor.best + further, monitor.best)
+        lags = is_small & ~monitor.is_resolved & (monitor.box is None)
+        while lags.any():
+            before, last = last, _divide(matrix, -problem.residual(monitor.best))
+            gains = lags & (last.abs() < before.abs() / 2)
+            monitor.best = torch.where(gains, monitor.best + last, monitor.best)
+            lags = gains & ~verdict.is_negligible(last.abs(), monitor.best.abs(), share, 0)
         if previous is not None:  # At a multiple root, each step leaves a quarter of ‖f‖ or more.
             change = _divide(matrix, matrix - previous).abs().sum(-1)
             monitor.is_regular = (largest(change) < 1 / 4) & (norms[1] <= 0.1 * norms[0])
