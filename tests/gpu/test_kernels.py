@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import nthgrad
+from nthgrad._core.operands import Layout
 from nthgrad._jit.triton import launch
 from nthgrad.deformable._attention import triton as attention
 from tests.deformable import attention_cases
@@ -202,6 +203,24 @@ def test_new_numbers_reuse_the_kernels(device):
     for number in (2, 3, 6):
         run(number)
     assert launch._kernel.cache_info().misses == built
+
+
+def _divide(program, _):
+    at = program.lanes([128], 0)
+    number, divisor = program.load("numbers", at), program.integer("divisor")
+    program.store("results", at, number // divisor)
+    program.store("results", at + 128, number % divisor)
+
+
+@pytest.mark.parametrize("divisor", [1, 2, 3, 7, 641, 2**16, 2**16 + 1, 2**30 - 1])
+def test_division_by_a_reciprocal_is_exact(device, divisor):
+    multiples = torch.linspace(1, (2**31 - 1) // divisor, 63, dtype=torch.float64).long() * divisor
+    numbers = torch.cat([multiples, multiples - 1, torch.tensor([0, 2**31 - 1])]).int()
+    tensors = {"numbers": numbers.to(device), "results": numbers.new_empty(256).to(device)}
+    layouts = {name: Layout(t.shape, t.stride(), t.dtype) for name, t in tensors.items()}
+    start = launch.Launch(_divide, (), layouts, {"divisor": divisor}, 1).by_place([*tensors])
+    start([*tensors.values()])
+    assert torch.equal(tensors["results"].cpu(), torch.cat([numbers // divisor, numbers % divisor]))
 
 
 def test_a_repeated_call_follows_its_tensors_alignment(device):

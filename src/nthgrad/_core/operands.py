@@ -89,7 +89,7 @@ class Declaration:
         return functools.cache(self._unread)
 
     @functools.cached_property
-    def unsaved(self) -> Callable[..., frozenset[str]]:
+    def unsaved(self) -> Callable[..., tuple[int, ...]]:
         return functools.cache(self._unsaved)
 
     def __getitem__(self, name: str) -> Operand:

@@ -29,8 +29,8 @@ class Sum(Protocol[T]):
 class Machine(Protocol[T]):
     """What a back end supplies."""
 
-    def index(self, whole: T) -> T:
-        """Convert a whole number to an integer."""
+    def pixels(self, axis: Axis[T], first: T) -> list[tuple[T, T]]:
+        """As `axis.pixels`, with integer indices. One that does not count may be out of range."""
 
     def each(self, taps: Sequence[Sequence[T]], depth: int, dims: int) -> Iterator[Sequence[T]]:
         """Go through the taps of one axis, inside `depth` others: one by one, or all at once."""
@@ -69,8 +69,7 @@ class Stencils(Generic[T]):
         self._directions: Mapping[str, Sequence[T]] = directions
         self._cells: list[Cell[T]] = [cell for _, cell in located]
         self._pixels: list[list[tuple[T, T]]] = [
-            [(machine.index(index), counts) for index, counts in axis.pixels(cell.first)]
-            for axis, cell in located
+            machine.pixels(axis, cell.first) for axis, cell in located
         ]
         defined: T = functools.reduce(operator.and_, [cell.defined for cell in self._cells])
         self._defined: T = defined if present is None else present & defined

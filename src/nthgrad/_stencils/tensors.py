@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from nthgrad._stencils.axis import Axis
+
 # Points are taken in pieces, so that no temporary holds many more elements than this.
 _PIECE_ELEMENTS = 1 << 23
 
@@ -26,8 +28,8 @@ class _Sum:
 
 
 class Tensors:
-    def index(self, whole: Tensor) -> Tensor:
-        return whole.long()
+    def pixels(self, axis: Axis[Tensor], first: Tensor) -> list[tuple[Tensor, Tensor]]:
+        return [(index.long(), counts) for index, counts in axis.pixels(first)]
 
     def each(
         self, taps: Sequence[Sequence[Tensor]], depth: int, dims: int

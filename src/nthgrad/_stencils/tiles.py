@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from nthgrad._jit.numbers import Element
 from nthgrad._jit.triton.source import Program, Tile, Total
+from nthgrad._stencils.axis import Axis
 
 _MOST_UNROLLED_TAPS = 16
 
@@ -12,8 +13,12 @@ class Tiles:
     def __init__(self, program: Program, real: Element, shape: Sequence[int]) -> None:
         self._program, self._real, self._shape = program, real, shape
 
-    def index(self, whole: Tile) -> Tile:
-        return whole.to(self._program.index)
+    def pixels(self, axis: Axis[Tile], first: Tile) -> list[tuple[Tile, Tile]]:
+        whole = self._program.index
+        if not axis.drops_taps:
+            return [(index.to(whole), counts) for index, counts in axis.pixels(first)]
+        indices = map(first.to(whole).shifted, range(axis.taps))
+        return [(index, index.is_index_of(axis.size.to(whole))) for index in indices]
 
     def each(
         self, taps: Sequence[Sequence[Tile]], depth: int, dims: int

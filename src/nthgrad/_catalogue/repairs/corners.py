@@ -53,7 +53,7 @@ class _Corner(torch.autograd.Function):
         if cotangent is None:
             return None, None
         if ctx.role == "value":
-            return _zeros(*ctx.saved_tensors, "gradient"), None
+            return _zeros(ctx.saved_tensors[0], "gradient"), None
         # A gradient's cotangent is a direction. A tangent is already masked by its own.
         return _undefined(cotangent if ctx.role == "gradient" else torch.ones_like(cotangent)), None
 

@@ -17,10 +17,11 @@ from nthgrad._core.backends import reporting_failure
 from nthgrad._core.operands import Layout
 from nthgrad._jit.numbers import ELEMENTS, I32, I64, Element
 from nthgrad._jit.triton.backend import interprets
-from nthgrad._jit.triton.source import Program
+from nthgrad._jit.triton.source import RECIPROCAL, Program, reciprocal
 
+THREADS = 128  # Of a program.
 # Fused multiply-adds would round pixel positions unlike the other back ends.
-OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
+_OPTIONS = {"num_warps": THREADS // 32, "enable_fp_fusion": False}
 
 
 class _Kernel(NamedTuple):
@@ -36,10 +37,11 @@ def _kernel(
     spec: Hashable,
     tensors: tuple[tuple[str, Element], ...],
     index: Element,
+    ones: frozenset[str],
 ) -> _Kernel:
     import triton
 
-    program = Program(dict(tensors), index, interprets())
+    program = Program(dict(tensors), index, ones, interprets())
     write(program, spec)
     name = write.__name__.removeprefix("write_")
     source = program.source(name)
@@ -59,7 +61,9 @@ def _kernel(
 class Launch:
     """`write(program, spec)` with its numbers bound, waiting for tensors of these layouts.
 
-    Each tensor's strides are the integers "<name>.0", "<name>.1" and so on.
+    Each tensor's strides are the integers "<name>.0", "<name>.1" and so on. Those named in
+    `often_one` are compiled in where they are 1. The integer "reach" need not be
+    used: like any large one, it makes all of them 64 bits wide.
     """
 
     def __init__(
@@ -70,6 +74,7 @@ class Launch:
         integers: Mapping[str, int],
         programs: int,
         reals: Mapping[str, float] | None = None,
+        often_one: Iterable[str] = (),
     ) -> None:
         integers = dict(integers)
         reach = max(map(abs, integers.values()))
@@ -77,7 +82,12 @@ class Launch:
             integers |= {f"{name}.{axis}": stride for axis, stride in enumerate(strides)}
             reach = max(reach, math.prod(shape), sum(map(operator.mul, shape, strides)) // 2)
         elements = tuple((name, ELEMENTS[given.dtype]) for name, given in tensors.items())
-        self.kernel = _kernel(write, spec, elements, I32 if reach < 1 << 30 else I64)
+        ones = frozenset(name for name in often_one if integers.get(name) == 1)
+        self.kernel = _kernel(write, spec, elements, I32 if reach < 1 << 30 else I64, ones)
+        for name, _ in self.kernel.integers:
+            if name not in integers:
+                divisor, _, part = name.rpartition(" ")
+                integers[name] = reciprocal(max(1, integers[divisor]))[RECIPROCAL.index(part)]
         self._numbers = [integers[name] // multiple for name, multiple in self.kernel.integers]
         self._numbers += [_bits((reals or {})[name], real) for name, real in self.kernel.reals]
         self._grid = programs, 1, 1
@@ -116,7 +126,7 @@ class Launch:
 
     def _through_triton(self, tensors: Sequence[Tensor]) -> Any:
         """Launch, and return the compiled kernel."""
-        return self.kernel.function[self._grid](*tensors, *self._numbers, **OPTIONS)
+        return self.kernel.function[self._grid](*tensors, *self._numbers, **_OPTIONS)
 
     def _interpret(self, tensors: Sequence[Tensor]) -> None:
         with reporting_failure("triton"), np.errstate(all="ignore"):  # NumPy warns about NaN.

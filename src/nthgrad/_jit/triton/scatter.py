@@ -15,13 +15,13 @@ from nthgrad._core.operands import Layout
 from nthgrad._jit.numbers import F32, F64, I32, I64
 from nthgrad._jit.plan import FIELD_RESULT, Plan
 from nthgrad._jit.triton.launch import Launch
-from nthgrad._jit.triton.source import Program, Tile
+from nthgrad._jit.triton.source import Offset, Program, Tile
 
 # Passes. Only the first of a call computes its other outputs.
 ATOMIC, MEASURE, FIXED = "atomic", "measure", "fixed"
 
 
-def scatter(program: Program, phase: str, offset: Tile, term: Tile, mask: Tile) -> None:
+def scatter(program: Program, phase: str, offset: Offset, term: Tile, mask: Tile) -> None:
     if phase == ATOMIC:
         program.atomic("add", FIELD_RESULT, offset, term, mask)
         return

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 
 from nthgrad._jit.numbers import (
@@ -39,6 +39,14 @@ _TYPES = {
     F64: "tl.float64",
 }
 _MUTABLE = "total_"
+RECIPROCAL = "factor", "shift"
+
+
+def reciprocal(divisor: int) -> tuple[int, int]:
+    """Return m and s with n // divisor = (n · m // 2³² + n) >> s below 2³¹. m wraps to int32."""
+    shift = (divisor - 1).bit_length()
+    factor = (((1 << shift) - divisor) << 32) // divisor + 1
+    return factor - (factor >> 31 << 32), shift
 
 
 class Tile(Number):
@@ -47,6 +55,8 @@ class Tile(Number):
     def __init__(self, program: Program, element: Element, name: str) -> None:
         self.program, self.element, self._name = program, element, name
         self.factors: tuple[Tile, Tile] | None = None  # If it is a product.
+        self.summands: tuple[Tile, int] = self, 0  # If it is `shifted`.
+        self.argument = ""  # Its name, if it is an integer argument.
 
     def __str__(self) -> str:
         return self._name
@@ -60,6 +70,12 @@ class Tile(Number):
     def _binary(self, symbol: str, other: Tile | float) -> Tile:
         if symbol == "/" and self.element == F32:  # The plain operator is approximate.
             return self._emit(f"tl.div_rn({self}, {self.like(other)})")
+        if symbol in ("//", "%") and self.element == I32 and (name := self.like(other).argument):
+            # A GPU takes 25 instructions to divide, so this multiplies by a reciprocal.
+            factor, shift = (self.program.integer(f"{name} {part}") for part in RECIPROCAL)
+            high = f"tl.umulhi({self.view(U32)}, {factor.view(U32)})"
+            quotient = self._emit(f"({high} + {self.view(U32)}) >> {shift.view(U32)}", U32)
+            return quotient.view(I32) if symbol == "//" else self - quotient.view(I32) * other
         result = self._emit(f"{self} {symbol} {self.like(other)}")
         result.factors = (self, self.like(other)) if symbol == "*" else None
         return result
@@ -69,6 +85,22 @@ class Tile(Number):
 
     def where(self, condition: Tile, other: Tile | float) -> Tile:
         return self._emit(f"tl.where({condition}, {self}, {self.like(other)})")
+
+    def shifted(self, step: int) -> Tile:
+        """Add a number, and remember it, so that neighbours can share the work on an address."""
+        result = Tile(self.program, self.element, str(self + step if step else self))
+        result.summands = self.summands[0], self.summands[1] + step
+        return result
+
+    def is_index_of(self, length: Tile) -> Tile:
+        """Return 0 ≤ self < length, in one comparison."""
+        unsigned = f".to(tl.uint{self.element.bits}, bitcast=True)"
+        return self._emit(f"{self}{unsigned} < {length}{unsigned}", BOOL)
+
+    def clamp_max(self, high: Tile | float) -> Tile:
+        if self.program.interpreted:  # Its minimum would keep NaN.
+            return super().clamp_max(high)
+        return self._emit(f"tl.minimum({self}, {self.like(high)})")
 
     def __invert__(self) -> Tile:
         return self.eq(0)
@@ -119,6 +151,20 @@ class Tile(Number):
         return self._emit(f"tl.max({self}, {axis}, keep_dims=True)")
 
 
+# The parts of an offset are added to the pointer in turn. A constant last one costs nothing.
+Offset = Tile | Sequence[Tile]
+
+
+def offset_in_parts(start: Tile, indices: Sequence[Tile], strides: Sequence[Tile]) -> list[Tile]:
+    """Return start + Σ index · stride, with each index's shift as a part of its own."""
+    shifts = []
+    for index, stride in zip(indices, strides, strict=True):
+        base, step = index.summands
+        start += base * stride
+        shifts += [stride * step] if step else []
+    return [start, *shifts]
+
+
 class Total:
     """A sum that loops may add to. Its shape is fixed, as Triton requires."""
 
@@ -142,11 +188,14 @@ class Program:
     """Arguments are declared by their first use. `tensors` gives each pointer's element.
 
     Integers have the element `index`. They are never specialised on, so that new sizes reuse
-    the kernel; what a kernel should know of them, it states as a multiple.
+    the kernel; what a kernel should know of them, it states as a multiple. Only those named in
+    `ones` are constants.
     """
 
-    def __init__(self, tensors: Mapping[str, Element], index: Element, interpreted: bool) -> None:
-        self.tensors, self.index, self._interpreted = tensors, index, interpreted
+    def __init__(
+        self, tensors: Mapping[str, Element], index: Element, ones: Set[str], interpreted: bool
+    ) -> None:
+        self.tensors, self.index, self._ones, self.interpreted = tensors, index, ones, interpreted
         self.pointers: dict[str, str] = {}
         self.integers: dict[tuple[str, int], str] = {}
         self.reals: dict[tuple[str, Element], str] = {}
@@ -189,8 +238,12 @@ class Program:
 
     def integer(self, name: str, multiple: int = 1) -> Tile:
         """Return the integer argument `name`, which the caller promises is such a multiple."""
+        if name in self._ones:
+            return self.constant(1, self.index)
         parameter = self.integers.setdefault((name, multiple), _identifier(f"{name} by {multiple}"))
-        return self._invariant(self.index, f"{parameter}.to({_TYPES[self.index]}) * {multiple}")
+        value = self._invariant(self.index, f"{parameter}.to({_TYPES[self.index]}) * {multiple}")
+        value.argument = name
+        return value
 
     def real(self, name: str, element: Element) -> Tile:
         """Return the real argument `name`. It comes as bits, as Triton rounds floats to float32."""
@@ -224,10 +277,10 @@ class Program:
 
     def by_vector_atomics(self) -> Iterator[bool]:
         """Go through two branches: for GPUs that add four floats in one instruction, and others."""
-        if not self._interpreted:
+        if not self.interpreted:
             with self._block("if tl.target_info.cuda_capability_geq(9, 0):"):
                 yield True
-        with self._block("if True:" if self._interpreted else "else:"):
+        with self._block("if True:" if self.interpreted else "else:"):
             yield False
 
     @contextmanager
@@ -239,14 +292,17 @@ class Program:
         self.depth -= 1
         self._known = outside
 
-    def _address(self, name: str, offset: Tile) -> str:
-        return f"{self.pointers.setdefault(name, _identifier(name))} + {offset}"
+    def _address(self, name: str, offset: Offset) -> str:
+        address = self.pointers.setdefault(name, _identifier(name))
+        for part in [offset] if isinstance(offset, Tile) else offset:
+            address = str(self.emit(I64, f"{address} + {part}"))
+        return address
 
     def _mask(self, mask: Tile | None) -> Tile | None:
         # The interpreter turns a scalar comparison into integers when it broadcasts it.
-        return mask.ne(0) if mask is not None and self._interpreted else mask
+        return mask.ne(0) if mask is not None and self.interpreted else mask
 
-    def load(self, name: str, offset: Tile, mask: Tile | None = None) -> Tile:
+    def load(self, name: str, offset: Offset, mask: Tile | None = None) -> Tile:
         """Lanes outside `mask` are zero."""
         if mask is None:
             return self.emit(self.tensors[name], f"tl.load({self._address(name, offset)})")
@@ -254,19 +310,19 @@ class Program:
             self.tensors[name], f"tl.load({self._address(name, offset)}, {self._mask(mask)}, 0)"
         )
 
-    def store(self, name: str, offset: Tile, value: Tile, mask: Tile | None = None) -> None:
+    def store(self, name: str, offset: Offset, value: Tile, mask: Tile | None = None) -> None:
         """Store `value`, converted to the tensor's element."""
         element = self.tensors[name]
         if element == BF16:
             value = value.to(F32)
-            if self._interpreted:  # The interpreter truncates where hardware rounds.
+            if self.interpreted:  # The interpreter truncates where hardware rounds.
                 bits = value.view(I32)
                 value = (bits + 0x7FFF + ((bits >> 16) & 1)).view(F32).where(value.eq(value), value)
         self.append(
             f"tl.store({self._address(name, offset)}, {value.to(element)}, {self._mask(mask)})"
         )
 
-    def atomic(self, verb: str, name: str, offset: Tile, value: Tile, mask: Tile) -> None:
+    def atomic(self, verb: str, name: str, offset: Offset, value: Tile, mask: Tile) -> None:
         address = self._address(name, offset)
         self.append(f"tl.atomic_{verb}({address}, {value}, {self._mask(mask)}, sem='relaxed')")
 

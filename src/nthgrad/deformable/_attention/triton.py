@@ -5,6 +5,7 @@ A row is one head of one query. Levels that live on the GPU are read and checked
 
 import functools
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,9 +18,8 @@ from nthgrad._jit.plan import FIELD_RESULT, RESULT, Plan, inputs_and_wanted, pla
 from nthgrad._jit.triton import scatter
 from nthgrad._jit.triton.backend import TRITON
 from nthgrad._jit.triton.launch import Launch, common_multiple
-from nthgrad._jit.triton.source import Program, Tile
+from nthgrad._jit.triton.source import Offset, Program, Tile, offset_in_parts
 from nthgrad._stencils.axis import position_dtype
-from nthgrad._stencils.taps import flat_index
 from nthgrad._stencils.tiles import Tiles
 from nthgrad.deformable._attention import form as attention
 from nthgrad.deformable._attention.form import SHAPES, STARTS, Form, Sizes, attend
@@ -37,7 +37,7 @@ class _Spec(NamedTuple):
     grouped: bool  # Whether several programs share a row's channels, and leave partial sums.
 
 
-def _levels(program: Program, form: Form) -> tuple[list[list[Tile]], Tile]:
+def _levels(program: Program, form: Form, real: Element) -> tuple[list[list[Tile]], Tile]:
     """Return each level's first pixel and its lengths, x first, and whether they fit the field."""
     pixels = program.integer("pixels").to(I64)
     start = pixels.like(0)
@@ -53,6 +53,7 @@ def _levels(program: Program, form: Form) -> tuple[list[list[Tile]], Tile]:
                 )
                 length = program.load(SHAPES, offset).to(I64)
                 valid &= (length >= 1) & (length <= pixels) & (area * length <= pixels)
+                valid &= length.to(real).to(I64).eq(length)  # Or a tap could round past the end.
             else:
                 length = program.integer(f"length{level * form.dims + axis}").to(I64)
             lengths.append(length.to(program.index))
@@ -93,7 +94,7 @@ def write_attend(program: Program, spec: _Spec) -> None:
         at = data_offset("value", query + program.lanes(shape, 1) * 0, channel)
         return program.load("value", at, in_rows & exists(channel)).to(real)
 
-    levels, valid = _levels(program, form)
+    levels, valid = _levels(program, form, real)
     values = {str(part): load_value(part) for part in (channel, *strips) if "value" in inputs}
     output = machine.sum()
     with program.loop(sum(form.counts), shape[1]) as first:
@@ -113,17 +114,18 @@ def write_attend(program: Program, spec: _Spec) -> None:
         def coordinates(name: str) -> list[Tile]:
             return [load_point(name, axis) for axis in range(form.dims)]
 
-        def tap(name: str, channel: Tile, indices: Sequence[Tile], mask: Tile) -> tuple[Tile, Tile]:
-            pixel = flat_index(indices, lengths) + start
-            is_inside = pixel < program.integer("pixels")  # Along a very long axis it can round up.
-            return data_offset(name, pixel, channel), mask & is_inside & exists(channel)
+        def tap(name: str, channel: Tile, indices: Sequence[Tile]) -> Offset:
+            step = program.integer(f"{name}.1", spec.multiple)
+            strides = [*itertools.accumulate(lengths[:-1], operator.mul, initial=step)]
+            return offset_in_parts(data_offset(name, start, channel), indices[::-1], strides[::-1])
 
         def load(indices: Sequence[Tile], mask: Tile) -> Tile:
-            return program.load("field", *tap("field", channel, indices, mask)).to(real)
+            at = tap("field", channel, indices)
+            return program.load("field", at, mask & exists(channel)).to(real)
 
         def add(channel: Tile, indices: Sequence[Tile], share: Tile, mask: Tile) -> None:
-            at, mask = tap(FIELD_RESULT, channel, indices, mask)
-            scatter.scatter(program, spec.phase, at, share, mask)
+            at = tap(FIELD_RESULT, channel, indices)
+            scatter.scatter(program, spec.phase, at, share, mask & exists(channel))
 
         sizes, parts = [length.to(real) for length in lengths], [group] * spec.grouped
         stencils = attention.locate(machine, form, sizes, inputs, coordinates, present & valid)
@@ -166,7 +168,10 @@ def _fill(plan: Plan[Form, Sizes], deterministic: bool) -> None:
         data = [given for name, given in tensors.items() if name.removeprefix(RESULT) in _DATA]
         multiple = common_multiple([channels, *(s for t in data for s in t.strides[:3])])
         spec = _Spec(form, ELEMENTS[real], shape, multiple, phase, groups > 1)
-        return Launch(write_attend, spec, tensors, integers | more, -(-rows // shape[0]) * groups)
+        # The first tap may lie a row and a pixel before the field.
+        more = more | {"reach": max((t.shape[1] + 1) * t.strides[1] for t in data) // 2 + 1}
+        programs = -(-rows // shape[0]) * groups
+        return Launch(write_attend, spec, tensors, integers | more, programs, often_one=["groups"])
 
     scatter.add_passes(plan, launch, real, queries * sum(form.counts) * 2**form.dims, deterministic)
 

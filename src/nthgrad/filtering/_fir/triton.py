@@ -6,12 +6,11 @@ from typing import NamedTuple
 from nthgrad._jit.numbers import ELEMENTS, Element
 from nthgrad._jit.plan import RESULT, Plan, register_plan
 from nthgrad._jit.triton.backend import TRITON
-from nthgrad._jit.triton.launch import Launch
-from nthgrad._jit.triton.source import Program, Tile, Total
+from nthgrad._jit.triton.launch import THREADS, Launch
+from nthgrad._jit.triton.source import Offset, Program, Tile, Total, offset_in_parts
 from nthgrad.filtering._fir.form import Axis, Form, Resampling, Sizes, resample
 
-_LANES = 256
-_ROWS = 4  # Neighbouring rows share their loads.
+_ROWS = 8  # Neighbouring rows share their loads.
 _MOST_UNROLLED_TAPS = 64
 
 
@@ -26,21 +25,20 @@ class _Lanes:
     def __init__(self, program: Program, spec: _Spec) -> None:
         self._program, self._spec, blocks = program, spec, program.integer("blocks")
         self.group, self.block = program.number() // blocks, program.number() % blocks
-        flat = self.block * _LANES + program.lanes((_LANES,), 0)
+        flat = self.block * THREADS + program.lanes((THREADS,), 0)
         self.present, self.place = flat < program.integer("lanes"), {}
         for axis in ("channel", "x", "y") if spec.channels_last else ("x", "y", "channel"):
             count = program.integer(f"{axis} count")
             self.place[axis], flat = flat % count, flat // count
         self._entry = flat
 
-    def pixel(self, name: str, side: str, y: Tile, x: Tile) -> tuple[Tile, Tile]:
+    def pixel(self, name: str, side: str, y: Tile, x: Tile) -> tuple[Offset, Tile]:
         """Return a pixel's offset, and whether it exists."""
-        program = self._program
-        offset = self.group * program.integer(f"{name}.0")
-        for axis, index in ((1, self._entry), (2, self.place["channel"]), (4, x), (3, y)):
-            offset += index * program.integer(f"{name}.{axis}")
-        across = (x >= 0) & (x < program.integer(f"{side} width"))
-        return offset, self.present & across & (y >= 0) & (y < program.integer(f"{side} height"))
+        integer, indices = self._program.integer, (self._entry, self.place["channel"], y, x)
+        strides = [integer(f"{name}.{axis}") for axis in range(5)]
+        offset = offset_in_parts(self.group * strides[0], indices, strides[1:])
+        across = self.present & x.is_index_of(integer(f"{side} width"))
+        return offset, across & y.is_index_of(integer(f"{side} height"))
 
     def source(self, y: Tile, x: Tile, live: Tile | None) -> Tile:
         name = self._spec.view.source
@@ -60,7 +58,11 @@ class _Lanes:
         def tap(step: Tile | int) -> tuple[Tile, Tile, Tile]:
             t = phase + step * axis.up
             place = t if self._spec.view.correlate else axis.taps - 1 - t
-            return place, first + step, t < axis.taps
+            return (
+                place,
+                first.shifted(step) if isinstance(step, int) else first + step,
+                t < axis.taps,
+            )
 
         count = -(-axis.taps // axis.up)
         if unrolled:
@@ -73,11 +75,11 @@ class _Lanes:
 def write_resample(program: Program, spec: _Spec) -> None:
     lanes, (_, target, rows, _, correlate) = _Lanes(program, spec), spec.view
     y, count = lanes.place["y"], spec.rows or 1
-    sums = [Total(program, spec.real, (_LANES,)) for _ in range(count)]
+    sums = [Total(program, spec.real, (THREADS,)) for _ in range(count)]
 
     def weight(down: Tile | int, across: Tile, live: Tile) -> Tile:
         offset = lanes.group * program.integer("filter.0") + program.integer("filter.1") * down
-        return program.load("filter", offset + across * program.integer("filter.2"), live)
+        return program.load("filter", [offset, across * program.integer("filter.2")], live)
 
     for across, x, live in lanes.taps("columns", lanes.place["x"], unrolled=spec.rows > 0):
         if not spec.rows:
@@ -91,10 +93,10 @@ def write_resample(program: Program, spec: _Spec) -> None:
             factor = weight(place, across, live).to(spec.real)
             for block in range(blocks):
                 if (step := block * rows.stride + shift) not in pixels:
-                    pixels[step] = lanes.source(top + step, x, live)
+                    pixels[step] = lanes.source(top.shifted(step), x, live)
                 sums[block * rows.phases + phase].add(factor * pixels[step])
     for number, total in enumerate(sums):
-        row = y * count + number - program.integer("rows before")
+        row = (y * count - program.integer("rows before")).shifted(number)
         offset, exists = lanes.pixel(RESULT + target, "target", row, lanes.place["x"])
         program.store(RESULT + target, offset, total.value, exists)
 
@@ -139,7 +141,7 @@ def _launch(plan: Plan[Form, Sizes], wanted: str) -> Launch:
     rows = rows._replace(pad=rows.pad + before * rows.down)
     bands = -(-(before + rows.target) // (each or 1))
     lanes = batch * channels * bands * columns.target
-    blocks = -(-lanes // _LANES)
+    blocks = -(-lanes // THREADS)
     if wanted == "filter":
         plan.sum_in_parts(wanted, blocks, real)
     integers = {
@@ -153,10 +155,6 @@ def _launch(plan: Plan[Form, Sizes], wanted: str) -> Launch:
         "source width": columns.source,
         "target height": rows.target,
         "target width": columns.target,
-        # Not an argument, but it decides the width of the integers.
-        "reach": max(
-            (axis.target + 2 * _ROWS) * axis.down + abs(axis.pad) for axis in (rows, columns)
-        ),
     }
     for side, axis in (("rows", rows), ("columns", columns)):
         whole, rest = divmod(axis.pad, axis.up)
@@ -168,7 +166,13 @@ def _launch(plan: Plan[Form, Sizes], wanted: str) -> Launch:
     spec = _Spec(view, ELEMENTS[real], call.form.channels_last, each)
     tensors = plan.inputs | {RESULT + wanted: plan.buffers[RESULT + wanted]}
     write = write_correlate if wanted == "filter" else write_resample
-    return Launch(write, spec, tensors, integers, groups * blocks)
+    # A lane's first tap may lie this far outside, while another is inside.
+    reaches = [(a.target + 2 * _ROWS) * a.down + abs(a.pad) + a.taps for a in (rows, columns)]
+    steps = (step for given in tensors.values() for step in given.strides[3:])
+    margin = 2 * _ROWS * rows.down + rows.taps + columns.taps
+    integers["reach"] = max(*reaches, margin * max(steps))
+    last = [f"{name}.{len(given.shape) - 1}" for name, given in tensors.items()]
+    return Launch(write, spec, tensors, integers, groups * blocks, often_one=last)
 
 
 register_plan(resample, TRITON, _fill)

@@ -29,7 +29,7 @@ from nthgrad.integrate._ode.flow import Flow
 from nthgrad.integrate._ode.options import ADAPTIVE_METHODS
 from nthgrad.integrate._ode.problem import Problem, read_time
 from nthgrad.integrate._ode.solution import Plan
-from nthgrad.integrate._ode.steps import TooCoarse, Steps
+from nthgrad.integrate._ode.steps import Steps, TooCoarse
 
 
 class Event(NamedTuple):

@@ -19,7 +19,7 @@ from nthgrad.integrate._ode.options import METHODS, STIFF
 from nthgrad.integrate._ode.problem import Problem
 from nthgrad.integrate._ode.solution import Plan
 from nthgrad.integrate._ode.stepping.tableaus import FIXED
-from nthgrad.integrate._ode.steps import TooCoarse, Steps
+from nthgrad.integrate._ode.steps import Steps, TooCoarse
 
 
 @transforms.isolated

@@ -11,12 +11,12 @@ from torch import Tensor
 from nthgrad._core.operands import Layout
 from nthgrad._jit.numbers import ELEMENTS
 from nthgrad._jit.triton.backend import TRITON
-from nthgrad._jit.triton.launch import Launch
-from nthgrad._jit.triton.source import Program, Total
+from nthgrad._jit.triton.launch import THREADS, Launch
+from nthgrad._jit.triton.source import Offset, Program, Tile, Total
 from nthgrad._stencils.rounding import as_dtype, stored
 from nthgrad.sampling._band import running, tables
 
-_TILE = 512  # Results for each program.
+_LINES = 8  # For each lane.
 _NAMES = "data", "pixels", "weights", "result"
 
 
@@ -24,39 +24,63 @@ class _Spec(NamedTuple):
     real: torch.dtype
     result: torch.dtype
     copies: bool
+    along_inner: bool  # Whether its lines differ in the axes after the resampled one, or before.
 
 
 def write_band(program: Program, spec: _Spec) -> None:
-    inner, targets = program.integer("inner"), program.integer("targets")
-    number = program.number() * _TILE + program.lanes([_TILE], 0)
-    exists, target = number < program.integer("count"), number // inner % targets
-    start = number // inner // targets * program.integer("data.0")
-    start += number % inner * program.integer("data.2")
-    pixel_at, weight_at = (target * program.integer(f"{name}.1") for name in _NAMES[1:3])
-    if spec.copies:
-        pixel = program.load("pixels", pixel_at, exists).to(program.index)
-        value = program.load(
-            "data", start + pixel * program.integer("data.1"), exists & (pixel >= 0)
+    """A lane takes one target on several lines, which share its pixels and weights."""
+    integer, number = program.integer, program.number() * THREADS + program.lanes([THREADS], 0)
+    inner, rest = number % integer("inner lanes"), number // integer("inner lanes")
+    target, outer = rest % integer("targets"), rest // integer("targets")
+    exists = number < integer("count")
+    along = inner if spec.along_inner else outer
+    masks = [exists & (along < integer("length") - integer("step") * n) for n in range(_LINES)]
+
+    def offsets(name: str, pixel: Tile) -> list[Offset]:
+        strides = [integer(f"{name}.{axis}") for axis in range(3)]
+        start = outer * strides[0] + inner * strides[2] + pixel * strides[1]
+        step = integer("step") * strides[2 if spec.along_inner else 0]
+        return [[start, step * n] for n in range(_LINES)]
+
+    def load_table(name: str, tap: Tile | int) -> Tile:
+        return program.load(
+            name, target * integer(f"{name}.1") + integer(f"{name}.0") * tap, exists
         )
-        program.store("result", number, value, exists)
-        return
-    total = Total(program, ELEMENTS[spec.real], [_TILE])
-    with program.loop(program.integer("taps")) as tap:
-        pixel = program.load("pixels", pixel_at + tap * program.integer("pixels.0"), exists)
-        weight = program.load("weights", weight_at + tap * program.integer("weights.0"), exists)
-        place = start + pixel.to(program.index) * program.integer("data.1")
-        value = program.load("data", place, exists & (pixel >= 0) & weight.ne(0))
-        total.add(weight * value.to(weight.element))
-    found = total.value if spec.result.is_floating_point else stored(total.value, spec.result)
-    program.store("result", number, found, exists)
+
+    def load_data(pixel: Tile, counts: Tile) -> list[Tile]:
+        places = zip(offsets("data", pixel.to(program.index)), masks, strict=True)
+        return [program.load("data", at, mask & counts) for at, mask in places]
+
+    if spec.copies:
+        found = load_data(pixel := load_table("pixels", 0), pixel >= 0)
+    else:
+        totals = [Total(program, ELEMENTS[spec.real], [THREADS]) for _ in masks]
+        with program.loop(integer("taps")) as tap:
+            pixel, weight = load_table("pixels", tap), load_table("weights", tap)
+            for total, value in zip(
+                totals, load_data(pixel, (pixel >= 0) & weight.ne(0)), strict=True
+            ):
+                total.add(weight * value.to(weight.element))
+        is_real = spec.result.is_floating_point
+        found = [total.value if is_real else stored(total.value, spec.result) for total in totals]
+    for at, value, mask in zip(offsets("result", target), found, masks, strict=True):
+        program.store("result", at, value, mask)
 
 
 @functools.lru_cache(maxsize=512)
-def _launch(spec: _Spec, *layouts: Layout) -> Callable[[list[Tensor]], None]:
-    count, (_, targets, inner) = math.prod(layouts[3].shape), layouts[3].shape
-    integers = {"count": count, "inner": inner, "targets": targets, "taps": layouts[1].shape[0]}
+def _launch(
+    real: torch.dtype, result: torch.dtype, copies: bool, *layouts: Layout
+) -> Callable[[list[Tensor]], None]:
+    outer, targets, inner = layouts[3].shape
+    along_inner = outer < _LINES and inner > outer
+    length = inner if along_inner else outer
+    step = -(-length // _LINES)
+    count = targets * step * (outer if along_inner else inner)
+    integers = {"count": count, "targets": targets, "taps": layouts[1].shape[0]}
+    integers |= {"length": length, "step": step, "inner lanes": step if along_inner else inner}
+    spec = _Spec(real, result, copies, along_inner)
     tensors = dict(zip(_NAMES, layouts, strict=True))
-    return Launch(write_band, spec, tensors, integers, -(-count // _TILE)).by_place(_NAMES)
+    return Launch(write_band, spec, tensors, integers, -(-count // THREADS)).by_place(_NAMES)
 
 
 def _apply(data: Tensor, result: Tensor, matrices: running.Matrices, real: torch.dtype) -> None:
@@ -71,7 +95,7 @@ def _apply(data: Tensor, result: Tensor, matrices: running.Matrices, real: torch
         tensors = [given, *tables.taps(matrix, data.device, real), written]
         tensors = [t.view(torch.int8) if t.dtype == torch.bool else t for t in tensors]
         layouts = (Layout((*t.shape,), t.stride(), t.dtype) for t in tensors)
-        _launch(_Spec(real, found.dtype, copies), *layouts)(tensors)
+        _launch(real, found.dtype, copies, *layouts)(tensors)
         data = found
 
 
