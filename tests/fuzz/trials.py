@@ -11,6 +11,8 @@ import torch
 from nthgrad._compiled import choice
 from nthgrad._core import memory, shortcuts
 from nthgrad._jit.llvm import backend, launch, target
+from nthgrad.integrate._ode import retrace
+from nthgrad.integrate._ode.stepping import adjoint
 from nthgrad.sampling._band.cpu import plan as tiling
 from nthgrad.sampling._sample.cpu import schedule
 from tests.fuzz import draws
@@ -35,7 +37,12 @@ def _run(subject, seed):
     rng = random.Random(f"{subject} {seed}")
     torch.manual_seed(seed)
     if subject in PROBLEMS:
-        importlib.import_module(f"tests.fuzz.problems.{subject}").case(rng)
+        # A small ODE is sometimes treated like a large one.
+        with (
+            mock.patch.object(adjoint, "_SMALL_STATE", adjoint._SMALL_STATE * bool(seed % 4)),
+            mock.patch.object(retrace, "WIDE", retrace.WIDE * bool(seed % 4)),
+        ):
+            importlib.import_module(f"tests.fuzz.problems.{subject}").case(rng)
     else:
         _on_a_drawn_machine(importlib.import_module(f"tests.fuzz.{subject}").case, rng)
 

@@ -56,6 +56,19 @@ def test_a_front_that_is_too_steep_to_follow(width):
         assert derivative(level, 0.8) == pytest.approx(0.5, rel=1e-3)
 
 
+@pytest.mark.parametrize("others", [0, 70])
+@pytest.mark.parametrize("height", [1e-3, 1e-6])
+@pytest.mark.parametrize("width", [3e-4, 3e-5, 1e-6])
+def test_a_front_too_low_for_a_step_to_fail(others, height, width):
+    def level(mark):
+        def inflow(t, y):
+            return torch.cat([1 + height * ((mark - y[:1]) / width).sigmoid(), -y[1:]])
+
+        return solve_ivp(inflow, [0, 1], double([0.01] + [1] * others))[1, 0]
+
+    assert derivative(level, 0.6123) == pytest.approx(height / (1 + height), rel=1e-3)
+
+
 def test_a_division_is_not_judged_by_an_earlier_one_that_rounded():
     def level(mark):
         return solve_ivp(lambda t, y: 1 + ((mark - y) / 1e-6).sigmoid(), [0, 1], double(0.0))[1]

@@ -4,9 +4,11 @@ Cut a bracket into parts, and go on with the part whose change stands out from t
 smooth function that excess soon fades. Across a jump it lasts.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,14 +28,19 @@ class Jumps(NamedTuple):
     heights: Tensor  # `(lines, batch)`, with 0 where an entry has none.
 
 
-def find(along: Along, sides: Tensor, rounds: int, first_parts: int = 4) -> Jumps | None:
-    """Search a bracket on each line. Each round narrows it 16 times."""
+def find(
+    along: Along, sides: Tensor, rounds: int, first_parts: int = 4, is_curved: bool = False
+) -> Jumps | None:
+    """Search a bracket on each line. Each round narrows it 16 times.
+
+    If the function `is_curved` by more than a low jump's height, a smooth fit is taken off.
+    """
     lines = torch.arange(sides.shape[1], device=sides.device)
     previous, parts = sides.new_zeros(()), first_parts
     for _ in range(rounds):
         shares = torch.linspace(0, 1, parts + 1, dtype=sides.dtype, device=sides.device)
         x = sides[0].lerp(sides[1], shares[:, None, None])
-        height, place = _excess(along(lines, x)).max(0)
+        height, place = (_off_a_cubic if is_curved else _excess)(along(lines, x)).max(0)
         lasts = (height > 1) & (height > previous / 3)
         if not (kept := lasts.any(1)).any():
             return None
@@ -56,17 +63,40 @@ def fronts_and_jumps(
         yield found, size
 
 
+def smooth_front(search: Callable[[int], Jumps | None], rounds: tuple[int, int]) -> Jumps | None:
+    """Return the last brackets of what lasts the first number of rounds, but not the second."""
+    found = [*itertools.takewhile(bool, map(search, range(rounds[0], rounds[1] + 1)))]
+    return found[-1] if 0 < len(found) <= rounds[1] - rounds[0] else None
+
+
 def nudge(x: Tensor, seed: int) -> Tensor:
     """Return a change with no pattern, in each element's own units."""
     return probe(x.shape, x, seed) * or_one(x)
 
 
-def moving(jumps: Jumps, nudged: Iterable[Along]) -> Tensor:
-    """Mark the jumps that are gone from their places in each of the `nudged` functions."""
-    moves = jumps.heights > 0
+def moving(jumps: Jumps, nudged: Iterable[Along], plain: Along | None = None) -> Tensor:
+    """Mark the jumps that are gone from their places in each of the `nudged` functions.
+
+    Comparing with the `plain` function shows that also where a slope changes by more than a jump.
+    """
+    moves, before = jumps.heights > 0, plain(jumps.lines, jumps.sides) if plain else None
     for along in nudged:
-        moves &= _excess(along(jumps.lines, jumps.sides))[0] < jumps.heights / 4
+        values = along(jumps.lines, jumps.sides)
+        is_gone = _excess(values)[0] < jumps.heights / 4
+        if before is not None:
+            is_gone |= _excess(values - before)[0] > jumps.heights * 0.75
+        moves &= is_gone
     return moves
+
+
+def _off_a_cubic(values: Tensor) -> Tensor:
+    """Return what is left of each change, once the best cubic is taken from the values."""
+    changes = values.diff(dim=0).nan_to_num(0, 0, 0)
+    powers = np.vander(np.linspace(-1, 1, len(changes)), 3)
+    rest = np.eye(len(changes)) - powers @ np.linalg.pinv(powers)
+    # Rows of length 1 make a jump stand out most in its own part.
+    weights = changes.new_tensor(rest / np.sqrt(rest.diagonal())[:, None])
+    return torch.tensordot(weights, changes, 1).abs().amax(-1)
 
 
 def _excess(values: Tensor) -> Tensor:

@@ -15,13 +15,14 @@ from nthgrad._implicit.calculus import for_each, with_tangents
 from nthgrad._solvers.vectors import probe
 from nthgrad._switches import jumps
 from nthgrad.integrate._ode.batch import Batch, Hold
+from nthgrad.integrate._ode.gentleness import without_gentle
 from nthgrad.integrate._ode.stepping import trajectory
 from nthgrad.integrate._ode.stepping.stepper import Step, nudged
 
 _SLIGHT = 1e-3  # Of the tolerance: a change in y that leaves it as it is.
 _ABRUPT, _FEW = 20, 3000  # A 20th of the slope's size, and so many tolerances.
 _BRIEF = 1e-4  # Of the time so far. A longer step with such a change is on a pulse's flank.
-_ROUNDS = 2, 5  # These narrow a step to a 64th, and to a millionth.
+_ROUNDS = 2, 5  # These narrow a step to a 128th, and to a millionth.
 _AT_ONCE, _NUMBERS_AT_ONCE = 32, 2**14  # Steps to look at together, and their states' size.
 
 
@@ -58,17 +59,26 @@ class Audit:
     ) -> None:
         self._first = first  # The progress at which the solve began.
         self.time: float | None = None  # Of the first jump that counts.
+        self.front: tuple[float, float] | None = None  # Its progress and width, if it is smooth.
         self._batch, self._order, self._sign, self._hold = batch, order, sign, hold
         self._steps: list[tuple[float, float, Tensor, Tensor]] = []
+        self._has_suspect = False
 
-    def add(self, step: Step, allowed: Tensor) -> None:
-        """`allowed` is the error that each element could have in this step."""
+    def add(self, step: Step, allowed: Tensor, is_suspect: bool) -> None:
+        """`allowed` is the error that each element could have in this step.
+
+        With no suspect, only those steps are searched that are not gentle.
+        """
         self._steps.append((step.start, step.stop, step.polynomial(), allowed))
+        self._has_suspect |= is_suspect
         if len(self._steps) >= min(_AT_ONCE, _NUMBERS_AT_ONCE // len(allowed)):
             self.finish()
 
     def finish(self) -> None:
         steps, self._steps = self._steps, []
+        has_suspect, self._has_suspect = self._has_suspect, False
+        if steps and not has_suspect:
+            steps = without_gentle(self._batch, self._sign, steps)
         if not steps or self.time is not None:
             return
         batch, n = self._batch, self._batch.equation.source.size
@@ -118,11 +128,20 @@ class Audit:
         is_abrupt &= spans.diff(dim=0).abs().view(-1, 1, 1) < _BRIEF * abs(stops[-1] - self._first)
         heights = (change / least).where(is_abrupt & (change > least), 0).amax(-1)
         whole = [(jumps.Jumps(every, ends, heights), jumps.LARGE_NUDGE)] * bool(heights.any())
-        search = functools.partial(jumps.find, along(0), ends)
+        search = functools.partial(jumps.find, along(0), ends, first_parts=8, is_curved=True)
         narrow = jumps.fronts_and_jumps(search, _ROUNDS, epsilon ** (1 / 3))
-        for found, nudge in itertools.chain(whole, narrow):
+
+        def place(found: jumps.Jumps, marked: Tensor) -> list[float]:
+            line, entry = marked.nonzero()[0]
+            return torch.lerp(*spans[:, found.lines[line]], found.sides[:, line, entry]).tolist()
+
+        for found, nudge in itertools.chain(whole * has_suspect, narrow):
             shifts = [-nudge, nudge] if self._order else []
-            if (moves := jumps.moving(found, map(along, shifts))[:, 0]).any():
-                span = spans[:, found.lines[moves][0]]
-                self.time = span[0].lerp(span[1], found.sides[0, moves][0, 0]).item()
+            plain = None if found.sides is ends else along(0)
+            if (moves := jumps.moving(found, map(along, shifts), plain)).any():
+                self.time = place(found, moves)[0]
+                if self._order and (front := jumps.smooth_front(search, _ROUNDS)):
+                    first, last = (self._sign * t for t in place(front, front.heights > 0))
+                    is_resolvable = last - first > epsilon**0.5 * (last - self._first)
+                    self.front = (first, last - first) if is_resolvable else None
                 return

@@ -1,4 +1,4 @@
-"""Telling from a few calls that no pulse can hide in a step, which spares a look at many points.
+"""Telling from a few calls that no pulse or front can hide in a step, which spares a closer look.
 
 A polynomial has no pulse that error control would miss. Nor has tanh(u) while u changes by less
 than 1, or 1 / u while u changes by less than half of itself. Any other operation must keep its
@@ -7,8 +7,10 @@ arguments as they are. A kernel reads the same from its graph, in `compiled/feat
 
 import functools
 import itertools
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -20,7 +22,9 @@ from nthgrad._implicit.watch import name_of
 from nthgrad.integrate._ode.batch import Batch
 from nthgrad.integrate._ode.equation import Theta
 from nthgrad.integrate._ode.stepping.rules import HARMLESS_SHARE
+from nthgrad.integrate._ode.stepping.trajectory import evaluate
 
+_Step = TypeVar("_Step", bound=tuple[Any, ...])
 _OF_UNIT_SCALE = {"exp", "sin", "cos", "tanh", "sigmoid", "erf", "silu", "gelu", "mish", "softplus"}
 _DIVISIONS = {"div", "__truediv__"}
 _OF_NO_SCALE = {"reciprocal", "__rdiv__", "sqrt", "rsqrt", "log", *_DIVISIONS}
@@ -53,8 +57,11 @@ def _stays(name: str, before: Tensor, after: Tensor) -> Tensor:
     return ((after - before).abs() <= harmless).all()
 
 
-def are_gentle(batch: Batch, times: Tensor, states: Tensor) -> list[bool]:
-    """Judge each step from its row of times and of the user's own states: start, middle and end."""
+def without_gentle(batch: Batch, sign: float, steps: Sequence[_Step]) -> list[_Step]:
+    """Each step begins with its start, stop and polynomial. It is judged at its ends and middle."""
+    (starts, stops, polynomials, *_), shares = zip(*steps, strict=True), np.array([0, 0.5, 1])
+    times = batch.times(sign * (np.outer(starts, 1 - shares) + np.outer(stops, shares)))
+    states = batch.own(evaluate(torch.stack(polynomials), shares))
 
     def judge(times: Tensor, *given: Any) -> Tensor:
         *points, theta = given
@@ -70,7 +77,7 @@ def are_gentle(batch: Batch, times: Tensor, states: Tensor) -> list[bool]:
     def of_step(times: Tensor, states: Tensor) -> Tensor:
         return batch.each(functools.partial(judge, times), states.unbind()).all()
 
-    return for_each(of_step, times, states).tolist()
+    return [*itertools.compress(steps, (~for_each(of_step, times, states)).tolist())]
 
 
 def _arguments(batch: Batch, t: Tensor, y: Tensor, theta: Theta) -> list[tuple[str, Tensor]]:

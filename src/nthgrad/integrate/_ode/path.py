@@ -64,6 +64,7 @@ class Path:
         follows: bool = True,
     ) -> None:
         self.segments: list[Segment] = []
+        self.front: tuple[float, float] | None = None  # As the audit that stalled it has.
         self.horizon = math.inf  # Beyond this progress, switches stay as they are.
         self.ledger = Ledger(order, span)
         self._batch, self._span, self._order, self._recorder = batch, span, order, recorder
@@ -103,10 +104,11 @@ class Path:
                 for step, transfer in self._segment(s, y, codes, hold):
                     if record is not None:
                         record.add(step)
-                    if self._is_suspect(step):
-                        self._has_suspects = True
+                    if (is_suspect := self._is_suspect(step)) or self._may_miss_a_low_front():
+                        self._has_suspects |= is_suspect
                         allowed = self._stepper.stepping.tolerance.allowed(y.abs())
-                        audit.add(step, allowed / step.caution._replace(steps=0).at(step.start))
+                        caution = step.caution._replace(steps=0).at(step.start)
+                        audit.add(step, allowed / caution, is_suspect)
                         self._heed(audit)
                     s, y = step.stop, step.after + transfer.change if transfer else step.after
                     yield step
@@ -134,9 +136,15 @@ class Path:
         is_doubtful = self._batch.equation.source.habits().is_doubtful
         return is_doubtful or self._stepper.has_struggled(step)
 
+    def _may_miss_a_low_front(self) -> bool:
+        """No step fails at one, but it can be all of a derivative."""
+        is_wanted = self._is_audited and not (self._has_hidden_jump or self._is_rms)
+        return is_wanted and self._batch.equation.source.habits().has_features
+
     def _heed(self, audit: Audit) -> None:
         """A solve for a value only notes a jump, so that its gradient solves again."""
         if audit.time is not None and self._order:
+            self.front = audit.front
             reason = (
                 "fcn has a jump or kink there that moves in a way that autograd cannot follow, so "
                 "this derivative would miss its term. Write it with a comparison of tensors, or "

@@ -14,10 +14,10 @@ from torch import Tensor
 from nthgrad._implicit.calculus import for_each
 from nthgrad._solvers.vectors import probe
 from nthgrad.integrate._ode.batch import Batch
-from nthgrad.integrate._ode.gentleness import are_gentle
+from nthgrad.integrate._ode.gentleness import without_gentle
 from nthgrad.integrate._ode.stepping.outlook import Array, pulses
 from nthgrad.integrate._ode.stepping.stepper import Step, Stepping
-from nthgrad.integrate._ode.stepping.trajectory import Stretch, evaluate
+from nthgrad.integrate._ode.stepping.trajectory import Stretch
 from nthgrad.integrate._ode.survey import NUMBERS_AT_ONCE, POINTS, WIDE, Survey, in_groups
 
 _HARMLESS = 30  # Tolerances: a pulse that would move the state by less is left alone.
@@ -54,17 +54,10 @@ class Retrace:
         """Return how long the briefest pulse that a step has passed over lasts, if there is one."""
         steps, self._steps = self._steps, []
         if steps and (self._batch.y0.numel() > WIDE or self._batch.equation.source.may_branch()):
-            steps = self._without_gentle(steps)
+            steps = without_gentle(self._batch, self._stepping.sign, steps)
         if steps:
             self._briefest = min(self._briefest, self._briefest_within(steps))
         return self._briefest
-
-    def _without_gentle(self, steps: _Steps) -> _Steps:
-        (starts, stops, polynomials), shares = zip(*steps, strict=True), np.array([0, 0.5, 1])
-        s = np.outer(starts, 1 - shares) + np.outer(stops, shares)
-        states = self._batch.own(evaluate(torch.stack(polynomials), shares))
-        verdicts = are_gentle(self._batch, self._batch.times(self._stepping.sign * s), states)
-        return [step for step, is_gentle in zip(steps, verdicts, strict=True) if not is_gentle]
 
     def _briefest_within(self, steps: _Steps) -> float:
         starts, stops, polynomials = zip(*steps, strict=True)

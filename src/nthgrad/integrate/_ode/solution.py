@@ -1,9 +1,11 @@
 """One adaptive solve of an equation on plain tensors, with what a gradient needs of it."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 from torch import Tensor
 
 from nthgrad._implicit.values import Values
@@ -17,6 +19,8 @@ from nthgrad.integrate._ode.stepping import trajectory
 from nthgrad.integrate._ode.stepping.method import Stalled
 from nthgrad.integrate._ode.stepping.stepper import Step, Stepping
 from nthgrad.integrate._ode.survey import Survey
+
+_MOST_FRONTS = 8  # Each makes the solve start again.
 
 
 @dataclass(frozen=True)
@@ -80,14 +84,25 @@ class Solution:
                 self.path.horizon = last - self.plan.tail * (last - first)
             return solves[-1].noting(self.path.steps())
 
-        while True:
+        for attempt in itertools.count():
             has_looked = source.habits().may_have_pulses
             states, self.stall = trajectory.settled(self.stepping.tolerance, steps, progress, y0)
             self.is_repeated = len(solves) > 1
             if self.stall:
-                return states
-            if (longest := solves[-1].longest_step()) < math.inf:
+                if attempt >= _MOST_FRONTS or not self._step_through_front():
+                    break
+            elif (longest := solves[-1].longest_step()) < math.inf:
                 self.stepping, self.is_narrowed = replace(self.stepping, max_step=longest), True
             # A branch that it took may have shown that there is something to look for.
             elif has_looked or not source.habits().may_have_pulses:
-                return states
+                break
+        return states
+
+    def _step_through_front(self) -> bool:
+        """If a front was too steep for the steps, make the next solve's short enough there."""
+        if not (front := hasattr(self, "path") and self.path.front):
+            return False
+        (s, width), outlook = front, self.stepping.outlook
+        marks = s + width * np.arange(-1, 2, 0.5)
+        outlook.sights = outlook.sights.joined(marks, np.full_like(marks, width / 2))
+        return True
