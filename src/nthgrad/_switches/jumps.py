@@ -15,6 +15,7 @@ from torch import Tensor
 from nthgrad._solvers.vectors import or_one, probe
 
 _PARTS = 16
+CURVED_PARTS = 8  # The fewest in which a jump stands out from a cubic.
 LARGE_NUDGE = 0.01
 
 # Takes the numbers of some lines, and points `(points, lines, batch)` on them. Returns the values,
@@ -38,8 +39,7 @@ def find(
     lines = torch.arange(sides.shape[1], device=sides.device)
     previous, parts = sides.new_zeros(()), first_parts
     for _ in range(rounds):
-        shares = torch.linspace(0, 1, parts + 1, dtype=sides.dtype, device=sides.device)
-        x = sides[0].lerp(sides[1], shares[:, None, None])
+        x = _divided(sides, parts)
         height, place = (_off_a_cubic if is_curved else _excess)(along(lines, x)).max(0)
         lasts = (height > 1) & (height > previous / 3)
         if not (kept := lasts.any(1)).any():
@@ -74,19 +74,18 @@ def nudge(x: Tensor, seed: int) -> Tensor:
     return probe(x.shape, x, seed) * or_one(x)
 
 
-def moving(jumps: Jumps, nudged: Iterable[Along], plain: Along | None = None) -> Tensor:
-    """Mark the jumps that are gone from their places in each of the `nudged` functions.
-
-    Comparing with the `plain` function shows that also where a slope changes by more than a jump.
-    """
-    moves, before = jumps.heights > 0, plain(jumps.lines, jumps.sides) if plain else None
+def moving(jumps: Jumps, nudged: Iterable[Along], is_curved: bool = False) -> Tensor:
+    """Mark the jumps that are gone from their places in each of the `nudged` functions."""
+    moves, x = jumps.heights > 0, _divided(jumps.sides, CURVED_PARTS) if is_curved else jumps.sides
     for along in nudged:
-        values = along(jumps.lines, jumps.sides)
-        is_gone = _excess(values)[0] < jumps.heights / 4
-        if before is not None:
-            is_gone |= _excess(values - before)[0] > jumps.heights * 0.75
-        moves &= is_gone
+        left = (_off_a_cubic if is_curved else _excess)(along(jumps.lines, x))
+        moves &= left.amax(0) < jumps.heights / 4
     return moves
+
+
+def _divided(sides: Tensor, parts: int) -> Tensor:
+    shares = torch.linspace(0, 1, parts + 1, dtype=sides.dtype, device=sides.device)
+    return sides[0].lerp(sides[1], shares[:, None, None])
 
 
 def _off_a_cubic(values: Tensor) -> Tensor:
@@ -96,7 +95,8 @@ def _off_a_cubic(values: Tensor) -> Tensor:
     rest = np.eye(len(changes)) - powers @ np.linalg.pinv(powers)
     # Rows of length 1 make a jump stand out most in its own part.
     weights = changes.new_tensor(rest / np.sqrt(rest.diagonal())[:, None])
-    return torch.tensordot(weights, changes, 1).abs().amax(-1)
+    left: Tensor = torch.tensordot(weights, changes, 1)
+    return left.abs().amax(-1)
 
 
 def _excess(values: Tensor) -> Tensor:

@@ -128,17 +128,19 @@ class Audit:
         is_abrupt &= spans.diff(dim=0).abs().view(-1, 1, 1) < _BRIEF * abs(stops[-1] - self._first)
         heights = (change / least).where(is_abrupt & (change > least), 0).amax(-1)
         whole = [(jumps.Jumps(every, ends, heights), jumps.LARGE_NUDGE)] * bool(heights.any())
-        search = functools.partial(jumps.find, along(0), ends, first_parts=8, is_curved=True)
+        search = functools.partial(
+            jumps.find, along(0), ends, first_parts=jumps.CURVED_PARTS, is_curved=True
+        )
         narrow = jumps.fronts_and_jumps(search, _ROUNDS, epsilon ** (1 / 3))
 
         def place(found: jumps.Jumps, marked: Tensor) -> list[float]:
             line, entry = marked.nonzero()[0]
-            return torch.lerp(*spans[:, found.lines[line]], found.sides[:, line, entry]).tolist()
+            start, stop = spans[:, found.lines[line]]
+            return [*start.lerp(stop, found.sides[:, line, entry]).tolist()]
 
         for found, nudge in itertools.chain(whole * has_suspect, narrow):
             shifts = [-nudge, nudge] if self._order else []
-            plain = None if found.sides is ends else along(0)
-            if (moves := jumps.moving(found, map(along, shifts), plain)).any():
+            if (moves := jumps.moving(found, map(along, shifts), found.sides is not ends)).any():
                 self.time = place(found, moves)[0]
                 if self._order and (front := jumps.smooth_front(search, _ROUNDS)):
                     first, last = (self._sign * t for t in place(front, front.heights > 0))
