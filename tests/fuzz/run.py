@@ -49,7 +49,9 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="each subject's first")
     parser.add_argument("--trials", type=int, default=2**30, help="the most for each subject")
     parser.add_argument("--emulate", type=int, help="a GPU to run on, such as 80 for sm_80")
-    parser.add_argument("--on-gpu", dest="emulate", action="store_const", const="real")
+    parser.add_argument(
+        "--on-gpu", dest="emulate", action="store_const", const="real", help="a real one"
+    )
     paths = ["tensors", "kernels"]
     parser.add_argument("--paths", nargs="+", choices=paths, default=paths, help="of the solvers")
     options = parser.parse_args()
