@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from nthgrad._compiled import choice
-from nthgrad._compiled.derivatives import Call
+from nthgrad._compiled.derivatives import KernelCall
 from tests.derivatives import as_tuple, nested
 
 
@@ -36,7 +36,9 @@ def in_kernel(found):
 
 def only_kernels():
     """Fail if a derivative goes to the tensor path."""
-    return mock.patch.object(Call, "by_tensors", side_effect=AssertionError("not in a kernel"))
+    return mock.patch.object(
+        KernelCall, "by_tensors", side_effect=AssertionError("not in a kernel")
+    )
 
 
 def assert_matches(solver, answer, arguments, modes="", tolerance=1e-6):

@@ -5,14 +5,14 @@ import torch
 
 import nthgrad
 from nthgrad.cli import _catalogue, _repairs
-from nthgrad.cli._plan import Plan
+from nthgrad.cli._plan import CheckPlan
 from tests.gpu.devices import needs_gpu
 
 pytestmark = needs_gpu
 
 
 def verdicts(name):
-    plan = Plan(None, [torch.device("cuda")], [], None, 0)
+    plan = CheckPlan(None, [torch.device("cuda")], [], None, 0)
     case = plan.cases()[name]
     reports = [plan.run(job, case).report for job in plan.jobs({name: case})]
     return {report.verdict: str(report) for report in reports}

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._compiled import derivatives, recording
-from nthgrad._compiled.derivatives import Call, Declined
+from nthgrad._compiled.derivatives import Declined, KernelCall
 from nthgrad._compiled.program import Program, Solver, explain
 from nthgrad._compiled.recording import Recorder
 from nthgrad._compiled.tape import Layout, Player
@@ -33,7 +33,7 @@ _LONGEST_PAUSE = 64  # Solves, before a function that was refused is recorded ag
 _ENTRIES_PER_CALL = 100  # A batch of so many doubles the cost of a call.
 
 
-class Job(NamedTuple):
+class Candidate(NamedTuple):
     """A solve that might be compiled."""
 
     solver: Solver
@@ -72,7 +72,10 @@ def _code(function: Any) -> Any:
 
 
 def solve(
-    fcn: object, describe: Callable[[], Job], wants_status: bool, on_tensors: Callable[[], Any]
+    fcn: object,
+    describe: Callable[[], Candidate],
+    wants_status: bool,
+    on_tensors: Callable[[], Any],
 ) -> Any:
     """Return a kernel's result, or else `on_tensors()`.
 
@@ -116,7 +119,7 @@ def solve(
     return on_tensors()
 
 
-def _recorded(job: Job, name: str) -> tuple[Program, Recorder]:
+def _recorded(job: Candidate, name: str) -> tuple[Program, Recorder]:
     recorder = Recorder()
     with layers.without_saving_hooks():
         recorder.record(job.function, job.layouts, job.example)
@@ -129,7 +132,7 @@ def _recorded(job: Job, name: str) -> tuple[Program, Recorder]:
     return programs[key], recorder
 
 
-def _metered(program: Program, job: Job, on_tensors: Callable[[], _Result]) -> _Result:
+def _metered(program: Program, job: Candidate, on_tensors: Callable[[], _Result]) -> _Result:
     """Raise `Repaid`, at once or midway, when the work on tensors has reached the price."""
     weight = 1 + math.prod(job.batch) * proxies.mapped_entries() / _ENTRIES_PER_CALL
     price = job.solver.price * PATIENCE
@@ -161,7 +164,7 @@ def _require_same(first: Recorder, second: Recorder) -> None:
         raise Refusal("it does something else at each call")
 
 
-def _run(program: Program, job: Job, recorder: Recorder, wants_status: bool) -> Any:
+def _run(program: Program, job: Candidate, recorder: Recorder, wants_status: bool) -> Any:
     inputs, entries = [*job.own, *recorder.inputs], math.prod(job.batch)
     varies, rank = [entries > 1] * len(job.own) + program.varies, len(job.batch)
     if entries > 1:
@@ -173,7 +176,9 @@ def _run(program: Program, job: Job, recorder: Recorder, wants_status: bool) -> 
         ]
     arguments = {f"number {place}": number for place, number in enumerate(recorder.numbers)}
     one = functools.partial(_one_entry, program, job.on_tensors, len(job.own), recorder.numbers)
-    call = Call(program, arguments | job.settings, one, varies, (entries, *job.shape), wants_status)
+    call = KernelCall(
+        program, arguments | job.settings, one, varies, (entries, *job.shape), wants_status
+    )
     out, *notes = call(*inputs)
     if not notes:
         return job.finish(out)

@@ -36,7 +36,7 @@ class Declined(Exception):
     """The whole call must go to the tensor path."""
 
 
-class Call:
+class KernelCall:
     """All but the tensors. Those that `varies` marks have a first axis for the entries."""
 
     wanted: Wanted = ()
@@ -56,8 +56,8 @@ class Call:
         self.wants_status = wants_status
         self.unsure: list[Tensor] = []  # Gets a derivative's marks, from below every `vmap`.
 
-    def changed(self, **changes: Any) -> Call:
-        call = Call.__new__(Call)
+    def changed(self, **changes: Any) -> KernelCall:
+        call = KernelCall.__new__(KernelCall)
         call.__dict__ = self.__dict__ | changes
         return call
 
@@ -204,7 +204,7 @@ class _Solved(torch.autograd.Function):
     is_pure = True
 
     @staticmethod
-    def forward(call: Call, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(call: KernelCall, *inputs: Tensor) -> tuple[Tensor, ...]:
         return call.run(inputs)
 
     @staticmethod
@@ -223,7 +223,7 @@ class _Solved(torch.autograd.Function):
         gradients: list[Tensor | None] = [None] * len(inputs)
         if cotangent is None or not places:
             return None, *gradients
-        call: Call = _with_skipped(ctx.call)
+        call: KernelCall = _with_skipped(ctx.call)
         table, entries = call.slopes(places, inputs, solution)
         if table is not None:
             rows = (table * cotangent.unsqueeze(3)).sum((1, 2, 4))
@@ -266,11 +266,13 @@ class _Solved(torch.autograd.Function):
         return (total, None) if call.wants_status and not call.wanted else (total,)
 
     @staticmethod
-    def vmap(info: Any, axes: tuple[Any, ...], call: Call, *inputs: Tensor) -> tuple[Any, int]:
+    def vmap(
+        info: Any, axes: tuple[Any, ...], call: KernelCall, *inputs: Tensor
+    ) -> tuple[Any, int]:
         return (*call.mapped(info.batch_size, axes[1:], inputs),), 0
 
 
-def _with_skipped(call: Call) -> Call:
+def _with_skipped(call: KernelCall) -> KernelCall:
     """Add the entries that this call was unsure of, which `slopes` has masked."""
     if not call.unsure:
         return call

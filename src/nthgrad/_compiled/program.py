@@ -15,7 +15,7 @@ from nthgrad._compiled import interrupts, recording
 from nthgrad._compiled.frame import WORD, Frame
 from nthgrad._compiled.scalarising import Batch, Function, require_few, scalarised
 from nthgrad._compiled.scope import Scope
-from nthgrad._compiled.tape import Layout, Step
+from nthgrad._compiled.tape import Layout, TapeStep
 from nthgrad._core import memory
 from nthgrad._core.arguments import check_usable
 from nthgrad._core.private import proxies
@@ -55,10 +55,10 @@ class Solver(Protocol):
     def needs_solution(self) -> bool:
         """Whether a derivative starts from the solution. That is then the last input."""
 
-    def check(self, steps: Sequence[Step]) -> None:
+    def check(self, steps: Sequence[TapeStep]) -> None:
         """Raise a `Refusal` unless the function's results are of the right form."""
 
-    def sizes(self, steps: Sequence[Step], function: Function) -> Sequence[int]:
+    def sizes(self, steps: Sequence[TapeStep], function: Function) -> Sequence[int]:
         """Count the elements of each of its own inputs. Give 0 for one that it reads by itself."""
 
     def write(
@@ -85,7 +85,7 @@ class Program:
         self,
         name: str,
         solver: Solver,
-        last: Step,
+        last: TapeStep,
         inputs: Sequence[Layout],
         numbers: int,
         shape: Sequence[int],

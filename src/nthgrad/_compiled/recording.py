@@ -18,7 +18,7 @@ from torch import Tensor
 
 from nthgrad._catalogue.foreign import choices
 from nthgrad._compiled import operators, tape
-from nthgrad._compiled.tape import GIVEN, INPUT, NUMBER, RETURN, Layout, Player, Step
+from nthgrad._compiled.tape import GIVEN, INPUT, NUMBER, RETURN, Layout, Player, TapeStep
 from nthgrad._core.private import internals, proxies, transforms
 from nthgrad._core.private.census import Interceptor
 from nthgrad._core.private.eager import uncompiled
@@ -58,7 +58,7 @@ class _Thread(threading.local):
         self.forget()
 
     def forget(self) -> None:
-        self.root, self.count = Step(None, (None, ())), 0
+        self.root, self.count = TapeStep(None, (None, ())), 0
 
 
 thread = _Thread()
@@ -128,7 +128,7 @@ class Recorder:
     def __init__(self) -> None:
         if thread.count > _MOST_KEPT:
             thread.forget()
-        self.last, self.steps = thread.root, list[Step]()
+        self.last, self.steps = thread.root, list[TapeStep]()
         self.inputs, self.numbers = list[Tensor](), list[float]()
         self._codes: dict[int, Any] = {}
         self._versions: list[tuple[Tensor, int]] = []
@@ -285,9 +285,9 @@ class Recorder:
             self._versions.append((tensor, internals.version(tensor)))
         return code
 
-    def _new_step(self, key: tuple[Any, ...], layouts: Sequence[Layout] | None) -> Step:
+    def _new_step(self, key: tuple[Any, ...], layouts: Sequence[Layout] | None) -> TapeStep:
         require_small(len(self.steps), _MOST_STEPS)
-        step = Step(self.last, key)
+        step = TapeStep(self.last, key)
         with proxies.Isolated():
             if layouts is None and step.function != RETURN:
                 found = self._trial(step)
@@ -300,7 +300,7 @@ class Recorder:
         thread.count += 1
         return step
 
-    def _trial(self, step: Step) -> Any:
+    def _trial(self, step: TapeStep) -> Any:
         """Call it on ones, or zeros for indices, to learn its shapes and what it is made of."""
         name, layouts = name_of(step.function), [each for s in self.steps for each in s.layouts]
 
@@ -348,13 +348,13 @@ class Recorder:
             _renew(step)
 
 
-def _blank(player: Player, step: Step) -> list[Tensor]:
+def _blank(player: Player, step: TapeStep) -> list[Tensor]:
     values = [torch.ones(shape, dtype=dtype, device="cpu") for shape, dtype in step.layouts]
     player.values.extend(values)
     return values
 
 
-def _renew(step: Step) -> None:
+def _renew(step: TapeStep) -> None:
     with proxies.Isolated():
         step.results = [proxies.hollow(Proxy, *layout) for layout in step.layouts]
     for place, proxy in enumerate(step.results, step.end - len(step.layouts)):
@@ -373,7 +373,7 @@ def _loses_derivative(args: Any) -> bool:
         )
 
 
-def _is_held(step: Step) -> bool:
+def _is_held(step: TapeStep) -> bool:
     return sum(map(sys.getrefcount, step.results)) > _REFERENCES * len(step.results)
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._compiled import operators, tape
-from nthgrad._compiled.tape import GIVEN, NUMBER, Layout, Player, Step
+from nthgrad._compiled.tape import GIVEN, NUMBER, Layout, Player, TapeStep
 from nthgrad._core.private import proxies, transforms
 from nthgrad._core.private.census import Interceptor
 from nthgrad._core.private.lowering import memory_of
@@ -40,7 +40,7 @@ class Batch(NamedTuple):
     short: tuple[int, ...]
 
     @classmethod
-    def of(cls, shape: Sequence[int], steps: Sequence[Step]) -> "Batch":
+    def of(cls, shape: Sequence[int], steps: Sequence[TapeStep]) -> "Batch":
         """The short length occurs nowhere in the tape, so that nothing can be mistaken for it."""
         taken = {length for step in steps for shape, _ in step.layouts for length in shape}
         found = (leaf for step in steps for code in step.codes for leaf in tape.leaves(code))
@@ -190,7 +190,7 @@ class _Shadows:
         return totals
 
 
-def require_few(steps: Sequence[Step], inputs: Sequence[Layout], batch: Batch) -> None:
+def require_few(steps: Sequence[TapeStep], inputs: Sequence[Layout], batch: Batch) -> None:
     """Refuse a large function before any work is spent on it."""
     lengths, layouts = batch.lengths, [*inputs, *(each for step in steps for each in step.layouts)]
     sizes = [math.prod(lengths.get(length, length) for length in shape) for shape, _ in layouts]
@@ -199,7 +199,7 @@ def require_few(steps: Sequence[Step], inputs: Sequence[Layout], batch: Batch) -
 
 
 def scalarised(
-    steps: Sequence[Step], inputs: Sequence[Layout], numbers: int, batch: Batch
+    steps: Sequence[TapeStep], inputs: Sequence[Layout], numbers: int, batch: Batch
 ) -> Function:
     graph, dtype = Graph(), steps[0].layouts[-1][1]
     shadows = _Shadows(graph, dtype == torch.float64)
@@ -215,7 +215,7 @@ def scalarised(
         shadows.freeze()
         starts: list[tuple[list[Scalar], set[Hashable]]] = []
 
-        def nodes(step: Step, code: Any) -> list[Any]:
+        def nodes(step: TapeStep, code: Any) -> list[Any]:
             return [shadows.of(each).copy() for each in player.decode(step, code)]
 
         for step in steps[:-1]:
@@ -260,7 +260,7 @@ def _flat(arrays: Sequence[Any]) -> list[Scalar]:
 
 
 def _play(
-    step: Step, player: Player, shadows: _Shadows, numbers: Sequence[Scalar], dtype: torch.dtype
+    step: TapeStep, player: Player, shadows: _Shadows, numbers: Sequence[Scalar], dtype: torch.dtype
 ) -> None:
     """A number becomes a tensor, of a dtype that leaves the result's as it was."""
     dtype = next((own for _, own in step.layouts if own.is_floating_point), dtype)

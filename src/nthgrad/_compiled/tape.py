@@ -29,20 +29,20 @@ class Inner(Protocol):
     ) -> Sequence[Any]: ...
 
 
-class Step:
+class TapeStep:
     """One operation. Calls that begin alike share their first steps, which so form a tree."""
 
-    def __init__(self, before: Step | None, key: tuple[Any, ...]) -> None:
+    def __init__(self, before: TapeStep | None, key: tuple[Any, ...]) -> None:
         """`key` is the function, the names of its last arguments, and a code for each argument."""
         self.before, (self.function, self.names, *self.codes) = before, key
         self.end: int = before.end if before else 0  # How many results there have been.
-        self.following: dict[Hashable, Step] = {}
+        self.following: dict[Hashable, TapeStep] = {}
         self.layouts: list[Layout] = []
         self.results: list[Any] = []
         self.is_single = False  # Whether it gives a tensor, and not a tuple of them.
         self.programs: dict[Any, Any] = {}  # What has been made of a tape that ends here.
 
-    def history(self) -> list[Step]:
+    def history(self) -> list[TapeStep]:
         steps, step = [], self
         while step.before:
             steps.append(step)
@@ -94,7 +94,7 @@ class Player(NamedTuple):
     lengths: dict[int, int]
     values: list[Any]  # The results so far.
 
-    def decode(self, step: Step, code: Any) -> Any:
+    def decode(self, step: TapeStep, code: Any) -> Any:
         def leaf(code: Any) -> Any:
             if type(code) is int:
                 return self.values[code]
@@ -105,17 +105,17 @@ class Player(NamedTuple):
 
         return decoded(code, leaf)
 
-    def call(self, step: Step) -> list[Tensor]:
+    def call(self, step: TapeStep) -> list[Tensor]:
         """Return its results, and add them to `values`."""
         args, kwargs = step.arguments(lambda code: self.decode(step, code))
         return self.keep(step, step.function(*args, **kwargs))
 
-    def keep(self, step: Step, result: Any) -> list[Tensor]:
+    def keep(self, step: TapeStep, result: Any) -> list[Tensor]:
         results = [result] if step.is_single else [*(result or ())]
         self.values.extend(results)
         return results
 
-    def play(self, steps: Sequence[Step], arguments: Sequence[Tensor]) -> Sequence[Tensor]:
+    def play(self, steps: Sequence[TapeStep], arguments: Sequence[Tensor]) -> Sequence[Tensor]:
         """Play a function: its steps start with GIVEN, and its results are the last one's first."""
         own = self._replace(values=[*self.values, *arguments])
         place = 1
@@ -133,23 +133,23 @@ class Player(NamedTuple):
         results: Sequence[Tensor] = own.decode(steps[-1], steps[-1].codes[0])
         return results
 
-    def _solve(self, steps: Sequence[Step]) -> None:
+    def _solve(self, steps: Sequence[TapeStep]) -> None:
         before, last = self._replace(values=[*self.values]), steps[-1]
         given = [self.decode(last, code) for code in last.codes[1:]]
         self.values.extend([None] * (last.end - len(last.layouts) - len(self.values)))
         self.keep(last, last.function.on_tensors(lambda *x: before.play(steps, x), *given))
 
 
-def result_layouts(steps: Sequence[Step]) -> list[Layout]:
+def result_layouts(steps: Sequence[TapeStep]) -> list[Layout]:
     layouts, codes = [each for step in steps for each in step.layouts], steps[-1].codes[0][1:]
     if not all(type(code) is int or code[0] == INPUT for code in codes):
         raise Refusal("it returns something that is no tensor")
     return [layouts[code] if type(code) is int else code[2:] for code in codes]
 
 
-def is_inner(step: Step) -> bool:
+def is_inner(step: TapeStep) -> bool:
     return hasattr(step.function, "on_scalars")
 
 
-def end_of_inner(steps: Sequence[Step], start: int) -> int:
+def end_of_inner(steps: Sequence[TapeStep], start: int) -> int:
     return next(place for place in range(start, len(steps)) if is_inner(steps[place]))

@@ -16,7 +16,7 @@ class _Meter(threading.local):
 meter = _Meter()
 
 
-class Call:
+class SolverCall:
     """A block around one call."""
 
     def __enter__(self) -> None:

@@ -73,7 +73,7 @@ class Function:
             leaves[slot] = tensor
         rest = leaves if self._is_flat else transforms.unflatten(leaves, self._structure)
         # Its derivatives must be right at every order.
-        with effort.Call(), self._choices.again(), uncompiled():
+        with effort.SolverCall(), self._choices.again(), uncompiled():
             return self._function(*arguments, *rest)
 
     def _watch(

@@ -18,7 +18,7 @@ from nthgrad._implicit import operations
 from nthgrad._implicit.closure import Closure
 from nthgrad._implicit.record import Point
 from nthgrad._implicit.root import wants_derivatives
-from nthgrad._implicit.trace import TENSORS, Step, Trace
+from nthgrad._implicit.trace import TENSORS, Trace, TraceStep
 from nthgrad._implicit.values import compute, examine, examine_first
 
 # If the Python numbers in a branch differ from call to call, this many calls are recorded, and then
@@ -51,7 +51,7 @@ class RoamingClosure(Closure):
     def __init__(self, caller: str, function: Callable[..., Any], params: Sequence[Any] = ()):
         super().__init__(caller, function, params)
         # The operations seen so far that may depend on the arguments.
-        self.varying_steps: list[Step] = []
+        self.varying_steps: list[TraceStep] = []
         self.dependence: set[tuple[str, tuple[Any, ...], int]] = set()  # See `Trace.dependence`.
         self.may_branch = True  # Whether another call may run other operations.
         self._survey: _Survey | None = None  # Set only while `explore` runs.

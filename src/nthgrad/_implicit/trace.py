@@ -23,7 +23,7 @@ FIRST, OTHERS, TENSORS = 1, 2, 4  # The first argument, the other ones, and the 
 _PLAIN = (numbers.Number, np.bool_, str, type(None), type(...), torch.dtype, torch.device)
 
 
-class Step(NamedTuple):
+class TraceStep(NamedTuple):
     operation: str
     sources: tuple[int, ...]  # The steps that made its tensors.
     constants: tuple[Any, ...]  # Its other arguments.
@@ -40,13 +40,13 @@ class Trace:
     def __init__(self, unsteady: Container[int] = ()) -> None:
         """The tensors with the ids `unsteady` may change, so their values are not kept."""
         self._unsteady = unsteady
-        self.steps: list[Step] = []
+        self.steps: list[TraceStep] = []
         self._answers: dict[int, int] = {}  # The truths and integers that steps gave to Python.
         self._makers: dict[int, tuple[int, Tensor]] = {}  # Holding a tensor keeps its id unique.
         self._inputs = 0
 
     def begin(self, given: Sequence[Tensor]) -> None:
-        self.steps = [Step(_INPUT, (), (place,)) for place in range(len(given))]
+        self.steps = [TraceStep(_INPUT, (), (place,)) for place in range(len(given))]
         self._makers = {id(tensor): (place, tensor) for place, tensor in enumerate(given)}
         self._answers, self._inputs = {}, len(given)
 
@@ -57,7 +57,7 @@ class Trace:
         if operation == "type_as" and not (result.is_floating_point() or result.is_complex()):
             constants.append(result.dtype)  # As if it were `to`.
         index = len(self.steps)
-        self.steps.append(Step(operation, tuple(sources), tuple(constants)))
+        self.steps.append(TraceStep(operation, tuple(sources), tuple(constants)))
         for tensor in (*written, *map(transforms.base_of, written)):
             self._makers[id(tensor)] = index, tensor
         if isinstance(result, Tensor):
@@ -68,7 +68,7 @@ class Trace:
             for place, part in enumerate(result):
                 if isinstance(part, Tensor):
                     self._makers[id(part)] = len(self.steps), part
-                    self.steps.append(Step(_PART, (index,), (place,)))
+                    self.steps.append(TraceStep(_PART, (index,), (place,)))
 
     def fingerprints(self) -> tuple[int, int]:
         """Hash the path that the call took through the code, and the numbers that it used."""
@@ -85,7 +85,7 @@ class Trace:
                 reached.add(index)
         return reached
 
-    def varying(self, count: int) -> list[Step]:
+    def varying(self, count: int) -> list[TraceStep]:
         """Return the steps that may depend on the first `count` inputs."""
         starts = [*range(count), *self._unseen()]
         return [self.steps[index] for index in self.reached_from(starts)]
@@ -107,7 +107,7 @@ class Trace:
                 found.add((operation, options, own))
         return found
 
-    def behind(self, result: Any, with_decisions: bool) -> list[Step]:
+    def behind(self, result: Any, with_decisions: bool) -> list[TraceStep]:
         """Return the steps that led to `result`. Logging and counting are not among them.
 
         Decisions are the steps that told Python something about the inputs, as `x < a` does.
@@ -124,7 +124,7 @@ class Trace:
                 is_past_opaque |= self.steps[index].is_opaque
         kept = {old: new for new, old in enumerate(sorted(needed))}
         return [
-            Step(operation, tuple(kept[i] for i in sources), tuple(map(_frozen, constants)))
+            TraceStep(operation, tuple(kept[i] for i in sources), tuple(map(_frozen, constants)))
             for operation, sources, constants in (self.steps[index] for index in kept)
         ]
 
@@ -144,7 +144,7 @@ class Trace:
             if id(value) not in self._makers:
                 self._makers[id(value)] = len(self.steps), value
                 self.steps.append(
-                    Step(_UNSEEN, (), () if id(value) in self._unsteady else (value,))
+                    TraceStep(_UNSEEN, (), () if id(value) in self._unsteady else (value,))
                 )
             sources.append(self._makers[id(value)][0])
         elif isinstance(value, (tuple, list)):
@@ -177,7 +177,7 @@ def _frozen(constant: Any) -> Any:
     return constant if isinstance(constant, _PLAIN) else type(constant)
 
 
-def difference(old: Sequence[Step], new: Sequence[Step]) -> str | None:
+def difference(old: Sequence[TraceStep], new: Sequence[TraceStep]) -> str | None:
     """Say how the steps behind two results differ, if they do by more than rounding."""
     for before, after in zip(old, new, strict=False):
         if before.operation != after.operation:

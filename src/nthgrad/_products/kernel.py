@@ -16,7 +16,7 @@ from nthgrad._jit.llvm import lanes
 from nthgrad._jit.llvm.backend import threads_for
 from nthgrad._jit.llvm.builder import Builder, Variable
 from nthgrad._jit.llvm.compiler import compiled
-from nthgrad._jit.llvm.scripts import Step
+from nthgrad._jit.llvm.scripts import ScriptStep
 from nthgrad._jit.llvm.target import Target
 from nthgrad._jit.llvm.transposes import load_columns
 from nthgrad._jit.llvm.values import Pointer, Value
@@ -145,7 +145,7 @@ def write_products(builder: Builder, spec: _Spec) -> None:
 
 def step(
     terms: Sequence[Term], layouts: Sequence[Layout], adds: bool, threads: int, processor: Target
-) -> Step:
+) -> ScriptStep:
     """The tensors are the result and the factors. Each has the terms' axis, and two for a batch.
 
     The result's columns are adjacent, no length is zero, and every one of its places has a term.
@@ -183,7 +183,7 @@ def step(
     table = torch.tensor(places, dtype=torch.int64, device="cpu")
     weights = torch.tensor([term[3] for term in terms], dtype=torch.float64, device="cpu")
     constants = {"table": table, "weights": weights}
-    return Step(compiled(write_products, spec, processor), {**integers, **constants})
+    return ScriptStep(compiled(write_products, spec, processor), {**integers, **constants})
 
 
 @functools.lru_cache(maxsize=512)

@@ -17,7 +17,7 @@ from nthgrad._taylor.carried import Carried, found_in, replaced
 from nthgrad._taylor.memory import Buffers, Detached, Place
 
 
-class Slot(int):
+class TapeSlot(int):
     """Stands for a tensor that a step has made."""
 
 
@@ -84,18 +84,18 @@ class Tape:
         self._count += 1
         return self._count - 1
 
-    def code(self, tensor: Tensor) -> Slot | Constant:
+    def code(self, tensor: Tensor) -> TapeSlot | Constant:
         if isinstance(held := self._held(tensor), Place):
-            return Slot(held.slot)  # type: ignore[arg-type]
+            return TapeSlot(held.slot)  # type: ignore[arg-type]
         self._constants.append(constant := Constant(held))
         # NumPy's writes are not seen, and an alias that is kept alive forbids writes to its jet.
         if proxies.is_lent(held) or self._detached.holds(held):
             constant.copy()
         return constant
 
-    def code_of_alias(self, tensor: Tensor) -> Slot | Constant:
+    def code_of_alias(self, tensor: Tensor) -> TapeSlot | Constant:
         alias, slot = self._aliases.get(id(tensor), (None, 0))
-        return Slot(slot) if alias and alias() is tensor else self.code(tensor)
+        return TapeSlot(slot) if alias and alias() is tensor else self.code(tensor)
 
     def add(
         self,
@@ -113,7 +113,7 @@ class Tape:
     ) -> None:
         """Do as `add` does, for a call on one jet. Its other tensors are coded, or are copies."""
         result.slot, self._count = self._count, self._count + 1
-        coded = (Slot(source.slot), *others), kwargs  # type: ignore[arg-type]
+        coded = (TapeSlot(source.slot), *others), kwargs  # type: ignore[arg-type]
         self._steps.append((function, coded, True, [result.slot]))
 
     def sharing(self, tensors: Iterable[Tensor]) -> list[Constant]:
@@ -137,21 +137,21 @@ class Tape:
         """Return the tensor in each slot. `stand_in` may replace the constants."""
         made = dict(enumerate(given))
 
-        def decoded(code: Slot | Constant) -> Tensor:
-            return made[code] if isinstance(code, Slot) else stand_in(code.tensor)
+        def decoded(code: TapeSlot | Constant) -> Tensor:
+            return made[code] if isinstance(code, TapeSlot) else stand_in(code.tensor)
 
         for function, coded, is_tracked, slots in self._steps:
-            args, kwargs = replaced(coded, (Slot, Constant), decoded)
+            args, kwargs = replaced(coded, (TapeSlot, Constant), decoded)
             with torch.set_grad_enabled(is_tracked):
                 function = _FOR_AUTOGRAD.get(function) or squares.as_sign(function, args, kwargs)
                 results = found_in(function(*args, **kwargs), Tensor)
             made |= {s: t for s, t in zip(slots, results, strict=True) if s is not None}
         return made
 
-    def value(self, code: Slot | Constant, given: Sequence[Tensor]) -> Tensor:
+    def value(self, code: TapeSlot | Constant, given: Sequence[Tensor]) -> Tensor:
         """Play the steps, and write into no tensor of the user's."""
         made = self.play(given, stand_in := self._buffers.stand_ins())
-        return made[code] if isinstance(code, Slot) else stand_in(code.tensor)
+        return made[code] if isinstance(code, TapeSlot) else stand_in(code.tensor)
 
     def live_aliases(self) -> list[tuple[Tensor, int]]:
         found = ((alias(), slot) for alias, slot in self._aliases.values())

@@ -10,7 +10,7 @@ from nthgrad._core.private import dispatcher
 from nthgrad.attention import _rules
 
 
-class Call(NamedTuple):
+class AttentionCall(NamedTuple):
     """The arguments, after their checks. `batch` has the result's leading lengths."""
 
     batch: tuple[int, ...]
@@ -27,11 +27,13 @@ class Call(NamedTuple):
     def tensors(self) -> list[Tensor]:
         return [self.query, self.key, self.value] + ([] if self.mask is None else [self.mask])
 
-    def with_tensors(self, query: Tensor, key: Tensor, value: Tensor, *mask: Tensor) -> "Call":
+    def with_tensors(
+        self, query: Tensor, key: Tensor, value: Tensor, *mask: Tensor
+    ) -> "AttentionCall":
         return self._replace(query=query, key=key, value=value, mask=mask[0] if mask else None)
 
 
-def in_tiles(call: Call, kept: Tensor | None = None) -> Tensor:
+def in_tiles(call: AttentionCall, kept: Tensor | None = None) -> Tensor:
     """`kept` is dropout's mask, as `_tiles.py` packs it. Without it, a new one is drawn."""
     batch, query, key, value, mask, dropout, is_causal, scale, is_grouped = call
     real, leading = torch.promote_types(query.dtype, torch.float32), (1, 1, *batch)

@@ -12,21 +12,21 @@ from torch import Tensor
 
 from nthgrad._core.private import dispatcher, layers, transforms
 from nthgrad._core.randomness import RandomState
-from nthgrad.attention._call import Call, in_tiles
+from nthgrad.attention._call import AttentionCall, in_tiles
 from nthgrad.attention._tiles import COLUMNS_PER_BYTE
 
-Kernel = Callable[[Call], Tensor]
+Kernel = Callable[[AttentionCall], Tensor]
 
 
 class Draw:
     """The mask of a kernel's coming call."""
 
-    def __init__(self, kernel: Kernel, call: Call) -> None:
+    def __init__(self, kernel: Kernel, call: AttentionCall) -> None:
         self._kernel, self._state = kernel, RandomState(call.tensors)
         # PyTorch's choice of a kernel depends on these.
         self._needs_gradient = [t.requires_grad and torch.is_grad_enabled() for t in call.tensors]
 
-    def in_tiles(self, call: Call, output: Tensor) -> Tensor:
+    def in_tiles(self, call: AttentionCall, output: Tensor) -> Tensor:
         """Compute the kernel's `output` again, with the same mask."""
         with layers.outside(), layers.without_saving_hooks(), dispatcher.without_autocast():
             kept = self._read(call)
@@ -44,7 +44,7 @@ class Draw:
                 )
         return result
 
-    def _read(self, call: Call) -> Tensor:
+    def _read(self, call: AttentionCall) -> Tensor:
         blanks = [torch.zeros_like(transforms.first_entry(tensor)) for tensor in call.tensors]
         if blanks[-1].dtype == torch.bool:
             blanks[-1].fill_(True)

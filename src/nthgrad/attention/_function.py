@@ -11,7 +11,7 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 from nthgrad._core import arguments
 from nthgrad._core.private import dispatcher, internals, transforms
 from nthgrad.attention import _fused
-from nthgrad.attention._call import Call
+from nthgrad.attention._call import AttentionCall
 
 _NAME = "scaled_dot_product_attention"
 
@@ -140,4 +140,4 @@ def _choose(batch: tuple[int, ...], given: Any, scale: float | None, is_grouped:
             return F.scaled_dot_product_attention(*given, **options)
         with sdpa_kernel(SDPBackend.MATH):
             return F.scaled_dot_product_attention(*given, **options)
-    return _fused.attend(Call._make((batch, *given, scale, is_grouped)))
+    return _fused.attend(AttentionCall._make((batch, *given, scale, is_grouped)))

@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from nthgrad._core import fork
 from nthgrad._core.memory import laid_out
 from nthgrad._core.private import dispatcher, layers, transforms
-from nthgrad.attention._call import Call, in_tiles
+from nthgrad.attention._call import AttentionCall, in_tiles
 from nthgrad.attention._dropout import Draw
 
 # Their sources do not check for an undefined cotangent. cuDNN's then returns uninitialised memory.
@@ -24,7 +24,7 @@ _UNGUARDED = (
 )
 
 
-def attend(call: Call) -> Tensor:
+def attend(call: AttentionCall) -> Tensor:
     query, is_forward = call.query, transforms.active() or transforms.tangents_flow()
     asked = call.with_tensors(*map(transforms.first_entry, call.tensors)) if is_forward else call
     if (choice := _choice(asked)) == SDPBackend.MATH:  # PyTorch would store the matrix.
@@ -38,13 +38,13 @@ def attend(call: Call) -> Tensor:
     return with_every_order(functools.partial(_pytorchs, choice), call)[0]  # type: ignore[no-any-return]
 
 
-def _choice(call: Call) -> SDPBackend:
+def _choice(call: AttentionCall) -> SDPBackend:
     if call.query.ndim != 4:
         return SDPBackend.MATH
     return dispatcher.attention_kernel(*call[1:7], scale=call.scale, enable_gqa=call.is_grouped)
 
 
-def _pytorchs(choice: SDPBackend, call: Call) -> tuple[Tensor]:
+def _pytorchs(choice: SDPBackend, call: AttentionCall) -> tuple[Tensor]:
     # A mask may be read after the caller's `sdpa_kernel` block.
     is_changed = call.dropout and _choice(call) != choice
     with dispatcher.passing(), sdpa_kernel(choice) if is_changed else nullcontext():
@@ -53,7 +53,7 @@ def _pytorchs(choice: SDPBackend, call: Call) -> tuple[Tensor]:
 
 
 def with_every_order(
-    kernel: Callable[[Call], Any], call: Call, has_gradient: bool = True
+    kernel: Callable[[AttentionCall], Any], call: AttentionCall, has_gradient: bool = True
 ) -> tuple[Any, ...]:
     """Return the results of a fused `kernel`. The first is attention, with every derivative."""
     if not _moves(call):
@@ -76,12 +76,12 @@ def with_every_order(
     return fork.with_derivatives_of(evaluate, output, call.tensors, known), *others
 
 
-def _moves(call: Call) -> bool:
+def _moves(call: AttentionCall) -> bool:
     is_possible = transforms.derivatives_are_possible()
     return is_possible and (call.query.requires_grad or any(map(layers.moves, call.tensors)))
 
 
-def needs_tiles(call: Call) -> bool:
+def needs_tiles(call: AttentionCall) -> bool:
     """Whether a fused kernel's plain gradient would be wrong, or its mask beyond reach.
 
     Its backward rebuilds the weights from each row's log-sum-exp, which it saves as one number.

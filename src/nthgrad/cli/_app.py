@@ -15,7 +15,7 @@ from nthgrad.check import SweepReport, SweepRow, _arguments
 from nthgrad.check._assertions import save_temporary_reproducer
 from nthgrad.check._reports import progress, text
 from nthgrad.cli import _catalogue, _info, _workers
-from nthgrad.cli._plan import Plan
+from nthgrad.cli._plan import CheckPlan
 from nthgrad.cli._user_cases import LoadError
 
 _DEFAULT_JOBS = 4  # Each imports PyTorch, and holds a few hundred megabytes.
@@ -118,7 +118,7 @@ def check(
         raise typer.BadParameter(
             "expected a FILE_OR_MODULE of cases with it", param_hint="--kernel"
         )
-    plan = Plan(
+    plan = CheckPlan(
         target, devices, [getattr(torch, name) for name in dtype or ()], order, seed, kernel
     )
     if jobs is None:
@@ -145,7 +145,7 @@ def check(
     raise typer.Exit(0 if report.verdict in ("pass", "skipped") else 1)
 
 
-def _run(plan: Plan, only: str, count: int) -> tuple[SweepRow, ...]:
+def _run(plan: CheckPlan, only: str, count: int) -> tuple[SweepRow, ...]:
     """Return the rows in the order of the cases. They do not depend on the `count` of processes."""
     threads = max(1, torch.get_num_threads() // count)
     with ExitStack() as stack:

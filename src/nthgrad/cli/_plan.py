@@ -20,7 +20,7 @@ Kind = Literal["derivatives", "parity", "kernel"]
 Cell = tuple[Kind, torch.device | None, torch.dtype | None]
 
 
-class Job(NamedTuple):
+class CheckJob(NamedTuple):
     """One check of one case."""
 
     case: str
@@ -30,7 +30,7 @@ class Job(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class CheckPlan:
     """The command's options. With no `target`, the cases are the library's."""
 
     target: str | None
@@ -51,22 +51,22 @@ class Plan:
                 )
         return cases
 
-    def jobs(self, cases: Mapping[str, Case]) -> list[Job]:
+    def jobs(self, cases: Mapping[str, Case]) -> list[CheckJob]:
         return [
-            Job(name, *cell)
+            CheckJob(name, *cell)
             for name, case in cases.items()
             for cell in (self._user_cells(case) if self.target else self._library_cells(name))
         ]
 
-    def run(self, job: Job, case: Case) -> SweepRow:
+    def run(self, job: CheckJob, case: Case) -> SweepRow:
         return self._row(job, functools.partial(self._check, case))
 
-    def failed(self, job: Job, detail: str) -> SweepRow:
+    def failed(self, job: CheckJob, detail: str) -> SweepRow:
         return self._row(
             job, lambda **_: self._failure(job.case, job.check, self.order or 1, detail)
         )
 
-    def _row(self, job: Job, check: Callable[..., Report]) -> SweepRow:
+    def _row(self, job: CheckJob, check: Callable[..., Report]) -> SweepRow:
         return run_cell(check, {key: v for key, v in job._asdict().items() if v is not None})
 
     def _failure(self, case: str, check: Kind, order: int, detail: str) -> Report:

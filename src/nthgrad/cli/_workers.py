@@ -13,7 +13,7 @@ import torch
 
 from nthgrad.check import SweepRow
 from nthgrad.check._reports import progress
-from nthgrad.cli._plan import Job, Plan
+from nthgrad.cli._plan import CheckJob, CheckPlan
 from nthgrad.cli._user_cases import LoadError
 
 
@@ -24,11 +24,11 @@ class _Ended(Exception):
 class Worker:
     """A process that loads the cases for itself, since few functions can be pickled."""
 
-    def __init__(self, plan: Plan, threads: int) -> None:
+    def __init__(self, plan: CheckPlan, threads: int) -> None:
         self._arguments = plan, threads
-        self._jobs: list[Job] | None = None
+        self._jobs: list[CheckJob] | None = None
 
-    def jobs(self) -> list[Job]:
+    def jobs(self) -> list[CheckJob]:
         """Start the process if it is not running, and return the checks that the plan implies."""
         if self._jobs is None:
             context = multiprocessing.get_context("spawn")  # CUDA and OpenMP do not survive a fork.
@@ -45,7 +45,7 @@ class Worker:
             self._jobs = answer
         return self._jobs
 
-    def run(self, job: Job) -> SweepRow:
+    def run(self, job: CheckJob) -> SweepRow:
         plan = self._arguments[0]
         try:
             if job not in self.jobs():
@@ -78,13 +78,15 @@ class Worker:
         raise _Ended(f"ended its process {how}")
 
 
-def run(workers: Sequence[Worker], batches: Sequence[Sequence[Job]]) -> Iterator[list[SweepRow]]:
+def run(
+    workers: Sequence[Worker], batches: Sequence[Sequence[CheckJob]]
+) -> Iterator[list[SweepRow]]:
     """Yield each batch's rows, in order."""
     idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
     for worker in workers:
         idle.put(worker)
 
-    def run_batch(batch: Sequence[Job]) -> list[SweepRow]:
+    def run_batch(batch: Sequence[CheckJob]) -> list[SweepRow]:
         worker = idle.get()
         try:
             return [worker.run(job) for job in batch]
@@ -98,7 +100,7 @@ def run(workers: Sequence[Worker], batches: Sequence[Sequence[Job]]) -> Iterator
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _serve(pipe: Connection, plan: Plan, threads: int) -> None:
+def _serve(pipe: Connection, plan: CheckPlan, threads: int) -> None:
     torch.set_num_threads(threads)
     with progress.hidden(), suppress(EOFError, KeyboardInterrupt):
         try:

@@ -58,7 +58,7 @@ def for_each_axis(function: str, name: str, value: Any, count: int) -> list[Any]
 Compute = Callable[[Tensor, Any, torch.dtype], Tensor]
 
 
-class Job:
+class ArrayJob:
     """One call's input, and what to make of its result. `output` is None, a dtype or an array."""
 
     def __init__(self, function: str, input: Any, output: Any) -> None:

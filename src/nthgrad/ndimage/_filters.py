@@ -10,7 +10,7 @@ from torch import Tensor
 from nthgrad._core.arguments import as_real, check_integer, plain_number
 from nthgrad.ndimage._arrays import (
     ArgumentError,
-    Job,
+    ArrayJob,
     for_each_axis,
     read_axis,
     read_mode,
@@ -42,7 +42,7 @@ def coefficients(
     return prefiltered(data, modes, boundary_of(mode), real, dtype)
 
 
-def _spline_filter(job: Job, axes: Iterable[int], order: int, mode: str) -> Any:
+def _spline_filter(job: ArrayJob, axes: Iterable[int], order: int, mode: str) -> Any:
     given = axes, read_order(job.function, order), read_mode(job.function, mode), job.real
     return job.run(job.input.shape, lambda data, _, dtype: coefficients(data, *given, dtype), 0.0)
 
@@ -58,7 +58,7 @@ def spline_filter1d(
     >>> nthgrad.ndimage.spline_filter1d(torch.tensor([0.0, 1.0, 0.0]))
     tensor([-1.0000,  2.0000, -1.0000], dtype=torch.float64)
     """
-    job = Job("spline_filter1d", input, output)
+    job = ArrayJob("spline_filter1d", input, output)
     return _spline_filter(job, [read_axis(job.function, "axis", axis, job.input.ndim)], order, mode)
 
 
@@ -70,7 +70,7 @@ def spline_filter(
     >>> nthgrad.ndimage.spline_filter(torch.tensor([[0.0, 1.0]]), output=torch.float32).round()
     tensor([[-1.,  2.]])
     """
-    job = Job("spline_filter", input, output)
+    job = ArrayJob("spline_filter", input, output)
     return _spline_filter(job, range(job.input.ndim), order, mode)
 
 
@@ -91,7 +91,7 @@ def gaussian_filter1d(
     >>> nthgrad.ndimage.gaussian_filter1d(torch.arange(9.0), 1.0, order=1)[4].round()
     tensor(1.)
     """
-    job = Job("gaussian_filter1d", input, output)
+    job = ArrayJob("gaussian_filter1d", input, output)
     return _gaussian_filter(job, [axis], sigma, order, mode, radius, cval, truncate)
 
 
@@ -119,14 +119,21 @@ def gaussian_filter(
     >>> nthgrad.ndimage.gaussian_filter(torch.tensor([0.0, 1.0, 0.0]), 1.0, mode="constant")
     tensor([0.2420, 0.3989, 0.2420])
     """
-    job = Job("gaussian_filter", input, output)
+    job = ArrayJob("gaussian_filter", input, output)
     axes = range(job.input.ndim) if axes is None else axes
     axes = [axes] if isinstance(plain_number(axes), int) else axes
     return _gaussian_filter(job, axes, sigma, order, mode, radius, cval, truncate)
 
 
 def _gaussian_filter(
-    job: Job, axes: Any, sigma: Any, order: Any, mode: Any, radius: Any, cval: Any, truncate: float
+    job: ArrayJob,
+    axes: Any,
+    sigma: Any,
+    order: Any,
+    mode: Any,
+    radius: Any,
+    cval: Any,
+    truncate: float,
 ) -> Any:
     name, shape, truncate = (
         job.function,

@@ -12,7 +12,7 @@ from nthgrad._core.arguments import as_flag
 from nthgrad._core.memory import nesting
 from nthgrad._jit.llvm.backend import serves_values_of
 from nthgrad._stencils.rounding import working_for
-from nthgrad.ndimage._arrays import Job, read_mode, read_order
+from nthgrad.ndimage._arrays import ArrayJob, read_mode, read_order
 from nthgrad.ndimage._filters import boundary_of, coefficients
 from nthgrad.sampling._band.cpu import recursive
 from nthgrad.sampling._band.form import Band
@@ -41,7 +41,7 @@ class Spline(NamedTuple):
     real: torch.dtype
 
     @staticmethod
-    def read(job: Job, order: int, mode: str, prefilter: bool) -> "Spline":
+    def read(job: ArrayJob, order: int, mode: str, prefilter: bool) -> "Spline":
         name, real = read_order(job.function, order), job.real
         if not order and job.dtype == job.input.dtype and not job.dtype.is_complex:
             real = arrays.widest(job.input, working_for(job.dtype))  # It only copies.

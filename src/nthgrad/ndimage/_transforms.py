@@ -12,14 +12,14 @@ from torch import Tensor
 from nthgrad._core import arrays
 from nthgrad._core.arguments import as_flag, as_lengths
 from nthgrad._core.private import transforms
-from nthgrad.ndimage._arrays import ArgumentError, Job, read_axis
+from nthgrad.ndimage._arrays import ArgumentError, ArrayJob, read_axis
 from nthgrad.ndimage._splines import Spline, Step
 from nthgrad.sampling._band.formulas import FARTHEST
 
 _MOST_AXES = 3
 
 
-def _require_axes(job: Job, count: int) -> None:
+def _require_axes(job: ArrayJob, count: int) -> None:
     if not 1 <= count <= _MOST_AXES:
         raise ArgumentError(
             f"{job.function}: input must have 1 to {_MOST_AXES} axes to interpolate, got {count}."
@@ -27,7 +27,7 @@ def _require_axes(job: Job, count: int) -> None:
 
 
 def _require_near(
-    job: Job, spline: Spline, name: str, rows: list[list[Any]], shape: Sequence[int]
+    job: ArrayJob, spline: Spline, name: str, rows: list[list[Any]], shape: Sequence[int]
 ) -> None:
     """Where the image repeats, a position's last digits decide its pixel however far it is."""
     if spline.mode in ("mirror", "reflect", "wrap", "grid-wrap"):
@@ -72,7 +72,7 @@ def map_coordinates(
     >>> nthgrad.ndimage.map_coordinates(torch.tensor([0.0, 4.0]), torch.tensor([[0.25]]), order=1)
     tensor([1.])
     """
-    job = Job("map_coordinates", input, output)
+    job = ArrayJob("map_coordinates", input, output)
     spline, count = Spline.read(job, order, mode, prefilter), job.input.ndim
     points = arrays.as_tensor(job.function, "coordinates", coordinates).to(job.input.device)
     if points.ndim < 2 or len(points) != count:
@@ -106,7 +106,7 @@ def affine_transform(
     >>> nthgrad.ndimage.affine_transform(torch.tensor([0.0, 4.0]), [0.5], order=1)
     tensor([0., 2.])
     """
-    job = Job("affine_transform", input, output)
+    job = ArrayJob("affine_transform", input, output)
     spline, n = Spline.read(job, order, mode, prefilter), job.input.ndim
     shape = job.shape(job.input.shape) if output_shape is None else output_shape
     shape, whole = as_lengths(job.function, "output_shape", shape), job.numbers("matrix", matrix)
@@ -136,7 +136,7 @@ def affine_transform(
 
 
 def _affine(
-    job: Job, spline: Spline, rows: list[list[Any]], shape: Sequence[int], cval: Any
+    job: ArrayJob, spline: Spline, rows: list[list[Any]], shape: Sequence[int], cval: Any
 ) -> Any:
     n, is_fixed = len(shape), not arrays.has_tensors(rows)
     if is_fixed and not any([rows[i][j] for i in range(n) for j in range(n) if i != j]):  # noqa: C419
@@ -171,7 +171,7 @@ def shift(
     >>> nthgrad.ndimage.shift(torch.tensor([2.0, 4.0]), 0.5, order=1, mode="nearest")
     tensor([2., 3.])
     """
-    job = Job("shift", input, output)
+    job = ArrayJob("shift", input, output)
     spline, n = Spline.read(job, order, mode, prefilter), job.input.ndim
     _require_axes(job, min(n, _MOST_AXES))
     shifts = job.for_each_axis("shift", shift)
@@ -199,7 +199,7 @@ def zoom(
     >>> nthgrad.ndimage.zoom(torch.tensor([0.0, 4.0]), 1.5, order=1)
     tensor([0., 2., 4.])
     """
-    job = Job("zoom", input, output)
+    job = ArrayJob("zoom", input, output)
     spline, size = Spline.read(job, order, mode, prefilter), job.input.shape
     _require_axes(job, min(len(size), _MOST_AXES))
     factors = job.for_each_axis("zoom", zoom)
@@ -239,7 +239,7 @@ def rotate(
     tensor([[2],
             [1]])
     """
-    job = Job("rotate", input, output)
+    job = ArrayJob("rotate", input, output)
     spline, n = Spline.read(job, order, mode, prefilter), job.input.ndim
     plane = sorted({read_axis("rotate", "each of axes", axis, n) for axis in axes})
     if len(plane) != 2 or len(axes) != 2:

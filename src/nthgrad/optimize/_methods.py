@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nthgrad._solvers.linear.dense import DENSE_SIZE
 from nthgrad._solvers.nonlinear import descent, newton, secant
-from nthgrad._solvers.nonlinear.driver import Plan, Run, Stage
+from nthgrad._solvers.nonlinear.driver import Run, Stage, Strategy
 from nthgrad._solvers.nonlinear.monitor import OPTIONS, PATIENCE, Monitor
 from nthgrad._solvers.nonlinear.problem import NotDifferentiable, Problem
 
@@ -24,14 +24,14 @@ class Method(NamedTuple):
     def options(self) -> tuple[str, ...]:
         return (*OPTIONS, *self.own_options)
 
-    def plan(self, size: int, is_fixed_point: bool, own: list[Stage] | None = None) -> Plan:
+    def plan(self, size: int, is_fixed_point: bool, own: list[Stage] | None = None) -> Strategy:
         """Whatever fails on uneven units gets two tries in even ones. A fit has `own` stages."""
         rescues = Stage(self._finish, "last", True, True), Stage(self._finish, "y0", True, True)
         if own:
             stages = [*own[:-1], rescues[0], own[-1], rescues[0]]
         else:
             stages = [Stage(self.run), *rescues, *self.later(size)]
-        return Plan(stages, self._finish, is_fixed_point, self.descends)
+        return Strategy(stages, self._finish, is_fixed_point, self.descends)
 
     def _finish(self, problem: Problem, monitor: Monitor) -> None:
         """Go on by Newton's method, if autograd allows."""

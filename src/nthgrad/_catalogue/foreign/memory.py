@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._catalogue.foreign import tape
-from nthgrad._catalogue.foreign.tape import Step, Value
+from nthgrad._catalogue.foreign.tape import ForeignStep, Value
 from nthgrad._core.private import observing
 
 _aten = torch.ops.aten
@@ -64,7 +64,7 @@ class Alias:
         if self._viewings and whole not in self._values:
             value = whole
             for viewing in self._viewings:
-                value = Value(whole.moves, Step(viewing.read, [value]))
+                value = Value(whole.moves, ForeignStep(viewing.read, [value]))
             self._values[whole] = value
         return self._values.get(whole, whole)
 

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from nthgrad._catalogue.foreign import memory, tape
 from nthgrad._catalogue.foreign.memory import Alias, Memory, Root, Viewing
-from nthgrad._catalogue.foreign.tape import Step, Value
+from nthgrad._catalogue.foreign.tape import ForeignStep, Value
 from nthgrad._core.private import observing, transforms
 from nthgrad._core.randomness import RandomState
 
@@ -118,12 +118,12 @@ class Recorder(observing.OperationMode):
                 return self._reshape_in_place(operator, args, kwargs)
             if targets := observing.written_by(operator, args, kwargs):
                 return self._write(operator, targets, args, kwargs)
-            step = Step(_repeatable(operator, args, kwargs), *self._values((args, kwargs)))
+            step = ForeignStep(_repeatable(operator, args, kwargs), *self._values((args, kwargs)))
             results = operator(*args, **kwargs)
             if operator.is_view or name == "_unsafe_view":
                 self._note_views(operator, args, kwargs, results)
             elif name.startswith("new_") or name.endswith("_like") or not step.inputs:
-                self._note_results(operator, Step(operator, *_shapes(args, kwargs)), results)
+                self._note_results(operator, ForeignStep(operator, *_shapes(args, kwargs)), results)
             elif isinstance(results, int | float | complex) and not name.startswith(("is_", "sym")):
                 self.read_by_python(args)
             else:
@@ -133,7 +133,7 @@ class Recorder(observing.OperationMode):
     def on_function(self, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Take the call of another Function as one step, so that its own rules stay in force."""
         with observing.unobserved(), self._opened((args, kwargs)):
-            step = Step(_from_this_random_state(apply, args), *self._values((args, kwargs)))
+            step = ForeignStep(_from_this_random_state(apply, args), *self._values((args, kwargs)))
             given = [*tape.leaves(Tensor, (args, kwargs))]
             versions, results = [*map(observing.version, given)], apply(*args, **kwargs)
             if versions != [*map(observing.version, given)]:
@@ -157,7 +157,7 @@ class Recorder(observing.OperationMode):
             self.made[root] = tensor
             self._seal(_storages(tensor))
 
-    def _note_results(self, operator: Any, step: Step, results: Any, start: int = 0) -> None:
+    def _note_results(self, operator: Any, step: ForeignStep, results: Any, start: int = 0) -> None:
         for place, result in enumerate(tape.leaves(Tensor, results), start):
             self._note_root(result, self._drawn(operator, _result(step, place, result), result))
 
@@ -194,12 +194,14 @@ class Recorder(observing.OperationMode):
         )
         roots = [*{alias.root: None for alias in aliases.values()}]
         function = _repeatable(operator, args, kwargs, memory.writing(operator, roots))
-        step = Step(function, ([root.value for root in roots], *given))
+        step = ForeignStep(function, ([root.value for root in roots], *given))
         results = operator(*args, **kwargs)
         if any(self._memory.find(target) is not aliases[id(target)] for target in targets):
             # An empty `out` has been given its shape.
             options = {k: v for k, v in given[1].items() if not isinstance(v, Alias)}
-            self._note_results(operator, Step(operator.overloadpacket, given[0], options), results)
+            self._note_results(
+                operator, ForeignStep(operator.overloadpacket, given[0], options), results
+            )
             return results
         for place, root in enumerate(roots):
             root.value = Value(step.moves and root.is_inexact, step, place)
@@ -264,7 +266,7 @@ def _storages(tree: Any) -> list[UntypedStorage]:
     return [t.untyped_storage() for t in tape.leaves(Tensor, tree) if observing.has_own_memory(t)]
 
 
-def _result(step: Step, place: int, tensor: Tensor) -> Value:
+def _result(step: ForeignStep, place: int, tensor: Tensor) -> Value:
     return Value(step.moves and tape.is_inexact(tensor), step, place)
 
 
@@ -276,7 +278,7 @@ def _shapes(args: Any, kwargs: Any) -> Any:
             return Value.of(tensor)
         layout = tensor.shape, tensor.stride()
         options = {"dtype": tensor.dtype, "device": tensor.device}
-        return Value(False, Step(torch.empty_strided, layout, options))
+        return Value(False, ForeignStep(torch.empty_strided, layout, options))
 
     return tape.replaced(Tensor, stand_in, (args, kwargs))
 

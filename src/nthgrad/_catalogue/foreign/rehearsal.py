@@ -23,7 +23,7 @@ _CHANGED = "it gives another result when it runs again"
 _IGNORED = "its backward reads an output whose own derivative it leaves out"
 
 
-class Slot(NamedTuple):
+class RehearsalSlot(NamedTuple):
     """An input of the tape, and the strides that it had there."""
 
     value: Value
@@ -38,7 +38,7 @@ class Slot(NamedTuple):
 class Pass(NamedTuple):
     """A recorded `backward` or `jvp`. Its *seeds* are the cotangents or the tangents."""
 
-    seeds: list[Slot | None]
+    seeds: list[RehearsalSlot | None]
     results: list[Any]  # As they came out.
     values: list[Value | None]
     decisions: list[Value]
@@ -61,7 +61,7 @@ class Rehearsal:
         """`args` may belong to transforms. Unless `is_real`, what is overwritten is put back."""
         self.definition, self.context, self._memory = definition, Context(moving), Memory()
         watch = Recorder(self._memory)
-        self.inputs: list[Slot | None] = []
+        self.inputs: list[RehearsalSlot | None] = []
         given = []
         for argument, moves in zip(args, moving, strict=True):
             is_input = isinstance(argument, Tensor) and (moves or layers.is_batched(argument))
@@ -185,7 +185,9 @@ class Rehearsal:
                         raise Unfollowable(obstacle)
 
 
-def given_to(slots: Sequence[Slot | None], tensors: Sequence[Any]) -> dict[Value, Tensor | str]:
+def given_to(
+    slots: Sequence[RehearsalSlot | None], tensors: Sequence[Any]
+) -> dict[Value, Tensor | str]:
     return {
         slot.value: tensor if isinstance(tensor, str) else slot.fit(tensor)
         for slot, tensor in zip(slots, tensors, strict=True)
@@ -216,9 +218,9 @@ def _plain(argument: Any) -> Any:
     return layers.innermost_values(argument) if isinstance(argument, Tensor) else argument
 
 
-def _slot(watch: Recorder, tensor: Tensor, moves: bool) -> Slot:
+def _slot(watch: Recorder, tensor: Tensor, moves: bool) -> RehearsalSlot:
     strides = tensor.stride() if observing.has_own_memory(tensor) else None
-    return Slot(watch.give(tensor, moves), strides)
+    return RehearsalSlot(watch.give(tensor, moves), strides)
 
 
 def _forget_how_made(watch: Recorder) -> None:

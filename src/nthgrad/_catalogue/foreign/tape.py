@@ -26,7 +26,7 @@ class Value:
         obstacle: Why it cannot be computed.
     """
 
-    def __init__(self, moves: bool, step: "Step | None" = None, place: int = 0) -> None:
+    def __init__(self, moves: bool, step: "ForeignStep | None" = None, place: int = 0) -> None:
         self.moves, self.step, self.place = moves, step, place
         self.constant: Tensor | None = None
         self.obstacle = ""
@@ -41,7 +41,7 @@ class Value:
 _numbers = itertools.count()
 
 
-class Step:
+class ForeignStep:
     """A call of `function`, with a `Value` for each tensor among its arguments."""
 
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any = None) -> None:
@@ -87,7 +87,7 @@ def ancestors(targets: Iterable[Value], known: Mapping[Value, object]) -> set[Va
 def evaluate(targets: Sequence[Value], known: Mapping[Value, Tensor | str]) -> list[Tensor]:
     """Compute the targets. A string among the `known` says why that value must not be used."""
     tensors: dict[Value, Tensor] = {}
-    wanted: dict[Step, list[Value]] = {}
+    wanted: dict[ForeignStep, list[Value]] = {}
     for value in ancestors(targets, known):
         source = known.get(value, value.obstacle or value.constant)
         if isinstance(source, str):

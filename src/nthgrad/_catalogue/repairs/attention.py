@@ -7,7 +7,7 @@ from nthgrad._catalogue.refusals import refuse
 from nthgrad._catalogue.routing import OperatorCall, is_dense
 from nthgrad._core.private import dispatcher, layers, observing
 from nthgrad.attention import _fused
-from nthgrad.attention._call import Call
+from nthgrad.attention._call import AttentionCall
 
 KERNELS = (
     "_scaled_dot_product_flash_attention_for_cpu",
@@ -39,12 +39,14 @@ def fused_kernel(call: OperatorCall) -> Any:
     others |= {} if mask is None else {mask_name: None}  # Only autograd may hold the tensors.
     operator = call.operator
 
-    def kernel(given: Call) -> Any:
+    def kernel(given: AttentionCall) -> Any:
         with dispatcher.passing():
             masks = {} if given.mask is None else {mask_name: given.mask}
             return operator(given.query, given.key, given.value, **others | masks)
 
-    given = Call((*query.shape[:2],), query, key, value, mask, dropout, is_causal, scale, True)
+    given = AttentionCall(
+        (*query.shape[:2],), query, key, value, mask, dropout, is_causal, scale, True
+    )
     with dispatcher.passing():
         is_plain = not routing.may_run_forward() and not _fused.needs_tiles(given)
         return _fused.with_every_order(kernel, given, is_plain)

@@ -3,15 +3,19 @@
 import math
 
 from nthgrad._jit.elementary import turns
-from nthgrad._jit.elementary.fits import Fit, series
+from nthgrad._jit.elementary.fits import Approximation, series
 from nthgrad._jit.elementary.floats import bits, shared, signed_as
 from nthgrad._jit.formulas import V
 from nthgrad._jit.triton.source import Tile
 
 # (sin r − r) / r³, (cos r − 1) / r² and (arctan r − r) / r³, in z = r².
-_SINE = Fit(lambda z: series(lambda k: -z / (2 * k + 2) / (2 * k + 3)) / -6, 0, 0.618, (3, 6))
-_COSINE = Fit(lambda z: series(lambda k: -z / (2 * k + 1) / (2 * k + 2)) / -2, 0, 0.618, (4, 7))
-_ARCTAN = Fit(
+_SINE = Approximation(
+    lambda z: series(lambda k: -z / (2 * k + 2) / (2 * k + 3)) / -6, 0, 0.618, (3, 6)
+)
+_COSINE = Approximation(
+    lambda z: series(lambda k: -z / (2 * k + 1) / (2 * k + 2)) / -2, 0, 0.618, (4, 7)
+)
+_ARCTAN = Approximation(
     lambda z: (series(lambda k: z / (1 + z) * 2 * k / (2 * k + 1)) / (1 + z) - 1) / z, 0, 1, (9, 21)
 )
 

@@ -3,12 +3,12 @@
 import math
 from typing import Generic
 
-from nthgrad._jit.elementary.fits import LN2, Fit, series
+from nthgrad._jit.elementary.fits import LN2, Approximation, series
 from nthgrad._jit.elementary.floats import FORMATS, bits, pieces, shared
 from nthgrad._jit.formulas import V
 
 # (eʳ − 1 − r) / r²
-_CURVE = Fit(lambda r: series(lambda k: r / (k + 2)) / 2, -0.348, 0.348, (5, 11))
+_CURVE = Approximation(lambda r: series(lambda k: r / (k + 2)) / 2, -0.348, 0.348, (5, 11))
 
 
 def ln2_for(x: V) -> list[float]:

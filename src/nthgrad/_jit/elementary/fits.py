@@ -38,7 +38,7 @@ def series(ratio: Callable[[int], Decimal]) -> Decimal:
     return total
 
 
-class Fit(NamedTuple):
+class Approximation(NamedTuple):
     function: Callable[[Decimal], Decimal]
     low: float
     high: float
@@ -60,7 +60,7 @@ def _horner(x: V, coefficients: Sequence[float]) -> V:
 
 
 @functools.cache
-def _coefficients(fit: Fit, count: int) -> list[float]:
+def _coefficients(fit: Approximation, count: int) -> list[float]:
     """Interpolate at Chebyshev's points, in Newton's form, and multiply that out."""
     shares = [(1 - math.cos(math.pi * (k + 0.5) / count)) / 2 for k in range(count)]
     with decimal.localcontext(decimal.Context(60, decimal.ROUND_HALF_EVEN, traps=[])):

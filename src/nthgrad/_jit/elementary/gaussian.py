@@ -4,7 +4,7 @@ import decimal
 from decimal import Decimal
 
 from nthgrad._jit.elementary.exponential import Exponential
-from nthgrad._jit.elementary.fits import PI, Fit, series
+from nthgrad._jit.elementary.fits import PI, Approximation, series
 from nthgrad._jit.elementary.floats import FORMATS, head, shared, signed_as
 from nthgrad._jit.formulas import V
 from nthgrad._jit.numbers import F32, F64
@@ -26,9 +26,9 @@ def _scaled_tail(u: Decimal) -> Decimal:
         return (1 - x * _erf_over_x(x * x)) * (x * x).exp() * (x + _CENTRE)
 
 
-_MIDDLE = Fit(lambda z: _erf_over_x(z) - 1, 0, 1, (7, 12))
+_MIDDLE = Approximation(lambda z: _erf_over_x(z) - 1, 0, 1, (7, 12))
 _TAILS = {
-    real: Fit(_scaled_tail, -1, (end - _CENTRE) / (end + _CENTRE), (11, 26))
+    real: Approximation(_scaled_tail, -1, (end - _CENTRE) / (end + _CENTRE), (11, 26))
     for real, end in _VANISHES.items()
 }
 

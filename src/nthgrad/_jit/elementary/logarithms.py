@@ -9,14 +9,14 @@ from fractions import Fraction
 from torch import Tensor
 
 from nthgrad._jit.elementary.exponential import Exponential, ln2_for
-from nthgrad._jit.elementary.fits import Fit, series
+from nthgrad._jit.elementary.fits import Approximation, series
 from nthgrad._jit.elementary.floats import FORMATS, bits, head, pieces, shared
 from nthgrad._jit.formulas import T, V
 
 
-def _artanh_from(power: int, high: float, terms: tuple[int, int]) -> Fit:
+def _artanh_from(power: int, high: float, terms: tuple[int, int]) -> Approximation:
     """Fit the terms of 2 artanh s from this power of s on, divided by that power, in z = s²."""
-    return Fit(
+    return Approximation(
         lambda z: series(lambda k: z * (2 * k + power - 2) / (2 * k + power)) * 2 / power,
         0,
         high,

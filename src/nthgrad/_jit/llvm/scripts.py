@@ -31,7 +31,7 @@ class Address(NamedTuple):
         return self._replace(offset=self.offset + length)
 
 
-class Step(NamedTuple):
+class ScriptStep(NamedTuple):
     """A kernel and its arguments, of which a tensor is a constant. In a script it has one task."""
 
     kernel: Kernel
@@ -64,7 +64,12 @@ class Script:
     """The steps for each block, and as many for the last one, which may be shorter."""
 
     def __init__(
-        self, usual: Sequence[Step], last: Sequence[Step], blocks: int, threads: int, host: Target
+        self,
+        usual: Sequence[ScriptStep],
+        last: Sequence[ScriptStep],
+        blocks: int,
+        threads: int,
+        host: Target,
     ) -> None:
         self._steps, self._threads = (*usual, *last), threads  # They own the constants.
         given = (a for step in self._steps for a in step.arguments.values())
@@ -77,7 +82,7 @@ class Script:
         self._head = launch.packed(self._kernel, numbers) + bytes(8)  # A number's base is zero.
         self._pack: Callable[..., bytes] = struct.Struct(f"{len(self.names)}q").pack
 
-    def _table(self, steps: Sequence[Step]) -> Tensor:
+    def _table(self, steps: Sequence[ScriptStep]) -> Tensor:
         words = []
         for kernel, arguments in steps:
             assert len(kernel.arguments) <= _MOST_ARGUMENTS

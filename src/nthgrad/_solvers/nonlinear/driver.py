@@ -29,7 +29,7 @@ class Stage(NamedTuple):
     needs_uneven_units: bool = False
 
 
-class Plan(NamedTuple):
+class Strategy(NamedTuple):
     stages: Sequence[Stage]
     finish: Run  # Goes on from an answer that does not stand up.
     is_fixed_point: bool
@@ -40,7 +40,7 @@ class Driver:
     """Solves rows from `y`, where the residual is `f`."""
 
     def __init__(
-        self, problem: Problem, plan: Plan, control: Control, y: Tensor, f: Tensor
+        self, problem: Problem, plan: Strategy, control: Control, y: Tensor, f: Tensor
     ) -> None:
         self._problem, self._plan, self._control = problem, plan, control
         self._is_strict = control.options.keys().isdisjoint(OPTIONS[1:])

@@ -62,7 +62,7 @@ class Slopes(NamedTuple):
     matrix: Tensor | None
 
 
-class Fit(Protocol):
+class FitProblem(Protocol):
     """Separate problems, one in each row. A robust loss acts through weights on the residuals."""
 
     def residuals(self, y: Tensor) -> Tensor: ...
@@ -110,7 +110,7 @@ class _Model:
         return solve
 
 
-def fit(problem: Fit, monitor: Monitor, is_relative: bool, least_gain: float = 0) -> Tensor:
+def fit(problem: FitProblem, monitor: Monitor, is_relative: bool, least_gain: float = 0) -> Tensor:
     """Return the rows that are near a minimum, but have not converged.
 
     With `is_relative`, D measures each unknown's step against its own size. That suits one that

@@ -19,7 +19,7 @@ from nthgrad._jit.llvm import lanes
 from nthgrad._jit.llvm.backend import CPU, threads_for
 from nthgrad._jit.llvm.builder import Builder, Variable
 from nthgrad._jit.llvm.compiler import compiled
-from nthgrad._jit.llvm.scripts import Step
+from nthgrad._jit.llvm.scripts import ScriptStep
 from nthgrad._jit.llvm.target import Target
 from nthgrad._jit.llvm.values import Index, Pointer, Value
 from nthgrad._jit.numbers import ELEMENTS, F64, Element
@@ -202,7 +202,7 @@ def step(
     working: torch.dtype,
     threads: int,
     processor: Target,
-) -> Step | None:
+) -> ScriptStep | None:
     """Return the kernel for dense tensors with these names, unless it would be too large."""
     (rows, lines, length), real = sizes, ELEMENTS[portable.real_for(program, working)]
     elements, width = lines * length, program.algebra.width(rows)
@@ -220,7 +220,7 @@ def step(
     integers = {"span": span, "lines": -(-elements // span), "elements": elements, "width": width}
     integers["tasks"] = threads_for(rows * elements, threads)
     numbers = torch.tensor(form.floats(), dtype=torch.float64, device="cpu")
-    return Step(compiled(write_jet, spec, processor), {**integers, "numbers": numbers})
+    return ScriptStep(compiled(write_jet, spec, processor), {**integers, "numbers": numbers})
 
 
 def _fill(plan: Plan[Form, Sizes], threads: int, processor: Target) -> None:

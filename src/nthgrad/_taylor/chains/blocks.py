@@ -19,7 +19,7 @@ from nthgrad._jit.llvm import lanes
 from nthgrad._jit.llvm.backend import threads_for
 from nthgrad._jit.llvm.builder import Builder
 from nthgrad._jit.llvm.compiler import compiled
-from nthgrad._jit.llvm.scripts import Address, Script, Step
+from nthgrad._jit.llvm.scripts import Address, Script, ScriptStep
 from nthgrad._jit.llvm.target import Target
 from nthgrad._jit.llvm.values import LINE_BYTES
 from nthgrad._jit.numbers import ELEMENTS, Element
@@ -128,7 +128,7 @@ class _Writer:
     def _stack(self, name: str, i: int) -> str:
         return self._make(name, self._chain.rows, *self._chain.batch, self._widths[i])
 
-    def _copy(self, source: str | _Matrix, target: str | _Matrix, adds: bool = False) -> Step:
+    def _copy(self, source: str | _Matrix, target: str | _Matrix, adds: bool = False) -> ScriptStep:
         """Copy between a block, and a whole stack with this name."""
         chain, arguments = self._chain, dict[str, int | Address]()
         width = next(each.shape[1] for each in (source, target) if isinstance(each, _Matrix))
@@ -141,7 +141,9 @@ class _Writer:
                 chain.points if isinstance(each, str) else self._count
             )
         arguments |= {"rows": chain.rows, "length": self._count * width}
-        return Step(compiled(write_copy, (ELEMENTS[chain.dtype], adds), self._host), arguments)
+        return ScriptStep(
+            compiled(write_copy, (ELEMENTS[chain.dtype], adds), self._host), arguments
+        )
 
     def _of_first_point(self, block: _Matrix) -> _Matrix:
         """Return its rows after the value."""
@@ -150,24 +152,28 @@ class _Writer:
             block.address.moved(step * self._size), (self._chain.rows - 1, width), (step, 1)
         )
 
-    def _repeat(self, first: _Matrix) -> Step:
+    def _repeat(self, first: _Matrix) -> ScriptStep:
         """Copy each point's rows from the point before, which must be at least a vector away."""
         (rows, width), step = first.shape, first.strides[0]
         places = {"a": first.address, "b": first.address.moved(width * self._size)}
         lengths = {"a.0": step, "b.0": step, "rows": rows, "length": step - width}
         code = compiled(write_copy, (ELEMENTS[self._chain.dtype], False), self._host)
-        return Step(code, {**places, **lengths})
+        return ScriptStep(code, {**places, **lengths})
 
-    def _product(self, out: _Matrix, a: _Matrix | None, b: _Matrix, adds: bool = False) -> Step:
+    def _product(
+        self, out: _Matrix, a: _Matrix | None, b: _Matrix, adds: bool = False
+    ) -> ScriptStep:
         """Without `a`, take a matrix of ones."""
         left = a or _Matrix(b.address, (out.shape[0], b.shape[0]), (0, 0))
         dtype, given = self._chain.dtype, (out, left, b)
         layouts = [Layout((1, 1, 1, *m.shape), (0, 0, 0, *m.strides), dtype) for m in given]
         code, arguments = kernel.step(kernel.ONE, layouts, adds, 1, self._host)
         places = {"out": out.address, "a": a.address if a else self._ones, "b": b.address}
-        return Step(code, {**arguments, **places})
+        return ScriptStep(code, {**arguments, **places})
 
-    def _activation(self, i: int, given: dict[str, _Matrix], wanted: dict[str, _Matrix]) -> Step:
+    def _activation(
+        self, i: int, given: dict[str, _Matrix], wanted: dict[str, _Matrix]
+    ) -> ScriptStep:
         chain, layer = self._chain, self._chain.layers[i]
         form = Form.of(layer.function, chain.algebra, layer.numbers)
         blocks = given | {RESULT + name: block for name, block in wanted.items()}
@@ -178,7 +184,9 @@ class _Writer:
         sizes = Sizes(chain.rows, self._count * layer.width, 1)
         if not (found := cpu.step(program, form, sizes, dtypes, chain.dtype, 1, self._host)):
             raise _NoKernel
-        return Step(found.kernel, {**found.arguments, **{n: b.address for n, b in blocks.items()}})
+        return ScriptStep(
+            found.kernel, {**found.arguments, **{n: b.address for n, b in blocks.items()}}
+        )
 
     def _dense(self, name: str, rows: int, columns: int) -> _Matrix:
         return _Matrix(Address(name), (rows, columns), (columns, 1))
@@ -193,7 +201,7 @@ class _Writer:
         layers, is_cheap = self._chain.layers, i == 1 and self._chain.width <= _NARROW
         return 0 < i < len(layers) and layers[i - 1].function == LINEAR and not is_cheap
 
-    def _layer(self, i: int, x: _Matrix, y: _Matrix) -> Iterator[Step]:
+    def _layer(self, i: int, x: _Matrix, y: _Matrix) -> Iterator[ScriptStep]:
         if (layer := self._chain.layers[i]).function != LINEAR:
             yield self._activation(i, {"input": x}, {"value": y})
             return
@@ -210,7 +218,7 @@ class _Writer:
             bias = self._dense(f"bias {i}", 1, layer.width)
             yield self._product(y.first(self._count), None, bias, True)
 
-    def forward(self, shown: tuple[int, ...], keeps: bool) -> Iterator[Step]:
+    def forward(self, shown: tuple[int, ...], keeps: bool) -> Iterator[ScriptStep]:
         yield self._copy("value 0", x := self._scratch(0))
         for i in range(len(self._chain.layers)):
             if keeps and self._is_kept(i + 1):
@@ -222,7 +230,7 @@ class _Writer:
                 yield self._copy(y, self._stack(f"value {i + 1}", i + 1))
             x = y
 
-    def backward(self, seeded: tuple[int, ...], needed: frozenset[str]) -> Iterator[Step]:
+    def backward(self, seeded: tuple[int, ...], needed: frozenset[str]) -> Iterator[ScriptStep]:
         """`seeded` are the values that have cotangents."""
         layers, top = self._chain.layers, max(seeded)
         bottom = min(int(name.split()[1]) for name in needed) - ("value 0" in needed)
@@ -233,7 +241,7 @@ class _Writer:
         def busy() -> list[_Matrix]:
             return [seed, *values.values(), *([above] if above else [])]
 
-        def recall(i: int) -> Iterator[Step]:
+        def recall(i: int) -> Iterator[ScriptStep]:
             if i in values:
                 return
             if self._is_kept(i):
@@ -275,7 +283,7 @@ class _Writer:
         if "value 0" in needed:
             yield self._copy(seed, self._stack("of value 0", 0))
 
-    def _weights_gradient(self, i: int, seed: _Matrix, x: _Matrix) -> Step:
+    def _weights_gradient(self, i: int, seed: _Matrix, x: _Matrix) -> ScriptStep:
         """The kernel's lanes run along its result's rows, which should fill them."""
         _, inputs = shape = seed.shape[1], x.shape[1]
         if inputs < min(shape[0], self._host.lanes(ELEMENTS[self._chain.dtype])):
@@ -294,7 +302,7 @@ def _block_points(chain: Chain) -> int:
 
 @functools.lru_cache(maxsize=256)
 def planned(
-    write: Callable[..., Iterator[Step]],
+    write: Callable[..., Iterator[ScriptStep]],
     chain: Chain,
     options: tuple[object, ...],
     threads: int,

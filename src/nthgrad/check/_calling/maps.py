@@ -49,7 +49,7 @@ def summary(error: BaseException) -> str:
 
 
 @dataclass(frozen=True)
-class Slot:
+class ArgumentSlot:
     """An input or output of a map."""
 
     name: str
@@ -72,8 +72,8 @@ class Map:
     # The flag asks for torch.func, which alone can nest forward mode but takes fewer operators.
     call: Callable[[Tensors, bool], list[Tensor]]
     point: list[Tensor]
-    inputs: list[Slot]
-    outputs: list[Slot]
+    inputs: list[ArgumentSlot]
+    outputs: list[ArgumentSlot]
     chain: Chain = ()
     # The caller's own tensors, where the function reads them through a closure.
     pinned: Sparse = field(default_factory=dict)
@@ -155,7 +155,7 @@ class Map:
             is_large=self.is_large,
         )
 
-    def derivative_slots(self, mode: str) -> tuple[list[Slot], list[Slot]]:
+    def derivative_slots(self, mode: str) -> tuple[list[ArgumentSlot], list[ArgumentSlot]]:
         """Name the further inputs of a derivative, and its outputs."""
         primes = "′" * len(self.chain)
         if mode == REVERSE:
@@ -163,8 +163,8 @@ class Map:
         else:
             seed, sources, result, targets = "tangent", self.inputs, "jvp", self.outputs
         return (
-            [Slot(f"{seed}{primes}({slot.name})", slot.paired, True) for slot in sources],
-            [Slot(f"{result}{primes}({slot.name})", slot.paired) for slot in targets],
+            [ArgumentSlot(f"{seed}{primes}({slot.name})", slot.paired, True) for slot in sources],
+            [ArgumentSlot(f"{result}{primes}({slot.name})", slot.paired) for slot in targets],
         )
 
     def over_reals(self) -> "Map":
@@ -183,7 +183,7 @@ class Map:
         return Map(call, point, inputs, outputs, (), self.pinned, is_large=self.is_large)
 
 
-def _paired(slots: Sequence[Slot], tensors: Tensors) -> list[Slot]:
+def _paired(slots: Sequence[ArgumentSlot], tensors: Tensors) -> list[ArgumentSlot]:
     pairs = zip(slots, tensors, strict=True)
     return [dataclasses.replace(slot, paired=tensor.is_complex()) for slot, tensor in pairs]
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from nthgrad._core.private import inspection, transforms
 from nthgrad._implicit.calculus import is_continuous
 from nthgrad.check._calling import randomness, tree
-from nthgrad.check._calling.maps import Map, Slot, Tensors, dense
+from nthgrad.check._calling.maps import ArgumentSlot, Map, Tensors, dense
 from nthgrad.check._reports import causes, progress
 from nthgrad.check._reports.causes import Finding
 
@@ -300,7 +300,7 @@ class Subject:
         """
         originals = [self._originals[key] for key in self._variables]
         contents = [tensor.data for tensor in originals]
-        slots = [Slot(self.names[key]) for key in self._variables]
+        slots = [ArgumentSlot(self.names[key]) for key in self._variables]
         root = Map(self.call, self.point, slots, [])
         with (
             randomness.globals_kept(self.devices),
@@ -322,7 +322,7 @@ class Subject:
             }
             watched = self.watched.values()
             root.overwritten = frozenset(i for i, k in enumerate(self._variables) if k in watched)
-            root.outputs = [*map(Slot, self._outputs())]
+            root.outputs = [*map(ArgumentSlot, self._outputs())]
             reached = {id(node.variable) for node in nodes if hasattr(node, "variable")}
             root.pinned = {
                 index: tensor

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._implicit.calculus import is_continuous
-from nthgrad.check._calling.maps import Slot, Tensors, as_real, wide
+from nthgrad.check._calling.maps import ArgumentSlot, Tensors, as_real, wide
 from nthgrad.check._reports import heat
 from nthgrad.check._reports.records import Comparison, Element
 
@@ -35,7 +35,7 @@ class Difference:
         is_strict: bool = False,
     ) -> None:
         """Unless `is_strict`, anything will do where `expected` overflows or is NaN."""
-        self.slot, self.shape = Slot(name, expected.is_complex()), expected.shape
+        self.slot, self.shape = ArgumentSlot(name, expected.is_complex()), expected.shape
         self.real_shape = as_real(expected.detach()).shape
         self._shown = got, wanted = wide(actual), wide(expected)
         if is_continuous(expected) and is_continuous(actual):

@@ -11,7 +11,7 @@ from nthgrad.check._arguments import REVERSE
 from nthgrad.check._calling.maps import Tensors, largest, summary, wide
 from nthgrad.check._comparing import ranges
 from nthgrad.check._comparing.difference import Difference, rms
-from nthgrad.check._comparing.trial import Call, Trial
+from nthgrad.check._comparing.trial import Trial, TrialCall
 from nthgrad.check._reports import causes
 from nthgrad.check._reports.records import Failure
 
@@ -35,7 +35,7 @@ def try_ranges(
         if not (tensors := source.changed(variant)):
             continue
         changed = dict(zip(fixed, tensors[count:], strict=True))
-        call = Call(tensors[:count], trial.call.cotangents, changed)
+        call = TrialCall(tensors[:count], trial.call.cotangents, changed)
         try:
             exact = trial.exact.run(call)
             slacks = _slacks(trial, variant, exact, sizes)
@@ -83,7 +83,7 @@ def _slacks(
 def _failure(
     trial: Trial,
     variant: ranges.Variant,
-    call: Call,
+    call: TrialCall,
     actual: Tensors,
     exact: Tensors,
     slacks: dict[int, tuple[float, float]],
@@ -124,7 +124,7 @@ def _overflows(variant: ranges.Variant, difference: Difference) -> bool:
     )
 
 
-def _wrong_shares(trial: Trial, call: Call, actual: Tensors, exact: Tensors) -> Failure | None:
+def _wrong_shares(trial: Trial, call: TrialCall, actual: Tensors, exact: Tensors) -> Failure | None:
     """Scaling all inputs keeps every tie. So that slope is the same however ties are shared."""
     count = len(trial.outputs)
     if not trial.order:

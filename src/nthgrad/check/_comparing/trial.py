@@ -27,7 +27,7 @@ _RETRIES = 3
 _SCRAMBLED = 0.25  # Cancellation changes this share of the errors, in one of the tries.
 
 
-class Call(NamedTuple):
+class TrialCall(NamedTuple):
     """Values for one run of either side."""
 
     point: Tensors
@@ -39,7 +39,7 @@ class Side(NamedTuple):
     subject: Subject
     map: Map
 
-    def run(self, call: Call, noise: rounding.Rounding | None = None) -> list[Tensor]:
+    def run(self, call: TrialCall, noise: rounding.Rounding | None = None) -> list[Tensor]:
         """Return every output, and then the gradients."""
         leaves = self.map.leaves(self.own(call.point))
         with self.subject.holding(call.fixed):
@@ -103,7 +103,7 @@ class Trial:
 
     def compare(self, *, is_aligned: bool) -> None:
         """A cotangent that is aligned with the output makes sums grow, as random signs do not."""
-        call = Call(self.ours.map.point, self._cotangents(is_aligned))
+        call = TrialCall(self.ours.map.point, self._cotangents(is_aligned))
         actual = self.ours.run(call)
         with inspection.watching_operations(self._count):
             exact = self.exact.run(call)
@@ -126,7 +126,7 @@ class Trial:
 
     def judged(
         self,
-        call: Call,
+        call: TrialCall,
         actual: Tensors,
         exact: Tensors,
         slacks: Mapping[int, tuple[float, float]] | None = None,
@@ -161,7 +161,7 @@ class Trial:
         allow_for_rounding(judged, lambda _: self.rounded(call))
         return judged
 
-    def rounded(self, call: Call) -> Sides | None:
+    def rounded(self, call: TrialCall) -> Sides | None:
         """Run the reference with a correct kernel's rounding errors, and with their opposites."""
         points = rounding.nudged(self.exact.own(call.point), self.precision.inner, self.stream)
         seed, sides = self.stream.seed(), []
@@ -171,12 +171,12 @@ class Trial:
                 sides.append(self.exact.run(call._replace(point=point), noise))
         return (sides[0], sides[-1]) if sides else None
 
-    def in_own_dtypes(self, call: Call) -> list[Tensor]:
+    def in_own_dtypes(self, call: TrialCall) -> list[Tensor]:
         with suppress(Exception):  # Not every operator has half precision.
             return self._own.run(call)
         return []
 
-    def record(self, call: Call, place: int, difference: Difference) -> None:
+    def record(self, call: TrialCall, place: int, difference: Difference) -> None:
         row, failure = explain(difference, *self.chain_of(place), is_tiled=True)
         if failure.cause != causes.MISSING and self._cancels(call, place, difference):
             detail = (
@@ -187,7 +187,7 @@ class Trial:
         self.comparisons = [*(each for each in self.comparisons if each.name != row.name), row]
         self.failures.append(failure)
 
-    def _cancels(self, call: Call, place: int, difference: Difference) -> bool:
+    def _cancels(self, call: TrialCall, place: int, difference: Difference) -> bool:
         """Whether the error is rounding that an offset amplifies. A wrong formula's is steady."""
         if not isinstance(difference, Accuracy) or not (point := ranges.centred(call.point)):
             return False

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nthgrad.check._calling.maps import Map, Slot, Tensors
+from nthgrad.check._calling.maps import ArgumentSlot, Map, Tensors
 from nthgrad.check._calling.randomness import Stream
 from nthgrad.check._comparing.rounding import coarsest_dtype
 
@@ -32,7 +32,7 @@ def condensed(map: Map, places: Sequence[int], stream: Stream) -> Map:
     return Map(
         call,
         [*(map.point[place] for place in kept), directions[0].new_ones(len(places), dtype=dtype)],
-        [*(map.inputs[place] for place in kept), Slot(WEIGHTS)],
+        [*(map.inputs[place] for place in kept), ArgumentSlot(WEIGHTS)],
         map.outputs,
         pinned={kept.index(place): tensor for place, tensor in map.pinned.items()},
         is_large=True,

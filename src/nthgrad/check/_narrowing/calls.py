@@ -30,7 +30,7 @@ _DETACHING = {"detach", "data"}
 
 
 @dataclass(eq=False)
-class Call:
+class PartCall:
     """One call, with the arguments that it got."""
 
     kind: Kind
@@ -41,7 +41,7 @@ class Call:
     module: str  # The path of the module that it is, or that made the call.
     source: str
     code: str
-    inner: list["Call"] = field(default_factory=list)
+    inner: list["PartCall"] = field(default_factory=list)
 
     @property
     def detaches(self) -> bool:
@@ -76,7 +76,7 @@ class Call:
         return Subject("derivatives", alone, inputs, parent.seed, *place)
 
 
-def record(subject: Subject, map: Map) -> list[Call]:
+def record(subject: Subject, map: Map) -> list[PartCall]:
     """Return the outermost calls that `subject` makes at its point."""
     kinds = inspection.custom_functions(map.call(map.leaves(map.point), False))
     leaves, recorder = map.leaves(map.point), _Recorder(subject)
@@ -95,7 +95,7 @@ def record(subject: Subject, map: Map) -> list[Call]:
 class Attaching(TorchFunctionMode):
     """Within this block, the line that made `call` does not detach."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: PartCall) -> None:
         super().__init__()
         self._source = call.source
 
@@ -108,8 +108,8 @@ class Attaching(TorchFunctionMode):
 class _Recorder(TorchFunctionMode):
     def __init__(self, subject: Subject) -> None:
         super().__init__()
-        self.outermost: list[Call] = []
-        self._open: list[Call] = []
+        self.outermost: list[PartCall] = []
+        self._open: list[PartCall] = []
         self._thread, self._is_on = threading.get_ident(), False
         self._paths = {
             id(module): path
@@ -165,7 +165,7 @@ class _Recorder(TorchFunctionMode):
     @contextmanager
     def _entered(
         self, kind: Kind, name: str, function: Function, arguments: Any, keywords: Any
-    ) -> Iterator[list[Call]]:
+    ) -> Iterator[list[PartCall]]:
         """Yields the list that the call has joined, or an empty one if it carries no derivative."""
         siblings = self._open[-1].inner if self._open else self.outermost
         path = self._paths.get(id(function), self._open[-1].module if self._open else "")
@@ -183,7 +183,7 @@ class _Recorder(TorchFunctionMode):
         self._is_on = False
         source = _line_of_forward(function) if isinstance(function, nn.Module) else _line_of_call()
         arguments, keywords = tree.mapped(kept, (arguments, keywords))
-        call = Call(kind, name, function, arguments, keywords, path, *source)
+        call = PartCall(kind, name, function, arguments, keywords, path, *source)
         is_live = kind == "module" or any(copy.requires_grad for copy in copies.values())
         self._is_on = True
         siblings += [call] * is_live

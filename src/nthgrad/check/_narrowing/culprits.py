@@ -10,7 +10,7 @@ import torch
 from nthgrad._catalogue import switch
 from nthgrad.check._arguments import REVERSE, Chain, chain_name
 from nthgrad.check._calling.subject import Subject
-from nthgrad.check._narrowing.calls import Attaching, Call, record
+from nthgrad.check._narrowing.calls import Attaching, PartCall, record
 from nthgrad.check._narrowing.glance import Look, looks
 from nthgrad.check._reports import causes
 from nthgrad.check._reports.records import Culprit, Failure, Remedy, Results
@@ -41,7 +41,7 @@ class Search:
             self._subject = Subject(*given, subject.device, subject.dtype)
             self._map = stack.enter_context(self._subject.as_map())
         self.is_cast = self._subject.dtype != subject.dtype
-        self._found: list[Call] = []
+        self._found: list[PartCall] = []
 
     @property
     def calls(self) -> int:
@@ -66,17 +66,19 @@ class Search:
         return self._blame(*found, chain) if found else None
 
     @cached_property
-    def _calls(self) -> list[Call]:
+    def _calls(self) -> list[PartCall]:
         with suppress(Exception):  # The model's own failure stands, whatever goes wrong here.
             return record(self._subject, self._map)
         return []
 
-    def _blame(self, call: Call, failure: Failure, chain: Chain) -> Culprit:
+    def _blame(self, call: PartCall, failure: Failure, chain: Chain) -> Culprit:
         self._found += [call] * (call.kind != "module" and not call.detaches)
         where = call.kind, call.name, call.module, call.source, call.code
         return Culprit(*where, failure.chain, failure.cause, self._remedy(call, chain))
 
-    def _first(self, calls: list[Call], chain: Chain, cause: str) -> tuple[Call, Failure] | None:
+    def _first(
+        self, calls: list[PartCall], chain: Chain, cause: str
+    ) -> tuple[PartCall, Failure] | None:
         for call in calls:
             if call.kind == "module":
                 if cause not in _UNSEEN and self._looks_right(call, chain):
@@ -90,7 +92,7 @@ class Search:
                     return call, failure
         return None
 
-    def _whole(self, module: Call, chain: Chain) -> tuple[Call, Failure] | None:
+    def _whole(self, module: PartCall, chain: Chain) -> tuple[PartCall, Failure] | None:
         """Each of its calls is right, so it is what lies between them that drops a derivative."""
         if found := self._detach(module, module.inner, chain):
             return found
@@ -98,8 +100,8 @@ class Search:
         return (module, failure) if failure else None
 
     def _detach(
-        self, module: Call | None, calls: list[Call], chain: Chain
-    ) -> tuple[Call, Failure] | None:
+        self, module: PartCall | None, calls: list[PartCall], chain: Chain
+    ) -> tuple[PartCall, Failure] | None:
         """Many a `detach` is harmless. The one at fault is that without which all is right."""
         for call in (call for call in calls if call.detaches):
             if not self._looks_right(module, chain, call) or self._looks_right(module, chain):
@@ -108,7 +110,9 @@ class Search:
                 return call, failure
         return None
 
-    def _looks_right(self, call: Call | None, chain: Chain, attached: Call | None = None) -> bool:
+    def _looks_right(
+        self, call: PartCall | None, chain: Chain, attached: PartCall | None = None
+    ) -> bool:
         """With no `call`, look at the whole model."""
         with suppress(Exception), ExitStack() as stack:
             subject, map = self._subject, self._map
@@ -124,14 +128,14 @@ class Search:
             return all(look != "wrong" for _, look in found)
         return False
 
-    def _failure(self, call: Call, chain: Chain, cause: str = "") -> Failure | None:
+    def _failure(self, call: PartCall, chain: Chain, cause: str = "") -> Failure | None:
         with suppress(Exception):
             results = self._check(call.subject(self._subject), _within(chain))
             is_alike = (f for f in results.failures if (f.cause in _UNSEEN) == (cause in _UNSEEN))
             return next(is_alike, None)
         return None
 
-    def _remedy(self, call: Call, chain: Chain) -> Remedy:
+    def _remedy(self, call: PartCall, chain: Chain) -> Remedy:
         """Check the call again as `any_order` would run it."""
         if call.detaches:
             return ""
@@ -148,7 +152,7 @@ class Search:
         return ""
 
 
-def _foreign(calls: list[Call]) -> Iterator[Call]:
+def _foreign(calls: list[PartCall]) -> Iterator[PartCall]:
     for call in calls:
         yield from [call] if call.is_foreign else _foreign(call.inner)
 

@@ -17,8 +17,8 @@ from torch import Tensor
 from nthgrad._core.private import inspection
 from nthgrad.check._arguments import REVERSE
 from nthgrad.check._calling.maps import (
+    ArgumentSlot,
     Map,
-    Slot,
     Sparse,
     Tensors,
     gradients,
@@ -82,7 +82,9 @@ def _other_layouts(tensors: Tensors) -> dict[str, Layout]:
     return layouts
 
 
-def _mutation(slots: Sequence[Slot], before: Tensors, after: Tensors, by: str) -> Finding | None:
+def _mutation(
+    slots: Sequence[ArgumentSlot], before: Tensors, after: Tensors, by: str
+) -> Finding | None:
     for slot, old, new in zip(slots, before, after, strict=True):
         # Autograd gives a tensor a new history when it knows of a write.
         if new.grad_fn is None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nthgrad.check._arguments import FORWARD, REVERSE
-from nthgrad.check._calling.maps import Slot
+from nthgrad.check._calling.maps import ArgumentSlot
 from nthgrad.check._calling.randomness import Stream
 from nthgrad.check._comparing.patterns import Rearrange, conjugated, interiors, swaps
 from nthgrad.check._measuring.confirm import Fault
@@ -27,7 +27,7 @@ def _close(first: float, second: float) -> bool:
     return math.isclose(first, second, rel_tol=0.02)
 
 
-def _true_shape(tensor: Tensor, slot: Slot) -> torch.Size:
+def _true_shape(tensor: Tensor, slot: ArgumentSlot) -> torch.Size:
     return tensor.shape[:-1] if slot.paired else tensor.shape
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from nthgrad.check._calling.maps import Map, Slot, Tensors, as_real, typical, wide
+from nthgrad.check._calling.maps import ArgumentSlot, Map, Tensors, as_real, typical, wide
 from nthgrad.check._calling.randomness import Stream
 from nthgrad.check._calling.subject import same_values
 from nthgrad.check._comparing import rounding
@@ -17,8 +17,8 @@ _BOTH = 2.0  # Each of the two runs has errors of its own.
 _WIDEST = 0.05  # No relative slack is wider.
 
 
-def located(slot: Slot, tensor: Tensor, flat: int) -> tuple[str, tuple[int, ...]]:
-    paired = Slot(slot.name, slot.paired or tensor.is_complex())
+def located(slot: ArgumentSlot, tensor: Tensor, flat: int) -> tuple[str, tuple[int, ...]]:
+    paired = ArgumentSlot(slot.name, slot.paired or tensor.is_complex())
     return paired.element(as_real(tensor.detach()).shape, flat)
 
 
@@ -29,7 +29,11 @@ class Yardstick:
     """
 
     def __init__(
-        self, map: Map, run: Callable[[Tensors], Tensors], slots: Sequence[Slot], stream: Stream
+        self,
+        map: Map,
+        run: Callable[[Tensors], Tensors],
+        slots: Sequence[ArgumentSlot],
+        stream: Stream,
     ) -> None:
         self.results, self.slots, self.of_inputs = run(map.point), slots, slots is map.inputs
         self.vectors = [wide(result) for result in self.results]

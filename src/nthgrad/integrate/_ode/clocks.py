@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nthgrad._implicit.values import Level, Values, entry_by_entry
 from nthgrad._solvers.vectors import OUTSIDE_DOMAIN
-from nthgrad.integrate._ode.solution import Plan
+from nthgrad.integrate._ode.solution import OdePlan
 
 _GROUP = 64  # Entries at a time, since each is interpolated at the times of all.
 
@@ -21,7 +21,7 @@ _GROUP = 64  # Entries at a time, since each is interpolated at the times of all
 class Shared(NamedTuple):
     """A problem whose entries have the same times."""
 
-    plan: Plan
+    plan: OdePlan
     values: Values
     places: Tensor | None = None  # Of each entry's own times among them.
     clocks: tuple[Tensor, Tensor] | None = None  # Likewise each one's first time and rate.
@@ -30,7 +30,7 @@ class Shared(NamedTuple):
 Job = Callable[[Shared], Sequence[Tensor]]
 
 
-def together(job: Job, plan: Plan, values: Values, place: int) -> Sequence[Tensor]:
+def together(job: Job, plan: OdePlan, values: Values, place: int) -> Sequence[Tensor]:
     """Run `job` on entries whose times are at `place`: at once, or if that fails, one by one."""
     if not values.levels:
         return job(Shared(plan, values))
@@ -57,7 +57,7 @@ def together(job: Job, plan: Plan, values: Values, place: int) -> Sequence[Tenso
     return entry_by_entry(on, values)
 
 
-def _on_clocks(plan: Plan, values: Values, place: int) -> Shared | None:
+def _on_clocks(plan: OdePlan, values: Values, place: int) -> Shared | None:
     ts = values.tensors[place]
     ts = ts if ts.is_mps else ts.double()
     spans = ts[..., -1:] - ts[..., :1]

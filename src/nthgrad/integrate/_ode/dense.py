@@ -24,7 +24,7 @@ from nthgrad.integrate._ode.equation import Equation, Theta
 from nthgrad.integrate._ode.flow import Flow
 from nthgrad.integrate._ode.options import ADAPTIVE_METHODS, STIFF, report, require_valid
 from nthgrad.integrate._ode.problem import Problem, read_time
-from nthgrad.integrate._ode.solution import Plan, Solution
+from nthgrad.integrate._ode.solution import OdePlan, Solution
 from nthgrad.integrate._ode.stepping import trajectory
 
 _NAME = "solve_dense"
@@ -107,7 +107,7 @@ def solve_dense(
     span = problem.observe(fcn, params, span)
 
     def solve(equation: Equation, theta: Theta) -> tuple["_Curve", list[Tensor]]:
-        plan = Plan(equation, problem.settings, False)
+        plan = OdePlan(equation, problem.settings, False)
         steps = compute(lambda values: _steps(plan, values), span, start, *theta)
         # A copy, since the caller may go on to use y0 for something else.
         tensors = [*steps, span, start.clone(), *theta]
@@ -156,7 +156,7 @@ def _within(t: Tensor, span: Tensor, origin: float, given: Any) -> Tensor:
     return inside + (t - t.detach())
 
 
-def _steps(plan: Plan, values: Values) -> list[Tensor]:
+def _steps(plan: OdePlan, values: Values) -> list[Tensor]:
     """Return the progress at the steps' ends, and their polynomials, for each entry."""
     try:
         if not values.is_batched(TIMES):
@@ -174,7 +174,7 @@ def _stacked(parts: list[Tensor], axis: int) -> Tensor:
     return torch.stack([p.index_select(axis, places.clamp(max=p.shape[axis] - 1)) for p in parts])
 
 
-def _solve(plan: Plan, values: Values) -> list[Tensor]:
+def _solve(plan: OdePlan, values: Values) -> list[Tensor]:
     span, y0 = values.tensors[TIMES], values.expanded(START)
     require_valid(plan.settings, span, y0)
     if span[0] == span[1]:

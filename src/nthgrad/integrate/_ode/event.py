@@ -28,7 +28,7 @@ from nthgrad.integrate._ode.event_search import EventSearch
 from nthgrad.integrate._ode.flow import Flow
 from nthgrad.integrate._ode.options import ADAPTIVE_METHODS
 from nthgrad.integrate._ode.problem import Problem, read_time
-from nthgrad.integrate._ode.solution import Plan
+from nthgrad.integrate._ode.solution import OdePlan
 from nthgrad.integrate._ode.steps import Steps, TooCoarse
 
 
@@ -187,7 +187,7 @@ class _Task:
         direction: int,
     ) -> None:
         self._problem, self._guard, self._count, self._direction = problem, guard, count, direction
-        self._plan = Plan(equation, problem.settings, problem.uses_checkpoints)
+        self._plan = OdePlan(equation, problem.settings, problem.uses_checkpoints)
 
     def __call__(self, first: Tensor, last: Tensor, y0: Tensor, *tensors: Tensor) -> Tensor:
         search = EventSearch(self._plan, self._gap, self._direction, self._guard.may_have_pulses)

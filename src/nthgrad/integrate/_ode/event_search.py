@@ -19,7 +19,7 @@ from nthgrad.integrate._ode.clocks import Shared, together
 from nthgrad.integrate._ode.equation import Theta
 from nthgrad.integrate._ode.options import ENDLESS_STEPS, report
 from nthgrad.integrate._ode.path import Path
-from nthgrad.integrate._ode.solution import Plan, Solution
+from nthgrad.integrate._ode.solution import OdePlan, Solution
 from nthgrad.integrate._ode.stepping.method import Stalled
 from nthgrad.integrate._ode.stepping.rules import least_lead
 from nthgrad.integrate._ode.stepping.stepper import Stepping
@@ -44,7 +44,7 @@ class _Found(NamedTuple):
 class EventSearch:
     def __init__(
         self,
-        plan: Plan,
+        plan: OdePlan,
         gap: Callable[[Tensor, Tensor, Theta], Tensor],
         direction: int,
         is_scanned: bool = False,

@@ -29,7 +29,7 @@ from nthgrad.integrate._ode.clocks import Shared, together
 from nthgrad.integrate._ode.equation import warp_at
 from nthgrad.integrate._ode.gradient import gradient, keep
 from nthgrad.integrate._ode.options import report, require_valid
-from nthgrad.integrate._ode.solution import Plan, Solution
+from nthgrad.integrate._ode.solution import OdePlan, Solution
 
 _SHORTEST = 64  # Roundings of t. The stages of a shorter interval would not fall inside it.
 
@@ -38,7 +38,7 @@ _SHORTEST = 64  # Roundings of t. The stages of a shorter interval would not fal
 class Flow:
     """Maps (ts, y₀, *θ) to the states at `ts`, of shape `(len(ts), len(y₀))`."""
 
-    plan: Plan
+    plan: OdePlan
     warps: bool
 
     def __call__(self, *inputs: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from nthgrad._implicit.values import Values
 from nthgrad.integrate._ode.batch import TIMES, Batch, Hold, within_domain
 from nthgrad.integrate._ode.options import STIFF, report, stepping_for
 from nthgrad.integrate._ode.path import Segment
-from nthgrad.integrate._ode.solution import Plan, Solution
+from nthgrad.integrate._ode.solution import OdePlan, Solution
 from nthgrad.integrate._ode.stepping.adjoint import Sweep
 from nthgrad.integrate._ode.stepping.method import Jacobian, Stalled
 from nthgrad.integrate._ode.stepping.stepper import Stepping
@@ -47,7 +47,7 @@ def keep(solution: Solution) -> list[Tensor]:
 
 
 def gradient(
-    plan: Plan,
+    plan: OdePlan,
     point: Values,
     cotangents: Tensor,
     places: Sequence[int],
@@ -136,7 +136,7 @@ def _segments(
     return [Segment(None, [*record], None, reached)]
 
 
-def _warn_if_slow(plan: Plan, forwards: int, backwards: int) -> None:
+def _warn_if_slow(plan: OdePlan, forwards: int, backwards: int) -> None:
     name = plan.equation.source.name
     if backwards > _SLOW * forwards > 0 and name is not None and name not in _warned:
         _warned.add(name)

@@ -17,7 +17,7 @@ from nthgrad.integrate._ode.flow import Flow
 from nthgrad.integrate._ode.grid import Grid
 from nthgrad.integrate._ode.options import METHODS, STIFF
 from nthgrad.integrate._ode.problem import Problem
-from nthgrad.integrate._ode.solution import Plan
+from nthgrad.integrate._ode.solution import OdePlan
 from nthgrad.integrate._ode.stepping.tableaus import FIXED
 from nthgrad.integrate._ode.steps import Steps, TooCoarse
 
@@ -137,7 +137,7 @@ def _solve(problem: Problem, ts: Tensor) -> Tensor:
             return steps.solve(problem.directly)
 
     def solve(equation: Equation, theta: Theta) -> Tensor:
-        plan = Plan(equation, settings, uses_checkpoints)
+        plan = OdePlan(equation, settings, uses_checkpoints)
         return Flow(plan, warps=settings.method == STIFF)(ts, y0, *theta)
 
     return problem.explore(solve)

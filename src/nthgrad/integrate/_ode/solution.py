@@ -24,7 +24,7 @@ _MOST_FRONTS = 8  # Each makes the solve start again.
 
 
 @dataclass(frozen=True)
-class Plan:
+class OdePlan:
     """An equation, and how to solve it."""
 
     equation: Equation
@@ -41,7 +41,7 @@ class Plan:
 class Solution:
     """For all the entries of `values`, which have the same output times."""
 
-    def __init__(self, plan: Plan, values: Values) -> None:
+    def __init__(self, plan: OdePlan, values: Values) -> None:
         equation, times = plan.equation, values.tensors[TIMES].tolist()
         self.plan, self.batch = plan, Batch(equation, values, plan.settings)
         self.stepping = stepping_for(plan.settings, equation.source, equation.parts, times)

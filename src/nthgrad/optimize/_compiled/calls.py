@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._compiled import choice
-from nthgrad._compiled.choice import Job
+from nthgrad._compiled.choice import Candidate
 from nthgrad._compiled.recording import is_ordinary
 from nthgrad._graphs.scalars import Refusal, require_small
 from nthgrad._implicit.trees import Tree, is_tree
@@ -17,7 +17,7 @@ from nthgrad._solvers.control import Control
 from nthgrad._solvers.linear.scaling import each_tolerance
 from nthgrad._solvers.options import read_options
 from nthgrad.optimize import _bounds
-from nthgrad.optimize._compiled.solvers import Fit, Root
+from nthgrad.optimize._compiled.solvers import CompiledFit, Root
 from nthgrad.optimize._fit import Loss
 
 _MOST_UNKNOWNS = 32
@@ -58,7 +58,7 @@ def solve(
     `options` is None if kernels do not take the other arguments. `origin` is the user's function.
     """
 
-    def describe() -> Job:
+    def describe() -> Candidate:
         if options is None:
             raise Refusal("its method, bounds or options are only for tensors")
         if type(batch_dims) is not int or type(return_status) is not bool or batch_dims < 0:
@@ -94,8 +94,8 @@ def solve(
             y, status = found if wants_status else (found, None)
             return y.reshape(1, size), status
 
-        return Job(
-            Fit(is_robust, bool(limits)) if loss else _ROOT,
+        return Candidate(
+            CompiledFit(is_robust, bool(limits)) if loss else _ROOT,
             function,
             ((shape, start.dtype),),
             lambda: [start.detach()],

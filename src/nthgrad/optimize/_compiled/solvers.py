@@ -7,7 +7,7 @@ from nthgrad._compiled import tape
 from nthgrad._compiled.frame import Array, Frame
 from nthgrad._compiled.scalarising import Function
 from nthgrad._compiled.scope import Scope
-from nthgrad._compiled.tape import Step
+from nthgrad._compiled.tape import TapeStep
 from nthgrad._graphs.scalars import Refusal, Scalar
 from nthgrad._graphs.slopes import Partial, jacobian
 from nthgrad.optimize._compiled.marquardt import Marquardt, Term
@@ -29,11 +29,11 @@ class Root:
     least_share = 2048
     needs_solution = True
 
-    def check(self, steps: Sequence[Step]) -> None:
+    def check(self, steps: Sequence[TapeStep]) -> None:
         if tape.result_layouts(steps) != steps[0].layouts:
             raise Refusal("its result does not have the shape and dtype of y0")
 
-    def sizes(self, steps: Sequence[Step], function: Function) -> Sequence[int]:
+    def sizes(self, steps: Sequence[TapeStep], function: Function) -> Sequence[int]:
         return [len(function.arguments)]
 
     def write(
@@ -57,7 +57,7 @@ class Root:
 
 
 @dataclass(frozen=True)
-class Fit:
+class CompiledFit:
     """Its inputs are y₀ and any bounds. If it is robust, its function gives whole `Term`s."""
 
     is_robust: bool
@@ -69,12 +69,12 @@ class Fit:
     least_share = 32
     needs_solution = True
 
-    def check(self, steps: Sequence[Step]) -> None:
+    def check(self, steps: Sequence[TapeStep]) -> None:
         ((shape, dtype),) = tape.result_layouts(steps)
         if dtype != steps[0].layouts[0][1] or not shape.numel():
             raise Refusal("it does not return residuals with the dtype of y0")
 
-    def sizes(self, steps: Sequence[Step], function: Function) -> Sequence[int]:
+    def sizes(self, steps: Sequence[TapeStep], function: Function) -> Sequence[int]:
         return [len(function.arguments)] * (1 + 2 * self.has_bounds)
 
     def write(

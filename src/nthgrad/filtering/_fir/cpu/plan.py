@@ -16,7 +16,7 @@ from nthgrad._jit.numbers import ELEMENTS
 from nthgrad._jit.plan import RESULT, Plan, register_plan
 from nthgrad.filtering._fir.cpu import kernels, strip_plan
 from nthgrad.filtering._fir.cpu.kernels import MOST_WAYS, VECTORS, Side, Spec
-from nthgrad.filtering._fir.cpu.strip_plan import Job, Strips
+from nthgrad.filtering._fir.cpu.strip_plan import StripJob, Strips
 from nthgrad.filtering._fir.form import Axis, Form, Resampling, Sizes, Tap, resample
 
 _TILE_ELEMENTS = 8192  # Over all phases of the source and the target.
@@ -111,7 +111,7 @@ class _Planner:
             return None
         view = Resampling.of(self._call, wanted)
         layouts = inputs[view.source], self._plan.results[wanted], inputs["filter"]
-        return strip_plan.choose(Job(view, *layouts, self._unit, self._real, self._processor))
+        return strip_plan.choose(StripJob(view, *layouts, self._unit, self._real, self._processor))
 
     def _add_strips(self, wanted: str, strips: Strips) -> None:
         sources = {"source": Resampling.of(self._call, wanted).source, "target": RESULT + wanted}

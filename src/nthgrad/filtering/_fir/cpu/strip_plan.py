@@ -26,7 +26,7 @@ _BAND_ROWS = 16
 _LEAST_AHEAD = 1024  # Elements. A nearer prefetch would arrive late.
 
 
-class Job(NamedTuple):
+class StripJob(NamedTuple):
     """One resampling. Its images have dense rows, with `unit` elements in a pixel."""
 
     view: Resampling
@@ -70,7 +70,7 @@ class Strips(NamedTuple):
     tables: dict[str, Table]
 
 
-def choose(job: Job) -> Strips | None:
+def choose(job: StripJob) -> Strips | None:
     """Return the fastest strip kernel, or None to leave the job to the tile kernel."""
     _, _, rows, columns, _ = job.view
     longest = max(max(axis.source, axis.target, axis.taps) for axis in (rows, columns))
@@ -100,12 +100,12 @@ def _compiles_quickly(strips: Strips) -> bool:
     return operations <= _MOST_OPERATIONS and len(shapes) <= _MOST_SHAPES
 
 
-def _has_masked_loads(job: Job) -> bool:
+def _has_masked_loads(job: StripJob) -> bool:
     """Elsewhere LLVM would branch on each lane."""
     return job.processor.vector_bits >= (256 if job.source.dtype.itemsize >= 4 else 512)
 
 
-def _has_small_planes(job: Job) -> bool:
+def _has_small_planes(job: StripJob) -> bool:
     """Whether the planes are small, dense, and enough to fill most lanes."""
     return (
         job.planes >= 0.75 * job.width * -(-job.planes // job.width)
@@ -114,7 +114,7 @@ def _has_small_planes(job: Job) -> bool:
     )
 
 
-def _over_channels(job: Job) -> Strips:
+def _over_channels(job: StripJob) -> Strips:
     y, x = job.walks(job.unit, job.source.strides[3], job.target.strides[3])
     lanes = min(job.width, job.unit)
     strips = _strips(job, strip_kernels.write_channels, lanes, x, y, y.lines())
@@ -139,7 +139,7 @@ def _over_channels(job: Job) -> Strips:
     return strips._replace(integers=strips.integers | integers)
 
 
-def _over_planes(job: Job) -> Strips:
+def _over_planes(job: StripJob) -> Strips:
     width, columns = job.width, job.view.columns
     y, x = job.walks(width, columns.source * width, columns.target * width)
     strips = _strips(job, strip_kernels.write_planes, width, x, y, y.lines())
@@ -166,7 +166,7 @@ def _over_planes(job: Job) -> Strips:
     return strips._replace(spec=spec, integers=strips.integers | integers)
 
 
-def _over_rows(job: Job) -> Strips:
+def _over_rows(job: StripJob) -> Strips:
     y, x = job.walks(job.unit, job.source.strides[3], job.target.strides[3])
     source_row, target_row = x.axis.source * job.unit, x.axis.target * job.unit
     lanes = _power_of_two(min(job.width, target_row))
@@ -188,7 +188,7 @@ def _over_rows(job: Job) -> Strips:
 
 
 def _strips(
-    job: Job,
+    job: StripJob,
     write: Callable[[Builder, Spec], None],
     lanes: int,
     along: Walk,

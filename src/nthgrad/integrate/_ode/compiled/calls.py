@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._compiled import choice, recording
-from nthgrad._compiled.choice import Job
+from nthgrad._compiled.choice import Candidate
 from nthgrad._compiled.recording import Proxy, is_ordinary
 from nthgrad._core.private import transforms
 from nthgrad._graphs.scalars import Refusal, require_small
@@ -169,7 +169,7 @@ def solve_ivp(
         except Refusal as refusal:
             recorder.give_up(refusal)
 
-    def describe() -> Job:
+    def describe() -> Candidate:
         state, times = _State.of(y0, params, options), _times(ts, 1)
         count = times.shape[0]
 
@@ -188,7 +188,7 @@ def solve_ivp(
             states, status = _split(found, wants_status)
             return state.joined(states, count), status
 
-        return Job(
+        return Candidate(
             Outermost("solve_ivp", state.method, state.atols, options["derivatives"] == "steps"),
             function,
             state.layouts,
@@ -264,7 +264,7 @@ def solve_event(
 ) -> Any:
     """`on_tensors` takes the arguments from `fcn` on. `result` joins the time and the state."""
 
-    def describe() -> Job:
+    def describe() -> Candidate:
         state, (first, last) = _State.of(y0, params, options), (_times(t, 0) for t in span)
 
         def function(t: Tensor, *leaves: Tensor) -> Sequence[Tensor]:
@@ -289,7 +289,7 @@ def solve_event(
             t, y = out.view(-1).split_with_sizes([1, state.size])
             return result(t.view(()), state.unpack(y))
 
-        return Job(
+        return Candidate(
             Outermost("solve_event", state.method, state.atols, options["derivatives"] == "steps"),
             function,
             state.layouts,

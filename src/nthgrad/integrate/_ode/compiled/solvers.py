@@ -11,7 +11,7 @@ from nthgrad._compiled import tape
 from nthgrad._compiled.frame import WORD
 from nthgrad._compiled.scalarising import Function
 from nthgrad._compiled.scope import Scope
-from nthgrad._compiled.tape import Layout, Step
+from nthgrad._compiled.tape import Layout, TapeStep
 from nthgrad._graphs.scalars import SOLUTION, SYMBOL, Refusal, Scalar, behind, substituted
 from nthgrad._graphs.slopes import Partial
 from nthgrad._jit.llvm.values import Value
@@ -63,7 +63,7 @@ class Outermost:
     def has_event(self) -> bool:
         return self.name == "solve_event"
 
-    def check(self, steps: Sequence[Step]) -> None:
+    def check(self, steps: Sequence[TapeStep]) -> None:
         results, (t, *states) = tape.result_layouts(steps), steps[0].layouts
         if self.has_event and self.method in FIXED:
             raise Refusal("its options are not valid")
@@ -71,7 +71,7 @@ class Outermost:
             raise Refusal("its event does not have the dtype of y0")
         require_form(results, states)
 
-    def sizes(self, steps: Sequence[Step], function: Function) -> Sequence[int]:
+    def sizes(self, steps: Sequence[TapeStep], function: Function) -> Sequence[int]:
         times = (1, 1) if self.has_event else (0,)
         return *(shape.numel() for shape, _ in steps[0].layouts[1:]), *times
 
