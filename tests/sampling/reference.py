@@ -94,7 +94,7 @@ def grid_sample_jet(image, grid, order, *options):
 
 
 def affine_grid(theta, size, align_corners=False):
-    edges = [1 if align_corners and length > 1 else 1 - 1 / length for length in size]
+    edges = [1 if align_corners and length > 1 else 1 - 1 / max(length, 1) for length in size]
     axes = [torch.linspace(-e, e, n, dtype=theta.dtype) for e, n in zip(edges, size, strict=True)]
     lattice = torch.stack(torch.meshgrid(*axes, indexing="ij")[::-1], -1)
     lattice = torch.cat([lattice, torch.ones_like(lattice[..., :1])], -1)

@@ -137,6 +137,14 @@ def test_a_pulse_in_time_whose_height_grows_with_the_state():
     assert solve_ivp(field, [0, 168], double([0, 0]))[1, 1].item() == pytest.approx(169, abs=1e-3)
 
 
+def test_a_look_ahead_that_float32_cannot_resolve():
+    def field(t, y):
+        return 1e3 + 0 * t.cos()
+
+    t, _ = solve_event(field, 1.0, torch.tensor(1e-9), lambda t, y: y - 500, t_max=math.inf)
+    assert t.item() == pytest.approx(1.5, rel=1e-5)
+
+
 def test_an_event_that_dips_in_a_large_state():
     def event(t, y):
         return 0.5 - torch.exp(-(((y[0] - 50) / 0.2) ** 2))

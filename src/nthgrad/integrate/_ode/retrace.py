@@ -80,9 +80,7 @@ class Retrace:
         def briefest(slack: Array) -> float:
             epsilon, edges = self._batch.equation.source.epsilon, [*zip(starts, stops, strict=True)]
             found = [
-                pulses(s[::n], values[::n], epsilon, edges, slack[::n][1:-1])
-                for n in _STRIDES
-                if len(s) > 2 * n
+                pulses(s[::n], values[::n], epsilon, edges, slack[::n][1:-1]) for n in _STRIDES
             ]
             marks, widths = map(np.concatenate, zip(*found, strict=True))
             lengths = np.diff(ends)[ends[:, 0].searchsorted(marks) - 1, 0]

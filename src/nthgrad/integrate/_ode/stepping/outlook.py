@@ -75,6 +75,8 @@ def pulses(
     A pulse on any slope curves one way for as long as it lasts, between two turns the other way.
     A bend within `slack` does not count.
     """
+    if len(s) < 3:  # A span can be shorter than the rounding of its times.
+        return NOTHING.marks, NOTHING.widths
     gaps = np.diff(s)[:, None]
     with np.errstate(all="ignore"):
         values = np.where(np.isfinite(values), values, np.nan)
