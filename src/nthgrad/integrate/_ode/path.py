@@ -71,6 +71,8 @@ class Path:
         self._is_rms = stepping.tolerance.is_rms
         kinds = self._kinds(order) if follows else set()
         self._is_audited = bool(order or recorder)
+        # A solve that ignores its switches would take the corner of sqrt(relu(y)) for a front.
+        self._seeks_low_fronts = self._is_audited and follows and not self._is_rms
         self._stepper = Stepper(stepping, batch.y0.flatten())
         self._sensor = Sensor(batch, max(kinds), self.ledger.is_too_wide, fixed) if kinds else None
         self._has_hidden_jump = self._has_suspects = False
@@ -138,7 +140,7 @@ class Path:
 
     def _may_miss_a_low_front(self) -> bool:
         """No step fails at one, but it can be all of a derivative."""
-        is_wanted = self._is_audited and not (self._has_hidden_jump or self._is_rms)
+        is_wanted = self._seeks_low_fronts and not self._has_hidden_jump
         return is_wanted and self._batch.equation.source.habits().has_features
 
     def _heed(self, audit: Audit) -> None:
