@@ -112,7 +112,7 @@ KERNELS = {
     "resample": (lambda x, f: nthgrad.upfirdn2d(x, f, 2, 1, 1), [(1, 2, 3, 2), (2, 3)]),
     "activate": (lambda x, b: nthgrad.bias_act(x, b, act="swish"), [(2, 3, 2), (3,)]),
     "elliptic": (nthgrad.special.elliprf, [(3,)] * 3),
-    "band": (lambda x: nthgrad.resize(x, (4, 3), "bicubic"), [(1, 2, 3, 4)]),
+    "bands": (lambda x: nthgrad.resize(x, (4, 3), "bicubic"), [(1, 2, 3, 4)]),
     "deform_conv": (nthgrad.deform_conv2d, [(1, 2, 3, 3), (1, 8, 2, 2), (3, 2, 2, 2)]),
 }
 

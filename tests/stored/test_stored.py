@@ -57,7 +57,8 @@ def test_exported_programs_run_and_train(path):
     def gradients(outputs):
         return torch.autograd.grad(sum(output.sin().sum() for output in outputs), leaves)
 
-    assert_close(gradients(got), gradients(cases.Program(cases.KERNELS[name][0])(*leaves)))
+    function, _ = cases.KERNELS["bands" if name == "band" else name]  # As 0.1.0 called it.
+    assert_close(gradients(got), gradients(cases.Program(function)(*leaves)))
 
 
 @in_each_folder
