@@ -54,8 +54,10 @@ def rounding_in_step(system: System, t: float, h: float, y: Tensor, extent: Tens
     # All within the step: a switch may lie just before it.
     shift = math.copysign(min(2 * torch.finfo(y.dtype).eps * abs(t), abs(h) / 4), h)
     with torch.no_grad():
-        states = {k: y + (nudged(extent, k) - extent) for k in (1, 2, 3)}
-        slopes = torch.stack([slope(t + k * shift, state, 3 + k) for k, state in states.items()])
+        # Rounding often takes only two or three values, so a few trials could all agree.
+        states = {k: y + (nudged(extent, k) - extent) for k in range(1, 9)}
+        times = {k: t + (1 + (k - 1) % 3) * shift for k in states}
+        slopes = torch.stack([slope(times[k], state, 3 + k) for k, state in states.items()])
         if largest(exceeds_rounding(slopes[0], slope(t + shift, states[1], 4))):
             raise Stalled(t, 0, math.inf, RANDOM)
     return (slopes.amax(0) - slopes.amin(0)).nan_to_num(0, 0).detach() * abs(h)
