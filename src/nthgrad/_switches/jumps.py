@@ -4,7 +4,6 @@ Cut a bracket into parts, and go on with the part whose change stands out from t
 smooth function that excess soon fades. Across a jump it lasts.
 """
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -61,12 +60,6 @@ def fronts_and_jumps(
         if not (found := search(count)):
             return
         yield found, size
-
-
-def smooth_front(search: Callable[[int], Jumps | None], rounds: tuple[int, int]) -> Jumps | None:
-    """Return the last brackets of what lasts the first number of rounds, but not the second."""
-    found = [*itertools.takewhile(bool, map(search, range(rounds[0], rounds[1] + 1)))]
-    return found[-1] if 0 < len(found) <= rounds[1] - rounds[0] else None
 
 
 def nudge(x: Tensor, seed: int) -> Tensor:

@@ -24,9 +24,10 @@ from nthgrad._switches.lines import within
 from nthgrad._switches.reading import Columns
 from nthgrad.integrate._cut_search import LIMIT_STEPS, require_limits
 from nthgrad.integrate._cuts import Cuts, heights
+from nthgrad.integrate._features.arguments import Table
 from nthgrad.integrate._quadrature import suspects
 from nthgrad.integrate._quadrature.gauss import gauss_kronrod
-from nthgrad.integrate._quadrature.integrand import Accuracy, Domain, Integrand
+from nthgrad.integrate._quadrature.integrand import RESOLUTION, Accuracy, Domain, Integrand
 from nthgrad.integrate._quadrature.tanh_sinh import tanh_sinh
 
 METHODS = {"gauss_kronrod": gauss_kronrod, "tanh_sinh": tanh_sinh}
@@ -53,6 +54,7 @@ class Integral:
     settings: Control
     require_unchanged: Callable[[], None]
     may_branch: Callable[[], bool]
+    has_features: Callable[[], bool]
     columns: Columns  # Of the switches that the cuts hold.
     orders: float  # How many more derivatives in θ the cuts allow.
     # A derivative starts from the pieces that its integral ended with, since a step in the
@@ -235,12 +237,19 @@ class Integral:
         def function(x: Tensor) -> Tensor:
             return for_each(lifted, x.reshape(-1, *a.shape), **chunk).reshape(*x.shape, self.size)
 
+        def arguments(table: Table, x: Tensor) -> Tensor:
+            def row(x: Tensor, *inputs: Tensor) -> Tensor:
+                return table.row(lambda mode: self.integrand(x, mode, *inputs[_THETA:]), x)
+
+            return table.rows(values.lift(row), x.reshape(-1, *a.shape))
+
         may_ask = self.may_ask_for_cut and not self.settings.is_derivative
         domain = Domain(edges.T)
         # A peak that is too low for the value may be all of a derivative. On a finite range, a
         # cheap integrand has kept all the pieces of its scan.
         is_new = self.is_at_zero or (is_cheap and domain.is_unbounded)
-        return Integrand(function, domain, self.size, is_cheap, self.pieces, may_ask, is_new)
+        read = arguments if self.has_features() else None
+        return Integrand(function, domain, self.size, is_cheap, self.pieces, may_ask, is_new, read)
 
     def _solve(self, values: Values) -> tuple[Outcome, Tensor | None]:
         """Return the integral, and the pieces that it ended with."""
@@ -252,7 +261,7 @@ class Integral:
         usual = 1e-10 if self.epsilon < 1e-10 else 1e-5
         atol = settings.get("atol")
         rtol = settings.get("rtol", 0 if atol else usual)
-        accuracy = Accuracy(self.epsilon, rtol, atol, settings.get("resolution", 1e-3))
+        accuracy = Accuracy(self.epsilon, rtol, atol, settings.get("resolution", RESOLUTION))
         integrand = self._on(values)
         limit = {"maxiter": settings.get("maxiter")} if "maxiter" in settings.options else {}
         outcome = METHODS[method](integrand, accuracy, **limit)

@@ -74,8 +74,9 @@ def quad(
         rtol: The error allowed in each element, relative to it. By default 1e-10 in double
             precision and 1e-5 in single, or 0 if only `atol` is given.
         atol: An absolute error that is also enough.
-        resolution: The narrowest peak to look for, as a share of a finite range, or of its
-            distance from 0 on an infinite one: 0.001 by default.
+        resolution: How finely to scan the values for peaks, as a share of a finite range, or of
+            the distance from 0 on an infinite one: 0.001 by default. Narrower peaks are found
+            from the operations of `fcn`, unless this is coarser.
         maxiter: The most bisections (10,000), or halvings of the step of "tanh_sinh" (10).
         on_failure: If the tolerance is not met: "raise" (the default) for a `ConvergenceError`,
             "warn", or a callable that gets the `Status`.
@@ -155,6 +156,7 @@ def quad(
             settings,
             check,
             lambda: closure.may_branch,
+            lambda: closure.may_have_pulses,
             found.columns,
             found.orders,
             may_ask_for_cut=not at_zero,

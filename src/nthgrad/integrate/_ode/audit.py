@@ -15,7 +15,6 @@ from nthgrad._implicit.calculus import for_each, with_tangents
 from nthgrad._solvers.vectors import probe
 from nthgrad._switches import jumps
 from nthgrad.integrate._ode.batch import Batch, Hold
-from nthgrad.integrate._ode.gentleness import without_gentle
 from nthgrad.integrate._ode.stepping import trajectory
 from nthgrad.integrate._ode.stepping.stepper import Step, nudged
 
@@ -24,6 +23,8 @@ _ABRUPT, _FEW = 20, 3000  # A 20th of the slope's size, and so many tolerances.
 _BRIEF = 1e-4  # Of the time so far. A longer step with such a change is on a pulse's flank.
 _ROUNDS = 2, 5  # These narrow a step to a 128th, and to a millionth.
 _AT_ONCE, _NUMBERS_AT_ONCE = 32, 2**14  # Steps to look at together, and their states' size.
+
+_Step = tuple[float, float, Tensor, Tensor]  # Start, stop, polynomial, and the errors allowed.
 
 
 def probes(batch: Batch, y: Tensor) -> list[Tensor]:
@@ -59,91 +60,85 @@ class Audit:
     ) -> None:
         self._first = first  # The progress at which the solve began.
         self.time: float | None = None  # Of the first jump that counts.
-        self.front: tuple[float, float] | None = None  # Its progress and width, if it is smooth.
         self._batch, self._order, self._sign, self._hold = batch, order, sign, hold
-        self._steps: list[tuple[float, float, Tensor, Tensor]] = []
-        self._has_suspect = False
+        self._steps: list[_Step] = []
 
-    def add(self, step: Step, allowed: Tensor, is_suspect: bool) -> None:
-        """`allowed` is the error that each element could have in this step.
-
-        With no suspect, only those steps are searched that are not gentle.
-        """
+    def add(self, step: Step, allowed: Tensor) -> None:
+        """`allowed` is the error that each element could have in this step."""
         self._steps.append((step.start, step.stop, step.polynomial(), allowed))
-        self._has_suspect |= is_suspect
         if len(self._steps) >= min(_AT_ONCE, _NUMBERS_AT_ONCE // len(allowed)):
             self.finish()
 
     def finish(self) -> None:
         steps, self._steps = self._steps, []
-        has_suspect, self._has_suspect = self._has_suspect, False
-        if steps and not has_suspect:
-            steps = without_gentle(self._batch, self._sign, steps)
         if not steps or self.time is not None:
             return
-        batch, n = self._batch, self._batch.equation.source.size
+        slopes = _Slopes(self._batch, self._order, self._sign, self._hold, steps)
+        abrupt = slopes.abrupt(abs(steps[-1][1] - self._first))
+        search = functools.partial(
+            jumps.find, slopes.along(0), slopes.ends, first_parts=jumps.CURVED_PARTS, is_curved=True
+        )
+        whole = [(abrupt, jumps.LARGE_NUDGE)] if abrupt.heights.any() else []
+        slight = self._batch.equation.source.epsilon ** (1 / 3)
+        for found, nudge in itertools.chain(whole, jumps.fronts_and_jumps(search, _ROUNDS, slight)):
+            shifts = [-nudge, nudge] if self._order else []
+            if (moves := jumps.moving(found, map(slopes.along, shifts), found is not abrupt)).any():
+                line, entry = moves.nonzero()[0]
+                start, stop = slopes.spans[:, found.lines[line]]
+                self.time = start.lerp(stop, found.sides[0, line, entry]).item()
+                return
+
+
+class _Slopes:
+    """fcn's slope and its derivatives below `order`. Each step is a line, from 0 to 1."""
+
+    def __init__(
+        self, batch: Batch, order: int, sign: float, hold: Hold | None, steps: Sequence[_Step]
+    ) -> None:
         starts, stops, polynomials, allowed = zip(*steps, strict=True)
-        curves, like = torch.stack(polynomials), polynomials[0]
-        spans = self._sign * torch.tensor([starts, stops], dtype=torch.float64, device="cpu")
-
-        own, theta = batch.own, [*batch.moving().values()]
-        seeds = probes(batch, own(curves[:, 0].abs().amax(0)))
-        function = slope_and_derivatives(batch, max(1, self._order), seeds, self._hold)
-
-        jitter = own(torch.stack(allowed)) * _SLIGHT
-
-        def values(lines: Tensor, shares: Tensor, shift: float = 0, seed: int = 0) -> Tensor:
-            times = spans[0, lines].lerp(spans[1, lines], shares[..., 0])
-            weights = trajectory.powers(shares.numpy(), like)
-            y = own((weights @ curves[lines])[..., 0, :]).flatten(0, 1)
-            y, *tensors = (x + shift * d for x, d in zip([y, *theta], seeds, strict=True))
-            if seed:  # Move t towards the step's middle by a few roundings, and y anywhere.
-                tick = 4 * torch.finfo(like.dtype).eps * times.abs()
-                times = times + ((spans[:, lines].mean(0) - times) / 2).clamp(-tick, tick)
-                y = nudged(y, seed) + torch.cat([jitter] * len(shares)) * probe(y.shape, y, seed)
-            ts = batch.times(times.flatten().numpy())
-            found = for_each(lambda t, y: function(t, y, *tensors).flatten(), ts, y)
-            return torch.unflatten(found, 0, shares.shape).cpu()
-
-        every = torch.arange(len(steps), device="cpu")
-        ends = torch.stack([0 * spans[0], 0 * spans[0] + 1])[..., None]
-        at_ends, epsilon = values(every, ends), batch.equation.source.epsilon
+        self._batch, self._curves = batch, torch.stack(polynomials)
+        self.spans = sign * torch.tensor([starts, stops], dtype=torch.float64, device="cpu")
+        self.ends = torch.stack([0 * self.spans[0], 0 * self.spans[0] + 1])[..., None]
+        self._every = torch.arange(len(steps), device="cpu")
+        self._lengths = self.spans.diff(dim=0).abs().view(-1, 1, 1)
+        self._seeds = probes(batch, batch.own(self._curves[:, 0].abs().amax(0)))
+        self._function = slope_and_derivatives(batch, max(1, order), self._seeds, hold)
+        self._jitter = batch.own(torch.stack(allowed)) * _SLIGHT
+        self._at_ends = at_ends = self._values(self._every, self.ends)
         # Rounding moves f by whole jumps or not at all, so one trial can miss it.
-        trials = torch.stack([values(every, ends, seed=seed) for seed in (1, 2)])
-        rounding = (trials - at_ends).abs().amax(0).amin(0)
+        trials = torch.stack([self._values(self._every, self.ends, seed=seed) for seed in (1, 2)])
+        rounding, epsilon = (trials - at_ends).abs().amax(0).amin(0), batch.equation.source.epsilon
         least = torch.maximum(100 * rounding, epsilon**0.5 * at_ends.abs().amax(0))
         # Nor does a change count that would leave the state as it is, over the whole step.
-        lengths = spans.diff(dim=0).abs().view(-1, 1, 1, 1)
-        slight = (jitter.cpu().reshape(len(steps), batch.count, 1, n) / lengths).to(least)
-        blocks = least.view(len(steps), batch.count, -1, n)
-        least = blocks.maximum(slight).view_as(least)
+        shape = len(steps), batch.count, -1, batch.equation.source.size
+        slight = (self._jitter.cpu().reshape(shape) / self._lengths[..., None]).to(least)
+        self._slight = slight.expand_as(least.view(shape)).reshape(least.shape)
+        self._least = least.maximum(self._slight)
 
-        def along(shift: float) -> jumps.Along:
-            return lambda lines, shares: values(lines, shares, shift) / least[lines]
+    def along(self, shift: float) -> jumps.Along:
+        """Return them with y and all that is differentiated nudged by `shift`."""
+        return lambda lines, shares: self._values(lines, shares, shift) / self._least[lines]
 
-        # A front may also be as long as its step, if it moves y by only a few tolerances.
-        change = at_ends.diff(dim=0)[0].abs()
-        is_abrupt = change * _ABRUPT > at_ends.abs().amax((0, 1))
-        is_abrupt &= change < (slight * (_FEW / _SLIGHT)).expand_as(blocks).reshape(change.shape)
-        is_abrupt &= spans.diff(dim=0).abs().view(-1, 1, 1) < _BRIEF * abs(stops[-1] - self._first)
-        heights = (change / least).where(is_abrupt & (change > least), 0).amax(-1)
-        whole = [(jumps.Jumps(every, ends, heights), jumps.LARGE_NUDGE)] * bool(heights.any())
-        search = functools.partial(
-            jumps.find, along(0), ends, first_parts=jumps.CURVED_PARTS, is_curved=True
-        )
-        narrow = jumps.fronts_and_jumps(search, _ROUNDS, epsilon ** (1 / 3))
+    def abrupt(self, elapsed: float) -> jumps.Jumps:
+        """A front may also be as long as its step, if it moves y by only a few tolerances."""
+        change = self._at_ends.diff(dim=0)[0].abs()
+        is_abrupt = change * _ABRUPT > self._at_ends.abs().amax((0, 1))
+        is_abrupt &= (self._least < change) & (change < self._slight * (_FEW / _SLIGHT))
+        is_abrupt &= self._lengths < _BRIEF * elapsed
+        heights = (change / self._least).where(is_abrupt, 0).amax(-1)
+        return jumps.Jumps(self._every, self.ends, heights)
 
-        def place(found: jumps.Jumps, marked: Tensor) -> list[float]:
-            line, entry = marked.nonzero()[0]
-            start, stop = spans[:, found.lines[line]]
-            return [*start.lerp(stop, found.sides[:, line, entry]).tolist()]
-
-        for found, nudge in itertools.chain(whole * has_suspect, narrow):
-            shifts = [-nudge, nudge] if self._order else []
-            if (moves := jumps.moving(found, map(along, shifts), found.sides is not ends)).any():
-                self.time = place(found, moves)[0]
-                if self._order and (front := jumps.smooth_front(search, _ROUNDS)):
-                    first, last = (self._sign * t for t in place(front, front.heights > 0))
-                    is_resolvable = last - first > epsilon**0.5 * (last - self._first)
-                    self.front = (first, last - first) if is_resolvable else None
-                return
+    def _values(self, lines: Tensor, shares: Tensor, shift: float = 0, seed: int = 0) -> Tensor:
+        batch, spans, like = self._batch, self.spans[:, lines], self._curves[0]
+        times = spans[0].lerp(spans[1], shares[..., 0])
+        weights = trajectory.powers(shares.numpy(), like)
+        y = batch.own((weights @ self._curves[lines])[..., 0, :]).flatten(0, 1)
+        at = y, *batch.moving().values()
+        y, *tensors = (x + shift * d for x, d in zip(at, self._seeds, strict=True))
+        if seed:  # Move t towards the step's middle by a few roundings, and y anywhere.
+            tick = 4 * torch.finfo(like.dtype).eps * times.abs()
+            times = times + ((spans.mean(0) - times) / 2).clamp(-tick, tick)
+            y = nudged(y, seed) + torch.cat([self._jitter] * len(shares)) * probe(y.shape, y, seed)
+        ts = batch.times(times.flatten().numpy())
+        found = for_each(lambda t, y: self._function(t, y, *tensors).flatten(), ts, y)
+        return torch.unflatten(found, 0, shares.shape).cpu()

@@ -214,15 +214,20 @@ class _Task:
             y = y + (moving - moving.detach())
         return torch.cat([t[None], y.to(t.dtype)]) + torch.where(is_found, 0, math.nan)
 
-    def _gap(self, t: Tensor, y: Tensor, tensors: Theta) -> Tensor:
+    def _gap(self, t: Tensor, y: Tensor, tensors: Theta, mode: Any = None) -> Tensor:
         at = self._problem.arguments(t.to(y.dtype), y)
-        result: Tensor = self._guard.anywhere(at, tensors[self._count :])
+        result: Tensor = self._guard.anywhere(at, tensors[self._count :], mode)
         return result.reshape(-1)
 
     def _state(self, t: Tensor, first: Tensor, y0: Tensor, *tensors: Tensor) -> Tensor:
         plan, ts, theta = self._plan, torch.stack([first, t]), tensors[: self._count]
         if self._problem.differentiates_steps and not plan.equation.source.leak:
-            steps = Steps(plan.settings, plan.equation.source, ts, y0, self._problem.is_automatic)
+
+            def watched(t: Tensor, y: Tensor, mode: object) -> Tensor:
+                return plan.equation.primal(t, y, theta, mode)
+
+            is_automatic, source = self._problem.is_automatic, plan.equation.source
+            steps = Steps(plan.settings, source, ts, y0, watched if is_automatic else None)
             with contextlib.suppress(TooCoarse):
                 if plan.uses_checkpoints:
                     return steps.solve_with_checkpoints(plan.equation, theta)[1]

@@ -1,5 +1,6 @@
 """Stepping until an event, on plain tensors."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -16,9 +17,10 @@ from nthgrad._switches.crossings import Array, Readings
 from nthgrad.integrate._ode.approach import Approach, Curve
 from nthgrad.integrate._ode.batch import START, TIMES
 from nthgrad.integrate._ode.clocks import Shared, together
-from nthgrad.integrate._ode.equation import Theta
+from nthgrad.integrate._ode.equation import Slope, Theta
 from nthgrad.integrate._ode.options import ENDLESS_STEPS, report
 from nthgrad.integrate._ode.path import Path
+from nthgrad.integrate._ode.retrace import Retrace
 from nthgrad.integrate._ode.solution import OdePlan, Solution
 from nthgrad.integrate._ode.stepping.method import Stalled
 from nthgrad.integrate._ode.stepping.rules import least_lead
@@ -45,7 +47,7 @@ class EventSearch:
     def __init__(
         self,
         plan: OdePlan,
-        gap: Callable[[Tensor, Tensor, Theta], Tensor],
+        gap: Slope,
         direction: int,
         is_scanned: bool = False,
     ) -> None:
@@ -72,16 +74,16 @@ class EventSearch:
         solution = Solution(plan, values)
         batch = solution.batch
 
+        def own(t: Tensor, y: Tensor, theta: Theta, mode: object) -> Tensor:
+            if clocks is None:
+                return self._gap(t, y, theta, mode)
+            return self._gap(theta[-4] + theta[-1] * t, y, theta[:-4], mode)
+
         def gap(t: Tensor, y: Tensor) -> Tensor:
             """For all entries, end to end."""
+            return batch.evaluate(own, t, y.view(batch.y0.shape), None, None).flatten()
 
-            def own(y: Tensor, theta: Theta) -> Tensor:
-                if clocks is None:
-                    return self._gap(t, y, theta)
-                return self._gap(theta[-4] + theta[-1] * t, y, theta[:-4])
-
-            return batch.each(own, [y.view(batch.y0.shape)]).flatten()
-
+        self._watched = own if self._is_scanned else None
         try:
             found = self._settle(solution, gap)
         except Stalled as stall:
@@ -109,11 +111,11 @@ class EventSearch:
                 for old, new in zip(olds, news, strict=True)
             )
 
-        while True:
+        for attempt in itertools.count():
             found = tolerance.settle(partial(self._search, solution, stepping, gap), agree)
-            if (longest := self._retrace.longest_step()) == math.inf:
+            if not (revised := self._retrace.revised(attempt)):
                 break
-            stepping = replace(stepping, max_step=longest)
+            stepping = revised
         for vague in (each for each in found if each.is_vague):
             reason = (
                 "event comes within the tolerance of zero there, but so slowly that it may never "
@@ -130,7 +132,9 @@ class EventSearch:
         path = Path(solution.batch, stepping, (first, end), solution.survey.fixed)
         count, begin, is_open, found = 0, None, np.ones(entries, bool), dict[int, _Found]()
         patience = math.inf  # Beyond so many steps, solving one by one is likely to be quicker.
-        self._retrace = solution.retrace(stepping)
+        self._retrace = Retrace(
+            solution.batch, solution.survey, stepping, first, event=self._watched
+        )
         try:
             for count, step in enumerate(self._retrace.noting(path.steps()), 1):
                 curve = Curve(step, stepping, self._plan.equation.source.epsilon)

@@ -130,7 +130,8 @@ def _solve(problem: Problem, ts: Tensor) -> Tensor:
     settings, y0, uses_checkpoints = problem.settings, problem.start, problem.uses_checkpoints
     if settings.method in FIXED or problem.differentiates_steps:
         given = settings, problem.source, ts, y0
-        steps = Grid(*given) if settings.method in FIXED else Steps(*given, problem.is_automatic)
+        watched = problem.watched if problem.is_automatic else None
+        steps = Grid(*given) if settings.method in FIXED else Steps(*given, watched)
         with contextlib.suppress(TooCoarse):
             if uses_checkpoints:
                 return problem.explore(steps.solve_with_checkpoints, follows_steps=True)

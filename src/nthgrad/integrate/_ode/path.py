@@ -62,26 +62,26 @@ class Path:
         order: int = 0,
         recorder: Recorder | None = None,
         follows: bool = True,
+        is_doubtful: bool = False,
     ) -> None:
+        """With `is_doubtful`, any step may hide a front that is too low to make it fail."""
         self.segments: list[Segment] = []
-        self.front: tuple[float, float] | None = None  # As the audit that stalled it has.
+        self.has_hidden_jump = False
         self.horizon = math.inf  # Beyond this progress, switches stay as they are.
         self.ledger = Ledger(order, span)
         self._batch, self._span, self._order, self._recorder = batch, span, order, recorder
         self._is_rms = stepping.tolerance.is_rms
         kinds = self._kinds(order) if follows else set()
         self._is_audited = bool(order or recorder)
-        # A solve that ignores its switches would take the corner of sqrt(relu(y)) for a front.
-        self._seeks_low_fronts = self._is_audited and follows and not self._is_rms
         self._stepper = Stepper(stepping, batch.y0.flatten())
         self._sensor = Sensor(batch, max(kinds), self.ledger.is_too_wide, fixed) if kinds else None
-        self._has_hidden_jump = self._has_suspects = False
+        self._is_doubtful, self._has_suspects = is_doubtful, False
 
     def is_free_of_switches(self, order: int) -> bool:
         """Whether the finished solve shows that a derivative of this order meets none."""
         kinds, sensor = self._kinds(order), self._sensor
         # The audit has looked for jumps, and a second derivative needs the kinks too.
-        if self._has_hidden_jump or (self._has_suspects and order > 1):
+        if self.has_hidden_jump or (self._has_suspects and order > 1):
             return False
         if len(self.segments) > 1 or not kinds:
             return len(self.segments) <= 1
@@ -106,14 +106,14 @@ class Path:
                 for step, transfer in self._segment(s, y, codes, hold):
                     if record is not None:
                         record.add(step)
-                    if (is_suspect := self._is_suspect(step)) or self._may_miss_a_low_front():
-                        self._has_suspects |= is_suspect
+                    if self._is_suspect(step):
+                        self._has_suspects = True
                         allowed = self._stepper.stepping.tolerance.allowed(y.abs())
                         caution = step.caution._replace(steps=0).at(step.start)
-                        audit.add(step, allowed / caution, is_suspect)
-                        self._heed(audit)
+                        audit.add(step, allowed / caution)
                     s, y = step.stop, step.after + transfer.change if transfer else step.after
                     yield step
+                    self._heed(audit)
                 audit.finish()
                 self._heed(audit)
             finally:
@@ -133,27 +133,21 @@ class Path:
         return source.epsilon ** (-1 / 3) if self._is_audited and is_smooth else 1
 
     def _is_suspect(self, step: Step) -> bool:
-        if not self._is_audited or self._has_hidden_jump:
+        if not self._is_audited or self.has_hidden_jump:
             return False
-        is_doubtful = self._batch.equation.source.habits().is_doubtful
+        is_doubtful = self._is_doubtful or self._batch.equation.source.habits().is_doubtful
         return is_doubtful or self._stepper.has_struggled(step)
-
-    def _may_miss_a_low_front(self) -> bool:
-        """No step fails at one, but it can be all of a derivative."""
-        is_wanted = self._seeks_low_fronts and not self._has_hidden_jump
-        return is_wanted and self._batch.equation.source.habits().has_features
 
     def _heed(self, audit: Audit) -> None:
         """A solve for a value only notes a jump, so that its gradient solves again."""
+        self.has_hidden_jump |= audit.time is not None
         if audit.time is not None and self._order:
-            self.front = audit.front
             reason = (
                 "fcn has a jump or kink there that moves in a way that autograd cannot follow, so "
                 "this derivative would miss its term. Write it with a comparison of tensors, or "
                 "stop there with solve_event."
             )
             raise Stalled(audit.time, self._stepper.steps, math.inf, reason)
-        self._has_hidden_jump |= audit.time is not None
 
     def _kinds(self, order: int) -> set[int]:
         """Return the kinds of switch to follow. A mean error is for speed: no optional kinks."""

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from nthgrad._core.arguments import as_flag, check_callable, check_choice, check_dense
 from nthgrad._core.private import transforms
@@ -137,6 +138,11 @@ class Problem:
     def directly(self, t: Tensor, y: Tensor) -> Tensor:
         """Return the slope, with the function's own tensors, for autograd to follow."""
         return self._guarded(self.state.pack(self._closure.directly(*self.arguments(t, y))), t, y)
+
+    def watched(self, t: Tensor, y: Tensor, mode: TorchFunctionMode) -> None:
+        given = self.arguments(t, y)
+        with mode:
+            self._closure.directly(*given)
 
     @property
     def source(self) -> Source:

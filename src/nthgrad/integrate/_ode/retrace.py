@@ -6,6 +6,7 @@ look along t shows that, since it depends on where the particle has got to.
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -14,66 +15,125 @@ from torch import Tensor
 from nthgrad._implicit.calculus import for_each
 from nthgrad._solvers.vectors import probe
 from nthgrad.integrate._ode.batch import Batch
+from nthgrad.integrate._ode.equation import Slope
 from nthgrad.integrate._ode.gentleness import without_gentle
-from nthgrad.integrate._ode.stepping.outlook import Array, pulses
+from nthgrad.integrate._ode.narrows import HARMLESS, are_missed, passed_over, rows_of
+from nthgrad.integrate._ode.stepping.method import Stalled
+from nthgrad.integrate._ode.stepping.outlook import NOTHING, Array, pulses
+from nthgrad.integrate._ode.stepping.rules import is_too_narrow
 from nthgrad.integrate._ode.stepping.stepper import Step, Stepping
 from nthgrad.integrate._ode.stepping.trajectory import Stretch
 from nthgrad.integrate._ode.survey import NUMBERS_AT_ONCE, POINTS, WIDE, Survey, in_groups
 
-_HARMLESS = 30  # Tolerances: a pulse that would move the state by less is left alone.
+MOST_ATTEMPTS = 16
 _STRIDES = 1, 4  # From one point to the next, a broad pulse bends by less than the errors.
+_NARROW = (
+    "fcn has a pulse there that is too narrow for this tolerance and precision. Lower rtol, or "
+    "start another solve just before it, with t and y counted from there."
+)
 
 _Steps = list[tuple[float, float, Tensor]]  # Each one's start, stop and polynomial.
 
 
 class Retrace:
-    """For one solve from the progress `first`. Its `span` is 0 if the end is not known yet."""
+    """For one solve from the progress `first`. Its `span` is 0 if the end is not known yet.
+
+    `order` is that of the derivative that it is for, or 0. An `event` may have narrow features too.
+    """
 
     def __init__(
-        self, batch: Batch, survey: Survey, stepping: Stepping, first: float, span: float = 0
+        self,
+        batch: Batch,
+        survey: Survey,
+        stepping: Stepping,
+        first: float,
+        span: float = 0,
+        order: int = 0,
+        event: Slope | None = None,
     ) -> None:
+        self.has_narrows = False  # Whether a step has passed over a feature, harmless or not.
+        self.has_jumps = False  # Whether one of those is too steep for a derivative to follow.
         self._batch, self._survey, self._stepping = batch, survey, stepping
-        self._first, self._span = first, span
+        self._first, self._span, self._order, self._event = first, span, order, event
         self._steps: _Steps = []
-        self._briefest = math.inf
+        self._missed = NOTHING
+        self._briefest = math.inf  # Of the pulses that the values show.
 
     def noting(self, steps: Iterable[Step]) -> Iterator[Step]:
-        """Pass the steps on, and keep those that are long enough to hide a pulse."""
-        is_wanted = self._survey.is_scanned and not self._stepping.tolerance.is_rms
         habits = self._batch.equation.source.habits
         for step in steps:
             self._span = max(self._span, step.stop - self._first)
-            is_long = (step.stop - step.start) * POINTS > 2 * self._span
-            if is_wanted and is_long and habits().has_features:
+            is_wanted = self._event or habits().has_features or habits().may_have_pulses
+            if is_wanted and self._survey.is_scanned:
                 self._steps.append((step.start, step.stop, step.polynomial()))
                 if len(self._steps) * len(step.after) > NUMBERS_AT_ONCE:
-                    self.longest_step()
+                    self._examine()
             yield step
+        self._examine()
 
-    def longest_step(self) -> float:
-        """Return how long the briefest pulse that a step has passed over lasts, if there is one."""
+    def revised(self, attempt: int) -> Stepping | None:
+        """Return how to solve again, if the steps have missed something. Tells the survey where."""
+        self._examine()
+        _, marks, widths = self._missed
+        if self._briefest == math.inf and not len(marks):
+            return None
+        self._survey.narrows = self._survey.narrows.joined(marks, widths)
+        # Each pulse in y moves those after it, so many of them need short steps throughout.
+        narrowest = widths.min(initial=math.inf) if attempt >= MOST_ATTEMPTS else math.inf
+        longest = min(self._stepping.max_step, self._briefest, float(narrowest))
+        return replace(self._stepping, max_step=longest)
+
+    def _examine(self) -> None:
         steps, self._steps = self._steps, []
-        if steps and (self._batch.y0.numel() > WIDE or self._batch.equation.source.may_branch()):
-            steps = without_gentle(self._batch, self._stepping.sign, steps)
-        if steps:
-            self._briefest = min(self._briefest, self._briefest_within(steps))
-        return self._briefest
+        source = self._batch.equation.source
+        if not steps:
+            return
+        self._find_narrows(curve := Stretch([steps[0][0], *(s[1] for s in steps)], _stacked(steps)))
+        if self._event:
+            rows = rows_of(self._event, self._batch, self._stepping.sign)
+            found, lengths = passed_over(curve, rows, may_branch=False)
+            self._missed = self._missed.joined(*found.ladders(lengths))
+        # The values also show a pulse that the operations do not, if it lasts long enough.
+        if source.habits().has_features and not self._stepping.tolerance.is_rms:
+            steps = [step for step in steps if (step[1] - step[0]) * POINTS > 2 * self._span]
+            if steps and (self._batch.y0.numel() > WIDE or source.may_branch()):
+                steps = without_gentle(self._batch, self._stepping.sign, steps)
+            if steps:
+                self._briefest = min(self._briefest, self._briefest_within(steps))
+
+    def _find_narrows(self, curve: Stretch) -> None:
+        batch, sign, source = self._batch, self._stepping.sign, self._batch.equation.source
+        rows = rows_of(batch.equation.primal, batch, sign)
+        found, lengths = passed_over(curve, rows, source.may_branch())
+        if not len(lengths):
+            return
+        elapsed = found.place - self._first
+        is_jump = found.width < source.epsilon**0.75 * elapsed
+        self.has_narrows, self.has_jumps = True, self.has_jumps or bool(is_jump.any())
+        accuracy = self._stepping.tolerance.accuracy
+        counts = are_missed(batch, sign, curve, found.place, accuracy)
+        is_lost = is_too_narrow(found.width, elapsed, accuracy) if self._order else is_jump
+        if (is_lost := is_lost & counts & found.is_dip).any():
+            raise Stalled(sign * found.place[is_lost][0], len(curve.knots), math.inf, _NARROW)
+        if self._order:  # A front that is too low for the values can be all of a derivative.
+            counts |= ~is_jump
+        self._missed = self._missed.joined(*found.at(counts).ladders(lengths[counts]))
 
     def _briefest_within(self, steps: _Steps) -> float:
-        starts, stops, polynomials = zip(*steps, strict=True)
+        starts, stops, _ = zip(*steps, strict=True)
         ends, spacing = np.array([starts, stops]).T, self._span / POINTS
         s = self._first + spacing * (np.arange(POINTS) + 0.5)
         s = s[ends.ravel().searchsorted(s) % 2 == 1]
         if len(s) < 3:
             return math.inf
-        curve = Stretch(ends.ravel().tolist(), torch.stack(polynomials).repeat_interleave(2, 0))
+        curve = Stretch(ends.ravel().tolist(), _stacked(steps).repeat_interleave(2, 0))
 
         def on_each(read: Callable[[Array, Tensor, Tensor], Array]) -> Array:
             """`read` takes points, their states, and the errors that would be harmless there."""
             rows = []
             for group in in_groups(s, self._batch.y0):
                 states = curve.at_each(group)
-                allowed = _HARMLESS * self._stepping.tolerance.allowed(states.abs())
+                allowed = HARMLESS * self._stepping.tolerance.allowed(states.abs())
                 rows.append(read(group, *map(self._batch.own, (states, allowed))))
             return np.concatenate(rows)
 
@@ -106,3 +166,7 @@ class Retrace:
     def _look(self, s: Array, y: Tensor) -> Array:
         responses = self._survey.responses_at(s, y) if self._survey.has_zeros else []
         return np.concatenate([self._survey.slopes_at(s, y), *responses], -1)
+
+
+def _stacked(steps: _Steps) -> Tensor:
+    return torch.stack([polynomial for _, _, polynomial in steps])

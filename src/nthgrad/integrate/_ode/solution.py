@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 from torch import Tensor
 
 from nthgrad._implicit.values import Values
@@ -14,13 +13,11 @@ from nthgrad.integrate._ode.batch import TIMES, Batch
 from nthgrad.integrate._ode.equation import Equation, Habits
 from nthgrad.integrate._ode.options import stepping_for
 from nthgrad.integrate._ode.path import Path
-from nthgrad.integrate._ode.retrace import Retrace
+from nthgrad.integrate._ode.retrace import MOST_ATTEMPTS, Retrace
 from nthgrad.integrate._ode.stepping import trajectory
 from nthgrad.integrate._ode.stepping.method import Stalled
-from nthgrad.integrate._ode.stepping.stepper import Step, Stepping
+from nthgrad.integrate._ode.stepping.stepper import Step
 from nthgrad.integrate._ode.survey import Survey
-
-_MOST_FRONTS = 8  # Each makes the solve start again.
 
 
 @dataclass(frozen=True)
@@ -59,9 +56,6 @@ class Solution:
             self._surveyed = habits
             self.stepping = replace(self.stepping, outlook=self.survey.between(self.progress))
 
-    def retrace(self, stepping: Stepping, span: float = 0) -> Retrace:
-        return Retrace(self.batch, self.survey, stepping, self.progress[0], span)
-
     def solve(
         self, order: int, records: bool, progress: Sequence[float], follows: bool = True
     ) -> Tensor:
@@ -73,13 +67,15 @@ class Solution:
         y0, source = self.batch.y0.flatten(), self.plan.equation.source
         span, recorder = (first, progress[-1]), self.plan.recorder if records else None
         solves: list[Retrace] = []
+        is_doubtful = False
 
         def steps() -> Iterator[Step]:
             self.look_ahead()
-            solves.append(self.retrace(self.stepping, span[1] - first))
-            self.path = Path(
-                self.batch, self.stepping, span, self.survey.fixed, order, recorder, follows
+            solves.append(
+                Retrace(self.batch, self.survey, self.stepping, first, span[1] - first, order)
             )
+            given = self.batch, self.stepping, span, self.survey.fixed, order, recorder
+            self.path = Path(*given, follows, is_doubtful)
             if self.plan.tail:
                 self.path.horizon = last - self.plan.tail * (last - first)
             return solves[-1].noting(self.path.steps())
@@ -88,21 +84,20 @@ class Solution:
             has_looked = source.habits().may_have_pulses
             states, self.stall = trajectory.settled(self.stepping.tolerance, steps, progress, y0)
             self.is_repeated = len(solves) > 1
-            if self.stall:
-                if attempt >= _MOST_FRONTS or not self._step_through_front():
-                    break
-            elif (longest := solves[-1].longest_step()) < math.inf:
-                self.stepping, self.is_narrowed = replace(self.stepping, max_step=longest), True
+            # What the audit has taken for a jump may be a front, which shorter steps can follow.
+            is_front = hasattr(self, "path") and self.path.has_hidden_jump
+            if self.stall and not (is_front and attempt < MOST_ATTEMPTS):
+                break
+            try:
+                stepping = solves[-1].revised(attempt)
+            except Stalled:  # It had stalled before, for much the same reason.
+                break
+            self.is_narrowed |= bool(stepping) or solves[-1].has_narrows
+            needs_audit = bool(order) and solves[-1].has_jumps and not is_doubtful
+            is_doubtful |= needs_audit
+            if stepping:
+                self.stepping, self._surveyed = stepping, None
             # A branch that it took may have shown that there is something to look for.
-            elif has_looked or not source.habits().may_have_pulses:
+            elif self.stall or not (needs_audit or source.habits().may_have_pulses > has_looked):
                 break
         return states
-
-    def _step_through_front(self) -> bool:
-        """If a front was too steep for the steps, make the next solve's short enough there."""
-        if not (front := hasattr(self, "path") and self.path.front):
-            return False
-        (s, width), outlook = front, self.stepping.outlook
-        marks = s + width * np.arange(-1, 2, 0.5)
-        outlook.sights = outlook.sights.joined(marks, np.full_like(marks, width / 2))
-        return True

@@ -16,13 +16,17 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from nthgrad._core.private import transforms
 from nthgrad._implicit.expansion import StandIn, expansion
 from nthgrad._implicit.values import examine
 from nthgrad._solvers.control import Control
 from nthgrad._solvers.vectors import or_one
+from nthgrad._switches.crossings import Array
+from nthgrad.integrate._features.arguments import Table
 from nthgrad.integrate._ode.equation import Equation, Source, Theta
+from nthgrad.integrate._ode.narrows import passed_over
 from nthgrad.integrate._ode.options import report, require_valid, stepping_for
 from nthgrad.integrate._ode.stepping import trajectory
 from nthgrad.integrate._ode.stepping.explicit import DifferentiableRungeKutta
@@ -30,8 +34,11 @@ from nthgrad.integrate._ode.stepping.method import Field, Jacobian, Method, Stal
 from nthgrad.integrate._ode.stepping.stepper import Step, Stepper
 from nthgrad.integrate._ode.stepping.tableaus import ADAPTIVE
 from nthgrad.integrate._ode.stepping.tolerance import largest
+from nthgrad.integrate._ode.survey import NUMBERS_AT_ONCE
 
 Slope = Callable[[Tensor, Tensor], Tensor]
+Watched = Callable[[Tensor, Tensor, TorchFunctionMode], object]  # Calls fcn under that mode.
+_Pace = tuple[Tensor | float, Tensor | float]  # The time at no progress, and its rate.
 
 
 class TooCoarse(Exception):
@@ -46,11 +53,12 @@ class Steps:
     """One solve from `y0`, with outputs at `ts`."""
 
     def __init__(
-        self, settings: Control, source: Source, ts: Tensor, y0: Tensor, minds_fronts: bool
+        self, settings: Control, source: Source, ts: Tensor, y0: Tensor, watched: Watched | None
     ) -> None:
+        """Given `watched`, it also hands back a solve that meets a front or a narrow pulse."""
         examine(lambda values: require_valid(settings, *values.tensors), ts, y0)
         self._settings, self._source, self._ts, self._y0 = settings, source, ts, y0
-        self._minds_fronts = minds_fronts
+        self._watched = watched
 
     def solve(self, slope: Slope) -> Tensor:
         if transforms.carries_derivative(self._ts):
@@ -63,7 +71,8 @@ class Steps:
         progress = [stepper.stepping.sign * t for t in times]
         time = partial(torch.scalar_tensor, dtype=y0.dtype, device=y0.device)
         system = System(lambda t, y: slope(time(t), y), _no_jacobian)
-        steps = partial(self._moving, stepper, system, progress[0], progress[-1])
+        pace = 0.0, stepper.stepping.sign
+        steps = partial(self._moving, stepper, system, progress[0], progress[-1], pace)
         states, stall = trajectory.settled(stepper.stepping.tolerance, steps, progress, y0)
         if stall:
             report(self._settings, self._source, stall)
@@ -112,12 +121,22 @@ class Steps:
         stepping = stepping_for(self._settings, source, source.parts, (first, last))
         return Stepper(replace(stepping, method=lambda *_: self._method()), self._y0)
 
-    def _moving(self, stepper: Stepper, system: System, s: float, end: float) -> Iterator[Step]:
-        stepper.h, stepper.steps = 0.0, 0
+    def _moving(
+        self, stepper: Stepper, system: System, s: float, end: float, pace: _Pace
+    ) -> Iterator[Step]:
+        stepper.h, stepper.steps, record = 0.0, 0, trajectory.EveryStep()
+        is_bounded = self._settings.get("max_step", math.inf) < end - s
+        is_searched = self._source.habits().has_features and not is_bounded
         rests = self._y0.new_zeros((), dtype=torch.bool)
         for step in stepper.march(system, s, end, self._y0):
-            if self._minds_fronts and stepper.has_struggled(step):
+            if self._watched and stepper.has_struggled(step):
                 raise TooCoarse
+            if self._watched and is_searched:
+                with torch.no_grad():
+                    record.add(step)
+                    if step.stop >= end or len(record.knots) * len(step.after) > NUMBERS_AT_ONCE:
+                        _require_broad(record, self._watched, pace)
+                        record = trajectory.EveryStep()
             before, after = step.before.detach(), step.after.detach()
             change = (after - before).abs() * ((end - s) / (step.stop - step.start))
             rests = rests | stepper.stepping.tolerance.at_rest(change, before.abs())
@@ -136,7 +155,7 @@ class Steps:
 
         def run() -> Tensor:
             knots[1:], polynomials[:] = [], []
-            for step in self._moving(stepper, system, 0, clock.length):
+            for step in self._moving(stepper, system, 0, clock.length, (clock.start, clock.rate)):
                 knots.append(step.stop)
                 polynomials.extend([step.polynomial()] if keeps else [])
             return step.after.detach()
@@ -169,6 +188,20 @@ class _Clock:
         # In double precision, so that the last position is exactly the last knot.
         self.positions = torch.where(is_last, 1, shares).double() * self.length
         self.offsets = torch.where((span == 0) & ~is_last, ts - self.start, 0)
+
+
+def _require_broad(record: trajectory.EveryStep, watched: Watched, pace: _Pace) -> None:
+    def rows(table: Table, s: Array, states: Tensor) -> Tensor:
+        def row(t: Tensor, y: Tensor) -> Tensor:
+            return table.row(partial(watched, t, y), y)
+
+        times = pace[0] + pace[1] * torch.tensor(s, device=states.device, dtype=states.dtype)
+        found = table.rows(row, times.to(states.dtype), states)
+        return examine(lambda values: values.expanded(0).movedim(-2, 0), found)
+
+    curve = trajectory.Stretch(record.knots, torch.stack(record.polynomials))
+    if len(passed_over(curve, rows, may_branch=False)[1]):
+        raise TooCoarse
 
 
 def _stretched(slope: Slope, start: Tensor, rate: Tensor) -> Field:

@@ -49,6 +49,7 @@ class Survey:
         self._batch, self._sign, self._maxiter = batch, sign, maxiter
         self._source = source = batch.equation.source
         self._y = ordinary_state(batch.y0[..., : source.size])
+        self.narrows = NOTHING  # What earlier solves have stepped over.
         self.is_scanned = scans  # A caller who bounds the steps knows the pulses.
 
     def between(self, progress: Sequence[float]) -> Outlook:
@@ -60,16 +61,17 @@ class Survey:
             past = self._sign * corners.nextafter(corners + self._sign * math.inf)
             stops = [*sights.stops, *zip(progress, past.tolist(), strict=False)]
             sights = sights._replace(stops=_merged(stops))
-        return Outlook(sights)
+        return Outlook(sights.joined(*self.narrows[1:]))
 
     def onwards(self, first: float, end: float) -> Outlook:
         """Look only as far as the steps get, since they may stop long before the end."""
 
         def look(s: float, h: float) -> tuple[Sights, float]:
             until = min(end, s + max(_WINDOW_GROWTH * (s - first), _FIRST_SWITCH_POINTS * h))
-            return self._look(np.array([s, until])), until
+            return self._look(np.array([s, until])).joined(*self.narrows[1:]), until
 
-        return Outlook(NOTHING, first, look) if self._source.habits().may_have_pulses else Outlook()
+        is_needed = self._source.habits().may_have_pulses
+        return Outlook(NOTHING, first, look) if is_needed else Outlook(self.narrows)
 
     def _look(self, outputs: Array) -> Sights:
         # The point of a derivative's solve is that of the solve before it.

@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nthgrad._solvers.control import Outcome
+from nthgrad.integrate._features.search import NONE
 from nthgrad.integrate._quadrature.integrand import Accuracy, Integrand, decades, outcome
 from nthgrad.integrate._quadrature.ladders import closing_in, halves, hidden_bulks
+from nthgrad.integrate._quadrature.peaks import cut_around, narrow_features
 from nthgrad.integrate._quadrature.scan import between, overlaid, scan
 from nthgrad.integrate._quadrature.suspects import MARGIN
 
@@ -117,18 +119,23 @@ def gauss_kronrod(integrand: Integrand, accuracy: Accuracy, maxiter: int = 10_00
     if (pieces := integrand.pieces) is not None:
         if integrand.may_have_new_peaks:
             pieces = overlaid(pieces, scan(integrand, accuracy, estimate)[0])
-        if integrand.is_cheap and (bulks := hidden_bulks(integrand, accuracy.resolution)):
+        is_searched = integrand.is_cheap and accuracy.is_fine
+        if is_searched and (bulks := hidden_bulks(integrand, accuracy.resolution)):
             pieces = closing_in(integrand.domain, pieces, *bulks)  # The value may have had none.
         return _refine(integrand, accuracy, pieces, estimate(pieces), maxiter)
-    pieces, sums = scan(integrand, accuracy, estimate)
-    if bulks := hidden_bulks(integrand, accuracy.resolution):
-        sums = estimate(pieces := closing_in(integrand.domain, pieces, *bulks))
+    scanned, sums = scan(integrand, accuracy, estimate)
+    features = narrow_features(integrand) if accuracy.is_fine else NONE
+    pieces = cut_around(scanned, features)
+    if accuracy.is_fine and (bulks := hidden_bulks(integrand, accuracy.resolution)):
+        pieces = closing_in(integrand.domain, pieces, *bulks)
+    sums = sums if pieces is scanned else estimate(pieces)
     result = _refine(integrand, accuracy, pieces, sums, maxiter)
     if not integrand.is_cheap and result.converged.all():
         # A derivative starts from the last pieces, so fewer are better if they do as well.
         fine, domain = integrand.pieces, integrand.domain
         cuts = [0, 0.25, 0.5] if domain.parts < _MANY_PARTS else [0, 0.5]
         pieces = torch.cat([between(domain.ends, side, cuts) for side in range(2 * domain.parts)])
+        pieces = cut_around(pieces, features)
         other = _refine(integrand, accuracy, pieces, estimate(pieces), _SECOND_OPINION)
         gap, magnitude = (
             (other.solution - result.solution).abs(),

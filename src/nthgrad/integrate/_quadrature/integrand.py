@@ -13,7 +13,9 @@ from nthgrad._solvers.arguments import RANDOM
 from nthgrad._solvers.control import Outcome
 from nthgrad._solvers.vectors import OUTSIDE_DOMAIN, probe
 from nthgrad._switches.lines import UNREMARKABLE
+from nthgrad.integrate._features.arguments import Table
 
+RESOLUTION = 1e-3
 _ENTRIES_AT_ONCE = 2**21
 _PATIENCE = 2000  # Evaluations, after which the function's own rounding is worth measuring.
 _SAMPLES = 24  # Places at which it is.
@@ -89,6 +91,8 @@ class Integrand:
     pieces: Tensor | None = None  # Where `gauss_kronrod` starts from, and then where it ended.
     may_ask_for_cut: bool = False
     may_have_new_peaks: bool = False  # That `pieces` were not made for.
+    # Takes points to their rows of a table. A polynomial has none.
+    arguments: Callable[[Table, Tensor], Tensor] | None = None
     evaluations: int = 0
 
     @property
@@ -175,6 +179,11 @@ class Accuracy:
     rtol: float
     atol: float | None
     resolution: float  # The narrowest peak to look for, as a share of the range.
+
+    @property
+    def is_fine(self) -> bool:
+        """A coarser resolution asks for few points, and gets no search beyond the scan."""
+        return self.resolution <= RESOLUTION
 
     @property
     def allows_noise(self) -> bool:

@@ -10,7 +10,6 @@ from torch import Tensor
 from nthgrad._solvers.vectors import OUTSIDE_DOMAIN
 from nthgrad.integrate._quadrature.integrand import Domain, Integrand, decades
 
-_FINE = 1e-3  # A coarser resolution asks for few points, and gets no ladders.
 _STANDS_OUT = 10
 
 
@@ -20,8 +19,6 @@ class BulkAtZero(Exception):
 
 def hidden_bulks(integrand: Integrand, resolution: float) -> tuple[Tensor, Tensor] | None:
     """Return places and their distances from a ladder's foot, `(places, batch)`, or NaN."""
-    if resolution > _FINE:
-        return None
     domain, count = integrand.domain, decades(integrand.domain.ends)
     low, high = domain.ends.aminmax(dim=0)
     factors = 10 ** (torch.arange(2 * count).to(low)[:, None] / 2)

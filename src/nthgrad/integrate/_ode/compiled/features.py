@@ -2,19 +2,22 @@
 
 A polynomial has no pulse that error control would miss. Nor has exp(u) or sin(u) while u changes by
 less than 1, or 1 / u while u changes by less than half of itself. So a kernel notes the range of
-each such u over a step. Where one is wider, the step must be short enough to meet any pulse.
+each such u over a step. Where one is wider, the step must be short, and shorter still where u
+passes 0 or dips, since there lies the pulse.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from nthgrad._compiled.frame import Frame
 from nthgrad._graphs.scalars import SERIES, Scalar, behind, depending
 from nthgrad._jit.llvm.values import Value
+from nthgrad.integrate._features.search import BROAD
 from nthgrad.integrate._ode.stepping.rules import HARMLESS_SHARE
 
 _ROOTS = {"sqrt", "rsqrt"}
+_WAVES = {"sin", "cos", "tan"}
 _BOUNDED = {"asin", "acos", "acosh"}  # Their slopes divide by √|1 − u²|.
 _DIP = 4  # In two harmless steps, u cannot fall by this factor. If it touches zero, it does.
 
@@ -23,6 +26,7 @@ class Feature(NamedTuple):
     u: Scalar
     is_relative: bool
     is_under_root: bool = False
+    is_wave: bool = False
 
 
 def features(roots: Sequence[Scalar], variables: Sequence[Scalar]) -> list[Feature]:
@@ -44,12 +48,34 @@ def features(roots: Sequence[Scalar], variables: Sequence[Scalar]) -> list[Featu
         elif node.kind == SERIES:
             name = node.detail[0]
             u = a * node.arguments[1] if name == "softplus" else a
-            yield Feature(u, name in _ROOTS or name == "log", name in _ROOTS)
+            yield Feature(u, name in _ROOTS or name == "log", name in _ROOTS, name in _WAVES)
 
     nodes = (node for node in behind(roots) if node in varying and node.arguments)
     found = [*dict.fromkeys(feature for node in nodes for feature in of(node))]
     varying = depending([feature.u for feature in found], variables)
     return [feature for feature in found if feature.u in varying]
+
+
+def may_be_narrow(
+    frame: Frame, found: Sequence[Feature], at: Callable[[float], Sequence[Value]]
+) -> tuple[Value, Value]:
+    """Mark the dips and the fronts far narrower than the step. `at` gives each u at a share of it.
+
+    Around a dip, u bends by more than its least size. A divisor that only passes 0 is straight.
+    """
+    dips = fronts = frame.mask(False)
+    for feature, first, middle, last in zip(found, at(0), at(0.5), at(1), strict=True):
+        if not feature.is_wave:
+            low = first.clamp_max(middle).clamp_max(last)
+            high = first.clamp_min(middle).clamp_min(last)
+            least = first.abs().clamp_max(middle.abs()).clamp_max(last.abs())
+            bend = (first + last - middle * 2).abs()
+            is_dip = (bend > least) & (bend * 8 > high - low)
+            if not feature.is_relative:
+                is_dip = is_dip & (high - low > BROAD)
+                fronts = fronts | ((low < 0) & (high > 0) & (high - low > BROAD))
+            dips = dips | is_dip
+    return dips, fronts
 
 
 class Ranges:

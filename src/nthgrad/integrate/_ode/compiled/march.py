@@ -10,6 +10,7 @@ from nthgrad._graphs.slopes import EPSILON
 from nthgrad._jit.llvm.values import Value
 from nthgrad._jit.numbers import F32, F64, I32
 from nthgrad.integrate._ode.compiled import crossings
+from nthgrad.integrate._ode.compiled.features import may_be_narrow
 from nthgrad.integrate._ode.compiled.floors import Floors
 from nthgrad.integrate._ode.compiled.methods import Explicit, Method
 from nthgrad.integrate._ode.compiled.outputs import Goal, Outputs
@@ -179,6 +180,21 @@ class March:
         # A caller who bounds the steps knows the pulses.
         return stop.where((longest <= 0) | (longest >= self._span), math.inf)
 
+    def _may_be_narrow(
+        self, lanes: Value, scanned: Value, length: Value, scope_at: Callable[[Value], Scope]
+    ) -> Value:
+        frame, found, s = self._frame, self._system.features, self._s.value
+        shortest = (s.abs() + self._scale.value * _EARLIEST) * (1024 * EPSILON)
+        marks = frame.cell(False)
+        with frame.if_any(lanes := lanes & (scanned < math.inf) & (length > shortest)):
+            arguments = [feature.u for feature in found]
+            dips, fronts = may_be_narrow(frame, found, lambda x: scope_at(frame.real(x))(arguments))
+            marks.set(lanes & (dips | fronts))
+            if len(self._system.partials) > 1:
+                is_lost = rules.is_too_narrow(length * 0.1, s - self._first, self._floors.accuracy)
+                frame.unsure.add(lanes & dips & is_lost)
+        return marks.value
+
     def _step(self, live: Value) -> None:
         frame, method, floors, y = self._frame, self._method, self._floors, self._y
         s, wanted = self._s.value, self._h.value
@@ -195,10 +211,13 @@ class March:
             floors.excuse(method.after, method.error, fails)
         margins, may_rest = self._switching.watched()
 
-        def margins_at(share: Value) -> Sequence[Value]:
+        def scope_at(share: Value) -> Scope:
             curve, system = method.curve(h, share), self._system
             point = [t + h * share, *map(curve, range(len(system.y)))]
-            return self._switching.scope.given([system.t, *system.y], point)(margins)
+            return self._switching.scope.given([system.t, *system.y], point)
+
+        def margins_at(share: Value) -> Sequence[Value]:
+            return scope_at(share)(margins)
 
         if margins:
             own, crosses = crossings.examine(frame, margins_at, may_rest)
@@ -210,6 +229,9 @@ class March:
         if has_features:
             excess = method.ranges.excess()
             passes = passes & ((excess <= 1) | (stop <= scanned))
+            is_narrow = self._may_be_narrow(passes & ~(excess <= 1), scanned, length, scope_at)
+            passes = passes & ~is_narrow
+            ratio = ratio.clamp_min(frame.real(crossings.UNPROVEN).where(is_narrow, 0))
             self._harmless.set((length * _CAUTION / excess).clamp_max(math.inf), live)
             if len(self._system.partials) > 1:
                 frame.unsure.add(method.ranges.dips(passes, self._steps.value.eq(0)))

@@ -55,6 +55,14 @@ def least_lead(t: Any, h: Any, epsilon: Any, power: Power = operator.pow) -> Any
     return larger(power(epsilon, 0.85) * abs(t), power(epsilon, 0.6) * h)
 
 
+def is_too_narrow(width: Any, elapsed: Any, accuracy: Any) -> Any:
+    """Whether a derivative would have few digits left after a pulse.
+
+    Within the pulse it is elapsed / width times as large, and so is the error that it may have.
+    """
+    return width < elapsed * smaller(accuracy * 10, 1e-4)
+
+
 def is_amplified(share: Any, size: Any, allowed: Any) -> Any:
     """Whether an earlier error, which keeps its `share` of an element, has grown too large."""
     return share * size > allowed * _AMPLIFIED

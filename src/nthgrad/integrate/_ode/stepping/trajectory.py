@@ -27,7 +27,7 @@ def evaluate(polynomial: Tensor, thetas: ArrayLike) -> Tensor:
 
 def derivative(polynomial: Tensor) -> Tensor:
     """Return the coefficients of d/dθ."""
-    return polynomial[1:] * polynomial.new_tensor(range(1, len(polynomial)))[:, None]
+    return polynomial[..., 1:, :] * polynomial.new_tensor(range(1, polynomial.shape[-2]))[:, None]
 
 
 def interpolate(knots: Tensor, polynomials: Tensor, at: Tensor) -> Tensor:

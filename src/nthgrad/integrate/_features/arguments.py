@@ -1,0 +1,161 @@
+"""The arguments of a function's operations that are no polynomials.
+
+exp(−(x − 3)² / 1e-12) is 0 at any points that miss its peak, but the argument of its `exp` is a
+plain parabola, which shows where the peak is. Such a peak or front is a *feature*.
+"""
+
+import collections
+import enum
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from nthgrad._core.private import transforms
+from nthgrad._implicit import operations
+from nthgrad._implicit.watch import name_of, written_by
+from nthgrad._switches.crossings import Array
+from nthgrad._switches.rules import KINK, rule_for
+
+
+class Kind(enum.Enum):
+    """Where an operation does something that its values elsewhere do not show."""
+
+    SCALED = enum.auto()  # Within a few units of u = 0, as tanh(u).
+    WAVE = enum.auto()  # Everywhere, on a scale of 1.
+    UNSCALED = enum.auto()  # Wherever |u| is least, as 1 / u.
+    KINK = enum.auto()  # At u = 0.
+    ELEMENTWISE = enum.auto()  # Nothing more is known. Most are like the first kind.
+    OPAQUE = enum.auto()
+
+
+_KINDS = {
+    "exp tanh sigmoid erf silu gelu mish softplus": Kind.SCALED,
+    "sin cos": Kind.WAVE,
+    "reciprocal __rdiv__ sqrt rsqrt log": Kind.UNSCALED,
+    # These take in a whole row, or give a Python number.
+    "logsumexp item __float__": Kind.ELEMENTWISE,
+}
+_KIND = {name: kind for names, kind in _KINDS.items() for name in names.split()}
+_LOW_DEGREE = 8
+
+
+class Argument(NamedTuple):
+    name: str
+    kind: Kind
+    u: Tensor
+
+
+class Arguments(TorchFunctionMode):
+    """Collects those of some `kinds` in one call, each as a vector."""
+
+    def __init__(self, kinds: Collection[Kind] = frozenset(Kind)) -> None:
+        super().__init__()
+        self.found: list[Argument] = []
+        self._kinds, self._level = kinds, transforms.current_level()
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = name_of(func), kwargs or {}
+        if name == "square" or operations.is_linear(name):
+            return func(*args, **kwargs)
+        own = (args[0].clone(), *args[1:]) if _overwrites_input(name, args, kwargs) else args
+        result = func(*args, **kwargs)
+        for kind, u in _arguments(name, own, kwargs, result):
+            if kind in self._kinds:
+                # Inside the function's own `vmap`, each entry has an argument.
+                u = transforms.with_batches_first(u.detach(), u, self._level)
+                self.found.append(Argument(name, kind, u.flatten().clone()))
+        return result
+
+
+def _overwrites_input(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    return bool(args) and any(each is args[0] for each in written_by(name, args, kwargs))
+
+
+def _arguments(
+    name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any
+) -> list[tuple[Kind, Tensor]]:
+    given = [each for each in transforms.flatten((args, kwargs))[0] if isinstance(each, Tensor)]
+    name = name if name.endswith("__") else name.removesuffix("_")
+    if rule := rule_for(name, (*args, *kwargs.values())):
+        call = dict(zip(rule.parameters, args, strict=False)) | kwargs
+        is_kink = rule.smoothness == KINK and not rule.is_partial and "input" in call
+        if is_kink and (switch := rule.switch(call)):
+            return [(Kind.KINK, switch.operand - switch.level)]
+        return [(Kind.OPAQUE, u) for u in given]
+    if name in ("div", "__truediv__", "__itruediv__") and len(args) == 2:
+        return [(Kind.UNSCALED, args[1])] if isinstance(args[1], Tensor) else []
+    if name in ("pow", "__pow__") and len(args) == 2 and isinstance(base := args[0], Tensor):
+        if not isinstance(args[1], int | float) or abs(args[1]) > _LOW_DEGREE:
+            return [(Kind.UNSCALED, base), (Kind.SCALED, args[1] * base.abs().log())]
+        return [] if args[1] in range(_LOW_DEGREE + 1) else [(Kind.UNSCALED, base)]
+    if name == "softplus" and args:
+        given = [args[0] * (args[1] if args[1:] else kwargs.get("beta", 1))]
+    if name in _KIND:
+        return [(_KIND[name], u) for u in given]
+    size = result.numel() if isinstance(result, Tensor) else 0
+    return [(Kind.ELEMENTWISE if u.numel() == size else Kind.OPAQUE, u) for u in given]
+
+
+class Table:
+    """Gives each number among the arguments a column, which is NaN in a call that lacks it."""
+
+    def __init__(self, has_kinks: bool) -> None:
+        self._kinds = {Kind.SCALED, Kind.UNSCALED, Kind.ELEMENTWISE}
+        self._kinds |= {Kind.KINK} if has_kinks else set()
+        self._spans: dict[Hashable, tuple[Kind, slice]] = {}
+        self._count = 0
+
+    def row(self, call: Callable[[Arguments], object], like: Tensor) -> Tensor:
+        """Return the arguments of one `call`, which hands its mode to the function."""
+        call(mode := Arguments(self._kinds))
+        found, runs = {}, collections.Counter[str]()
+        for name, kind, u in mode.found:
+            if u.is_complex():  # exp(i · x) is a wave.
+                u = u.abs() if kind is Kind.UNSCALED else u.real
+            if u.is_floating_point() and len(u):
+                runs[name] += 1
+                found[key := (name, runs[name], kind, len(u))] = u.to(like)
+                if key not in self._spans:
+                    self._spans[key] = kind, slice(self._count, self._count + len(u))
+                    self._count += len(u)
+        parts = [
+            found[key] if key in found else like.new_full((span.stop - span.start,), torch.nan)
+            for key, (_, span) in self._spans.items()
+        ]
+        return torch.cat(parts) if parts else like.new_zeros(0)
+
+    def rows(self, function: Callable[..., Tensor], *stacks: Tensor) -> Tensor:
+        """Stack what `function` gives at each point: a `row`, for each entry of a batch."""
+        try:
+            return transforms.map_first_axis(function, *stacks)
+        except RuntimeError:  # Each point may then have operations of its own.
+            rows = [function(*point) for point in zip(*stacks, strict=True)]
+        return torch.stack(
+            [F.pad(r, (0, self._count - r.shape[-1]), value=torch.nan) for r in rows]
+        )
+
+    def units(self, u: Tensor) -> Tensor:
+        """Return how near to 0 each column's feature lies, from `(…, points, entries, columns)`.
+
+        A kink has no scale. But among a network's activations, of which many are on either side,
+        one that just grazes it is lost. So those siblings give it one.
+        """
+        units = u.new_ones(*u.shape[:-3], *u.shape[-2:])
+        for kind, span in self._spans.values():
+            if kind is Kind.UNSCALED:
+                units[..., span] = 0
+            elif kind is Kind.KINK:
+                low, high = u[..., span].amin(-1, True), u[..., span].amax(-1, True)
+                units[..., span] = high.minimum(-low).nan_to_num(0).amin(-3).clamp(0, 1)
+        return units
+
+    def are_unscaled(self) -> Array:
+        marks = np.zeros(self._count, bool)
+        for kind, span in self._spans.values():
+            marks[span] = kind is Kind.UNSCALED
+        return marks

@@ -1,0 +1,207 @@
+"""Closing in on features, along lines. This is bookkeeping, so it uses NumPy.
+
+A feature lies where an argument u passes 0, or where |u| dips. While u changes much from one point
+to the next there, the feature could be narrower than their gap, so that bracket is divided again.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from nthgrad._switches.crossings import Array
+from nthgrad.integrate._features.arguments import Table
+
+BROAD = 16  # While u changes by less, a few points in between meet the peak of exp(−|u|).
+_STEEP = 8  # Along a row, |u| varies by more than this factor around a zero or a narrow dip.
+_ROW, _OVERLAP = 35, 3  # Points of the first look that are judged together.
+_MARGIN = 0.01  # By which brackets overlap, so that no dip is at the very end of both.
+_CROWD = 4096  # Brackets that one row may lead to. Beyond that, u is noise or an endless wave.
+PASSED = 8  # A step or a piece that is so many times a feature's width may miss it.
+_RUNG = 4.0  # Of a ladder.
+
+# Takes the line and the place of some points, and returns their rows of the table.
+Read = Callable[[Array, Array], Tensor]
+
+
+class Features(NamedTuple):
+    line: Array
+    place: Array
+    width: Array  # Over which u changes by its unit, or else by its own size.
+    is_dip: Array
+
+    def at(self, index: Array) -> "Features":
+        return Features(*(field[index] for field in self))
+
+    def ladders(self, longest: Array) -> tuple[Array, Array]:
+        """Return places that close in on each from both sides, and how far from it they are.
+
+        They are multiples of powers of 2, so features that lie close together share most.
+        """
+        sizes = 2 ** np.ceil(np.log2(self.width[:, None])) * _RUNG ** np.arange(64)
+        nearest, is_needed = np.round(self.place[:, None] / sizes), 2 * sizes < longest[:, None]
+        rungs = [np.stack([(nearest + k) * sizes, sizes])[:, is_needed] for k in (-1, 1)]
+        places, sizes = np.unique(np.concatenate(rungs, 1), axis=1)
+        return places, sizes
+
+
+NONE = Features(np.empty(0, int), np.empty(0), np.empty(0), np.empty(0, bool))
+
+
+class _Brackets(NamedTuple):
+    line: Array
+    low: Array
+    high: Array
+    entry: Array
+    column: Array
+    crowd: Array  # How many there would be, if each that it came from had as many.
+
+    def at(self, index: Array) -> "_Brackets":
+        return _Brackets(*(field[index] for field in self))
+
+
+class _Rows:
+    """Each bracket's argument u at its points x. A `unit` of 0 is for one that has no scale."""
+
+    def __init__(self, x: Array, u: Array, unit: Array, is_unscaled: Array) -> None:
+        self.x, self._unit, self._is_unscaled = x, unit[:, None], is_unscaled[:, None]
+        self._size = size = np.abs(u)
+        changes = np.sign(u[:, 1:]) * np.sign(u[:, :-1]) < 0
+        # A true zero is a singularity, which has no width, and rounding is no feature either.
+        is_void = changes | (u[:, 1:] == u[:, :-1]) | (u[:, 1:] == 0)
+        self.is_void = is_unscaled & is_void.any(1)
+        self._crossings = changes & ~self._is_unscaled  # Of each gap.
+        self._leaps = self._crossings & ((rises := np.abs(np.diff(u))) > BROAD)
+        middle, ahead = size[:, 1:-1], np.fmax.accumulate(size[:, :1:-1], 1)[:, ::-1]
+        self._dips = (middle < size[:, :-2]) & (middle <= size[:, 2:]) & (middle < ahead)
+        self._dips &= ~changes[:, 1:] & ~changes[:, :-1]
+        # A dip halfway between two points leaves them equal, so the next ones count too.
+        padded = np.pad(size, [(0, 0), (1, 1)])
+        around = np.fmax.reduce([padded[:, k : k + middle.shape[1]] for k in (0, 1, 3, 4)])
+        lowest = np.fmin.reduce(size, 1) * ~self._crossings.any(1)
+        is_steep = (np.fmax.reduce(size, 1) > _STEEP * lowest)[:, None]
+        self._plunges = self._dips & is_steep & (around > self._above(middle))
+        gaps = np.diff(x)
+        self._dip_widths = (
+            (gaps[:, 1:] + gaps[:, :-1]) * np.maximum(middle, self._unit) / (around - middle)
+        )
+        self._crossing_widths = gaps / rises
+
+    def _above(self, size: Array) -> Array:
+        """Return the size of u at which a feature with this least size is over."""
+        return np.maximum(2 * size, BROAD * self._unit)
+
+    def resolved(self, is_last: Array) -> Features:
+        """Return those that need no closer look, with their rows as lines."""
+        is_open = ~is_last[:, None]
+        row, point = (self._dips & ~(self._plunges & is_open)).nonzero()
+        other_row, gap = (self._crossings & ~(self._leaps & is_open)).nonzero()
+        # Either point beside a crossing may be the one inside a pulse.
+        widths = self._dip_widths[row, point], *[self._crossing_widths[other_row, gap]] * 2
+        is_dip = np.arange(len(row) + 2 * len(gap)) < len(row)
+        row, point = np.concatenate([[row, point + 1], [other_row, gap], [other_row, gap + 1]], 1)
+        return Features(row, self.x[row, point], np.concatenate(widths), is_dip)
+
+    def at_start(self) -> Features:
+        """Return the same for peaks whose top is the first point, as after the cut of |x|."""
+        is_past = (self._size > self._above(self._size[:, :1])) & (self._unit == 1)
+        (row,) = is_past.any(1).nonzero()
+        first, last = self.x[row, 0], self.x[row, (is_past.argmax(1)[row] - 1).clip(min=1)]
+        return Features(row, first, last - first, row < 0)
+
+    def divided(self, brackets: _Brackets, is_open: Array) -> _Brackets:
+        """Return the parts of the open `brackets` that need a closer look."""
+        x, count = self.x, self._plunges.sum(1) + self._leaps.sum(1)
+        # Several may be a fraction of the true number, so then every gap is looked at.
+        is_rough = count[:, None] > 2
+        crowd = np.where(count > 2, x.shape[1], count) * brackets.crowd
+        is_open = (is_open & (crowd <= _CROWD))[:, None]
+        row, point = (self._plunges & ~is_rough & is_open).nonzero()
+        other_row, gap = ((self._leaps | is_rough) & is_open).nonzero()
+        row = np.append(row, other_row)
+        low, high = x[row, np.append(point, gap)], x[row, np.append(point + 2, gap + 1)]
+        margin = (high - low) * _MARGIN
+        low, high = (low - margin).clip(min=x[row, 0]), (high + margin).clip(max=x[row, -1])
+        return brackets.at(row)._replace(low=low, high=high, crowd=crowd[row])
+
+
+class Search:
+    """Reads `at_once` points together, and divides a bracket more finely if that is many."""
+
+    def __init__(self, table: Table, read: Read, at_once: int, epsilon: float) -> None:
+        self._table, self._read, self._at_once, self._epsilon = table, read, at_once, epsilon
+        self._found = [np.stack(NONE)]
+
+    def is_broad(self, x: Array) -> bool:
+        """Whether no argument is far from 0 at these points. One with a narrow feature would be."""
+        return all(_are_broad(*found).all() for _, *found in self._tables(np.arange(len(x)), x))
+
+    def _first_look(self, x: Array) -> _Brackets | None:
+        """Take a first look, at rising points that are the same on each line: `(lines, points)`."""
+        length, first = min(_ROW, x.shape[1]), x[0, 0]
+        starts = np.append(np.arange(0, x.shape[1] - length, _ROW - _OVERLAP), x.shape[1] - length)
+        line = np.arange(len(x)).repeat(len(starts))
+        x, found = x[:, starts[:, None] + np.arange(length)].reshape(-1, length), []
+        for part, u, units in self._tables(line, x):
+            row, entry, column = (~_are_broad(u, units)).nonzero().cpu().numpy().T
+            if len(row):
+                own = x[part][row]
+                low, high, crowd = own[:, 0], own[:, -1], np.ones_like(row)
+                brackets = _Brackets(line[part][row], low, high, entry, column, crowd)
+                rows = self._rows(brackets, own, u, units, row)
+                self._note(brackets, rows.at_start(), low == first)
+                self._note(brackets, rows.resolved(row < 0), ~rows.is_void)
+                found.append(rows.divided(brackets, row >= 0))
+        return _joined(found)
+
+    def run(self, x: Array) -> Features:
+        brackets, count = self._first_look(x), 32 if self._at_once > 16 * _ROW else 10
+        shares = np.arange(1, count)
+        # Uneven, so that no period fits them, and close to the ends, so that a dip there shows.
+        shares = np.array([0, 0.001, *(shares + 0.2 * np.sin(shares * shares)) / count, 0.999, 1])
+        while brackets is not None:
+            spans, owner = np.unique(np.stack(brackets[:3], 1), axis=0, return_inverse=True)
+            x, found = spans[:, 1:2] + np.diff(spans[:, 1:]) * shares, []
+            for part, u, units in self._tables(spans[:, 0].astype(int), x):
+                is_own = (part.start <= owner) & (owner < part.stop)
+                own, row = brackets.at(is_own), owner[is_own]
+                rows = self._rows(own, x[row], u, units, row - part.start)
+                is_last = own.high - own.low <= 64 * self._epsilon * np.abs(rows.x).max(1)
+                met = rows.resolved(is_last)
+                width = np.fmin(met.width, (own.high - own.low)[met.line] / count)
+                self._note(own, met._replace(width=width), ~rows.is_void)
+                found.append(rows.divided(own, ~is_last & ~rows.is_void))
+            brackets = _joined(found)
+        line, place, width, is_dip = np.unique(np.concatenate(self._found, 1), axis=1)
+        return Features(line.astype(int), place, width, is_dip > 0)
+
+    def _tables(self, line: Array, x: Array) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Yield some rows, their arguments `(rows, points, entries, columns)`, and the units."""
+        count = max(1, self._at_once // x.shape[1])
+        for part in (slice(start, start + count) for start in range(0, len(x), count)):
+            u = self._read(line[part].repeat(x.shape[1]), x[part].ravel())
+            if u.numel():
+                u = u.reshape(*x[part].shape, -1, u.shape[-1])
+                yield part, u, self._table.units(u)
+
+    def _rows(self, brackets: _Brackets, x: Array, u: Tensor, units: Tensor, row: Array) -> _Rows:
+        entry, column = brackets.entry, brackets.column
+        own, unit = (t.cpu().numpy() for t in (u[row, :, entry, column], units[row, entry, column]))
+        with np.errstate(all="ignore"):
+            return _Rows(x, own, unit, self._table.are_unscaled()[column])
+
+    def _note(self, brackets: _Brackets, found: Features, counts: Array) -> None:
+        found = found.at(counts[found.line] & (found.width > 0) & np.isfinite(found.width))
+        self._found.append(np.stack(found._replace(line=brackets.line[found.line])))
+
+
+def _are_broad(u: Tensor, units: Tensor) -> Tensor:
+    return u.amax(1).maximum(-u.amin(1)) <= BROAD * units
+
+
+def _joined(parts: list[_Brackets]) -> _Brackets | None:
+    if not any(len(part.line) for part in parts):
+        return None
+    whole = _Brackets(*map(np.concatenate, zip(*parts, strict=True)))
+    return whole.at(np.unique(np.stack(whole[:5], 1), axis=0, return_index=True)[1])

@@ -1,0 +1,189 @@
+"""Peaks, pulses and fronts that are far narrower than any grid of points."""
+
+import math
+
+import mpmath
+import pytest
+import torch
+from torch.func import grad, jacfwd, vmap
+
+from nthgrad.compat.torchdiffeq import odeint, odeint_adjoint
+from nthgrad.integrate import ConvergenceError, quad, solve_event, solve_ivp
+from tests.compiled.kernels import at_once, in_kernel
+from tests.integrate.judges import derivative, double
+
+ROOT_PI, PLACE, ZERO = math.sqrt(math.pi), 0.37, double(0.0)
+
+
+def bell(u):
+    return torch.exp(-u * u)
+
+
+# Each with its area.
+SHAPES = {
+    "bell": (bell, ROOT_PI),
+    "far from zero": (lambda u: torch.exp(-u.square() - 40) * math.exp(40), ROOT_PI),
+    "in place": (lambda u: (u * u).neg_().exp_(), ROOT_PI),
+    "overflowing": (lambda u: 1 / u.cosh(), math.pi),
+    "two fronts": (lambda u: (u + 9).sigmoid() - (u - 9).sigmoid(), 18),
+    "divisor": (lambda u: 1 / (1 + u**8), math.pi / 4 / math.sin(math.pi / 8)),
+    "power": (lambda u: (1 + u * u) ** -20, ROOT_PI * math.gamma(19.5) / math.gamma(20)),
+    "cusp": (lambda u: torch.exp(-u.abs()), 2),
+    "cap": (lambda u: (1 - u * u).clamp(min=0) ** 2, 16 / 15),
+}
+
+
+def peak(shape, width):
+    return lambda x: SHAPES[shape][0]((x - PLACE) / width) / width
+
+
+def particle(pulse):
+    """The first element flies freely, and the second sums what it meets."""
+    return lambda t, y: torch.stack([1 + 0 * y[0], pulse(y[0])])
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_quad_finds_a_peak_on_a_slope(shape):
+    area = quad(lambda x: x + peak(shape, 2e-6)(x), ZERO, 1)
+    assert area.item() == pytest.approx(0.5 + SHAPES[shape][1], rel=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("integrand", "a", "b"),
+    [
+        (lambda x: bell((x - 100) / 1e-3) * 1e3, -math.inf, math.inf),
+        (lambda x: bell((x - 5) / 1e-4) * 1e4, 0, 1e10),
+        (lambda x: bell((x - 0.5) / 1e-5) * 1e5, 0, 1),
+        (lambda x: 0 * x + math.exp(-(((x - PLACE) / 1e-5) ** 2)) * 1e5, 0, 1),
+        (lambda x: vmap(lambda c: bell((x - c) / 1e-5))(double([0.3, 0.6])).mean() * 1e5, 0, 1),
+        (lambda x: grad(lambda x: torch.tanh((x - PLACE) / 1e-5))(x) * ROOT_PI / 2, 0, 1),
+    ],
+    ids=["infinite", "near an end", "in the middle", "math", "own vmap", "own grad"],
+)
+def test_quad_finds_it_anywhere_and_however_written(integrand, a, b):
+    assert quad(integrand, double(a), b).item() == pytest.approx(ROOT_PI, rel=1e-9)
+
+
+def test_each_entry_has_its_own_peak():
+    areas = vmap(lambda c: quad(lambda x: bell((x - c) / 1e-5) * 1e5, ZERO, 1))
+    assert areas(double([0.1, 0.42, 0.9])).tolist() == pytest.approx([ROOT_PI] * 3, rel=1e-9)
+
+
+def test_more_peaks_than_the_first_look_has_points():
+    sharpness, count = 1e10, 100
+    each = mpmath.pi * mpmath.besseli(0, sharpness / 2) * mpmath.exp(-sharpness / 2)
+    area = quad(
+        lambda x: torch.exp(-sharpness * x.sin() ** 2), ZERO + 1, count * math.pi + 1, rtol=1e-7
+    )
+    assert area.item() == pytest.approx(count * float(each), rel=1e-6)
+
+
+@pytest.mark.parametrize("size", [1, 100])
+def test_a_peak_of_no_height_has_its_derivative(size):
+    def area(height):
+        return quad(lambda x: x * torch.ones(size) + height * peak("bell", 1e-5)(x), ZERO, 1)[0]
+
+    assert derivative(area, 0.0) == pytest.approx(ROOT_PI, rel=1e-9)
+
+
+def test_a_peak_that_rounding_hides_raises():
+    with pytest.raises(ConvergenceError):
+        quad(lambda x: bell((x - 100) / 1e-8), double(-math.inf), math.inf, maxiter=200)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_pulse_in_the_state(shape):
+    end = solve_ivp(particle(peak(shape, 1e-6)), [0, 1], double([0, 0]))[1, 1]
+    assert end.item() == pytest.approx(SHAPES[shape][1], rel=1e-4)
+
+
+@pytest.mark.parametrize("shape", ["bell", "two fronts", "divisor"])
+def test_a_kernel_finds_it_too(shape):
+    with at_once():
+        found = solve_ivp(particle(peak(shape, 1e-6)), [0, 1], double([0, 0]), return_status=True)
+    assert in_kernel(found)[1, 1].item() == pytest.approx(SHAPES[shape][1], rel=1e-5)
+
+
+@pytest.mark.parametrize("method", ["rk45", "stiff"])
+def test_a_pulse_in_time_when_going_backwards(method):
+    end = solve_ivp(lambda t, y: peak("bell", 1e-8)(t) + 0 * y, [1, 0], ZERO, method=method)[1]
+    assert end.item() == pytest.approx(-ROOT_PI, rel=1e-5)
+
+
+def test_a_pulse_on_the_way_to_an_event():
+    fcn = particle(peak("bell", 1e-6))
+    found = solve_event(fcn, 0, double([0, 0]), lambda t, y: y[0] - 1, t_max=5)
+    assert found.y[1].item() == pytest.approx(ROOT_PI, rel=1e-5)
+
+
+def test_an_event_that_is_only_a_brief_dip():
+    def event(t, y):
+        return 0.5 - bell((y - PLACE) / 1e-7)
+
+    found = solve_event(lambda t, y: 1 + 0 * y, 0, ZERO, event, t_max=5)
+    assert found.t.item() == pytest.approx(PLACE - 1e-7 * math.sqrt(math.log(2)), rel=1e-12)
+
+
+def test_each_barrier_delays_the_next():
+    def slowed(t, y):
+        return 1 / (1 + bell((y - double([0.3, 0.6, 0.9])) / 1e-4).sum() * 1e3)
+
+    end = solve_ivp(slowed, [0, 2], ZERO, rtol=1e-10)[1]
+    assert end.item() == pytest.approx(2 - 0.3 * ROOT_PI, rel=1e-5)
+
+
+@pytest.mark.parametrize("mode", [grad, jacfwd])
+def test_a_pulse_of_no_height_has_its_derivative(mode):
+    def end(height):
+        fcn = particle(lambda x: 1 + height * peak("bell", 1e-6)(x))
+        return solve_ivp(fcn, [0, 1], double([0, 0]))[1, 1]
+
+    assert mode(end)(ZERO).item() == pytest.approx(ROOT_PI, rel=1e-5)
+
+
+def test_a_derivative_that_would_have_no_digits_left_raises():
+    def end(speed, width):
+        def fcn(t, y):
+            return torch.stack([speed + 0 * y[0], peak("bell", width)(y[0])])
+
+        return solve_ivp(fcn, [0, 1], double([0, 0]))[1, 1]
+
+    assert derivative(lambda speed: end(speed, 1e-4), 1.0) == pytest.approx(-ROOT_PI, rel=1e-4)
+    with pytest.raises(ConvergenceError, match="too narrow"):
+        derivative(lambda speed: end(speed, 1e-9), 1.0)
+
+
+@pytest.mark.parametrize("solver", [odeint, odeint_adjoint])
+@pytest.mark.parametrize("shape", ["bell", "cap"])
+def test_the_adapter_finds_a_pulse_in_a_large_state(solver, shape):
+    places = -torch.linspace(0, 0.3, 17, dtype=torch.float64)
+    start = torch.stack([places, 0 * places])
+    ends = solver(particle(peak(shape, 1e-4)), start, double([0, 1]))[1, 1]
+    assert ends.tolist() == pytest.approx([SHAPES[shape][1]] * 17, rel=1e-4)
+
+
+@pytest.mark.parametrize("solver", [odeint, odeint_adjoint])
+@pytest.mark.parametrize("width", [1e-2, 1e-6])
+def test_the_adapter_follows_a_low_front_in_a_large_state(solver, width):
+    """Each element gains 1e-6 for as long as it is below the mark."""
+
+    def end(mark):
+        def fcn(t, y):
+            return 1 + 1e-6 * torch.sigmoid((mark - y) / width)
+
+        return solver(fcn, torch.zeros(40, dtype=torch.float64), double([0, 1]))[1, 0]
+
+    assert derivative(end, PLACE) == pytest.approx(1e-6, rel=1e-3)
+
+
+def test_a_network_still_has_its_steps_differentiated():
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(8, 64), torch.nn.ReLU(), torch.nn.Linear(64, 8), torch.nn.Tanh()
+    network, start, ts = torch.nn.Sequential(*layers), torch.randn(64, 8), torch.tensor([0.0, 1.0])
+    options = {"rtol": 1e-4, "atol": 1e-5, "norm": "rms"}
+    slopes = [
+        torch.autograd.grad(end[1].square().sum(), layers[0].weight)[0]
+        for way in ("auto", "steps")
+        for end in [solve_ivp(lambda t, y: network(y), ts, start, derivatives=way, **options)]
+    ]
+    assert torch.equal(*slopes)
