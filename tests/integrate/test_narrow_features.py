@@ -78,6 +78,26 @@ def test_more_peaks_than_the_first_look_has_points():
     assert area.item() == pytest.approx(count * float(each), rel=1e-6)
 
 
+def test_too_many_peaks_raise_unless_they_have_died_away():
+    def train(x):
+        return torch.exp(-1e6 * x.sin() ** 2)
+
+    with pytest.raises(ConvergenceError):
+        quad(train, ZERO + 1, 5000 * math.pi, rtol=1e-4)
+    area = quad(lambda x: train(x) * bell(x / 2), ZERO + 1, 5000 * math.pi, rtol=1e-4)
+    expected = 1e-3 * ROOT_PI * sum(math.exp(-((n * math.pi / 2) ** 2)) for n in (1, 2, 3))
+    assert area.item() == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_kernel_meets_every_pulse_of_a_long_train():
+    def fcn(t, y):
+        return torch.exp(-1e6 * t.sin() ** 2) + 0 * y
+
+    with at_once():
+        found = solve_ivp(fcn, [1, 700 * math.pi + 1], ZERO, return_status=True)
+    assert in_kernel(found)[1].item() == pytest.approx(0.7 * ROOT_PI, rel=5e-4)
+
+
 @pytest.mark.parametrize("size", [1, 100])
 def test_a_peak_of_no_height_has_its_derivative(size):
     def area(height):

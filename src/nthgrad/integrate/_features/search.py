@@ -17,7 +17,7 @@ BROAD = 16  # While u changes by less, a few points in between meet the peak of 
 _STEEP = 8  # Along a row, |u| varies by more than this factor around a zero or a narrow dip.
 _ROW, _OVERLAP = 35, 3  # Points of the first look that are judged together.
 _MARGIN = 0.01  # By which brackets overlap, so that no dip is at the very end of both.
-_CROWD = 4096  # Brackets that one row may lead to. Beyond that, u is noise or an endless wave.
+_CROWD = 4096  # Brackets that one row may lead to. Beyond that, each follows only one dip.
 PASSED = 8  # A step or a piece that is so many times a feature's width may miss it.
 _RUNG = 4.0  # Of a ladder.
 
@@ -30,6 +30,7 @@ class Features(NamedTuple):
     place: Array
     width: Array  # Over which u changes by its unit, or else by its own size.
     is_dip: Array
+    is_sample: Array  # Whether it stands for many more, which were not all looked for.
 
     def at(self, index: Array) -> "Features":
         return Features(*(field[index] for field in self))
@@ -46,7 +47,7 @@ class Features(NamedTuple):
         return places, sizes
 
 
-NONE = Features(np.empty(0, int), np.empty(0), np.empty(0), np.empty(0, bool))
+NONE = Features(np.empty(0, int), np.empty(0), np.empty(0), np.empty(0, bool), np.empty(0, bool))
 
 
 class _Brackets(NamedTuple):
@@ -101,14 +102,14 @@ class _Rows:
         widths = self._dip_widths[row, point], *[self._crossing_widths[other_row, gap]] * 2
         is_dip = np.arange(len(row) + 2 * len(gap)) < len(row)
         row, point = np.concatenate([[row, point + 1], [other_row, gap], [other_row, gap + 1]], 1)
-        return Features(row, self.x[row, point], np.concatenate(widths), is_dip)
+        return Features(row, self.x[row, point], np.concatenate(widths), is_dip, row < 0)
 
     def at_start(self) -> Features:
         """Return the same for peaks whose top is the first point, as after the cut of |x|."""
         is_past = (self._size > self._above(self._size[:, :1])) & (self._unit == 1)
         (row,) = is_past.any(1).nonzero()
         first, last = self.x[row, 0], self.x[row, (is_past.argmax(1)[row] - 1).clip(min=1)]
-        return Features(row, first, last - first, row < 0)
+        return Features(row, first, last - first, row < 0, row < 0)
 
     def divided(self, brackets: _Brackets, is_open: Array) -> _Brackets:
         """Return the parts of the open `brackets` that need a closer look."""
@@ -116,14 +117,15 @@ class _Rows:
         # Several may be a fraction of the true number, so then every gap is looked at.
         is_rough = count[:, None] > 2
         crowd = np.where(count > 2, x.shape[1], count) * brackets.crowd
-        is_open = (is_open & (crowd <= _CROWD))[:, None]
-        row, point = (self._plunges & ~is_rough & is_open).nonzero()
-        other_row, gap = ((self._leaps | is_rough) & is_open).nonzero()
+        is_open, is_crowded = is_open[:, None], crowd[:, None] > _CROWD
+        is_chosen = np.where(is_crowded, self._plunges.cumsum(1) == 1, ~is_rough)
+        row, point = (self._plunges & is_chosen & is_open).nonzero()
+        other_row, gap = ((self._leaps | is_rough) & is_open & ~is_crowded).nonzero()
         row = np.append(row, other_row)
         low, high = x[row, np.append(point, gap)], x[row, np.append(point + 2, gap + 1)]
         margin = (high - low) * _MARGIN
         low, high = (low - margin).clip(min=x[row, 0]), (high + margin).clip(max=x[row, -1])
-        return brackets.at(row)._replace(low=low, high=high, crowd=crowd[row])
+        return brackets.at(row)._replace(low=low, high=high, crowd=crowd[row].clip(max=_CROWD + 1))
 
 
 class Search:
@@ -173,8 +175,8 @@ class Search:
                 self._note(own, met._replace(width=width), ~rows.is_void)
                 found.append(rows.divided(own, ~is_last & ~rows.is_void))
             brackets = _joined(found)
-        line, place, width, is_dip = np.unique(np.concatenate(self._found, 1), axis=1)
-        return Features(line.astype(int), place, width, is_dip > 0)
+        line, place, width, is_dip, is_sample = np.unique(np.concatenate(self._found, 1), axis=1)
+        return Features(line.astype(int), place, width, is_dip > 0, is_sample > 0)
 
     def _tables(self, line: Array, x: Array) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Yield some rows, their arguments `(rows, points, entries, columns)`, and the units."""
@@ -193,7 +195,8 @@ class Search:
 
     def _note(self, brackets: _Brackets, found: Features, counts: Array) -> None:
         found = found.at(counts[found.line] & (found.width > 0) & np.isfinite(found.width))
-        self._found.append(np.stack(found._replace(line=brackets.line[found.line])))
+        line, is_sample = brackets.line[found.line], brackets.crowd[found.line] > _CROWD
+        self._found.append(np.stack(found._replace(line=line, is_sample=is_sample)))
 
 
 def _are_broad(u: Tensor, units: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from nthgrad.integrate._ode.clocks import Shared, together
 from nthgrad.integrate._ode.equation import Slope, Theta
 from nthgrad.integrate._ode.options import ENDLESS_STEPS, report
 from nthgrad.integrate._ode.path import Path
-from nthgrad.integrate._ode.retrace import Retrace
+from nthgrad.integrate._ode.retrace import MOST_ATTEMPTS, Retrace
 from nthgrad.integrate._ode.solution import OdePlan, Solution
 from nthgrad.integrate._ode.stepping.method import Stalled
 from nthgrad.integrate._ode.stepping.rules import least_lead
@@ -112,9 +112,14 @@ class EventSearch:
             )
 
         for attempt in itertools.count():
-            found = tolerance.settle(partial(self._search, solution, stepping, gap), agree)
-            if not (revised := self._retrace.revised(attempt)):
-                break
+            try:
+                found = tolerance.settle(partial(self._search, solution, stepping, gap), agree)
+            except Stalled:  # The steps may have passed over the event.
+                if attempt >= MOST_ATTEMPTS or not (revised := self._retrace.revised(attempt)):
+                    raise
+            else:
+                if not (revised := self._retrace.revised(attempt)):
+                    break
             stepping = revised
         for vague in (each for each in found if each.is_vague):
             reason = (

@@ -13,7 +13,7 @@ from nthgrad._solvers.control import Outcome
 from nthgrad.integrate._features.search import NONE
 from nthgrad.integrate._quadrature.integrand import Accuracy, Integrand, decades, outcome
 from nthgrad.integrate._quadrature.ladders import closing_in, halves, hidden_bulks
-from nthgrad.integrate._quadrature.peaks import cut_around, narrow_features
+from nthgrad.integrate._quadrature.peaks import cut_around, narrow_features, overlooked
 from nthgrad.integrate._quadrature.scan import between, overlaid, scan
 from nthgrad.integrate._quadrature.suspects import MARGIN
 
@@ -130,6 +130,11 @@ def gauss_kronrod(integrand: Integrand, accuracy: Accuracy, maxiter: int = 10_00
         pieces = closing_in(integrand.domain, pieces, *bulks)
     sums = sums if pieces is scanned else estimate(pieces)
     result = _refine(integrand, accuracy, pieces, sums, maxiter)
+    if features.is_sample.any():
+        error, magnitude = overlooked(integrand, features), sums[:, 2].sum(0).nan_to_num(0, 0)
+        allowed = accuracy.allowed(result.solution, magnitude, integrand, error)
+        if (error > allowed).any():
+            return outcome(result.solution, error.expand_as(allowed), allowed, result.iterations)
     if not integrand.is_cheap and result.converged.all():
         # A derivative starts from the last pieces, so fewer are better if they do as well.
         fine, domain = integrand.pieces, integrand.domain

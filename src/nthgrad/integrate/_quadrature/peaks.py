@@ -8,7 +8,7 @@ from nthgrad._solvers.vectors import OUTSIDE_DOMAIN
 from nthgrad._switches.crossings import Array
 from nthgrad.integrate._features.arguments import Table
 from nthgrad.integrate._features.search import NONE, PASSED, Features, Search
-from nthgrad.integrate._quadrature.integrand import Integrand, decades
+from nthgrad.integrate._quadrature.integrand import Domain, Integrand, Located, decades
 from nthgrad.integrate._quadrature.scan import between, overlaid
 
 _POINTS, _FEWEST = 24, 6  # On either half of the range, and of each of many parts.
@@ -22,8 +22,7 @@ def narrow_features(integrand: Integrand) -> Features:
     domain, table = integrand.domain, Table(has_kinks=False)  # Those are cuts.
 
     def read(side: Array, distance: Array) -> Tensor:
-        sides = torch.from_numpy(side).to(domain.ends.device)
-        return arguments(table, domain.locate(sides, domain.ends.new_tensor(distance[:, None])).x)
+        return arguments(table, _located(domain, side, distance).x)
 
     steps = np.arange(1, (count := max(_FEWEST, _POINTS // domain.parts)) + 1)
     middle = _REACH * (steps + 0.3 * np.sin(steps * steps)) / count
@@ -43,6 +42,7 @@ def cut_around(pieces: Tensor, features: Features) -> Tensor:
     """Return pieces that shrink towards each feature, or the same tensor if they resolve all."""
     if not len(features.line):
         return pieces
+    features = features.at(~features.is_sample)
     table, added = pieces.cpu().double().numpy(), []
     for side in np.unique(features.line).tolist():
         centre, half = table[table[:, 0] == side, 1:].T
@@ -54,3 +54,19 @@ def cut_around(pieces: Tensor, features: Features) -> Tensor:
         if len(cuts := cuts[(cuts > 0) & (cuts < 0.5)]):
             added.append(between(pieces, side, [0, *cuts.tolist()]))
     return overlaid(pieces, torch.cat(added)) if added else pieces
+
+
+def overlooked(integrand: Integrand, features: Features) -> Tensor:
+    """Return the area of the peaks that are samples of many more, `(batch, size)`."""
+    samples, ends = features.at(features.is_sample & features.is_dip), integrand.domain.ends
+    total, at_once = ends.new_zeros(()), integrand.points_at_once
+    for start in range(0, len(samples.line), at_once):
+        side, place, width, *_ = samples.at(slice(start, start + at_once))
+        f = integrand.on_unit_interval(_located(integrand.domain, side, place))
+        total = total + (f.abs().nan_to_num(0) * ends.new_tensor(width)[:, None, None]).sum(0)
+    return total
+
+
+def _located(domain: Domain, side: Array, distance: Array) -> Located:
+    sides = torch.from_numpy(side).to(domain.ends.device)
+    return domain.locate(sides, domain.ends.new_tensor(distance[:, None]))

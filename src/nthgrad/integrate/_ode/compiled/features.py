@@ -63,19 +63,22 @@ def may_be_narrow(
 
     Around a dip, u bends by more than its least size. A divisor that only passes 0 is straight.
     """
-    dips = fronts = frame.mask(False)
+    dips = fronts = is_steep = is_aliased = frame.mask(False)
     for feature, first, middle, last in zip(found, at(0), at(0.5), at(1), strict=True):
-        if not feature.is_wave:
-            low = first.clamp_max(middle).clamp_max(last)
-            high = first.clamp_min(middle).clamp_min(last)
-            least = first.abs().clamp_max(middle.abs()).clamp_max(last.abs())
-            bend = (first + last - middle * 2).abs()
-            is_dip = (bend > least) & (bend * 8 > high - low)
-            if not feature.is_relative:
-                is_dip = is_dip & (high - low > BROAD)
-                fronts = fronts | ((low < 0) & (high > 0) & (high - low > BROAD))
-            dips = dips | is_dip
-    return dips, fronts
+        low, high = first.clamp_max(middle).clamp_max(last), first.clamp_min(middle).clamp_min(last)
+        if feature.is_wave:
+            is_aliased = is_aliased | (high - low > 1)
+            continue
+        least = first.abs().clamp_max(middle.abs()).clamp_max(last.abs())
+        bend = (first + last - middle * 2).abs()
+        is_dip = (bend > least) & (bend * 8 > high - low)
+        if not feature.is_relative:
+            is_wide = high - low > BROAD
+            is_dip, is_steep = is_dip & is_wide, is_steep | is_wide
+            fronts = fronts | ((low < 0) & (high > 0) & is_wide)
+        dips = dips | is_dip
+    # Within a step that is too long for a wave, three points tell nothing of what follows from it.
+    return dips, fronts | (is_steep & is_aliased)
 
 
 class Ranges:
