@@ -21,17 +21,17 @@ _SECONDS_PER_SHARE = 20
 _MOST_REFUSED = 0.02  # Of a subject's trials.
 
 
-def _work(subject, seed, last, seconds, spent, failures, refusals, architecture, paths):
+def _work(subject, seed, last, seconds, spent, failures, refusals, options):
     """Run trials from `seed` on. If a guard page ends the process, `seed` names the culprit."""
-    if architecture == "real":
+    if options.on_gpu:
         mirror.install()
-    elif architecture:
-        Device(architecture)
+    elif options.emulate:
+        Device(options.emulate)
     start = time.process_time()
     while seed.value < last and time.process_time() - start < seconds:
         try:
-            with nthgrad.backend("triton" if architecture else "auto"):
-                trial(subject, seed.value, paths)
+            with nthgrad.backend("triton" if options.on_gpu or options.emulate else "auto"):
+                trial(subject, seed.value, options.paths)
         except Refused as refusal:
             print(f"REFUSED {subject} --seed {seed.value}: {refusal}", flush=True)
             refusals.value += 1
@@ -49,9 +49,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="each subject's first")
     parser.add_argument("--trials", type=int, default=2**30, help="the most for each subject")
     parser.add_argument("--emulate", type=int, help="a GPU to run on, such as 80 for sm_80")
-    parser.add_argument(
-        "--on-gpu", dest="emulate", action="store_const", const="real", help="a real one"
-    )
+    parser.add_argument("--on-gpu", action="store_true", help="run on a real one")
     paths = ["tensors", "kernels"]
     parser.add_argument("--paths", nargs="+", choices=paths, default=paths, help="of the solvers")
     options = parser.parse_args()
@@ -66,7 +64,7 @@ def main():
             break
         seconds = min(_SECONDS_PER_SHARE * SUBJECTS[subject], limit - spent.value)
         arguments = subject, seeds[subject], last, seconds, spent, failures, refusals[subject]
-        worker = context.Process(target=_work, args=(*arguments, options.emulate, options.paths))
+        worker = context.Process(target=_work, args=(*arguments, options))
         worker.start()
         worker.join()
         if worker.exitcode:
