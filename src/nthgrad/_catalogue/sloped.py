@@ -67,7 +67,7 @@ def _edge(held: _Held, place: int, arguments: Sequence[Tensor]) -> Tensor | None
     if (find := held.slopes.edges[place]) is None:
         return None
     edge = find(*arguments)
-    return edge if not dispatcher.has_values(edge) or transforms.in_any_batch(edge).any() else None
+    return edge if dispatcher.may_hold(edge) else None
 
 
 def _arguments(ctx: Any, tensors: Sequence[Tensor]) -> list[Tensor]:

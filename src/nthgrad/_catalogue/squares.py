@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from nthgrad._catalogue import routing
-from nthgrad._catalogue.repairs.corners import may_hold
 from nthgrad._catalogue.repairs.distances import power_or_zero
 from nthgrad._catalogue.routing import Condition, OperatorCall, Treatment
 from nthgrad._core.fork import as_tuple, with_values_of
@@ -125,7 +124,7 @@ def noting(treat: Treatment, square: Operator, when: Condition, is_rough: bool) 
 
 
 def _may_have_zeros(x: Tensor) -> bool:
-    return routing.is_dense(x) and may_hold(x.detach() == 0)
+    return routing.is_dense(x) and dispatcher.may_hold(x.detach() == 0)
 
 
 def _collect(power: Tensor, square: Callable[[], Tensor], degree: float, is_noted: bool) -> None:

@@ -10,13 +10,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from nthgrad._core.private import dispatcher, internals, transforms
+from nthgrad._core.private import internals, transforms
 
 _Role = Literal["value", "gradient", "tangent"]
-
-
-def may_hold(mask: Tensor) -> bool:
-    return not dispatcher.has_values(mask) or bool(transforms.in_any_batch(mask).any())
 
 
 def corner(x: Tensor, is_zero: Tensor) -> Tensor:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nthgrad._catalogue.repairs.corners import corner, may_hold
+from nthgrad._catalogue.repairs.corners import corner
 from nthgrad._core.private import dispatcher, transforms
+from nthgrad._core.private.dispatcher import may_hold
 
 _MOST_DIRECT_ROWS = 25  # Beyond these, PyTorch too gets Euclidean distances from a product.
 _Axes = int | list[int] | None

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, special
 
 from nthgrad._catalogue.sloped import Slopes
-from nthgrad._core.private import dispatcher, transforms
+from nthgrad._core.private import dispatcher
 
 _Function = Callable[[Tensor], Tensor]
 _TERMS = 16  # Of a series in x²/4 over factorials. Its tenth derivative is exact for |x| < 2.
@@ -98,7 +98,7 @@ def _hazard(x: Tensor) -> Tensor:
     is_far = x.detach() < -_TAIL
     near = x.where(~is_far, 0)
     slope: Tensor = (-near * near / 2 - special.log_ndtr(near)).exp() / math.sqrt(2 * math.pi)
-    if dispatcher.has_values(x) and not transforms.in_any_batch(is_far).any():
+    if not dispatcher.may_hold(is_far):
         return slope
     fraction = z = -x.where(is_far, -_TAIL)
     for k in range(2 * _TERMS, 0, -1):

@@ -150,6 +150,11 @@ def has_values(tensor: Tensor) -> bool:
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
+def may_hold(mask: Tensor) -> bool:
+    """Whether a mask holds for some element, in any entry of a `vmap`, or has no values to tell."""
+    return not has_values(mask) or bool(transforms.in_any_batch(mask).any())
+
+
 def is_symbolic(tensor: Tensor) -> bool:
     """Whether a compiler is tracing this tensor, which then has no values."""
     while transforms.is_wrapped(tensor):
