@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 
 import pytest
 import torch
@@ -78,6 +79,12 @@ def null_vector(t):
     return linalg.svd(tensor([[1, t]])).Vh[1].prod()
 
 
+def looked_up(t, **options):
+    """The two rows are (1 + t)² and 2 (1 + t)², and the first is used twice."""
+    table = tensor([[1], [2]]) * (1 + t) ** 2
+    return F.embedding(torch.tensor([0, 0, 1]), table, **options).sum()
+
+
 def overwritten(write):
     def function(t):
         return write(tensor([t.sin(), t]), torch.tensor([0, 0]), (t * tensor([2, 3])).exp()).sum()
@@ -145,6 +152,15 @@ CASES = {
     "a constant sparse matrix": (lambda t: torch.sparse.mm(SPARSE, padded(t)).sum() ** 2, 2, 2),
     "sparse @ dense": (lambda t: (SPARSE @ padded(t)).sum() ** 3, 3, 6),
     "dense @ sparse": (lambda t: (padded(t) @ SPARSE).sum() ** 2, 2, 50),
+    "a view as complex": (lambda t: tensor([3, 4 + t]).view(torch.cdouble).abs()[0], 2, 9 / 125),
+    "a view as real": (lambda t: (1j * t[None]).exp().view(torch.double).sum(), 3, -1),
+    "the cosine of a short vector": (
+        lambda t: F.cosine_similarity(tensor([1 + t, 0]), tensor([4, 3]), 0, 2) ** 2,
+        2,
+        0.32,
+    ),
+    "a padding row": (lambda t: looked_up(t, padding_idx=1), 2, 4),
+    "rows scaled by their uses": (lambda t: looked_up(t, scale_grad_by_freq=True), 2, 6),
     "sparse @ vector": (lambda t: (SPARSE @ tensor([t, t])).prod(), 2, 4),
 }
 
@@ -154,6 +170,30 @@ def test_closed_forms(name):
     function, order, expected = CASES[name]
     found = results(function, order)
     assert found == pytest.approx(dict.fromkeys(found, expected), rel=1e-10, abs=1e-12)
+
+
+@pytest.mark.parametrize("name", [n for n in CASES if re.match("a view|a padding|rows|the cos", n)])
+def test_taylor_mode_agrees(name):
+    function, order, expected = CASES[name]
+    assert nthgrad.taylor(function, tensor(0), tensor(1), order)[-1].item() == pytest.approx(
+        expected
+    )
+
+
+EXTREMES = {
+    "logsigmoid": (lambda t: F.logsigmoid(t + 30), 2, -math.exp(-30)),
+    "mish": (lambda t: F.mish(t - 30), 2, -28 * math.exp(-30)),
+    "asinh": (lambda t: ((t + 1) * -1e25).asinh(), 1, -1),
+    "acosh": (lambda t: ((t + 1) * 1e25).acosh(), 1, 1),
+}
+
+
+@pytest.mark.parametrize("name", EXTREMES)
+def test_an_intermediate_that_float32_cannot_hold(name):
+    function, order, expected = EXTREMES[name]
+    found = results(function, order, torch.float32)
+    found["taylor"] = nthgrad.taylor(function, torch.zeros(()), torch.ones(()), order)[-1].item()
+    assert found == pytest.approx(dict.fromkeys(found, expected), rel=1e-4, abs=0)
 
 
 LENGTHS = {

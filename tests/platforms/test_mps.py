@@ -25,6 +25,7 @@ PACKAGE = Path(nthgrad.__file__).parent
 # MPS has no float64. These files make it on the CPU, wherever their input is.
 ON_THE_CPU = ("special/_elliptic/", "sampling/_resample.py", "integrate/_ode/stepping/radau.py")
 ON_THE_CPU += ("sampling/_band/tables.py", "_stencils/boundaries.py")
+PASSING_ON = "_core/private/dispatcher.py", "_catalogue/routing.py"  # Others' calls.
 MISSING = {"_linalg_eigh", "_linalg_svd"}  # The manual lists these, and who needs them.
 NEEDING_THEM = {"minimize", "least_squares", "covariance", "symeig", "svd", "matrix_function"}
 
@@ -85,6 +86,7 @@ class Recorder(TorchDispatchMode):
             return result
         files = [Path(frame.filename) for frame in traceback.extract_stack()]
         ours = [file.relative_to(PACKAGE) for file in files if file.is_relative_to(PACKAGE)]
+        ours = [file for file in ours if file.as_posix() not in PASSING_ON]
         if ours and not ours[-1].as_posix().startswith(ON_THE_CPU):
             raise TypeError("MPS has no float64.")
         return result

@@ -46,11 +46,12 @@ class in_this_thread:
 @functools.cache
 def install() -> None:
     """Put the repairs in place, for good. They do nothing where they are not on."""
-    from nthgrad._catalogue import table  # These import this module.
+    from nthgrad._catalogue import table, threads  # These import this module.
     from nthgrad._catalogue.foreign import hooks
 
     table.install()
     hooks.install()
+    threads.install()
     torch.backends.mha.get_fastpath_enabled = _may_take_fast_path
 
 

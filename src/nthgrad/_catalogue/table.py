@@ -7,11 +7,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from nthgrad._catalogue import entries, routing, sparse, squares, switch
+from nthgrad._catalogue import entries, numbers, routing, sparse, squares, switch
+from nthgrad._catalogue.kinks import calls as kinks
+from nthgrad._catalogue.kinks import sides
 from nthgrad._catalogue.refusals import refuse
 from nthgrad._catalogue.repairs import (
     accelerators,
     attention,
+    constants,
     convolutions,
     distances,
     elementwise,
@@ -93,6 +96,11 @@ def _batch_norm(is_training: routing.Condition) -> Treatment:
     )
 
 
+_RANGES = [
+    f"{name}.{ends}"
+    for name in ("linspace", "logspace")
+    for ends in ("Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
+]
 # The keys are names as in `entries.py`. In-place and `_foreach` twins follow their operators.
 _REPAIRS: dict[str, Treatment] = {
     **elementwise.SLOPES,
@@ -101,6 +109,14 @@ _REPAIRS: dict[str, Treatment] = {
         _unless(elementwise.has_natural_exponent, elementwise.SLOPES["pow.Tensor_Scalar"])
     ),
     **{name: by_formula(f, has_gradient=False) for name, f in polynomials.FORMULAS.items()},
+    " ".join(_RANGES): numbers.read_ends,
+    "view.dtype": constants.view_as_dtype,
+    "embedding": by_formula(constants.embedding, constants.has_own_gradient),
+    "cosine_similarity": by_formula(
+        constants.cosine_similarity, constants.has_short_vector, has_gradient=False
+    ),
+    "_local_scalar_dense": numbers.read,
+    "log_sigmoid_forward": by_formula(elementwise.log_sigmoid),
     "ldexp": by_formula(elementwise.ldexp, elementwise.has_integer_exponent, has_gradient=False),
     "mish": by_formula(elementwise.mish),
     "logit": by_formula(elementwise.logit),
@@ -144,7 +160,9 @@ _REPAIRS: dict[str, Treatment] = {
     "_linalg_svd": spectra.svd,
     "linalg_eig _linalg_eigh": spectra.eig,
     "linalg_eigvalsh linalg_svdvals linalg_eigvals": spectra.values_alone,
-    "abs": by_formula(distances.modulus, Tensor.is_complex),
+    "abs": kinks.agreeing(
+        sides.KINKS["abs.default"], by_formula(distances.modulus, Tensor.is_complex)
+    ),
     "linalg_vector_norm norm": by_formula(distances.vector_norm),
     "dist": by_formula(distances.dist),
     "renorm": by_formula(distances.renorm),
@@ -247,14 +265,28 @@ def status(name: str) -> Status:
     return "repaired" if found else "sound"
 
 
+def _kink_routes() -> dict[Any, Treatment]:
+    """These operators are sound on their own, and are only made to agree with one another."""
+    sides.clamps_slope()
+    routes: dict[Any, Treatment] = {torch.ops.aten.neg.default: kinks.negation}
+    for name, find in sides.KINKS.items():
+        (overload,) = dispatcher.overloads(name)
+        routes[overload] = kinks.agreeing(find)
+        for twin in dispatcher.twins(overload, name.partition(".")[0] + "_"):
+            routes[twin] = routing.Only(kinks.is_known, routing.in_place(overload, kinks.copy))
+    return routes
+
+
 def install() -> None:
-    routes: dict[Any, Treatment] = {}
+    routes = _kink_routes()
     for name, treat in treatments().items():
         base = name.partition(".")[0]
         for overload in dispatcher.overloads(name):
             routes[overload] = treat
             for twin in dispatcher.twins(overload, base + "_"):
-                routes[twin] = routing.in_place(overload)
+                routes[twin] = routing.in_place(
+                    overload, kinks.copy if base == "abs" else Tensor.clone
+                )
                 if isinstance(treat, routing.Only):
                     routes[twin] = routing.Only(treat.when, routes[twin])
         for end in ("", "_") if "::" not in base else ():
@@ -266,7 +298,14 @@ def install() -> None:
         )
         is_early = is_early or overload.namespace != "aten"
         keys = dispatcher.AUTOGRAD + dispatcher.FRONT * is_early
-        dispatcher.intercept(overload, functools.partial(routing.handle, treat, overload), keys)
+        handle = functools.partial(routing.handle, treat, overload)
+        is_relu = overload is torch.ops.aten.relu.default
+        dispatcher.intercept(
+            overload, functools.partial(kinks.relu, handle) if is_relu else handle, keys
+        )
+    for overload in (each for name in _RANGES for each in dispatcher.overloads(name)):
+        handle = functools.partial(numbers.below_autograd, overload)
+        dispatcher.intercept(overload, handle, dispatcher.BELOW_AUTOGRAD)
     recurrent.spare_transformed_weights()
     tangents.store_like_primals(switch.is_on)
     tangents.allow_sparse_constants()

@@ -69,6 +69,11 @@ def with_derivatives_of(evaluate: Operator, results: Any, args: Any, kwargs: Any
     return outputs[0] if isinstance(results, Tensor) else (*outputs,)
 
 
+def handed_on(tensor: Tensor) -> Tensor:
+    """Return an input as a Function's result. A `detach` would cut a graph that is being traced."""
+    return tensor.detach() if dispatcher.has_values(tensor) else tensor.clone()
+
+
 class _Fork(torch.autograd.Function):
     """Sends a cotangent to the operator's backward, unless the gradient may be differentiated."""
 
@@ -79,7 +84,7 @@ class _Fork(torch.autograd.Function):
         ctx.recompute = recompute
         ctx.save_for_backward(*tensors[count:])
         ctx.set_materialize_grads(False)
-        return (*(output.detach() for output in tensors[:count]),)
+        return (*map(handed_on, tensors[:count]),)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:

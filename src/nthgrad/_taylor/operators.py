@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from nthgrad._catalogue import squares
+from nthgrad._catalogue.repairs import constants
 from nthgrad._core.private import dispatcher, lowering, observing, transforms
 from nthgrad._core.private.lowering import Schema
 from nthgrad._implicit.calculus import is_continuous
-from nthgrad._taylor import layouts, points
+from nthgrad._taylor import layouts, lengths, points
 from nthgrad._taylor.carried import Carried, found_in, replaced
 from nthgrad._taylor.jet import GIVEN_UP, Jet, Unfollowable, value_of
-from nthgrad._taylor.lengths import Lengths
+from nthgrad._taylor.kinks import Kinks
 from nthgrad._taylor.memory import Buffers, Detached, Memory, Place, dense, nested_as
 from nthgrad._taylor.rules import linear, table
 
@@ -29,7 +30,7 @@ class Operators:
     def __init__(self, walk: "Walk", count: int) -> None:
         self._walk, self._count = walk, count
         self.buffers, self.detached = Buffers(), Detached()
-        self._lengths = Lengths()
+        self._kinks = Kinks()
         self.effects = 0  # Draws and writes that the tape cannot undo.
 
     def fresh(self, jet: Jet, run: int | None, strides: tuple[int, ...] = ()) -> Place:
@@ -150,15 +151,30 @@ class Operators:
     def _on_jets(self, operator: Any, schema: Schema, args: Any, kwargs: Any, is_on: bool) -> Any:
         if schema.written:
             return (self._write if is_on else self._write_value)(operator, schema, args, kwargs)
+        if is_on and (cause := self._lost_slope(schema, args)):
+            raise Unfollowable(cause)
         if not is_on or table.is_constant(schema):
             return self._on_values(operator, schema, args, kwargs)
         if schema.is_view and schema.name not in _RETYPING:
             return _view(operator, args, kwargs)
         results = self._by_rule(operator, schema, args, kwargs)
+        self._kinks.check(schema, args, results)
         if schema.is_view:
             args[0].memory.aliases.append(weakref.ref(results.memory))
             results.memory.aliases.append(weakref.ref(args[0].memory))
         return results
+
+    def _lost_slope(self, schema: Schema, args: Any) -> str | None:
+        """These operators are constants to a jet, but for the uses that this words."""
+        if schema.name == "_local_scalar_dense":
+            name = getattr(self._walk.lowered, "__name__", "").partition(".")[0]
+            return (
+                f"it gives {name} a tensor for a number" if dispatcher.takes_numbers(name) else None
+            )
+        if (schema.name, schema.overload) == ("view", "dtype"):
+            is_kept = constants.keeps_numbers(args[0].jet.stack, args[1])
+            return "it views a tensor with a dtype" if is_kept else None
+        return None
 
     def _on_values(self, operator: Any, schema: Schema, args: Any, kwargs: Any) -> Any:
         source = args[0]
@@ -172,7 +188,7 @@ class Operators:
     def _by_rule(self, operator: Any, schema: Schema, args: Any, kwargs: Any) -> Any:
         jets, named_jets = replaced((args, kwargs), Place, lambda place: place.jet)
         results = table.rule_for(operator)(operator, *jets, **named_jets)
-        self._lengths.check(schema.name, jets, results)
+        lengths.check(schema.name, jets, results)
         named = dict(zip(schema.arguments, schema.defaults, strict=True))
         named |= dict(zip(schema.arguments, jets, strict=False)) | named_jets
         sources = [

@@ -8,6 +8,7 @@ notices nothing.
 """
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -39,6 +40,8 @@ class Walk(lowering.Lowering):
         self._enclosing, self._chain = lowering.under_way(), layers.Pending(self.is_recording)
         self._marks: list[int] = []  # For each lowered call, the effects before it.
         self._jets: tuple[Jet, ...] = ()
+        self._thread = threading.get_ident()
+        self.lowered: object = None  # The latest such call's function.
         self.is_over = self._is_lowering = self._is_in_step = False
         self._failure: Exception | None = None  # In case the function catches it.
 
@@ -163,7 +166,15 @@ class Walk(lowering.Lowering):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.call(func, args, kwargs or {})
 
+    def _refuse_thread(self) -> None:
+        """A walk has one state, and only plain autograd works across threads."""
+        if not (self.is_over or (self.nesting and self.surroundings.is_plain)):
+            with self._fatal():
+                raise lost("uses its argument in another thread")
+
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if threading.get_ident() != self._thread:
+            self._refuse_thread()
         if self.nesting and not self.is_over:
             return self.nesting.call(func, args, kwargs)
         if func in calls.METADATA and isinstance(args[0], Carried):
@@ -282,6 +293,7 @@ class Walk(lowering.Lowering):
         """If the call fails before it has any effect, it is undone, to be done again."""
         effects, length = self.operators.effects, len(self.tape)
         self._marks.append(effects)
+        self.lowered = func
         try:
             with self._lowering(True), self.surroundings.set_aside():
                 hollow = {id(each): self.operators.hollow(each) for each in tensors}

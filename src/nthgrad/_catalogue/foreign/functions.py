@@ -1,6 +1,7 @@
 """The way that each call of an `autograd.Function` takes."""
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,13 +15,13 @@ from nthgrad._catalogue.foreign.tape import Unfollowable
 from nthgrad._core.private import dispatcher, layers, lowering, nodes, observing, transforms
 
 # PyTorch's own Functions are hooks, collectives and compiled graphs, which must run only once.
-_LEFT_ALONE = "torch.", "nthgrad."
+_LEFT_ALONE = re.compile(r"torch\.(?!distributions\.)|nthgrad\.")
 
 
 def handle(apply: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`apply` is PyTorch's own."""
     reference = choices.reference_for(function)
-    if function.__module__.startswith(_LEFT_ALONE) and not reference:
+    if _LEFT_ALONE.match(function.__module__) and not reference:
         args, kwargs = lowering.admitted(function.__name__, (args, kwargs), False)
         return apply(function, *args, **kwargs)
     tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]

@@ -83,6 +83,15 @@ def _is_end(x: Tensor) -> Tensor:
     return (x == 1) | (x == -1)
 
 
+def has_no_square(x: Tensor) -> Tensor:
+    return (x * x).isinf()
+
+
+def _asinh_slope(x: Tensor) -> Tensor:
+    unit = x.detach().abs().clamp(1, torch.finfo(x.dtype).max)
+    return ((x / unit).square() + unit.reciprocal().square()).rsqrt() / unit
+
+
 def _has_infinity(y: Tensor, x: Tensor) -> Tensor:
     return y.isinf() | x.isinf()
 
@@ -153,7 +162,10 @@ SLOPES = {
     "log1p": _sound(lambda x: (1 + x).reciprocal(), lambda x: x == -1),
     "asin": _sound(lambda x: (1 - x * x).rsqrt(), _is_end),
     "acos": _sound(lambda x: -(1 - x * x).rsqrt(), _is_end),
-    "acosh": _sound(lambda x: (x - 1).rsqrt() * (x + 1).rsqrt(), _is_end, 2),
+    "asinh": _sound(_asinh_slope, has_no_square),
+    "acosh": _sound(
+        lambda x: (x - 1).rsqrt() * (x + 1).rsqrt(), lambda x: _is_end(x) | has_no_square(x), 2
+    ),
     "atanh": _sound(lambda x: (1 - x * x).reciprocal(), _is_end),
     "atan": _sound(lambda x: (1 + x * x).reciprocal(), Tensor.isinf),
     "erf": _sound(lambda x: (-x * x).exp() * (2 / math.sqrt(math.pi)), Tensor.isinf),
@@ -210,6 +222,12 @@ def has_integer_exponent(_: Tensor, exponent: Tensor) -> bool:
 
 def ldexp(x: Tensor, exponent: Tensor) -> Tensor:
     return x * exponent.to(x.device, x.real.dtype).exp2()
+
+
+def log_sigmoid(x: Tensor) -> Tensor:
+    """PyTorch's second derivative subtracts the sigmoid from 1, which loses the tail."""
+    is_negative = x < 0
+    return x.where(is_negative, 0) - x.where(is_negative, -x).exp().log1p()
 
 
 def mish(x: Tensor) -> Tensor:

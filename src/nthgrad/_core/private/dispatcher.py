@@ -7,6 +7,7 @@ import functools
 import importlib
 import re
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -24,6 +25,8 @@ _COMPOSITE = "CompositeImplicitAutograd"
 FRONT = ("FuncTorchDynamicLayerFrontMode",)  # Before any transform of `torch.func` acts.
 _KERNELS = {each.value: each for each in SDPBackend.__members__.values()}
 AUTOGRAD = "AutogradCPU", "AutogradCUDA", "AutogradMPS", "AutogradXPU"
+BELOW_AUTOGRAD = ("BackendSelect",)
+_WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 Operator = Callable[..., Any]
 Handler = Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]
@@ -86,6 +89,14 @@ def overloads(name: str) -> list[Any]:
     ]
 
 
+@functools.lru_cache(maxsize=1024)
+def takes_numbers(name: str) -> bool:
+    """Whether one of ATen's operators has this name, and makes tensors from real numbers."""
+    schemas = map(str, _C._jit_get_schemas_for_operator(f"aten::{name}"))
+    is_exempt = name in ("isclose", "tensor", "as_tensor")  # The last two are explicit copies.
+    return not is_exempt and any(re.search(r"(float|Scalar)\b.*-> (Tensor|\()", s) for s in schemas)
+
+
 def is_composite(overload: Any) -> bool:
     """Whether autograd sees only the operators that this one calls."""
     return bool(_C._dispatch_has_kernel_for_dispatch_key(overload.name(), _COMPOSITE))
@@ -129,11 +140,15 @@ def intercept(overload: Any, handle: Handler, keys: Sequence[str] = AUTOGRAD) ->
                     args = _with_tensor(args, place)
             return handle(functools.partial(_original, keys), args, kwargs)
 
-        library(overload.namespace).impl(overload, kernel, key, with_keyset=True)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            library(overload.namespace).impl(overload, kernel, key, with_keyset=True)
 
 
 def _with_tensor(args: tuple[Any, ...], place: int) -> tuple[Any, ...]:
-    other = next(each for each in args if isinstance(each, Tensor))
+    # Alone, as in TorchScript's `item` of a constant, a number keeps its full precision.
+    alone = torch.empty((), dtype=_WIDEST[type(args[place])], device="cpu")
+    other = next((each for each in args if isinstance(each, Tensor)), alone)
     dtype = torch.result_type(other, args[place])
     number = torch.full((), args[place], dtype=dtype, device=other.device)
     return *args[:place], number, *args[place + 1 :]
@@ -160,6 +175,15 @@ def is_symbolic(tensor: Tensor) -> bool:
     while transforms.is_wrapped(tensor):
         tensor = _C._functorch.get_unwrapped(tensor)
     return type(tensor).__name__ in ("FakeTensor", "FunctionalTensor") or _C._is_tracing()
+
+
+def with_autograd() -> AbstractContextManager[None]:
+    keys = _C.DispatchKeySet(_C.DispatchKey.AutogradFunctionality).add(
+        _C.DispatchKey.ADInplaceOrView
+    )
+    included, excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+    guard: AbstractContextManager[None] = _C._ForceDispatchKeyGuard(included, excluded - keys)
+    return guard
 
 
 def without_autocast() -> AbstractContextManager[None]:

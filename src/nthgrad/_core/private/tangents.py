@@ -4,7 +4,6 @@ Before it stores a tangent, PyTorch asks `_has_same_storage_numel` whether that 
 primal is. If not, it copies the tangent into a tensor that is like the primal in every way.
 """
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -52,6 +51,4 @@ def allow_sparse_constants() -> None:
     for key in "SparseCPU", "SparseCUDA", "SparseCsrCPU", "SparseCsrCUDA":
         dispatcher.library("aten").impl("_efficientzerotensor", zeros, key)
         dispatcher.library("aten").impl("alias", Tensor.detach, key)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        dispatcher.intercept(torch.ops.aten.mm.default, multiply, ["FuncTorchBatched"])
+    dispatcher.intercept(torch.ops.aten.mm.default, multiply, ["FuncTorchBatched"])

@@ -86,6 +86,11 @@ def level_of(tensor: Tensor) -> int:
     return int(_C._functorch.maybe_get_level(tensor))
 
 
+def is_of_another_thread(tensor: Tensor) -> bool:
+    """Whether the tensor belongs to a transform that is running, but not in this thread."""
+    return level_of(tensor) > current_level()
+
+
 def first_entry(tensor: Tensor) -> Tensor:
     """Return the plain values in `tensor` for the first entry of every `vmap` around it."""
     axes = []

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nthgrad._catalogue.repairs import elementwise, losses, norms, products, reductions
+from nthgrad._catalogue.repairs import constants, elementwise, losses, norms, products, reductions
 from nthgrad._core.private import lowering
 
 
@@ -103,6 +103,7 @@ COMPOSITIONS: dict[str, Callable[..., Any]] = {
     "prod": _prod,
     "cumprod": products.cumprod,
     "linalg_cross": _cross,
+    "cosine_similarity": constants.cosine_similarity,
     "glu": elementwise.glu,
     "mse_loss": losses.mse,
     "_prelu_kernel": lambda x, weight: x.where(x > 0, x * weight),  # Its JVP differs at 0.

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nthgrad._catalogue.repairs.elementwise import has_no_square
+from nthgrad._core.private import dispatcher
 from nthgrad._taylor.algebra import Monomial, factorial
 from nthgrad._taylor.carried import found_in, replaced
 from nthgrad._taylor.jet import Jet, Operand, product, rank
@@ -72,6 +74,16 @@ def fused(function: str) -> Callable[..., Any]:
         if x.dtype.is_complex:
             return fallback.by_jvps(operator, x, *numbers)
         return x.fused(function, *numbers)
+
+    return rule
+
+
+def with_square(function: str) -> Callable[..., Any]:
+    """The function's series starts from x², which may overflow where its slope does not."""
+
+    def rule(operator: Any, x: Jet) -> Any:
+        overflows = dispatcher.has_values(x.stack) and dispatcher.may_hold(has_no_square(x.value))
+        return by_slopes(None, operator, x) if overflows else fused(function)(operator, x)
 
     return rule
 

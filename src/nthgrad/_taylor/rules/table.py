@@ -30,6 +30,7 @@ Rule = Callable[..., Any]
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(linear.ROW_BY_ROW, linear.row_by_row),
     **{name: elementwise.fused(name) for name in SERIES if name not in ("pow", "tanh gelu")},
+    **{name: elementwise.with_square(name) for name in ("asinh", "acosh")},
     **dict.fromkeys(["matmul", "mm", "bmm", "mv", "dot"], products.matmul),
     "add": linear.add,
     "sub": linear.subtract,
