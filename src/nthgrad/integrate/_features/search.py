@@ -18,7 +18,6 @@ _STEEP = 8  # Along a row, |u| varies by more than this factor around a zero or 
 _ROW, _OVERLAP = 35, 3  # Points of the first look that are judged together.
 _MARGIN = 0.01  # By which brackets overlap, so that no dip is at the very end of both.
 _CROWD = 4096  # Brackets that one row may lead to. Beyond that, each follows only one dip.
-PASSED = 8  # A step or a piece that is so many times a feature's width may miss it.
 _RUNG = 4.0  # Of a ladder.
 
 # Takes the line and the place of some points, and returns their rows of the table.

@@ -9,7 +9,7 @@ from torch import Tensor
 from nthgrad._implicit.calculus import for_each
 from nthgrad._switches.crossings import Array
 from nthgrad.integrate._features.arguments import Table
-from nthgrad.integrate._features.search import NONE, PASSED, Features, Search
+from nthgrad.integrate._features.search import NONE, Features, Search
 from nthgrad.integrate._ode.batch import Batch
 from nthgrad.integrate._ode.equation import Slope
 from nthgrad.integrate._ode.stepping.trajectory import Stretch, derivative
@@ -17,6 +17,7 @@ from nthgrad.integrate._ode.survey import NUMBERS_AT_ONCE, WIDE, in_groups
 
 _FEWEST, _MANY = 12, 96  # Points of the first look, for a large state and for a small one.
 _FEW_AT_ONCE = 128
+_PASSED = 8  # A step that is so many times a feature's width may have no stage on it.
 HARMLESS = 30  # Tolerances: a pulse that would move the state by less is left alone.
 _ELSEWHERE = np.array([0.07, 0.5, 0.93])  # Shares of a step.
 
@@ -37,7 +38,7 @@ def passed_over(curve: Stretch, rows: Rows, may_branch: bool) -> tuple[Features,
     found = search.run(_first_points(knots, _FEWEST if is_dear else _MANY)[None])
     found = found._replace(width=found.width.clip(64 * epsilon * np.abs(found.place)))
     lengths = np.diff(knots)[knots[1:-1].searchsorted(found.place, side="right")]
-    is_passed = lengths > PASSED * found.width
+    is_passed = lengths > _PASSED * found.width
     return found.at(is_passed), lengths[is_passed]
 
 

@@ -123,13 +123,15 @@ def gauss_kronrod(integrand: Integrand, accuracy: Accuracy, maxiter: int = 10_00
         if is_searched and (bulks := hidden_bulks(integrand, accuracy.resolution)):
             pieces = closing_in(integrand.domain, pieces, *bulks)  # The value may have had none.
         return _refine(integrand, accuracy, pieces, estimate(pieces), maxiter)
-    scanned, sums = scan(integrand, accuracy, estimate)
-    features = narrow_features(integrand) if accuracy.is_fine else NONE
-    pieces = cut_around(scanned, features)
+    pieces, sums = scan(integrand, accuracy, estimate)
     if accuracy.is_fine and (bulks := hidden_bulks(integrand, accuracy.resolution)):
-        pieces = closing_in(integrand.domain, pieces, *bulks)
-    sums = sums if pieces is scanned else estimate(pieces)
+        sums = estimate(pieces := closing_in(integrand.domain, pieces, *bulks))
     result = _refine(integrand, accuracy, pieces, sums, maxiter)
+    features = narrow_features(integrand) if accuracy.is_fine else NONE
+    assert integrand.pieces is not None
+    if (pieces := cut_around(integrand.pieces, features)) is not integrand.pieces:
+        sums = estimate(pieces)
+        result = _refine(integrand, accuracy, pieces, sums, maxiter - result.iterations)
     if features.is_sample.any():
         error, magnitude = overlooked(integrand, features), sums[:, 2].sum(0).nan_to_num(0, 0)
         allowed = accuracy.allowed(result.solution, magnitude, integrand, error)

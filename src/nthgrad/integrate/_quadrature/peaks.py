@@ -7,12 +7,13 @@ from torch import Tensor
 from nthgrad._solvers.vectors import OUTSIDE_DOMAIN
 from nthgrad._switches.crossings import Array
 from nthgrad.integrate._features.arguments import Table
-from nthgrad.integrate._features.search import NONE, PASSED, Features, Search
+from nthgrad.integrate._features.search import NONE, Features, Search
 from nthgrad.integrate._quadrature.integrand import Domain, Integrand, Located, decades
 from nthgrad.integrate._quadrature.scan import between, overlaid
 
 _POINTS, _FEWEST = 24, 6  # On either half of the range, and of each of many parts.
 _REACH = 0.6  # Each side looks past the middle, so that a feature there lies within its line.
+_PASSED = 64  # A piece that is so many times a feature's width may have no node on it.
 
 
 def narrow_features(integrand: Integrand) -> Features:
@@ -49,7 +50,7 @@ def cut_around(pieces: Tensor, features: Features) -> Tensor:
         ends = np.append(0, np.sort(centre + half))
         own = features.at(features.line == side)
         lengths = np.diff(ends)[ends[1:-1].searchsorted(own.place)]
-        is_passed = lengths > PASSED * own.width
+        is_passed = lengths > _PASSED * own.width
         cuts = np.unique(own.at(is_passed).ladders(lengths[is_passed])[0])
         if len(cuts := cuts[(cuts > 0) & (cuts < 0.5)]):
             added.append(between(pieces, side, [0, *cuts.tolist()]))
