@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import full as fill
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import nthgrad
 from tests.catalogue.lines import ROUTES, derivative
@@ -91,6 +92,16 @@ def test_an_explicit_stop_stays(name):
 def test_torchscript_may_read_a_constant():
     with nthgrad.any_order():
         assert torch.jit.trace(lambda x: 0.3 * x, X)(X).tolist() == [-0.3, 0.6]
+
+
+def test_a_graph_that_was_traced_in_the_block_keeps_its_gradient():
+    def loss(x):
+        return F.layer_norm(x, (4,))[3] + x.square().sum()
+
+    x = torch.tensor([0, 0, 0, 0.4], dtype=torch.float64, requires_grad=True)
+    with nthgrad.any_order():
+        make_fx(loss)(x)(x).backward()
+    torch.testing.assert_close(x.grad, torch.autograd.grad(loss(x), x)[0])
 
 
 def test_a_dirichlet_sample_has_only_its_first_derivative():

@@ -171,7 +171,7 @@ PLAIN = {
     "where an integer": lambda h: torch.where(h > 0, h, torch.tensor(2)).exp(),
     "constants written": with_constants,
     "elu at zero": lambda h: F.selu(h - h.detach()),
-    "kink at zero": lambda h: (h - h.detach()).clamp(min=0) * h.exp(),
+    "kink at zero": lambda h: (h - h.detach()).abs() * h.exp(),
     "constant": lambda h: torch.ones(len(h), 2),
 }
 CHECKED = {
@@ -226,7 +226,6 @@ def swallowing(h):
 
 
 NESTED = {
-    "a kink that cancels": lambda h: (h - h.detach()).abs().cos() * h.exp(),
     "own gradient": own_gradient,
     "clamped data": clamped_data,
     "stale alias": stale_alias,

@@ -189,14 +189,14 @@ def evaluated(formula: Operator, args: Any, kwargs: Any) -> Any:
         return formula(*mapped(widened, args), **mapped(widened, kwargs))
 
 
-def in_place(operator: Operator, clone: Callable[[Tensor], Tensor]) -> Treatment:
+def in_place(operator: Operator) -> Treatment:
     """Treat `x.f_()` as `x.copy_(f(x))`, where `operator` is f."""
 
     def treat(call: OperatorCall) -> Any:
         x, *others = call.args
         if not is_dense(x) or (x.is_leaf and x.requires_grad):
             return call.proceed()
-        copy = clone(x)
+        copy = x.clone()
         result = operator(copy, *(copy if each is x else each for each in others), **call.kwargs)
         if result.shape != x.shape or not torch.can_cast(result.dtype, x.dtype):
             return call.proceed()  # It words the error.

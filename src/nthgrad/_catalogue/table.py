@@ -8,8 +8,6 @@ import torch
 from torch import Tensor
 
 from nthgrad._catalogue import entries, numbers, routing, sparse, squares, switch
-from nthgrad._catalogue.kinks import calls as kinks
-from nthgrad._catalogue.kinks import sides
 from nthgrad._catalogue.refusals import refuse
 from nthgrad._catalogue.repairs import (
     accelerators,
@@ -160,9 +158,7 @@ _REPAIRS: dict[str, Treatment] = {
     "_linalg_svd": spectra.svd,
     "linalg_eig _linalg_eigh": spectra.eig,
     "linalg_eigvalsh linalg_svdvals linalg_eigvals": spectra.values_alone,
-    "abs": kinks.agreeing(
-        sides.KINKS["abs.default"], by_formula(distances.modulus, Tensor.is_complex)
-    ),
+    "abs": by_formula(distances.modulus, Tensor.is_complex),
     "linalg_vector_norm norm": by_formula(distances.vector_norm),
     "dist": by_formula(distances.dist),
     "renorm": by_formula(distances.renorm),
@@ -265,28 +261,14 @@ def status(name: str) -> Status:
     return "repaired" if found else "sound"
 
 
-def _kink_routes() -> dict[Any, Treatment]:
-    """These operators are sound on their own, and are only made to agree with one another."""
-    sides.clamps_slope()
-    routes: dict[Any, Treatment] = {torch.ops.aten.neg.default: kinks.negation}
-    for name, find in sides.KINKS.items():
-        (overload,) = dispatcher.overloads(name)
-        routes[overload] = kinks.agreeing(find)
-        for twin in dispatcher.twins(overload, name.partition(".")[0] + "_"):
-            routes[twin] = routing.Only(kinks.is_known, routing.in_place(overload, kinks.copy))
-    return routes
-
-
 def install() -> None:
-    routes = _kink_routes()
+    routes: dict[Any, Treatment] = {}
     for name, treat in treatments().items():
         base = name.partition(".")[0]
         for overload in dispatcher.overloads(name):
             routes[overload] = treat
             for twin in dispatcher.twins(overload, base + "_"):
-                routes[twin] = routing.in_place(
-                    overload, kinks.copy if base == "abs" else Tensor.clone
-                )
+                routes[twin] = routing.in_place(overload)
                 if isinstance(treat, routing.Only):
                     routes[twin] = routing.Only(treat.when, routes[twin])
         for end in ("", "_") if "::" not in base else ():
@@ -298,11 +280,7 @@ def install() -> None:
         )
         is_early = is_early or overload.namespace != "aten"
         keys = dispatcher.AUTOGRAD + dispatcher.FRONT * is_early
-        handle = functools.partial(routing.handle, treat, overload)
-        is_relu = overload is torch.ops.aten.relu.default
-        dispatcher.intercept(
-            overload, functools.partial(kinks.relu, handle) if is_relu else handle, keys
-        )
+        dispatcher.intercept(overload, functools.partial(routing.handle, treat, overload), keys)
     for overload in (each for name in _RANGES for each in dispatcher.overloads(name)):
         handle = functools.partial(numbers.below_autograd, overload)
         dispatcher.intercept(overload, handle, dispatcher.BELOW_AUTOGRAD)

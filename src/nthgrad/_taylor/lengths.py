@@ -13,7 +13,7 @@ from torch import Tensor
 from nthgrad._catalogue.repairs.distances import SQUARES
 from nthgrad._catalogue.squares import Zero
 from nthgrad._core.arrays import require
-from nthgrad._core.private import transforms
+from nthgrad._core.private import dispatcher, transforms
 from nthgrad._taylor import compiled
 from nthgrad._taylor.carried import found_in
 from nthgrad._taylor.jet import Jet, Unfollowable
@@ -22,19 +22,36 @@ from nthgrad._taylor.jet import Jet, Unfollowable
 _LENGTHS = {name.split(".")[0]: when for name, (_, when) in SQUARES.items() if name != "sqrt"}
 
 
-def check(name: str, args: Any, result: Any) -> None:
-    """Look at an operator that has just run on jets."""
-    result = result[0] if name == "std_mean" else result
-    if not isinstance(result, Jet) or result.algebra.order < 2:
-        return
-    is_kink = name == "abs" and not args[0].dtype.is_complex
-    if name in _LENGTHS and _LENGTHS[name](*args) and not is_kink:
-        is_zero = result.value == 0
-        if name in ("abs", "hypot"):  # Elements that do not move are right as they are.
-            moves = [(jet.stack[1:] != 0).any(0) for jet in found_in(args, Jet)]
-            is_zero = is_zero & (moves[0] | moves[-1])
-        if compiled.happens(is_zero, "a length is zero"):
-            raise Unfollowable("a length is zero")
+class Lengths:
+    def __init__(self) -> None:
+        self._has_zero: Tensor | bool = False  # Of a real `abs`. A tensor in a recorded graph.
+
+    def check(self, name: str, args: Any, result: Any) -> None:
+        """Look at an operator that has just run on jets."""
+        result = result[0] if name == "std_mean" else result
+        if not isinstance(result, Jet) or result.algebra.order < 2:
+            return
+        if name == "abs" and not args[0].dtype.is_complex:
+            self._note(result.value == 0)
+        elif name in _LENGTHS and _LENGTHS[name](*args):
+            is_zero = result.value == 0
+            if name in ("abs", "hypot"):  # Elements that do not move are right as they are.
+                moves = [(jet.stack[1:] != 0).any(0) for jet in found_in(args, Jet)]
+                is_zero = is_zero & (moves[0] | moves[-1])
+            if compiled.happens(is_zero, "a length is zero"):
+                raise Unfollowable("a length is zero")
+        elif self._has_zero is not False and name in ("mul", "pow"):
+            first, second = args[0], args[1] if name == "mul" else args[0]
+            if isinstance(first, Jet) and isinstance(second, Jet):
+                both = (first.value == 0) & (second.value == 0) & self._has_zero
+                if compiled.happens(both, "a length that is zero may be squared"):
+                    raise Unfollowable("it may square a length that is zero")
+
+    def _note(self, is_zero: Tensor) -> None:
+        if not dispatcher.has_values(is_zero):
+            self._has_zero = is_zero.any() | self._has_zero
+        elif self._has_zero is False:
+            self._has_zero = bool(transforms.in_any_batch(is_zero).any())
 
 
 def require_still(

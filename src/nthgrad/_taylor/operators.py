@@ -13,10 +13,10 @@ from nthgrad._catalogue.repairs import constants
 from nthgrad._core.private import dispatcher, lowering, observing, transforms
 from nthgrad._core.private.lowering import Schema
 from nthgrad._implicit.calculus import is_continuous
-from nthgrad._taylor import layouts, lengths, points
+from nthgrad._taylor import layouts, points
 from nthgrad._taylor.carried import Carried, found_in, replaced
 from nthgrad._taylor.jet import GIVEN_UP, Jet, Unfollowable, value_of
-from nthgrad._taylor.kinks import Kinks
+from nthgrad._taylor.lengths import Lengths
 from nthgrad._taylor.memory import Buffers, Detached, Memory, Place, dense, nested_as
 from nthgrad._taylor.rules import linear, table
 
@@ -30,7 +30,7 @@ class Operators:
     def __init__(self, walk: "Walk", count: int) -> None:
         self._walk, self._count = walk, count
         self.buffers, self.detached = Buffers(), Detached()
-        self._kinks = Kinks()
+        self._lengths = Lengths()
         self.effects = 0  # Draws and writes that the tape cannot undo.
 
     def fresh(self, jet: Jet, run: int | None, strides: tuple[int, ...] = ()) -> Place:
@@ -158,7 +158,6 @@ class Operators:
         if schema.is_view and schema.name not in _RETYPING:
             return _view(operator, args, kwargs)
         results = self._by_rule(operator, schema, args, kwargs)
-        self._kinks.check(schema, args, results)
         if schema.is_view:
             args[0].memory.aliases.append(weakref.ref(results.memory))
             results.memory.aliases.append(weakref.ref(args[0].memory))
@@ -188,7 +187,7 @@ class Operators:
     def _by_rule(self, operator: Any, schema: Schema, args: Any, kwargs: Any) -> Any:
         jets, named_jets = replaced((args, kwargs), Place, lambda place: place.jet)
         results = table.rule_for(operator)(operator, *jets, **named_jets)
-        lengths.check(schema.name, jets, results)
+        self._lengths.check(schema.name, jets, results)
         named = dict(zip(schema.arguments, schema.defaults, strict=True))
         named |= dict(zip(schema.arguments, jets, strict=False)) | named_jets
         sources = [

@@ -12,9 +12,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._catalogue import squares, switch
-from nthgrad._catalogue.kinks import nodes as kinks
 from nthgrad._catalogue.squares import Zero
-from nthgrad._core.fork import with_values_of
 from nthgrad._core.private import dispatcher, eager, internals, lowering, observing
 from nthgrad._taylor import compiled, lengths, nested, points
 from nthgrad._taylor.algebra import Algebra, Monomial, factorial
@@ -151,7 +149,7 @@ def _by_nesting(
         )
     _log.info("%s: using nested autograd for this function, since %s.", request.caller, reason)
     monomials = [*{monomial: None for row in request.rows for monomial in row}]
-    found = _at_kinks(functools.partial(nesting.derivatives, y, request.direction), y, monomials)
+    found = nesting.derivatives(y, request.direction, monomials)
     # A row may depend on another only from the second derivative on, as springs at rest do.
     if _count(request, x := nesting.leaves[0]) > 1:
         lower = [(0,) * order for order in range(max(1, request.algebra.order))]
@@ -167,22 +165,7 @@ def _by_nesting(
             return nesting.derivatives(square, lambda _: way, [(0, 0)])[0]
 
         lengths.require_still(request.caller, request.algebra.order, y, [*zeros], curvature)
-    return {monomial: nesting.outside(each) for monomial, each in found.items()}
-
-
-@torch.enable_grad()
-def _at_kinks(
-    derivatives: Callable[[list[Monomial]], list[Tensor]], y: Tensor, monomials: list[Monomial]
-) -> dict[Monomial, Tensor]:
-    """Take the derivatives from one side of each kink. A lone one keeps PyTorch's first slope."""
-    with kinks.sided(y) as sources:
-        found = dict(zip(monomials, derivatives(monomials), strict=True))
-    if not sources:
-        return found
-    firsts: list[Monomial] = [monomial for monomial in monomials if len(monomial) == 1]
-    for monomial, slope in zip(firsts, derivatives(firsts), strict=True):
-        found[monomial] = with_values_of(slope.detach(), found[monomial])
-    return {m: kinks.as_gradient(each, sources) if m else each for m, each in found.items()}
+    return dict(zip(monomials, map(nesting.outside, found), strict=True))
 
 
 def _as_rows(found: dict[Monomial, Tensor], request: Request) -> Tensor:

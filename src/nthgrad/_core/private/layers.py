@@ -36,11 +36,6 @@ def any_is_reverse() -> bool:
     return any(each.key() == _GRAD for each in _running())
 
 
-def modes() -> str:
-    """Spell the transforms that differentiate, outermost first: "fr" for `jvp` of `grad`."""
-    return "".join({_GRAD: "r", _JVP: "f"}.get(each.key(), "") for each in _running())
-
-
 def any_is_vmap() -> bool:
     return transforms.active() and any(each.key() == _VMAP for each in _running())
 

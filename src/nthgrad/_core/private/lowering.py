@@ -16,7 +16,7 @@ from torch import Tensor, _compile
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
-from nthgrad._core.private import internals, transforms
+from nthgrad._core.private import transforms
 
 _C: Any = torch._C
 _Key = _C.DispatchKey
@@ -32,26 +32,9 @@ class Geometry(NamedTuple):
     strides: tuple[int, ...]
     offset: int
 
-    def elements(self) -> Hashable:
-        """Return a key that views share if they have the same elements in the same order."""
-        axes: list[tuple[int, int]] = []
-        for length, stride in zip(self.shape, self.strides, strict=True):
-            if axes and length != 1 and axes[-1][1] == length * stride:
-                axes[-1] = axes[-1][0] * length, stride
-            elif length != 1:
-                axes.append((length, stride))
-        return self.offset, *axes
-
 
 def geometry_of(tensor: Tensor) -> Geometry:
     return Geometry((*tensor.shape,), tensor.stride(), int(tensor.storage_offset()))
-
-
-def elements_of(tensor: Tensor) -> Hashable:
-    """As `Geometry.elements`, and quicker."""
-    if tensor.is_contiguous() and tensor.numel() > 1:
-        return tensor.storage_offset(), (tensor.numel(), 1)
-    return geometry_of(tensor).elements()
 
 
 class Hollow(Tensor):
@@ -131,15 +114,6 @@ def memory_of(tensor: Tensor) -> Hashable:
     *_, plain = transforms.layers(tensor)
     with _C.DisableTorchFunction():
         return plain.untyped_storage()._cdata if plain.layout == torch.strided else id(plain)
-
-
-def identity(tensor: Tensor) -> Hashable:
-    """Return a key for a tensor until it is written to. No other gets it while a `pin` lasts."""
-    return tensor._cdata, internals.version(tensor)
-
-
-# A weak reference, which unlike Python's leaves `torch.utils.swap_tensors` working.
-pin: Callable[[Tensor], object] = _C._WeakTensorRef
 
 
 def are_operators_observed() -> bool:
