@@ -9,6 +9,7 @@ from torch.func import grad, jacfwd, vmap
 
 from nthgrad.compat.torchdiffeq import odeint, odeint_adjoint
 from nthgrad.integrate import ConvergenceError, quad, solve_event, solve_ivp
+from nthgrad.interpolate import Interp1D
 from tests.compiled.kernels import at_once, in_kernel
 from tests.integrate.judges import derivative, double
 
@@ -30,6 +31,10 @@ SHAPES = {
     "power": (lambda u: (1 + u * u) ** -20, ROOT_PI * math.gamma(19.5) / math.gamma(20)),
     "cusp": (lambda u: torch.exp(-u.abs()), 2),
     "cap": (lambda u: (1 - u * u).clamp(min=0) ** 2, 16 / 15),
+    "largest": (lambda u: torch.stack([1 - u * u, 0 * u]).amax(0), 4 / 3),
+    "curved kink": (lambda u: torch.nn.functional.elu(-u * u) + 1, ROOT_PI),
+    "touched kink": (lambda u: torch.exp(-(u * u).clamp(min=0)), ROOT_PI),
+    "angle": (lambda u: torch.atan2(1 + 0 * u, u).sin() ** 8, 5 * math.pi / 16),
 }
 
 
@@ -117,6 +122,14 @@ def test_a_pulse_in_the_state(shape):
     assert end.item() == pytest.approx(SHAPES[shape][1], rel=1e-4)
 
 
+@pytest.mark.parametrize("width", [1e-5, 1e-6])
+def test_a_spike_in_a_table_does_not_loosen_the_tolerance(width):
+    """Held beyond its end, one of the table's lines grows far larger than the solution."""
+    table = Interp1D(double([-2, -1, 0, 1, 2]), double([0, 0, 1, 0, 0]), "linear", extrap="bound")
+    fcn = particle(lambda x: table((x - PLACE) / width) / width)
+    assert solve_ivp(fcn, [0, 1], double([0, 0]), rtol=1e-6)[1, 1].item() == pytest.approx(1)
+
+
 @pytest.mark.parametrize("shape", ["bell", "two fronts", "divisor"])
 def test_a_kernel_finds_it_too(shape):
     with at_once():
@@ -194,6 +207,14 @@ def test_the_adapter_follows_a_low_front_in_a_large_state(solver, width):
         return solver(fcn, torch.zeros(40, dtype=torch.float64), double([0, 1]))[1, 0]
 
     assert derivative(end, PLACE) == pytest.approx(1e-6, rel=1e-3)
+
+
+def test_the_adapter_searches_from_inside_a_transform():
+    def end(height):
+        fcn = particle(lambda x: 1 + height * peak("bell", 1e-5)(x))
+        return odeint(fcn, torch.full((2, 17), 0.01).double(), double([0, 1]))[1, 1, 0]
+
+    assert grad(end)(ZERO).item() == pytest.approx(ROOT_PI, rel=1e-4)
 
 
 def test_a_network_still_has_its_steps_differentiated():

@@ -29,19 +29,20 @@ class Kind(enum.Enum):
     WAVE = enum.auto()  # Everywhere, on a scale of 1.
     UNSCALED = enum.auto()  # Wherever |u| is least, as 1 / u.
     KINK = enum.auto()  # At u = 0.
-    ELEMENTWISE = enum.auto()  # Nothing more is known. Most are like the first kind.
-    OPAQUE = enum.auto()
+    OTHER = enum.auto()  # Nothing is known. Most are like the first kind.
+    OPAQUE = enum.auto()  # A switch that is followed anyway, or a large table.
 
 
 _KINDS = {
     "exp tanh sigmoid erf silu gelu mish softplus": Kind.SCALED,
     "sin cos": Kind.WAVE,
     "reciprocal __rdiv__ sqrt rsqrt log": Kind.UNSCALED,
-    # These take in a whole row, or give a Python number.
-    "logsumexp item __float__": Kind.ELEMENTWISE,
+    # These have a switch, but are curved beside it.
+    "elu celu selu softsign atan2 arctan2 normalize": Kind.OTHER,
 }
 _KIND = {name: kind for names, kind in _KINDS.items() for name in names.split()}
 _LOW_DEGREE = 8
+_FEW = 32  # Numbers of an argument for each of the result. With more, it is a table.
 
 
 class Argument(NamedTuple):
@@ -81,10 +82,10 @@ def _arguments(
 ) -> list[tuple[Kind, Tensor]]:
     given = [each for each in transforms.flatten((args, kwargs))[0] if isinstance(each, Tensor)]
     name = name if name.endswith("__") else name.removesuffix("_")
-    if rule := rule_for(name, (*args, *kwargs.values())):
+    if name not in _KIND and (rule := rule_for(name, (*args, *kwargs.values()))):
         call = dict(zip(rule.parameters, args, strict=False)) | kwargs
-        is_kink = rule.smoothness == KINK and not rule.is_partial and "input" in call
-        if is_kink and (switch := rule.switch(call)):
+        is_kink = name in ("max", "min") or (rule.smoothness == KINK and "pool" not in name)
+        if is_kink and "input" in call and (switch := rule.switch(call)):
             return [(Kind.KINK, switch.operand - switch.level)]
         return [(Kind.OPAQUE, u) for u in given]
     if name in ("div", "__truediv__", "__itruediv__") and len(args) == 2:
@@ -97,15 +98,15 @@ def _arguments(
         given = [args[0] * (args[1] if args[1:] else kwargs.get("beta", 1))]
     if name in _KIND:
         return [(_KIND[name], u) for u in given]
-    size = result.numel() if isinstance(result, Tensor) else 0
-    return [(Kind.ELEMENTWISE if u.numel() == size else Kind.OPAQUE, u) for u in given]
+    most = _FEW * (result.numel() if isinstance(result, Tensor) else 1)
+    return [(Kind.OTHER if u.numel() <= most else Kind.OPAQUE, u) for u in given]
 
 
 class Table:
     """Gives each number among the arguments a column, which is NaN in a call that lacks it."""
 
     def __init__(self, has_kinks: bool) -> None:
-        self._kinds = {Kind.SCALED, Kind.UNSCALED, Kind.ELEMENTWISE}
+        self._kinds = {Kind.SCALED, Kind.UNSCALED, Kind.OTHER}
         self._kinds |= {Kind.KINK} if has_kinks else set()
         self._spans: dict[Hashable, tuple[Kind, slice]] = {}
         self._count = 0
@@ -135,9 +136,8 @@ class Table:
             return transforms.map_first_axis(function, *stacks)
         except RuntimeError:  # Each point may then have operations of its own.
             rows = [function(*point) for point in zip(*stacks, strict=True)]
-        return torch.stack(
-            [F.pad(r, (0, self._count - r.shape[-1]), value=torch.nan) for r in rows]
-        )
+        padded = [F.pad(row, (0, self._count - row.shape[-1]), value=torch.nan) for row in rows]
+        return torch.stack(padded)
 
     def units(self, u: Tensor) -> Tensor:
         """Return how near to 0 each column's feature lies, from `(…, points, entries, columns)`.

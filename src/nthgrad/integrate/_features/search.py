@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from nthgrad._implicit.values import examine
 from nthgrad._switches.crossings import Array
 from nthgrad.integrate._features.arguments import Table
 
@@ -95,7 +96,8 @@ class _Rows:
     def resolved(self, is_last: Array) -> Features:
         """Return those that need no closer look, with their rows as lines."""
         is_open = ~is_last[:, None]
-        row, point = (self._dips & ~(self._plunges & is_open)).nonzero()
+        # With no scale, a plunge that has no end is only a zero that is touched.
+        row, point = (self._dips & ~(self._plunges & (is_open | (self._unit < 1)))).nonzero()
         other_row, gap = (self._crossings & ~(self._leaps & is_open)).nonzero()
         # Either point beside a crossing may be the one inside a pulse.
         widths = self._dip_widths[row, point], *[self._crossing_widths[other_row, gap]] * 2
@@ -145,7 +147,7 @@ class Search:
         line = np.arange(len(x)).repeat(len(starts))
         x, found = x[:, starts[:, None] + np.arange(length)].reshape(-1, length), []
         for part, u, units in self._tables(line, x):
-            row, entry, column = (~_are_broad(u, units)).nonzero().cpu().numpy().T
+            row, entry, column = _on_host((~_are_broad(u, units)).nonzero()).T
             if len(row):
                 own = x[part][row]
                 low, high, crowd = own[:, 0], own[:, -1], np.ones_like(row)
@@ -188,7 +190,7 @@ class Search:
 
     def _rows(self, brackets: _Brackets, x: Array, u: Tensor, units: Tensor, row: Array) -> _Rows:
         entry, column = brackets.entry, brackets.column
-        own, unit = (t.cpu().numpy() for t in (u[row, :, entry, column], units[row, entry, column]))
+        own, unit = map(_on_host, (u[row, :, entry, column], units[row, entry, column]))
         with np.errstate(all="ignore"):
             return _Rows(x, own, unit, self._table.are_unscaled()[column])
 
@@ -196,6 +198,11 @@ class Search:
         found = found.at(counts[found.line] & (found.width > 0) & np.isfinite(found.width))
         line, is_sample = brackets.line[found.line], brackets.crowd[found.line] > _CROWD
         self._found.append(np.stack(found._replace(line=line, is_sample=is_sample)))
+
+
+def _on_host(tensor: Tensor) -> Array:
+    """A solve that autograd follows may search from inside a transform."""
+    return examine(lambda values: values.tensors[0].cpu().numpy(), tensor)
 
 
 def _are_broad(u: Tensor, units: Tensor) -> Tensor:

@@ -174,7 +174,8 @@ class Path:
             steps = stepper.march(system, s, targets[-1], y)
             for curve, bracket in self._scanned(steps, codes, is_near):
                 if bracket and bracket[0] < self.horizon:
-                    margin = _MARGIN * curve.length
+                    stepper.stepping.tolerance.retract()
+                    margin = min(_MARGIN * curve.length, bracket[0] - s)
                     if len(targets) > 1 or margin < 100 * curve.instant:
                         yield self._cut(curve, codes, bracket)
                         return

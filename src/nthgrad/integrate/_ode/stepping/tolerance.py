@@ -100,9 +100,13 @@ class Tolerance:
     def passed(self, error: Tensor, size: Tensor) -> None:
         """Hear of an accepted step, or of several along a first axis."""
         if not self._is_plain:
-            self._pending += zip(error, size, strict=True) if error.ndim > 1 else [(error, size)]
             if len(self._pending) >= _AT_ONCE:
                 self._take_note()
+            self._pending += zip(error, size, strict=True) if error.ndim > 1 else [(error, size)]
+
+    def retract(self) -> None:
+        """Forget the latest step. Held past a switch, it may have reached sizes that y never has."""
+        del self._pending[-1:]
 
     def excuse(
         self, error: Tensor, size: Tensor, rounding: Callable[[Tensor], Tensor], is_again: bool
