@@ -14,7 +14,7 @@ from nthgrad._implicit.values import Values
 from nthgrad._solvers.control import Control, Outcome, exact
 from nthgrad._solvers.linear import dense
 from nthgrad._solvers.linear.dense import DENSE_SIZE
-from nthgrad._solvers.linear.refinement import System
+from nthgrad._solvers.linear.refinement import Conditioning, System
 from nthgrad._solvers.vectors import Product
 
 DENSE_RESCUE_SIZE = 4096  # Up to here a Jacobian is formed when a Krylov method has failed.
@@ -77,6 +77,7 @@ class Linearization(Jacobian):
 
     def __init__(self, function: Callable[..., Tensor], is_symmetric: bool, point: Values) -> None:
         self._point, self._is_symmetric = point, is_symmetric
+        self._known = Conditioning()
         self.y = point.expanded(0)
         self.converged = point.expanded(1)
         self.batch_dims = self.converged.ndim
@@ -103,7 +104,7 @@ class Linearization(Jacobian):
         """Return the Jacobian or its transpose, as a map on stacks of real rows."""
         product = self._on_rows(self.times, transposed or self._is_symmetric)
         adjoint = product if self._is_symmetric else self._on_rows(self.times, not transposed)
-        return System(product, adjoint)
+        return System(product, adjoint, known=self._known)
 
     def _on_rows(self, times: Callable[[Tensor, bool], Tensor], transposed: bool) -> Product:
         rows = Rows(self.y, self.batch_dims)

@@ -16,7 +16,7 @@ from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers.arguments import check_finite, check_tensor
 from nthgrad._solvers.control import Control, Outcome, Status, exact
 from nthgrad._solvers.linear import dense, krylov
-from nthgrad._solvers.linear.refinement import System
+from nthgrad._solvers.linear.refinement import Conditioning, System
 from nthgrad._solvers.vectors import Product, length
 from nthgrad.linalg import _direct, _operands
 from nthgrad.linalg._kinds import Matrix
@@ -25,8 +25,8 @@ from nthgrad.linalg._operator import LinearOperator
 from nthgrad.linalg._shapes import broadcast
 
 _ADVICE = (
-    "The system may be singular or ill-conditioned. Try a preconditioner, a larger maxiter, a "
-    "looser rtol or another method; 'cg' needs a definite Hermitian system."
+    "The system may be singular or ill-conditioned. Try a preconditioner, a larger maxiter, an "
+    "rtol of your own or another method; 'cg' needs a definite Hermitian system."
 )
 
 
@@ -198,6 +198,7 @@ def _solve_iteratively(
     name = "A − E M" if is_shifted else "A"
     shifts = rows.real.new_zeros(1, 1) if shifts is None else shifts
     is_hermitian = A.is_hermitian and operands.is_flagged("M") and not shifts.is_complex()
+    known = Conditioning()
 
     def residual(y: Tensor, b: Tensor, shifts: Tensor, *tensors: Tensor) -> Tensor:
         def times(name: str) -> Tensor:
@@ -223,7 +224,7 @@ def _solve_iteratively(
 
         precondition = functools.partial(for_each, operands.on_rows("P", lift, like, transposed))
         return System(
-            product, product if is_hermitian else adjoint, None, precondition if P else None
+            product, product if is_hermitian else adjoint, None, precondition if P else None, known
         )
 
     def job(values: Values) -> list[Tensor]:
