@@ -273,3 +273,12 @@ def test_errors_have_xitorchs_type():
             call()
     with pytest.raises(TypeError, match="no option 'tolerance'"):
         solve(A, leaf(2, 1), tolerance=1)
+
+
+def test_a_false_hermitian_flag_raises():
+    matrix = torch.tensor([[2.0, 1.0], [0.0, 3.0]])
+    with pytest.raises(RuntimeError, match="is_hermitian=True, but differs"):
+        LinearOperator.m(matrix, True)
+    A = LinearOperator.m(matrix)
+    with pytest.raises(RuntimeError, match="is_hermitian=True, but differs"):
+        symeig(A.matmul(A, is_hermitian=True))

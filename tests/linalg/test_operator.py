@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from nthgrad.linalg import LinearOperator, hess, jac, solve, symeig
+from nthgrad.linalg import ConvergenceError, LinearOperator, hess, jac, solve, symeig
 from tests.derivatives import assert_same_derivatives
 from tests.linalg.operators import MatrixFree
 
@@ -169,3 +169,33 @@ def test_a_product_that_does_not_broadcast_is_refused(size):
     A = LinearOperator.from_function(lambda x: 3 * x - x.roll(1), (size, size), vectorized=True)
     with pytest.raises(ValueError, match="must act on the last axis alone"):
         solve(A, torch.ones(size, 2))
+
+
+@pytest.mark.parametrize("size", [4, 70])
+@pytest.mark.parametrize(
+    ("product", "scale"),
+    [
+        (lambda x: x + 1e-9 * x**2, 1e4),
+        (lambda x: x + x.clamp(-1e3, 1e3) / 2, 1e4),
+        (lambda x: x + torch.nn.functional.hardshrink(x, 1e-6) / 2, 1e-7),
+    ],
+)
+def test_a_product_must_be_linear_at_the_size_of_the_solution(product, scale, size):
+    A = LinearOperator.from_function(product, (size, size), dtype=torch.float64)
+    b = torch.ones(size, dtype=torch.float64)
+    assert_close(product(solve(A, b)), b)
+    with pytest.raises((ValueError, ConvergenceError), match=r"is not for vectors|not converge"):
+        solve(A, scale * b)
+
+
+def test_a_product_must_be_linear_at_the_size_of_the_eigenvectors():
+    d = torch.arange(1, 5, dtype=torch.float64)
+    A = LinearOperator.from_function(lambda x: d * x.clamp(-9, 9), (4, 4), dtype=d.dtype)
+    with pytest.raises(ValueError, match="must be linear, but is not for vectors"):
+        symeig(A, M=1e-6 * d.diag())
+
+
+def test_a_false_flag_survives_sums_and_multiples():
+    A = LinearOperator.m(torch.tensor([[2.0, 1.0], [0.0, 2.0]]), True)
+    with pytest.raises(ValueError, match="is_hermitian=True, but differs"):
+        solve(2 * A + A, torch.ones(2))

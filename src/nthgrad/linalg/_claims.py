@@ -1,14 +1,15 @@
 """Probing what an operator says of itself: that it is linear, Hermitian, and broadcasts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from nthgrad._core.private import transforms
 from nthgrad._solvers.arguments import check_finite
-from nthgrad._solvers.vectors import dot, epsilon, largest, norm, probe
-from nthgrad.linalg._kinds import Matrix
+from nthgrad._solvers.vectors import dot, epsilon, largest, norm, power_of_two, probe
+from nthgrad.linalg._kinds import Matrix, _Sparse
 from nthgrad.linalg._operator import LinearOperator
 
 
@@ -51,6 +52,28 @@ def require_true_claims(function: str, name: str, A: LinearOperator) -> None:
             f"{function}: {name} has is_hermitian=True, but differs from its adjoint, the "
             "conjugate transpose. Leave that flag out, or pass the Hermitian part, (A + A.H) / 2."
         )
+
+
+def require_linear_at(
+    function: str, X: Tensor, options: Mapping[str, Any], **operators: LinearOperator | None
+) -> None:
+    """Raise if a product is further from linear at the size of the columns X than at size 1."""
+    for name, A in operators.items():
+        if A is None or isinstance(A, Matrix | _Sparse) or not X.numel():
+            continue
+        x, tiny = X.detach(), torch.finfo(X.dtype).tiny
+        size = power_of_two(largest(x.mT).mT.clamp(min=tiny))
+        images = A.mm(torch.cat([x, x / size, 0.7 * (x / size)], -1)).detach()
+        here, unit, near = images.tensor_split(3, -1)
+        # `own` is the product's rounding, or the error of a finite difference.
+        gap, own = (largest((image - unit).mT) for image in (here / size, near / 0.7))
+        share = max(epsilon(x) ** 0.5, options.get("rtol") or 0)
+        allowed = 30 * own + share * largest(unit.mT) + tiny / size.mT
+        if transforms.in_any_batch((gap > allowed).any()):
+            raise ValueError(
+                f"{function}: {name}'s product must be linear, but is not for vectors of the "
+                "result's size. Remove any clamp, threshold or power from it, or use rootfinder."
+            )
 
 
 def require_hermitian(function: str, name: str, error: float, like: Tensor) -> None:

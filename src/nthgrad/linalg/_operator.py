@@ -221,7 +221,9 @@ class LinearOperator:
         batch, dtype = self._combine("+", b, self.shape[-2:], -2)
         is_hermitian = self.is_hermitian and b.is_hermitian
         if isinstance(self, _kinds.Matrix) and isinstance(b, _kinds.Matrix):
-            return _kinds.Matrix(self.matrix + b.matrix, is_hermitian)
+            # As they were given, so that a solver can still find a flag false.
+            matrix = self._given + b._given if is_hermitian else self.matrix + b.matrix
+            return _kinds.Matrix(matrix, is_hermitian)
         products = lambda x: self.mm(x) + b.mm(x), lambda x: self.rmm(x) + b.rmm(x)
         total = _kinds._Composite(
             *products, (*batch, *self.shape[-2:]), is_hermitian, dtype, self.device
@@ -247,7 +249,9 @@ class LinearOperator:
         scalar: Any = factor
         is_hermitian = self.is_hermitian and not is_complex
         if isinstance(self, _kinds.Matrix):
-            return _kinds.Matrix(self.matrix * scalar, is_hermitian)
+            return _kinds.Matrix(
+                (self._given if is_hermitian else self.matrix) * scalar, is_hermitian
+            )
         conjugate = scalar.conj() if isinstance(scalar, Tensor) else scalar.conjugate()
         products = lambda x: self.mm(x) * scalar, lambda x: self.rmm(x) * conjugate
         dtype = self.dtype.to_complex() if is_complex else self.dtype

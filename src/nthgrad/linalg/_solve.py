@@ -19,6 +19,7 @@ from nthgrad._solvers.linear import dense, krylov
 from nthgrad._solvers.linear.refinement import Conditioning, System
 from nthgrad._solvers.vectors import Product, length
 from nthgrad.linalg import _direct, _operands
+from nthgrad.linalg._claims import require_linear_at
 from nthgrad.linalg._kinds import Matrix
 from nthgrad.linalg._operands import Lift, Operands
 from nthgrad.linalg._operator import LinearOperator
@@ -89,6 +90,7 @@ def solve(
         )
     else:
         y, status = _solve_iteratively(A, rows, shifts, M, P, control, return_status)
+    require_linear_at("solve", y.mT, options, A=A, M=M)
     X = y.squeeze(-2) if B.ndim == 1 else y.mT
     return (X, status) if return_status else X
 

@@ -17,9 +17,10 @@ from nthgrad._core.private.transforms import isolated
 from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers.arguments import check_finite
 from nthgrad._solvers.control import Status, exact
-from nthgrad._solvers.linear import eigen
-from nthgrad._solvers.vectors import epsilon, largest, power_of_two, probe, quotient
+from nthgrad._solvers.linear import eigen, scaling, triplets
+from nthgrad._solvers.vectors import epsilon, largest, power_of_two, probe
 from nthgrad.linalg import _clusters, _operands
+from nthgrad.linalg._claims import require_linear_at
 from nthgrad.linalg._kinds import Matrix
 from nthgrad.linalg._operands import Operands, as_operator
 from nthgrad.linalg._operator import LinearOperator
@@ -77,6 +78,7 @@ def svd(
     request = read_request(
         "svd", A, k, mode, method, cluster_tol, flags, derivative_options, options
     )
+    given = A
     if goes_dense(method, _operands.is_dense(A), rank, request.wanted) or 0 in A.shape:
         A = Matrix(_operands.dense_matrix("svd", A), False)
         found = compute(functools.partial(_decompose, request), A.matrix)
@@ -85,6 +87,7 @@ def svd(
     operands = Operands("svd", _zeros(A, sum(A.shape[-2:])), A=_Augmented(A))
     sigma, X, status = eigenpairs(operands, found, request, _UNDEFINED, request.is_lowest)
     U, V = (math.sqrt(2) * X).split([*A.shape[-2:]], -2)
+    require_linear_at("svd", V, options, A=given)
     return SingularTriplets(U, sigma, V.mH, *status)
 
 
@@ -120,8 +123,10 @@ def _iterate(A: LinearOperator, request: Request) -> tuple[Tensor, ...]:
         # The square of A's size may leave the dtype's range.
         unit = power_of_two(largest(times(probe(like.shape[-1:], like).expand_as(like).mT).mT))
 
-        def gram(x: Tensor) -> Any:
-            return sign * back(times(x.mT) / unit).mT / unit
+        scaled = triplets.Tall(lambda x: times(x) / unit, lambda x: back(x) / unit)
+
+        def gram(x: Tensor) -> Tensor:
+            return sign * scaled.back(scaled.times(x.mT)).mT
 
         own = control
         if "atol" in control.options:
@@ -129,17 +134,22 @@ def _iterate(A: LinearOperator, request: Request) -> tuple[Tensor, ...]:
                 own, options={**own.options, "atol": own.get("atol") / unit.max().item() ** 2}
             )
         pairs = eigen.lowest(gram, None, lambda x: x, like, count, tolerance, own)
+        outcome, scale = pairs.outcome, pairs.scale.sqrt()
+        found = scaled.on_span(outcome.solution.mT)
+        if control.options.keys().isdisjoint(("rtol", "atol")) and outcome.converged.any():
+            share = scaling.each_tolerance(control.default_tolerance(like))
+            found, is_met = scaled.refine(found, count, is_lowest, scale, share)
+            outcome = outcome.without(~is_met)
         if not return_status:
-            control.conclude(pairs.outcome)
-        basis = pairs.outcome.solution.mT
-        U, sigma, turn = torch.linalg.svd(times(basis), full_matrices=False)
-        U, V = (basis @ turn.mH, U) if is_wide else (U, basis @ turn.mH)
-        scale = pairs.scale.sqrt() * (unit := unit.squeeze(-1))
-        errors = quotient(largest(pairs.errors), 2 * sigma / unit) * unit
+            control.conclude(outcome)
+        U, V = (found.V, found.U) if is_wide else (found.U, found.V)
+        sigma, errors, scale = (
+            t * unit[..., 0] for t in (found.sigma, scaled.errors(found), scale)
+        )
         labels = eigen.cluster_labels(sigma, eigen.cluster_gap(tolerance, scale, errors))
         known = _spectrum(U, sigma, V, labels, sigma <= 10 * epsilon(sigma) * scale, is_lowest)
         is_cut = eigen.cut_cluster(known.labels, count, pairs.is_whole)
-        return [*known._replace(undefined=known.undefined | is_cut), *pairs.outcome.status]
+        return [*known._replace(undefined=known.undefined | is_cut), *outcome.status]
 
     return compute(job, short, *down.tensors, *up.tensors)
 

@@ -13,7 +13,7 @@ from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers.control import Status, exact
 from nthgrad._solvers.linear import eigen
 from nthgrad.linalg import _clusters, _operands
-from nthgrad.linalg._claims import check_hermitian_matrix
+from nthgrad.linalg._claims import check_hermitian_matrix, require_linear_at
 from nthgrad.linalg._kinds import Matrix
 from nthgrad.linalg._operands import Operands
 from nthgrad.linalg._operator import LinearOperator, hermitian_part
@@ -99,6 +99,7 @@ def symeig(
         operands = Operands("symeig", like, A=A, M=M, P=P)
         found = compute(partial(_iterate, operands, request), like, *operands.tensors)
     values, X, status = eigenpairs(operands, found, request, TOO_MANY_COPIES, not request.is_lowest)
+    require_linear_at("symeig", X, options, A=A, M=M)
     return Eigenpairs(values, X, *status)
 
 

@@ -30,7 +30,7 @@ def iterate(
         alpha = quotient(rho, curvature) * active
         if flat is not None:
             top = top.maximum(quotient(norm(image), norm(direction)))
-            is_flat = active & (curvature <= flat[0] * top * dot(direction, direction))
+            is_flat = active & (curvature.real <= flat[0] * top * dot(direction, direction).real)
             flat[1].addcmul_(alpha.abs().masked_fill(alpha == 0, 1) * is_flat, direction)
             alpha = alpha * ~is_flat
         x.addcmul_(alpha, direction)

@@ -16,6 +16,7 @@ from nthgrad.compat.xitorch._modules import EditableModule
 from nthgrad.compat.xitorch._options import runtime_errors
 from nthgrad.compat.xitorch._paths import named_tensors
 from nthgrad.compat.xitorch.debug.modes import is_debug_enabled
+from nthgrad.linalg._claims import require_true_claims
 from nthgrad.linalg._kinds import Matrix
 from nthgrad.linalg._shapes import broadcast
 
@@ -58,6 +59,8 @@ class LinearOperator(linalg.LinearOperator, EditableModule):
     def m(mat: Tensor, is_hermitian: bool | None = None) -> "LinearOperator":
         """Wrap a matrix. An unset flag is detected, and then does not change the matrix."""
         inner = linalg.LinearOperator.m(mat, is_hermitian)
+        if is_hermitian:
+            require_true_claims("LinearOperator.m", "mat", inner)
         return Wrapped(inner, _looks_hermitian(mat) if is_hermitian is None else is_hermitian)
 
     mv = runtime_errors(linalg.LinearOperator.mv)
@@ -196,5 +199,5 @@ def flagged(operator: Any) -> Any:
     """Return the native operator, with a detected Hermitian flag now set."""
     inner = unwrapped(operator)
     if isinstance(inner, Matrix) and operator.is_hermitian:
-        return Matrix(inner.matrix, True)
+        return Matrix(inner._fullmatrix(), True)
     return inner
