@@ -5,7 +5,7 @@ import scipy.linalg
 import torch
 from torch.testing import assert_close
 
-from nthgrad.linalg import ConvergenceError, LinearOperator, solve
+from nthgrad.linalg import ConvergenceError, LinearOperator, solve, svd
 from nthgrad.optimize import equilibrium, minimize, rootfinder
 from tests.linalg.operators import MatrixFree
 
@@ -64,3 +64,42 @@ def test_a_laplacian_with_no_fixed_end_has_many_solutions(dtype):
     expected = torch.randn(SIZE, dtype=dtype)
     difference = solve(ring, ring.mv(expected)) - expected
     assert difference.std() < 1e4 * torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize(
+    ("size", "share"), [(SIZE, 1e-9), (SIZE, 1e-11), (10, 1e-11)], ids=["large", "slower", "small"]
+)
+def test_an_equilibrium_with_a_direction_that_hardly_moves(size, share):
+    f, b = nearly_mean(share), 1 + share * ZIGZAG[:size]
+    y = equilibrium(lambda y: y - 0.7 * (f(y) - b), 0 * b)
+    assert_close(y, 1 + ZIGZAG[:size], rtol=0, atol=1e-14 / share)
+
+
+def test_an_equilibrium_keeps_a_conserved_sum():
+    start = 2 + ZIGZAG
+    assert_close(equilibrium(nearly_mean(0.5), start), 2 + 0 * start)
+
+
+def with_singular_values(values, rows, dtype):
+    U, V = (
+        torch.linalg.qr(torch.randn(n, len(values), dtype=dtype)).Q for n in (rows, len(values))
+    )
+    return U * values @ V.mH
+
+
+@pytest.mark.parametrize("dtype", [DOUBLE, torch.complex128])
+@pytest.mark.parametrize("rows", [80, 100])
+@pytest.mark.parametrize(
+    ("mode", "values"),
+    [
+        ("smallest", [*range(78, 0, -1), 1e-6, 1e-9]),
+        ("smallest", [*range(79, 0, -1), 0]),
+        ("largest", [100, *(1e-8 * 0.8**k for k in range(79))]),
+    ],
+)
+def test_singular_values_whose_squares_are_lost_in_rounding(mode, values, rows, dtype):
+    values = torch.tensor(values, dtype=DOUBLE)
+    matrix = with_singular_values(values, rows, dtype)
+    U, S, Vh = svd(MatrixFree(matrix), 2, mode)
+    assert_close(S, values[:2] if mode == "largest" else values[-2:], rtol=1e-7, atol=1e-12)
+    assert_close(U.mH @ matrix, S[:, None] * Vh, rtol=0, atol=1e-11 + 1e-7 * S[0].item())

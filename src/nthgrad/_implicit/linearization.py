@@ -77,7 +77,7 @@ class Linearization(Jacobian):
 
     def __init__(self, function: Callable[..., Tensor], is_symmetric: bool, point: Values) -> None:
         self._point, self._is_symmetric = point, is_symmetric
-        self._known = Conditioning()
+        self.known = Conditioning()
         self.y = point.expanded(0)
         self.converged = point.expanded(1)
         self.batch_dims = self.converged.ndim
@@ -104,7 +104,7 @@ class Linearization(Jacobian):
         """Return the Jacobian or its transpose, as a map on stacks of real rows."""
         product = self._on_rows(self.times, transposed or self._is_symmetric)
         adjoint = product if self._is_symmetric else self._on_rows(self.times, not transposed)
-        return System(product, adjoint, known=self._known)
+        return System(product, adjoint, known=self.known)
 
     def _on_rows(self, times: Callable[[Tensor, bool], Tensor], transposed: bool) -> Product:
         rows = Rows(self.y, self.batch_dims)

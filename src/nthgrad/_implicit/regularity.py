@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from nthgrad._implicit.linearization import Linearization, Rows, solve_rows
+from nthgrad._implicit.linearization import Jacobian, Linearization, Rows, solve_rows
 from nthgrad._solvers.control import Control, SingularError
 from nthgrad._solvers.linear.scaling import sizes_of
 from nthgrad._solvers.nonlinear import verdict
@@ -81,10 +81,9 @@ def require_regular(control: Control, jacobian: Linearization, problems: Tensor)
     control.require_regular(is_singular, _WHAT, "the solution's accuracy")
 
 
-def require_separate(caller: str, jacobian: Linearization) -> None:
+def require_separate(caller: str, jacobian: Jacobian, rows: Rows) -> None:
     """Raise if the equations of some problems respond to the unknowns of the others."""
-    rows = Rows(jacobian.y, jacobian.batch_dims)
-    y = rows.pack(jacobian.y)
+    y = rows.pack(jacobian.value)
     ranks = probe((rows.count, 1), y).argsort(0)
     halves = torch.stack([ranks % 2 == 0, ranks % 2 == 1])
     responses = rows.pack(jacobian.times(rows.unpack(halves * signs(y)), transposed=True))

@@ -36,7 +36,7 @@ class Method(NamedTuple):
     def _finish(self, problem: Problem, monitor: Monitor) -> None:
         """Go on by Newton's method, if autograd allows."""
         if self.run is _find_fixed_point:
-            return _accelerate(problem, monitor)
+            return secant.accelerate(problem, monitor)
         with contextlib.suppress(NotDifferentiable, RuntimeError):
             return (newton.find_minimum if self.descends else newton.find_root)(problem, monitor)
         return self.run(problem, monitor)
@@ -55,11 +55,7 @@ def _find_fixed_point(problem: Problem, monitor: Monitor) -> None:
     if monitor.has_default_tolerance:
         secant.contract(problem, monitor)
     if monitor.any(~monitor.finished):
-        _accelerate(problem, monitor)
-
-
-def _accelerate(problem: Problem, monitor: Monitor) -> None:
-    secant.anderson(problem, monitor, is_fixed_point=True, patience=12, iterations=300)
+        secant.accelerate(problem, monitor)
 
 
 def _if_differentiable(run: Run, problem: Problem, monitor: Monitor) -> None:

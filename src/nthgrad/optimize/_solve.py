@@ -1,5 +1,6 @@
 """From a user's function to a residual, its root, and the root's derivatives."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -210,7 +211,7 @@ def solve(
         if has_leak:
             raise RuntimeError(f"{leak} A derivative of the solution needs it.")
         if batch_dims and not is_separate:
-            require_separate(name, jacobian)
+            require_separate(name, jacobian, Rows(jacobian.y, jacobian.batch_dims))
             is_separate = True
         if limits and kind.is_minimum:
             _bounds.require_force(name, _bounds.Held.of(jacobian), problems)
@@ -224,6 +225,7 @@ def solve(
             is_regular = bool(problems.all())
 
     def linear(jacobian: Linearization, stack: Tensor, transposed: bool) -> Tensor:
+        jacobian.known.contracts = contracts and method is None
         is_dense = for_derivatives.method in (None, "dense")
         if is_dense and (factors := factors_of_fit(jacobian)) is not None:
             return _review.divide(factors, jacobian, stack)
@@ -283,6 +285,10 @@ def solve(
         if has_leak and kind.is_minimum:
             raise NotDifferentiable(leak)
         if not return_status:
+            if batch_dims and not outcome.converged.all():  # Mixing would explain that.
+                with contextlib.suppress(RuntimeError):
+                    equation = values.lift(lambda y, *t: residual(y, *t[own]))
+                    require_separate(name, Jacobian(equation, rows.unpack(outcome.solution)), rows)
             replace(control, advice=advice).conclude(outcome)
         solution, verdict = outcome.solution, [t.reshape(rows.batch_shape) for t in outcome.status]
         if isinstance(problem, _bounds.Bounded):

@@ -28,6 +28,7 @@ class Conditioning:
 
     # About ‖A⁻¹‖ once A's rows have size 1, or more. Infinite if the probe got no solution.
     growth: float | None = None
+    contracts: bool = False  # Whether a series has been seen to shrink every direction fast.
 
 
 @dataclass
@@ -44,10 +45,12 @@ class System:
 
     def solve(self, b: Tensor, control: Control) -> Outcome:
         """A tolerance of the caller's own bounds the norm alone."""
-        outcome, _ = self._solve_by_norm(b, control)
+        outcome, r = self._solve_by_norm(b, control)
         if {"rtol", "atol"} & control.options.keys() or not outcome.converged.any():
             return outcome
-        (x, converged, iterations, _), r = self._bound_error(b, outcome, control)
+        if not self.known.contracts:
+            outcome, r = self._bound_error(b, outcome, control)
+        x, converged, iterations, _ = outcome
         is_solved = converged[..., None]
         tolerance, noise = control.default_tolerance(b), torch.zeros_like(b.real[..., :1])
         for attempt in range(_CORRECTIONS + 1):

@@ -7,6 +7,7 @@ others silenced. Rows that a method cannot solve go on to the next *stage*.
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import torch
@@ -14,12 +15,14 @@ from torch import Tensor
 
 from nthgrad._solvers.control import Control, Outcome
 from nthgrad._solvers.linear import scaling
-from nthgrad._solvers.nonlinear import curvature, verdict
+from nthgrad._solvers.nonlinear import curvature, secant, verdict
 from nthgrad._solvers.nonlinear.monitor import OPTIONS, PATIENCE, Monitor
 from nthgrad._solvers.nonlinear.problem import Problem, Scaled
 from nthgrad._solvers.vectors import epsilon, largest, length, or_one, probe
 
 Run = Callable[[Problem, Monitor], None]
+
+_SIGN_REACH = 1e3  # Tolerances from a root, at which its equations should have changed sign.
 
 
 class Stage(NamedTuple):
@@ -50,12 +53,17 @@ class Driver:
         self._is_open = self._first.isfinite()  # Neither solved, nor beyond hope.
         self._solved = self._is_vague = torch.zeros_like(self._is_open)
         self._is_short = self._is_open.expand_as(f)  # The equations not known to hold.
+        # Rows whose root may be a near miss, and rows that must hold to rounding to be believed.
+        self._may_miss = self._is_exacting = self._solved
+        self._is_resolved = False  # Whether the first run needed no judging.
         self.is_regular = self.contracts = False  # What the only run showed of the Jacobian.
 
     def solve(self) -> Outcome:
         self._go_through(self._plan.stages)
         if self._plan.descends:
             self._leave_saddles()
+        elif self._is_strict:
+            self._settle_doubts()
         y, f = self._y, self._f
         if not (self.is_regular or self.contracts):
             y, f = y.where(self._solved, self._best[0]), f.where(self._solved, self._best[1])
@@ -120,17 +128,20 @@ class Driver:
         if scaled := self._scaled() if is_scaled else None:
             problem, y = scaled, y / scaled.units
             f = problem.residual(y := y if problem.box is None else problem.box.project(y))
-        monitor = Monitor(self._control, problem, (y, f), rows, self._first, self._iterations)
+        rtol = self._tolerance(self._control.default_tolerance(y), ~self._is_exacting)
+        monitor = Monitor(self._control, problem, (y, f), rows, self._first, self._iterations, rtol)
         if not is_scaled and "maxiter" not in self._control.options:
             monitor.when_slow = self._is_held_back
         run(problem, monitor)
         self._iterations += monitor.iterations
         claims = monitor.converged & (largest(monitor.best) < math.inf)
+        self._may_miss = monitor.may_miss.where(rows, self._may_miss)
         if is_first and not is_scaled:
             self._y, self._f = monitor.best, monitor.best_f
             facts = claims & monitor.is_resolved, monitor.is_regular, monitor.contracts
             is_resolved, is_regular, contracts = torch.stack(facts).all(1).flatten().tolist()
             if is_resolved:
+                self._is_resolved = True
                 self._solved, self._is_open = claims, ~claims
                 self.is_regular, self.contracts = is_regular, contracts
                 return None
@@ -148,6 +159,12 @@ class Driver:
             return self._judge(monitor, rows, claims, is_scaled)
         self._solved, self._is_open = self._solved | claims, self._is_open & ~claims
         return None
+
+    def _tolerance(self, usual: float, rows: Tensor) -> Tensor:
+        """Return `usual` for `rows`, and rounding for the others."""
+        return torch.full_like(self._first, verdict.ROUNDINGS * epsilon(self._y)).masked_fill(
+            rows, usual
+        )
 
     def _is_held_back(self, monitor: Monitor) -> bool:
         """Whether uneven units may be why a method is slow."""
@@ -168,7 +185,7 @@ class Driver:
             monitor.finished if self._plan.descends else monitor.stuck_within(eps ** (1 / 3), True)
         )
         tolerance = scaling.each_tolerance(self._control.default_tolerance(self._y))
-        share = torch.where(claims, tolerance, verdict.ROUNDINGS * eps).to(self._y.dtype)
+        share = self._tolerance(tolerance, claims & ~self._is_exacting)
 
         def shortfall(y: Tensor, f: Tensor) -> tuple[Tensor, Tensor]:
             units = torch.add(scaling.sizes_of(y), self._reach, alpha=eps)
@@ -203,11 +220,43 @@ class Driver:
         rows &= (start == 0) | (largest(self._y) * eps**4 < start)  # Or there is no end to it.
         return rows if rows.any() else None
 
+    def _settle_doubts(self) -> None:
+        """Where a small f may not mean a root nearby, go on until it is only rounding."""
+        problem, y, solved = self._problem, self._y, self._solved
+        rows: Tensor | None = None
+        if self._plan.is_fixed_point and self._control.method is None:
+            rows = secant.strays(problem, y, solved, self._control)
+        elif not self._is_resolved:
+            units = _SIGN_REACH * self._control.default_tolerance(y) * self._units(y)
+            misses = verdict.keeps_its_sign(problem.residual, y, self._f, units, solved)
+            misses |= solved & self._may_miss
+            rows = misses if misses.any() else None
+        if rows is not None:
+            self._solved, self._is_open, self._is_exacting = solved & ~rows, rows, rows
+            self._is_short, self.is_regular, self.contracts = rows.expand_as(y), False, False
+            self._take(y, rows)
+            self._go_through([Stage(self._plan.finish), *self._plan.stages[1:]])
+
+    def _descend(self, y: Tensor, rows: Tensor) -> Tensor:
+        """Take a few steps that the caller does not see."""
+        options = {**self._control.options, "maxiter": 2 * PATIENCE, "progress": None}
+        problem, control = self._problem, replace(self._control, options=options)
+        y = y if problem.box is None else problem.box.project(y)
+        monitor = Monitor(control, problem, (y, problem.residual(y)), rows, self._first, 0)
+        self._plan.finish(problem, monitor)
+        return monitor.best
+
     def _leave_saddles(self) -> None:
         """A looser tolerance of the caller's own leaves some way down almost anywhere."""
         for attempt in reversed(range(2 * PATIENCE)):
             y, rows, is_no_minimum = curvature.way_down(
-                self._problem, self._y, self._solved, self._is_vague, self._origin, self._is_strict
+                self._problem,
+                self._y,
+                self._solved,
+                self._is_vague,
+                self._origin,
+                self._is_strict,
+                self._descend,
             )
             self._solved = self._solved & ~is_no_minimum
             if rows is None or not (attempt or self._is_strict):

@@ -31,8 +31,13 @@ class Monitor:
         rows: Tensor,
         first: Tensor,
         earlier: int,
+        rtol: Tensor | None = None,
     ) -> None:
-        """Only `rows` move. The solve began at the residual `first`, `earlier` iterations ago."""
+        """Only `rows` move. The solve began at the residual `first`, `earlier` iterations ago.
+
+        `rtol` replaces the default tolerance.
+        """
+        self._rtol = control.default_tolerance(first) if rtol is None else rtol
         self.control, self.box, self.earlier, self.iterations = control, problem.box, earlier, 0
         self.has_default_tolerance = not any(name in control.options for name in OPTIONS[1:])
         self.y, self.f = self.best, self.best_f = point
@@ -46,6 +51,7 @@ class Monitor:
         # What a method may learn on its way, which spares later checks: each unknown is settled on
         # its own scale; the Jacobian has stopped changing; plain iteration was fast to the end.
         self.is_resolved = self.is_regular = self.contracts = torch.zeros_like(rows)
+        self.may_miss = torch.zeros_like(rows)  # f came close to zero, but was not seen to cross.
         self.when_slow: Callable[[Monitor], bool] = lambda _: False  # Says whether to stop.
         self._is_over: bool | None = None  # Whether all rows have finished, if that is known.
         self._reported = 0
@@ -126,7 +132,7 @@ class Monitor:
         self._idle = torch.zeros_like(self._idle)
 
     def is_negligible(self, error: Tensor) -> Tensor:
-        return is_negligible(error, self.size, self.control.default_tolerance(error), self._floor)
+        return is_negligible(error, self.size, self._rtol, self._floor)
 
     def stuck_within(self, share: float, of_reach: bool = False) -> Tensor:
         """Mark the rows that gained no more, with an error below that share of their size."""

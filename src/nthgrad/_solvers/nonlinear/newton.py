@@ -1,5 +1,6 @@
 """Newton's method with a line search, for roots and for minima, dense or by Krylov iterations."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -14,7 +15,16 @@ from nthgrad._solvers.nonlinear import verdict
 from nthgrad._solvers.nonlinear.monitor import PATIENCE, Monitor
 from nthgrad._solvers.nonlinear.problem import Derivative, Problem
 from nthgrad._solvers.nonlinear.search import reduce_objective, reduce_residual, stay_finite
-from nthgrad._solvers.vectors import dot, epsilon, largest, length, norm, or_one, quotient
+from nthgrad._solvers.vectors import (
+    OUTSIDE_DOMAIN,
+    dot,
+    epsilon,
+    largest,
+    length,
+    norm,
+    or_one,
+    quotient,
+)
 
 _DENSE_RESCUE_ENTRIES = 2**22
 _ITERATIONS = 500
@@ -90,7 +100,8 @@ def find_root(problem: Problem, monitor: Monitor, limit: float = _ITERATIONS) ->
         )
         share = scaling.each_tolerance(monitor.control.default_tolerance(last))
         is_settled = verdict.is_negligible(last.abs(), monitor.y.abs(), share, 0)
-        monitor.is_resolved = is_small & is_settled.all(-1, keepdim=True)
+        monitor.may_miss = _stops_short(problem, monitor, matrix, last)
+        monitor.is_resolved = is_small & is_settled.all(-1, keepdim=True) & ~monitor.may_miss
         # An unknown in small units lags behind the norm, and gains most of its digits from this.
         lags = is_small & ~monitor.is_resolved & (monitor.box is None)
         while lags.any():
@@ -101,6 +112,18 @@ def find_root(problem: Problem, monitor: Monitor, limit: float = _ITERATIONS) ->
         if previous is not None:  # At a multiple root, each step leaves a quarter of ‖f‖ or more.
             change = _divide(matrix, matrix - previous).abs().sum(-1)
             monitor.is_regular = (largest(change) < 1 / 4) & (norms[1] <= 0.1 * norms[0])
+
+
+def _stops_short(problem: Problem, monitor: Monitor, matrix: Tensor, step: Tensor) -> Tensor:
+    """Mark the rows in which Newton's last `step` does not point back from well beyond its end."""
+    share = largest(step / scaling.sizes_of(monitor.y))
+    rows = monitor.converged & (monitor.residual > 0) & (share > verdict.ROUNDINGS * epsilon(step))
+    if rows.any():
+        factor = (monitor.control.default_tolerance(step) / share).clamp(min=8)
+        with contextlib.suppress(*OUTSIDE_DOMAIN):
+            f = problem.residual(monitor.y + (factor * step).where(rows, 0))
+            return rows & ~(dot(_divide(matrix, f), step / largest(step)) > 0)
+    return rows
 
 
 def _damp(

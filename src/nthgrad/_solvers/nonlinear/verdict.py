@@ -5,6 +5,7 @@ unknowns does to it, and with its *noise*. Both take only values of f, so they s
 outside autograd too.
 """
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable
@@ -106,6 +107,17 @@ def _least_change(change_by: Residual, shift: Tensor, change: Tensor, small: Ten
         has_changed = (one & (new > 0)).any(-1, keepdim=True)
         low, high = low.where(has_changed, middle), middle.where(has_changed, high)
     return change
+
+
+def keeps_its_sign(residual: Residual, y: Tensor, f: Tensor, units: Tensor, rows: Tensor) -> Tensor:
+    """Mark the `rows` with an equation that stays on one side of zero around y: a near miss."""
+    is_kept = rows & (f != 0)
+    for seed, sign in itertools.product(range(_PROBES), (1, -1)):
+        if not is_kept.any():
+            break
+        with contextlib.suppress(*OUTSIDE_DOMAIN):
+            is_kept &= ~(residual(y + sign * units * signs(y, seed)) * f.sign() <= 0)
+    return is_kept.any(-1, keepdim=True)
 
 
 def has_run_away(

@@ -79,9 +79,9 @@ class Equations:
         square = dot(f, f) + 0 * matrix.entries.sum(matrix.entries.__getitem__)
         return _Point(square, step, inverse.bound(errors), matrix, inverse)
 
-    def _is_near(self, point: _Point, y: Array, reach: Array) -> Value:
+    def _is_near(self, point: _Point, y: Array, reach: Array, rtol: Value) -> Value:
         """Whether each unknown's error is negligible, and its rounding is too."""
-        rtol, step, bound = self._frame.setting("rtol"), point.step, point.bound
+        step, bound = point.step, point.bound
         return point.square.eq(point.square) & y.all(
             lambda i: (
                 verdict.holds(step[i], y[i].abs(), bound[i], rtol)
@@ -118,7 +118,11 @@ class Equations:
                     share.eq(1).to(share.element) * _CONTRACTION,
                 )
             )
-            is_root = live & shrinks & self._is_near(point, trial, reach)
+            # Any longer step may come from an f that only gets close to zero.
+            is_near = self._is_near(
+                point, trial, reach, frame.setting("epsilon") * verdict.ROUNDINGS
+            )
+            is_root = live & shrinks & is_near
             if longest is None:
                 moves = live & search.has_fallen(point.square.sqrt(), square.value.sqrt(), share)
                 going.set(live & (moves | (share > search.SHORTER ** (PATIENCE - 1.5))))
@@ -201,7 +205,7 @@ class Equations:
         trial, errors = self.vector().compute(y.__getitem__), self.vector()
 
         def keep(point: _Point) -> None:
-            frame.unsure.add(~self._is_near(point, y, reach))
+            frame.unsure.add(~self._is_near(point, y, reach, frame.setting("rtol")))
             condition = point.inverse.overlap(point.matrix)
             frame.unsure.add(~(condition * frame.setting("epsilon") <= _REGULAR))
             first.entries.compute(point.matrix.entries.__getitem__)

@@ -1,0 +1,76 @@
+"""Points that pass for a minimum or a root, and are none."""
+
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from nthgrad.optimize import ConvergenceError, equilibrium, least_squares, minimize, rootfinder
+
+DOUBLE = torch.float64
+ZEROS = torch.zeros(2, dtype=DOUBLE)
+
+
+def peano(y):
+    """Rises from 0 along every line. Its minima are −4/27, at y₀² = 2/3 and y₁ = 4/3."""
+    return (y[1] - y[0] ** 2) * (y[1] - 3 * y[0] ** 2) + y[0] ** 6 + y[2:].square().sum()
+
+
+@pytest.mark.parametrize("size", [2, 300])
+@pytest.mark.parametrize("start", [0, -1])
+@pytest.mark.parametrize(("is_moved", "unit"), [(False, 1), (False, 1e-5), (True, 1)])
+def test_a_saddle_whose_way_down_is_curved(size, start, is_moved, unit):
+    turn, centre = torch.eye(size, dtype=DOUBLE), torch.zeros(size, dtype=DOUBLE)
+    if is_moved:
+        turn, centre = torch.linalg.qr(torch.randn_like(turn)).Q, torch.rand_like(centre)
+    y = minimize(lambda y: peano((y / unit - centre) @ turn), unit * (centre + start * turn[:, 1]))
+    assert peano((y / unit - centre) @ turn).item() == pytest.approx(-4 / 27)
+
+
+def test_the_same_in_a_fit_and_within_bounds():
+    y = least_squares(lambda y: torch.stack([y[1] - 2 * y[0] ** 2, 1 - y[0] ** 4]), ZEROS)
+    assert y.abs().tolist() == pytest.approx([1, 2])
+    assert minimize(peano, ZEROS, bounds=(0, 0.5))[1].item() == 0.5
+
+
+def test_a_way_down_among_flat_ways_up():
+    y = minimize(lambda y: y[0] ** 6 - y[0] ** 4 + 100 * y[1] ** 4, ZEROS)
+    assert y[0].item() ** 2 == pytest.approx(2 / 3)
+
+
+def test_a_flat_minimum_in_a_curved_valley_stays():
+    def solver(a):
+        return minimize(lambda y: (y[1] - 2 * y[0] ** 2) ** 2 + a * y[0] ** 4 + y[0] ** 6, ZEROS)[1]
+
+    found = torch.func.vmap(solver)(torch.tensor([-1, 1], dtype=DOUBLE))
+    assert_close(found, torch.tensor([4 / 3, 0], dtype=DOUBLE))
+
+
+def near_miss(y):
+    """Comes within 0.01 of zero, where 1e-10 of y is 0.17."""
+    return (y - 1.7e9).cos() + 1.01
+
+
+@pytest.mark.parametrize(
+    ("function", "start", "method"),
+    [
+        (lambda y: (y - 1) ** 2 + 1e-24, 3, None),
+        (lambda y: (y - 1).abs() + 1e-12, 3, None),
+        (near_miss, 1.7e9 + 2, None),
+        (near_miss, 1.7e9 + 2, "broyden1"),
+    ],
+)
+def test_a_near_miss_is_no_root(function, start, method):
+    with pytest.raises(ConvergenceError):
+        rootfinder(function, ZEROS[0] + start, method=method)
+
+
+def test_a_near_miss_is_no_fixed_point():
+    with pytest.raises(ConvergenceError):
+        equilibrium(lambda y: y + near_miss(y), ZEROS[0] + 1.7e9 + 2)
+
+
+@pytest.mark.parametrize("function", [lambda y: (y * y - 2) ** 2, lambda y: (y * y - 2).abs()])
+def test_a_function_that_only_touches_zero_has_a_root(function):
+    assert rootfinder(function, ZEROS[0] + 3).item() == pytest.approx(math.sqrt(2), rel=1e-13)
