@@ -7,7 +7,8 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist workstea
 # The manual runs curvlinops, whose full requirements include torchvision. These are all it imports.
 CURVLINOPS := curvlinops-for-pytorch==3.0.1 einconv einops linear_operator opt-einsum tqdm
 ON_STANDIN := tests/foreign tests/solvers/test_reads.py --ignore tests/foreign/test_processes.py \
-	tests/optimize/test_closures.py tests/integrate/test_closures.py tests/linalg/test_eigen.py \
+	tests/optimize/test_capture.py tests/optimize/test_changed_state.py \
+	tests/optimize/test_functions_inside.py tests/integrate/test_closures.py tests/linalg/test_eigen.py \
 	tests/linalg/test_matrix_function.py tests/compat/test_torchdiffeq.py \
 	--deselect tests/integrate/test_closures.py::test_inference_mode_autocast_and_compile
 

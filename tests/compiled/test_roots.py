@@ -246,3 +246,11 @@ def test_tolerances_and_maxiter_are_kept():
         rootfinder(*given, maxiter=3)
     with pytest.raises(ValueError, match="rtol must be"):
         rootfinder(*given, rtol=-1)
+
+
+@pytest.mark.parametrize(
+    "equation", [lambda y: (y - 1).abs() + 1e-12, lambda y: (y - 1) ** 2 + 1e-24]
+)
+def test_a_near_miss_is_not_vouched_for(equation):
+    status = rootfinder(equation, torch.tensor(3.0, dtype=torch.float64), return_status=True)[1]
+    assert not (status.compiled or status.converged)

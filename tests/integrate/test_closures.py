@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from nthgrad.integrate import quad, solve_ivp
 from nthgrad.optimize import rootfinder
 from tests.integrate.judges import assert_derivatives, double, repeated_gradients
-from tests.optimize.test_closures import OldProduct, OnceProduct
+from tests.optimize.closures import OldProduct, OnceProduct
 
 A = double([2.0, 3.0])
 

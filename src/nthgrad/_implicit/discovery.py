@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import has_torch_function
 
 from nthgrad._core.private import transforms
-from nthgrad._implicit.function import Function
+from nthgrad._implicit.function import KEEPS, Function
 from nthgrad._implicit.trace import Trace, exceeds_rounding
 from nthgrad._implicit.values import Values, examine
 from nthgrad._implicit.watch import Hooks, Use
@@ -30,7 +30,7 @@ def hidden_tensor(caller: str) -> RuntimeError:
     return RuntimeError(
         f"{caller}: the function uses a tensor whose derivative would be lost, as it goes "
         "straight into an autograd.Function, a torch.func transform, TorchScript or an "
-        "extension. Pass that tensor in params."
+        "extension. Pass that tensor in params. Or else " + KEEPS
     )
 
 

@@ -15,6 +15,11 @@ from nthgrad._implicit import effort
 from nthgrad._implicit.calculus import alias, is_continuous, pullback, restricted
 from nthgrad._implicit.watch import CallsAutograd, Hooks, Watch
 
+KEEPS = (
+    "the function uses a tensor that it kept from an earlier call. Solvers call it in any order "
+    "and under transforms, so keep only numbers, from item() or tolist(), or use progress."
+)
+
 
 class Function:
     """`function(*arguments, *params)`. It gets copies of the arguments, and may overwrite them.
@@ -74,7 +79,14 @@ class Function:
         rest = leaves if self._is_flat else transforms.unflatten(leaves, self._structure)
         # Its derivatives must be right at every order.
         with effort.SolverCall(), self._choices.again(), uncompiled():
-            return self._function(*arguments, *rest)
+            try:
+                return self._function(*arguments, *rest)
+            except RuntimeError as error:
+                if "tensor may have escaped" not in str(error):  # PyTorch's words.
+                    raise
+                raise RuntimeError(
+                    f"nthgrad: a tensor has escaped from a solver, as {KEEPS}"
+                ) from error
 
     def _watch(
         self,

@@ -97,7 +97,7 @@ class _Problem:
     def _not_differentiable(self, remedy: str) -> ValueError:
         return NotDifferentiable(
             f"{self._kind.name}: fcn must be differentiable in y, but autograd finds no path "
-            f"from y to its result. {remedy}"
+            f"from y to its result, as when it returns a cached one. {remedy}"
         )
 
 
