@@ -253,4 +253,5 @@ def test_tolerances_and_maxiter_are_kept():
 )
 def test_a_near_miss_is_not_vouched_for(equation):
     status = rootfinder(equation, torch.tensor(3.0, dtype=torch.float64), return_status=True)[1]
-    assert not (status.compiled or status.converged)
+    assert not status.compiled
+    assert not status.converged

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from nthgrad.linalg import ConvergenceError, LinearOperator, hess, jac, solve, symeig
+from nthgrad.linalg import ConvergenceError, LinearOperator, hess, jac, solve, svd, symeig
 from tests.derivatives import assert_same_derivatives
 from tests.linalg.operators import MatrixFree
 
@@ -199,3 +199,22 @@ def test_a_false_flag_survives_sums_and_multiples():
     A = LinearOperator.m(torch.tensor([[2.0, 1.0], [0.0, 2.0]]), True)
     with pytest.raises(ValueError, match="is_hermitian=True, but differs"):
         solve(2 * A + A, torch.ones(2))
+
+
+def test_a_conjugate_is_not_linear():
+    A = LinearOperator.from_function(lambda x: 2 * x + x.conj(), (3, 3), dtype=torch.complex64)
+    with pytest.raises(ValueError, match="must be linear"):
+        solve(A, 1j * torch.ones(3))
+
+
+def test_a_false_adjoint_is_refused():
+    W = torch.randn(2, 3)
+    A = LinearOperator.from_function(lambda x: W @ x, (2, 3), rmv=lambda x: 2 * x @ W)
+    with pytest.raises(ValueError, match="rmv is not the product with its adjoint"):
+        svd(A)
+
+
+def test_a_slightly_indefinite_metric_is_refused():
+    d = torch.arange(1, 101, dtype=torch.float64)
+    with pytest.raises(ValueError, match="M must be positive definite"):
+        symeig(MatrixFree(d.diag(), True), 1, M=MatrixFree((d / d).where(d < 100, -1e-6).diag()))

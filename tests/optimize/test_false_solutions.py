@@ -74,3 +74,34 @@ def test_a_near_miss_is_no_fixed_point():
 @pytest.mark.parametrize("function", [lambda y: (y * y - 2) ** 2, lambda y: (y * y - 2).abs()])
 def test_a_function_that_only_touches_zero_has_a_root(function):
     assert rootfinder(function, ZEROS[0] + 3).item() == pytest.approx(math.sqrt(2), rel=1e-13)
+
+
+@pytest.mark.parametrize("method", ["newton", "broyden1", "anderson", "minimize"])
+def test_a_nearly_level_direction_is_right_or_raises(method):
+    expected = torch.randn(300, dtype=DOUBLE) + 1
+    weights = torch.linspace(1, 2, 300, dtype=DOUBLE)
+
+    def slope(y):
+        """Keeps only 1e-11 of the mean error."""
+        error = y - expected
+        rest = weights * (error - error.mean())
+        return rest - rest.mean() + 1e-11 * error.mean()
+
+    if method == "minimize":
+        y, status = minimize(lambda y: slope(y) @ (y - expected), 0 * expected, return_status=True)
+    else:
+        y, status = rootfinder(slope, 0 * expected, method=method, return_status=True)
+    assert not status.converged or (y - expected).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("size", [30, 300])
+def test_a_fit_with_a_direction_that_its_gradient_loses(size):
+    Q = torch.linalg.qr(torch.randn(size, size, dtype=DOUBLE)).Q
+    weights, expected = 1 + torch.rand(size, dtype=DOUBLE), torch.randn(size, dtype=DOUBLE)
+    weights[0] = 1e-9
+
+    def model(y):
+        return Q @ (weights * ((y + y.tanh() / 10) @ Q))
+
+    y, status = least_squares(lambda y: model(y) - model(expected), 0 * Q[0], return_status=True)
+    assert not status.converged or (y - expected).abs().max() < 1e-4

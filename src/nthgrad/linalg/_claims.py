@@ -39,7 +39,8 @@ def require_true_claims(function: str, name: str, A: LinearOperator) -> None:
 
     if not is_stored:
         # A preconditioner may be an inner iteration, which is linear only roughly.
-        weights = x.new_tensor([0, 1] if name == "preconditioner" else [-0.6, 0.9])
+        mix = [-0.6, 0.9j if x.is_complex() else 0.9]  # A conjugate is not linear.
+        weights = x.new_tensor([0, 1] if name == "preconditioner" else mix)
         difference = A.mv(x @ weights).detach() - image @ weights
         if is_off(difference.abs() / largest(image.flatten(-2))):
             raise ValueError(
@@ -51,6 +52,25 @@ def require_true_claims(function: str, name: str, A: LinearOperator) -> None:
         raise ValueError(
             f"{function}: {name} has is_hermitian=True, but differs from its adjoint, the "
             "conjugate transpose. Leave that flag out, or pass the Hermitian part, (A + A.H) / 2."
+        )
+
+
+def require_true_adjoint(function: str, A: LinearOperator) -> None:
+    """Raise unless uᴴ (A v) = (Aᴴ u)ᴴ v, as it may not where `rmv` is the user's."""
+    if isinstance(A, Matrix | _Sparse) or 0 in A.shape or A.is_hermitian:
+        return
+    like = torch.empty(0, dtype=A.dtype, device=A.device)
+    v = probes((*A.shape[:-2], A.shape[-1]), like)
+    u = A.mm(v).detach().mT
+    u = u / (unit := largest(u))
+    try:
+        error = dot(A.rmm(u.mT).detach().mT / unit, v.mT) / dot(u, u) - 1
+    except NotImplementedError:  # It has none, and a small operator needs none.
+        return
+    if transforms.in_any_batch((error.abs() > epsilon(v) ** 0.25).any()):
+        raise ValueError(
+            f"{function}: A's rmv is not the product with its adjoint, the conjugate transpose. "
+            "Correct it, or leave it out and autograd supplies it."
         )
 
 

@@ -20,7 +20,7 @@ from nthgrad._solvers.control import Status, exact
 from nthgrad._solvers.linear import eigen, scaling, triplets
 from nthgrad._solvers.vectors import epsilon, largest, power_of_two, probe
 from nthgrad.linalg import _clusters, _operands
-from nthgrad.linalg._claims import require_linear_at
+from nthgrad.linalg._claims import require_linear_at, require_true_adjoint
 from nthgrad.linalg._kinds import Matrix
 from nthgrad.linalg._operands import Operands, as_operator
 from nthgrad.linalg._operator import LinearOperator
@@ -78,7 +78,7 @@ def svd(
     request = read_request(
         "svd", A, k, mode, method, cluster_tol, flags, derivative_options, options
     )
-    given = A
+    require_true_adjoint("svd", given := A)
     if goes_dense(method, _operands.is_dense(A), rank, request.wanted) or 0 in A.shape:
         A = Matrix(_operands.dense_matrix("svd", A), False)
         found = compute(functools.partial(_decompose, request), A.matrix)

@@ -30,6 +30,8 @@ UNDERFLOW = (
     "use logarithms, as of a likelihood."
 )
 _POLISHES = 4
+_GAIN = 0.05  # The share of the residuals that a step must promise to remove.
+_MOST_ENTRIES = 2**22
 _FAR = 0, -1, 0.1, 10, 1e-3, 1e3, 1e-6, 1e6  # Multiples of an unknown at which it might matter.
 
 
@@ -94,6 +96,13 @@ def determines(matrix: Tensor) -> bool:
     return bool(_is_resolved(_balanced_svd(matrix)[1]).all() & matrix.isfinite().all())
 
 
+def small_jacobian(residuals: Product, y: Tensor) -> Tensor | None:
+    """Return J, unless it would be too large to decompose."""
+    jacobian = Jacobian(residuals, y)
+    entries = max(jacobian.value.numel(), y.numel()) * y.shape[-1]
+    return jacobian.columns(y).mT if entries <= _MOST_ENTRIES else None
+
+
 def polished(residuals: Product, y: Tensor, nearby: Tensor) -> Tensor:
     """Take Gauss–Newton steps with J itself, where JᵀJ has lost its small directions to rounding.
 
@@ -102,25 +111,30 @@ def polished(residuals: Product, y: Tensor, nearby: Tensor) -> Tensor:
     unit = nearby / length(nearby.mT).mT
     factor, info = torch.linalg.cholesky_ex(unit.mT @ unit)
     is_sound = (factor.diagonal(0, -2, -1).amin(-1) > epsilon(y) ** 0.25) & (info == 0)
-    going = ~is_sound.unsqueeze(-1)
-    for _ in range(_POLISHES):
-        if not going.any():
-            break
-        r, (U, sigma, Vh, lengths) = (
-            residuals(y),
-            _balanced_svd(Jacobian(residuals, y).columns(y).mT),
-        )
+    if not (going := ~is_sound.unsqueeze(-1)).any():
+        return y
+    best, is_trusted, r = y, going, residuals(y)
+    least = length(r)
+    for left in reversed(range(2 * _POLISHES)):
+        U, sigma, Vh, lengths = _balanced_svd(Jacobian(residuals, y).columns(y).mT)
         along = torch.where(_is_resolved(sigma), (r.unsqueeze(-2) @ U).squeeze(-2) / sigma, 0)
         step = -(along.unsqueeze(-2) @ Vh).squeeze(-2) / lengths
-        # The cost is too coarse to show the gain, but a long step must act as J foretells.
         foretold = -((along * sigma).unsqueeze(-2) @ U.mT).squeeze(-2)
         try:
-            error = length(residuals(y + step * going) - r - foretold)
+            before, r = r, residuals(y := torch.where(going, y + step, y))
         except OUTSIDE_DOMAIN:
             break
-        going = going & (error < length(foretold) / 100)
-        y = torch.where(going, y + step, y)
-    return y
+        # The cost may be too coarse to show the gain of a step that acts as J foretells.
+        is_trusted = is_trusted & (length(r - before - foretold) < length(foretold) / 100)
+        is_better = going & (is_trusted | (length(r) < (1 - _GAIN**2) * least))
+        best, least = y.where(is_better, best), length(r).where(is_better, least)
+        # A long step leaves a curved valley, and later ones lead back in, further down.
+        is_long = length(step * lengths) > math.sqrt(epsilon(y)) * length(y * lengths)
+        is_promising = is_long & (length(foretold) > _GAIN * length(before)) & length(r).isfinite()
+        is_trusted &= left > _POLISHES
+        if not (going := going & (is_trusted | is_promising)).any():
+            break
+    return best
 
 
 def linear_factors(residuals: Product, y: Tensor) -> Tensor | None:

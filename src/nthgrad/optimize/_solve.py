@@ -251,10 +251,12 @@ def solve(
         is_regular, contracts = driver.is_regular, driver.contracts
         if not fit:
             return outcome, control.advice
-        if is_plain_fit and fit.matrix is not None and control.options.keys().isdisjoint(OPTIONS):
-            outcome = outcome._replace(
-                solution=_review.polished(fit.residuals, outcome.solution, fit.matrix)
-            )
+        if is_plain_fit and control.options.keys().isdisjoint(OPTIONS):
+            y_end, matrix = outcome.solution, fit.matrix
+            if matrix is None and driver.is_flat and not control.get("linear_solver"):
+                matrix = _review.small_jacobian(fit.residuals, y_end)
+            if matrix is not None:
+                outcome = outcome._replace(solution=_review.polished(fit.residuals, y_end, matrix))
         is_flat = _review.is_flat_start(fit.residuals, y, outcome.solution, problem.box)
         return outcome.without(is_flat), _review.FLAT_START if is_flat.any() else control.advice
 

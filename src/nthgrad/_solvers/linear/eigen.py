@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._solvers.control import Control, Outcome
+from nthgrad._solvers.linear import conjugate
 from nthgrad._solvers.options import Methods
 from nthgrad._solvers.vectors import Product, epsilon, largest, length, probe, quotient
 
@@ -18,6 +19,7 @@ METHODS: Methods = {None: _OPTIONS, "dense": (), "lobpcg": _OPTIONS, "davidson":
 _GUARDS = 2  # Vectors beyond the wanted ones, which show where a cluster ends.
 _EXTRA_MEMBERS = 64  # How far beyond them a cluster is followed.
 _FEW_DIGITS = 0.01
+_DEFINITE_STEPS = 200
 
 
 class Pairs(NamedTuple):
@@ -139,6 +141,9 @@ def lowest(
     def fresh(rows: int, seed: int) -> Tensor:
         return probe((rows, size), like, seed).expand(*batch, rows, size)
 
+    if times_M is not None:  # The basis may never meet a direction in which M is not definite.
+        _, falling = conjugate.descend(times_M, fresh(1, 1), 1e-3 / size**0.5, _DEFINITE_STEPS)
+        require_definite(control.caller, falling)
     space = _Space(control.caller, times_A, times_M)
     space.reset(fresh(width, 0))
     scale = like.real.new_zeros(*batch, 1)

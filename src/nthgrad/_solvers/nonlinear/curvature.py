@@ -42,8 +42,8 @@ def way_down(
     origin: tuple[Tensor, Tensor],
     is_strict: bool,
     descend: Callable[[Tensor, Tensor], Tensor],
-) -> tuple[Tensor, Tensor | None, Tensor]:
-    """Return lower points, those of `rows` that have one, and those that are no minima without.
+) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
+    """Return lower points, and the `rows` that have one, are no minima without, and are flat.
 
     If `is_strict`, flat directions are looked at by a step, since y³ and −y⁴ have no curvature.
     `is_vague` marks the rows whose last steps were long. `origin` is the start, with its gradient.
@@ -66,8 +66,9 @@ def way_down(
     sizes = typical(y.abs().maximum(origin[0].abs()))
     shares = [each / largest(each) for each in (stiffness, stiffness * sizes)]
     is_slack = is_strict & (torch.maximum(*shares) < epsilon(y) ** 0.25)
-    if not (rows & ((direction != 0) | (travel != 0) | is_slack)).any():
-        return y, None, rows & False
+    is_flat = rows & ((direction != 0) | (travel != 0) | is_slack).any(-1, keepdim=True)
+    if not is_flat.any():
+        return y, None, is_flat, is_flat
     top = largest(y)
     units = torch.where(y == 0, or_one(top), y.abs().maximum(_SMALL * top))
     direction = quotient(direction, largest(direction / units))
@@ -81,7 +82,7 @@ def way_down(
         aside += is_slack * sizes * signs(y)
         beyond, also = _let_go(problem, derivative, descend, y, _SMALL * aside, rows & ~found)
         lower, found = beyond.where(also, lower), found | also
-    return lower, found if found.any() else None, rows & ~found & is_false
+    return lower, found if found.any() else None, rows & ~found & is_false, is_flat
 
 
 def _try(

@@ -8,14 +8,14 @@ others silenced. Rows that a method cannot solve go on to the next *stage*.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from nthgrad._solvers.control import Control, Outcome
 from nthgrad._solvers.linear import scaling
-from nthgrad._solvers.nonlinear import curvature, secant, verdict
+from nthgrad._solvers.nonlinear import curvature, pushing, verdict
 from nthgrad._solvers.nonlinear.monitor import OPTIONS, PATIENCE, Monitor
 from nthgrad._solvers.nonlinear.problem import Problem, Scaled
 from nthgrad._solvers.vectors import epsilon, largest, length, or_one, probe
@@ -47,6 +47,7 @@ class Driver:
     ) -> None:
         self._problem, self._plan, self._control = problem, plan, control
         self._is_strict = control.options.keys().isdisjoint(OPTIONS[1:])
+        self._is_plain = plan.is_fixed_point and control.method is None  # Led by y ← g(y).
         self._origin = self._best = y, f
         self._y, self._f, self._first, self._reach = y, f, length(f), y.abs()
         self._iterations = 0
@@ -56,6 +57,8 @@ class Driver:
         # Rows whose root may be a near miss, and rows that must hold to rounding to be believed.
         self._may_miss = self._is_exacting = self._solved
         self._is_resolved = False  # Whether the first run needed no judging.
+        self._has_matrix = False  # Whether the last run formed a Jacobian.
+        self.is_flat = False  # Whether a minimum found with no matrix has a flat direction.
         self.is_regular = self.contracts = False  # What the only run showed of the Jacobian.
 
     def solve(self) -> Outcome:
@@ -135,6 +138,7 @@ class Driver:
         run(problem, monitor)
         self._iterations += monitor.iterations
         claims = monitor.converged & (largest(monitor.best) < math.inf)
+        self._has_matrix = monitor.has_matrix
         self._may_miss = monitor.may_miss.where(rows, self._may_miss)
         if is_first and not is_scaled:
             self._y, self._f = monitor.best, monitor.best_f
@@ -223,33 +227,59 @@ class Driver:
     def _settle_doubts(self) -> None:
         """Where a small f may not mean a root nearby, go on until it is only rounding."""
         problem, y, solved = self._problem, self._y, self._solved
-        rows: Tensor | None = None
-        if self._plan.is_fixed_point and self._control.method is None:
-            rows = secant.strays(problem, y, solved, self._control)
-        elif not self._is_resolved:
+        rows, is_plain = None, self._is_plain
+        if is_plain or not (self._has_matrix or y.shape[-1] == 1):
+            mapping = problem.mapping if is_plain else None
+            rows = pushing.strays(y, solved, mapping, self._solve_again)
+        if not (is_plain or self._is_resolved):
             units = _SIGN_REACH * self._control.default_tolerance(y) * self._units(y)
             misses = verdict.keeps_its_sign(problem.residual, y, self._f, units, solved)
             misses |= solved & self._may_miss
-            rows = misses if misses.any() else None
-        if rows is not None:
+            rows = misses if rows is None else rows | misses
+        if rows is not None and rows.any():
             self._solved, self._is_open, self._is_exacting = solved & ~rows, rows, rows
             self._is_short, self.is_regular, self.contracts = rows.expand_as(y), False, False
             self._take(y, rows)
             self._go_through([Stage(self._plan.finish), *self._plan.stages[1:]])
 
-    def _descend(self, y: Tensor, rows: Tensor) -> Tensor:
-        """Take a few steps that the caller does not see."""
-        options = {**self._control.options, "maxiter": 2 * PATIENCE, "progress": None}
-        problem, control = self._problem, replace(self._control, options=options)
+    def _aside(
+        self, run: Run, y: Tensor, rows: Tensor, default: Tensor | None, **changes: Any
+    ) -> Monitor:
+        """Run a method from another point, with other options or another `default` tolerance."""
+        control = replace(self._control, options={**self._control.options, **changes})
+        problem, earlier = self._problem, self._iterations
+        if "maxiter" in control.options:  # It has a budget of its own.
+            control = replace(
+                control, options={**control.options, "maxiter": control.get("maxiter") + earlier}
+            )
         y = y if problem.box is None else problem.box.project(y)
-        monitor = Monitor(control, problem, (y, problem.residual(y)), rows, self._first, 0)
-        self._plan.finish(problem, monitor)
+        point = y, problem.residual(y)
+        monitor = Monitor(control, problem, point, rows, self._first, earlier, default)
+        run(problem, monitor)
+        return monitor
+
+    def _solve_again(self, y: Tensor, rows: Tensor, rtol: float) -> Tensor:
+        run = self._plan.finish if self._is_plain else self._plan.stages[0].run
+        monitor = self._aside(run, y, rows, None, rtol=rtol)
+        self._iterations += monitor.iterations
         return monitor.best
+
+    def _descend(self, y: Tensor, rows: Tensor, rtol: Tensor | None = None) -> Tensor:
+        """Take a few steps that the caller does not see."""
+        run = self._plan.finish
+        return self._aside(run, y, rows, rtol, maxiter=2 * PATIENCE, progress=None).best
+
+    def _polish(self, rows: Tensor) -> None:
+        """Go on to rounding, since along a flat direction a small gradient hides a large error."""
+        if self._is_strict and not self._has_matrix and rows.any():
+            self.is_flat = True
+            y = self._descend(self._y, rows, self._tolerance(0, rows & False))
+            self._take(y, rows & (length(self._problem.residual(y)) < length(self._f)))
 
     def _leave_saddles(self) -> None:
         """A looser tolerance of the caller's own leaves some way down almost anywhere."""
         for attempt in reversed(range(2 * PATIENCE)):
-            y, rows, is_no_minimum = curvature.way_down(
+            y, rows, is_no_minimum, is_flat = curvature.way_down(
                 self._problem,
                 self._y,
                 self._solved,
@@ -260,6 +290,7 @@ class Driver:
             )
             self._solved = self._solved & ~is_no_minimum
             if rows is None or not (attempt or self._is_strict):
+                self._polish(self._solved & is_flat)
                 return
             self._solved, self._is_open = self._solved & ~rows, rows
             self._take(y, rows)

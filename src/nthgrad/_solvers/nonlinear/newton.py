@@ -91,6 +91,7 @@ def find_root(problem: Problem, monitor: Monitor, limit: float = _ITERATIONS) ->
                 or (failed := _damp(problem, monitor, matrix, failed, size)) is not None
             ):
                 monitor.give_up(failed, size)
+    monitor.has_matrix = matrix is not None
     if matrix is not None and monitor.has_default_tolerance:
         # One more step with the last Jacobian is as good for each unknown as for the largest.
         last = _divide(matrix, -monitor.f).where(monitor.residual > 0, step)
@@ -154,6 +155,7 @@ def try_again(problem: Problem, monitor: Monitor, *, leaps: bool) -> None:
 def find_minimum(problem: Problem, monitor: Monitor) -> None:
     """Newton steps on a Hessian made positive, so that they lead down and away from saddles."""
     is_dense, (value, _) = _is_dense(monitor), problem.objective(monitor.y)
+    monitor.has_matrix = is_dense
     while monitor.running(4 * _ITERATIONS, PATIENCE):
         y, derivative = monitor.y, problem.derivative(monitor.y)
         derivative = derivative._replace(matrix=functools.cache(derivative.matrix))
@@ -172,7 +174,7 @@ def find_minimum(problem: Problem, monitor: Monitor) -> None:
 def finish_minimum(problem: Problem, monitor: Monitor) -> None:
     """From close by, all steps can use one Hessian. A row stops if its steps do not shrink fast."""
     inverse = torch.linalg.inv_ex(problem.derivative(monitor.y).matrix()).inverse
-    longest = 0.1 * monitor.size
+    longest, monitor.has_matrix = 0.1 * monitor.size, True
     while monitor.running(math.inf):
         step = -(inverse * monitor.f.unsqueeze(-2)).sum(-1)
         monitor.give_up(~((size := length(step)) < longest) | (dot(step, monitor.f) > 0))

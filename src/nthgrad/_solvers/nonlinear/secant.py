@@ -1,13 +1,10 @@
 """Root finders that need no derivative: Broyden's two, linear mixing and Anderson acceleration."""
 
-import contextlib
 import math
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from nthgrad._solvers.control import Control
 from nthgrad._solvers.linear.scaling import each_tolerance
 from nthgrad._solvers.nonlinear import verdict
 from nthgrad._solvers.nonlinear.monitor import SLOW, Monitor
@@ -15,20 +12,16 @@ from nthgrad._solvers.nonlinear.problem import Problem
 from nthgrad._solvers.nonlinear.search import is_wild, reduce_residual, stay_finite
 from nthgrad._solvers.vectors import (
     FAST_RATE,
-    OUTSIDE_DOMAIN,
     dot,
     epsilon,
     length,
     norm,
     quotient,
-    signs,
     steps_to_skip,
 )
 
 _ITERATIONS = 2000
 _CREEP = 0.1  # A residual that changes by a smaller share is not shrinking.
-_PUSH, _LEFT = 0.1, 0.03  # Of each unknown, and of the push along one direction.
-_PLAIN_RATE = 0.8  # A push that fades more slowly is worth Anderson's bookkeeping.
 
 
 class _Inverse:
@@ -148,36 +141,6 @@ def _is_settled(
     change = (earlier[0] - f).abs_().add_((earlier[1] - f).abs_())
     is_met = verdict.holds(rate * f, terms, 0, each_tolerance(tolerance))
     return is_met & (change >= _CREEP * f.abs())
-
-
-def strays(problem: Problem, y: Tensor, rows: Tensor, control: Control) -> Tensor | None:
-    """Push the fixed point y aside. Return any `rows` in which iteration does not lead back.
-
-    Along a direction that g hardly shrinks, a small residual goes with a large error. The push has
-    a part along every direction, of about 1 / √size of it, and that part would stay.
-    """
-    z = torch.addcmul(y, y, signs(y) * rows, value=_PUSH)
-    distance = length(z - y)
-    near = _LEFT * distance / math.sqrt(y.shape[-1])
-    steps = 3
-    with contextlib.suppress(*OUTSIDE_DOMAIN):
-        while True:
-            for _ in range(steps):
-                z = problem.mapping(z)
-            before, distance = distance, length(z - y)
-            is_away = rows & ~(distance <= near)
-            shares = torch.cat([distance / near, distance / before], -1).where(is_away, 0)
-            excess, rate = shares.amax(0).tolist()
-            if not excess:
-                return None
-            if not (rate := rate ** (1 / steps)) < _PLAIN_RATE:
-                break
-            steps = math.ceil(math.log(excess) / -math.log(rate))
-        control = replace(control, options={"rtol": _LEFT * _PUSH / math.sqrt(y.shape[-1]) / 10})
-        monitor = Monitor(control, problem, (z, problem.residual(z)), is_away, distance, 0)
-        accelerate(problem, monitor)
-        rows = is_away & ~(length(monitor.best - y) <= near)
-    return rows if rows.any() else None
 
 
 def accelerate(problem: Problem, monitor: Monitor) -> None:
