@@ -360,3 +360,9 @@ def test_a_jump_that_a_root_hides_is_left_to_tensors():
     )
     with pytest.raises(ConvergenceError, match="jump or kink"):
         y[1].backward()
+
+
+def test_a_trial_step_that_leaves_the_domain_is_shortened():
+    """y = (1 − t / 2)² comes so near to 0 that a long step's stages fall below it."""
+    end = ivp(lambda t, y: -y.sqrt() + 0 * y.log(), [0, 1.999], torch.tensor(1.0), rtol=1e-3)[1]
+    assert end.item() == pytest.approx(0.0005**2, abs=1e-4)

@@ -224,14 +224,14 @@ class March:
             ratio = own.where(own > ratio, ratio)
         if has_features and len(self._system.partials) > 1:
             method.ranges.note(self._switching.at(t).each([f.u for f in self._system.features]))
-            ratio = ratio.clamp_min(frame.real(crossings.UNPROVEN).where(method.ranges.leaps(), 0))
+            ratio = ratio.where(~(method.ranges.leaps() & (ratio <= 1)), crossings.UNPROVEN)
         passes = live & (ratio <= 1)
         if has_features:
             excess = method.ranges.excess()
             passes = passes & ((excess <= 1) | (stop <= scanned))
             is_narrow = self._may_be_narrow(passes & ~(excess <= 1), scanned, length, scope_at)
             passes = passes & ~is_narrow
-            ratio = ratio.clamp_min(frame.real(crossings.UNPROVEN).where(is_narrow, 0))
+            ratio = ratio.where(~is_narrow, crossings.UNPROVEN)
             self._harmless.set((length * _CAUTION / excess).clamp_max(math.inf), live)
             if len(self._system.partials) > 1:
                 frame.unsure.add(method.ranges.dips(passes, self._steps.value.eq(0)))

@@ -105,7 +105,7 @@ class Tolerance:
             self._pending += zip(error, size, strict=True) if error.ndim > 1 else [(error, size)]
 
     def retract(self) -> None:
-        """Forget the latest step. Held past a switch, it may have reached sizes that y never has."""
+        """Forget the latest step. Held past a switch, it may reach sizes that y never has."""
         del self._pending[-1:]
 
     def excuse(
