@@ -322,3 +322,15 @@ def test_inference_mode_autocast_and_compile(area):
     compiled = torch.compile(lambda a: square(a + 0).sum(), backend="eager")
     assert_close(torch.autograd.grad(compiled(a), a)[0], 2 * A)
     torch.compiler.reset()
+
+
+def test_a_function_that_remembers_its_last_result_raises():
+    last = {}
+
+    def fcn(t, y):
+        if not (last and torch.equal(last["y"], y)):
+            last.update(y=y, slope=-y.sin())
+        return last["slope"]
+
+    with pytest.raises(RuntimeError, match="kept from an earlier call"):
+        solve_ivp(fcn, [0, 1], torch.ones((), dtype=torch.float64))

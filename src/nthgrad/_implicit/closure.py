@@ -28,7 +28,7 @@ from nthgrad._core.undefined import undefined
 from nthgrad._implicit import leaks, operations
 from nthgrad._implicit.calculus import is_continuous, restricted
 from nthgrad._implicit.discovery import discover, hidden_tensor
-from nthgrad._implicit.function import Function
+from nthgrad._implicit.function import KEEPS, Function
 from nthgrad._implicit.record import Changed, Locate, Point, Record, choose
 from nthgrad._implicit.trace import Trace, difference, exceeds_rounding
 from nthgrad._implicit.values import Values, examine, examine_first
@@ -37,6 +37,7 @@ from nthgrad._solvers.arguments import RANDOM
 from nthgrad._solvers.vectors import OUTSIDE_DOMAIN
 
 _Result = TypeVar("_Result")
+_MOST_RUNS = 4  # The first that ends has met all the tensors on its path, but for rounding.
 _NORMAL = "randn", "normal"  # How the names of the operators that draw normal noise start.
 
 
@@ -296,6 +297,7 @@ class Closure:
 
     def _until_complete(self, task: Callable[[], _Result]) -> _Result:
         """Run `task` again for as long as it finds tensors that were not known."""
+        finished = 0
         while True:
             found: dict[int, Tensor] = {}
             self._records, self._found = [], found
@@ -303,11 +305,14 @@ class Closure:
                 result = task()
                 if not found:
                     return result
+                finished += 1
             except (RuntimeError, _Restart):
                 if not found:
                     raise
             finally:
                 self._found = None
+            if finished > _MOST_RUNS:
+                raise RuntimeError(f"{self.caller}: each solve finds new tensors, as if {KEEPS}")
             for key, tensor in found.items():
                 self._bindings[key] = _Binding(tensor, [self._function.capture(tensor)])
 

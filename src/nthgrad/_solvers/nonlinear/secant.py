@@ -10,15 +10,7 @@ from nthgrad._solvers.nonlinear import verdict
 from nthgrad._solvers.nonlinear.monitor import SLOW, Monitor
 from nthgrad._solvers.nonlinear.problem import Problem
 from nthgrad._solvers.nonlinear.search import is_wild, reduce_residual, stay_finite
-from nthgrad._solvers.vectors import (
-    FAST_RATE,
-    dot,
-    epsilon,
-    length,
-    norm,
-    quotient,
-    steps_to_skip,
-)
+from nthgrad._solvers.vectors import FAST_RATE, dot, epsilon, length, norm, quotient, steps_to_skip
 
 _ITERATIONS = 2000
 _CREEP = 0.1  # A residual that changes by a smaller share is not shrinking.
