@@ -172,9 +172,17 @@ def test_a_hidden_jump_beyond_the_outermost_node_of_a_piece(gap):
     assert area.item() == pytest.approx(2 - 2 * gap, rel=1e-10)
 
 
+@pytest.mark.parametrize("height", [1e-4, 1e-7])
+def test_a_low_front_between_the_nodes_is_found(height):
+    def area(a):
+        return quad(lambda x: 1 + height * ((x - a) * 1e6).tanh(), double(0.0), 1)
+
+    assert derivative(area, 0.37) == pytest.approx(-2 * height, rel=1e-8, abs=0)
+
+
 def test_a_front_that_no_node_or_sample_meets_is_refused():
     def area(a):
-        return quad(lambda x: 1 + 1e-4 * ((x - a) * 1e9).tanh(), double(0.0), 1)
+        return quad(lambda x: 1 + 1e-4 * ((x - a) * 1e18).tanh(), double(0.0), 1)
 
     def mean(a):
         return mcquad(lambda x: ((x - a) * 1e8).sigmoid(), lambda x: -x * x / 2, double(0.0))

@@ -59,26 +59,27 @@ def features(roots: Sequence[Scalar], variables: Sequence[Scalar]) -> list[Featu
 def may_be_narrow(
     frame: Frame, found: Sequence[Feature], at: Callable[[float], Sequence[Value]]
 ) -> tuple[Value, Value]:
-    """Mark the dips and the fronts far narrower than the step. `at` gives each u at a share of it.
+    """Mark where a feature may be far narrower than the step, and where that is a pulse.
 
-    Around a dip, u bends by more than its least size. A divisor that only passes 0 is straight.
+    `at` gives each u at a share of the step. Around a dip, u bends by more than its least size.
+    A divisor that only passes 0 is straight.
     """
-    dips = fronts = is_steep = is_aliased = frame.mask(False)
+    marks = pulses = is_steep = is_aliased = frame.mask(False)
     for feature, first, middle, last in zip(found, at(0), at(0.5), at(1), strict=True):
         low, high = first.clamp_max(middle).clamp_max(last), first.clamp_min(middle).clamp_min(last)
         if feature.is_wave:
             is_aliased = is_aliased | (high - low > 1)
             continue
-        least = first.abs().clamp_max(middle.abs()).clamp_max(last.abs())
-        bend = (first + last - middle * 2).abs()
-        is_dip = (bend > least) & (bend * 8 > high - low)
+        at_ends, bend = first.abs().clamp_max(last.abs()), (first + last - middle * 2).abs()
+        is_pulse = is_dip = (bend > at_ends.clamp_max(middle.abs())) & (bend * 8 > high - low)
         if not feature.is_relative:
             is_wide = high - low > BROAD
             is_dip, is_steep = is_dip & is_wide, is_steep | is_wide
-            fronts = fronts | ((low < 0) & (high > 0) & is_wide)
-        dips = dips | is_dip
+            is_pulse = is_dip & (at_ends > 1)  # A softmax's u bends too, but then stays at 0.
+            marks = marks | ((low < 0) & (high > 0) & is_wide)
+        marks, pulses = marks | is_dip, pulses | is_pulse
     # Within a step that is too long for a wave, three points tell nothing of what follows from it.
-    return dips, fronts | (is_steep & is_aliased)
+    return marks | (is_steep & is_aliased), pulses
 
 
 class Ranges:

@@ -9,6 +9,7 @@ from nthgrad._graphs.scalars import Refusal, require_small
 from nthgrad._graphs.slopes import EPSILON
 from nthgrad._jit.llvm.values import Value
 from nthgrad._jit.numbers import F32, F64, I32
+from nthgrad.integrate._features.search import BROAD
 from nthgrad.integrate._ode.compiled import crossings
 from nthgrad.integrate._ode.compiled.features import may_be_narrow
 from nthgrad.integrate._ode.compiled.floors import Floors
@@ -188,11 +189,14 @@ class March:
         marks = frame.cell(False)
         with frame.if_any(lanes := lanes & (scanned < math.inf) & (length > shortest)):
             arguments = [feature.u for feature in found]
-            dips, fronts = may_be_narrow(frame, found, lambda x: scope_at(frame.real(x))(arguments))
-            marks.set(lanes & (dips | fronts))
+            narrow, pulses = may_be_narrow(
+                frame, found, lambda x: scope_at(frame.real(x))(arguments)
+            )
+            marks.set(lanes & narrow)
             if len(self._system.partials) > 1:
-                is_lost = rules.is_too_narrow(length * 0.1, s - self._first, self._floors.accuracy)
-                frame.unsure.add(lanes & dips & is_lost)
+                width = length * (0.5 / BROAD)  # u has changed by more than that in half of it.
+                is_lost = rules.is_too_narrow(width, s - self._first, self._floors.accuracy)
+                frame.unsure.add(lanes & pulses & is_lost)
         return marks.value
 
     def _step(self, live: Value) -> None:

@@ -40,6 +40,7 @@ class Tolerance:
 
     _guesses: Tensor
     _extent: Tensor
+    _noted: list[Tensor]  # The sizes that the peaks were last made from.
     _is_corrected: Tensor
     _is_eased: Tensor  # Derivatives that have turned out to be noise.
 
@@ -100,13 +101,17 @@ class Tolerance:
     def passed(self, error: Tensor, size: Tensor) -> None:
         """Hear of an accepted step, or of several along a first axis."""
         if not self._is_plain:
+            self._pending += zip(error, size, strict=True) if error.ndim > 1 else [(error, size)]
             if len(self._pending) >= _AT_ONCE:
                 self._take_note()
-            self._pending += zip(error, size, strict=True) if error.ndim > 1 else [(error, size)]
 
     def retract(self) -> None:
         """Forget the latest step. Held past a switch, it may reach sizes that y never has."""
-        del self._pending[-1:]
+        if self._pending:
+            self._pending.pop()
+        elif not self._is_plain:
+            self._peaks = torch.stack(self._noted[:-1]).amax(0)
+            self._set_floor()
 
     def excuse(
         self, error: Tensor, size: Tensor, rounding: Callable[[Tensor], Tensor], is_again: bool
@@ -227,6 +232,7 @@ class Tolerance:
     def _take_note(self) -> None:
         if not self._pending:
             return
+        self._noted = [self._peaks, *(size for _, size in self._pending)]
         errors, sizes = (torch.stack(rows) for rows in zip(*self._pending, strict=True))
         errors, self._pending = errors.abs(), []
         self._steps += len(errors)
