@@ -77,16 +77,18 @@ def test_a_division_is_not_judged_by_an_earlier_one_that_rounded():
     assert derivative(level, 0.6123) == pytest.approx(0.5, rel=2e-5)
 
 
-def test_a_steep_softmax_in_a_kernel(monkeypatch):
+@pytest.mark.parametrize("place", [0.3, 0.6123, 0.77])
+def test_a_steep_softmax_in_a_kernel(place, monkeypatch):
+    """Ten times steeper, the rounding of y reaches the tolerance, and some places are refused."""
     monkeypatch.setattr(choice, "PATIENCE", 0)
 
     def level(mark):
         def inflow(t, y):
-            return 1 + (torch.stack([mark, y]) * 1e8).softmax(0)[0]
+            return 1 + (torch.stack([mark, y]) * 1e7).softmax(0)[0]
 
         return solve_ivp(inflow, [0, 1], double(0.0))[1]
 
-    assert derivative(level, 0.6123) == pytest.approx(0.5, rel=2e-5)
+    assert derivative(level, place) == pytest.approx(0.5, rel=2e-5)
 
 
 @pytest.mark.parametrize(

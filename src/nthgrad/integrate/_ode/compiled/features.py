@@ -70,7 +70,8 @@ def may_be_narrow(
         if feature.is_wave:
             is_aliased = is_aliased | (high - low > 1)
             continue
-        at_ends, bend = first.abs().clamp_max(last.abs()), (first + last - middle * 2).abs()
+        at_ends, bend = first.abs().clamp_max(last.abs()), first + last - middle * 2
+        bend = bend.where(first > 0, -bend)  # Away from 0.
         is_pulse = is_dip = (bend > at_ends.clamp_max(middle.abs())) & (bend * 8 > high - low)
         if not feature.is_relative:
             is_wide = high - low > BROAD

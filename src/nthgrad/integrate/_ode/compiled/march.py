@@ -228,7 +228,8 @@ class March:
             ratio = own.where(own > ratio, ratio)
         if has_features and len(self._system.partials) > 1:
             method.ranges.note(self._switching.at(t).each([f.u for f in self._system.features]))
-            ratio = ratio.where(~(method.ranges.leaps() & (ratio <= 1)), crossings.UNPROVEN)
+            is_unproven = method.ranges.leaps() & (ratio < crossings.UNPROVEN)
+            ratio = ratio.where(~is_unproven, crossings.UNPROVEN)
         passes = live & (ratio <= 1)
         if has_features:
             excess = method.ranges.excess()
