@@ -54,6 +54,8 @@ else:
     )
     quiet_profiler = {"KINETO_LOG_LEVEL": "6"}
     environment = {**quiet_profiler, **os.environ, **(_WARM_HEAP if options.warm_heap else {})}
+    # NumPy's and SciPy's idle threads spin, which would count as their callers' processor time.
+    environment["OMP_NUM_THREADS"] = environment["OPENBLAS_NUM_THREADS"] = str(options.threads)
     # A process each: the heap that one subject leaves behind changes the next one's times.
     for child in _SUBJECTS:
         command = [sys.executable, "-m", "benchmarks", "--child", child, *sys.argv[1:]]
