@@ -61,6 +61,15 @@ def test_a_slope_that_only_fades_has_no_minimum(dtype):
     assert not solve_nearby(minimize, fading, START[:2].to(dtype), maxiter=200)[1].any()
 
 
+@pytest.mark.parametrize("unit", [1e-6, 1e-4, 1e-2])
+def test_a_triple_root_whose_residual_underflows(unit):
+    def equations(y, a):
+        return torch.cat([unit * (y[:1] ** 3 - a), 1e3 * (y[1:] - 1.3 + 0.1 * y[1:].sin() - a)])
+
+    with pytest.raises(SingularError):
+        torch.func.grad(lambda a: rootfinder(equations, torch.ones(3), (a,))[0])(torch.zeros(()))
+
+
 def test_a_stiff_unknown_does_not_excuse_the_others():
     def objective(y):
         return 1e20 * (y[0] - 1e-9) ** 2 + mgh.SYSTEMS["Rosenbrock"].squares(1e9 * y[1:]) * 1e-18

@@ -70,7 +70,7 @@ def require_regular(control: Control, jacobian: Linearization, problems: Tensor)
                 return is_large & False
             v, before = divide(change[None], transposed=True)[0], v
             is_large = is_large & (v.abs() > (_CHANGE if step else 1e-3) * before.abs())
-            if not is_large.any():
+            if not is_large.any() or (is_large & v.isinf()).any():  # Growth can overflow.
                 break
         return is_large
 

@@ -56,6 +56,7 @@ class Driver:
         self._is_short = self._is_open.expand_as(f)  # The equations not known to hold.
         # Rows whose root may be a near miss, and rows that must hold to rounding to be believed.
         self._may_miss = self._is_exacting = self._solved
+        self._may_be_open = True  # False once a read of the device has shown that none is.
         self._is_resolved = False  # Whether the first run needed no judging.
         self._has_matrix = False  # Whether the last run formed a Jacobian.
         self.is_flat = False  # Whether a minimum found with no matrix has a flat direction.
@@ -75,8 +76,9 @@ class Driver:
     def _go_through(self, stages: Sequence[Stage]) -> None:
         for index, stage in enumerate(stages):
             is_spent = self._iterations >= self._control.get("maxiter", math.inf)
-            if index and (is_spent or not self._is_open.any()):
+            if index and (is_spent or not (self._may_be_open and self._is_open.any())):
                 return
+            self._may_be_open = True
             self._go_to(stage.start, index)
             rows = self._is_open
             if stage.needs_uneven_units and not (rows := rows & self._is_uneven()).any():
@@ -222,7 +224,8 @@ class Driver:
         )
         start = largest(self._origin[0])
         rows &= (start == 0) | (largest(self._y) * eps**4 < start)  # Or there is no end to it.
-        return rows if rows.any() else None
+        goes_on, self._may_be_open = torch.stack([rows.any(), self._is_open.any()]).tolist()
+        return rows if goes_on else None
 
     def _settle_doubts(self) -> None:
         """Where a small f may not mean a root nearby, go on until it is only rounding."""

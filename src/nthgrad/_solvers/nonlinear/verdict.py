@@ -113,7 +113,7 @@ def keeps_its_sign(residual: Residual, y: Tensor, f: Tensor, units: Tensor, rows
     """Mark the `rows` with an equation that stays on one side of zero around y: a near miss."""
     is_kept = rows & (f != 0)
     for seed, sign in itertools.product(range(_PROBES), (1, -1)):
-        if not is_kept.any():
+        if sign > 0 and not is_kept.any():
             break
         with contextlib.suppress(*OUTSIDE_DOMAIN):
             is_kept &= ~(residual(y + sign * units * signs(y, seed)) * f.sign() <= 0)
