@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from scipy.optimize import lsq_linear
 from torch.testing import assert_close
 
 from nthgrad.optimize import ConvergenceError, equilibrium, least_squares, minimize, rootfinder
@@ -105,3 +106,43 @@ def test_a_fit_with_a_direction_that_its_gradient_loses(size):
 
     y, status = least_squares(lambda y: model(y) - model(expected), 0 * Q[0], return_status=True)
     assert not status.converged or (y - expected).abs().max() < 1e-4
+
+
+def with_a_weak_direction(size, spread):
+    """Return y ↦ D Q y, for a reflection Q. D spans `spread`, and has one element of 1e-9."""
+    normal = torch.nn.functional.normalize(torch.randn(size, dtype=DOUBLE), dim=0)
+    weights = torch.logspace(0, -math.log10(spread), size, dtype=DOUBLE)
+    weights[1] = 1e-9
+    return lambda y: weights * (y - 2 * normal * (normal @ y))
+
+
+@pytest.mark.parametrize(
+    ("size", "spread", "options"),
+    [
+        (8, 1e3, {"loss": "soft_l1"}),
+        (8, 1e3, {"bounds": (-9, 9)}),
+        (300, 1e3, {}),
+        (3000, 3, {}),
+        (3000, 3, {"loss": "cauchy", "bounds": (-9, 9)}),
+    ],
+)
+def test_every_kind_of_fit_finds_a_weak_direction(size, spread, options):
+    model, expected = with_a_weak_direction(size, spread), torch.randn(size, dtype=DOUBLE)
+    y = least_squares(lambda y: model(y) - model(expected), 0 * expected, **options)
+    assert_close(y, expected, rtol=0, atol=1e-4)
+
+
+def test_a_weak_direction_stops_at_a_bound():
+    model, free = with_a_weak_direction(8, 1e3), 1 + torch.rand(8, dtype=DOUBLE)
+    matrix, high = torch.func.jacfwd(model)(free), free + 9
+    high[1] = free[1] - 0.3
+    expected = lsq_linear(matrix, model(free), (-9, high), method="bvls", tol=1e-30, max_iter=50).x
+    y = least_squares(lambda y: model(y) - model(free), 0 * free, bounds=(-9, high))
+    assert_close(y, torch.from_numpy(expected), rtol=0, atol=1e-4)
+
+
+def test_a_fit_that_products_cannot_finish_says_so(monkeypatch):
+    monkeypatch.setattr("nthgrad.optimize._polish._ROUNDS", 0)
+    model, expected = with_a_weak_direction(3000, 3), torch.randn(3000, dtype=DOUBLE)
+    with pytest.raises(ConvergenceError, match="too ill-conditioned"):
+        least_squares(lambda y: model(y) - model(expected), 0 * expected)

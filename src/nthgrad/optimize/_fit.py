@@ -17,6 +17,7 @@ from nthgrad._solvers.nonlinear.problem import Problem
 from nthgrad._solvers.vectors import probe
 
 _DENSE_ENTRIES = 1 << 26
+_RESCUE_SIZE = 2048  # Up to so many unknowns, J is formed once products have cost as much.
 _PROBES = 8
 NEAR = 1e-4  # A step that gains a smaller share of the cost ends close to the minimum.
 
@@ -63,8 +64,10 @@ class Fit:
     ) -> None:
         self._function, self._rows, self._loss = function, rows, loss
         self._linear_solver = linear_solver
-        self._is_dense = self._is_complex = False
+        self._is_complex = False
         self.matrix: Tensor | None = None  # The latest Jacobian, if it was formed.
+        self.products = 0  # With Jacobians that were not.
+        self._shape = 0, 0, 0  # Problems, unknowns and residuals.
 
     def stages(self) -> list[Stage]:
         """Newton's method finishes, since residuals that are not zero make the other one crawl.
@@ -75,7 +78,7 @@ class Fit:
         def run(is_relative: bool, least_gain: float, problem: Problem, monitor: Monitor) -> None:
             rows = ~monitor.finished
             is_near = marquardt.fit(self, monitor, is_relative, least_gain)
-            if self._is_dense or not least_gain:
+            if self.matrix is not None or not least_gain:
                 stuck = monitor.finished
                 monitor.resume(rows & is_near)
                 # There may be no second derivative.
@@ -107,17 +110,28 @@ class Fit:
         weights = self._loss.slope(_squares(self._whole(r))).sqrt()
         return weights.repeat_interleave(2, -1) if self._is_complex else weights
 
+    def prefers_matrix(self) -> bool:
+        if self._linear_solver:
+            return self._linear_solver == "dense"
+        count, size, length = self._shape
+        is_cheaper = size <= DENSE_SIZE or size <= min(_RESCUE_SIZE, self.products / 2)
+        return is_cheaper and count * size * max(size, length) <= _DENSE_ENTRIES
+
     def slopes(self, y: Tensor, weights: Tensor | float) -> marquardt.Slopes:
         jacobian = Jacobian(
             lambda y: weights * self.residuals(y) if self._loss.slope else self.residuals(y), y
         )
         (count, size), length = y.shape, jacobian.value.shape[1]
-        is_small = size <= DENSE_SIZE and count * size * length <= _DENSE_ENTRIES
-        self._is_dense = self._linear_solver == "dense" if self._linear_solver else is_small
-        if not self._is_dense:
+        self._shape = count, size, length
+
+        def times(v: Tensor) -> Tensor:
+            self.products += 1
+            return jacobian.times(v[None])[0]
+
+        if not self.prefers_matrix():
             noise = probe((_PROBES, 1, length), y).sign().expand(-1, count, -1)
             return marquardt.Slopes(
-                lambda v: jacobian.times(v[None])[0],
+                times,
                 lambda u: jacobian.times(u[None], transposed=True)[0],
                 jacobian.times(noise, transposed=True).square().mean(0).sqrt(),
                 None,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._implicit.linearization import Jacobian, Linearization, Rows
+from nthgrad._solvers.linear.tall import balanced_svd, is_resolved
 from nthgrad._solvers.nonlinear.box import Box
 from nthgrad._solvers.vectors import (
     OUTSIDE_DOMAIN,
@@ -15,7 +16,6 @@ from nthgrad._solvers.vectors import (
     epsilon,
     largest,
     length,
-    or_one,
     probe,
     signs,
     typical,
@@ -29,9 +29,6 @@ UNDERFLOW = (
     "fcn is exactly level around y0, where it has underflowed. Start nearer to the solution, or "
     "use logarithms, as of a likelihood."
 )
-_POLISHES = 4
-_GAIN = 0.05  # The share of the residuals that a step must promise to remove.
-_MOST_ENTRIES = 2**22
 _FAR = 0, -1, 0.1, 10, 1e-3, 1e3, 1e-6, 1e6  # Multiples of an unknown at which it might matter.
 
 
@@ -77,64 +74,11 @@ def is_flat_start(residuals: Product, start: Tensor, y: Tensor, box: Box | None)
     return functools.reduce(torch.logical_or, far)[:, 0]
 
 
-def _balanced_svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Return U, σ and Vᵀ of the matrix with columns of length 1, and their lengths before."""
-    lengths = length(matrix.mT).mT
-    lengths = or_one(lengths)
-    U, sigma, Vh = torch.linalg.svd((matrix / lengths).nan_to_num(0, 0, 0), full_matrices=False)
-    return U, sigma, Vh, lengths.squeeze(-2)
-
-
-def _is_resolved(sigma: Tensor) -> Tensor:
-    return sigma > 1000 * epsilon(sigma) * sigma[..., :1]
-
-
 def determines(matrix: Tensor) -> bool:
     """Whether each Jacobian is finite, and has independent columns beyond its rounding."""
     if not matrix.numel():
         return True
-    return bool(_is_resolved(_balanced_svd(matrix)[1]).all() & matrix.isfinite().all())
-
-
-def small_jacobian(residuals: Product, y: Tensor) -> Tensor | None:
-    """Return J, unless it would be too large to decompose."""
-    jacobian = Jacobian(residuals, y)
-    entries = max(jacobian.value.numel(), y.numel()) * y.shape[-1]
-    return jacobian.columns(y).mT if entries <= _MOST_ENTRIES else None
-
-
-def polished(residuals: Product, y: Tensor, nearby: Tensor) -> Tensor:
-    """Take Gauss–Newton steps with J itself, where JᵀJ has lost its small directions to rounding.
-
-    `nearby` is J at a point close to y.
-    """
-    unit = nearby / length(nearby.mT).mT
-    factor, info = torch.linalg.cholesky_ex(unit.mT @ unit)
-    is_sound = (factor.diagonal(0, -2, -1).amin(-1) > epsilon(y) ** 0.25) & (info == 0)
-    if not (going := ~is_sound.unsqueeze(-1)).any():
-        return y
-    best, is_trusted, r = y, going, residuals(y)
-    least = length(r)
-    for left in reversed(range(2 * _POLISHES)):
-        U, sigma, Vh, lengths = _balanced_svd(Jacobian(residuals, y).columns(y).mT)
-        along = torch.where(_is_resolved(sigma), (r.unsqueeze(-2) @ U).squeeze(-2) / sigma, 0)
-        step = -(along.unsqueeze(-2) @ Vh).squeeze(-2) / lengths
-        foretold = -((along * sigma).unsqueeze(-2) @ U.mT).squeeze(-2)
-        try:
-            before, r = r, residuals(y := torch.where(going, y + step, y))
-        except OUTSIDE_DOMAIN:
-            break
-        # The cost may be too coarse to show the gain of a step that acts as J foretells.
-        is_trusted = is_trusted & (length(r - before - foretold) < length(foretold) / 100)
-        is_better = going & (is_trusted | (length(r) < (1 - _GAIN**2) * least))
-        best, least = y.where(is_better, best), length(r).where(is_better, least)
-        # A long step leaves a curved valley, and later ones lead back in, further down.
-        is_long = length(step * lengths) > math.sqrt(epsilon(y)) * length(y * lengths)
-        is_promising = is_long & (length(foretold) > _GAIN * length(before)) & length(r).isfinite()
-        is_trusted &= left > _POLISHES
-        if not (going := going & (is_trusted | is_promising)).any():
-            break
-    return best
+    return bool(is_resolved(balanced_svd(matrix)[1]).all() & matrix.isfinite().all())
 
 
 def linear_factors(residuals: Product, y: Tensor) -> Tensor | None:
@@ -152,8 +96,8 @@ def linear_factors(residuals: Product, y: Tensor) -> Tensor | None:
             return None
         if not torch.equal(*(J.times(weights, transposed=True) for J in (here, there))):
             return None
-    _, sigma, Vh, lengths = _balanced_svd(here.columns(y).mT)
-    if sigma.shape != y.shape or not _is_resolved(sigma).all():
+    _, sigma, Vh, lengths = balanced_svd(here.columns(y).mT)
+    if sigma.shape != y.shape or not is_resolved(sigma).all():
         return None
     return Vh / sigma.unsqueeze(-1) / lengths.unsqueeze(-2)
 

@@ -28,7 +28,7 @@ from nthgrad._solvers.nonlinear.box import Box
 from nthgrad._solvers.nonlinear.driver import Driver
 from nthgrad._solvers.nonlinear.monitor import OPTIONS
 from nthgrad._solvers.nonlinear.problem import Derivative, NotDifferentiable, Problem
-from nthgrad.optimize import _bounds, _review
+from nthgrad.optimize import _bounds, _polish, _review
 from nthgrad.optimize._fit import LOSSES, Fit, Loss, in_pairs
 from nthgrad.optimize._methods import Method
 
@@ -251,12 +251,12 @@ def solve(
         is_regular, contracts = driver.is_regular, driver.contracts
         if not fit:
             return outcome, control.advice
-        if is_plain_fit and control.options.keys().isdisjoint(OPTIONS):
-            y_end, matrix = outcome.solution, fit.matrix
-            if matrix is None and driver.is_flat and not control.get("linear_solver"):
-                matrix = _review.small_jacobian(fit.residuals, y_end)
-            if matrix is not None:
-                outcome = outcome._replace(solution=_review.polished(fit.residuals, y_end, matrix))
+        if control.options.keys().isdisjoint(OPTIONS):
+            given = outcome.solution, outcome.converged.unsqueeze(-1), problem.box
+            solution, is_unfinished = _polish.polished(fit, *given)
+            outcome = outcome._replace(solution=solution)
+            if is_unfinished.any():
+                return outcome.without(is_unfinished[:, 0]), _polish.UNFINISHED
         is_flat = _review.is_flat_start(fit.residuals, y, outcome.solution, problem.box)
         return outcome.without(is_flat), _review.FLAT_START if is_flat.any() else control.advice
 

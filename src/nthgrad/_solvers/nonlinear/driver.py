@@ -59,7 +59,6 @@ class Driver:
         self._may_be_open = True  # False once a read of the device has shown that none is.
         self._is_resolved = False  # Whether the first run needed no judging.
         self._has_matrix = False  # Whether the last run formed a Jacobian.
-        self.is_flat = False  # Whether a minimum found with no matrix has a flat direction.
         self.is_regular = self.contracts = False  # What the only run showed of the Jacobian.
 
     def solve(self) -> Outcome:
@@ -275,7 +274,6 @@ class Driver:
     def _polish(self, rows: Tensor) -> None:
         """Go on to rounding, since along a flat direction a small gradient hides a large error."""
         if self._is_strict and not self._has_matrix and rows.any():
-            self.is_flat = True
             y = self._descend(self._y, rows, self._tolerance(0, rows & False))
             self._take(y, rows & (length(self._problem.residual(y)) < length(self._f)))
 
