@@ -116,6 +116,27 @@ def test_chains_that_have_not_mixed_raise(log_density, step):
         mcquad(torch.clone, log_density, ZERO, samples=2048, burn_in=60, step=step)
 
 
+@pytest.mark.parametrize(
+    ("fcn", "log_density"),
+    [
+        (torch.clone, lambda x: -x.square().log1p()),
+        (lambda x: (x * x / 2).exp(), normal),
+        (lambda x: (x > 5).to(x), normal),
+    ],
+    ids=["Cauchy's", "infinite", "rare"],
+)
+def test_a_mean_beyond_the_chains_reach_raises(fcn, log_density):
+    with pytest.raises(ConvergenceError, match="further out"):
+        mcquad(fcn, log_density, ZERO, generator=seeded())
+
+
+def test_long_tails_do_no_harm_to_a_bounded_function():
+    mean, error = mcquad(
+        torch.cos, lambda x: -x.square().log1p(), ZERO, generator=seeded(), return_error=True
+    )
+    assert abs(mean - 1 / math.e) < 4 * error < 0.3
+
+
 MOVING = {
     "a jump": (lambda z, k: z > k, lambda z, k: normal(z), 1),
     "a rare jump": (lambda z, k: z + (z > k + 2.2), lambda z, k: normal(z), 1),

@@ -109,9 +109,7 @@ def require_resolved(values: Values) -> None:
     """Take the log density at the samples, whose differences of about 1 decide each step."""
     (logs,) = values.tensors
     if logs.is_floating_point() and (epsilon(logs) * logs.nan_to_num(0, 0, 0).abs() > 1).any():
-        raise _failure(
-            "log_density is lost in its own rounding. Drop its constant, or use float64."
-        )
+        raise failure("log_density is lost in its own rounding. Drop its constant, or use float64.")
 
 
 def _require_mixed(is_metropolis: bool, x: Tensor) -> None:
@@ -119,7 +117,7 @@ def _require_mixed(is_metropolis: bool, x: Tensor) -> None:
     x = (torch.view_as_real(x) if x.is_complex() else x).reshape(chains, length, -1)
     x = x if x.is_floating_point() else x.float()
     if is_metropolis and chains * (length - 1) >= _ENOUGH and x.numel() and (x == x[:, :1]).all():
-        raise _failure("no chain accepted a proposal. Use a smaller step, or a longer burn_in.")
+        raise failure("no chain accepted a proposal. Use a smaller step, or a longer burn_in.")
     cuts = max(2, math.ceil(_STRETCHES / chains))
     if 2 * length < cuts * _ENOUGH:
         return
@@ -132,12 +130,12 @@ def _require_mixed(is_metropolis: bool, x: Tensor) -> None:
         drifts = means[:, -1] - means[:, 0]
         is_stuck |= drifts.mean(0).abs() > _DRIFT * drifts.std(0) / math.sqrt(chains)
     if is_stuck.any():
-        raise _failure(
+        raise failure(
             f"the chains have not mixed: in coordinate {int(is_stuck.nonzero()[0])}, they still "
             "differ from each other or are on their way. Start nearer to the density's peak, "
             "raise burn_in and samples, or use coordinates that are less correlated."
         )
 
 
-def _failure(reason: str) -> ConvergenceError:
+def failure(reason: str) -> ConvergenceError:
     return ConvergenceError(f"mcquad: {reason}", failed_status(0, math.inf))

@@ -22,6 +22,7 @@ from nthgrad._solvers import arguments
 from nthgrad._solvers.options import check_option
 from nthgrad.integrate._markov.chains import metropolis, repeat, require_mixed, require_resolved
 from nthgrad.integrate._markov.switches import refusal
+from nthgrad.integrate._markov.tails import require_reached
 from nthgrad.integrate._results import Results
 
 _BATCHES = 32  # At least so many means stand behind a standard error.
@@ -48,7 +49,8 @@ def mcquad(
 
     Differentiable to any order, in every tensor that either function uses. Derivatives are
     estimates from the same samples, and include the density's. One that would need the movement
-    of a jump, a kink or the density's support raises, and so do chains that have not mixed.
+    of a jump, a kink or the density's support raises. So do chains that have not mixed, or that
+    do not reach the tails in which much of the mean lies.
 
     Args:
         fcn: A pure callable of one x, which returns a tensor or a tuple of tensors.
@@ -96,6 +98,9 @@ def mcquad(
         value = density.directly(x)
         return value.reshape(()) if isinstance(value, Tensor) else torch.full_like(first, value)
 
+    def packed(x: Tensor) -> Tensor:
+        return results.pack(function.directly(x))
+
     with torch.no_grad():
         if transition is None:
             walk = metropolis(log_p, x0, chains, burn_in, burn_in + length, step, generator)
@@ -104,9 +109,11 @@ def mcquad(
         x = torch.stack([state for index, state in enumerate(walk) if index >= burn_in], 1)
     examine(functools.partial(require_mixed, transition is None), x)
     x = x.flatten(0, 1)
-    f = for_each(lambda x: results.pack(function.directly(x)), x)
-    logs = for_each(log_p, x)
+    f, logs = for_each(packed, x), for_each(log_p, x)
     examine(require_resolved, logs)
+    if transition is None:  # A caller's own steps may keep to a lattice or a surface.
+        with torch.no_grad():
+            require_reached(packed, log_p, x.detach(), f.detach())
     weights = (logs - logs.detach()).exp().to(f.dtype)[:, None]
     # Centred, the terms of a derivative do not cancel.
     centre = f.detach().mean(0).nan_to_num(0, 0, 0)
