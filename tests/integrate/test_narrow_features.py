@@ -94,6 +94,33 @@ def test_too_many_peaks_raise_unless_they_have_died_away():
     assert area.item() == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.parametrize(
+    "train",
+    [
+        lambda x: (1e4 * x.sin() + 5).sigmoid() - (1e4 * x.sin() - 5).sigmoid(),
+        lambda x: (1e9 * (x.sin() - 1) + 100).sigmoid(),
+    ],
+    ids=["between two fronts", "at each crest"],
+)
+def test_too_many_flat_topped_peaks_raise(train):
+    with pytest.raises(ConvergenceError):
+        quad(train, ZERO + 1, 20_000 * math.pi, rtol=1e-4)
+
+
+def test_fronts_without_end_may_die_away():
+    area = quad(lambda x: torch.exp(-x) * (1e5 * x.sin()).tanh(), ZERO, 1e5, rtol=1e-6)
+    assert area.item() == pytest.approx(math.tanh(math.pi / 2), rel=1e-4)
+
+
+def test_an_error_of_fcn_far_out_does_not_end_the_search():
+    def fcn(x):
+        if x < 2e-3 or x > 1 - 2e-3:
+            math.log(x - 1e-9), math.log(1 - x - 1e-9)
+        return x + peak("bell", 2e-6)(x)
+
+    assert quad(fcn, ZERO, 1).item() == pytest.approx(0.5 + ROOT_PI, rel=1e-9)
+
+
 def test_a_kernel_meets_every_pulse_of_a_long_train():
     def fcn(t, y):
         return torch.exp(-1e6 * t.sin() ** 2) + 0 * y

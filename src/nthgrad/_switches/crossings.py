@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 Array = Any  # A NumPy array. Its own type loses track of reductions.
 
@@ -20,8 +21,10 @@ _MOST_READINGS = 2**22  # in crossings times switches.
 _MOST_IN_TAILS = 128  # Intervals where the function is negligible, and may well switch for ever.
 # Shares of an interval. They are uneven, so that no period hides between them, and come close to
 # the ends, so that a dip there has a point on either side.
-_LOOK = np.array([0, 0.001, 0.13, 0.26, 0.37, 0.51, 0.62, 0.76, 0.88, 0.999, 1])
+_LOOK = np.array([0, 0.001, 0.11, 0.26, 0.34, 0.5, 0.63, 0.72, 0.86, 0.999, 1])
 _AIM = np.array([-3e-2, -1e-3, -1e-6, 0, 0, 1e-6, 1e-3, 3e-2])
+_MISFIT = 0.01  # The share of a gap by which five points of a smooth one may be off a cubic.
+_LOOKS_EACH = 16  # Intervals that the search for one crossing may have open.
 _APART = 8  # Crossings within so many resolutions of each other count as one.
 
 
@@ -80,6 +83,15 @@ def resolution(x: Array, length: Array) -> Array:
     """How closely a crossing at x is found. Next to 0, floating point has no limit of its own."""
     epsilon = np.finfo(x.dtype).eps
     return np.maximum(2 * epsilon * np.abs(x), epsilon**2 * length).astype(x.dtype)
+
+
+def around(sizes: Array) -> Array:
+    """Return the largest of each inner point's four neighbours, along the second axis.
+
+    A dip halfway between two points leaves them equal, so the next ones count too.
+    """
+    padded = np.pad(sizes, [(0, 0), (1, 1), *[(0, 0)] * (sizes.ndim - 2)])
+    return np.fmax.reduce([padded[:, k : k + sizes.shape[1] - 2] for k in (0, 1, 3, 4)])
 
 
 def find_crossings(
@@ -193,7 +205,8 @@ class _Search:
             entry, ends = map(np.concatenate, zip(*spans, strict=True))
             margin = 4 * _APART * self._resolution(entry[:, None], ends)
             ends = ends + margin * [1, -1]
-            kept = self._affordable(entry, ends, wide) & (np.diff(ends)[:, 0] > 8 * margin.max(-1))
+            kept = self._affordable(entry, ends, wide, _LOOKS_EACH)
+            kept &= np.diff(ends)[:, 0] > 8 * margin.max(-1)
             entry, ends = entry[kept], ends[kept]
             if len(entry):
                 rows = self._read(entry, _points(ends).astype(rows.x.dtype))
@@ -212,14 +225,14 @@ class _Search:
             return np.zeros(len(entry), bool)
         return (self._in_tails(entry, ends) & self._is_crowded[entry]).any(-1)
 
-    def _affordable(self, entry: Array, ends: Array, evidence: Brackets) -> Array:
-        """Mark the intervals to go on with, and raise if there are too many."""
+    def _affordable(self, entry: Array, ends: Array, evidence: Brackets, each: int = 2) -> Array:
+        """Mark the intervals to go on with, and raise if there are too many: `each` make one."""
         if np.bincount(entry, minlength=1).max() > _MOST_IN_TAILS:
             crowds = np.zeros(self._is_crowded.shape)
             np.add.at(crowds, entry, self._in_tails(entry, ends))
             self._is_crowded |= crowds > _MOST_IN_TAILS
         kept = ~self._is_abandoned(entry, ends)
-        counts = self._counts + np.bincount(entry[kept], minlength=len(self._counts)) // 2
+        counts = self._counts + np.bincount(entry[kept], minlength=len(self._counts)) // each
         switches = max(1, evidence.ends.gap.shape[-1])
         if counts.max() > min(self._most, _MOST_READINGS // switches):
             raise TooMany(_joined([evidence, *self._found]))
@@ -277,9 +290,9 @@ class _FirstSearch(_Search):
     def _is_abandoned(self, entry: Array, ends: Array) -> Array:
         return ends[:, 0] >= self._limit
 
-    def _affordable(self, entry: Array, ends: Array, evidence: Brackets) -> Array:
+    def _affordable(self, entry: Array, ends: Array, evidence: Brackets, each: int = 2) -> Array:
         self._limit = evidence.ends.x[:, 1].min(initial=self._limit)
-        return super()._affordable(entry, ends, evidence)
+        return super()._affordable(entry, ends, evidence, each)
 
     def _merged(self, found: Brackets) -> Brackets:
         return found.at(found.ends.x[:, 0].argsort())
@@ -304,7 +317,7 @@ def _unresolved(
     """
     gap, is_calm = rows.gap, ~changes.any(-1)
     before, middle, after = gap[:, :-2], gap[:, 1:-1], gap[:, 2:]
-    depth = np.maximum(before, after) - middle
+    depth = around(gap) - middle
     spread = 0 if is_first else np.fmax.reduce(gap, 1)[:, None] - middle
     is_dip = (middle > 0) & (middle < before) & (middle < after)
     is_dip &= (depth > 1000 * np.finfo(gap.dtype).eps * middle) & ~changes[:, 1:] & ~changes[:, :-1]
@@ -315,10 +328,32 @@ def _unresolved(
     turns = np.pad(changes, [(0, 0), (4, 3), (0, 0)])
     turns[:, 4:-4] |= is_deep
     so_far = turns.cumsum(1, np.int16)
-    is_rough = ((so_far[:, 7:] - so_far[:, :-7] > 1) | (so_far[:, -1:] > 6)).any(-1) & is_calm
+    is_restless = so_far[:, -1:] > 6
+    if gap.shape[1] == len(_LOOK):
+        is_restless |= _is_aliased(rows, changes)[:, None]
+    is_rough = ((so_far[:, 7:] - so_far[:, :-7] > 1) | is_restless).any(-1) & is_calm
     is_followed &= ~(is_rough[:, 1:] & is_rough[:, :-1])
     is_rough &= ~(np.pad(is_followed, [(0, 0), (1, 0)]) | np.pad(is_followed, [(0, 0), (0, 1)]))
     (row, place), (other_row, other) = is_followed.nonzero(), is_rough.nonzero()
     ends = np.concatenate([place[:, None] + [0, 2], other[:, None] + [0, 1]])
     row = np.concatenate([row, other_row])
     return entry[row], rows.x[row[:, None], ends]
+
+
+def _is_aliased(rows: Readings, changes: Array) -> Array:
+    """Mark the gaps that turn within their row, and somewhere follow no cubic.
+
+    Points that are periods apart may show one dip of a wave, or none, and hide the others.
+    """
+    flips = np.pad(changes, [(0, 0), (1, 0), (0, 0)]).cumsum(1, np.int8) % 2
+    gap = np.abs(rows.gap) * (1 - 2 * flips)
+    rises = np.diff(gap, axis=1)
+    row, switch = ((rises > 0).any(1) & (rises < 0).any(1)).nonzero()
+    marks = np.zeros(gap.shape[::2], bool)
+    if len(row):
+        x, gap = (sliding_window_view(a, 5, 1) for a in (rows.x[row], gap[row, :, switch]))
+        apart = (x[..., None] - x[..., None, :]) / np.ptp(x, -1)[..., None, None] + np.eye(5)
+        weights = 1 / apart.prod(-1)  # Of a fourth divided difference, which is 0 for a cubic.
+        misfit = np.abs((weights * gap).sum(-1)) / np.abs(weights).sum(-1)
+        marks[row, switch] = (misfit > _MISFIT * np.abs(gap).max(-1)).any(-1)
+    return marks

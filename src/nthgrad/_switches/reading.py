@@ -118,7 +118,7 @@ class Switches(TorchFunctionMode):
         call = dict(zip(rule.parameters, args, strict=False)) | kwargs
         if "input" not in call or (switch := rule.switch(call)) is None:
             return func(*args, **kwargs)
-        gap = switch.operand - switch.level
+        gap = switch.gap
         # Inside the function's own `vmap`, each entry has a switch.
         parts = [
             transforms.with_batches_first(part, gap, self._level)

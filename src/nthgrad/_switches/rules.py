@@ -27,6 +27,10 @@ class Switch(NamedTuple):
     # Turns a new operand, and the mask of its changed elements, into the operation's argument.
     restore: Callable[[Tensor, Tensor], Tensor] = lambda operand, _: operand
 
+    @property
+    def gap(self) -> Tensor:
+        return self.operand - self.level
+
 
 class Rule(NamedTuple):
     parameters: Sequence[str]  # The operand is the one named "input".
@@ -37,6 +41,10 @@ class Rule(NamedTuple):
     is_partial: bool = False  # Whether it has switches that `switch` does not return.
     # What stands in for an operation that climbs its jump by a ramp too short for any step.
     sharpened: Callable[[Tensor], Tensor] | None = None
+
+    @property
+    def has_one_level(self) -> bool:
+        return self.switch in (_zero, _other)
 
 
 def _as_real_tensors(*values: Any) -> Sequence[Tensor]:

@@ -38,12 +38,12 @@ class _Entry(NamedTuple):
 
 
 class Search:
-    """`run` takes a, b, θ and the points. It leaves the `columns` of the events, and `orders`."""
+    """`run` takes a, b, θ and the points. It leaves the other fields of `Found`."""
 
     def __init__(
         self, integrand: Integrand, has_switches: bool, free: Sequence[bool], points_move: bool
     ) -> None:
-        self.columns, self.orders = Columns(), math.inf
+        self.columns, self.is_partial, self.orders = Columns(), False, math.inf
         self._integrand, self._has_switches = integrand, has_switches
         self._free, self._points_move = free, points_move
 
@@ -91,6 +91,7 @@ class Search:
             crossed = (excess.args[0].rises != 0).any(0) & moving[: excess.args[0].rises.shape[1]]
             sites = (site for site, span in reader.columns.spans.items() if crossed[span].any())
             self.orders = min([self.orders, *(site.smoothness for site in sites)])
+            self.is_partial = True
             return entries
         if len(found.entry):
             found = found._replace(ends=found.ends.widened(reader.columns.count))

@@ -42,8 +42,8 @@ class Cuts(NamedTuple):
 class Found(NamedTuple):
     cuts: Cuts
     columns: Columns
-    # How many derivatives in θ are right. This is finite if there were too many cuts to follow.
-    orders: float = math.inf
+    is_partial: bool = False  # Whether there were too many cuts to follow,
+    orders: float = math.inf  # and how many derivatives in θ are then right.
 
 
 def no_cuts(like: Tensor) -> Found:
@@ -82,7 +82,7 @@ def find_cuts(
         )
     if points_move:
         places = torch.cat([places, cuts.places[len(column) :] + (points - points.detach())])
-    return Found(cuts._replace(places=places), search.columns, search.orders)
+    return Found(cuts._replace(places=places), search.columns, search.is_partial, search.orders)
 
 
 def _gaps(integrand: Integrand, columns: Columns, x: Tensor, *tensors: Tensor) -> Tensor:

@@ -57,6 +57,7 @@ class Integral:
     has_features: Callable[[], bool]
     columns: Columns  # Of the switches that the cuts hold.
     orders: float  # How many more derivatives in θ the cuts allow.
+    lacks_cuts: bool
     # A derivative starts from the pieces that its integral ended with, since a step in the
     # integrand is a peak in the derivative's, which coarser nodes could miss.
     pieces: Tensor | None = None
@@ -241,7 +242,8 @@ class Integral:
             def row(x: Tensor, *inputs: Tensor) -> Tensor:
                 return table.row(lambda mode: self.integrand(x, mode, *inputs[_THETA:]), x)
 
-            return table.rows(values.lift(row), x.reshape(-1, *a.shape))
+            found = table.rows(values.lift(row), x.reshape(-1, *a.shape))
+            return found.reshape(*x.shape, found.shape[-1])
 
         may_ask = self.may_ask_for_cut and not self.settings.is_derivative
         domain = Domain(edges.T)
@@ -249,7 +251,8 @@ class Integral:
         # cheap integrand has kept all the pieces of its scan.
         is_new = self.is_at_zero or (is_cheap and domain.is_unbounded)
         read = arguments if self.has_features() else None
-        return Integrand(function, domain, self.size, is_cheap, self.pieces, may_ask, is_new, read)
+        given = function, domain, self.size, is_cheap, self.pieces, may_ask, is_new, read
+        return Integrand(*given, self.lacks_cuts)
 
     def _solve(self, values: Values) -> tuple[Outcome, Tensor | None]:
         """Return the integral, and the pieces that it ended with."""

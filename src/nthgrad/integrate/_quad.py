@@ -159,6 +159,7 @@ def quad(
             lambda: closure.may_have_pulses,
             found.columns,
             found.orders,
+            found.is_partial,
             may_ask_for_cut=not at_zero,
         )
         return integral(low, high, *found.cuts, *theta)

@@ -22,15 +22,18 @@ from nthgrad._switches.crossings import Array
 from nthgrad._switches.rules import KINK, rule_for
 
 
-class Kind(enum.Enum):
+class Kind(enum.IntEnum):
     """Where an operation does something that its values elsewhere do not show."""
 
     SCALED = enum.auto()  # Within a few units of u = 0, as tanh(u).
     WAVE = enum.auto()  # Everywhere, on a scale of 1.
     UNSCALED = enum.auto()  # Wherever |u| is least, as 1 / u.
     KINK = enum.auto()  # At u = 0.
+    JUMP = enum.auto()  # The same, for a comparison.
+    STAIRS = enum.auto()  # Also at many other levels, of which u is the gap to the nearest.
+    REGION = enum.auto()  # No argument, but the region of one of those three. It follows them.
     OTHER = enum.auto()  # Nothing is known. Most are like the first kind.
-    OPAQUE = enum.auto()  # A switch that is followed anyway, or a large table.
+    OPAQUE = enum.auto()  # A switch among very many rivals, or a large table.
 
 
 _KINDS = {
@@ -84,9 +87,10 @@ def _arguments(
     name = name if name.endswith("__") else name.removesuffix("_")
     if name not in _KIND and (rule := rule_for(name, (*args, *kwargs.values()))):
         call = dict(zip(rule.parameters, args, strict=False)) | kwargs
-        is_kink = name in ("max", "min") or (rule.smoothness == KINK and "pool" not in name)
-        if is_kink and "input" in call and (switch := rule.switch(call)):
-            return [(Kind.KINK, switch.operand - switch.level)]
+        if "pool" not in name and "input" in call and (switch := rule.switch(call)):
+            is_kink, gap = name in ("max", "min") or rule.smoothness == KINK, switch.gap
+            kind = Kind.KINK if is_kink else Kind.JUMP if rule.has_one_level else Kind.STAIRS
+            return [(kind, gap), (Kind.REGION, switch.region.to(gap.dtype))]
         return [(Kind.OPAQUE, u) for u in given]
     if name in ("div", "__truediv__", "__itruediv__") and len(args) == 2:
         return [(Kind.UNSCALED, args[1])] if isinstance(args[1], Tensor) else []
@@ -105,9 +109,9 @@ def _arguments(
 class Table:
     """Gives each number among the arguments a column, which is NaN in a call that lacks it."""
 
-    def __init__(self, has_kinks: bool) -> None:
+    def __init__(self, has_switches: bool) -> None:
         self._kinds = {Kind.SCALED, Kind.UNSCALED, Kind.OTHER}
-        self._kinds |= {Kind.KINK} if has_kinks else set()
+        self._kinds |= {Kind.KINK, Kind.JUMP, Kind.STAIRS, Kind.REGION} if has_switches else set()
         self._spans: dict[Hashable, tuple[Kind, slice]] = {}
         self._count = 0
 
@@ -135,27 +139,36 @@ class Table:
         try:
             return transforms.map_first_axis(function, *stacks)
         except RuntimeError:  # Each point may then have operations of its own.
-            rows = [function(*point) for point in zip(*stacks, strict=True)]
-        padded = [F.pad(row, (0, self._count - row.shape[-1]), value=torch.nan) for row in rows]
-        return torch.stack(padded)
+            return self.joined([function(*point)[None] for point in zip(*stacks, strict=True)])
+
+    def joined(self, parts: Sequence[Tensor]) -> Tensor:
+        """Join stacks of rows, of which the earlier may lack the last columns."""
+        if len(parts) == 1:
+            return parts[0]
+        return torch.cat([F.pad(p, (0, self._count - p.shape[-1]), value=torch.nan) for p in parts])
 
     def units(self, u: Tensor) -> Tensor:
         """Return how near to 0 each column's feature lies, from `(…, points, entries, columns)`.
 
-        A kink has no scale. But among a network's activations, of which many are on either side,
+        A switch has no scale. But among a network's activations, of which many are on either side,
         one that just grazes it is lost. So those siblings give it one.
         """
         units = u.new_ones(*u.shape[:-3], *u.shape[-2:])
         for kind, span in self._spans.values():
             if kind is Kind.UNSCALED:
                 units[..., span] = 0
-            elif kind is Kind.KINK:
+            elif kind in (Kind.STAIRS, Kind.REGION):  # Their dips mean nothing.
+                units[..., span] = torch.inf
+            elif kind in (Kind.KINK, Kind.JUMP):
                 low, high = u[..., span].amin(-1, True), u[..., span].amax(-1, True)
                 units[..., span] = high.minimum(-low).nan_to_num(0).amin(-3).clamp(0, 1)
         return units
 
-    def are_unscaled(self) -> Array:
-        marks = np.zeros(self._count, bool)
-        for kind, span in self._spans.values():
-            marks[span] = kind is Kind.UNSCALED
-        return marks
+    def kinds(self) -> Array:
+        """Return the kind of each column."""
+        spans = self._spans.values()
+        return np.repeat([kind for kind, _ in spans], [span.stop - span.start for _, span in spans])
+
+    def regions(self) -> list[slice]:
+        """Return the columns of each operation's regions. As many before them have its gaps."""
+        return [span for kind, span in self._spans.values() if kind is Kind.REGION]

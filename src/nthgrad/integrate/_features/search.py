@@ -4,25 +4,29 @@ A feature lies where an argument u passes 0, or where |u| dips. While u changes 
 to the next there, the feature could be narrower than their gap, so that bracket is divided again.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from nthgrad._implicit.values import examine
+from nthgrad._switches import crossings
 from nthgrad._switches.crossings import Array
-from nthgrad.integrate._features.arguments import Table
+from nthgrad.integrate._features.arguments import Kind, Table
 
 BROAD = 16  # While u changes by less, a few points in between meet the peak of exp(−|u|).
 _STEEP = 8  # Along a row, |u| varies by more than this factor around a zero or a narrow dip.
 _ROW, _OVERLAP = 35, 3  # Points of the first look that are judged together.
 _MARGIN = 0.01  # By which brackets overlap, so that no dip is at the very end of both.
-_CROWD = 4096  # Brackets that one row may lead to. Beyond that, each follows only one dip.
+_CROWD = 4096  # Brackets that one row may lead to. Beyond that, each follows one dip and one leap.
 _RUNG = 4.0  # Of a ladder.
+_SWITCHES = Kind.KINK, Kind.JUMP
 
 # Takes the line and the place of some points, and returns their rows of the table.
 Read = Callable[[Array, Array], Tensor]
+# Hears of a stretch of the first look: its lines, their places `(rows, points)`, and the table.
+Listener = Callable[[Array, Array, Tensor], None]
 
 
 class Features(NamedTuple):
@@ -31,6 +35,18 @@ class Features(NamedTuple):
     width: Array  # Over which u changes by its unit, or else by its own size.
     is_dip: Array
     is_sample: Array  # Whether it stands for many more, which were not all looked for.
+
+    @staticmethod
+    def of(
+        line: Array, place: Array, width: Array, is_dip: Array = False, is_sample: Array = False
+    ) -> "Features":
+        """Each may be one value for all."""
+        flags = np.asarray(is_dip, bool), np.asarray(is_sample, bool)
+        return Features(*np.broadcast_arrays(np.asarray(line, int), place, width, *flags))
+
+    @staticmethod
+    def joined(parts: Sequence["Features"]) -> "Features":
+        return Features.of(*np.unique(np.concatenate([*map(np.stack, (NONE, *parts))], 1), axis=1))
 
     def at(self, index: Array) -> "Features":
         return Features(*(field[index] for field in self))
@@ -47,7 +63,7 @@ class Features(NamedTuple):
         return places, sizes
 
 
-NONE = Features(np.empty(0, int), np.empty(0), np.empty(0), np.empty(0, bool), np.empty(0, bool))
+NONE = Features.of(0, np.empty(0), np.empty(0))
 
 
 class _Brackets(NamedTuple):
@@ -65,21 +81,23 @@ class _Brackets(NamedTuple):
 class _Rows:
     """Each bracket's argument u at its points x. A `unit` of 0 is for one that has no scale."""
 
-    def __init__(self, x: Array, u: Array, unit: Array, is_unscaled: Array) -> None:
-        self.x, self._unit, self._is_unscaled = x, unit[:, None], is_unscaled[:, None]
+    def __init__(self, x: Array, u: Array, unit: Array, kind: Array) -> None:
+        self.x, self._unit, self._is_jump = x, unit[:, None], kind[:, None] == Kind.JUMP
+        is_unscaled = kind == Kind.UNSCALED
         self._size = size = np.abs(u)
         changes = np.sign(u[:, 1:]) * np.sign(u[:, :-1]) < 0
         # A true zero is a singularity, which has no width, and rounding is no feature either.
         is_void = changes | (u[:, 1:] == u[:, :-1]) | (u[:, 1:] == 0)
         self.is_void = is_unscaled & is_void.any(1)
-        self._crossings = changes & ~self._is_unscaled  # Of each gap.
-        self._leaps = self._crossings & ((rises := np.abs(np.diff(u))) > BROAD)
+        self._crossings = changes & ~is_unscaled[:, None]  # Of each gap.
+        rises = np.abs(np.diff(u)) * ~self._is_jump  # A jump is the same at any speed.
+        self._leaps = self._crossings & (rises > BROAD)
         middle, ahead = size[:, 1:-1], np.fmax.accumulate(size[:, :1:-1], 1)[:, ::-1]
         self._dips = (middle < size[:, :-2]) & (middle <= size[:, 2:]) & (middle < ahead)
         self._dips &= ~changes[:, 1:] & ~changes[:, :-1]
-        # A dip halfway between two points leaves them equal, so the next ones count too.
-        padded = np.pad(size, [(0, 0), (1, 1)])
-        around = np.fmax.reduce([padded[:, k : k + middle.shape[1]] for k in (0, 1, 3, 4)])
+        # A switch has no tails, so a pulse with just one point inside may be of any width.
+        self._dips |= changes[:, 1:] & changes[:, :-1] & np.isin(kind, _SWITCHES)[:, None]
+        around = crossings.around(size)
         lowest = np.fmin.reduce(size, 1) * ~self._crossings.any(1)
         is_steep = (np.fmax.reduce(size, 1) > _STEEP * lowest)[:, None]
         self._plunges = self._dips & is_steep & (around > self._above(middle))
@@ -93,24 +111,24 @@ class _Rows:
         """Return the size of u at which a feature with this least size is over."""
         return np.maximum(2 * size, BROAD * self._unit)
 
-    def resolved(self, is_last: Array) -> Features:
+    def resolved(self, is_open: Array) -> Features:
         """Return those that need no closer look, with their rows as lines."""
-        is_open = ~is_last[:, None]
         # With no scale, a plunge that has no end is only a zero that is touched.
-        row, point = (self._dips & ~(self._plunges & (is_open | (self._unit < 1)))).nonzero()
+        is_left = self._is_jump | (self._plunges & (is_open | (self._unit < 1)))
+        row, point = (self._dips & ~is_left).nonzero()
         other_row, gap = (self._crossings & ~(self._leaps & is_open)).nonzero()
         # Either point beside a crossing may be the one inside a pulse.
         widths = self._dip_widths[row, point], *[self._crossing_widths[other_row, gap]] * 2
         is_dip = np.arange(len(row) + 2 * len(gap)) < len(row)
         row, point = np.concatenate([[row, point + 1], [other_row, gap], [other_row, gap + 1]], 1)
-        return Features(row, self.x[row, point], np.concatenate(widths), is_dip, row < 0)
+        return Features.of(row, self.x[row, point], np.concatenate(widths), is_dip)
 
     def at_start(self) -> Features:
         """Return the same for peaks whose top is the first point, as after the cut of |x|."""
         is_past = (self._size > self._above(self._size[:, :1])) & (self._unit == 1)
-        (row,) = is_past.any(1).nonzero()
+        (row,) = (is_past & ~self._is_jump).any(1).nonzero()
         first, last = self.x[row, 0], self.x[row, (is_past.argmax(1)[row] - 1).clip(min=1)]
-        return Features(row, first, last - first, row < 0, row < 0)
+        return Features.of(row, first, last - first)
 
     def divided(self, brackets: _Brackets, is_open: Array) -> _Brackets:
         """Return the parts of the open `brackets` that need a closer look."""
@@ -118,10 +136,13 @@ class _Rows:
         # Several may be a fraction of the true number, so then every gap is looked at.
         is_rough = count[:, None] > 2
         crowd = np.where(count > 2, x.shape[1], count) * brackets.crowd
-        is_open, is_crowded = is_open[:, None], crowd[:, None] > _CROWD
+        is_crowded = crowd[:, None] > _CROWD
         is_chosen = np.where(is_crowded, self._plunges.cumsum(1) == 1, ~is_rough)
         row, point = (self._plunges & is_chosen & is_open).nonzero()
-        other_row, gap = ((self._leaps | is_rough) & is_open & ~is_crowded).nonzero()
+        is_first = self._leaps & (self._leaps.cumsum(1) == 1)
+        other_row, gap = (
+            np.where(is_crowded, is_first, self._leaps | is_rough) & is_open
+        ).nonzero()
         row = np.append(row, other_row)
         low, high = x[row, np.append(point, gap)], x[row, np.append(point + 2, gap + 1)]
         margin = (high - low) * _MARGIN
@@ -132,13 +153,25 @@ class _Rows:
 class Search:
     """Reads `at_once` points together, and divides a bracket more finely if that is many."""
 
-    def __init__(self, table: Table, read: Read, at_once: int, epsilon: float) -> None:
+    def __init__(
+        self,
+        table: Table,
+        read: Read,
+        at_once: int,
+        epsilon: float,
+        listener: Listener | None = None,
+    ) -> None:
         self._table, self._read, self._at_once, self._epsilon = table, read, at_once, epsilon
-        self._found = [np.stack(NONE)]
+        self._listener = listener or (lambda *_: None)
+        self._found: list[Features] = []
 
     def is_broad(self, x: Array) -> bool:
         """Whether no argument is far from 0 at these points. One with a narrow feature would be."""
-        return all(_are_broad(*found).all() for _, *found in self._tables(np.arange(len(x)), x))
+        for _, u, units in self._tables(line := np.zeros(1, int), x[None]):
+            if not _are_broad(u, units).all():
+                return False
+            self._listener(line, x[None], u)
+        return True
 
     def _first_look(self, x: Array) -> _Brackets | None:
         """Take a first look, at rising points that are the same on each line: `(lines, points)`."""
@@ -147,15 +180,16 @@ class Search:
         line = np.arange(len(x)).repeat(len(starts))
         x, found = x[:, starts[:, None] + np.arange(length)].reshape(-1, length), []
         for part, u, units in self._tables(line, x):
-            row, entry, column = _on_host((~_are_broad(u, units)).nonzero()).T
+            self._listener(line[part], x[part], u)
+            row, entry, column = on_host((~_are_broad(u, units)).nonzero()).T
             if len(row):
                 own = x[part][row]
                 low, high, crowd = own[:, 0], own[:, -1], np.ones_like(row)
                 brackets = _Brackets(line[part][row], low, high, entry, column, crowd)
                 rows = self._rows(brackets, own, u, units, row)
                 self._note(brackets, rows.at_start(), low == first)
-                self._note(brackets, rows.resolved(row < 0), ~rows.is_void)
-                found.append(rows.divided(brackets, row >= 0))
+                self._note(brackets, rows.resolved(True), ~rows.is_void)
+                found.append(rows.divided(brackets, True))
         return _joined(found)
 
     def run(self, x: Array) -> Features:
@@ -170,14 +204,13 @@ class Search:
                 is_own = (part.start <= owner) & (owner < part.stop)
                 own, row = brackets.at(is_own), owner[is_own]
                 rows = self._rows(own, x[row], u, units, row - part.start)
-                is_last = own.high - own.low <= 64 * self._epsilon * np.abs(rows.x).max(1)
-                met = rows.resolved(is_last)
+                is_open = own.high - own.low > 64 * self._epsilon * np.abs(rows.x).max(1)
+                met = rows.resolved(is_open[:, None])
                 width = np.fmin(met.width, (own.high - own.low)[met.line] / count)
                 self._note(own, met._replace(width=width), ~rows.is_void)
-                found.append(rows.divided(own, ~is_last & ~rows.is_void))
+                found.append(rows.divided(own, (is_open & ~rows.is_void)[:, None]))
             brackets = _joined(found)
-        line, place, width, is_dip, is_sample = np.unique(np.concatenate(self._found, 1), axis=1)
-        return Features(line.astype(int), place, width, is_dip > 0, is_sample > 0)
+        return Features.joined(self._found)
 
     def _tables(self, line: Array, x: Array) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Yield some rows, their arguments `(rows, points, entries, columns)`, and the units."""
@@ -190,23 +223,23 @@ class Search:
 
     def _rows(self, brackets: _Brackets, x: Array, u: Tensor, units: Tensor, row: Array) -> _Rows:
         entry, column = brackets.entry, brackets.column
-        own, unit = map(_on_host, (u[row, :, entry, column], units[row, entry, column]))
+        own, unit = map(on_host, (u[row, :, entry, column], units[row, entry, column]))
         with np.errstate(all="ignore"):
-            return _Rows(x, own, unit, self._table.are_unscaled()[column])
+            return _Rows(x, own, unit, self._table.kinds()[column])
 
     def _note(self, brackets: _Brackets, found: Features, counts: Array) -> None:
         found = found.at(counts[found.line] & (found.width > 0) & np.isfinite(found.width))
         line, is_sample = brackets.line[found.line], brackets.crowd[found.line] > _CROWD
-        self._found.append(np.stack(found._replace(line=line, is_sample=is_sample)))
+        self._found.append(found._replace(line=line, is_sample=is_sample))
 
 
-def _on_host(tensor: Tensor) -> Array:
+def on_host(tensor: Tensor) -> Array:
     """A solve that autograd follows may search from inside a transform."""
     return examine(lambda values: values.tensors[0].cpu().numpy(), tensor)
 
 
 def _are_broad(u: Tensor, units: Tensor) -> Tensor:
-    return u.amax(1).maximum(-u.amin(1)) <= BROAD * units
+    return (u.amax(1).maximum(-u.amin(1)) <= BROAD * units) | units.isinf()
 
 
 def _joined(parts: list[_Brackets]) -> _Brackets | None:

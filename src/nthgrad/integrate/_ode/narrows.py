@@ -1,17 +1,21 @@
 """Looking along a solution for features, in t or in y, that are far narrower than its steps."""
 
+import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nthgrad._implicit.calculus import for_each
+from nthgrad._core.private import transforms
 from nthgrad._switches.crossings import Array
 from nthgrad.integrate._features.arguments import Table
-from nthgrad.integrate._features.search import NONE, Features, Search
+from nthgrad.integrate._features.interludes import interludes
+from nthgrad.integrate._features.search import NONE, Features, Search, on_host
 from nthgrad.integrate._ode.batch import Batch
 from nthgrad.integrate._ode.equation import Slope
+from nthgrad.integrate._ode.stepping.tolerance import Tolerance
 from nthgrad.integrate._ode.stepping.trajectory import Stretch, derivative
 from nthgrad.integrate._ode.survey import NUMBERS_AT_ONCE, WIDE, in_groups
 
@@ -19,27 +23,49 @@ _FEWEST, _MANY = 12, 96  # Points of the first look, for a large state and for a
 _FEW_AT_ONCE = 128
 _PASSED = 8  # A step that is so many times a feature's width may have no stage on it.
 HARMLESS = 30  # Tolerances: a pulse that would move the state by less is left alone.
+_KINK_ERROR = 10  # A step across a kink may be off by so many times as much, with no pulse.
 _ELSEWHERE = np.array([0.07, 0.5, 0.93])  # Shares of a step.
+_SAMPLE = 2**16  # Crossings times arguments, for one stretch of the first look.
+_THOROUGH = 1024  # Crossings there, once a pulse has been missed.
 
 # Takes a table, points of progress and their states, and returns the table's rows.
 Rows = Callable[[Table, Array, Tensor], Tensor]
+# Takes points of progress, their states and the curve's slopes. Returns fcn's slopes less those.
+Defects = Callable[[Array, Tensor, Tensor], Tensor]
 
 
-def passed_over(curve: Stretch, rows: Rows, may_branch: bool) -> tuple[Features, Array]:
-    """Return the features that a step is too long for, and the length of that step."""
-    table, size = Table(has_kinks=True), curve.polynomials.shape[-1]
+class Narrows(NamedTuple):
+    features: Features  # That a step is too long for.
+    interludes: Features  # That lie within one step.
+
+
+def passed_over(curve: Stretch, rows: Rows, may_branch: bool, is_thorough: bool = False) -> Narrows:
+    table, size = Table(has_switches=True), curve.polynomials.shape[-1]
     at_once = min(NUMBERS_AT_ONCE // size, _FEW_AT_ONCE if may_branch or size > WIDE else 4096)
-    epsilon = torch.finfo(curve.polynomials.dtype).eps
-    search = Search(table, lambda _, s: rows(table, s, curve.at_each(s)), at_once, epsilon)
-    knots = np.array(curve.knots)
+    rounding = 64 * torch.finfo(curve.polynomials.dtype).eps
+    knots, between = np.array(curve.knots), list[Features]()
+
+    def read(s: Array) -> Tensor:
+        groups = np.array_split(s, -(-len(s) // max(at_once, _FEWEST)))
+        found = table.joined([rows(table, group, curve.at_each(group)) for group in groups])
+        return found.reshape(len(s), math.prod(found.shape[1:-1]), found.shape[-1])
+
+    def visit(_: Array, x: Array, u: Tensor) -> None:
+        s, order = np.unique(x, return_index=True)
+        most = _THOROUGH if is_thorough else min(at_once, _SAMPLE // u[0, 0].numel())
+        instant = rounding / 16 * max(np.abs(s).max(), np.ptp(s))
+        found = interludes(table, read, s, u.flatten(0, 1)[order], most, instant)
+        first, last = (knots.searchsorted(found.place + k * instant) for k in (-1, 1))
+        between.append(found.at((first == last) & (2 * found.width < curve.lengths(found.place))))
+
+    search = Search(table, lambda _, s: read(s), at_once, rounding / 64, visit)
     is_dear = at_once <= _FEW_AT_ONCE
-    if is_dear and len(knots) < _FEWEST and search.is_broad(knots[None]):
-        return NONE, knots[:0]
+    if is_dear and len(knots) < _FEWEST and search.is_broad(knots):
+        return Narrows(NONE, Features.joined(between))
     found = search.run(_first_points(knots, _FEWEST if is_dear else _MANY)[None])
-    found = found._replace(width=found.width.clip(64 * epsilon * np.abs(found.place)))
-    lengths = np.diff(knots)[knots[1:-1].searchsorted(found.place, side="right")]
-    is_passed = lengths > _PASSED * found.width
-    return found.at(is_passed), lengths[is_passed]
+    found = found._replace(width=found.width.clip(rounding * np.abs(found.place)))
+    is_passed = curve.lengths(found.place) > _PASSED * found.width
+    return Narrows(found.at(is_passed), Features.joined(between))
 
 
 def _first_points(knots: Array, count: int) -> Array:
@@ -67,22 +93,45 @@ def rows_of(function: Slope, batch: Batch, sign: float) -> Rows:
     return rows
 
 
-def are_missed(batch: Batch, sign: float, curve: Stretch, s: Array, accuracy: float) -> Array:
-    """Mark the points where fcn's slope is much further from the curve's than elsewhere."""
-    knots, slopes = np.array(curve.knots), curve._replace(polynomials=derivative(curve.polynomials))
+class Judge:
+    """Tells where fcn's slope is much further from the curve's than elsewhere in the same step."""
 
-    def slope(t: Tensor, y: Tensor) -> Tensor:
-        return batch.evaluate(batch.equation.primal, t, y, None, None)
+    def __init__(self, curve: Stretch, defects: Defects, tolerance: Tolerance) -> None:
+        self._curve, self._defects, self._tolerance = curve, defects, tolerance
 
-    def judge(s: Array) -> Array:
-        step = knots[1:-1].searchsorted(s, side="right")
-        lengths = np.diff(knots)[step]
-        at = np.concatenate([s[None], knots[step] + lengths * _ELSEWHERE[:, None]]).ravel()
-        y = batch.own(curve.at_each(at))
-        f = for_each(slope, batch.times(sign * at), y).view(4, len(s), -1)
-        own = batch.own(slopes.at_each(at)).reshape_as(f)
-        errors = (f * f.new_tensor(sign * lengths[:, None]) - own).abs()
-        harmless = HARMLESS * accuracy * y.reshape_as(f)[0].abs() + 8 * errors[1:].median(0).values
-        return (errors[0] > harmless).any(-1).cpu().numpy()
+    def features(self, found: Features) -> Array:
+        """A feature's width is only a guess, so it may last as long as its step."""
+        return self._are_missed(found.place, self._curve.lengths(found.place))
 
-    return np.concatenate([*map(judge, in_groups(s, batch.y0))])
+    def interludes(self, found: Features) -> Array:
+        return self._are_missed(found.place, found.width / _KINK_ERROR)
+
+    def _are_missed(self, s: Array, durations: Array) -> Array:
+        if not len(s):
+            return np.zeros(0, bool)
+        groups = (in_groups(each, self._curve.polynomials[0]) for each in (s, durations))
+        return np.concatenate([*map(self._judge, *groups)])
+
+    def _judge(self, s: Array, durations: Array) -> Array:
+        marks = self._are_harmful(errors := self._errors(s), s, durations)
+        if len(suspects := marks.nonzero()[0]):
+            s, knots = s[suspects], np.array(self._curve.knots)
+            starts = knots[knots[1:-1].searchsorted(s, side="right")]
+            others = starts + self._curve.lengths(s) * _ELSEWHERE[:, None]
+            usual = self._errors(others.ravel()).unflatten(0, others.shape).median(0).values
+            excess = (errors[suspects] - 8 * usual).clamp(min=0)
+            marks[suspects] = self._are_harmful(excess, s, durations[suspects])
+        return marks
+
+    def _errors(self, s: Array) -> Tensor:
+        curve = self._curve
+        slopes = curve._replace(polynomials=derivative(curve.polynomials)).at_each(s)
+        slopes = slopes / slopes.new_tensor(curve.lengths(s)[:, None])
+        return self._defects(s, curve.at_each(s), slopes).abs()
+
+    def _are_harmful(self, errors: Tensor, s: Array, durations: Array) -> Array:
+        errors = errors * errors.new_tensor(durations[:, None])
+        marks = self._tolerance.ratios(errors, self._curve.at_each(s).abs()) > HARMLESS
+        # An element that has stayed at zero has only borrowed its tolerance.
+        marks = marks | ((errors > 0) & (self._curve.polynomials == 0).all(1).all(0)).any(-1)
+        return on_host(transforms.in_any_batch(marks))

@@ -1,5 +1,6 @@
 """A user's initial value problem, checked, as an equation on real vectors."""
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -139,10 +140,11 @@ class Problem:
         """Return the slope, with the function's own tensors, for autograd to follow."""
         return self._guarded(self.state.pack(self._closure.directly(*self.arguments(t, y))), t, y)
 
-    def watched(self, t: Tensor, y: Tensor, mode: TorchFunctionMode) -> None:
+    def watched(self, t: Tensor, y: Tensor, mode: TorchFunctionMode | None) -> Tensor:
         given = self.arguments(t, y)
-        with mode:
-            self._closure.directly(*given)
+        with mode or contextlib.nullcontext():
+            found = self._closure.directly(*given)
+        return self.state.pack(found)
 
     @property
     def source(self) -> Source:

@@ -10,14 +10,16 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nthgrad._implicit.calculus import for_each
 from nthgrad._solvers.vectors import probe
+from nthgrad.integrate._features.search import Features
 from nthgrad.integrate._ode.batch import Batch
 from nthgrad.integrate._ode.equation import Slope
 from nthgrad.integrate._ode.gentleness import without_gentle
-from nthgrad.integrate._ode.narrows import HARMLESS, are_missed, passed_over, rows_of
+from nthgrad.integrate._ode.narrows import HARMLESS, Judge, passed_over, rows_of
 from nthgrad.integrate._ode.stepping.method import Stalled
 from nthgrad.integrate._ode.stepping.outlook import NOTHING, Array, pulses
 from nthgrad.integrate._ode.stepping.rules import is_too_narrow
@@ -57,7 +59,7 @@ class Retrace:
         self._first, self._span, self._order, self._event = first, span, order, event
         self._steps: _Steps = []
         self._missed = NOTHING
-        self._briefest = math.inf  # Of the pulses that the values show.
+        self._briefest = math.inf  # Of the pulses that have no marks.
 
     def noting(self, steps: Iterable[Step]) -> Iterator[Step]:
         habits = self._batch.equation.source.habits
@@ -91,8 +93,7 @@ class Retrace:
         self._find_narrows(curve := Stretch([steps[0][0], *(s[1] for s in steps)], _stacked(steps)))
         if self._event:
             rows = rows_of(self._event, self._batch, self._stepping.sign)
-            found, lengths = passed_over(curve, rows, may_branch=False)
-            self._missed = self._missed.joined(*found.ladders(lengths))
+            self._mark(curve, *passed_over(curve, rows, may_branch=False))
         # The values also show a pulse that the operations do not, if it lasts long enough.
         if source.habits().has_features and not self._stepping.tolerance.is_rms:
             steps = [step for step in steps if (step[1] - step[0]) * POINTS > 2 * self._span]
@@ -104,20 +105,40 @@ class Retrace:
     def _find_narrows(self, curve: Stretch) -> None:
         batch, sign, source = self._batch, self._stepping.sign, self._batch.equation.source
         rows = rows_of(batch.equation.primal, batch, sign)
-        found, lengths = passed_over(curve, rows, source.may_branch())
-        if not len(lengths):
-            return
-        elapsed = found.place - self._first
+        is_thorough = len(self._survey.narrows.marks) > 0
+        found, interludes = passed_over(curve, rows, source.may_branch(), is_thorough)
+        judge = Judge(curve, self._defects, self._stepping.tolerance)
+        is_missed = judge.interludes(interludes)
+        if self._order and self._survey.has_zeros:  # It may be a pulse of no height.
+            is_missed |= ~interludes.is_sample
+        elapsed, counts = found.place - self._first, judge.features(found)
         is_jump = found.width < source.epsilon**0.75 * elapsed
-        self.has_narrows, self.has_jumps = True, self.has_jumps or bool(is_jump.any())
+        self.has_narrows |= bool(len(elapsed) or is_missed.any())
+        self.has_jumps |= bool(is_jump.any())
         accuracy = self._stepping.tolerance.accuracy
-        counts = are_missed(batch, sign, curve, found.place, accuracy)
         is_lost = is_too_narrow(found.width, elapsed, accuracy) if self._order else is_jump
         if (is_lost := is_lost & counts & found.is_dip).any():
             raise Stalled(sign * found.place[is_lost][0], len(curve.knots), math.inf, _NARROW)
+        if is_thorough:  # The pulses that these stand for have no marks.
+            for missed in found.at(counts), interludes.at(is_missed):
+                self._briefest = missed.width[missed.is_sample].min(initial=2 * self._briefest) / 2
         if self._order:  # A front that is too low for the values can be all of a derivative.
             counts |= ~is_jump
-        self._missed = self._missed.joined(*found.at(counts).ladders(lengths[counts]))
+        self._mark(curve, found.at(counts), interludes.at(is_missed))
+
+    def _mark(self, curve: Stretch, features: Features, interludes: Features) -> None:
+        """A step that ends inside an interlude is enough for the error control to find it."""
+        ladders = features.ladders(curve.lengths(features.place))
+        self._missed = self._missed.joined(*ladders).joined(interludes.place, interludes.width / 4)
+
+    def _defects(self, s: Array, states: Tensor, slopes: Tensor) -> Tensor:
+        batch, sign = self._batch, self._stepping.sign
+
+        def slope(t: Tensor, y: Tensor) -> Tensor:
+            return batch.evaluate(batch.equation.primal, t, y, None, None)
+
+        own = sign * for_each(slope, batch.times(sign * s), batch.own(states)) - batch.own(slopes)
+        return F.pad(own, (0, batch.y0.shape[-1] - own.shape[-1])).flatten(1)
 
     def _briefest_within(self, steps: _Steps) -> float:
         starts, stops, _ = zip(*steps, strict=True)

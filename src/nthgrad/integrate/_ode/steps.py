@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from nthgrad._core.private import transforms
+from nthgrad._implicit.calculus import for_each
 from nthgrad._implicit.expansion import StandIn, expansion
 from nthgrad._implicit.values import examine
 from nthgrad._solvers.control import Control
@@ -26,18 +27,18 @@ from nthgrad._solvers.vectors import or_one
 from nthgrad._switches.crossings import Array
 from nthgrad.integrate._features.arguments import Table
 from nthgrad.integrate._ode.equation import Equation, Source, Theta
-from nthgrad.integrate._ode.narrows import passed_over
+from nthgrad.integrate._ode.narrows import Judge, passed_over
 from nthgrad.integrate._ode.options import report, require_valid, stepping_for
 from nthgrad.integrate._ode.stepping import trajectory
 from nthgrad.integrate._ode.stepping.explicit import DifferentiableRungeKutta
 from nthgrad.integrate._ode.stepping.method import Field, Jacobian, Method, Stalled, System
 from nthgrad.integrate._ode.stepping.stepper import Step, Stepper
 from nthgrad.integrate._ode.stepping.tableaus import ADAPTIVE
-from nthgrad.integrate._ode.stepping.tolerance import largest
+from nthgrad.integrate._ode.stepping.tolerance import Tolerance, largest
 from nthgrad.integrate._ode.survey import NUMBERS_AT_ONCE
 
 Slope = Callable[[Tensor, Tensor], Tensor]
-Watched = Callable[[Tensor, Tensor, TorchFunctionMode], object]  # Calls fcn under that mode.
+Watched = Callable[[Tensor, Tensor, TorchFunctionMode | None], Tensor]  # The slope, under a mode.
 _Pace = tuple[Tensor | float, Tensor | float]  # The time at no progress, and its rate.
 
 
@@ -135,7 +136,7 @@ class Steps:
                 with torch.no_grad():
                     record.add(step)
                     if step.stop >= end or len(record.knots) * len(step.after) > NUMBERS_AT_ONCE:
-                        _require_broad(record, self._watched, pace)
+                        _require_broad(record, self._watched, pace, stepper.stepping.tolerance)
                         record = trajectory.EveryStep()
             before, after = step.before.detach(), step.after.detach()
             change = (after - before).abs() * ((end - s) / (step.stop - step.start))
@@ -190,17 +191,26 @@ class _Clock:
         self.offsets = torch.where((span == 0) & ~is_last, ts - self.start, 0)
 
 
-def _require_broad(record: trajectory.EveryStep, watched: Watched, pace: _Pace) -> None:
+def _require_broad(
+    record: trajectory.EveryStep, watched: Watched, pace: _Pace, tolerance: Tolerance
+) -> None:
+    def times(s: Array, like: Tensor) -> Tensor:
+        return (pace[0] + pace[1] * torch.tensor(s, device=like.device, dtype=like.dtype)).to(like)
+
     def rows(table: Table, s: Array, states: Tensor) -> Tensor:
         def row(t: Tensor, y: Tensor) -> Tensor:
             return table.row(partial(watched, t, y), y)
 
-        times = pace[0] + pace[1] * torch.tensor(s, device=states.device, dtype=states.dtype)
-        found = table.rows(row, times.to(states.dtype), states)
+        found = table.rows(row, times(s, states), states)
         return examine(lambda values: values.expanded(0).movedim(-2, 0), found)
 
+    def defects(s: Array, states: Tensor, slopes: Tensor) -> Tensor:
+        found = for_each(lambda t, y: watched(t, y, None), times(s, states), states)
+        return (found * pace[1]).to(slopes) - slopes
+
     curve = trajectory.Stretch(record.knots, torch.stack(record.polynomials))
-    if len(passed_over(curve, rows, may_branch=False)[1]):
+    features, interludes = passed_over(curve, rows, may_branch=False)
+    if len(features.place) or Judge(curve, defects, tolerance).interludes(interludes).any():
         raise TooCoarse
 
 

@@ -133,7 +133,8 @@ def gauss_kronrod(integrand: Integrand, accuracy: Accuracy, maxiter: int = 10_00
         sums = estimate(pieces)
         result = _refine(integrand, accuracy, pieces, sums, maxiter - result.iterations)
     if features.is_sample.any():
-        error, magnitude = overlooked(integrand, features), sums[:, 2].sum(0).nan_to_num(0, 0)
+        error = overlooked(integrand, integrand.pieces, features)
+        magnitude = sums[:, 2].sum(0).nan_to_num(0, 0)
         allowed = accuracy.allowed(result.solution, magnitude, integrand, error)
         if (error > allowed).any():
             return outcome(result.solution, error.expand_as(allowed), allowed, result.iterations)

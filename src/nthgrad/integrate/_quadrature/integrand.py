@@ -93,6 +93,7 @@ class Integrand:
     may_have_new_peaks: bool = False  # That `pieces` were not made for.
     # Takes points to their rows of a table. A polynomial has none.
     arguments: Callable[[Table, Tensor], Tensor] | None = None
+    lacks_cuts: bool = False  # Whether its switches were too many to cut at.
     evaluations: int = 0
 
     @property

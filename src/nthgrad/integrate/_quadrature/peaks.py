@@ -1,5 +1,7 @@
 """Cutting the pieces around features that are too narrow for the scan."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,12 +9,15 @@ from torch import Tensor
 from nthgrad._solvers.vectors import OUTSIDE_DOMAIN
 from nthgrad._switches.crossings import Array
 from nthgrad.integrate._features.arguments import Table
+from nthgrad.integrate._features.interludes import interludes
 from nthgrad.integrate._features.search import NONE, Features, Search
 from nthgrad.integrate._quadrature.integrand import Domain, Integrand, Located, decades
 from nthgrad.integrate._quadrature.scan import between, overlaid
 
 _POINTS, _FEWEST = 24, 6  # On either half of the range, and of each of many parts.
 _REACH = 0.6  # Each side looks past the middle, so that a feature there lies within its line.
+_CROSSINGS = 128  # Of switches that are too many to be cuts, so many stand for the rest.
+_BESIDE = np.array([-8, 0, 2])  # In a feature's widths. Uneven, or a front would look straight.
 _PASSED = 64  # A piece that is so many times a feature's width may have no node on it.
 
 
@@ -20,52 +25,82 @@ def narrow_features(integrand: Integrand) -> Features:
     """Each side is a line, and a place is a distance from its end."""
     if (arguments := integrand.arguments) is None:
         return NONE
-    domain, table = integrand.domain, Table(has_kinks=False)  # Those are cuts.
+    domain, table = integrand.domain, Table(has_switches=integrand.lacks_cuts)
+
+    epsilon, samples = torch.finfo(domain.ends.dtype).eps, list[Features]()
 
     def read(side: Array, distance: Array) -> Tensor:
-        return arguments(table, _located(domain, side, distance).x)
+        return rows(_located(domain, side, distance).x)
+
+    def rows(x: Tensor) -> Tensor:
+        """A point at which fcn itself raises, as `math.exp` does far out, has a row of NaN."""
+        try:
+            return arguments(table, x)
+        except OUTSIDE_DOMAIN:
+            if len(x) > 1:
+                return table.joined([*map(rows, x.chunk(2))])
+            try:
+                integrand.function(x)
+            except OUTSIDE_DOMAIN:
+                return x.new_zeros(*x.shape, 0)
+            raise
+
+    def visit(sides: Array, distances: Array, u: Tensor) -> None:
+        for side, x, own in zip(sides, distances, u, strict=True):
+            along = partial(read_side, side)
+            found = interludes(table, along, x, own, _CROSSINGS, 4 * epsilon * x[-1])
+            samples.append(Features.of(side, found.place, found.width, is_sample=True))
+
+    def read_side(side: int, distance: Array) -> Tensor:
+        return read(np.full(len(distance), side), distance)
 
     steps = np.arange(1, (count := max(_FEWEST, _POINTS // domain.parts)) + 1)
     middle = _REACH * (steps + 0.3 * np.sin(steps * steps)) / count
     at_once = min(integrand.points_at_once, 4096 if integrand.is_cheap else 128)
-    search = Search(table, read, at_once, torch.finfo(domain.ends.dtype).eps)
+    search = Search(table, read, at_once, epsilon, visit)
     # An infinite range has no unit of length, so it gets points in every decade.
     powers = np.arange(decades(domain.ends), 0, -0.5 if domain.is_unbounded else -2.5)
-    for ladder in (10.0**-powers, [1e-3]):
-        try:
-            return search.run(np.tile(np.union1d(ladder, middle), (2 * domain.parts, 1)))
-        except OUTSIDE_DOMAIN:  # No integral need come so close to an end.
-            continue
-    return NONE
+    found = search.run(np.tile(np.union1d(10.0**-powers, middle), (2 * domain.parts, 1)))
+    return Features.joined([found, *samples])
 
 
 def cut_around(pieces: Tensor, features: Features) -> Tensor:
     """Return pieces that shrink towards each feature, or the same tensor if they resolve all."""
-    if not len(features.line):
-        return pieces
-    features = features.at(~features.is_sample)
-    table, added = pieces.cpu().double().numpy(), []
+    features, lengths = _passed_over(pieces, features.at(~features.is_sample))
+    added = []
     for side in np.unique(features.line).tolist():
-        centre, half = table[table[:, 0] == side, 1:].T
-        ends = np.append(0, np.sort(centre + half))
-        own = features.at(features.line == side)
-        lengths = np.diff(ends)[ends[1:-1].searchsorted(own.place)]
-        is_passed = lengths > _PASSED * own.width
-        cuts = np.unique(own.at(is_passed).ladders(lengths[is_passed])[0])
+        is_own = features.line == side
+        cuts = np.unique(features.at(is_own).ladders(lengths[is_own])[0])
         if len(cuts := cuts[(cuts > 0) & (cuts < 0.5)]):
             added.append(between(pieces, side, [0, *cuts.tolist()]))
     return overlaid(pieces, torch.cat(added)) if added else pieces
 
 
-def overlooked(integrand: Integrand, features: Features) -> Tensor:
-    """Return the area of the peaks that are samples of many more, `(batch, size)`."""
-    samples, ends = features.at(features.is_sample & features.is_dip), integrand.domain.ends
-    total, at_once = ends.new_zeros(()), integrand.points_at_once
+def overlooked(integrand: Integrand, pieces: Tensor, features: Features) -> Tensor:
+    """Return the area of the unresolved features that are samples of many more, `(batch, size)`."""
+    samples, _ = _passed_over(pieces, features.at(features.is_sample))
+    total, at_once = pieces.new_zeros(()), max(1, integrand.points_at_once // len(_BESIDE))
     for start in range(0, len(samples.line), at_once):
         side, place, width, *_ = samples.at(slice(start, start + at_once))
-        f = integrand.on_unit_interval(_located(integrand.domain, side, place))
-        total = total + (f.abs().nan_to_num(0) * ends.new_tensor(width)[:, None, None]).sum(0)
+        width = width.clip(max=place / 9)
+        around = (place + width * _BESIDE[:, None]).ravel()
+        f = integrand.on_unit_interval(_located(integrand.domain, np.tile(side, 3), around))
+        before, middle, after = f.chunk(3)
+        height = (middle - before.lerp(after, 0.8)).abs().nan_to_num(0)
+        total = total + (height * pieces.new_tensor(width)[:, None, None]).sum(0)
     return total
+
+
+def _passed_over(pieces: Tensor, features: Features) -> tuple[Features, Array]:
+    """Return the features whose pieces are too long for them, and those lengths."""
+    lengths = np.zeros(len(features.line))
+    table = pieces.cpu().double().numpy() if len(lengths) else lengths
+    for side in np.unique(features.line).tolist():
+        centre, half = table[table[:, 0] == side, 1:].T
+        ends, is_own = np.append(0, np.sort(centre + half)), features.line == side
+        lengths[is_own] = np.diff(ends)[ends[1:-1].searchsorted(features.place[is_own])]
+    is_passed = lengths > _PASSED * features.width
+    return features.at(is_passed), lengths[is_passed]
 
 
 def _located(domain: Domain, side: Array, distance: Array) -> Located:

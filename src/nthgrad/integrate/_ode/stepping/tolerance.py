@@ -89,7 +89,7 @@ class Tolerance:
         ratios: Tensor = rules.error_ratio(error, size, self.rtol, self._floor)
         if not self.is_rms:
             return ratios.amax(-1)
-        rows: Tensor = ratios.square_().unflatten(-1, (-1, self._width))
+        rows: Tensor = ratios.pow_(2).unflatten(-1, (-1, self._width))
         if len(self._parts) == 1:
             return rows.mean(-1).amax(-1).sqrt_()
         means: Tensor = torch.cat([part.mean(-1) for part in rows.split(self._parts, -1)], -1)

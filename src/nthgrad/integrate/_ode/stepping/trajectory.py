@@ -52,6 +52,10 @@ class Stretch(NamedTuple):
         start, stop = self.knots[index : index + 2]
         return evaluate(self.polynomials[index], (s - start) / (stop - start))
 
+    def lengths(self, s: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Return the length of the step around each point."""
+        return np.diff(self.knots)[np.searchsorted(self.knots[1:-1], s, side="right")]
+
     def at_each(self, s: NDArray[np.float64]) -> Tensor:
         knots = np.asarray(self.knots)
         index = np.searchsorted(knots[1:-1], s, side="right")

@@ -1,0 +1,84 @@
+"""Visiting a function between each two crossings of its switches, along one line.
+
+`(x > a) & (x < a + w)` is false on either side of a window, and three `relu`s can add up to a
+spike. No one argument shows that. It happens in an *interlude*, between two crossings, so points
+are added until there is one between any two crossings.
+"""
+
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+from torch import Tensor
+
+from nthgrad._switches.crossings import Array
+from nthgrad.integrate._features.arguments import Table
+from nthgrad.integrate._features.search import NONE, Features, on_host
+
+_NEIGHBOURS = 8  # These are sampled together, as the knots of one element's spline should be.
+_GOLDEN = (5**0.5 - 1) / 2
+_POINTS_EACH = 8  # For a crossing. A switch that is only rounding would take any number.
+_THIRDS = np.array([0.31, 0.68])
+
+
+def interludes(
+    table: Table, read: Callable[[Array], Tensor], x: Array, u: Tensor, most: int, instant: float
+) -> Features:
+    """Return a point inside each, and its length.
+
+    `u` is what `read` gives at the rising points x: `(points, entries, columns)`. Beyond the `most`
+    crossings, only a sample of the switches counts. Crossings within an `instant` are one.
+    """
+    counts = [on_host(u[..., span].diff(dim=0).abs_().nansum(0)) for span in table.regions()]
+    if (total := sum(count.sum() for count in counts)) < 2:
+        return NONE
+    share = total if total <= most else max(2, most / sum(count.any() for count in counts))
+    parts = [_sample(*pair, share) for pair in zip(table.regions(), counts, strict=True)]
+    entry, *columns = np.concatenate(parts, 1)
+    chosen = slice(None), entry, np.stack(columns)
+    is_sample = len(entry) < sum(map(np.count_nonzero, counts))
+    found, room = (
+        on_host(u[chosen]).astype(float),
+        _POINTS_EACH * max(most, len(entry), _NEIGHBOURS),
+    )
+    for turn in itertools.count():
+        interval, at, skips = _crossings(x, *found.swapaxes(0, 1))
+        is_shared = (np.diff(interval) == 0) & (np.diff(at) > instant)
+        # Straight lines may be slow to close in, and do not show the levels that were skipped.
+        divided = np.union1d(skips, interval[1:][is_shared]) if turn else skips
+        divided = divided[np.diff(x)[divided] > 4 * instant, None]
+        inner = x[divided] + np.diff(x)[divided] * _THIRDS
+        new = np.union1d((at[1:] + at[:-1])[is_shared] / 2, inner)
+        if len(new) > room // 2:  # It is better to finish a few than to begin all.
+            is_sample, lengths = True, np.diff(x)[x[1:-1].searchsorted(new)]
+            new = new[lengths.argsort(kind="stable")[: min(room, max(_NEIGHBOURS, room // 8))]]
+        if not len(new):
+            break
+        x, order = np.unique(np.append(x, new), return_index=True)
+        found, room = np.concatenate([found, on_host(read(new)[chosen])])[order], room - len(new)
+    (first,) = np.diff(interval).nonzero()
+    place = x[(interval[first] + interval[first + 1] + 1) // 2]
+    return Features.of(0, place, np.diff(at)[first].clip(instant), is_sample=is_sample)
+
+
+def _sample(span: slice, counts: Array, most: float) -> Array:
+    """Choose an operation's switches, with about `most` crossings and from the same places in each.
+
+    Returns three rows: their entries, and the columns of their gaps and regions.
+    """
+    (place,) = counts.ravel().nonzero()
+    place = place[((place // _NEIGHBOURS + 1) * _GOLDEN % 1).argsort(kind="stable")]
+    own = counts.ravel()[place]
+    entry, switch = np.divmod(place[own.cumsum(dtype=float) - own < most], counts.shape[1])
+    return np.stack([entry, span.start + switch - counts.shape[1], span.start + switch])
+
+
+def _crossings(x: Array, gaps: Array, regions: Array) -> tuple[Array, Array, Array]:
+    """Return each crossing's interval and place, in order, and the intervals that skip a region."""
+    rises = np.abs(np.diff(regions, axis=0))
+    interval, switch = (rises > 0).nonzero()
+    before, after = (np.abs(gaps[interval + k, switch]) for k in (0, 1))
+    with np.errstate(all="ignore"):
+        at = x[interval] + np.diff(x)[interval] * np.nan_to_num(before / (before + after), nan=0.5)
+    order = np.lexsort((at, interval))
+    return interval[order], at[order], (rises > 1).any(1).nonzero()[0]
