@@ -146,3 +146,25 @@ def test_a_fit_that_products_cannot_finish_says_so(monkeypatch):
     model, expected = with_a_weak_direction(3000, 3), torch.randn(3000, dtype=DOUBLE)
     with pytest.raises(ConvergenceError, match="too ill-conditioned"):
         least_squares(lambda y: model(y) - model(expected), 0 * expected)
+
+
+@pytest.mark.parametrize(("size", "weakest"), [(120, 1e-7), (120, 1e-10), (300, 1e-9)])
+def test_a_large_minimum_at_the_end_of_a_curved_and_nearly_level_valley(size, weakest):
+    Q = torch.linalg.qr(torch.randn(size, size, dtype=DOUBLE)).Q
+    weights, expected = 1 + torch.rand(size, dtype=DOUBLE), torch.randn(size, dtype=DOUBLE)
+    weights[0] = weakest
+
+    def objective(y):
+        return weights @ (Q @ (y - expected + (y.tanh() - expected.tanh()) / 10)).square()
+
+    assert_close(minimize(objective, 0 * expected), expected, rtol=0, atol=1e-13 / weakest)
+
+
+def test_a_large_minimum_on_a_level_floor_stands():
+    data = torch.randn(40, 40, dtype=DOUBLE)
+
+    def misfit(factors):
+        return (factors[:40] @ factors[40:].T - data).square().sum()
+
+    least = misfit(minimize(misfit, torch.randn(80, 3, dtype=DOUBLE)))
+    assert_close(least, torch.linalg.svdvals(data)[3:].square().sum())

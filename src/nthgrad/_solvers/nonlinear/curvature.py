@@ -36,26 +36,28 @@ _RUNG, _RUNGS = 50.0, 24  # An unknown at 0 has no size, so steps of every lengt
 
 def way_down(
     problem: Problem,
-    y: Tensor,
+    point: tuple[Tensor, Tensor],
     rows: Tensor,
     is_vague: Tensor,
     origin: tuple[Tensor, Tensor],
-    is_strict: bool,
+    tolerance: float | None,
     descend: Callable[[Tensor, Tensor], Tensor],
 ) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
-    """Return lower points, and the `rows` that have one, are no minima without, and are flat.
+    """Return lower points, and the `rows` that have one, are no minima without, and are loose.
 
-    If `is_strict`, flat directions are looked at by a step, since y³ and −y⁴ have no curvature.
+    In a *loose* row, a direction is so nearly level that the gradient may hide a large error.
+    Given a `tolerance`, flat ones are looked at by a step, since y³ and −y⁴ have no curvature.
     `is_vague` marks the rows whose last steps were long. `origin` is the start, with its gradient.
     `descend` takes points and rows, and returns where a few steps of Newton's method lead.
     """
+    (y, f), is_strict = point, tolerance is not None
     flat = math.sqrt(epsilon(y)) if is_strict else -_SMALL
     try:
         derivative = problem.derivative(y)
-        direction, curves_down, stiffness = _least_curved(derivative, y, flat)
+        direction, curves_down, stiffness, give = _least_curved(derivative, y, flat)
     except RuntimeError:  # The objective has no second derivative.
         derivative = _by_differences(problem, y)
-        direction, curves_down, stiffness = _least_curved(
+        direction, curves_down, stiffness, give = _least_curved(
             derivative, y, flat**0.5 if is_strict else flat
         )
     # If an unknown's curvature has all but vanished, this may be a ledge in a slope, like y³ at 0.
@@ -67,8 +69,11 @@ def way_down(
     shares = [each / largest(each) for each in (stiffness, stiffness * sizes)]
     is_slack = is_strict & (torch.maximum(*shares) < epsilon(y) ** 0.25)
     is_flat = rows & ((direction != 0) | (travel != 0) | is_slack).any(-1, keepdim=True)
+    is_loose = is_flat | (
+        rows & ~(give * length(f / stiffness) <= (tolerance or 0) * length(y * stiffness))
+    )
     if not is_flat.any():
-        return y, None, is_flat, is_flat
+        return y, None, is_flat, is_loose
     top = largest(y)
     units = torch.where(y == 0, or_one(top), y.abs().maximum(_SMALL * top))
     direction = quotient(direction, largest(direction / units))
@@ -82,7 +87,7 @@ def way_down(
         aside += is_slack * sizes * signs(y)
         beyond, also = _let_go(problem, derivative, descend, y, _SMALL * aside, rows & ~found)
         lower, found = beyond.where(also, lower), found | also
-    return lower, found if found.any() else None, rows & ~found & is_false, is_flat
+    return lower, found if found.any() else None, rows & ~found & is_false, is_loose
 
 
 def _try(
@@ -180,23 +185,25 @@ def _by_differences(problem: Problem, y: Tensor) -> Derivative:
     return Derivative(product, matrix)
 
 
-def _least_curved(derivative: Derivative, y: Tensor, flat: float) -> tuple[Tensor, Tensor, Tensor]:
+def _least_curved(derivative: Derivative, y: Tensor, flat: float) -> tuple[Tensor, ...]:
     """Return a direction that does not clearly curve up, or zeros, and whether it clearly falls.
 
-    Also return about the root of each unknown's own curvature, up to a common factor.
+    Also return about the root of each unknown's own curvature, up to a common factor, and in
+    those units about the norm of the Hessian's inverse.
     """
     noise = probe(y.shape[-1:], y)
     if y.shape[-1] > DENSE_SIZE:
         # Conjugate gradients cannot solve H x = b for a random b without meeting H's flat parts.
         product, units = balanced_product(derivative, y)
         rtol = _SMALL**2 / math.sqrt(len(noise))
-        _, found = conjugate.descend(product, noise.expand_as(y), rtol, SLOW, flat)
+        x, found = conjugate.descend(product, noise.expand_as(y), rtol, SLOW, flat)
         found = quotient(found, largest(found))
         steepest = largest(product(noise.expand_as(y)))
         falls = dot(found, product(found)) < -_SMALL * steepest * dot(found, found)
-        return units * found, falls, 1 / units
+        is_solved = length(product(x) - noise) < 2 * rtol * length(noise)
+        return units * found, falls, 1 / units, length(x).where(is_solved, math.inf)
     values, vectors, units = balanced_hessian(derivative.matrix())
     least, top = values[..., :1], largest(values)
     is_chosen = torch.where(least < -flat * top, values < -abs(flat) * top, values <= flat * top)
     direction = (vectors @ ((2 + noise) * is_chosen).unsqueeze(-1)).squeeze(-1) / units
-    return direction, least < -_SMALL * top, units
+    return direction, least < -_SMALL * top, units, 1 / least.clamp(min=0)

@@ -48,6 +48,7 @@ class Driver:
         self._problem, self._plan, self._control = problem, plan, control
         self._is_strict = control.options.keys().isdisjoint(OPTIONS[1:])
         self._is_plain = plan.is_fixed_point and control.method is None  # Led by y ← g(y).
+        self._finishing = Stage(plan.finish), Stage(plan.finish, is_scaled=True)
         self._origin = self._best = y, f
         self._y, self._f, self._first, self._reach = y, f, length(f), y.abs()
         self._iterations = 0
@@ -239,15 +240,17 @@ class Driver:
             misses |= solved & self._may_miss
             rows = misses if rows is None else rows | misses
         if rows is not None and rows.any():
-            self._solved, self._is_open, self._is_exacting = solved & ~rows, rows, rows
-            self._is_short, self.is_regular, self.contracts = rows.expand_as(y), False, False
-            self._take(y, rows)
-            self._go_through([Stage(self._plan.finish), *self._plan.stages[1:]])
+            self._exact(rows, [Stage(self._plan.finish), *self._plan.stages[1:]])
 
-    def _aside(
-        self, run: Run, y: Tensor, rows: Tensor, default: Tensor | None, **changes: Any
-    ) -> Monitor:
-        """Run a method from another point, with other options or another `default` tolerance."""
+    def _exact(self, rows: Tensor, stages: Sequence[Stage]) -> None:
+        """Take back the verdict on these rows, until their f is only rounding."""
+        self._solved, self._is_open, self._is_exacting = self._solved & ~rows, rows, rows
+        self._is_short, self.is_regular, self.contracts = rows.expand_as(self._y), False, False
+        self._take(self._y, rows)
+        self._go_through(stages)
+
+    def _aside(self, run: Run, y: Tensor, rows: Tensor, **changes: Any) -> Monitor:
+        """Run a method from another point, with other options."""
         control = replace(self._control, options={**self._control.options, **changes})
         problem, earlier = self._problem, self._iterations
         if "maxiter" in control.options:  # It has a budget of its own.
@@ -256,48 +259,51 @@ class Driver:
             )
         y = y if problem.box is None else problem.box.project(y)
         point = y, problem.residual(y)
-        monitor = Monitor(control, problem, point, rows, self._first, earlier, default)
+        monitor = Monitor(control, problem, point, rows, self._first, earlier)
         run(problem, monitor)
         return monitor
 
     def _solve_again(self, y: Tensor, rows: Tensor, rtol: float) -> Tensor:
         run = self._plan.finish if self._is_plain else self._plan.stages[0].run
-        monitor = self._aside(run, y, rows, None, rtol=rtol)
+        monitor = self._aside(run, y, rows, rtol=rtol)
         self._iterations += monitor.iterations
         return monitor.best
 
-    def _descend(self, y: Tensor, rows: Tensor, rtol: Tensor | None = None) -> Tensor:
+    def _descend(self, y: Tensor, rows: Tensor) -> Tensor:
         """Take a few steps that the caller does not see."""
-        run = self._plan.finish
-        return self._aside(run, y, rows, rtol, maxiter=2 * PATIENCE, progress=None).best
+        return self._aside(self._plan.finish, y, rows, maxiter=2 * PATIENCE, progress=None).best
 
-    def _polish(self, rows: Tensor) -> None:
-        """Go on to rounding, since along a flat direction a small gradient hides a large error."""
+    def _tighten(self, rows: Tensor) -> None:
+        """Go on to rounding. On a level floor that may fail, but it leads no lower."""
         if self._is_strict and not self._has_matrix and rows.any():
-            y = self._descend(self._y, rows, self._tolerance(0, rows & False))
-            self._take(y, rows & (length(self._problem.residual(y)) < length(self._f)))
+            y, eps = self._y, epsilon(self._y)
+            value, f = self._problem.objective(y)
+            self._exact(rows, self._finishing)
+            noise = 100 * eps * value.abs() + math.sqrt(eps) * length(f) * length(y)
+            stands = rows & ~(self._problem.objective(self._y)[0] < value - noise)
+            self._take(y, stands & ~(length(self._f) < length(f)))
+            self._solved = self._solved | stands
 
     def _leave_saddles(self) -> None:
         """A looser tolerance of the caller's own leaves some way down almost anywhere."""
+        tolerance = scaling.each_tolerance(self._control.default_tolerance(self._y))
         for attempt in reversed(range(2 * PATIENCE)):
-            y, rows, is_no_minimum, is_flat = curvature.way_down(
+            y, rows, is_no_minimum, is_loose = curvature.way_down(
                 self._problem,
-                self._y,
+                (self._y, self._f),
                 self._solved,
                 self._is_vague,
                 self._origin,
-                self._is_strict,
+                tolerance if self._is_strict else None,
                 self._descend,
             )
             self._solved = self._solved & ~is_no_minimum
             if rows is None or not (attempt or self._is_strict):
-                self._polish(self._solved & is_flat)
+                self._tighten(self._solved & is_loose)
                 return
             self._solved, self._is_open = self._solved & ~rows, rows
             self._take(y, rows)
             self._origin, self._is_short = (self._y.clone(), self._f), rows.expand_as(y)
             self._is_vague = self._is_vague & ~rows
             if attempt:
-                self._go_through(
-                    [Stage(self._plan.finish), Stage(self._plan.finish, is_scaled=True)]
-                )
+                self._go_through(self._finishing)
