@@ -442,7 +442,7 @@ def test_every_window_of_a_long_train_is_cut_out(count, angle):
 )
 def test_windows_that_are_too_many_to_cut_out_raise(window):
     with pytest.raises(ConvergenceError):
-        quad(lambda x: 1 + 1e5 * window(x).to(x), double(0.0), 1e5, rtol=1e-4)
+        quad(lambda x: 1 + 1e3 * window(x).to(x), double(0.0), 1e5, rtol=1e-4)
 
 
 def test_a_smooth_table_may_have_too_many_knots_to_cut_at():

@@ -83,6 +83,24 @@ def test_more_peaks_than_the_first_look_has_points():
     assert area.item() == pytest.approx(count * float(each), rel=1e-6)
 
 
+@pytest.mark.parametrize("size", [1, 100])
+@pytest.mark.parametrize("count", [147, 216, 371])
+def test_no_period_hides_between_the_points_of_the_search(count, size):
+    def train(x):
+        return torch.exp(1e6 * (x.sin() - 1)) * torch.ones(size)
+
+    area = quad(train, ZERO + 0.3, 2 * math.pi * count + 0.3, rtol=1e-5)[0]
+    each = 2 * mpmath.pi * mpmath.besseli(0, 1e6) * mpmath.exp(-1e6)
+    assert area.item() == pytest.approx(count * float(each), rel=1e-5)
+
+
+def test_a_pulse_in_each_period_of_a_remainder():
+    def fcn(t, y):
+        return bell((t % 1 - 0.5) * 1e4) * 1e4 / ROOT_PI + 0 * y
+
+    assert solve_ivp(fcn, [0, 100], ZERO, rtol=1e-4)[1].item() == pytest.approx(100, rel=1e-2)
+
+
 def test_too_many_peaks_raise_unless_they_have_died_away():
     def train(x):
         return torch.exp(-1e6 * x.sin() ** 2)

@@ -26,6 +26,7 @@ class Switch(NamedTuple):
     level: Tensor  # The nearest value at which the piece changes.
     # Turns a new operand, and the mask of its changed elements, into the operation's argument.
     restore: Callable[[Tensor, Tensor], Tensor] = lambda operand, _: operand
+    periods: Tensor | None = None  # The operand over the levels' spacing, if that is even.
 
     @property
     def gap(self) -> Tensor:
@@ -94,7 +95,7 @@ def _every(step: Callable[[Call], Any], offset: float = 0) -> Callable[[Call], S
         count = (operand / width).detach() + offset
         nearest = count.round()
         level = (nearest - offset) * width
-        return Switch(operand, nearest + (operand > level), level)
+        return Switch(operand, nearest + (operand > level), level, periods=count)
 
     return switch
 

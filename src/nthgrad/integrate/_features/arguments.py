@@ -6,6 +6,7 @@ plain parabola, which shows where the peak is. Such a peak or front is a *featur
 
 import collections
 import enum
+import math
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from nthgrad._core.fork import tensors_in
 from nthgrad._core.private import transforms
 from nthgrad._implicit import operations
 from nthgrad._implicit.watch import name_of, written_by
@@ -52,6 +54,7 @@ class Argument(NamedTuple):
     name: str
     kind: Kind
     u: Tensor
+    is_wavy: bool  # Whether it is computed from a wave.
 
 
 class Arguments(TorchFunctionMode):
@@ -61,18 +64,26 @@ class Arguments(TorchFunctionMode):
         super().__init__()
         self.found: list[Argument] = []
         self._kinds, self._level = kinds, transforms.current_level()
+        self._wavy: dict[int, Tensor] = {}  # By their ids, which holding them keeps apart.
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(func), kwargs or {}
+        given = tensors_in([*args, *kwargs.values()]) if self._wavy else ()
+        has_waves = makes_waves = any(id(tensor) in self._wavy for tensor in given)
         if name == "square" or operations.is_linear(name):
-            return func(*args, **kwargs)
-        own = (args[0].clone(), *args[1:]) if _overwrites_input(name, args, kwargs) else args
-        result = func(*args, **kwargs)
-        for kind, u in _arguments(name, own, kwargs, result):
-            if kind in self._kinds:
-                # Inside the function's own `vmap`, each entry has an argument.
-                u = transforms.with_batches_first(u.detach(), u, self._level)
-                self.found.append(Argument(name, kind, u.flatten().clone()))
+            result = func(*args, **kwargs)
+        else:
+            own = (args[0].clone(), *args[1:]) if _overwrites_input(name, args, kwargs) else args
+            for kind, u in _arguments(name, own, kwargs, result := func(*args, **kwargs)):
+                makes_waves |= kind is Kind.WAVE
+                if kind in self._kinds:
+                    is_wavy = has_waves and all(u is not t or id(t) in self._wavy for t in given)
+                    # Inside the function's own `vmap`, each entry has an argument.
+                    u = transforms.with_batches_first(u.detach(), u, self._level)
+                    self.found.append(Argument(name, kind, u.flatten().clone(), is_wavy))
+        if makes_waves:
+            made = tensors_in([result, *written_by(name, args, kwargs)])
+            self._wavy |= {id(tensor): tensor for tensor in made}
         return result
 
 
@@ -90,7 +101,8 @@ def _arguments(
         if "pool" not in name and "input" in call and (switch := rule.switch(call)):
             is_kink, gap = name in ("max", "min") or rule.smoothness == KINK, switch.gap
             kind = Kind.KINK if is_kink else Kind.JUMP if rule.has_one_level else Kind.STAIRS
-            return [(kind, gap), (Kind.REGION, switch.region.to(gap.dtype))]
+            waves = [] if switch.periods is None else [(Kind.WAVE, math.tau * switch.periods)]
+            return [(kind, gap), (Kind.REGION, switch.region.to(gap.dtype)), *waves]
         return [(Kind.OPAQUE, u) for u in given]
     if name in ("div", "__truediv__", "__itruediv__") and len(args) == 2:
         return [(Kind.UNSCALED, args[1])] if isinstance(args[1], Tensor) else []
@@ -110,21 +122,23 @@ class Table:
     """Gives each number among the arguments a column, which is NaN in a call that lacks it."""
 
     def __init__(self, has_switches: bool) -> None:
-        self._kinds = {Kind.SCALED, Kind.UNSCALED, Kind.OTHER}
+        self._kinds = {Kind.SCALED, Kind.WAVE, Kind.UNSCALED, Kind.OTHER}
         self._kinds |= {Kind.KINK, Kind.JUMP, Kind.STAIRS, Kind.REGION} if has_switches else set()
         self._spans: dict[Hashable, tuple[Kind, slice]] = {}
+        self._wavy: set[Hashable] = set()
         self._count = 0
 
     def row(self, call: Callable[[Arguments], object], like: Tensor) -> Tensor:
         """Return the arguments of one `call`, which hands its mode to the function."""
         call(mode := Arguments(self._kinds))
         found, runs = {}, collections.Counter[str]()
-        for name, kind, u in mode.found:
+        for name, kind, u, is_wavy in mode.found:
             if u.is_complex():  # exp(i · x) is a wave.
                 u = u.abs() if kind is Kind.UNSCALED else u.real
             if u.is_floating_point() and len(u):
                 runs[name] += 1
                 found[key := (name, runs[name], kind, len(u))] = u.to(like)
+                self._wavy.update([key] * is_wavy)
                 if key not in self._spans:
                     self._spans[key] = kind, slice(self._count, self._count + len(u))
                     self._count += len(u)
@@ -157,17 +171,23 @@ class Table:
         for kind, span in self._spans.values():
             if kind is Kind.UNSCALED:
                 units[..., span] = 0
-            elif kind in (Kind.STAIRS, Kind.REGION):  # Their dips mean nothing.
+            elif kind in (Kind.WAVE, Kind.STAIRS, Kind.REGION):  # Their dips mean nothing.
                 units[..., span] = torch.inf
             elif kind in (Kind.KINK, Kind.JUMP):
                 low, high = u[..., span].amin(-1, True), u[..., span].amax(-1, True)
                 units[..., span] = high.minimum(-low).nan_to_num(0).amin(-3).clamp(0, 1)
         return units
 
-    def kinds(self) -> Array:
-        """Return the kind of each column."""
-        spans = self._spans.values()
-        return np.repeat([kind for kind, _ in spans], [span.stop - span.start for _, span in spans])
+    def traits(self) -> Array:
+        """Return two rows: the kind of each column, and whether it is computed from a wave."""
+        spans = self._spans.items()
+        traits = np.array([(kind, key in self._wavy) for key, (kind, _) in spans]).T
+        return traits.repeat([span.stop - span.start for _, (_, span) in spans], 1)
+
+    def phases(self, u: Tensor) -> Tensor:
+        """Return the most that a wave moves on from point to point, as `units` takes them."""
+        waves = [u[..., span] for kind, span in self._spans.values() if kind is Kind.WAVE]
+        return torch.cat(waves, -1).diff(dim=-3).abs().nan_to_num(0).amax(-1)
 
     def regions(self) -> list[slice]:
         """Return the columns of each operation's regions. As many before them have its gaps."""

@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Callable
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from nthgrad._switches.crossings import Array
@@ -29,20 +30,36 @@ def interludes(
     `u` is what `read` gives at the rising points x: `(points, entries, columns)`. Beyond the `most`
     crossings, only a sample of the switches counts. Crossings within an `instant` are one.
     """
-    counts = [on_host(u[..., span].diff(dim=0).abs_().nansum(0)) for span in table.regions()]
+    rises = [u[..., span].diff(dim=0).abs_() for span in table.regions()]
+    counts = [on_host(rise.nansum(0)) for rise in rises]
     if (total := sum(count.sum() for count in counts)) < 2:
         return NONE
     share = total if total <= most else max(2, most / sum(count.any() for count in counts))
     parts = [_sample(*pair, share) for pair in zip(table.regions(), counts, strict=True)]
     entry, *columns = np.concatenate(parts, 1)
-    chosen = slice(None), entry, np.stack(columns)
-    is_sample = len(entry) < sum(map(np.count_nonzero, counts))
-    found, room = (
-        on_host(u[chosen]).astype(float),
-        _POINTS_EACH * max(most, len(entry), _NEIGHBOURS),
-    )
+
+    def chosen(u: Tensor) -> Array:
+        return on_host(u[:, entry, np.stack(columns)]).astype(float)
+
+    room = _POINTS_EACH * max(most, len(entry), _NEIGHBOURS)
+    found, has_all = _separated(lambda x: chosen(read(x)), x, chosen(u), room, instant)
+    if has_all and len(entry) == sum(map(np.count_nonzero, counts)):
+        return found
+    crossed = on_host(torch.stack([rise.nansum((1, 2)) for rise in rises]).sum(0))
+    own = x[1:-1].searchsorted(found.place)
+    return found._replace(stands_for=(crossed[own] / np.bincount(own)[own]).clip(1))
+
+
+def _separated(
+    read: Callable[[Array], Array], x: Array, rows: Array, room: int, instant: float
+) -> tuple[Features, bool]:
+    """Return the interludes that `room` more points can find, and whether those are all.
+
+    `rows` has the switches' gaps and regions at x, as `read` gives them: `(points, 2, switches)`.
+    """
+    has_all = True
     for turn in itertools.count():
-        interval, at, skips = _crossings(x, *found.swapaxes(0, 1))
+        interval, at, skips = _crossings(x, *rows.swapaxes(0, 1))
         is_shared = (np.diff(interval) == 0) & (np.diff(at) > instant)
         # Straight lines may be slow to close in, and do not show the levels that were skipped.
         divided = np.union1d(skips, interval[1:][is_shared]) if turn else skips
@@ -50,15 +67,16 @@ def interludes(
         inner = x[divided] + np.diff(x)[divided] * _THIRDS
         new = np.union1d((at[1:] + at[:-1])[is_shared] / 2, inner)
         if len(new) > room // 2:  # It is better to finish a few than to begin all.
-            is_sample, lengths = True, np.diff(x)[x[1:-1].searchsorted(new)]
+            has_all, lengths = False, np.diff(x)[x[1:-1].searchsorted(new)]
             new = new[lengths.argsort(kind="stable")[: min(room, max(_NEIGHBOURS, room // 8))]]
         if not len(new):
             break
         x, order = np.unique(np.append(x, new), return_index=True)
-        found, room = np.concatenate([found, on_host(read(new)[chosen])])[order], room - len(new)
-    (first,) = np.diff(interval).nonzero()
+        rows, room = np.concatenate([rows, read(new)])[order], room - len(new)
+    is_known = ~np.isin(interval, skips)
+    (first,) = ((np.diff(interval) > 0) & is_known[1:] & is_known[:-1]).nonzero()
     place = x[(interval[first] + interval[first + 1] + 1) // 2]
-    return Features.of(0, place, np.diff(at)[first].clip(instant), is_sample=is_sample)
+    return Features.of(0, place, np.diff(at)[first].clip(instant)), has_all
 
 
 def _sample(span: slice, counts: Array, most: float) -> Array:

@@ -18,8 +18,10 @@ from nthgrad.integrate._features.arguments import Kind, Table
 BROAD = 16  # While u changes by less, a few points in between meet the peak of exp(−|u|).
 _STEEP = 8  # Along a row, |u| varies by more than this factor around a zero or a narrow dip.
 _ROW, _OVERLAP = 35, 3  # Points of the first look that are judged together.
+_WINDOW = 8  # Radians, which stand for a gap in which a wave has a crowd of periods.
 _MARGIN = 0.01  # By which brackets overlap, so that no dip is at the very end of both.
 _CROWD = 4096  # Brackets that one row may lead to. Beyond that, each follows one dip and one leap.
+_SWING = 4  # By this factor it varies at almost any points of a wave that comes near 0.
 _RUNG = 4.0  # Of a ladder.
 _SWITCHES = Kind.KINK, Kind.JUMP
 
@@ -34,15 +36,19 @@ class Features(NamedTuple):
     place: Array
     width: Array  # Over which u changes by its unit, or else by its own size.
     is_dip: Array
-    is_sample: Array  # Whether it stands for many more, which were not all looked for.
+    stands_for: Array  # About how many, if it is a sample of some that were not looked for, or 0.
+
+    @property
+    def is_sample(self) -> Array:
+        return self.stands_for > 0
 
     @staticmethod
     def of(
-        line: Array, place: Array, width: Array, is_dip: Array = False, is_sample: Array = False
+        line: Array, place: Array, width: Array, is_dip: Array = False, stands_for: Array = 0
     ) -> "Features":
         """Each may be one value for all."""
-        flags = np.asarray(is_dip, bool), np.asarray(is_sample, bool)
-        return Features(*np.broadcast_arrays(np.asarray(line, int), place, width, *flags))
+        line, is_dip = np.asarray(line, int), np.asarray(is_dip, bool)
+        return Features(*np.broadcast_arrays(line, place, width, is_dip, stands_for))
 
     @staticmethod
     def joined(parts: Sequence["Features"]) -> "Features":
@@ -72,7 +78,12 @@ class _Brackets(NamedTuple):
     high: Array
     entry: Array
     column: Array
-    crowd: Array  # How many there would be, if each that it came from had as many.
+    family: Array  # Numbers the row of the first look that it came from. 0 has only samples.
+    stands_for: Array
+
+    @staticmethod
+    def joined(*parts: "_Brackets") -> "_Brackets":
+        return _Brackets(*map(np.concatenate, zip(*parts, strict=True)))
 
     def at(self, index: Array) -> "_Brackets":
         return _Brackets(*(field[index] for field in self))
@@ -98,8 +109,9 @@ class _Rows:
         # A switch has no tails, so a pulse with just one point inside may be of any width.
         self._dips |= changes[:, 1:] & changes[:, :-1] & np.isin(kind, _SWITCHES)[:, None]
         around = crossings.around(size)
-        lowest = np.fmin.reduce(size, 1) * ~self._crossings.any(1)
-        is_steep = (np.fmax.reduce(size, 1) > _STEEP * lowest)[:, None]
+        self._lowest = (np.fmin.reduce(size, 1) * ~self._crossings.any(1))[:, None]
+        self._top = np.fmax.reduce(size, 1)[:, None]
+        is_steep = self._top > _STEEP * self._lowest
         self._plunges = self._dips & is_steep & (around > self._above(middle))
         gaps = np.diff(x)
         self._dip_widths = (
@@ -130,24 +142,40 @@ class _Rows:
         first, last = self.x[row, 0], self.x[row, (is_past.argmax(1)[row] - 1).clip(min=1)]
         return Features.of(row, first, last - first)
 
-    def divided(self, brackets: _Brackets, is_open: Array) -> _Brackets:
-        """Return the parts of the open `brackets` that need a closer look."""
-        x, count = self.x, self._plunges.sum(1) + self._leaps.sum(1)
+    def swings(self) -> Array:
+        turns = self._dips.any(1, keepdims=True) | self._crossings.any(1, keepdims=True)
+        return turns & (self._top > np.maximum(_SWING * self._lowest, BROAD * self._unit))
+
+    def divided(self, brackets: _Brackets, is_open: Array, phases: Array) -> _Brackets:
+        """Return the parts of the open `brackets` that need a closer look, and a sample of them.
+
+        `phases` say how far a wave behind u moves on in each gap. Beyond 1, any dip could hide.
+        """
+        x, is_whole = self.x, is_open & (brackets.stands_for[:, None] == 0)
+        count = self._plunges.sum(1, keepdims=True) + self._leaps.sum(1, keepdims=True)
         # Several may be a fraction of the true number, so then every gap is looked at.
-        is_rough = count[:, None] > 2
-        crowd = np.where(count > 2, x.shape[1], count) * brackets.crowd
-        is_crowded = crowd[:, None] > _CROWD
-        is_chosen = np.where(is_crowded, self._plunges.cumsum(1) == 1, ~is_rough)
-        row, point = (self._plunges & is_chosen & is_open).nonzero()
-        is_first = self._leaps & (self._leaps.cumsum(1) == 1)
-        other_row, gap = (
-            np.where(is_crowded, is_first, self._leaps | is_rough) & is_open
-        ).nonzero()
-        row = np.append(row, other_row)
-        low, high = x[row, np.append(point, gap)], x[row, np.append(point + 2, gap + 1)]
-        margin = (high - low) * _MARGIN
-        low, high = (low - margin).clip(min=x[row, 0]), (high + margin).clip(max=x[row, -1])
-        return brackets.at(row)._replace(low=low, high=high, crowd=crowd[row].clip(max=_CROWD + 1))
+        is_few, is_vast = count <= 2, phases > _CROWD
+        is_rough = (~is_few | (phases > 1)) & ~is_vast
+        gaps = np.where(count > 0, self._leaps, phases > 1)
+
+        def parts(marks: Array, length: int, each: Array) -> _Brackets:
+            row, point = marks.nonzero()
+            low, high = x[row, point], x[row, point + length]
+            margin = (high - low) * _MARGIN
+            low, high = (low - margin).clip(min=x[row, 0]), (high + margin).clip(max=x[row, -1])
+            many = brackets.stands_for[row].clip(1) * np.broadcast_to(each, marks.shape)[row, point]
+            return brackets.at(row)._replace(low=low, high=high, stands_for=many)
+
+        windows = parts(is_vast & is_whole, 1, phases / _WINDOW)
+        high = windows.low + (windows.high - windows.low) / windows.stands_for
+        each = np.maximum(count, (phases > 1).sum(1, keepdims=True))
+        return _Brackets.joined(
+            parts(self._plunges & is_few & is_whole, 2, 0),
+            parts(((self._leaps & is_few) | is_rough) & is_whole, 1, 0),
+            windows._replace(high=high, family=0 * windows.family),
+            parts(self._plunges & (self._plunges.cumsum(1) == 1) & is_open, 2, each),
+            parts(gaps & (gaps.cumsum(1) == 1) & is_open, 1, each),
+        )
 
 
 class Search:
@@ -178,19 +206,21 @@ class Search:
         length, first = min(_ROW, x.shape[1]), x[0, 0]
         starts = np.append(np.arange(0, x.shape[1] - length, _ROW - _OVERLAP), x.shape[1] - length)
         line = np.arange(len(x)).repeat(len(starts))
-        x, found = x[:, starts[:, None] + np.arange(length)].reshape(-1, length), []
+        x, found, count = x[:, starts[:, None] + np.arange(length)].reshape(-1, length), [], 1
         for part, u, units in self._tables(line, x):
             self._listener(line[part], x[part], u)
             row, entry, column = on_host((~_are_broad(u, units)).nonzero()).T
             if len(row):
                 own = x[part][row]
-                low, high, crowd = own[:, 0], own[:, -1], np.ones_like(row)
-                brackets = _Brackets(line[part][row], low, high, entry, column, crowd)
-                rows = self._rows(brackets, own, u, units, row)
+                low, high = own[:, 0], own[:, -1]
+                family, count = count + np.arange(len(row)), count + len(row)
+                given = line[part][row], low, high, entry, column, family
+                brackets = _Brackets(*given, np.zeros(len(row)))
+                rows, phases = self._rows(brackets, own, u, units, row)
                 self._note(brackets, rows.at_start(), low == first)
                 self._note(brackets, rows.resolved(True), ~rows.is_void)
-                found.append(rows.divided(brackets, True))
-        return _joined(found)
+                found.append(rows.divided(brackets, True, phases * rows.swings()))
+        return _thinned(found)
 
     def run(self, x: Array) -> Features:
         brackets, count = self._first_look(x), 32 if self._at_once > 16 * _ROW else 10
@@ -203,13 +233,13 @@ class Search:
             for part, u, units in self._tables(spans[:, 0].astype(int), x):
                 is_own = (part.start <= owner) & (owner < part.stop)
                 own, row = brackets.at(is_own), owner[is_own]
-                rows = self._rows(own, x[row], u, units, row - part.start)
+                rows, phases = self._rows(own, x[row], u, units, row - part.start)
                 is_open = own.high - own.low > 64 * self._epsilon * np.abs(rows.x).max(1)
                 met = rows.resolved(is_open[:, None])
                 width = np.fmin(met.width, (own.high - own.low)[met.line] / count)
                 self._note(own, met._replace(width=width), ~rows.is_void)
-                found.append(rows.divided(own, (is_open & ~rows.is_void)[:, None]))
-            brackets = _joined(found)
+                found.append(rows.divided(own, (is_open & ~rows.is_void)[:, None], phases))
+            brackets = _thinned(found)
         return Features.joined(self._found)
 
     def _tables(self, line: Array, x: Array) -> Iterator[tuple[slice, Tensor, Tensor]]:
@@ -221,16 +251,20 @@ class Search:
                 u = u.reshape(*x[part].shape, -1, u.shape[-1])
                 yield part, u, self._table.units(u)
 
-    def _rows(self, brackets: _Brackets, x: Array, u: Tensor, units: Tensor, row: Array) -> _Rows:
+    def _rows(
+        self, brackets: _Brackets, x: Array, u: Tensor, units: Tensor, row: Array
+    ) -> tuple[_Rows, Array]:
         entry, column = brackets.entry, brackets.column
         own, unit = map(on_host, (u[row, :, entry, column], units[row, entry, column]))
+        kind, is_wavy = self._table.traits()[:, column]
+        phases = on_host(self._table.phases(u)[row, :, entry]) if is_wavy.any() else 0
         with np.errstate(all="ignore"):
-            return _Rows(x, own, unit, self._table.kinds()[column])
+            return _Rows(x, own, unit, kind), phases * (is_wavy[:, None] * (np.diff(x) > 0))
 
     def _note(self, brackets: _Brackets, found: Features, counts: Array) -> None:
         found = found.at(counts[found.line] & (found.width > 0) & np.isfinite(found.width))
-        line, is_sample = brackets.line[found.line], brackets.crowd[found.line] > _CROWD
-        self._found.append(found._replace(line=line, is_sample=is_sample))
+        line, many = brackets.line[found.line], brackets.stands_for[found.line]
+        self._found.append(found._replace(line=line, stands_for=many))
 
 
 def on_host(tensor: Tensor) -> Array:
@@ -242,8 +276,16 @@ def _are_broad(u: Tensor, units: Tensor) -> Tensor:
     return (u.amax(1).maximum(-u.amin(1)) <= BROAD * units) | units.isinf()
 
 
-def _joined(parts: list[_Brackets]) -> _Brackets | None:
+def _thinned(parts: list[_Brackets]) -> _Brackets | None:
+    """Drop the samples, except in a crowd. Its first few stay whole, since tails often die away."""
     if not any(len(part.line) for part in parts):
         return None
-    whole = _Brackets(*map(np.concatenate, zip(*parts, strict=True)))
-    return whole.at(np.unique(np.stack(whole[:5], 1), axis=0, return_index=True)[1])
+    every = _Brackets.joined(*parts)
+    whole = every.at(is_whole := every.stands_for == 0)
+    counts = np.bincount(whole.family, minlength=every.family.max() + 1)
+    limits, is_crowd = np.where(counts > 0, np.inf, -np.inf), counts > _CROWD
+    lows = whole.low[np.lexsort((whole.low, whole.family))]
+    limits[is_crowd] = lows[(counts.cumsum() - counts)[is_crowd] + _CROWD // 8]
+    kept = every.at(is_whole == (every.low < limits[every.family]))
+    kept = kept._replace(family=kept.family * (kept.stands_for == 0))
+    return kept.at(np.unique(np.stack(kept[:5], 1), axis=0, return_index=True)[1])

@@ -94,33 +94,33 @@ def rows_of(function: Slope, batch: Batch, sign: float) -> Rows:
 
 
 class Judge:
-    """Tells where fcn's slope is much further from the curve's than elsewhere in the same step."""
+    """Tells where fcn's slope is too far from the curve's, and much further than elsewhere."""
 
     def __init__(self, curve: Stretch, defects: Defects, tolerance: Tolerance) -> None:
         self._curve, self._defects, self._tolerance = curve, defects, tolerance
 
     def features(self, found: Features) -> Array:
-        """A feature's width is only a guess, so it may last as long as its step."""
+        """Return those two marks, as rows. A width is a guess, so the whole step counts."""
         return self._are_missed(found.place, self._curve.lengths(found.place))
 
     def interludes(self, found: Features) -> Array:
-        return self._are_missed(found.place, found.width / _KINK_ERROR)
+        return self._are_missed(found.place, found.width / _KINK_ERROR)[1]
 
     def _are_missed(self, s: Array, durations: Array) -> Array:
         if not len(s):
-            return np.zeros(0, bool)
+            return np.zeros((2, 0), bool)
         groups = (in_groups(each, self._curve.polynomials[0]) for each in (s, durations))
-        return np.concatenate([*map(self._judge, *groups)])
+        return np.concatenate([*map(self._judge, *groups)], 1)
 
     def _judge(self, s: Array, durations: Array) -> Array:
-        marks = self._are_harmful(errors := self._errors(s), s, durations)
-        if len(suspects := marks.nonzero()[0]):
+        marks = np.tile(self._are_harmful(errors := self._errors(s), s, durations), (2, 1))
+        if len(suspects := marks[0].nonzero()[0]):
             s, knots = s[suspects], np.array(self._curve.knots)
             starts = knots[knots[1:-1].searchsorted(s, side="right")]
             others = starts + self._curve.lengths(s) * _ELSEWHERE[:, None]
             usual = self._errors(others.ravel()).unflatten(0, others.shape).median(0).values
             excess = (errors[suspects] - 8 * usual).clamp(min=0)
-            marks[suspects] = self._are_harmful(excess, s, durations[suspects])
+            marks[1, suspects] = self._are_harmful(excess, s, durations[suspects])
         return marks
 
     def _errors(self, s: Array) -> Tensor:

@@ -22,6 +22,7 @@ from nthgrad.integrate._ode.gentleness import without_gentle
 from nthgrad.integrate._ode.narrows import HARMLESS, Judge, passed_over, rows_of
 from nthgrad.integrate._ode.stepping.method import Stalled
 from nthgrad.integrate._ode.stepping.outlook import NOTHING, Array, pulses
+from nthgrad.integrate._ode.stepping.radau import Radau
 from nthgrad.integrate._ode.stepping.rules import is_too_narrow
 from nthgrad.integrate._ode.stepping.stepper import Step, Stepping
 from nthgrad.integrate._ode.stepping.trajectory import Stretch
@@ -111,19 +112,21 @@ class Retrace:
         is_missed = judge.interludes(interludes)
         if self._order and self._survey.has_zeros:  # It may be a pulse of no height.
             is_missed |= ~interludes.is_sample
-        elapsed, counts = found.place - self._first, judge.features(found)
+        elapsed, (is_off, stands_out) = found.place - self._first, judge.features(found)
+        # A stiff slope is far off the curve's everywhere.
+        counts = stands_out if self._stepping.method is Radau else is_off
         is_jump = found.width < source.epsilon**0.75 * elapsed
         self.has_narrows |= bool(len(elapsed) or is_missed.any())
         self.has_jumps |= bool(is_jump.any())
         accuracy = self._stepping.tolerance.accuracy
         is_lost = is_too_narrow(found.width, elapsed, accuracy) if self._order else is_jump
-        if (is_lost := is_lost & counts & found.is_dip).any():
+        if (is_lost := is_lost & stands_out & found.is_dip).any():
             raise Stalled(sign * found.place[is_lost][0], len(curve.knots), math.inf, _NARROW)
         if is_thorough:  # The pulses that these stand for have no marks.
-            for missed in found.at(counts), interludes.at(is_missed):
+            for missed in found.at(stands_out), interludes.at(is_missed):
                 self._briefest = missed.width[missed.is_sample].min(initial=2 * self._briefest) / 2
         if self._order:  # A front that is too low for the values can be all of a derivative.
-            counts |= ~is_jump
+            counts = counts | ~is_jump
         self._mark(curve, found.at(counts), interludes.at(is_missed))
 
     def _mark(self, curve: Stretch, features: Features, interludes: Features) -> None:

@@ -17,8 +17,10 @@ from nthgrad.integrate._quadrature.scan import between, overlaid
 _POINTS, _FEWEST = 24, 6  # On either half of the range, and of each of many parts.
 _REACH = 0.6  # Each side looks past the middle, so that a feature there lies within its line.
 _CROSSINGS = 128  # Of switches that are too many to be cuts, so many stand for the rest.
-_BESIDE = np.array([-8, 0, 2])  # In a feature's widths. Uneven, or a front would look straight.
+# Places in a feature's widths, and the weights that give its height above a parabola.
+_BESIDE, _ABOVE = np.array([[-8, -3, 0, 2], [0.12, -0.64, 1, -0.48]])
 _PASSED = 64  # A piece that is so many times a feature's width may have no node on it.
+_BRIEF = 8  # An interlude that is so many times shorter than the next may have none either.
 
 
 def narrow_features(integrand: Integrand) -> Features:
@@ -49,7 +51,11 @@ def narrow_features(integrand: Integrand) -> Features:
         for side, x, own in zip(sides, distances, u, strict=True):
             along = partial(read_side, side)
             found = interludes(table, along, x, own, _CROSSINGS, 4 * epsilon * x[-1])
-            samples.append(Features.of(side, found.place, found.width, is_sample=True))
+            # Nodes fall on the longer ones, which then show in the error.
+            widths = np.pad(found.width, 1)
+            found = found.at(_BRIEF * found.width < np.maximum(widths[2:], widths[:-2]))
+            many = found.stands_for.clip(1)
+            samples.append(found._replace(line=found.line + side, stands_for=many))
 
     def read_side(side: int, distance: Array) -> Tensor:
         return read(np.full(len(distance), side), distance)
@@ -77,17 +83,17 @@ def cut_around(pieces: Tensor, features: Features) -> Tensor:
 
 
 def overlooked(integrand: Integrand, pieces: Tensor, features: Features) -> Tensor:
-    """Return the area of the unresolved features that are samples of many more, `(batch, size)`."""
+    """Return the area of all that the unresolved samples stand for, `(batch, size)`."""
     samples, _ = _passed_over(pieces, features.at(features.is_sample))
     total, at_once = pieces.new_zeros(()), max(1, integrand.points_at_once // len(_BESIDE))
     for start in range(0, len(samples.line), at_once):
-        side, place, width, *_ = samples.at(slice(start, start + at_once))
-        width = width.clip(max=place / 9)
-        around = (place + width * _BESIDE[:, None]).ravel()
-        f = integrand.on_unit_interval(_located(integrand.domain, np.tile(side, 3), around))
-        before, middle, after = f.chunk(3)
-        height = (middle - before.lerp(after, 0.8)).abs().nan_to_num(0)
-        total = total + (height * pieces.new_tensor(width)[:, None, None]).sum(0)
+        side, place, width, _, many = samples.at(slice(start, start + at_once))
+        around = (place + width.clip(max=place / 9) * _BESIDE[:, None]).ravel()
+        f = integrand.on_unit_interval(
+            _located(integrand.domain, np.tile(side, len(_BESIDE)), around)
+        )
+        height = torch.tensordot(f.new_tensor(_ABOVE), f.unflatten(0, (len(_BESIDE), -1)), 1)
+        total = total + torch.tensordot(f.new_tensor(width * many), height.abs().nan_to_num(0), 1)
     return total
 
 
