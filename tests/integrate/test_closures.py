@@ -16,9 +16,7 @@ from torch.testing import assert_close
 from nthgrad.integrate import quad, solve_ivp
 from nthgrad.optimize import rootfinder
 from tests.integrate.judges import assert_derivatives, double, repeated_gradients
-from tests.optimize.closures import OldProduct, OnceProduct
-
-A = double([2.0, 3.0])
+from tests.optimize.closures import A, OldProduct, OnceProduct, plain_derivatives
 
 
 def by_quad(f, params=(), **options):
@@ -44,16 +42,8 @@ every_integrator = pytest.mark.parametrize("area", INTEGRATORS.values(), ids=INT
 every_capturing = pytest.mark.parametrize("area", CAPTURING.values(), ids=CAPTURING)
 
 
-def plain_derivatives(function):
-    a = A.clone().requires_grad_()
-    results = [function(a)]
-    for _ in range(2):
-        results += torch.autograd.grad(results[-1].square().sum(), a, create_graph=True)
-    return results
-
-
 def assert_is(function, reference, tolerance=1e-7):
-    assert_close(*map(plain_derivatives, (function, reference)), rtol=tolerance, atol=0)
+    assert_close(*(plain_derivatives(f, 2) for f in (function, reference)), rtol=tolerance, atol=0)
     assert_derivatives(function, reference, [A], "rf", tolerance)
     batch = torch.stack([A, A + 1])
     slopes = (vmap(grad(lambda a, f=f: f(a).sum()))(batch) for f in (function, reference))
@@ -271,7 +261,7 @@ def test_old_style_functions(area):
     def on_a_branch(a):
         return area(lambda x: OldProduct.apply(x.expand(2), a) if x > 0.9 else 0 * a)
 
-    assert_close(plain_derivatives(in_params), plain_derivatives(torch.square))
+    assert_close(plain_derivatives(in_params, 2), plain_derivatives(torch.square, 2))
     a = A.clone().requires_grad_()
     assert_close(torch.autograd.grad(captured(a).sum(), a)[0], torch.full_like(A, 0.5))
     with forward_ad.dual_level():

@@ -13,10 +13,10 @@ ONES = torch.ones(2, dtype=DOUBLE)
 A = torch.tensor([2.0, 3.0], dtype=DOUBLE)
 
 
-def plain_derivatives(function):
+def plain_derivatives(function, order=3):
     a = A.clone().requires_grad_()
     results = [function(a)]
-    for _ in range(3):
+    for _ in range(order):
         results += torch.autograd.grad(results[-1].square().sum(), a, create_graph=True)
     return results
 

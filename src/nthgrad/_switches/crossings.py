@@ -85,6 +85,12 @@ def resolution(x: Array, length: Array) -> Array:
     return np.maximum(2 * epsilon * np.abs(x), epsilon**2 * length).astype(x.dtype)
 
 
+def uneven(count: int, jitter: float) -> Array:
+    """Return the ends of `count` intervals from 0 to 1, shifted so that no period fits them."""
+    steps = np.arange(count + 1.0)
+    return (steps + jitter * np.sin(steps * steps) * (steps < count)) / count
+
+
 def around(sizes: Array) -> Array:
     """Return the largest of each inner point's four neighbours, along the second axis.
 

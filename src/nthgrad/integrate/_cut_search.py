@@ -16,8 +16,8 @@ from nthgrad._switches.reading import Columns, Site
 from nthgrad.integrate._quadrature.integrand import Domain, decades
 
 LIMIT_STEPS = 16  # A switch within so many steps of rounding from a limit moves with the limit.
-# The first points, as distances from either end. They are uneven, so that no period fits them.
-_MIDDLE = [(i + 0.3 * math.sin(i * i)) / 64 for i in range(1, 33)]
+# The first points, as distances from either end.
+_MIDDLE = crossings.uneven(64, 0.3)[1:33].tolist()
 _MODEST = [5e-4, 4e-3, *_MIDDLE]  # These go no nearer to an end than the quadrature's own.
 _RUNG = 16.0
 

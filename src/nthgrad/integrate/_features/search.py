@@ -224,9 +224,7 @@ class Search:
 
     def run(self, x: Array) -> Features:
         brackets, count = self._first_look(x), 32 if self._at_once > 16 * _ROW else 10
-        shares = np.arange(1, count)
-        # Uneven, so that no period fits them, and close to the ends, so that a dip there shows.
-        shares = np.array([0, 0.001, *(shares + 0.2 * np.sin(shares * shares)) / count, 0.999, 1])
+        shares = np.union1d(crossings.uneven(count, 0.2), [0.001, 0.999])  # A dip at an end shows.
         while brackets is not None:
             spans, owner = np.unique(np.stack(brackets[:3], 1), axis=0, return_inverse=True)
             x, found = spans[:, 1:2] + np.diff(spans[:, 1:]) * shares, []

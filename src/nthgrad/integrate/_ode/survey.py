@@ -207,9 +207,7 @@ class Survey:
 
 
 def _spread(low: float, high: float, count: int, jitter: float = 0.01) -> Array:
-    """Return points from one to the other, uneven so that no period fits them."""
-    steps = np.arange(count + 1.0)
-    shares = (steps + jitter * np.sin(steps * steps) * (steps < count)) / count
+    shares = crossings.uneven(count, jitter)
     points: Array = (low * (1 - shares) + high * shares).clip(low, high)
     return points
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._solvers.vectors import OUTSIDE_DOMAIN
-from nthgrad._switches.crossings import Array
+from nthgrad._switches.crossings import Array, uneven
 from nthgrad.integrate._features.arguments import Table
 from nthgrad.integrate._features.interludes import interludes
 from nthgrad.integrate._features.search import NONE, Features, Search
@@ -28,7 +28,6 @@ def narrow_features(integrand: Integrand) -> Features:
     if (arguments := integrand.arguments) is None:
         return NONE
     domain, table = integrand.domain, Table(has_switches=integrand.lacks_cuts)
-
     epsilon, samples = torch.finfo(domain.ends.dtype).eps, list[Features]()
 
     def read(side: Array, distance: Array) -> Tensor:
@@ -60,8 +59,7 @@ def narrow_features(integrand: Integrand) -> Features:
     def read_side(side: int, distance: Array) -> Tensor:
         return read(np.full(len(distance), side), distance)
 
-    steps = np.arange(1, (count := max(_FEWEST, _POINTS // domain.parts)) + 1)
-    middle = _REACH * (steps + 0.3 * np.sin(steps * steps)) / count
+    middle = _REACH * uneven(max(_FEWEST, _POINTS // domain.parts), 0.3)[1:]
     at_once = min(integrand.points_at_once, 4096 if integrand.is_cheap else 128)
     search = Search(table, read, at_once, epsilon, visit)
     # An infinite range has no unit of length, so it gets points in every decade.
