@@ -25,6 +25,7 @@ _PASSED = 8  # A step that is so many times a feature's width may have no stage 
 HARMLESS = 30  # Tolerances: a pulse that would move the state by less is left alone.
 _KINK_ERROR = 10  # A step across a kink may be off by so many times as much, with no pulse.
 _ELSEWHERE = np.array([0.07, 0.5, 0.93])  # Shares of a step.
+_BESIDE = np.array([-1.5, 0, 1.5])  # Widths of an interlude, which may be one half of a spike.
 _SAMPLE = 2**16  # Crossings times arguments, for one stretch of the first look.
 _THOROUGH = 1024  # Crossings there, once a pulse has been missed.
 
@@ -91,6 +92,19 @@ def rows_of(function: Slope, batch: Batch, sign: float) -> Rows:
         return table.rows(at, batch.times(sign * s), batch.own(states))
 
     return rows
+
+
+def bulges(curve: Stretch, read: Callable[[Array, Tensor], Array], found: Features) -> Array:
+    """Return how far a function is in each interlude from both sides of it, and its size there.
+
+    `read` takes points and their states, and returns a row of values for each.
+    """
+    if not len(found.place):
+        return np.zeros((2, 0, 1))
+    s = (found.place + found.width * _BESIDE[:, None]).clip(curve.knots[0], curve.knots[-1])
+    rows = [read(group, curve.at_each(group)) for group in in_groups(s.ravel(), curve.at(s[0, 0]))]
+    before, middle, after = np.concatenate(rows).reshape(*s.shape, -1)
+    return np.stack([np.abs(middle - (before + after) / 2), np.fmax(np.abs(before), np.abs(after))])
 
 
 class Judge:

@@ -7,6 +7,7 @@ look along t shows that, since it depends on where the particle has got to.
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from nthgrad.integrate._features.search import Features
 from nthgrad.integrate._ode.batch import Batch
 from nthgrad.integrate._ode.equation import Slope
 from nthgrad.integrate._ode.gentleness import without_gentle
-from nthgrad.integrate._ode.narrows import HARMLESS, Judge, passed_over, rows_of
+from nthgrad.integrate._ode.narrows import HARMLESS, Judge, bulges, passed_over, rows_of
 from nthgrad.integrate._ode.stepping.method import Stalled
 from nthgrad.integrate._ode.stepping.outlook import NOTHING, Array, pulses
 from nthgrad.integrate._ode.stepping.radau import Radau
@@ -29,6 +30,7 @@ from nthgrad.integrate._ode.stepping.trajectory import Stretch
 from nthgrad.integrate._ode.survey import NUMBERS_AT_ONCE, POINTS, WIDE, Survey, in_groups
 
 MOST_ATTEMPTS = 16
+_BULGE = 4  # Halfway up a spike, a function is off by more than its size over this.
 _STRIDES = 1, 4  # From one point to the next, a broad pulse bends by less than the errors.
 _NARROW = (
     "fcn has a pulse there that is too narrow for this tolerance and precision. Lower rtol, or "
@@ -93,8 +95,7 @@ class Retrace:
             return
         self._find_narrows(curve := Stretch([steps[0][0], *(s[1] for s in steps)], _stacked(steps)))
         if self._event:
-            rows = rows_of(self._event, self._batch, self._stepping.sign)
-            self._mark(curve, *passed_over(curve, rows, may_branch=False))
+            self._find_dips(curve, self._event)
         # The values also show a pulse that the operations do not, if it lasts long enough.
         if source.habits().has_features and not self._stepping.tolerance.is_rms:
             steps = [step for step in steps if (step[1] - step[0]) * POINTS > 2 * self._span]
@@ -111,7 +112,8 @@ class Retrace:
         judge = Judge(curve, self._defects, self._stepping.tolerance)
         is_missed = judge.interludes(interludes)
         if self._order and self._survey.has_zeros:  # It may be a pulse of no height.
-            is_missed |= ~interludes.is_sample
+            bulge, size = bulges(curve, self._gain_from_lifting, interludes).max(-1)
+            is_missed |= _BULGE * bulge > size
         elapsed, (is_off, stands_out) = found.place - self._first, judge.features(found)
         # A stiff slope is far off the curve's everywhere.
         counts = stands_out if self._stepping.method is Radau else is_off
@@ -128,6 +130,22 @@ class Retrace:
         if self._order:  # A front that is too low for the values can be all of a derivative.
             counts = counts | ~is_jump
         self._mark(curve, found.at(counts), interludes.at(is_missed))
+
+    def _find_dips(self, curve: Stretch, event: Slope) -> None:
+        batch, sign = self._batch, self._stepping.sign
+
+        def gaps(s: Array, states: Tensor) -> Array:
+            at = partial(batch.evaluate, event, hold=None, changed=None)
+            found: Array = for_each(at, batch.times(sign * s), batch.own(states)).cpu().numpy()
+            return found.reshape(len(s), -1)
+
+        found, interludes = passed_over(curve, rows_of(event, batch, sign), may_branch=False)
+        bulge, size = bulges(curve, gaps, interludes)
+        self._mark(curve, found, interludes.at((_BULGE * bulge > size).any(-1)))
+
+    def _gain_from_lifting(self, s: Array, states: Tensor) -> Array:
+        slopes = partial(self._survey.slopes_at, s, self._batch.own(states))
+        return slopes(self._survey.lifted()) - slopes()
 
     def _mark(self, curve: Stretch, features: Features, interludes: Features) -> None:
         """A step that ends inside an interlude is enough for the error control to find it."""

@@ -100,9 +100,7 @@ class Survey:
         That is the slope's gradient in each small tensor, and its value with no 0 in the others.
         """
         batch, primal = self._batch, self._batch.equation.primal
-        lifted = {
-            i: t + (t == 0) * ordinary_state(t.new_zeros(1))[0] for i, t in self._moving().items()
-        }
+        lifted = self.lifted()
         small = {i: t for i, t in lifted.items() if t.numel() <= _FEW * batch.count}
         weights = signs(self._y) / typical(self._y)
 
@@ -118,6 +116,11 @@ class Survey:
             with contextlib.suppress(*OUTSIDE_DOMAIN, AssertionError):
                 found.append(self._along(gradients, s, y))
         return found
+
+    def lifted(self) -> dict[int, Tensor]:
+        """Return the differentiated tensors, with a small number for each 0."""
+        moving = self._moving().items()
+        return {i: t + (t == 0) * ordinary_state(t.new_zeros(1))[0] for i, t in moving}
 
     def _moving(self) -> dict[int, Tensor]:
         moving, count = self._batch.moving(), self._batch.equation.count
