@@ -69,9 +69,8 @@ def way_down(
     shares = [each / largest(each) for each in (stiffness, stiffness * sizes)]
     is_slack = is_strict & (torch.maximum(*shares) < epsilon(y) ** 0.25)
     is_flat = rows & ((direction != 0) | (travel != 0) | is_slack).any(-1, keepdim=True)
-    is_loose = is_flat | (
-        rows & ~(give * length(f / stiffness) <= (tolerance or 0) * length(y * stiffness))
-    )
+    error = give * length(f / stiffness) / length(y * stiffness)
+    is_loose = is_flat | (rows & ~(error <= (tolerance or 0)))
     if not is_flat.any():
         return y, None, is_flat, is_loose
     top = largest(y)

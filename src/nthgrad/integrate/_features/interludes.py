@@ -14,7 +14,7 @@ from torch import Tensor
 
 from nthgrad._switches.crossings import Array
 from nthgrad.integrate._features.arguments import Table
-from nthgrad.integrate._features.search import NONE, Features, on_host
+from nthgrad.integrate._features.found import NONE, Features, on_host
 
 _NEIGHBOURS = 8  # These are sampled together, as the knots of one element's spline should be.
 _GOLDEN = (5**0.5 - 1) / 2
@@ -23,9 +23,15 @@ _THIRDS = np.array([0.31, 0.68])
 
 
 def interludes(
-    table: Table, read: Callable[[Array], Tensor], x: Array, u: Tensor, most: int, instant: float
+    table: Table,
+    read: Callable[[Array], Tensor],
+    x: Array,
+    u: Tensor,
+    most: int,
+    instant: float,
+    known: Array = NONE.place,
 ) -> Features:
-    """Return a point inside each, and its length.
+    """Return a point inside each that holds none of the `known` points, and its length.
 
     `u` is what `read` gives at the rising points x: `(points, entries, columns)`. Beyond the `most`
     crossings, only a sample of the switches counts. Crossings within an `instant` are one.
@@ -42,7 +48,7 @@ def interludes(
         return on_host(u[:, entry, np.stack(columns)]).astype(float)
 
     room = _POINTS_EACH * max(most, len(entry), _NEIGHBOURS)
-    found, has_all = _separated(lambda x: chosen(read(x)), x, chosen(u), room, instant)
+    found, has_all = _separated(lambda x: chosen(read(x)), x, chosen(u), room, instant, known)
     if has_all and len(entry) == sum(map(np.count_nonzero, counts)):
         return found
     crossed = on_host(torch.stack([rise.nansum((1, 2)) for rise in rises]).sum(0))
@@ -51,7 +57,7 @@ def interludes(
 
 
 def _separated(
-    read: Callable[[Array], Array], x: Array, rows: Array, room: int, instant: float
+    read: Callable[[Array], Array], x: Array, rows: Array, room: int, instant: float, known: Array
 ) -> tuple[Features, bool]:
     """Return the interludes that `room` more points can find, and whether those are all.
 
@@ -73,9 +79,11 @@ def _separated(
             break
         x, order = np.unique(np.append(x, new), return_index=True)
         rows, room = np.concatenate([rows, read(new)])[order], room - len(new)
-    is_known = ~np.isin(interval, skips)
-    (first,) = ((np.diff(interval) > 0) & is_known[1:] & is_known[:-1]).nonzero()
-    place = x[(interval[first] + interval[first + 1] + 1) // 2]
+    is_sure = ~np.isin(interval, skips)
+    (first,) = ((np.diff(interval) > 0) & is_sure[1:] & is_sure[:-1]).nonzero()
+    starts, stops = interval[first] + 1, interval[first + 1]  # The points inside each.
+    is_new = known.searchsorted(x[starts]) == known.searchsorted(x[stops], side="right")
+    first, place = first[is_new], x[(starts + stops)[is_new] // 2]
     return Features.of(0, place, np.diff(at)[first].clip(instant)), has_all
 
 

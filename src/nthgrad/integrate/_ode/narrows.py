@@ -11,8 +11,9 @@ from torch import Tensor
 from nthgrad._core.private import transforms
 from nthgrad._switches.crossings import Array
 from nthgrad.integrate._features.arguments import Table
+from nthgrad.integrate._features.found import NONE, Features, on_host
 from nthgrad.integrate._features.interludes import interludes
-from nthgrad.integrate._features.search import NONE, Features, Search, on_host
+from nthgrad.integrate._features.search import Search
 from nthgrad.integrate._ode.batch import Batch
 from nthgrad.integrate._ode.equation import Slope
 from nthgrad.integrate._ode.stepping.tolerance import Tolerance
@@ -55,9 +56,8 @@ def passed_over(curve: Stretch, rows: Rows, may_branch: bool, is_thorough: bool 
         s, order = np.unique(x, return_index=True)
         most = _THOROUGH if is_thorough else min(at_once, _SAMPLE // u[0, 0].numel())
         instant = rounding / 16 * max(np.abs(s).max(), np.ptp(s))
-        found = interludes(table, read, s, u.flatten(0, 1)[order], most, instant)
-        first, last = (knots.searchsorted(found.place + k * instant) for k in (-1, 1))
-        between.append(found.at((first == last) & (2 * found.width < curve.lengths(found.place))))
+        found = interludes(table, read, s, u.flatten(0, 1)[order], most, instant, knots)
+        between.append(found.at(2 * found.width < curve.lengths(found.place)))
 
     search = Search(table, lambda _, s: read(s), at_once, rounding / 64, visit)
     is_dear = at_once <= _FEW_AT_ONCE

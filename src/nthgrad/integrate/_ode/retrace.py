@@ -16,7 +16,7 @@ from torch import Tensor
 
 from nthgrad._implicit.calculus import for_each
 from nthgrad._solvers.vectors import probe
-from nthgrad.integrate._features.search import Features
+from nthgrad.integrate._features.found import Features
 from nthgrad.integrate._ode.batch import Batch
 from nthgrad.integrate._ode.equation import Slope
 from nthgrad.integrate._ode.gentleness import without_gentle

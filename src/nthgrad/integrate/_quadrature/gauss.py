@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nthgrad._solvers.control import Outcome
-from nthgrad.integrate._features.search import NONE
+from nthgrad.integrate._features.found import NONE
 from nthgrad.integrate._quadrature.integrand import Accuracy, Integrand, decades, outcome
 from nthgrad.integrate._quadrature.ladders import closing_in, halves, hidden_bulks
 from nthgrad.integrate._quadrature.peaks import cut_around, narrow_features, overlooked

@@ -9,8 +9,9 @@ from torch import Tensor
 from nthgrad._solvers.vectors import OUTSIDE_DOMAIN
 from nthgrad._switches.crossings import Array, uneven
 from nthgrad.integrate._features.arguments import Table
+from nthgrad.integrate._features.found import NONE, Features
 from nthgrad.integrate._features.interludes import interludes
-from nthgrad.integrate._features.search import NONE, Features, Search
+from nthgrad.integrate._features.search import Search
 from nthgrad.integrate._quadrature.integrand import Domain, Integrand, Located, decades
 from nthgrad.integrate._quadrature.scan import between, overlaid
 

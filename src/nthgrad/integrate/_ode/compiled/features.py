@@ -13,7 +13,7 @@ from typing import NamedTuple
 from nthgrad._compiled.frame import Frame
 from nthgrad._graphs.scalars import SERIES, Scalar, behind, depending
 from nthgrad._jit.llvm.values import Value
-from nthgrad.integrate._features.search import BROAD
+from nthgrad.integrate._features.brackets import BROAD
 from nthgrad.integrate._ode.stepping.rules import HARMLESS_SHARE
 
 _ROOTS = {"sqrt", "rsqrt"}

@@ -9,7 +9,7 @@ from nthgrad._graphs.scalars import Refusal, require_small
 from nthgrad._graphs.slopes import EPSILON
 from nthgrad._jit.llvm.values import Value
 from nthgrad._jit.numbers import F32, F64, I32
-from nthgrad.integrate._features.search import BROAD
+from nthgrad.integrate._features.brackets import BROAD
 from nthgrad.integrate._ode.compiled import crossings
 from nthgrad.integrate._ode.compiled.features import may_be_narrow
 from nthgrad.integrate._ode.compiled.floors import Floors
