@@ -160,11 +160,14 @@ def test_a_large_minimum_at_the_end_of_a_curved_and_nearly_level_valley(size, we
     assert_close(minimize(objective, 0 * expected), expected, rtol=0, atol=1e-13 / weakest)
 
 
-def test_a_large_minimum_on_a_level_floor_stands():
-    data = torch.randn(40, 40, dtype=DOUBLE)
+@pytest.mark.parametrize("size", [8, 40])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_minimum_on_a_level_and_curved_floor_stands(size, seed):
+    torch.manual_seed(seed)
+    data = torch.randn(size, size, dtype=DOUBLE)
 
     def misfit(factors):
-        return (factors[:40] @ factors[40:].T - data).square().sum()
+        return (factors[:size] @ factors[size:].T - data).square().sum()
 
-    least = misfit(minimize(misfit, torch.randn(80, 3, dtype=DOUBLE)))
+    least = misfit(minimize(misfit, torch.randn(2 * size, 3, dtype=DOUBLE)))
     assert_close(least, torch.linalg.svdvals(data)[3:].square().sum())

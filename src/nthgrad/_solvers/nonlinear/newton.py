@@ -154,21 +154,40 @@ def try_again(problem: Problem, monitor: Monitor, *, leaps: bool) -> None:
 
 def find_minimum(problem: Problem, monitor: Monitor) -> None:
     """Newton steps on a Hessian made positive, so that they lead down and away from saddles."""
-    is_dense, (value, _) = _is_dense(monitor), problem.objective(monitor.y)
-    monitor.has_matrix = is_dense
+    monitor.has_matrix = _is_dense(monitor)
+    is_restless = _descend(
+        problem, monitor, _dense_descent if monitor.has_matrix else _truncated_descent
+    )
+    # On a level floor, the gradient's rounding makes long steps, which leave it again if it curves.
+    if monitor.has_matrix and is_restless.any():
+        finished = monitor.finished
+        monitor.resume(is_restless)
+        _descend(problem, monitor, functools.partial(_dense_descent, skips_rounding=True))
+        monitor.finished = monitor.finished.where(is_restless, finished)
+
+
+def _descend(problem: Problem, monitor: Monitor, solve: _Descent) -> Tensor:
+    """Return the rows that have stopped with a gradient that is more than rounding."""
+    value, is_restless = problem.objective(monitor.y)[0], torch.zeros_like(monitor.finished)
     while monitor.running(4 * _ITERATIONS, PATIENCE):
         y, derivative = monitor.y, problem.derivative(monitor.y)
         derivative = derivative._replace(matrix=functools.cache(derivative.matrix))
-        step = _descent(_dense_descent if is_dense else _truncated_descent, derivative, monitor)
-        if is_dense:
-            terms = (derivative.matrix() * y.unsqueeze(-2)).abs().sum(-1)
+        step = _descent(solve, derivative, monitor)
+        if monitor.has_matrix:
+            terms = _terms(derivative.matrix(), y)
         else:
             terms = scaling.row_sizes(derivative.product, y)
         is_rounding = verdict.holds(monitor.f, terms, 0, verdict.ROUNDINGS * epsilon(y))
         is_rounding, size = is_rounding.all(-1, keepdim=True), length(step)
+        is_restless = is_restless.where(monitor.finished, ~is_rounding)
         # Steps that grow are made of that rounding, and would only lead off a valley's floor.
         monitor.give_up(is_rounding & (size > monitor.error), size)
         value = reduce_objective(problem, monitor, value, step, is_rounding)
+    return is_restless & monitor.finished & ~monitor.converged
+
+
+def _terms(hessian: Tensor, y: Tensor) -> Tensor:
+    return (hessian * y.unsqueeze(-2)).abs().sum(-1)
 
 
 def finish_minimum(problem: Problem, monitor: Monitor) -> None:
@@ -215,10 +234,16 @@ def balanced_product(derivative: Derivative, y: Tensor) -> tuple[Callable[..., T
     return lambda v: units * derivative.product(units * v), units
 
 
-def _dense_descent(derivative: Derivative, monitor: Monitor, f: Tensor) -> Tensor:
+def _dense_descent(
+    derivative: Derivative, monitor: Monitor, f: Tensor, skips_rounding: bool = False
+) -> Tensor:
     values, vectors, units = balanced_hessian(hessian := derivative.matrix())
     weights = ((f / units).unsqueeze(-2) @ vectors).squeeze(-2)
     top = largest(values)
+    if skips_rounding:
+        terms = norm(vectors.mT * (_terms(hessian, monitor.y) / units).unsqueeze(-2)).squeeze(-1)
+        is_level = values.abs() < math.sqrt(epsilon(f)) * top
+        weights = weights.masked_fill(is_level & (weights.abs() < 2 * epsilon(f) * terms), 0)
     # A scale that does not count gives a curvature below zero, within ‖gradient‖ / ‖y‖. Taken as it
     # is, that would send y along the scale in place of downhill.
     slight = quotient(norm(weights), norm(monitor.y * units)).minimum(top)
