@@ -128,6 +128,10 @@ class Table:
         self._wavy: set[Hashable] = set()
         self._count = 0
 
+    @property
+    def may_have_features(self) -> bool:
+        return any(kind is not Kind.WAVE for kind, _ in self._spans.values())
+
     def row(self, call: Callable[[Arguments], object], like: Tensor) -> Tensor:
         """Return the arguments of one `call`, which hands its mode to the function."""
         call(mode := Arguments(self._kinds))

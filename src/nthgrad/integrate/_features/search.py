@@ -86,7 +86,7 @@ class Search:
         count = max(1, self._at_once // x.shape[1])
         for part in (slice(start, start + count) for start in range(0, len(x), count)):
             u = self._read(line[part].repeat(x.shape[1]), x[part].ravel())
-            if u.numel():
+            if u.numel() and self._table.may_have_features:
                 u = u.reshape(*x[part].shape, -1, u.shape[-1])
                 yield part, u, self._table.units(u)
 
