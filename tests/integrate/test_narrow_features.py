@@ -94,6 +94,12 @@ def test_no_period_hides_between_the_points_of_the_search(count, size):
     assert area.item() == pytest.approx(count * float(each), rel=1e-5)
 
 
+def test_the_sine_of_an_integer_is_no_wave():
+    quad(torch.sin, ZERO, 1)  # Only a call on floats shows that `sin` is not linear.
+    area = quad(lambda x: bell(100 * (x - torch.tensor(1).sin())), ZERO, 2)
+    assert area.item() == pytest.approx(ROOT_PI / 100, rel=1e-9)
+
+
 def test_a_pulse_in_each_period_of_a_remainder():
     def fcn(t, y):
         return bell((t % 1 - 0.5) * 1e4) * 1e4 / ROOT_PI + 0 * y

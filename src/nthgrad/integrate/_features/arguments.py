@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from nthgrad._core.fork import tensors_in
 from nthgrad._core.private import transforms
 from nthgrad._implicit import operations
+from nthgrad._implicit.calculus import is_continuous
 from nthgrad._implicit.watch import name_of, written_by
 from nthgrad._switches.crossings import Array
 from nthgrad._switches.rules import KINK, rule_for
@@ -75,7 +76,7 @@ class Arguments(TorchFunctionMode):
         else:
             own = (args[0].clone(), *args[1:]) if _overwrites_input(name, args, kwargs) else args
             for kind, u in _arguments(name, own, kwargs, result := func(*args, **kwargs)):
-                makes_waves |= kind is Kind.WAVE
+                makes_waves |= kind is Kind.WAVE and u.numel() > 0 and is_continuous(u)
                 if kind in self._kinds:
                     is_wavy = has_waves and all(u is not t or id(t) in self._wavy for t in given)
                     # Inside the function's own `vmap`, each entry has an argument.
@@ -142,7 +143,8 @@ class Table:
             if u.is_floating_point() and len(u):
                 runs[name] += 1
                 found[key := (name, runs[name], kind, len(u))] = u.to(like)
-                self._wavy.update([key] * is_wavy)
+                if is_wavy:
+                    self._wavy.add(key)
                 if key not in self._spans:
                     self._spans[key] = kind, slice(self._count, self._count + len(u))
                     self._count += len(u)
