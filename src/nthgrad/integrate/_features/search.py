@@ -23,15 +23,10 @@ class Search:
     """Reads `at_once` points together, and divides a bracket more finely if that is many."""
 
     def __init__(
-        self,
-        table: Table,
-        read: Read,
-        at_once: int,
-        epsilon: float,
-        listener: Listener | None = None,
+        self, table: Table, read: Read, at_once: int, epsilon: float, listener: Listener
     ) -> None:
         self._table, self._read, self._at_once, self._epsilon = table, read, at_once, epsilon
-        self._listener = listener or (lambda *_: None)
+        self._listener = listener
         self._found: list[Features] = []
 
     def is_broad(self, x: Array) -> bool:
