@@ -132,6 +132,29 @@ def test_every_kind_of_fit_finds_a_weak_direction(size, spread, options):
     assert_close(y, expected, rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("options", [{}, {"loss": "soft_l1"}, {"bounds": (-9, 9)}])
+def test_an_exact_fit_stands_where_its_gradient_is_only_rounding(options):
+    for _ in range(4):
+        model, expected = with_a_weak_direction(8, 3), torch.randn(8, dtype=DOUBLE)
+        y = least_squares(lambda y, f, x: f(y) - f(x), 0 * expected, (model, expected), **options)
+        assert_close(y, expected, rtol=0, atol=1e-6)
+
+
+def weak_logarithm(y):
+    return torch.stack([y[0] - y[1], 1e-9 * (1000 * (y[0] + y[1])).log()])
+
+
+def test_a_step_along_a_weak_direction_stays_in_the_domain():
+    y = least_squares(weak_logarithm, torch.tensor([2.0, 2.1], dtype=DOUBLE))
+    assert_close(y, torch.full_like(y, 5e-4))
+
+
+def test_a_fit_that_is_still_gaining_at_its_last_step_says_so(monkeypatch):
+    monkeypatch.setattr("nthgrad.optimize._polish._MOST_STEPS", 2)
+    with pytest.raises(ConvergenceError, match="too ill-conditioned"):
+        least_squares(weak_logarithm, torch.tensor([2.0, 2.1], dtype=DOUBLE))
+
+
 def test_a_weak_direction_stops_at_a_bound():
     model, free = with_a_weak_direction(8, 1e3), 1 + torch.rand(8, dtype=DOUBLE)
     matrix, high = torch.func.jacfwd(model)(free), free + 9

@@ -1,56 +1,101 @@
 """Ending a fit with Gauss–Newton steps from J itself, in the directions that JᵀJ has lost."""
 
+import contextlib
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from nthgrad._solvers.control import Outcome
 from nthgrad._solvers.linear import tall
 from nthgrad._solvers.nonlinear.box import Box
 from nthgrad._solvers.nonlinear.marquardt import Slopes
+from nthgrad._solvers.nonlinear.monitor import PATIENCE
 from nthgrad._solvers.nonlinear.verdict import ROUNDINGS
-from nthgrad._solvers.vectors import OUTSIDE_DOMAIN, epsilon, length, or_one
+from nthgrad._solvers.vectors import OUTSIDE_DOMAIN, epsilon, length, or_one, typical
 from nthgrad.optimize._fit import Fit
 
 UNFINISHED = (
-    "The fit is too ill-conditioned for products with its Jacobian to finish it. Add a penalty on "
-    "the unknowns, pass linear_solver='dense', or give a tolerance of your own."
+    "The fit is too ill-conditioned to be finished. Add a penalty on the unknowns, pass "
+    "linear_solver='dense' if they are many, or give a tolerance of your own."
 )
-_POLISHES = 4
+_MOST_STEPS, _TRUSTED_STEPS = 64, 3
 _ROUNDS = 2  # Products that a step may take, for each unknown and each one that the fit took.
 _GAIN = 0.05  # The share of the residuals that a step must promise to remove.
 
 
-def polished(fit: Fit, y: Tensor, rows: Tensor, box: Box | None) -> tuple[Tensor, Tensor]:
-    """Return the best point for each of `rows`, and those in which no step could be finished."""
-    going = rows if fit.matrix is None else rows & ~_is_sound(fit.matrix)
-    is_unfinished = going & False
+class Polished(NamedTuple):
+    y: Tensor
+    is_unfinished: Tensor  # No step could be found there, or the next one promises much.
+    is_exact: Tensor  # The residuals are only rounding, so no point is better.
+
+
+def polished(fit: Fit, found: Outcome, box: Box | None) -> Polished:
+    """Return the best point of each row whose Jacobian is too ill-conditioned for JᵀJ."""
+    y, has_failed = found.solution, ~found.converged.unsqueeze(-1)
+    going = ~has_failed if fit.matrix is None else ~_is_sound(fit.matrix)
+    is_unfinished = is_exact = is_midway = going & False
     if not going.any():
-        return y, is_unfinished
-    best, is_trusted, least = y, going, fit.cost(r := fit.residuals(y))
-    count = _ROUNDS * (y.shape[-1] + fit.products)
-    for left in reversed(range(2 * _POLISHES)):
+        return Polished(y, is_unfinished, is_exact)
+    best, least = y, fit.cost(r := fit.residuals(y))
+    is_best = is_trusted = going = going & least.isfinite()
+    count, idle = _ROUNDS * (y.shape[-1] + fit.products), torch.zeros_like(least)
+    for turn in range(_MOST_STEPS):
         slopes = fit.slopes(y, weights := fit.weights(r))
         step, is_open = _step(slopes, y, before := weights * r, box, count)
-        if (is_open := is_open & going).any() and left and fit.prefers_matrix():
+        if (is_open := is_open & going).any() and fit.prefers_matrix():
             continue
         foretold, is_unfinished = slopes.times(step), is_unfinished | is_open
-        y = torch.where(going, y + step if box is None else box.project(y + step), y)
-        try:
-            cost = fit.cost(r := fit.residuals(y))
-        except OUTSIDE_DOMAIN:
-            break
+        size = length(y * slopes.lengths)
+        is_rounding = length(before) < (noise := ROUNDINGS * epsilon(y) * size)
+        is_long = length(step * slopes.lengths) > math.sqrt(epsilon(y)) * size
+        is_promising = is_long & (length(foretold) > _GAIN * length(before)) & ~is_rounding
+        may_be_exact = is_best & going & has_failed & is_rounding
+        if slopes.matrix is not None and may_be_exact.any():
+            is_exact = is_exact | (may_be_exact & _is_exact(slopes.matrix, y, before))
+            has_failed = has_failed & ~is_exact
+        is_midway = is_midway & ~(is_best & going & ~is_promising)
+
+        y, r = _moved(fit, y, r, step.where(going, 0), box)
+        cost = fit.cost(r)
         # The cost may be too coarse to show the gain of a step that acts as J foretells.
         is_trusted = is_trusted & (length(weights * r - before - foretold) < length(foretold) / 100)
-        is_better = going & (is_trusted | (cost < (1 - _GAIN**2) ** 2 * least))
-        best, least = y.where(is_better, best), cost.where(is_better, least)
+        gains = going & (is_trusted | (cost < (1 - _GAIN**2) ** 2 * least))
+        # Nor does it show a residual in small units, beside the rounding of others.
+        is_best = gains | (may_be_exact & has_failed & (length(weights * r) < noise))
+        best, least = y.where(is_best, best), cost.where(is_best, least)
+        is_midway = is_promising.where(is_best, is_midway)
         # A long step leaves a curved valley, and later ones lead back in, further down.
-        is_long = length(step * slopes.lengths) > math.sqrt(epsilon(y)) * length(y * slopes.lengths)
-        is_promising = is_long & (length(foretold) > _GAIN * length(before)) & cost.isfinite()
-        is_trusted &= left > _POLISHES
-        if not (going := going & ((is_trusted & is_long) | is_promising) & ~is_open).any():
+        idle, is_trusted = (idle + 1) * ~gains, is_trusted & (turn < _TRUSTED_STEPS)
+        goes_on = (is_trusted & is_long) | is_promising | (is_best & has_failed)
+        if not (going := going & goes_on & ~is_open & (idle < PATIENCE)).any():
             break
-    return best, is_unfinished
+    return Polished(best, is_unfinished | is_midway, is_exact)
+
+
+def _is_exact(matrix: Tensor, y: Tensor, r: Tensor) -> Tensor:
+    """Mark the rows whose residuals are each within rounding, and determine y.
+
+    They are as small where y has run away, as along exp(−y), but there it has no effect on them.
+    """
+    scaled = matrix.nan_to_num(0, 0, 0) * typical(y).unsqueeze(-2)
+    rank = tall.is_resolved(torch.linalg.svdvals(scaled)).sum(-1, keepdim=True)
+    terms = (matrix * y.unsqueeze(-2)).abs().sum(-1)
+    return (rank == y.shape[-1]) & (r.abs() <= ROUNDINGS * epsilon(y) * terms).all(-1, keepdim=True)
+
+
+def _moved(fit: Fit, y: Tensor, r: Tensor, step: Tensor, box: Box | None) -> tuple[Tensor, Tensor]:
+    """Return the next point and its residuals. A step that leaves fcn's domain is cut short."""
+    for _ in range(PATIENCE):
+        new = y + step if box is None else box.project(y + step)
+        is_inside = torch.zeros_like(y[:, :1], dtype=torch.bool)
+        with contextlib.suppress(*OUTSIDE_DOMAIN):
+            is_inside = fit.cost(new_r := fit.residuals(new)).isfinite()
+            if (is_inside | ~step.any(-1, keepdim=True)).all():
+                return new, new_r
+        step = step.where(is_inside, step / 4)
+    return y, r
 
 
 def _is_sound(matrix: Tensor) -> Tensor:

@@ -252,11 +252,12 @@ def solve(
         if not fit:
             return outcome, control.advice
         if control.options.keys().isdisjoint(OPTIONS):
-            given = outcome.solution, outcome.converged.unsqueeze(-1), problem.box
-            solution, is_unfinished = _polish.polished(fit, *given)
-            outcome = outcome._replace(solution=solution)
+            end = _polish.polished(fit, outcome, problem.box)
+            is_unfinished = outcome.converged & end.is_unfinished[:, 0]
+            converged = (outcome.converged | end.is_exact[:, 0]) & ~is_unfinished
+            outcome = outcome._replace(solution=end.y, converged=converged)
             if is_unfinished.any():
-                return outcome.without(is_unfinished[:, 0]), _polish.UNFINISHED
+                return outcome, _polish.UNFINISHED
         is_flat = _review.is_flat_start(fit.residuals, y, outcome.solution, problem.box)
         return outcome.without(is_flat), _review.FLAT_START if is_flat.any() else control.advice
 
