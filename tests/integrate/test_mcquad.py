@@ -130,6 +130,43 @@ def test_a_mean_beyond_the_chains_reach_raises(fcn, log_density):
         mcquad(fcn, log_density, ZERO, generator=seeded())
 
 
+def test_a_density_that_raises_far_out_still_has_its_tails_judged():
+    def log_density(x):
+        return x * 0 - math.log1p(float(x) ** 2) - 0 * math.exp(abs(float(x)) / 1e9)
+
+    with pytest.raises(ConvergenceError, match="further out"):
+        mcquad(torch.clone, log_density, ZERO, samples=900, burn_in=40, generator=seeded())
+
+
+@pytest.mark.parametrize(
+    ("fcn", "size"),
+    [
+        (lambda x: 100 + x.abs().reciprocal(), 1),
+        (lambda x: torch.stack([x[0], x[0] / x[1]]), 2),
+        (lambda x: x.norm() ** -3, 3),
+    ],
+    ids=["on a line", "ratio", "at a point"],
+)
+def test_a_pole_that_makes_the_mean_infinite_raises(fcn, size):
+    with pytest.raises(ConvergenceError, match="a pole"):
+        mcquad(fcn, lambda x: normal(x).sum(), ZERO.expand(size) + 1, generator=seeded())
+
+
+@pytest.mark.parametrize(
+    ("fcn", "size", "expected"),
+    [
+        (lambda x: 1 / x.norm(), 2, math.sqrt(math.pi / 2)),
+        (lambda x: (-x.square().sum() / 0.01).exp(), 2, 1 / 201),
+        (lambda x: x.pow(6).sum(), 1, 15),
+    ],
+    ids=["weak pole", "narrow peak", "power"],
+)
+def test_large_values_with_a_finite_mean_are_no_pole(fcn, size, expected):
+    x0, options = ZERO.expand(size) + 1, {"generator": seeded(), "return_error": True}
+    mean, error = mcquad(fcn, lambda x: normal(x).sum(), x0, **options)
+    assert abs(mean - expected) < 4 * error
+
+
 def test_long_tails_do_no_harm_to_a_bounded_function():
     mean, error = mcquad(
         torch.cos, lambda x: -x.square().log1p(), ZERO, generator=seeded(), return_error=True

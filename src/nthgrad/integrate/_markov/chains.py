@@ -10,7 +10,7 @@ from nthgrad._core.private import transforms
 from nthgrad._implicit.calculus import for_each
 from nthgrad._implicit.values import Values, compute
 from nthgrad._solvers.control import ConvergenceError, failed_status
-from nthgrad._solvers.vectors import epsilon
+from nthgrad._solvers.vectors import OUTSIDE_DOMAIN, epsilon
 
 _ACCEPTANCE = 0.35  # Between the best rates in one dimension, 0.44, and in many, 0.23.
 _DRAWS_AT_ONCE = 2**16
@@ -18,6 +18,18 @@ _ENOUGH = 32  # Steps of a chain, or chains, from which chance can be ruled out.
 _STRETCHES = 8  # At least so many parts of the chains are compared.
 _SPREAD = 3  # The variance of their means may be so many times that within each.
 _DRIFT = 6  # In standard errors.
+
+Stacked = Callable[[Tensor], Tensor]  # Of points along a first axis.
+
+
+def where_defined(function: Callable[[Tensor], Tensor], like: Tensor, points: Tensor) -> Tensor:
+    """A point at which the function raises, as `math.exp` does far out, has NaN."""
+    try:
+        return for_each(function, points).detach()
+    except (*OUTSIDE_DOMAIN, LookupError):
+        if len(points) == 1:
+            return torch.full_like(like, math.nan)[None]
+        return torch.cat([where_defined(function, like, part) for part in points.chunk(16)])
 
 
 def _draws(

@@ -20,7 +20,14 @@ from nthgrad._implicit.roaming import RoamingClosure
 from nthgrad._implicit.values import examine
 from nthgrad._solvers import arguments
 from nthgrad._solvers.options import check_option
-from nthgrad.integrate._markov.chains import metropolis, repeat, require_mixed, require_resolved
+from nthgrad.integrate._markov.chains import (
+    metropolis,
+    repeat,
+    require_mixed,
+    require_resolved,
+    where_defined,
+)
+from nthgrad.integrate._markov.poles import require_no_pole
 from nthgrad.integrate._markov.switches import refusal
 from nthgrad.integrate._markov.tails import require_reached
 from nthgrad.integrate._results import Results
@@ -50,7 +57,7 @@ def mcquad(
     Differentiable to any order, in every tensor that either function uses. Derivatives are
     estimates from the same samples, and include the density's. One that would need the movement
     of a jump, a kink or the density's support raises. So do chains that have not mixed, or that
-    do not reach the tails in which much of the mean lies.
+    do not reach the tails in which much of the mean lies, and a pole that makes it infinite.
 
     Args:
         fcn: A pure callable of one x, which returns a tensor or a tuple of tensors.
@@ -113,7 +120,10 @@ def mcquad(
     examine(require_resolved, logs)
     if transition is None:  # A caller's own steps may keep to a lattice or a surface.
         with torch.no_grad():
-            require_reached(packed, log_p, x.detach(), f.detach())
+            pairs = (packed, f[0]), (log_p, first)
+            stacked = [functools.partial(where_defined, *pair) for pair in pairs]
+            for require in (require_reached, require_no_pole):
+                require(stacked[0], stacked[1], x.detach(), f.detach())
     weights = (logs - logs.detach()).exp().to(f.dtype)[:, None]
     # Centred, the terms of a derivative do not cancel.
     centre = f.detach().mean(0).nan_to_num(0, 0, 0)
