@@ -70,11 +70,44 @@ def test_a_sample_stands_for_more_particles_than_are_looked_at():
     assert gains.tolist() == pytest.approx([1] * 70, abs=0.02)
 
 
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("shape", ["relus", "layer", "window"])
+def test_the_sample_includes_the_one_particle_that_a_mask_sets_apart(shape, solver):
+    places = -torch.linspace(0, 0.3, 3000, dtype=torch.float64)
+    y0, mask = torch.stack([places, 1 + 0 * places]), torch.arange(3000) == 1234
+    gains = SOLVERS[solver](flight(shape, 1e-5, mask), y0)
+    assert gains.tolist() == pytest.approx(mask.double().tolist(), abs=1e-3)
+
+
+def test_the_sample_includes_the_narrowest_window():
+    low = torch.linspace(0.3, 0.5, 3000, dtype=torch.float64)
+    high = torch.where(torch.arange(3000) == 1234, low + 1e-5, low)
+
+    def fcn(t, y):
+        return torch.stack([1 + 0 * y[0], 1e5 * ((y[0] > low) & (y[0] < high)).to(y)])
+
+    gains = SOLVERS["solve_ivp"](fcn, torch.stack([0 * low, 1 + 0 * low]))
+    assert gains.tolist() == pytest.approx((1e5 * (high - low)).tolist(), abs=1e-3)
+
+
+def test_a_small_state_visits_every_knot_of_a_long_table():
+    knots = torch.linspace(-0.1, 1.1, 100_001, dtype=torch.float64)
+    table = Interp1D(
+        knots,
+        (torch.arange(100_001) == 43_210) / 1.2e-5 * (1 + 0 * knots),
+        "linear",
+        extrap="bound",
+    )
+    gain = SOLVERS["solve_ivp"](lambda t, y: torch.stack([1 + 0 * t, table(y[0])]), double([0, 1]))
+    assert gain.item() == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("mode", [grad, jacfwd])
 @pytest.mark.parametrize("height", [0.0, 1.0])
-def test_the_derivative_in_its_height(mode, height):
+def test_the_derivative_in_its_height(solver, mode, height):
     def gain(height):
-        return SOLVERS["solve_ivp"](flight("relus", 1e-3, height), start(40, 7))[7]
+        return SOLVERS[solver](flight("relus", 1e-3, height), start(40, 7))[7]
 
     assert mode(gain)(double(height)).item() == pytest.approx(1, rel=1e-4)
 

@@ -111,6 +111,8 @@ def _arguments(
         if not isinstance(args[1], int | float) or abs(args[1]) > _LOW_DEGREE:
             return [(Kind.UNSCALED, base), (Kind.SCALED, args[1] * base.abs().log())]
         return [] if args[1] in range(_LOW_DEGREE + 1) else [(Kind.UNSCALED, base)]
+    if name == "tan":
+        return [each for u in given for each in [(Kind.OTHER, u), (Kind.UNSCALED, u.cos())]]
     if name == "softplus" and args:
         given = [args[0] * (args[1] if args[1:] else kwargs.get("beta", 1))]
     if name in _KIND:

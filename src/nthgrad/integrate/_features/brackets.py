@@ -12,6 +12,7 @@ from nthgrad._switches import crossings
 from nthgrad._switches.crossings import Array
 from nthgrad.integrate._features.arguments import Kind
 from nthgrad.integrate._features.found import Features
+from nthgrad.integrate._features.poles import Gaps
 
 BROAD = 16  # While u changes by less, a few points in between meet the peak of exp(−|u|).
 _STEEP = 8  # Along a row, |u| varies by more than this factor around a zero or a narrow dip,
@@ -50,6 +51,7 @@ class Rows:
         # A true zero is a singularity, which has no width, and rounding is no feature either.
         is_void = changes | (u[:, 1:] == u[:, :-1]) | (u[:, 1:] == 0)
         self.is_void = is_unscaled & is_void.any(1)
+        self._u, self._is_unscaled = u, is_unscaled
         self._crossings = changes & ~is_unscaled[:, None]  # Of each gap.
         rises = np.abs(np.diff(u)) * ~self._is_jump  # A jump is the same at any speed.
         self._leaps = self._crossings & (rises > BROAD)
@@ -84,6 +86,20 @@ class Rows:
         is_dip = np.arange(len(row) + 2 * len(gap)) < len(row)
         row, point = np.concatenate([[row, point + 1], [other_row, gap], [other_row, gap + 1]], 1)
         return Features.of(row, self.x[row, point], np.concatenate(widths), is_dip)
+
+    def sign_changes(self, brackets: Brackets) -> Gaps:
+        """Return the gaps in which an argument with no scale passes 0."""
+        is_negative, is_known = self._u < 0, np.isfinite(self._u) & self._is_unscaled[:, None]
+        row, gap = (np.diff(is_negative) & is_known[:, 1:] & is_known[:, :-1]).nonzero()
+        pair = row[:, None], gap[:, None] + np.arange(2)
+        line, _, _, entry, column, *_ = brackets.at(row)
+        return Gaps(line, entry, column, self.x[pair], self._u[pair])
+
+    def touches(self, is_open: Array) -> Features:
+        """Return where one ends its plunge, at 0 as far as rounding lets it. Rows are lines."""
+        (row,) = (self._is_unscaled & (self.is_void | ~is_open)).nonzero()
+        least = np.nan_to_num(self._size[row], nan=np.inf).argmin(1)
+        return Features.of(row, self.x[row, least], np.diff(self.x[row]).max(1))
 
     def at_start(self) -> Features:
         """Return the same for peaks whose top is the first point, as after the cut of |x|."""

@@ -6,7 +6,7 @@ are added until there is one between any two crossings.
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -30,18 +30,21 @@ def interludes(
     most: int,
     instant: float,
     known: Array = NONE.place,
+    tensors: Sequence[Tensor] = (),
 ) -> Features:
     """Return a point inside each that holds none of the `known` points, and its length.
 
     `u` is what `read` gives at the rising points x: `(points, entries, columns)`. Beyond the `most`
     crossings, only a sample of the switches counts. Crossings within an `instant` are one.
+    The sample includes the switches that the function's own `tensors` set apart.
     """
     rises = [u[..., span].diff(dim=0).abs_() for span in table.regions()]
     counts = [on_host(rise.nansum(0)) for rise in rises]
     if (total := sum(count.sum() for count in counts)) < 2:
         return NONE
     share = total if total <= most else max(2, most / sum(count.any() for count in counts))
-    parts = [_sample(*pair, share) for pair in zip(table.regions(), counts, strict=True)]
+    traits = _traits(table, u[0], counts, tensors) if total > most else []
+    parts = [_sample(*pair, share, traits) for pair in zip(table.regions(), counts, strict=True)]
     entry, *columns = np.concatenate(parts, 1)
 
     def chosen(u: Tensor) -> Array:
@@ -87,7 +90,17 @@ def _separated(
     return Features.of(0, place, np.diff(at)[first].clip(instant)), has_all
 
 
-def _sample(span: slice, counts: Array, most: float) -> Array:
+def _traits(table: Table, u: Tensor, counts: list[Array], tensors: Sequence[Tensor]) -> list[Array]:
+    """Return vectors of what may tell switches apart: a mask, heights, or the widths of windows."""
+    sizes = {count.size for count in counts if count.any()}
+    fit = [t for t in tensors if t.numel() > 1 and any(size % t.numel() == 0 for size in sizes)]
+    traits = [t.detach().real.flatten().float() for t in fit if t.layout == torch.strided]
+    gaps = [u[:, 2 * span.start - span.stop : span.start].abs() for span in table.regions()]
+    traits += [(a - b).abs().flatten() for a, b in itertools.pairwise(gaps) if a.shape == b.shape]
+    return [*map(on_host, traits)]
+
+
+def _sample(span: slice, counts: Array, most: float, traits: list[Array]) -> Array:
     """Choose an operation's switches, with about `most` crossings and from the same places in each.
 
     Returns three rows: their entries, and the columns of their gaps and regions.
@@ -95,7 +108,11 @@ def _sample(span: slice, counts: Array, most: float) -> Array:
     (place,) = counts.ravel().nonzero()
     place = place[((place // _NEIGHBOURS + 1) * _GOLDEN % 1).argsort(kind="stable")]
     own = counts.ravel()[place]
-    entry, switch = np.divmod(place[own.cumsum(dtype=float) - own < most], counts.shape[1])
+    is_chosen = own.cumsum(dtype=float) - own < most
+    for trait in (each for each in traits if len(place) and counts.size % len(each) == 0):
+        owner = place // (counts.size // len(trait))
+        is_chosen |= np.isin(owner, owner[[trait[owner].argmin(), trait[owner].argmax()]])
+    entry, switch = np.divmod(place[is_chosen], counts.shape[1])
     return np.stack([entry, span.start + switch - counts.shape[1], span.start + switch])
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from nthgrad._switches import crossings
 from nthgrad._switches.crossings import Array
+from nthgrad.integrate._features import poles
 from nthgrad.integrate._features.arguments import Table
 from nthgrad.integrate._features.brackets import BROAD, Brackets, Rows, thinned
 from nthgrad.integrate._features.found import Features, on_host
@@ -28,6 +29,8 @@ class Search:
         self._table, self._read, self._at_once, self._epsilon = table, read, at_once, epsilon
         self._listener = listener
         self._found: list[Features] = []
+        self._gaps: list[poles.Gaps] = []
+        self._touches: list[Features] = []
 
     def is_broad(self, x: Array) -> bool:
         """Whether no argument is far from 0 at these points. One with a narrow feature would be."""
@@ -72,9 +75,26 @@ class Search:
                 met = rows.resolved(is_open[:, None])
                 width = np.fmin(met.width, (own.high - own.low)[met.line] / count)
                 self._note(own, met._replace(width=width), ~rows.is_void)
+                touches = rows.touches(is_open)
+                self._touches.append(touches._replace(line=own.line[touches.line]))
                 found.append(rows.divided(own, (is_open & ~rows.is_void)[:, None], phases))
             brackets = thinned(found)
         return Features.joined(self._found)
+
+    def zeros(self) -> Features:
+        """After `run`, return where divisors are 0. Of very many, a sample stands for the rest."""
+
+        def read(gaps: poles.Gaps, x: Array) -> Array:
+            parts = self._tables(gaps.line, x)
+            own = [u[np.arange(len(u)), :, gaps.entry[at], gaps.column[at]] for at, u, _ in parts]
+            return np.concatenate([*map(on_host, own)])
+
+        most, found = max(2, self._at_once // 32), Features.joined(self._touches)
+        found = found.at(slice(None, None, 1 + len(found.line) // most))
+        if not self._gaps:
+            return found
+        passed = poles.zeros_in(poles.chosen(self._gaps, most), read, self._epsilon)
+        return Features.joined([found, passed])
 
     def _tables(self, line: Array, x: Array) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Yield some rows, their arguments `(rows, points, entries, columns)`, and the units."""
@@ -93,7 +113,10 @@ class Search:
         kind, is_wavy = self._table.traits()[:, column]
         phases = on_host(self._table.phases(u)[row, :, entry]) if is_wavy.any() else 0
         with np.errstate(all="ignore"):
-            return Rows(x, own, unit, kind), phases * (is_wavy[:, None] * (np.diff(x) > 0))
+            rows = Rows(x, own, unit, kind)
+            if len((gaps := rows.sign_changes(brackets)).line):
+                self._gaps.append(gaps)
+            return rows, phases * (is_wavy[:, None] * (np.diff(x) > 0))
 
     def _note(self, brackets: Brackets, found: Features, counts: Array) -> None:
         found = found.at(counts[found.line] & (found.width > 0) & np.isfinite(found.width))

@@ -53,10 +53,10 @@ class Batch:
         self._span = sorted(values.tensors[TIMES][[0, -1]].tolist())
         self.evaluations = 0
         self._patterns: dict[bool, sparsity.Sparsity] = {}  # For the state, and for the adjoint.
-        self._theta = values.tensors[THETA:]
+        self.theta = values.tensors[THETA:]
         self._batched = {
             place: self.parameter(place)
-            for place in range(len(self._theta))
+            for place in range(len(self.theta))
             if values.is_batched(THETA + place)
         }
 
@@ -78,7 +78,7 @@ class Batch:
 
     def with_theta(self, a: Tensor, b: Tensor, y: Tensor, tracked: Collection[int]) -> Values:
         """Return a, b, y and θ, with one entry if θ is shared. Autograd follows y and `tracked`."""
-        theta = [self._batched.get(i, t) for i, t in enumerate(self._theta)]
+        theta = [self._batched.get(i, t) for i, t in enumerate(self.theta)]
         theta = [t.detach().requires_grad_() if i in tracked else t for i, t in enumerate(theta)]
         y = y[0] if self.leading and not self._batched else y
         flags = False, False, True, *(i in self._batched for i in range(len(theta)))
@@ -107,7 +107,7 @@ class Batch:
     ) -> Tensor:
         """Return `function(*rows, θ)` for each entry. At least one of `rows` is a tensor."""
         given = [row.tensor if isinstance(row, Alike) else row for row in rows]
-        given += self._theta
+        given += self.theta
         varying = {len(rows) + i: t for i, t in {**self._batched, **(changed or {})}.items()}
         varying |= {i: row for i, row in enumerate(rows) if not isinstance(row, Alike)}
 
@@ -137,7 +137,7 @@ class Batch:
             )
         if self.leading or changed:
             return self.each(lambda y, theta: slope(t, y, theta, None), [y], changed)
-        return slope(t, y, self._theta, None)
+        return slope(t, y, self.theta, None)
 
     def system(self, hold: Hold | None) -> System:
         """Return the equation of one vector that has every entry's state."""

@@ -29,7 +29,7 @@ from nthgrad.integrate._ode.flow import Flow
 from nthgrad.integrate._ode.options import ADAPTIVE_METHODS
 from nthgrad.integrate._ode.problem import Problem, read_time
 from nthgrad.integrate._ode.solution import OdePlan
-from nthgrad.integrate._ode.steps import Steps, TooCoarse
+from nthgrad.integrate._ode.steps import Steps, TooCoarse, Watched
 
 
 class Event(NamedTuple):
@@ -222,10 +222,7 @@ class _Task:
     def _state(self, t: Tensor, first: Tensor, y0: Tensor, *tensors: Tensor) -> Tensor:
         plan, ts, theta = self._plan, torch.stack([first, t]), tensors[: self._count]
         if self._problem.differentiates_steps and not plan.equation.source.leak:
-
-            def watched(t: Tensor, y: Tensor, mode: object) -> Tensor:
-                return plan.equation.primal(t, y, theta, mode)
-
+            watched = Watched(plan.equation.primal, theta)
             is_automatic, source = self._problem.is_automatic, plan.equation.source
             steps = Steps(plan.settings, source, ts, y0, watched if is_automatic else None)
             with contextlib.suppress(TooCoarse):

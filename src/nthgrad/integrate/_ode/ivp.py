@@ -19,7 +19,7 @@ from nthgrad.integrate._ode.options import METHODS, STIFF
 from nthgrad.integrate._ode.problem import Problem
 from nthgrad.integrate._ode.solution import OdePlan
 from nthgrad.integrate._ode.stepping.tableaus import FIXED
-from nthgrad.integrate._ode.steps import Steps, TooCoarse
+from nthgrad.integrate._ode.steps import Steps, TooCoarse, Watched
 
 
 @transforms.isolated
@@ -130,7 +130,7 @@ def _solve(problem: Problem, ts: Tensor) -> Tensor:
     settings, y0, uses_checkpoints = problem.settings, problem.start, problem.uses_checkpoints
     if settings.method in FIXED or problem.differentiates_steps:
         given = settings, problem.source, ts, y0
-        watched = problem.watched if problem.is_automatic else None
+        watched = Watched(problem.watched, problem.tensors) if problem.is_automatic else None
         steps = Grid(*given) if settings.method in FIXED else Steps(*given, watched)
         with contextlib.suppress(TooCoarse):
             if uses_checkpoints:

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from nthgrad._core.private import transforms
+from nthgrad._implicit.values import examine
 from nthgrad._switches.crossings import Array
 from nthgrad.integrate._features.arguments import Table
 from nthgrad.integrate._features.found import NONE, Features, on_host
 from nthgrad.integrate._features.interludes import interludes
+from nthgrad.integrate._features.poles import poles_at
 from nthgrad.integrate._features.search import Search
 from nthgrad.integrate._ode.batch import Batch
-from nthgrad.integrate._ode.equation import Slope
+from nthgrad.integrate._ode.equation import Slope, Theta
 from nthgrad.integrate._ode.stepping.tolerance import Tolerance
 from nthgrad.integrate._ode.stepping.trajectory import Stretch, derivative
 from nthgrad.integrate._ode.survey import NUMBERS_AT_ONCE, WIDE, in_groups
@@ -27,11 +29,14 @@ HARMLESS = 30  # Tolerances: a pulse that would move the state by less is left a
 _KINK_ERROR = 10  # A step across a kink may be off by so many times as much, with no pulse.
 _ELSEWHERE = np.array([0.07, 0.5, 0.93])  # Shares of a step.
 _BESIDE = np.array([-1.5, 0, 1.5])  # Widths of an interlude, which may be one half of a spike.
+_BULGE = 4  # Halfway up a spike, a function is off by more than its size over this.
 _SAMPLE = 2**16  # Crossings times arguments, for one stretch of the first look.
 _THOROUGH = 1024  # Crossings there, once a pulse has been missed.
 
 # Takes a table, points of progress and their states, and returns the table's rows.
 Rows = Callable[[Table, Array, Tensor], Tensor]
+# Takes points of progress and their states, and returns a row of values for each.
+Read = Callable[[Array, Tensor], Array]
 # Takes points of progress, their states and the curve's slopes. Returns fcn's slopes less those.
 Defects = Callable[[Array, Tensor, Tensor], Tensor]
 
@@ -39,11 +44,15 @@ Defects = Callable[[Array, Tensor, Tensor], Tensor]
 class Narrows(NamedTuple):
     features: Features  # That a step is too long for.
     interludes: Features  # That lie within one step.
+    zeros: Callable[[], Features] = lambda: NONE  # Finds those of divisors.
 
 
-def passed_over(curve: Stretch, rows: Rows, may_branch: bool, is_thorough: bool = False) -> Narrows:
+def passed_over(
+    curve: Stretch, rows: Rows, theta: Theta, may_branch: bool, is_thorough: bool = False
+) -> Narrows:
     table, size = Table(has_switches=True), curve.polynomials.shape[-1]
     at_once = min(NUMBERS_AT_ONCE // size, _FEW_AT_ONCE if may_branch or size > WIDE else 4096)
+    is_dear = at_once <= _FEW_AT_ONCE
     rounding = 64 * torch.finfo(curve.polynomials.dtype).eps
     knots, between = np.array(curve.knots), list[Features]()
 
@@ -54,19 +63,20 @@ def passed_over(curve: Stretch, rows: Rows, may_branch: bool, is_thorough: bool 
 
     def visit(_: Array, x: Array, u: Tensor) -> None:
         s, order = np.unique(x, return_index=True)
-        most = _THOROUGH if is_thorough else min(at_once, _SAMPLE // u[0, 0].numel())
+        count = u[0, 0].numel()
+        most = min(at_once, _SAMPLE // count) if is_dear else NUMBERS_AT_ONCE // count
+        most = max(most, _THOROUGH * is_thorough)
         instant = rounding / 16 * max(np.abs(s).max(), np.ptp(s))
-        found = interludes(table, read, s, u.flatten(0, 1)[order], most, instant, knots)
+        found = interludes(table, read, s, u.flatten(0, 1)[order], most, instant, knots, theta)
         between.append(found.at(2 * found.width < curve.lengths(found.place)))
 
     search = Search(table, lambda _, s: read(s), at_once, rounding / 64, visit)
-    is_dear = at_once <= _FEW_AT_ONCE
     if is_dear and len(knots) < _FEWEST and search.is_broad(knots):
         return Narrows(NONE, Features.joined(between))
     found = search.run(_first_points(knots, _FEWEST if is_dear else _MANY)[None])
     found = found._replace(width=found.width.clip(rounding * np.abs(found.place)))
     is_passed = curve.lengths(found.place) > _PASSED * found.width
-    return Narrows(found.at(is_passed), Features.joined(between))
+    return Narrows(found.at(is_passed), Features.joined(between), search.zeros)
 
 
 def _first_points(knots: Array, count: int) -> Array:
@@ -94,17 +104,26 @@ def rows_of(function: Slope, batch: Batch, sign: float) -> Rows:
     return rows
 
 
-def bulges(curve: Stretch, read: Callable[[Array, Tensor], Array], found: Features) -> Array:
-    """Return how far a function is in each interlude from both sides of it, and its size there.
+def on_each_entry(rows: Tensor) -> Array:
+    """Join the rows that each entry of a `vmap` around them has."""
+    return examine(lambda values: on_host(values.expanded(0).movedim(-2, 0).flatten(1)), rows)
 
-    `read` takes points and their states, and returns a row of values for each.
+
+def _along(curve: Stretch, read: Read, s: Array) -> Array:
+    return np.concatenate([read(n, curve.at_each(n)) for n in in_groups(s, curve.at(s[0]))])
+
+
+def bulges(curve: Stretch, read: Read, found: Features, is_pooled: bool) -> Array:
+    """Mark the interludes in which a function is far from both sides of them.
+
+    If it `is_pooled`, all its elements share one size.
     """
     if not len(found.place):
-        return np.zeros((2, 0, 1))
+        return np.zeros(0, bool)
     s = (found.place + found.width * _BESIDE[:, None]).clip(curve.knots[0], curve.knots[-1])
-    rows = [read(group, curve.at_each(group)) for group in in_groups(s.ravel(), curve.at(s[0, 0]))]
-    before, middle, after = np.concatenate(rows).reshape(*s.shape, -1)
-    return np.stack([np.abs(middle - (before + after) / 2), np.fmax(np.abs(before), np.abs(after))])
+    before, middle, after = _along(curve, read, s.ravel()).reshape(*s.shape, -1)
+    bulge, size = np.abs(middle - (before + after) / 2), np.fmax(np.abs(before), np.abs(after))
+    return (_BULGE * bulge > (size.max(-1, keepdims=True) if is_pooled else size)).any(-1)
 
 
 class Judge:
@@ -119,6 +138,14 @@ class Judge:
 
     def interludes(self, found: Features) -> Array:
         return self._are_missed(found.place, found.width / _KINK_ERROR)[1]
+
+    def poles(self, zeros: Features) -> Features:
+        def slopes(s: Array, states: Tensor) -> Array:
+            return on_each_entry(self._defects(s, states, torch.zeros_like(states)))
+
+        curve = self._curve
+        ends = np.array([curve.knots[0], curve.knots[-1]])
+        return poles_at(zeros, lambda _, s: _along(curve, slopes, s), ends)
 
     def _are_missed(self, s: Array, durations: Array) -> Array:
         if not len(s):

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -140,10 +141,15 @@ class Problem:
         """Return the slope, with the function's own tensors, for autograd to follow."""
         return self._guarded(self.state.pack(self._closure.directly(*self.arguments(t, y))), t, y)
 
-    def watched(self, t: Tensor, y: Tensor, mode: TorchFunctionMode | None) -> Tensor:
-        given = self.arguments(t, y)
+    @property
+    def tensors(self) -> Theta:
+        return self._closure.tensors
+
+    def watched(self, t: Tensor, y: Tensor, theta: Theta, mode: TorchFunctionMode | None) -> Tensor:
+        given, closure = self.arguments(t, y), self._closure
+        is_own = all(map(operator.is_, theta, closure.tensors))
         with mode or contextlib.nullcontext():
-            found = self._closure.directly(*given)
+            found = closure.directly(*given) if is_own else closure.evaluate(given, theta)
         return self.state.pack(found)
 
     @property

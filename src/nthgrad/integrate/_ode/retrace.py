@@ -16,7 +16,7 @@ from torch import Tensor
 
 from nthgrad._implicit.calculus import for_each
 from nthgrad._solvers.vectors import probe
-from nthgrad.integrate._features.found import Features
+from nthgrad.integrate._features.found import NONE, Features
 from nthgrad.integrate._ode.batch import Batch
 from nthgrad.integrate._ode.equation import Slope
 from nthgrad.integrate._ode.gentleness import without_gentle
@@ -30,8 +30,9 @@ from nthgrad.integrate._ode.stepping.trajectory import Stretch
 from nthgrad.integrate._ode.survey import NUMBERS_AT_ONCE, POINTS, WIDE, Survey, in_groups
 
 MOST_ATTEMPTS = 16
-_BULGE = 4  # Halfway up a spike, a function is off by more than its size over this.
 _STRIDES = 1, 4  # From one point to the next, a broad pulse bends by less than the errors.
+_CLOSE = 16  # A step that is only so many times a pole's uncertainty cannot usefully be shorter.
+_POLE = "the solution runs into a pole of fcn, where it divides by zero."
 _NARROW = (
     "fcn has a pulse there that is too narrow for this tolerance and precision. Lower rtol, or "
     "start another solve just before it, with t and y counted from there."
@@ -108,12 +109,14 @@ class Retrace:
         batch, sign, source = self._batch, self._stepping.sign, self._batch.equation.source
         rows = rows_of(batch.equation.primal, batch, sign)
         is_thorough = len(self._survey.narrows.marks) > 0
-        found, interludes = passed_over(curve, rows, source.may_branch(), is_thorough)
+        found, interludes, zeros = passed_over(
+            curve, rows, batch.theta, source.may_branch(), is_thorough
+        )
         judge = Judge(curve, self._defects, self._stepping.tolerance)
+        self._close_in(curve, judge.poles(zeros()))
         is_missed = judge.interludes(interludes)
         if self._order and self._survey.has_zeros:  # It may be a pulse of no height.
-            bulge, size = bulges(curve, self._gain_from_lifting, interludes).max(-1)
-            is_missed |= _BULGE * bulge > size
+            is_missed |= bulges(curve, self._gain_from_lifting, interludes, is_pooled=True)
         elapsed, (is_off, stands_out) = found.place - self._first, judge.features(found)
         # A stiff slope is far off the curve's everywhere.
         counts = stands_out if self._stepping.method is Radau else is_off
@@ -131,6 +134,14 @@ class Retrace:
             counts = counts | ~is_jump
         self._mark(curve, found.at(counts), interludes.at(is_missed))
 
+    def _close_in(self, curve: Stretch, poles: Features) -> None:
+        """Short steps may find that a pole turns the solution back. No solution passes one."""
+        lengths, elapsed = curve.lengths(poles.place), poles.place - self._first
+        is_met = is_too_narrow(lengths, elapsed, self._stepping.tolerance.accuracy)
+        if len(places := poles.place[is_met | (lengths < _CLOSE * poles.width)]):
+            raise Stalled(self._stepping.sign * places[0], len(curve.knots), math.inf, _POLE)
+        self._mark(curve, poles, NONE)
+
     def _find_dips(self, curve: Stretch, event: Slope) -> None:
         batch, sign = self._batch, self._stepping.sign
 
@@ -139,9 +150,8 @@ class Retrace:
             found: Array = for_each(at, batch.times(sign * s), batch.own(states)).cpu().numpy()
             return found.reshape(len(s), -1)
 
-        found, interludes = passed_over(curve, rows_of(event, batch, sign), may_branch=False)
-        bulge, size = bulges(curve, gaps, interludes)
-        self._mark(curve, found, interludes.at((_BULGE * bulge > size).any(-1)))
+        found, interludes, _ = passed_over(curve, rows_of(event, batch, sign), batch.theta, False)
+        self._mark(curve, found, interludes.at(bulges(curve, gaps, interludes, is_pooled=False)))
 
     def _gain_from_lifting(self, s: Array, states: Tensor) -> Array:
         slopes = partial(self._survey.slopes_at, s, self._batch.own(states))

@@ -13,13 +13,14 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from nthgrad._core.private import transforms
-from nthgrad._implicit.calculus import for_each
+from nthgrad._implicit.calculus import for_each, is_continuous
 from nthgrad._implicit.expansion import StandIn, expansion
 from nthgrad._implicit.values import examine
 from nthgrad._solvers.control import Control
@@ -27,7 +28,7 @@ from nthgrad._solvers.vectors import or_one
 from nthgrad._switches.crossings import Array
 from nthgrad.integrate._features.arguments import Table
 from nthgrad.integrate._ode.equation import Equation, Source, Theta
-from nthgrad.integrate._ode.narrows import Judge, passed_over
+from nthgrad.integrate._ode.narrows import Judge, bulges, on_each_entry, passed_over
 from nthgrad.integrate._ode.options import report, require_valid, stepping_for
 from nthgrad.integrate._ode.stepping import trajectory
 from nthgrad.integrate._ode.stepping.explicit import DifferentiableRungeKutta
@@ -35,11 +36,28 @@ from nthgrad.integrate._ode.stepping.method import Field, Jacobian, Method, Stal
 from nthgrad.integrate._ode.stepping.stepper import Step, Stepper
 from nthgrad.integrate._ode.stepping.tableaus import ADAPTIVE
 from nthgrad.integrate._ode.stepping.tolerance import Tolerance, largest
-from nthgrad.integrate._ode.survey import NUMBERS_AT_ONCE
+from nthgrad.integrate._ode.survey import NUMBERS_AT_ONCE, lifted
 
 Slope = Callable[[Tensor, Tensor], Tensor]
-Watched = Callable[[Tensor, Tensor, TorchFunctionMode | None], Tensor]  # The slope, under a mode.
 _Pace = tuple[Tensor | float, Tensor | float]  # The time at no progress, and its rate.
+
+
+class Watched(NamedTuple):
+    """The slope as a function of its tensors too, which can run under a mode."""
+
+    slope: Callable[[Tensor, Tensor, Theta, TorchFunctionMode | None], Tensor]
+    theta: Theta
+
+    def lifted(self) -> Theta | None:
+        """Return θ with no 0 in what is differentiated, if there was one."""
+        places = [
+            place
+            for place, t in enumerate(self.theta)
+            if is_continuous(t) and t.layout == torch.strided and transforms.carries_derivative(t)
+            if transforms.in_any_batch(t == 0).any()
+        ]
+        theta = [lifted(t) if place in places else t for place, t in enumerate(self.theta)]
+        return theta if places else None
 
 
 class TooCoarse(Exception):
@@ -199,18 +217,27 @@ def _require_broad(
 
     def rows(table: Table, s: Array, states: Tensor) -> Tensor:
         def row(t: Tensor, y: Tensor) -> Tensor:
-            return table.row(partial(watched, t, y), y)
+            return table.row(partial(watched.slope, t, y, watched.theta), y)
 
         found = table.rows(row, times(s, states), states)
         return examine(lambda values: values.expanded(0).movedim(-2, 0), found)
 
+    def slopes_at(s: Array, states: Tensor, theta: Theta) -> Tensor:
+        return for_each(lambda t, y: watched.slope(t, y, theta, None), times(s, states), states)
+
     def defects(s: Array, states: Tensor, slopes: Tensor) -> Tensor:
-        found = for_each(lambda t, y: watched(t, y, None), times(s, states), states)
-        return (found * pace[1]).to(slopes) - slopes
+        return (slopes_at(s, states, watched.theta) * pace[1]).to(slopes) - slopes
+
+    def gain(theta: Theta, s: Array, states: Tensor) -> Array:
+        return on_each_entry(slopes_at(s, states, theta) - slopes_at(s, states, watched.theta))
 
     curve = trajectory.Stretch(record.knots, torch.stack(record.polynomials))
-    features, interludes = passed_over(curve, rows, may_branch=False)
-    if len(features.place) or Judge(curve, defects, tolerance).interludes(interludes).any():
+    features, interludes, zeros = passed_over(curve, rows, watched.theta, may_branch=False)
+    judge = Judge(curve, defects, tolerance)
+    if len(features.place) or judge.interludes(interludes).any() or len(judge.poles(zeros()).line):
+        raise TooCoarse
+    theta = watched.lifted() if len(interludes.place) else None
+    if theta and bulges(curve, partial(gain, theta), interludes, is_pooled=True).any():
         raise TooCoarse
 
 

@@ -36,6 +36,11 @@ def ordinary_state(y: Tensor) -> Tensor:
     return y + noise * y.where(y != 0, typical(y))
 
 
+def lifted(tensor: Tensor) -> Tensor:
+    """Put a small number for each 0, which may be the height of a pulse."""
+    return tensor + (tensor == 0) * ordinary_state(tensor.new_zeros(1))[0]
+
+
 def in_groups(s: Array, state: Tensor) -> list[Array]:
     """Split points, so that the states at one group of them take little memory."""
     return np.array_split(s, min(len(s), 1 + len(s) * state.numel() // NUMBERS_AT_ONCE))
@@ -100,8 +105,8 @@ class Survey:
         That is the slope's gradient in each small tensor, and its value with no 0 in the others.
         """
         batch, primal = self._batch, self._batch.equation.primal
-        lifted = self.lifted()
-        small = {i: t for i, t in lifted.items() if t.numel() <= _FEW * batch.count}
+        changed = self.lifted()
+        small = {i: t for i, t in changed.items() if t.numel() <= _FEW * batch.count}
         weights = signs(self._y) / typical(self._y)
 
         def gradients(t: Tensor, y: Tensor) -> Tensor:
@@ -111,7 +116,7 @@ class Survey:
             found = pullback(slope, *small.values())[1](weights)
             return torch.cat([gradient.real.flatten().to(y) for gradient in found])
 
-        found = [self.slopes_at(s, y, lifted)] if self.has_zeros else []
+        found = [self.slopes_at(s, y, changed)] if self.has_zeros else []
         if small and self._y.numel() <= _COLUMNS:
             with contextlib.suppress(*OUTSIDE_DOMAIN, AssertionError):
                 found.append(self._along(gradients, s, y))
@@ -119,8 +124,7 @@ class Survey:
 
     def lifted(self) -> dict[int, Tensor]:
         """Return the differentiated tensors, with a small number for each 0."""
-        moving = self._moving().items()
-        return {i: t + (t == 0) * ordinary_state(t.new_zeros(1))[0] for i, t in moving}
+        return {i: lifted(t) for i, t in self._moving().items()}
 
     def _moving(self) -> dict[int, Tensor]:
         moving, count = self._batch.moving(), self._batch.equation.count

@@ -9,8 +9,9 @@ from torch import Tensor
 from nthgrad._solvers.vectors import OUTSIDE_DOMAIN
 from nthgrad._switches.crossings import Array, uneven
 from nthgrad.integrate._features.arguments import Table
-from nthgrad.integrate._features.found import NONE, Features
+from nthgrad.integrate._features.found import NONE, Features, on_host
 from nthgrad.integrate._features.interludes import interludes
+from nthgrad.integrate._features.poles import poles_at
 from nthgrad.integrate._features.search import Search
 from nthgrad.integrate._quadrature.integrand import Domain, Integrand, Located, decades
 from nthgrad.integrate._quadrature.scan import between, overlaid
@@ -57,6 +58,11 @@ def narrow_features(integrand: Integrand) -> Features:
             many = found.stands_for.clip(1)
             samples.append(found._replace(line=found.line + side, stands_for=many))
 
+    def values(side: Array, distance: Array) -> Array:
+        groups = np.array_split(np.arange(len(side)), -(-len(side) // at_once))
+        found = (integrand.function(_located(domain, side[n], distance[n]).x) for n in groups)
+        return np.concatenate([on_host(f.flatten(1)) for f in found])
+
     def read_side(side: int, distance: Array) -> Tensor:
         return read(np.full(len(distance), side), distance)
 
@@ -66,7 +72,8 @@ def narrow_features(integrand: Integrand) -> Features:
     # An infinite range has no unit of length, so it gets points in every decade.
     powers = np.arange(decades(domain.ends), 0, -0.5 if domain.is_unbounded else -2.5)
     found = search.run(np.tile(np.union1d(10.0**-powers, middle), (2 * domain.parts, 1)))
-    return Features.joined([found, *samples])
+    poles = poles_at(search.zeros(), values, np.array([10.0 ** -powers[0], _REACH]))
+    return Features.joined([found, poles, *samples])
 
 
 def cut_around(pieces: Tensor, features: Features) -> Tensor:

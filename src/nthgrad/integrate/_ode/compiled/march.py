@@ -11,7 +11,7 @@ from nthgrad._jit.llvm.values import Value
 from nthgrad._jit.numbers import F32, F64, I32
 from nthgrad.integrate._features.brackets import BROAD
 from nthgrad.integrate._ode.compiled import crossings
-from nthgrad.integrate._ode.compiled.features import may_be_narrow
+from nthgrad.integrate._ode.compiled.features import may_be_narrow, may_have_pole
 from nthgrad.integrate._ode.compiled.floors import Floors
 from nthgrad.integrate._ode.compiled.methods import Explicit, Method
 from nthgrad.integrate._ode.compiled.outputs import Goal, Outputs
@@ -189,15 +189,22 @@ class March:
         marks = frame.cell(False)
         with frame.if_any(lanes := lanes & (scanned < math.inf) & (length > shortest)):
             arguments = [feature.u for feature in found]
-            narrow, pulses = may_be_narrow(
+            narrow, pulses, poles = may_be_narrow(
                 frame, found, lambda x: scope_at(frame.real(x))(arguments)
             )
             marks.set(lanes & narrow)
-            if len(self._system.partials) > 1:
-                width = length * (0.5 / BROAD)  # u has changed by more than that in half of it.
-                is_lost = rules.is_too_narrow(width, s - self._first, self._floors.accuracy)
-                frame.unsure.add(lanes & pulses & is_lost)
+            width = length * (0.5 / BROAD)  # u has changed by more than that in half of it.
+            is_lost = rules.is_too_narrow(width, s - self._first, self._floors.accuracy)
+            frame.unsure.add(lanes & is_lost & (pulses if self._system.partials[1:] else poles))
         return marks.value
+
+    def _doubt_poles(self, lanes: Value, length: Value, scope_at: Callable[[Value], Scope]) -> None:
+        frame, field = self._frame, self._system.field
+        if divisors := [feature.u for feature in self._system.features if feature.is_divisor]:
+            with frame.if_any(lanes := self._method.ranges.changes_sign(lanes)):
+                instant = (self._s.value.abs() / length + 1) * (1024 * EPSILON)
+                given = (lambda x: scope_at(x)(divisors)), (lambda x: scope_at(x)(field))
+                frame.unsure.add(lanes & may_have_pole(frame, *given, len(field), instant))
 
     def _step(self, live: Value) -> None:
         frame, method, floors, y = self._frame, self._method, self._floors, self._y
@@ -236,6 +243,7 @@ class March:
             passes = passes & ((excess <= 1) | (stop <= scanned))
             is_narrow = self._may_be_narrow(passes & ~(excess <= 1), scanned, length, scope_at)
             passes = passes & ~is_narrow
+            self._doubt_poles(passes & (scanned < math.inf), length, scope_at)
             ratio = ratio.where(~is_narrow, crossings.UNPROVEN)
             self._harmless.set((length * _CAUTION / excess).clamp_max(math.inf), live)
             if len(self._system.partials) > 1:

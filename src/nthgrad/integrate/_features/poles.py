@@ -1,0 +1,78 @@
+"""Finding where a divisor is zero, and whether the function has a pole there.
+
+1 + (1e-6 / x)¹² is exactly 1 at any points that miss x = 0. But sin(x) / x has no pole, so the
+function's values next to the zero decide.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from nthgrad._switches.crossings import Array
+from nthgrad.integrate._features.found import NONE, Features
+
+_AROUND = np.array([-1e-2, -1e-5, 1e-5, 1e-2])  # Shares of a gap, from where a straight line is 0.
+_SPREAD = np.array([0.2, 0.4, 0.6, 0.8])  # For a divisor that is far from straight.
+_RUNGS = 64 * 4.0 ** np.arange(16)  # Distances from a zero, in units of its uncertainty.
+_GROWTH = 3.5  # From one rung to the next, 1 / x grows by 4. What grows by less has an area.
+_REGULAR = 1.3  # A power grows by the same factor each time, and rounding errors do not.
+
+
+class Gaps(NamedTuple):
+    """Neighbouring points x between which a divisor u changes its sign. Both are `(gaps, 2)`."""
+
+    line: Array
+    entry: Array
+    column: Array
+    x: Array
+    u: Array
+
+
+def chosen(parts: list[Gaps], most: int) -> Gaps:
+    """Take each divisor's first zero before any second one, and divisors from all over."""
+    gaps = Gaps(*map(np.concatenate, zip(*parts, strict=True)))
+    order = np.lexsort((gaps.x[:, 0], gaps.column, gaps.entry))
+    _, first, owner = np.unique(
+        np.stack(gaps[1:3], 1)[order], axis=0, return_index=True, return_inverse=True
+    )
+    turn = np.arange(len(order)) - first[owner] + owner * (5**0.5 - 1) / 2 % 1
+    return Gaps(*(field[order[turn.argsort()[:most]]] for field in gaps))
+
+
+def zeros_in(gaps: Gaps, read: Callable[[Gaps, Array], Array], epsilon: float) -> Features:
+    """`read` gives the gaps' divisors at a row of places for each. A width is an uncertainty."""
+    x, u = gaps.x.copy(), gaps.u.copy()
+    least = 4 * epsilon * np.abs(x).max(1)
+    while len(rows := (x[:, 1] - x[:, 0] > least).nonzero()[0]):
+        straight = np.nan_to_num(u[rows, :1] / -np.diff(u[rows]), nan=0.5)
+        shares = np.sort(np.hstack([straight + _AROUND, 0 * straight + _SPREAD])).clip(0, 1)
+        inner = x[rows, :1] + np.diff(x[rows]) * shares
+        found = read(Gaps(*(field[rows] for field in gaps)), inner)
+        places, values = (
+            np.hstack([ends[rows, :1], new, ends[rows, 1:]])
+            for ends, new in ((x, inner), (u, found))
+        )
+        pair = ((values < 0) != (values[:, :1] < 0)).argmax(1)[:, None] + np.array([-1, 0])
+        x[rows], u[rows] = (np.take_along_axis(each, pair, 1) for each in (places, values))
+    return Features.of(gaps.line, x[:, 0], least)
+
+
+def poles_at(zeros: Features, read: Callable[[Array, Array], Array], ends: Array) -> Features:
+    """Return the zeros towards which the function grows like 1 / distance or faster.
+
+    `read` takes lines and places between the `ends`, and returns a row of values for each.
+    """
+    if not len(zeros.line):
+        return NONE
+    places = zeros.place + zeros.width * np.multiply.outer(_RUNGS, [-1, 1])[..., None]
+    lines = np.broadcast_to(zeros.line, places.shape).ravel()
+    f = read(lines, places.clip(*ends).ravel()).reshape(*places.shape, -1)
+    with np.errstate(all="ignore"):
+        # In differences, the smooth part of the function drops out.
+        rises = f[:-1] - f[1:]
+        growth = rises[:-1] / rises[1:]
+        low, high = np.minimum(growth[:-1], growth[1:]), np.maximum(growth[:-1], growth[1:])
+        grows = (low > _GROWTH) & (high < _REGULAR * low) & (np.abs(rises[:-2]) > np.abs(f[3:]))
+    is_pole = grows.all(1).any((0, 2)) | np.isinf(f).any((0, 1, 3))
+    return zeros._replace(width=zeros.width * _RUNGS[0]).at(is_pole)
