@@ -92,12 +92,16 @@ def _separated(
 
 def _traits(table: Table, u: Tensor, counts: list[Array], tensors: Sequence[Tensor]) -> list[Array]:
     """Return vectors of what may tell switches apart: a mask, heights, or the widths of windows."""
-    sizes = {count.size for count in counts if count.any()}
-    fit = [t for t in tensors if t.numel() > 1 and any(size % t.numel() == 0 for size in sizes)]
+    fit = [t for t in tensors if any(_is_for_each(t.numel(), count) for count in counts)]
     traits = [t.detach().real.flatten().float() for t in fit if t.layout == torch.strided]
     gaps = [u[:, 2 * span.start - span.stop : span.start].abs() for span in table.regions()]
     traits += [(a - b).abs().flatten() for a, b in itertools.pairwise(gaps) if a.shape == b.shape]
     return [*map(on_host, traits)]
+
+
+def _is_for_each(length: int, switches: Array) -> bool:
+    """Whether a vector has an element for each switch, or for each few neighbours."""
+    return 0 < switches.size <= length * _NEIGHBOURS and switches.size % length == 0
 
 
 def _sample(span: slice, counts: Array, most: float, traits: list[Array]) -> Array:
@@ -109,7 +113,7 @@ def _sample(span: slice, counts: Array, most: float, traits: list[Array]) -> Arr
     place = place[((place // _NEIGHBOURS + 1) * _GOLDEN % 1).argsort(kind="stable")]
     own = counts.ravel()[place]
     is_chosen = own.cumsum(dtype=float) - own < most
-    for trait in (each for each in traits if len(place) and counts.size % len(each) == 0):
+    for trait in (each for each in traits if len(place) and _is_for_each(len(each), counts)):
         owner = place // (counts.size // len(trait))
         is_chosen |= np.isin(owner, owner[[trait[owner].argmin(), trait[owner].argmax()]])
     entry, switch = np.divmod(place[is_chosen], counts.shape[1])
