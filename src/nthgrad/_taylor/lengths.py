@@ -18,21 +18,27 @@ from nthgrad._taylor import compiled
 from nthgrad._taylor.carried import found_in
 from nthgrad._taylor.jet import Jet, Unfollowable
 
+SQUARED = "it may square a length that is zero"
 # A root's slopes at zero are not finite, which shows in the result.
 _LENGTHS = {name.split(".")[0]: when for name, (_, when) in SQUARES.items() if name != "sqrt"}
 
 
 class Lengths:
-    def __init__(self) -> None:
+    def __init__(self, looks_aside: bool) -> None:
+        """A walk that `looks_aside` goes on past a real `abs` at zero. See `sides.py`."""
+        self.is_on_kink = self.is_squared = False
+        self._looks_aside = looks_aside
         self._has_zero: Tensor | bool = False  # Of a real `abs`. A tensor in a recorded graph.
 
     def check(self, name: str, args: Any, result: Any) -> None:
         """Look at an operator that has just run on jets."""
         result = result[0] if name == "std_mean" else result
-        if not isinstance(result, Jet) or result.algebra.order < 2:
+        if not isinstance(result, Jet):
             return
         if name == "abs" and not args[0].dtype.is_complex:
-            self._note(result.value == 0)
+            self._note(result.value == 0, args[0])
+        elif result.algebra.order < 2:
+            return
         elif name in _LENGTHS and _LENGTHS[name](*args):
             is_zero = result.value == 0
             if name in ("abs", "hypot"):  # Elements that do not move are right as they are.
@@ -45,13 +51,17 @@ class Lengths:
             if isinstance(first, Jet) and isinstance(second, Jet):
                 both = (first.value == 0) & (second.value == 0) & self._has_zero
                 if compiled.happens(both, "a length that is zero may be squared"):
-                    raise Unfollowable("it may square a length that is zero")
+                    self.is_squared = True
+                    if not self.is_on_kink:
+                        raise Unfollowable(SQUARED)
 
-    def _note(self, is_zero: Tensor) -> None:
+    def _note(self, is_zero: Tensor, x: Jet) -> None:
         if not dispatcher.has_values(is_zero):
             self._has_zero = is_zero.any() | self._has_zero
-        elif self._has_zero is False:
-            self._has_zero = bool(transforms.in_any_batch(is_zero).any())
+        elif not self.is_on_kink and dispatcher.may_hold(is_zero):
+            self._has_zero = True
+            moves = (x.stack[1:] != 0).any(0)
+            self.is_on_kink = self._looks_aside and dispatcher.may_hold(is_zero & moves)
 
 
 def require_still(

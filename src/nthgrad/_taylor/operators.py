@@ -27,10 +27,10 @@ _RETYPING = {"view_as_real", "view_as_complex", "_conj", "_neg_view"}
 
 
 class Operators:
-    def __init__(self, walk: "Walk", count: int) -> None:
+    def __init__(self, walk: "Walk", count: int, looks_aside: bool) -> None:
         self._walk, self._count = walk, count
         self.buffers, self.detached = Buffers(), Detached()
-        self._lengths = Lengths()
+        self.lengths = Lengths(looks_aside)
         self.effects = 0  # Draws and writes that the tape cannot undo.
 
     def fresh(self, jet: Jet, run: int | None, strides: tuple[int, ...] = ()) -> Place:
@@ -187,7 +187,7 @@ class Operators:
     def _by_rule(self, operator: Any, schema: Schema, args: Any, kwargs: Any) -> Any:
         jets, named_jets = replaced((args, kwargs), Place, lambda place: place.jet)
         results = table.rule_for(operator)(operator, *jets, **named_jets)
-        self._lengths.check(schema.name, jets, results)
+        self.lengths.check(schema.name, jets, results)
         named = dict(zip(schema.arguments, schema.defaults, strict=True))
         named |= dict(zip(schema.arguments, jets, strict=False)) | named_jets
         sources = [

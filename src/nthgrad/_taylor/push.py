@@ -14,7 +14,7 @@ from torch import Tensor
 from nthgrad._catalogue import squares, switch
 from nthgrad._catalogue.squares import Zero
 from nthgrad._core.private import dispatcher, eager, internals, lowering, observing
-from nthgrad._taylor import compiled, lengths, nested, points
+from nthgrad._taylor import compiled, lengths, nested, points, sides
 from nthgrad._taylor.algebra import Algebra, Monomial, factorial
 from nthgrad._taylor.jet import Jet
 from nthgrad._taylor.walk import Walk
@@ -86,29 +86,48 @@ def _require_separate(request: Request, nesting: nested.Nesting, y: Tensor) -> N
 
 
 def _by_walk(
-    function: Callable[[Tensor], Tensor], x: Tensor, request: Request, zeros: list[Zero]
+    function: Callable[[Tensor], Tensor],
+    x: Tensor,
+    request: Request,
+    zeros: list[Zero],
+    looks_aside: bool = True,
 ) -> Tensor:
     seeds = request.seeds.expand(len(request.seeds), *x.shape)
     with dispatcher.without_autocast():
         jet = Jet(
             torch.cat([x[None], seeds]), request.algebra, request.has_points and len(seeds) > 0
         )
-    walk = Walk(_count(request, x))
+    walk, beside = Walk(_count(request, x), looks_aside), None
     try:
         result = walk.run(function, jet)
         if not walk.nesting:
             stack = jet.stack_for(walk.operators.result(result))
-            if request.algebra.order > nested.MOST_ORDER or not _has_lost_slopes(stack):
-                if not walk.operators.keeps_points_apart(result):
-                    _require_separate_steps(request, jet.value, walk.again(result))
-                return stack
-            walk.give_up("a derivative is NaN, which `any_order` may be able to mend")
-        nesting = walk.nesting
-        assert nesting
-        found = _by_nesting(nesting, nesting.ordinary(result), request, zeros, nesting.reason)
+            if walk.operators.lengths.is_on_kink and stack.numel():
+
+                def stack_at(point: Tensor) -> Tensor:
+                    return _by_walk(walk.again(result), point, request, zeros, False)
+
+                with dispatcher.without_autocast():
+                    beside = sides.around(x, stack, stack_at)
+            if cause := _doubt(request, stack, walk.operators.lengths.is_squared, beside):
+                walk.give_up(cause)
+            elif not walk.operators.keeps_points_apart(result):
+                _require_separate_steps(request, jet.value, walk.again(result))
+        if nesting := walk.nesting:
+            found = _by_nesting(nesting, nesting.ordinary(result), request, zeros, nesting.reason)
     finally:
         walk.close()
-    return _as_rows(found, request)
+    stack = _as_rows(found, request) if nesting else stack
+    return beside.merged(stack) if beside else stack
+
+
+def _doubt(request: Request, stack: Tensor, is_squared: bool, beside: sides.Sides | None) -> str:
+    """Say why nested autograd may do better than the jets did, if it may."""
+    if is_squared and (beside is None or dispatcher.may_hold(~beside.is_smooth)):
+        return lengths.SQUARED
+    if request.algebra.order <= nested.MOST_ORDER and _has_lost_slopes(stack):
+        return "a derivative is NaN, which `any_order` may be able to mend"
+    return ""
 
 
 def _has_lost_slopes(stack: Tensor) -> bool:

@@ -28,11 +28,11 @@ from nthgrad._taylor.tape import Tape, lost
 
 
 class Walk(lowering.Lowering):
-    def __init__(self, count: int) -> None:
-        """`count` is the number of points that must stay separate."""
+    def __init__(self, count: int, looks_aside: bool = False) -> None:
+        """`count` is the number of points that must stay separate. See also `Lengths`."""
         super().__init__()
         entrances.install()
-        self.operators = Operators(self, count)
+        self.operators = Operators(self, count, looks_aside)
         self.tape = Tape(self.operators.buffers, self.operators.detached)
         self.surroundings, self.is_recording = lowering.Surroundings(), torch.is_grad_enabled()
         self.carried: list[weakref.ref[Carried]] = []

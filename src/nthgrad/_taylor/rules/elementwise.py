@@ -45,6 +45,11 @@ def polynomial(
     return first.of(torch.cat([value[None], *rows]))
 
 
+def sign(operator: Any, x: Jet) -> Jet:
+    """As a constant it would stay 0 on both sides of a kink, where the tape is played again."""
+    return x.of(torch.cat([operator(x.value)[None], torch.zeros_like(x.stack[1:])]))
+
+
 def by_slopes(most: int | None, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The operator's derivatives are taken once, for all rows, and up to the order `most`."""
     jets: list[Jet] = [*{id(jet): jet for jet in found_in((args, kwargs), Jet)}.values()]

@@ -36,6 +36,7 @@ _RULES: dict[str, Rule] = {
     "sub": linear.subtract,
     "rsub": lambda operator, a, b, alpha=1: linear.subtract(operator, b, a, alpha),
     "clone": lambda _, x, **__: x,
+    "sign": elementwise.sign,
     "_to_copy": linear.convert,
     "copy": linear.copy,
     "fill.Tensor": linear.copy,
@@ -92,7 +93,7 @@ def composition(schema: Schema, args: Any, kwargs: Any) -> Callable[..., Tensor]
 def _is_constant(name: str, overload: str) -> bool:
     entry = entries.find(f"{name}.{overload}")
     is_maker = name.endswith("_like") or name.startswith("new_")
-    is_constant = entry is not None and entry.form == "constant"
+    is_constant = entry is not None and entry.form == "constant" and name not in _RULES
     return (
         is_maker
         or is_constant
