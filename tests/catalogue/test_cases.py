@@ -185,6 +185,9 @@ EXTREMES = {
     "mish": (lambda t: F.mish(t - 30), 2, -28 * math.exp(-30)),
     "asinh": (lambda t: ((t + 1) * -1e25).asinh(), 1, -1),
     "acosh": (lambda t: ((t + 1) * 1e25).acosh(), 1, 1),
+    "log": (lambda t: ((t + 1) * 1e25).log(), 2, -1),
+    "log1p": (lambda t: ((t + 1) * 1e16).log1p(), 3, 2),
+    "pow": (lambda t: ((t + 1) * 1e20) ** 0.1 / 100, 3, 0.171),
 }
 
 

@@ -192,6 +192,8 @@ LARGE = {
     "sqrt": (torch.sqrt, mp.sqrt),
     "reciprocal": (torch.reciprocal, lambda x: 1 / x),
     "log": (torch.log, mp.log),
+    "log1p": (torch.log1p, mp.log1p),
+    "log2": (torch.log2, lambda x: mp.log(x, 2)),
     "pow": (lambda x: x**-1.5, lambda x: x**-1.5),
     "atan": (torch.atan, mp.atan),
     "asinh": (torch.asinh, mp.asinh),

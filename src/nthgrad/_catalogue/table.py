@@ -17,6 +17,7 @@ from nthgrad._catalogue.repairs import (
     distances,
     elementwise,
     losses,
+    magnitudes,
     matrices,
     norms,
     polynomials,
@@ -99,12 +100,16 @@ _RANGES = [
     for name in ("linspace", "logspace")
     for ends in ("Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
 ]
+_SLOPES: dict[str, Treatment] = {
+    name: magnitudes.in_own_units(name, slopes) if name in magnitudes.NAMES else slopes
+    for name, slopes in elementwise.SLOPES.items()
+}
 # The keys are names as in `entries.py`. In-place and `_foreach` twins follow their operators.
 _REPAIRS: dict[str, Treatment] = {
-    **elementwise.SLOPES,
+    **_SLOPES,
     **writes.TREATMENTS,
     "pow.Tensor_Scalar": squares.power_of_length(
-        _unless(elementwise.has_natural_exponent, elementwise.SLOPES["pow.Tensor_Scalar"])
+        _unless(elementwise.has_natural_exponent, _SLOPES["pow.Tensor_Scalar"])
     ),
     **{name: by_formula(f, has_gradient=False) for name, f in polynomials.FORMULAS.items()},
     " ".join(_RANGES): numbers.read_ends,

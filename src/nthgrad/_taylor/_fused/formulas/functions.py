@@ -47,6 +47,9 @@ def _power(function: str, algebra: Algebra, x: Parts) -> Parts:
 
 def elementwise(function: str, algebra: Algebra, x: Parts, numbers: Parts, own: int) -> Formula:
     """Parts from `own` on belong to directions."""
+    if function == "log1p":
+        y, gradients = elementwise("log", algebra, [x[0] + 1, *x[1:]], numbers, own)
+        return [x[0].call(function), *y[1:]], gradients
     is_long = algebra.order > 2 and not function.isdigit()  # Otherwise Horner's rule is shorter.
     inverse: Term = 1
     if is_long and (solved := recurrences.with_slope(function, algebra, x)):
