@@ -181,6 +181,11 @@ def test_a_spike_in_a_table_does_not_loosen_the_tolerance(width):
     assert solve_ivp(fcn, [0, 1], double([0, 0]), rtol=1e-6)[1, 1].item() == pytest.approx(1)
 
 
+def test_a_kernel_refuses_a_pulse_that_rounding_hides():
+    with at_once(), pytest.raises(ConvergenceError, match="too narrow"):
+        solve_ivp(particle(peak("bell", 1e-15)), [0, 1], double([0, 0]))
+
+
 @pytest.mark.parametrize("shape", ["bell", "two fronts", "divisor"])
 def test_a_kernel_finds_it_too(shape):
     with at_once():

@@ -25,7 +25,7 @@ class Sides(NamedTuple):
 
 
 def around(x: Tensor, own: Tensor, stack_at: Callable[[Tensor], Tensor]) -> Sides | None:
-    """`own` is the stack at x. Returns None if the neighbours are too far, or outside the domain."""
+    """`own` is the stack at x. Returns None if the neighbours are too far off, or undefined."""
     kind, place = torch.finfo(x.dtype), x.detach()
     if kind.bits < 32:
         return None

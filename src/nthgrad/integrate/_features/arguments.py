@@ -61,8 +61,10 @@ class Argument(NamedTuple):
 class Arguments(TorchFunctionMode):
     """Collects those of some `kinds` in one call, each as a vector."""
 
-    def __init__(self, kinds: Collection[Kind] = frozenset(Kind)) -> None:
+    def __init__(self, kinds: Collection[Kind] = frozenset(Kind), varying: int = -1) -> None:
+        """Operations that the `vmap` of the level `varying` has not reached are left out."""
         super().__init__()
+        self._varying = varying
         self.found: list[Argument] = []
         self._kinds, self._level = kinds, transforms.current_level()
         self._wavy: dict[int, Tensor] = {}  # By their ids, which holding them keeps apart.
@@ -75,7 +77,9 @@ class Arguments(TorchFunctionMode):
             result = func(*args, **kwargs)
         else:
             own = (args[0].clone(), *args[1:]) if _overwrites_input(name, args, kwargs) else args
-            for kind, u in _arguments(name, own, kwargs, result := func(*args, **kwargs)):
+            found = _arguments(name, own, kwargs, result := func(*args, **kwargs))
+            varies = any(transforms.level_of(u) >= self._varying for _, u in found)
+            for kind, u in found if varies else ():
                 makes_waves |= kind is Kind.WAVE and u.numel() > 0 and is_continuous(u)
                 if kind in self._kinds:
                     is_wavy = has_waves and all(u is not t or id(t) in self._wavy for t in given)
@@ -129,7 +133,7 @@ class Table:
         self._kinds |= {Kind.KINK, Kind.JUMP, Kind.STAIRS, Kind.REGION} if has_switches else set()
         self._spans: dict[Hashable, tuple[Kind, slice]] = {}
         self._wavy: set[Hashable] = set()
-        self._count = 0
+        self._count, self._varying = 0, -1
 
     @property
     def may_have_features(self) -> bool:
@@ -137,7 +141,7 @@ class Table:
 
     def row(self, call: Callable[[Arguments], object], like: Tensor) -> Tensor:
         """Return the arguments of one `call`, which hands its mode to the function."""
-        call(mode := Arguments(self._kinds))
+        call(mode := Arguments(self._kinds, self._varying))
         found, runs = {}, collections.Counter[str]()
         for name, kind, u, is_wavy in mode.found:
             if u.is_complex():  # exp(i · x) is a wave.
@@ -158,9 +162,15 @@ class Table:
 
     def rows(self, function: Callable[..., Tensor], *stacks: Tensor) -> Tensor:
         """Stack what `function` gives at each point: a `row`, for each entry of a batch."""
+
+        def mapped(*point: Tensor) -> Tensor:
+            self._varying = transforms.current_level()
+            return function(*point)
+
         try:
-            return transforms.map_first_axis(function, *stacks)
+            return transforms.map_first_axis(mapped, *stacks)
         except RuntimeError:  # Each point may then have operations of its own.
+            self._varying = -1
             return self.joined([function(*point)[None] for point in zip(*stacks, strict=True)])
 
     def joined(self, parts: Sequence[Tensor]) -> Tensor:

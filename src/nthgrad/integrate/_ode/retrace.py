@@ -21,10 +21,10 @@ from nthgrad.integrate._ode.batch import Batch
 from nthgrad.integrate._ode.equation import Slope
 from nthgrad.integrate._ode.gentleness import without_gentle
 from nthgrad.integrate._ode.narrows import HARMLESS, Judge, bulges, passed_over, rows_of
+from nthgrad.integrate._ode.stepping import rules
 from nthgrad.integrate._ode.stepping.method import Stalled
 from nthgrad.integrate._ode.stepping.outlook import NOTHING, Array, pulses
 from nthgrad.integrate._ode.stepping.radau import Radau
-from nthgrad.integrate._ode.stepping.rules import is_too_narrow
 from nthgrad.integrate._ode.stepping.stepper import Step, Stepping
 from nthgrad.integrate._ode.stepping.trajectory import Stretch
 from nthgrad.integrate._ode.survey import NUMBERS_AT_ONCE, POINTS, WIDE, Survey, in_groups
@@ -120,11 +120,11 @@ class Retrace:
         elapsed, (is_off, stands_out) = found.place - self._first, judge.features(found)
         # A stiff slope is far off the curve's everywhere.
         counts = stands_out if self._stepping.method is Radau else is_off
-        is_jump = found.width < source.epsilon**0.75 * elapsed
+        is_jump = rules.is_jump(found.width, elapsed, source.epsilon)
         self.has_narrows |= bool(len(elapsed) or is_missed.any())
         self.has_jumps |= bool(is_jump.any())
         accuracy = self._stepping.tolerance.accuracy
-        is_lost = is_too_narrow(found.width, elapsed, accuracy) if self._order else is_jump
+        is_lost = rules.is_too_narrow(found.width, elapsed, accuracy) if self._order else is_jump
         if (is_lost := is_lost & stands_out & found.is_dip).any():
             raise Stalled(sign * found.place[is_lost][0], len(curve.knots), math.inf, _NARROW)
         if is_thorough:  # The pulses that these stand for have no marks.
@@ -137,7 +137,7 @@ class Retrace:
     def _close_in(self, curve: Stretch, poles: Features) -> None:
         """Short steps may find that a pole turns the solution back. No solution passes one."""
         lengths, elapsed = curve.lengths(poles.place), poles.place - self._first
-        is_met = is_too_narrow(lengths, elapsed, self._stepping.tolerance.accuracy)
+        is_met = rules.is_too_narrow(lengths, elapsed, self._stepping.tolerance.accuracy)
         if len(places := poles.place[is_met | (lengths < _CLOSE * poles.width)]):
             raise Stalled(self._stepping.sign * places[0], len(curve.knots), math.inf, _POLE)
         self._mark(curve, poles, NONE)

@@ -63,6 +63,11 @@ def is_too_narrow(width: Any, elapsed: Any, accuracy: Any) -> Any:
     return width < elapsed * smaller(accuracy * 10, 1e-4)
 
 
+def is_jump(width: Any, elapsed: Any, epsilon: float) -> Any:
+    """Whether a feature is too near the rounding of its time for any steps to resolve it."""
+    return width < elapsed * epsilon**0.75
+
+
 def is_amplified(share: Any, size: Any, allowed: Any) -> Any:
     """Whether an earlier error, which keeps its `share` of an element, has grown too large."""
     return share * size > allowed * _AMPLIFIED
