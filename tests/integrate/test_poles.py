@@ -83,6 +83,15 @@ def test_a_zero_that_the_numerator_shares_is_no_pole(path):
     assert slope.item() == pytest.approx((math.sin(1.41) + math.sin(1.59)) / 3)
 
 
+def test_rounding_over_a_square_is_no_pole():
+    def fcn(t, y):
+        return torch.stack([1 + 0 * t, (y[0].exp() - 1 - y[0]) / y[0] ** 2])
+
+    for start in (-0.53, -0.31, -0.77, -0.6):
+        terms = (((start + 1) ** k - start**k) / k / math.factorial(k + 1) for k in range(1, 12))
+        assert solve_ivp(fcn, [0, 1], double([start, 0]))[1, 1].item() == pytest.approx(sum(terms))
+
+
 @pytest.mark.parametrize("rate", [3, 40])
 def test_an_integrand_whose_numerator_is_only_rounding_at_the_zero(rate):
     def integrand(x):

@@ -8,15 +8,18 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from nthgrad._switches.crossings import Array
 from nthgrad.integrate._features.found import NONE, Features
 
 _AROUND = np.array([-1e-2, -1e-5, 1e-5, 1e-2])  # Shares of a gap, from where a straight line is 0.
 _SPREAD = np.array([0.2, 0.4, 0.6, 0.8])  # For a divisor that is far from straight.
-_RUNGS = 64 * 4.0 ** np.arange(16)  # Distances from a zero, in units of its uncertainty.
+# Distances from a zero, in units of its uncertainty. Round ones would all be rounded alike.
+_RUNGS = 20 * np.pi * 4.0 ** np.arange(16)
 _GROWTH = 3.5  # From one rung to the next, 1 / x grows by 4. What grows by less has an area.
-_REGULAR = 1.3  # A power grows by the same factor each time, and rounding errors do not.
+_STEEP = 1e3  # Rounding errors over a small power of the distance grow by less than this.
+_REGULAR = 1.5  # A power grows by the same factor each time, and rounding errors do not.
 
 
 class Gaps(NamedTuple):
@@ -45,7 +48,8 @@ def zeros_in(gaps: Gaps, read: Callable[[Gaps, Array], Array], epsilon: float) -
     x, u = gaps.x.copy(), gaps.u.copy()
     least = 4 * epsilon * np.abs(x).max(1)
     while len(rows := (x[:, 1] - x[:, 0] > least).nonzero()[0]):
-        straight = np.nan_to_num(u[rows, :1] / -np.diff(u[rows]), nan=0.5)
+        with np.errstate(all="ignore"):
+            straight = np.nan_to_num(u[rows, :1] / -np.diff(u[rows]), nan=0.5)
         shares = np.sort(np.hstack([straight + _AROUND, 0 * straight + _SPREAD])).clip(0, 1)
         inner = x[rows, :1] + np.diff(x[rows]) * shares
         found = read(Gaps(*(field[rows] for field in gaps)), inner)
@@ -72,7 +76,14 @@ def poles_at(zeros: Features, read: Callable[[Array, Array], Array], ends: Array
         # In differences, the smooth part of the function drops out.
         rises = f[:-1] - f[1:]
         growth = rises[:-1] / rises[1:]
-        low, high = np.minimum(growth[:-1], growth[1:]), np.maximum(growth[:-1], growth[1:])
-        grows = (low > _GROWTH) & (high < _REGULAR * low) & (np.abs(rises[:-2]) > np.abs(f[3:]))
-    is_pole = grows.all(1).any((0, 2)) | np.isinf(f).any((0, 1, 3))
+        is_large = np.abs(rises) > np.abs(f[1:])
+        is_pole = _is_power(growth, is_large, _GROWTH, 5) | _is_power(growth, is_large, _STEEP, 2)
+    is_pole |= np.isinf(f).any((0, 1, 3))
     return zeros._replace(width=zeros.width * _RUNGS[0]).at(is_pole)
+
+
+def _is_power(growth: Array, is_large: Array, least: float, count: int) -> Array:
+    """Mark the zeros with `count` like factors in a row, on both sides, up to a large value."""
+    runs = sliding_window_view(growth, count, axis=0)
+    low, high = runs.min((1, -1)), runs.max((1, -1))
+    return ((low > least) & (high < _REGULAR * low) & is_large[: len(runs)].all(1)).any((0, 2))

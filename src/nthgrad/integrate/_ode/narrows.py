@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nthgrad._core.private import transforms
 from nthgrad._implicit.values import examine
+from nthgrad._solvers.vectors import epsilon, probe
 from nthgrad._switches.crossings import Array
 from nthgrad.integrate._features.arguments import Table
 from nthgrad.integrate._features.found import NONE, Features, on_host
@@ -141,6 +142,9 @@ class Judge:
 
     def poles(self, zeros: Features) -> Features:
         def slopes(s: Array, states: Tensor) -> Array:
+            """At the times that floats can hold, one rounding error could recur like a constant."""
+            shifts = epsilon(states) * states.new_tensor(s) * probe(s.shape, states)
+            states = states + self._slopes(s) * shifts[:, None]
             return on_each_entry(self._defects(s, states, torch.zeros_like(states)))
 
         curve = self._curve
@@ -165,10 +169,12 @@ class Judge:
         return marks
 
     def _errors(self, s: Array) -> Tensor:
+        return self._defects(s, self._curve.at_each(s), self._slopes(s)).abs()
+
+    def _slopes(self, s: Array) -> Tensor:
         curve = self._curve
         slopes = curve._replace(polynomials=derivative(curve.polynomials)).at_each(s)
-        slopes = slopes / slopes.new_tensor(curve.lengths(s)[:, None])
-        return self._defects(s, curve.at_each(s), slopes).abs()
+        return slopes / slopes.new_tensor(curve.lengths(s)[:, None])
 
     def _are_harmful(self, errors: Tensor, s: Array, durations: Array) -> Array:
         errors = errors * errors.new_tensor(durations[:, None])
