@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import linalg, nn, special
 from torch.autograd import forward_ad
+from torch.distributions import Binomial, Laplace, kl_divergence
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -162,6 +163,19 @@ CASES = {
     "a padding row": (lambda t: looked_up(t, padding_idx=1), 2, 4),
     "rows scaled by their uses": (lambda t: looked_up(t, scale_grad_by_freq=True), 2, 6),
     "sparse @ vector": (lambda t: (SPARSE @ tensor([t, t])).prod(), 2, 4),
+    "a binomial at even odds": (lambda t: Binomial(5, logits=t).log_prob(tensor(1)), 2, -5 / 4),
+    "a binomial with a certain outcome": (
+        lambda t: Binomial(5, tensor([0, 0.5]) * (1 + t)).log_prob(tensor([0, 1])).sum(),
+        2,
+        -5,
+    ),
+    "Laplace's density": (lambda t: Laplace(tensor(0), 2).cdf(t), 1, 1 / 4),
+    "Laplace's median": (lambda t: Laplace(tensor(0), 2).icdf(t + 0.5), 1, 4),
+    "Laplace's information": (
+        lambda t: kl_divergence(Laplace(t, 2), Laplace(tensor(0), 2)),
+        2,
+        1 / 4,
+    ),
 }
 
 

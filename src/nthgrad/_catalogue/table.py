@@ -15,6 +15,7 @@ from nthgrad._catalogue.repairs import (
     constants,
     convolutions,
     distances,
+    distributions,
     elementwise,
     losses,
     magnitudes,
@@ -290,6 +291,7 @@ def install() -> None:
         handle = functools.partial(numbers.below_autograd, overload)
         dispatcher.intercept(overload, handle, dispatcher.BELOW_AUTOGRAD)
     recurrent.spare_transformed_weights()
+    distributions.install()
     tangents.store_like_primals(switch.is_on)
     tangents.allow_sparse_constants()
     aten = torch.ops.aten

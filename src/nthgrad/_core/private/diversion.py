@@ -23,6 +23,8 @@ from torch import _compile
 Handler = Callable[..., Any]  # Gets the original function, and then the call's arguments.
 Condition = Callable[..., bool]
 
+LAPLACE_DIVERGENCE = torch.distributions.kl._kl_laplace_laplace
+
 
 def _uncompiled(handle: Handler) -> Callable[[], Handler]:
     """Keep Dynamo out of `handle`, without importing it."""

@@ -101,7 +101,8 @@ def _traits(table: Table, u: Tensor, counts: list[Array], tensors: Sequence[Tens
 
 def _is_for_each(length: int, switches: Array) -> bool:
     """Whether a vector has an element for each switch, or for each few neighbours."""
-    return 0 < switches.size <= length * _NEIGHBOURS and switches.size % length == 0
+    count: int = switches.size
+    return 0 < count <= length * _NEIGHBOURS and count % length == 0
 
 
 def _sample(span: slice, counts: Array, most: float, traits: list[Array]) -> Array:
