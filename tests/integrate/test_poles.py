@@ -83,6 +83,13 @@ def test_a_zero_that_the_numerator_shares_is_no_pole(path):
     assert slope.item() == pytest.approx((math.sin(1.41) + math.sin(1.59)) / 3)
 
 
+def test_a_slow_state_that_lands_on_the_zero_meets_no_pole():
+    def fcn(t, y):
+        return torch.stack([1e-4 + 0 * t, torch.sin(math.pi * y[0]) / (y[0] - 1)])
+
+    assert solve_ivp(fcn, [0, 1], double([1 - 5e-5, 0]))[1, 1].item() == pytest.approx(-math.pi)
+
+
 def test_rounding_over_a_square_is_no_pole():
     def fcn(t, y):
         return torch.stack([1 + 0 * t, (y[0].exp() - 1 - y[0]) / y[0] ** 2])

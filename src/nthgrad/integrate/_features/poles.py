@@ -11,12 +11,13 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from nthgrad._switches.crossings import Array
-from nthgrad.integrate._features.found import NONE, Features
+from nthgrad.integrate._features.found import Features
 
 _AROUND = np.array([-1e-2, -1e-5, 1e-5, 1e-2])  # Shares of a gap, from where a straight line is 0.
 _SPREAD = np.array([0.2, 0.4, 0.6, 0.8])  # For a divisor that is far from straight.
 # Distances from a zero, in units of its uncertainty. Round ones would all be rounded alike.
 _RUNGS = 20 * np.pi * 4.0 ** np.arange(16)
+_AT_ONCE = 16
 _GROWTH = 3.5  # From one rung to the next, 1 / x grows by 4. What grows by less has an area.
 _STEEP = 1e3  # Rounding errors over a small power of the distance grow by less than this.
 _REGULAR = 1.5  # A power grows by the same factor each time, and rounding errors do not.
@@ -32,15 +33,13 @@ class Gaps(NamedTuple):
     u: Array
 
 
-def chosen(parts: list[Gaps], most: int) -> Gaps:
-    """Take each divisor's first zero before any second one, and divisors from all over."""
+def chosen(parts: list[Gaps], starts: Array, most: int) -> Gaps:
+    """Take the operations in turn, each with its earliest zeros. Their columns have `starts`."""
     gaps = Gaps(*map(np.concatenate, zip(*parts, strict=True)))
-    order = np.lexsort((gaps.x[:, 0], gaps.column, gaps.entry))
-    _, first, owner = np.unique(
-        np.stack(gaps[1:3], 1)[order], axis=0, return_index=True, return_inverse=True
-    )
-    turn = np.arange(len(order)) - first[owner] + owner * (5**0.5 - 1) / 2 % 1
-    return Gaps(*(field[order[turn.argsort()[:most]]] for field in gaps))
+    operation = starts.searchsorted(gaps.column, side="right")
+    order = np.lexsort((gaps.x[:, 0], operation))
+    turn = np.arange(len(order)) - operation[order].searchsorted(operation[order])
+    return Gaps(*(field[order[turn.argsort(kind="stable")[:most]]] for field in gaps))
 
 
 def zeros_in(gaps: Gaps, read: Callable[[Gaps, Array], Array], epsilon: float) -> Features:
@@ -67,19 +66,24 @@ def poles_at(zeros: Features, read: Callable[[Array, Array], Array], ends: Array
 
     `read` takes lines and places between the `ends`, and returns a row of values for each.
     """
-    if not len(zeros.line):
-        return NONE
+    parts = (zeros.at(slice(n, n + _AT_ONCE)) for n in range(0, len(zeros.line), _AT_ONCE))
+    found = Features.joined([part.at(_are_poles(part, read, ends)) for part in parts])
+    return found._replace(width=found.width * _RUNGS[0])
+
+
+def _are_poles(zeros: Features, read: Callable[[Array, Array], Array], ends: Array) -> Array:
     places = zeros.place + zeros.width * np.multiply.outer(_RUNGS, [-1, 1])[..., None]
     lines = np.broadcast_to(zeros.line, places.shape).ravel()
     f = read(lines, places.clip(*ends).ravel()).reshape(*places.shape, -1)
     with np.errstate(all="ignore"):
         # In differences, the smooth part of the function drops out.
         rises = f[:-1] - f[1:]
-        growth = rises[:-1] / rises[1:]
-        is_large = np.abs(rises) > np.abs(f[1:])
+        growth, is_large = rises[:-1] / rises[1:], np.abs(rises) > np.abs(f[1:])
         is_pole = _is_power(growth, is_large, _GROWTH, 5) | _is_power(growth, is_large, _STEEP, 2)
-    is_pole |= np.isinf(f).any((0, 1, 3))
-    return zeros._replace(width=zeros.width * _RUNGS[0]).at(is_pole)
+        # Infinity alone may be a rounding error over an exact zero.
+        top = np.abs(np.nan_to_num(f, posinf=0, neginf=0)).max(0)
+        overflows = np.isinf(f[0]) & ~(top < _STEEP**2 * np.abs(f[-1]))
+    return is_pole | (overflows | np.isinf(f[-1])).any((0, 2))
 
 
 def _is_power(growth: Array, is_large: Array, least: float, count: int) -> Array:

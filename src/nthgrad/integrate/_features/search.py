@@ -81,20 +81,18 @@ class Search:
             brackets = thinned(found)
         return Features.joined(self._found)
 
-    def zeros(self) -> Features:
-        """After `run`, return where divisors are 0. Of very many, a sample stands for the rest."""
+    def zeros(self, most: int) -> Features:
+        """After `run`, return where divisors are 0. Of those that pass it, `most` stand for all."""
 
         def read(gaps: poles.Gaps, x: Array) -> Array:
             parts = self._tables(gaps.line, x)
             own = [u[np.arange(len(u)), :, gaps.entry[at], gaps.column[at]] for at, u, _ in parts]
             return np.concatenate([*map(on_host, own)])
 
-        most, found = max(2, self._at_once // 32), Features.joined(self._touches)
-        found = found.at(slice(None, None, 1 + len(found.line) // most))
         if not self._gaps:
-            return found
-        passed = poles.zeros_in(poles.chosen(self._gaps, most), read, self._epsilon)
-        return Features.joined([found, passed])
+            return Features.joined(self._touches)
+        gaps = poles.chosen(self._gaps, self._table.starts(), most)
+        return Features.joined([*self._touches, poles.zeros_in(gaps, read, self._epsilon)])
 
     def _tables(self, line: Array, x: Array) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Yield some rows, their arguments `(rows, points, entries, columns)`, and the units."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -77,7 +78,8 @@ def passed_over(
     found = search.run(_first_points(knots, _FEWEST if is_dear else _MANY)[None])
     found = found._replace(width=found.width.clip(rounding * np.abs(found.place)))
     is_passed = curve.lengths(found.place) > _PASSED * found.width
-    return Narrows(found.at(is_passed), Features.joined(between), search.zeros)
+    zeros = partial(search.zeros, _THOROUGH if is_thorough else max(4, at_once // 32))
+    return Narrows(found.at(is_passed), Features.joined(between), zeros)
 
 
 def _first_points(knots: Array, count: int) -> Array:
