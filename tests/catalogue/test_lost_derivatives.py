@@ -1,8 +1,9 @@
 """Calls at which PyTorch would drop a derivative without a word."""
 
 import math
+import queue
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -116,7 +117,7 @@ def test_a_dirichlet_sample_has_only_its_first_derivative():
         derivative(sample, "autograd", "rr")
 
 
-@pytest.fixture(params=["a pool", "a thread"])
+@pytest.fixture(params=["a pool", "a thread", "a queue"])
 def elsewhere(request):
     """Return a function that calls another in a second thread."""
 
@@ -137,7 +138,27 @@ def elsewhere(request):
 
     with ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()
-        yield in_a_thread if request.param == "a thread" else lambda *a: pool.submit(*a).result()
+        if request.param != "a queue":
+            yield (
+                in_a_thread if request.param == "a thread" else lambda *a: pool.submit(*a).result()
+            )
+            return
+        jobs = queue.Queue()
+
+        def serve():
+            for future, function, arguments in iter(jobs.get, None):
+                try:
+                    future.set_result(function(*arguments))
+                except RuntimeError as failure:
+                    future.set_exception(failure)
+
+        def through_a_queue(function, *arguments):
+            jobs.put((future := Future(), function, arguments))
+            return future.result()
+
+        pool.submit(serve)
+        yield through_a_queue
+        jobs.put(None)
 
 
 def test_a_derivative_across_threads_is_right_or_refused(elsewhere):
@@ -152,6 +173,15 @@ def test_a_derivative_across_threads_is_right_or_refused(elsewhere):
                 derivative(function, way, chain)
     with pytest.raises(NotImplementedError, match="another thread"):
         taylor(function)
+
+
+def test_a_queue_within_one_thread_loses_nothing():
+    def function(t):
+        (waiting := queue.Queue()).put({"point": t})
+        return waiting.get()["point"].exp() * t
+
+    for way, chain in LOW_ROUTES:
+        assert derivative(function, way, chain) == pytest.approx(len(chain))
 
 
 def test_other_work_in_another_thread_goes_on(elsewhere):

@@ -50,6 +50,11 @@ def without_function_modes() -> contextlib.AbstractContextManager[None]:
     return guard
 
 
+def without_subclasses() -> contextlib.AbstractContextManager[None]:
+    guard: contextlib.AbstractContextManager[None] = _C.DisableTorchFunctionSubclass()
+    return guard
+
+
 def own_function_mode() -> TorchFunctionMode | None:
     """Return the innermost function mode, if it is one of this library's."""
     mode = _get_current_function_mode() if _C._is_torch_function_mode_enabled() else None
