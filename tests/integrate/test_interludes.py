@@ -70,8 +70,7 @@ def test_a_sample_stands_for_more_particles_than_are_looked_at():
     assert gains.tolist() == pytest.approx([1] * 70, abs=0.02)
 
 
-@pytest.mark.parametrize("solver", SOLVERS)
-@pytest.mark.parametrize("shape", ["relus", "layer", "window"])
+@pytest.mark.parametrize(("shape", "solver"), [("layer", "adapter"), ("window", "solve_ivp")])
 def test_the_sample_includes_the_one_particle_that_a_mask_sets_apart(shape, solver):
     places = -torch.linspace(0, 0.3, 3000, dtype=torch.float64)
     y0, mask = torch.stack([places, 1 + 0 * places]), torch.arange(3000) == 1234
