@@ -108,8 +108,6 @@ COMPOSITIONS: dict[str, Callable[..., Any]] = {
     "mse_loss": losses.mse,
     "_prelu_kernel": lambda x, weight: x.where(x > 0, x * weight),  # Its JVP differs at 0.
     "exp2": lambda x: (x * math.log(2)).exp(),
-    "log2": lambda x: x.log() / math.log(2),
-    "log10": lambda x: x.log() / math.log(10),
     "addcmul": lambda x, a, b, value=1: x.add(a * b, alpha=value),
     "addcdiv": lambda x, a, b, value=1: x.add(a / b, alpha=value),
     "lerp": lambda a, b, weight: a + (b - a) * weight,

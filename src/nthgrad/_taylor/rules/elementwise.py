@@ -83,6 +83,12 @@ def fused(function: str) -> Callable[..., Any]:
     return rule
 
 
+def logarithm(base: int, operator: Any, x: Jet) -> Jet:
+    """The operator keeps its own value, which is exact at the powers of its base."""
+    slopes = fused("log")(torch.log, x).stack[1:] / math.log(base)
+    return x.of(torch.cat([operator(x.value)[None], slopes]))
+
+
 def with_square(function: str) -> Callable[..., Any]:
     """The function's series starts from x², which may overflow where its slope does not."""
 

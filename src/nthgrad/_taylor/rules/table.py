@@ -31,6 +31,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(linear.ROW_BY_ROW, linear.row_by_row),
     **{name: elementwise.fused(name) for name in SERIES if name not in ("pow", "tanh gelu")},
     **{name: elementwise.with_square(name) for name in ("asinh", "acosh")},
+    **{f"log{base}": functools.partial(elementwise.logarithm, base) for base in (2, 10)},
     **dict.fromkeys(["matmul", "mm", "bmm", "mv", "dot"], products.matmul),
     "add": linear.add,
     "sub": linear.subtract,
