@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= 2.13.0
 BIN := $(VENV)/bin
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
+PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 # The manual runs curvlinops, whose full requirements include torchvision. These are all it imports.
 CURVLINOPS := curvlinops-for-pytorch==3.0.1 einconv einops linear_operator opt-einsum tqdm
 ON_STANDIN := tests/foreign tests/solvers/test_reads.py --ignore tests/foreign/test_processes.py \

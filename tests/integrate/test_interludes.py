@@ -89,6 +89,7 @@ def test_the_sample_includes_the_narrowest_window():
     assert gains.tolist() == pytest.approx((1e5 * (high - low)).tolist(), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_small_state_visits_every_knot_of_a_long_table():
     knots = torch.linspace(-0.1, 1.1, 100_001, dtype=torch.float64)
     table = Interp1D(
@@ -101,6 +102,7 @@ def test_a_small_state_visits_every_knot_of_a_long_table():
     assert gain.item() == pytest.approx(1, abs=1e-3)
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("mode", [grad, jacfwd])
 @pytest.mark.parametrize("height", [0.0, 1.0])

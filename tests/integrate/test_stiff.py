@@ -51,7 +51,8 @@ def relaxing_exactly(ts, y0, rate, gain):
     ("options", "modes"),
     [
         *(({}, modes) for modes in ("", "f", "r", "rr")),
-        ({"adjoint": True}, "fr"),
+        ({"adjoint": True}, "r"),
+        pytest.param({"adjoint": True}, "fr", marks=pytest.mark.slow),
         ({"linear_solver": "krylov"}, "r"),
         *(pytest.param({}, modes, marks=pytest.mark.slow) for modes in ("ff", "rf", "frr")),
     ],
@@ -143,6 +144,7 @@ class Heat:
 
 
 @pytest.mark.parametrize("is_preconditioned", [False, True])
+@pytest.mark.slow
 def test_a_heat_equation_with_ten_thousand_unknowns(is_preconditioned):
     heat, rate = Heat(100), double(1.0).requires_grad_()
     found = heat.solve(rate, preconditioner=heat.preconditioner if is_preconditioned else None)

@@ -132,6 +132,7 @@ def test_a_short_pulse_is_seen(modes):
     assert_derivatives(ours, exactly, double([0.7, 1.0]).unbind(), modes, 1e-6)
 
 
+@pytest.mark.slow
 def test_many_crossings_within_a_step():
     def time_on(level):
         return solve_ivp(lambda t, y: (t.sin() > level).to(y), [0, 40 * math.pi], 0 * level)[1]
@@ -200,6 +201,7 @@ def test_each_entry_of_a_batch_has_its_own_crossings():
     assert_close(jacfwd(vmap(contact, (0, None)))(heights, end), expected.diag())
 
 
+@pytest.mark.slow
 def test_a_switch_that_depends_on_a_stiff_component():
     def last(level):
         def field(t, y):

@@ -101,7 +101,7 @@ def test_steps_give_the_derivative_of_the_computed_value():
         assert_derivatives(last, by_hand, [double(2.0)], modes, 1e-13)
 
 
-@pytest.mark.parametrize("adjoint", [False, True])
+@pytest.mark.parametrize("adjoint", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_steps_inside_other_solvers(adjoint):
     def decayed(k):
         options = {"derivatives": "steps", "adjoint": adjoint}
