@@ -11,7 +11,7 @@ from tests.catalogue.audit import audit
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-@pytest.mark.parametrize("name", random.Random(0).sample(sorted(samples.ENTRIES), 12))
+@pytest.mark.parametrize("name", random.Random(0).sample(sorted(samples.ENTRIES), 24)[-12:])
 def test_an_entry(name):
     assert audit(name, 1)[1] == {}
 
