@@ -74,6 +74,14 @@ def polished(fit: Fit, found: Outcome, box: Box | None) -> Polished:
     return Polished(best, is_unfinished | is_midway, is_exact)
 
 
+def is_close(fit: Fit, start: Tensor, y: Tensor) -> Tensor:
+    """Mark the rows whose residuals have all but vanished, so that J alone gives Newton's step.
+
+    The Hessian has J's condition number squared, and steps from it can chase rounding for minutes.
+    """
+    return fit.cost(fit.residuals(y)) < epsilon(y) * fit.cost(fit.residuals(start))
+
+
 def _is_exact(matrix: Tensor, y: Tensor, r: Tensor) -> Tensor:
     """Mark the rows whose residuals are each within rounding, and determine y.
 

@@ -247,11 +247,13 @@ def solve(
             arguments.check_finite(name, "y0", y)
             arguments.check_finite(name, "fcn(y0)", f)
         driver = Driver(problem, plan, control, y, f)
+        polishes = control.options.keys().isdisjoint(OPTIONS)
+        driver.will_be_polished = partial(_polish.is_close, fit, y) if fit and polishes else None
         outcome = driver.solve()
         is_regular, contracts = driver.is_regular, driver.contracts
         if not fit:
             return outcome, control.advice
-        if control.options.keys().isdisjoint(OPTIONS):
+        if polishes:
             end = _polish.polished(fit, outcome, problem.box)
             is_unfinished = outcome.converged & end.is_unfinished[:, 0]
             converged = (outcome.converged | end.is_exact[:, 0]) & ~is_unfinished

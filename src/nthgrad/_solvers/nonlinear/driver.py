@@ -61,6 +61,8 @@ class Driver:
         self._is_resolved = False  # Whether the first run needed no judging.
         self._has_matrix = False  # Whether the last run formed a Jacobian.
         self.is_regular = self.contracts = False  # What the only run showed of the Jacobian.
+        # Marks the points that the caller will take to rounding, in a better way.
+        self.will_be_polished: Callable[[Tensor], Tensor] | None = None
 
     def solve(self) -> Outcome:
         self._go_through(self._plan.stages)
@@ -275,6 +277,8 @@ class Driver:
 
     def _tighten(self, rows: Tensor) -> None:
         """Go on to rounding. On a level floor that may fail, but it leads no lower."""
+        if self.will_be_polished and not self._has_matrix and rows.any():
+            rows = rows & ~self.will_be_polished(self._y)
         if self._is_strict and not self._has_matrix and rows.any():
             y, eps = self._y, epsilon(self._y)
             value, f = self._problem.objective(y)
