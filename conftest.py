@@ -104,13 +104,6 @@ def _solvers_path(request, monkeypatch):
         monkeypatch.setattr(choice, "PATIENCE", math.inf)
 
 
-@pytest.fixture(autouse=True)
-def _one_thread_for_solvers(request, set_threads):
-    """Their many small LAPACK calls would each wait for a core that the other worker has."""
-    if request.path.parent.name in ("integrate", "optimize", "solvers", "linalg"):
-        set_threads(1)
-
-
 @pytest.fixture(scope="session")
 def interpreter(pytestconfig):
     """What runs Triton's kernels on CPU tensors: its interpreter, the emulator or a GPU."""
