@@ -30,20 +30,21 @@ def in_own_units(name: str, at_edges: Treatment) -> Treatment:
             return at_edges(call)
         *_, plain = transforms.layers(x)
         low, high = map(float, plain.detach().aminmax()) if plain.numel() else (1, 1)
-        if -(limit := _limit(x)) <= low <= high <= limit:
+        if -(limit := _limit(x.dtype)) <= low <= high <= limit:
             return call.proceed() if low > 0 else at_edges(call)
         return (rescaled if dispatcher.may_hold(_is_large(x)) else at_edges)(call)
 
     return treat
 
 
-def _limit(x: Tensor) -> float:
-    limit: float = torch.finfo(torch.promote_types(x.dtype, torch.float32)).tiny ** (-1 / _ORDER)
+@functools.cache
+def _limit(dtype: torch.dtype) -> float:
+    limit: float = torch.finfo(torch.promote_types(dtype, torch.float32)).tiny ** (-1 / _ORDER)
     return limit
 
 
 def _is_large(x: Tensor) -> Tensor:
-    return (x.detach().abs() > _limit(x)) & x.isfinite()
+    return (x.detach().abs() > _limit(x.dtype)) & x.isfinite()
 
 
 def _rescaled(name: str, x: Tensor, *exponent: Any) -> Tensor:

@@ -120,10 +120,10 @@ def mcquad(
     examine(require_resolved, logs)
     if transition is None:  # A caller's own steps may keep to a lattice or a surface.
         with torch.no_grad():
-            pairs = (packed, f[0]), (log_p, first)
-            stacked = [functools.partial(where_defined, *pair) for pair in pairs]
-            for require in (require_reached, require_no_pole):
-                require(stacked[0], stacked[1], x.detach(), f.detach())
+            values_at = functools.partial(where_defined, packed, f[0])
+            logs_at = functools.partial(where_defined, log_p, first)
+            require_reached(values_at, logs_at, x.detach(), f.detach())
+            require_no_pole(values_at, logs_at, x.detach(), f.detach())
     weights = (logs - logs.detach()).exp().to(f.dtype)[:, None]
     # Centred, the terms of a derivative do not cancel.
     centre = f.detach().mean(0).nan_to_num(0, 0, 0)

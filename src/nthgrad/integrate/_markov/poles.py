@@ -15,7 +15,7 @@ from nthgrad._solvers.vectors import probe
 from nthgrad.integrate._markov.chains import Stacked, failure
 
 _KEPT, _COPIES = 128, 4
-_ROUNDS, _MEASURED, _MOVES = 7, 4, 8
+_ROUNDS, _MEASURED, _MOVES = 6, 4, 8
 _SUSPECT, _INFINITE = 0.45, 0.8  # Values of k. The walkers measure it to about 0.05.
 
 
@@ -43,7 +43,7 @@ def require_no_pole(function: Stacked, log_p: Stacked, x: Tensor, f: Tensor) -> 
 
 
 def _climb(height: Stacked, log_p: Stacked, x: Tensor, own: Tensor) -> list[Tensor]:
-    """Return each round's level. Between them, Metropolis's steps spread the walkers above it."""
+    """Return the level before each round and after the last. Metropolis's steps stay above it."""
     step, levels, axes = x.std(0) / 30, [], [1] * (x.ndim - 1)
     for turn in range(_ROUNDS):
         own, index = own.topk(_KEPT)
@@ -59,4 +59,4 @@ def _climb(height: Stacked, log_p: Stacked, x: Tensor, own: Tensor) -> list[Tens
             x, own = new.where(is_taken.view(-1, *axes), x), found.where(is_taken, own)
             logs = logs + gain.where(is_taken, 0)
             step = step * (2 * is_taken.to(own).mean() - 0.8).exp()
-    return levels
+    return [*levels, own.topk(_KEPT).values[-1]]

@@ -195,7 +195,7 @@ class March:
             marks.set(lanes & narrow)
             width = length * (0.5 / BROAD)  # u has changed by more than that in half of it.
             is_lost = rules.is_too_narrow(width, s - self._first, self._floors.accuracy)
-            if not self._system.partials[1:]:  # The values need only resolve a pulse.
+            if len(self._system.partials) == 1:  # The values need only resolve a pulse.
                 # A pole that is narrower than the tolerance would let the solution through.
                 poles = poles & rules.is_too_narrow(length, s - self._first, self._floors.accuracy)
                 pulses = poles | (pulses & rules.is_jump(width, s - self._first, EPSILON))
