@@ -144,8 +144,9 @@ def test_a_density_that_raises_far_out_still_has_its_tails_judged():
         (lambda x: 100 + x.abs().reciprocal(), 1),
         (lambda x: torch.stack([x[0], x[0] / x[1]]), 2),
         (lambda x: x.norm() ** -3, 3),
+        (lambda x: torch.cat([(-1e4 * (x - 1) ** 2).exp(), x.abs().reciprocal()]), 1),
     ],
-    ids=["on a line", "ratio", "at a point"],
+    ids=["on a line", "ratio", "at a point", "beside a peak"],
 )
 def test_a_pole_that_makes_the_mean_infinite_raises(fcn, size):
     with pytest.raises(ConvergenceError, match="a pole"):

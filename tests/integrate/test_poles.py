@@ -108,3 +108,18 @@ def test_an_integrand_whose_numerator_is_only_rounding_at_the_zero(rate):
 
     sine = math.sin(rate * 0.53)
     assert quad(integrand, double(0.0), 1).item() == pytest.approx(sinc_integral(rate), rel=1e-9)
+
+
+def test_one_element_of_many_has_a_pole():
+    places = torch.linspace(0.1, 0.9, 300, dtype=torch.float64)
+    strengths = 1e-7 * (torch.arange(300) == 200).double()
+    with pytest.raises(ConvergenceError):
+        quad(lambda x: 1 + (strengths / (x - places)) ** 6, double(0.0), 1)
+    with pytest.raises(ConvergenceError):
+        solve_ivp(lambda t, y: 1 - (strengths / (y - places)) ** 2, [0, 1], 0 * places, maxiter=200)
+
+
+@pytest.mark.parametrize(("radius", "place"), [(1e-7, 0.87), (3e-9, 0.5)])
+def test_no_error_carries_the_state_past_a_core_within_its_tolerance(radius, place):
+    with pytest.raises(ConvergenceError):  # It comes to rest there, which is stiff.
+        solve_ivp(lambda t, y: 1 - radius**2 / (y - place) ** 2, [0, 1], double(0.0), maxiter=300)

@@ -252,7 +252,7 @@ class Integral:
         is_new = self.is_at_zero or (is_cheap and domain.is_unbounded)
         read = arguments if self.has_features() else None
         given = function, domain, self.size, is_cheap, self.pieces, may_ask, is_new, read
-        return Integrand(*given, self.lacks_cuts)
+        return Integrand(*given, self.lacks_cuts, values.tensors[_THETA:])
 
     def _solve(self, values: Values) -> tuple[Outcome, Tensor | None]:
         """Return the integral, and the pieces that it ended with."""

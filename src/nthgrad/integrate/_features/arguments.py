@@ -207,9 +207,9 @@ class Table:
         waves = [u[..., span] for kind, span in self._spans.values() if kind is Kind.WAVE]
         return torch.cat(waves, -1).diff(dim=-3).abs().nan_to_num(0).amax(-1)
 
-    def starts(self) -> Array:
-        """Return the first column of each argument."""
-        return np.array([span.start for _, span in self._spans.values()])
+    def edges(self) -> Array:
+        """Return the first column of each argument, and the end of the last."""
+        return np.array([0, *(span.stop for _, span in self._spans.values())])
 
     def regions(self) -> list[slice]:
         """Return the columns of each operation's regions. As many before them have its gaps."""

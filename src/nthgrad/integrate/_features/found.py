@@ -56,3 +56,8 @@ NONE = Features.of(0, np.empty(0), np.empty(0))
 def on_host(tensor: Tensor) -> Array:
     """A solve that autograd follows may search from inside a transform."""
     return examine(lambda values: values.tensors[0].cpu().numpy(), tensor)
+
+
+def trait_of(tensor: Tensor) -> Array:
+    """Return a vector of numbers by which elements may stand apart."""
+    return on_host(tensor.detach().real.flatten().float())

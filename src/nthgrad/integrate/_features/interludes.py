@@ -14,7 +14,7 @@ from torch import Tensor
 
 from nthgrad._switches.crossings import Array
 from nthgrad.integrate._features.arguments import Table
-from nthgrad.integrate._features.found import NONE, Features, on_host
+from nthgrad.integrate._features.found import NONE, Features, on_host, trait_of
 
 _NEIGHBOURS = 8  # These are sampled together, as the knots of one element's spline should be.
 _GOLDEN = (5**0.5 - 1) / 2
@@ -93,10 +93,10 @@ def _separated(
 def _traits(table: Table, u: Tensor, counts: list[Array], tensors: Sequence[Tensor]) -> list[Array]:
     """Return vectors of what may tell switches apart: a mask, heights, or the widths of windows."""
     fit = [t for t in tensors if any(_is_for_each(t.numel(), count) for count in counts)]
-    traits = [t.detach().real.flatten().float() for t in fit if t.layout == torch.strided]
+    traits = [t for t in fit if t.layout == torch.strided]
     gaps = [u[:, 2 * span.start - span.stop : span.start].abs() for span in table.regions()]
-    traits += [(a - b).abs().flatten() for a, b in itertools.pairwise(gaps) if a.shape == b.shape]
-    return [*map(on_host, traits)]
+    traits += [(a - b).abs() for a, b in itertools.pairwise(gaps) if a.shape == b.shape]
+    return [*map(trait_of, traits)]
 
 
 def _is_for_each(length: int, switches: Array) -> bool:

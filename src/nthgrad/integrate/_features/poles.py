@@ -4,14 +4,16 @@
 function's values next to the zero decide.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.lib.stride_tricks import sliding_window_view
+from torch import Tensor
 
 from nthgrad._switches.crossings import Array
-from nthgrad.integrate._features.found import Features
+from nthgrad.integrate._features.found import Features, trait_of
 
 _AROUND = np.array([-1e-2, -1e-5, 1e-5, 1e-2])  # Shares of a gap, from where a straight line is 0.
 _SPREAD = np.array([0.2, 0.4, 0.6, 0.8])  # For a divisor that is far from straight.
@@ -33,11 +35,22 @@ class Gaps(NamedTuple):
     u: Array
 
 
-def chosen(parts: list[Gaps], starts: Array, most: int) -> Gaps:
-    """Take the operations in turn, each with its earliest zeros. Their columns have `starts`."""
+def chosen(parts: list[Gaps], edges: Array, most: int, tensors: Sequence[Tensor]) -> Gaps:
+    """Take the operations in turn, each with its earliest zeros. Their columns lie between `edges`.
+
+    First come the elements that the function's own `tensors` set apart, such as a pole's strength.
+    """
     gaps = Gaps(*map(np.concatenate, zip(*parts, strict=True)))
-    operation = starts.searchsorted(gaps.column, side="right")
-    order = np.lexsort((gaps.x[:, 0], operation))
+    operation = edges.searchsorted(gaps.column, side="right") - 1
+    width, place = np.diff(edges)[operation], gaps.column - edges[operation]
+    is_apart = np.zeros(len(place), bool)
+    if len(place) > most:
+        for trait in (
+            trait_of(t) for t in tensors if t.layout == torch.strided and t.numel() in width
+        ):
+            is_apart |= (width == len(trait)) & np.isin(place, [trait.argmin(), trait.argmax()])
+    order = np.lexsort((gaps.x[:, 0], ~is_apart, operation))
+    most += len({*gaps.column[is_apart]})
     turn = np.arange(len(order)) - operation[order].searchsorted(operation[order])
     return Gaps(*(field[order[turn.argsort(kind="stable")[:most]]] for field in gaps))
 

@@ -1,6 +1,6 @@
 """Closing in on features, along lines. This is bookkeeping, so it uses NumPy."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -81,7 +81,7 @@ class Search:
             brackets = thinned(found)
         return Features.joined(self._found)
 
-    def zeros(self, most: int) -> Features:
+    def zeros(self, most: int, tensors: Sequence[Tensor]) -> Features:
         """After `run`, return where divisors are 0. Of those that pass it, `most` stand for all."""
 
         def read(gaps: poles.Gaps, x: Array) -> Array:
@@ -91,7 +91,7 @@ class Search:
 
         if not self._gaps:
             return Features.joined(self._touches)
-        gaps = poles.chosen(self._gaps, self._table.starts(), most)
+        gaps = poles.chosen(self._gaps, self._table.edges(), most, tensors)
         return Features.joined([*self._touches, poles.zeros_in(gaps, read, self._epsilon)])
 
     def _tables(self, line: Array, x: Array) -> Iterator[tuple[slice, Tensor, Tensor]]:

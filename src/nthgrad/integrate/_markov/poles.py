@@ -2,7 +2,8 @@
 
 Near a pole, the share of values above v falls as v^(−1/k), and from k = 1 there is no mean. The
 largest samples give a rough k (Hill, 1975), but a narrow peak looks the same to them. So walkers
-climb on from there. Each round keeps the highest quarter, which raises their level by 4^k.
+climb on from there, in all such elements at once. Each round keeps the highest quarter, which
+raises their level by 4^k.
 """
 
 import math
@@ -15,7 +16,8 @@ from nthgrad._solvers.vectors import probe
 from nthgrad.integrate._markov.chains import Stacked, failure
 
 _KEPT, _COPIES = 128, 4
-_ROUNDS, _MEASURED, _MOVES = 6, 4, 8
+_ROUNDS, _MEASURED, _MOVES = 9, 4, 8
+_RANK = 2  # Each element counts in units of this sample, from the top.
 _SUSPECT, _INFINITE = 0.45, 0.8  # Values of k. The walkers measure it to about 0.05.
 
 
@@ -28,13 +30,15 @@ def require_no_pole(function: Stacked, log_p: Stacked, x: Tensor, f: Tensor) -> 
     k = (logs[:-1] - logs[-1]).mean(0).nan_to_num(0, 0)
     if not transforms.in_any_batch(k.amax() > _SUSPECT):
         return
-    is_worst = torch.arange(len(k), device=k.device) == k.argmax()
+    units = logs[_RANK].exp().where(k > _SUSPECT, math.inf)
 
     def heights(f: Tensor) -> Tensor:
-        return (f - centre).abs().where(is_worst, 0).sum(-1).nan_to_num(0)
+        return ((f - centre).abs() / units).nan_to_num(0).amax(-1)
 
     levels = _climb(lambda x: heights(function(x)), log_p, x, heights(f))
-    k = (levels[-1] / levels[-1 - _MEASURED]).log() / (_MEASURED * math.log(_COPIES))
+    # A pole's walkers take some rounds to crowd out those of peaks, and later meet rounding.
+    logs = torch.stack(levels[2:]).log()
+    k = (logs[_MEASURED:] - logs[:-_MEASURED]).amax() / (_MEASURED * math.log(_COPIES))
     if transforms.in_any_batch(k > _INFINITE):
         raise failure(
             "fcn has a pole that makes its mean infinite, or a peak that is far too narrow for the "

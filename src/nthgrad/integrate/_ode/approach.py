@@ -11,12 +11,17 @@ from torch import Tensor
 from nthgrad._implicit.calculus import pullback, transpose
 from nthgrad._solvers.vectors import probe
 from nthgrad._switches import crossings
-from nthgrad.integrate._ode.stepping import trajectory
+from nthgrad.integrate._ode.stepping import rules, trajectory
 from nthgrad.integrate._ode.stepping.method import Stalled
 from nthgrad.integrate._ode.stepping.stepper import Step, Stepping
 
 _REACH = 2  # In lengths of its step: how far a polynomial can be trusted.
 _BEND = 0.05  # Over the time that errors leave open, a gap may stray so far from a straight line.
+_OVERSHOOT = 10  # Tolerances, by which the state may run on past a switch.
+_TOO_FAST = (
+    "the solution meets a switch so fast that rounding its time would spoil the state. Start "
+    "another solve just before it, with t counted from there."
+)
 
 
 class Curve:
@@ -29,6 +34,7 @@ class Curve:
         scale = max(abs(step.start), abs(step.stop))
         self.resolution = 2 * epsilon * scale
         self.instant = epsilon**0.85 * scale  # Zeros so close together may differ only by rounding.
+        self.lead = self.instant  # For so long past a switch, the slope stays as it was.
 
     def at(self, s: float | NDArray[np.float64]) -> Tensor:
         """Far beyond a short step it goes on straight, or its rounding would explode."""
@@ -53,6 +59,18 @@ class Curve:
         except crossings.TooMany:
             reason = "a switch or event wavers too fast to follow within one step. Lower max_step."
             raise Stalled(self.stepping.sign * low, 0, math.inf, reason) from None
+
+    def sharpen(self, s: float, slope_after: Tensor) -> bool:
+        """Shorten the `lead` for a switch at s, if the old slope would lead the state astray."""
+        y, slope, tolerance = self.at(s), self.velocity(s), self.stepping.tolerance
+        if not (pace := tolerance.pace(slope_after - slope, y)) * self.lead > _OVERSHOOT:
+            return False
+        is_vague = self.stepping.outlook.past_switch(s) > s  # It lies within another's rounding.
+        if is_vague or rules.is_blurred(min(pace, tolerance.pace(slope, y)) * math.ulp(s), 1):
+            raise Stalled(self.stepping.sign * s, 0, math.inf, _TOO_FAST)
+        self.lead = max(_OVERSHOOT / pace, math.ulp(s))
+        self.resolution = min(self.resolution, max(self.lead / 8, 2 * math.ulp(s)))
+        return True
 
     def until(self, s: float) -> Step:
         """Return the step, cut short."""

@@ -1,5 +1,6 @@
 """One place where an equation's switches change, and what that does to derivatives."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from nthgrad.integrate._ode.equation import Flip
 from nthgrad.integrate._ode.sensor import Sensor, widened
 from nthgrad.integrate._ode.stepping.method import Method
 
-_WINDOWS = 4.0 ** np.arange(6)  # In instants. Rounding can keep a slow gap at zero for a while.
+_WINDOWS = 6  # Past an instant, each 4 times longer. Rounding can keep a slow gap at 0 for a while.
 _STIFF_RATE = 1000  # A rate that errors in y change by so many times `rtol` has no derivative.
 
 
@@ -79,7 +80,9 @@ class Crossing:
         self._batch, self._sensor, self._curve = batch, sensor, curve
         self.left, right = bracket
         self._sign = sign = curve.stepping.sign
-        later = right + curve.instant * _WINDOWS
+        later = right + curve.lead * 4.0 ** np.arange(
+            _WINDOWS + math.log(curve.instant / curve.lead, 4)
+        )
         later = later[: max(1, np.searchsorted(later, curve.step.stop + curve.length))]
         points = np.array([self.left, *later.clip(max=end)])
         found, _ = sensor.read(sign * points, curve.at(points), sensor.hold(codes), with_fixed=True)

@@ -78,7 +78,7 @@ def passed_over(
     found = search.run(_first_points(knots, _FEWEST if is_dear else _MANY)[None])
     found = found._replace(width=found.width.clip(rounding * np.abs(found.place)))
     is_passed = curve.lengths(found.place) > _PASSED * found.width
-    zeros = partial(search.zeros, _THOROUGH if is_thorough else max(4, at_once // 32))
+    zeros = partial(search.zeros, _THOROUGH if is_thorough else max(4, at_once // 32), theta)
     return Narrows(found.at(is_passed), Features.joined(between), zeros)
 
 

@@ -36,6 +36,10 @@ def floor_share(rtol: float, epsilon: float) -> float:
     return (rtol or usual_rtol(epsilon)) / 100
 
 
+def has_usual_tolerance(settings: Control) -> bool:
+    return settings.options.keys().isdisjoint(("rtol", "atol", "norm", "min_step"))
+
+
 def stepping_for(
     settings: Control,
     source: Source,
@@ -48,7 +52,9 @@ def stepping_for(
     rtol, atol = settings.get("rtol", usual_rtol(source.epsilon)), settings.get("atol")
     is_rms = settings.get("norm") == "rms"
     own = 0 if is_adjoint else source.size
-    tolerance = Tolerance(rtol, floor_share(rtol, source.epsilon), atol, parts, own, is_rms)
+    share = floor_share(rtol, source.epsilon)
+    minds_lulls = own > 0 and has_usual_tolerance(settings) and not source.habits().reads_time
+    tolerance = Tolerance(rtol, share, atol, parts, own, is_rms, minds_lulls)
     longest = length if is_rms and not source.habits().reads_time else LONGEST_STEP * length
     return Stepping(
         Radau if settings.method == STIFF else functools.partial(_explicit, str(settings.method)),

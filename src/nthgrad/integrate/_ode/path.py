@@ -216,11 +216,12 @@ class Path:
     ) -> tuple[Step, Transfer | None]:
         sensor, method, (first, end) = self._sensor, self._stepper.method, self._span
         assert sensor is not None
+        bracket = sensor.sharpened(curve, codes, bracket)
         crossing = Crossing(self._batch, sensor, curve, codes, bracket, end)
         # An optional kink can set off a jump, as in `relu(x) > 0`. A solution that starts on a
         # switch has the derivatives of the side that it moves into.
         has_terms = any(map(self.ledger.needs, sensor.layout.columns.spans))
-        has_terms = has_terms and first + curve.instant < crossing.left and crossing.past < end
+        has_terms = has_terms and first + curve.lead < crossing.left and crossing.past < end
         has_terms = has_terms and bool(crossing.moving.any())
         is_stiff = isinstance(method, Radau) and self._order > 1
         try:
@@ -229,7 +230,8 @@ class Path:
                 self._stepper.advice = f"Earlier, {CHATTER} {_SMOOTH_IT}"
             if has_terms and crossing.is_clean(is_stiff):
                 return curve.until(crossing.past), crossing.transfer(method)
-            if has_terms and crossing.jumps(self._order, crossing.moving):
+            is_steep = curve.lead < curve.instant
+            if has_terms and (is_steep or crossing.jumps(self._order, crossing.moving)):
                 other = ", or one depends on a stiff component" if is_stiff else ""
                 raise CannotFollow(
                     f"the solution grazes a switch in fcn{other}, so this derivative of its time "

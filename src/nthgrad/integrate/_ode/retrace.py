@@ -62,7 +62,7 @@ class Retrace:
         self._batch, self._survey, self._stepping = batch, survey, stepping
         self._first, self._span, self._order, self._event = first, span, order, event
         self._steps: _Steps = []
-        self._missed = NOTHING
+        self._missed, self._has_poles = NOTHING, False
         self._briefest = math.inf  # Of the pulses that have no marks.
 
     def noting(self, steps: Iterable[Step]) -> Iterator[Step]:
@@ -83,6 +83,8 @@ class Retrace:
         _, marks, widths = self._missed
         if self._briefest == math.inf and not len(marks):
             return None
+        if self._has_poles and not attempt:  # An error in y can carry it past a thin core.
+            self._stepping.tolerance.tighten()
         self._survey.narrows = self._survey.narrows.joined(marks, widths)
         # Each pulse in y moves those after it, so many of them need short steps throughout.
         narrowest = widths.min(initial=math.inf) if attempt >= MOST_ATTEMPTS else math.inf
@@ -141,6 +143,7 @@ class Retrace:
         if len(places := poles.place[is_met | (lengths < _CLOSE * poles.width)]):
             raise Stalled(self._stepping.sign * places[0], len(curve.knots), math.inf, _POLE)
         self._mark(curve, poles, NONE)
+        self._has_poles |= bool(len(poles.place))
 
     def _find_dips(self, curve: Stretch, event: Slope) -> None:
         batch, sign = self._batch, self._stepping.sign

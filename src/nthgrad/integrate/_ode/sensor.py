@@ -87,6 +87,17 @@ class Sensor:
             found = is_marked and curve.first_crossing(read, curve.step.start)
             yield (float(found.x[0]), float(found.x[1])) if found else None
 
+    def sharpened(
+        self, curve: Curve, codes: Array, bracket: tuple[float, float]
+    ) -> tuple[float, float]:
+        """Narrow a crossing down further, if the slope jumps by much there."""
+        after = bracket[1] + curve.instant
+        slope = self._batch.system(None).field(curve.stepping.sign * after, curve.at(after))
+        if not curve.sharpen(bracket[0], slope):
+            return bracket
+        found = curve.first_crossing(functools.partial(self._readings, [curve], codes), bracket[0])
+        return (float(found.x[0]), float(found.x[1])) if found else bracket
+
     def _readings(self, curves: Sequence[Curve], codes: Array, s: Array) -> Readings:
         """`s` has a row of points for each curve."""
         states = torch.cat([*map(Curve.at, curves, s)])

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from nthgrad._core.private import transforms
 from nthgrad._implicit.calculus import for_each, pullback
+from nthgrad._implicit.function import KEEPS
 from nthgrad._solvers.vectors import OUTSIDE_DOMAIN, probe, signs, typical
 from nthgrad._switches import crossings
 from nthgrad._switches.lines import Reader
@@ -159,6 +160,8 @@ class Survey:
             values = transforms.map_first_axis(row, *stacks)
         else:
             values = for_each(row, *stacks)
+        if len(values) != len(s):  # The batch of an earlier call has taken the place of this one.
+            raise RuntimeError(f"nthgrad: a tensor has escaped from a solver, as {KEEPS}")
         found: Array = values.cpu().double().numpy()
         return found
 

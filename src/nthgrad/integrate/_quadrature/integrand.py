@@ -1,6 +1,6 @@
 """A function on plain tensors over a batch of intervals, and what its integral must reach."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -94,6 +94,7 @@ class Integrand:
     # Takes points to their rows of a table. A polynomial has none.
     arguments: Callable[[Table, Tensor], Tensor] | None = None
     lacks_cuts: bool = False  # Whether its switches were too many to cut at.
+    tensors: Sequence[Tensor] = ()  # The function's own.
     evaluations: int = 0
 
     @property

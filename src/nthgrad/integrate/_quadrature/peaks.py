@@ -72,7 +72,8 @@ def narrow_features(integrand: Integrand) -> Features:
     # An infinite range has no unit of length, so it gets points in every decade.
     powers = np.arange(decades(domain.ends), 0, -0.5 if domain.is_unbounded else -2.5)
     found = search.run(np.tile(np.union1d(10.0**-powers, middle), (2 * domain.parts, 1)))
-    poles = poles_at(search.zeros(_CROSSINGS), values, np.array([10.0 ** -powers[0], _REACH]))
+    zeros = search.zeros(_CROSSINGS, integrand.tensors)
+    poles = poles_at(zeros, values, np.array([10.0 ** -powers[0], _REACH]))
     return Features.joined([found, poles, *samples])
 
 

@@ -41,10 +41,8 @@ def _read(
     )
     if derivatives not in ways or options.keys() - _PLAIN:
         raise Refusal("its method or options are only for tensors")
-    get, limits = (
-        Control.for_integrator("", known.METHODS, method, **options).get,
-        torch.finfo(dtype),
-    )
+    settings = Control.for_integrator("", known.METHODS, method, **options)
+    get, limits = settings.get, torch.finfo(dtype)
     usual = known.usual_rtol(limits.eps)
     rtol = get("rtol", usual)
     if 0 < rtol < limits.eps or not (type(adjoint) is type(return_status) is bool):
@@ -52,6 +50,7 @@ def _read(
     return method, {
         "rtol": rtol,
         "share": known.floor_share(rtol, limits.eps),
+        "minds lulls": float(known.has_usual_tolerance(settings)),
         "max_step": get("max_step", 0.0),
         "maxiter": get("maxiter", known.MOST_FIXED_STEPS if is_fixed else known.MOST_STEPS),
         "endless maxiter": get("maxiter", known.ENDLESS_STEPS),

@@ -1,5 +1,6 @@
 """Each state's tolerance, in a kernel. `stepping/tolerance.py` explains floors and peaks."""
 
+import math
 import sys
 from collections.abc import Sequence
 
@@ -18,6 +19,8 @@ class Floors:
     ) -> None:
         self._frame, self._y, self._rtol, self._share, self._atol = frame, y, rtol, share, atol
         self.accuracy = rtol.clamp_min(share)
+        self._tightened = frame.cell(rtol)
+        self._slowest, self.has_lull = frame.cell(math.inf), frame.cell(False)
         arrays = (frame.array(y.count, y.unrolled) for _ in range(6))
         # The worst error, and the worst share of a sunken state that an error has had.
         self._floors, self._peaks, self._errors, self._worst, self._doubts, self._shares = arrays
@@ -29,16 +32,17 @@ class Floors:
         self._floors.fill(each.clamp_min(_TINY) for each in self._atol)
         for array in (self._errors, self._worst, self._doubts):
             array.compute(lambda _: 0)
+        self._slowest.set(math.inf)
 
     def allowed(self, index: Index, size: Value) -> Value:
-        return size * self._rtol + self._floors[index]
+        return size * self._tightened.value + self._floors[index]
 
     def _size(self, index: Index, after: Array) -> Value:
         return after[index].abs().clamp_min(self._y[index].abs())
 
     def _ratio(self, index: Index, after: Array, error: Array) -> Value:
         size, floor = self._size(index, after), self._floors[index]
-        ratio: Value = rules.error_ratio(error[index], size, self._rtol, floor)
+        ratio: Value = rules.error_ratio(error[index], size, self._tightened.value, floor)
         return ratio
 
     def ratio(self, after: Array, error: Array) -> Value:
@@ -74,6 +78,32 @@ class Floors:
             self._doubts.put(i, 1, is_amplified)
             self._peaks[i] = size.clamp_min(peak)
             self._floors[i] = (size * self._shares[i]).clamp_min(self._floors[i])
+
+    def look_for_lull(
+        self, after: Array, count: int, h: Value, elapsed: Value, lanes: Value
+    ) -> None:
+        """After `passed`, for the first `count` states. `stepping/lulls.py` says why."""
+        top = self._frame.cell(0)
+        for i in self._y.indices(count):
+            share = (after[i] - self._y[i]).abs() / self._peaks[i].clamp_min(_TINY)
+            top.set(share.clamp_min(top.value))
+        speed, slowest = top.value / h, self._slowest
+        slowest.set(speed, lanes & (speed > 0) & (speed < slowest.value))
+        self.has_lull.add(lanes & rules.has_left_lull(slowest.value, speed, elapsed))
+
+    def is_blurred(self, after: Array, count: int, share: Value) -> Value:
+        """Mark the lanes in which a `share` of the latest step moves a first state far too much."""
+        lanes = self._frame.cell(False)
+        for i in self._y.indices(count):
+            size = self._y[i].abs().clamp_min(after[i].abs())
+            lanes.add(
+                rules.is_blurred((after[i] - self._y[i]).abs() * share, self.allowed(i, size))
+            )
+        return lanes.value
+
+    def tighten(self, lanes: Value) -> None:
+        self._tightened.set(self._tightened.value * rules.TIGHTER, lanes)
+        self._shares.compute(lambda i: self._shares[i] * rules.TIGHTER, lanes)
 
     def agree(self, index: Index, old: Value, new: Value) -> Value:
         bound: Value = rules.agreement(new.abs(), self._peaks[index], self._rtol, self._share)

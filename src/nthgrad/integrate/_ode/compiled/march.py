@@ -23,7 +23,7 @@ from nthgrad.integrate._ode.stepping.tableaus import ADAPTIVE
 
 _MOST_STATES = 1024
 _FEW_STATES = 12  # These are kept in registers.
-_SOLVES = 3
+_SOLVES = 4
 # A step's stages are at most half of it apart, so these see what lasts a thousandth of the span.
 _SCANNED_STEPS = 512
 _EARLY_STEP, _EARLIEST = 0.1, 1e-10  # Near the start: shares of the time so far, and of the span.
@@ -77,7 +77,7 @@ class March:
         self._longest = given.where(setting("max_step") > 0, self._span * rules.LONGEST_STEP)
 
     def write(self) -> None:
-        """Solve, and again with lower floors for as long as they turn out too high."""
+        """Solve, and again with a lower tolerance for as long as it turns out too high."""
         frame = self._frame
         is_resolved = self._first.abs() * self._setting("coarseness") < self._span
         frame.unsure.add(~(is_resolved & (self._span < math.inf)))
@@ -87,7 +87,10 @@ class March:
             self._solve(pending.value, turn > 0)
             frame.iterations.set(self._steps.value, pending.value)
             is_loose, is_doubted = self._floors.deepen()
-            is_open = is_loose | (is_doubted & ~(self._outputs.agrees.value & (turn > 0)))
+            has_lull = self._floors.has_lull.value & (self._setting("minds lulls") > 0)
+            self._floors.tighten(has_lull)
+            is_confirmed = self._outputs.agrees.value & (turn > 0)
+            is_open = is_loose | ((is_doubted | has_lull) & ~is_confirmed)
             pending.set(pending.value & is_open & ~frame.unsure.value)
         frame.unsure.add(pending.value)
 
@@ -261,17 +264,23 @@ class March:
         )
         self._h.set(proposal.clamp_max(self._longest), live)
         self._is_retrying.set(~passes)
-        floors.passed(method.after, method.error, passes)
         reached, restarts = frame.cell(stop), passes & (stop >= self._stop.value)
         if margins:
             with frame.if_any(crosses := crosses & passes):
                 share = crossings.locate(frame, margins_at)
                 reached.set(s + length * share, crosses)
                 method.after.compute(method.curve(h, share), crosses)
+                rounding = EPSILON * s.abs() / (length * share).clamp_min(self._instant())
+                is_blurred = floors.is_blurred(method.after, len(self._system.y), rounding)
+                frame.unsure.add(crosses & is_blurred)
                 is_idle = length * share <= self._instant() * _MOST_IDLE
                 self._idle.set((self._idle.value + 1).where(is_idle, 0), crosses)
                 frame.unsure.add(self._idle.value > _MOST_IDLE)
             restarts = restarts | crosses
+        floors.passed(method.after, method.error, passes)
+        if not self._system.reads_time:
+            times = reached.value - s, reached.value - self._first
+            floors.look_for_lull(method.after, len(self._system.y), *times, passes)
         if self._goal.times:
             self._outputs.give_until(
                 reached.value, self._sign, lambda at: method.curve(h, (at - s) / length), passes

@@ -48,6 +48,7 @@ class System:
         self.t, self.y, self.graph = equation.t, equation.y, equation.t.graph
         self.partials, self._variables = with_lower(wanted), variables
         self.switches: list[Switch] = []
+        self.reads_time = self.t in behind(equation.slopes)
         self.field = self._held(equation)
         self._states = {partial: self.graph.symbols(len(self.y)) for partial in self.partials}
         self._states[()] = [*self.y]

@@ -17,6 +17,7 @@ STRETCH = 1.001  # A step grows by so much to reach the end.
 DEEPER = (
     1e-6  # The first repeat of a solve lowers a floor by this factor, and later ones square it.
 )
+TIGHTER = 0.01  # Each repeat of a solve with a lull lowers the whole tolerance by this factor.
 WHOLE_STEPS = 1e-4  # An interval that is so near a whole number of fixed steps gets no more.
 NEWTON_SHARE = 0.002  # Of the tolerance, for the equations of an implicit step.
 HARMLESS_SHARE = 0.5  # While u changes by less than this share of itself, 1 / u has no pulse.
@@ -71,6 +72,16 @@ def is_jump(width: Any, elapsed: Any, epsilon: float) -> Any:
 def is_amplified(share: Any, size: Any, allowed: Any) -> Any:
     """Whether an earlier error, which keeps its `share` of an element, has grown too large."""
     return share * size > allowed * _AMPLIFIED
+
+
+def has_left_lull(slowest: Any, speed: Any, elapsed: Any) -> Any:
+    """Whether a state that hardly moved now does. A speed is a share of its size, in unit time."""
+    return (slowest * elapsed < 1 / _AMPLIFIED) & (speed * elapsed > 1)
+
+
+def is_blurred(change: Any, allowed: Any) -> Any:
+    """Whether an element changes by far too much within one rounding of the time."""
+    return change > allowed * _AMPLIFIED**2
 
 
 def is_loose(error: Any, peak: Any, accuracy: Any) -> Any:

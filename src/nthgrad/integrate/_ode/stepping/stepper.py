@@ -157,6 +157,8 @@ class Stepper:
                 if stepping.counts is not None:
                     stepping.counts.add(self.steps)
                 tolerance.passed(error, larger)
+                if tolerance.lulls:
+                    tolerance.lulls.add(s, stop, y, state)
                 yield Step(s, stop, y, state, method.interpolant, self.caution)
                 method.accept()
                 self.caution = self.caution._replace(steps=self.caution.steps + 1)

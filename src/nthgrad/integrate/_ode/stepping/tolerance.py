@@ -1,11 +1,12 @@
 """How large a step's error may be, whatever the units of each element.
 
 An element may be off by `rtol` times its size, plus a *floor* for when it passes zero or dies
-away. The floor is a share of the largest size that it has had, its *peak*. Two things can make
-that too loose, and both show only afterwards, so `settle` then solves again:
+away. The floor is a share of the largest size that it has had, its *peak*. Three things can make
+that too loose, and they show only afterwards, so `settle` then solves again:
 
 - An element that starts at zero has no size yet, and gets a *guess*. It may stay far below that.
 - An element that has sunk below its floor may grow again, and its error with it.
+- A state that has all but stopped may speed up again, which also enlarges its error.
 """
 
 import math
@@ -17,6 +18,7 @@ from torch import Tensor
 
 from nthgrad._core.private import transforms
 from nthgrad.integrate._ode.stepping import rules
+from nthgrad.integrate._ode.stepping.lulls import Lulls
 from nthgrad.integrate._ode.stepping.method import Stalled
 
 _Result = TypeVar("_Result")
@@ -52,8 +54,11 @@ class Tolerance:
         parts: Sequence[int],
         own: int,
         is_rms: bool,
+        minds_lulls: bool = False,
     ) -> None:
         self.rtol, self.is_rms = rtol, is_rms
+        self.lulls: Lulls | None = None  # They hear of each step, while `settle` runs.
+        self._minds_lulls, self._given_rtol, self._tightness = minds_lulls, rtol, 1.0
         self.accuracy = max(rtol, share)  # Relative to an element's peak.
         self.depth: Tensor | float = 1.0  # By which repeats have lowered the floors.
         self.variables: Tensor | None = None  # For a gradient, the sizes of what it is taken in.
@@ -98,6 +103,13 @@ class Tolerance:
     def ratio(self, error: Tensor, size: Tensor) -> float:
         return largest(self.ratios(error, size))
 
+    def pace(self, velocity: Tensor, y: Tensor) -> float:
+        """Return by how many tolerances the user's state moves in unit time, at its peak sizes."""
+        guesses = self._guesses.minimum(self._first_guesses)
+        sizes = torch.stack([y.abs(), self._peaks, guesses, *(size for _, size in self._pending)])
+        allowed = self._given + self.accuracy * sizes.amax(0)
+        return largest((velocity.abs() / allowed).nan_to_num(0, 0).where(~self._is_derivative, 0))
+
     def passed(self, error: Tensor, size: Tensor) -> None:
         """Hear of an accepted step, or of several along a first axis."""
         if not self._is_plain:
@@ -107,6 +119,8 @@ class Tolerance:
 
     def retract(self) -> None:
         """Forget the latest step. Held past a switch, it may reach sizes that y never has."""
+        if self.lulls:
+            self.lulls.retract()
         if self._pending:
             self._pending.pop()
         elif not self._is_plain:
@@ -160,13 +174,43 @@ class Tolerance:
 
     def agree(self, old: Tensor, new: Tensor) -> bool:
         """Whether two solves found the same states, which lie along the last axis."""
-        bound = rules.agreement(new.abs(), self._peaks, self.rtol, self._share)
+        bound = rules.agreement(new.abs(), self._peaks, self._given_rtol, self._share)
         return not _anywhere(~((new - old).abs() <= bound + self._loudest))
 
     def settle(
         self, solve: Callable[[], _Result], agree: Callable[[_Result, _Result], bool]
     ) -> _Result:
-        """Call `solve`, which steps with this tolerance, until the floors suit the solution."""
+        """Call `solve`, which steps with this tolerance, until that suits the solution."""
+        self.lulls = lulls = Lulls(self._width, self._own) if self._minds_lulls else None
+        try:
+            result = self._settle_floors(solve, agree)
+        finally:
+            self.lulls = None
+        if not (lulls and len(found := lulls.found()) and _anywhere(found)):
+            return result
+        while self.tighten():
+            previous, result = result, self._settle_floors(solve, agree)
+            if agree(previous, result):
+                self._minds_lulls = False
+                return result
+        reason = (
+            "the solution all but stops and then speeds up, which enlarges its errors so much that "
+            "no repeat with a smaller tolerance settled the result. Use float64, measure y from "
+            "the point at which it lingers, or pass an rtol of your own to accept such errors."
+        )
+        raise Stalled(math.nan, self._steps, math.inf, reason)
+
+    def tighten(self) -> bool:
+        """Lower the whole tolerance, and say whether rounding has left room for that."""
+        if self.rtol <= 2 * (epsilon := torch.finfo(self._peaks.dtype).eps):
+            return False
+        self.rtol = max(self.rtol * rules.TIGHTER, epsilon)
+        self._tightness = self.rtol / self._given_rtol
+        return True
+
+    def _settle_floors(
+        self, solve: Callable[[], _Result], agree: Callable[[_Result, _Result], bool]
+    ) -> _Result:
         self.rewind()
         try:
             result = solve()
@@ -224,7 +268,7 @@ class Tolerance:
         self._has_guessed = True
 
     def _set_floor(self) -> None:
-        floor = self._peaks.maximum(self._guesses) * (self._share * self.depth)
+        floor = self._peaks.maximum(self._guesses) * (self._share * self._tightness * self.depth)
         if self._atol is not None:
             floor = torch.where(self._is_free, floor, self._given)
         self._floor = floor.maximum(self._noise).clamp(min=1024 * torch.finfo(floor.dtype).tiny)
