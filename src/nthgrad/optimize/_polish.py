@@ -9,17 +9,13 @@ from torch import Tensor
 
 from nthgrad._solvers.control import Outcome
 from nthgrad._solvers.linear import tall
-from nthgrad._solvers.nonlinear.box import Box
+from nthgrad._solvers.nonlinear.box import Box, inside
 from nthgrad._solvers.nonlinear.marquardt import Slopes
 from nthgrad._solvers.nonlinear.monitor import PATIENCE
 from nthgrad._solvers.nonlinear.verdict import ROUNDINGS
-from nthgrad._solvers.vectors import OUTSIDE_DOMAIN, epsilon, length, or_one, typical
+from nthgrad._solvers.vectors import OUTSIDE_DOMAIN, epsilon, largest, length, or_one, typical
 from nthgrad.optimize._fit import Fit
 
-UNFINISHED = (
-    "The fit is too ill-conditioned to be finished. Add a penalty on the unknowns, pass "
-    "linear_solver='dense' if they are many, or give a tolerance of your own."
-)
 _MOST_STEPS, _TRUSTED_STEPS = 64, 3
 _ROUNDS = 2  # Products that a step may take, for each unknown and each one that the fit took.
 _GAIN = 0.05  # The share of the residuals that a step must promise to remove.
@@ -34,7 +30,7 @@ class Polished(NamedTuple):
 def polished(fit: Fit, found: Outcome, box: Box | None) -> Polished:
     """Return the best point of each row whose Jacobian is too ill-conditioned for JᵀJ."""
     y, has_failed = found.solution, ~found.converged.unsqueeze(-1)
-    going = ~has_failed if fit.matrix is None else ~_is_sound(fit.matrix)
+    going = ~has_failed if fit.matrix is None else ~is_sound(fit.matrix)
     is_unfinished = is_exact = is_midway = going & False
     if not going.any():
         return Polished(y, is_unfinished, is_exact)
@@ -57,7 +53,7 @@ def polished(fit: Fit, found: Outcome, box: Box | None) -> Polished:
             has_failed = has_failed & ~is_exact
         is_midway = is_midway & ~(is_best & going & ~is_promising)
 
-        y, r = _moved(fit, y, r, step.where(going, 0), box)
+        y, r = moved(fit, y, r, step.where(going, 0), box)
         cost = fit.cost(r)
         # The cost may be too coarse to show the gain of a step that acts as J foretells.
         is_trusted = is_trusted & (length(weights * r - before - foretold) < length(foretold) / 100)
@@ -93,20 +89,20 @@ def _is_exact(matrix: Tensor, y: Tensor, r: Tensor) -> Tensor:
     return (rank == y.shape[-1]) & (r.abs() <= ROUNDINGS * epsilon(y) * terms).all(-1, keepdim=True)
 
 
-def _moved(fit: Fit, y: Tensor, r: Tensor, step: Tensor, box: Box | None) -> tuple[Tensor, Tensor]:
+def moved(fit: Fit, y: Tensor, r: Tensor, step: Tensor, box: Box | None) -> tuple[Tensor, Tensor]:
     """Return the next point and its residuals. A step that leaves fcn's domain is cut short."""
-    for _ in range(PATIENCE):
-        new = y + step if box is None else box.project(y + step)
+    step = step.nan_to_num(0, 0, 0)
+    while (moves := largest((new := inside(box, y + step)) - y) > 0).any():
         is_inside = torch.zeros_like(y[:, :1], dtype=torch.bool)
         with contextlib.suppress(*OUTSIDE_DOMAIN):
             is_inside = fit.cost(new_r := fit.residuals(new)).isfinite()
-            if (is_inside | ~step.any(-1, keepdim=True)).all():
+            if (is_inside | ~moves).all():
                 return new, new_r
         step = step.where(is_inside, step / 4)
     return y, r
 
 
-def _is_sound(matrix: Tensor) -> Tensor:
+def is_sound(matrix: Tensor) -> Tensor:
     """Mark the Jacobians of which JᵀJ keeps half the digits."""
     unit = matrix / length(matrix.mT).mT
     normal = unit.mT @ unit

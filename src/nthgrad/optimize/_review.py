@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nthgrad._implicit.linearization import Jacobian, Linearization, Rows
 from nthgrad._solvers.linear.tall import balanced_svd, is_resolved
-from nthgrad._solvers.nonlinear.box import Box
+from nthgrad._solvers.nonlinear.box import Box, inside
 from nthgrad._solvers.vectors import (
     OUTSIDE_DOMAIN,
     Product,
@@ -58,7 +58,7 @@ def is_flat_start(residuals: Product, start: Tensor, y: Tensor, box: Box | None)
 
     def responds(moved: Tensor) -> Tensor:
         try:
-            change = residuals(moved if box is None else box.project(moved)) - r
+            change = residuals(inside(box, moved)) - r
         except OUTSIDE_DOMAIN:
             change = 0 * r
         return largest(change.nan_to_num(0, 0, 0)) > root * largest(r)

@@ -24,11 +24,11 @@ from nthgrad._solvers.control import Control, Outcome, SingularError, Status, ex
 from nthgrad._solvers.linear import krylov
 from nthgrad._solvers.linear.dense import DENSE_SIZE
 from nthgrad._solvers.nonlinear import bracket
-from nthgrad._solvers.nonlinear.box import Box
+from nthgrad._solvers.nonlinear.box import Box, inside
 from nthgrad._solvers.nonlinear.driver import Driver
 from nthgrad._solvers.nonlinear.monitor import OPTIONS
 from nthgrad._solvers.nonlinear.problem import Derivative, NotDifferentiable, Problem
-from nthgrad.optimize import _bounds, _polish, _review
+from nthgrad.optimize import _bounds, _finish, _polish, _review
 from nthgrad.optimize._fit import LOSSES, Fit, Loss, in_pairs
 from nthgrad.optimize._methods import Method
 
@@ -254,12 +254,9 @@ def solve(
         if not fit:
             return outcome, control.advice
         if polishes:
-            end = _polish.polished(fit, outcome, problem.box)
-            is_unfinished = outcome.converged & end.is_unfinished[:, 0]
-            converged = (outcome.converged | end.is_exact[:, 0]) & ~is_unfinished
-            outcome = outcome._replace(solution=end.y, converged=converged)
-            if is_unfinished.any():
-                return outcome, _polish.UNFINISHED
+            outcome, advice = _finish.finished(fit, y, outcome, problem.box)
+            if advice:
+                return outcome, advice
         is_flat = _review.is_flat_start(fit.residuals, y, outcome.solution, problem.box)
         return outcome.without(is_flat), _review.FLAT_START if is_flat.any() else control.advice
 
@@ -283,9 +280,9 @@ def solve(
                 if is_level.any() and closure.is_analytic(*at):
                     outcome, advice = outcome.without(is_level), _review.UNDERFLOW
             if closure.exports and outcome.solution.isfinite().all():
-                inside = problem.box.project if problem.box else lambda y: y
+                kept = partial(inside, problem.box)
                 has_leak = leaks.leaks(
-                    lambda y: function(rows.unpack(y)), outcome.solution, None, inside
+                    lambda y: function(rows.unpack(y)), outcome.solution, None, kept
                 )
         if has_leak and kind.is_minimum:
             raise NotDifferentiable(leak)

@@ -1,5 +1,7 @@
 """The least ‖J s + r‖ from J itself, since JᵀJ loses J's small directions to rounding."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -24,6 +26,32 @@ def by_svd(matrix: Tensor, r: Tensor) -> Tensor:
     U, sigma, Vh, lengths = balanced_svd(matrix)
     along = torch.where(is_resolved(sigma), (r.unsqueeze(-2) @ U).squeeze(-2) / sigma, 0)
     return -(along.unsqueeze(-2) @ Vh).squeeze(-2) / lengths
+
+
+def in_layers(matrix: Tensor, r: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the step that J's large rows determine, and one that only its small rows can.
+
+    The second is along directions to which the large rows are blind, so their rounding is left out.
+    """
+    matrix = matrix.nan_to_num(0, 0, 0)
+    lengths = or_one(length(matrix.mT).mT)
+    matrix, steps, eps = matrix / lengths, [], epsilon(matrix)
+    rows = sizes = length(matrix)
+    while sizes.any():  # Each layer takes at least one direction, and one row.
+        top = sizes.amax(-2, keepdim=True)
+        is_large, matrix, r = sizes > eps**0.25 * top, matrix / or_one(top), r / or_one(top[..., 0])
+        _, sigma, Vh = torch.linalg.svd(matrix * is_large, full_matrices=False)
+        seen = Vh * is_resolved(sigma).unsqueeze(-1)
+        own = matrix @ seen.mT
+        along = by_svd(own, r)
+        steps.append((along.unsqueeze(-2) @ seen).squeeze(-2) / lengths.squeeze(-2))
+        r, matrix = r + (own @ along.unsqueeze(-1))[..., 0], matrix - own @ seen
+        rows = rows / or_one(top)
+        is_left = ~is_large & (length(matrix) > math.sqrt(eps) * rows)
+        matrix, r = matrix.where(is_left, 0), r.where(is_left[..., 0], 0)
+        sizes = length(matrix)
+    zero = torch.zeros_like(lengths.squeeze(-2))
+    return sum(steps[:1], zero), sum(steps[1:], zero)
 
 
 def by_products(

@@ -29,3 +29,7 @@ class Box(NamedTuple):
         """Mark the unknowns that `step` takes across a bound, downhill or from right on it."""
         crosses = (y + step < self.low) | (y + step > self.high)
         return crosses & ((gradient * step < 0) | self.blocks(y, step))
+
+
+def inside(box: Box | None, y: Tensor) -> Tensor:
+    return y if box is None else box.project(y)

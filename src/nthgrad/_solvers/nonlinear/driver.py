@@ -16,6 +16,7 @@ from torch import Tensor
 from nthgrad._solvers.control import Control, Outcome
 from nthgrad._solvers.linear import scaling
 from nthgrad._solvers.nonlinear import curvature, pushing, verdict
+from nthgrad._solvers.nonlinear.box import inside
 from nthgrad._solvers.nonlinear.monitor import OPTIONS, PATIENCE, Monitor
 from nthgrad._solvers.nonlinear.problem import Problem, Scaled
 from nthgrad._solvers.vectors import epsilon, largest, length, or_one, probe
@@ -134,7 +135,7 @@ class Driver:
         problem, y, f, is_first = self._problem, self._y, self._f, self._y is self._origin[0]
         if scaled := self._scaled() if is_scaled else None:
             problem, y = scaled, y / scaled.units
-            f = problem.residual(y := y if problem.box is None else problem.box.project(y))
+            f = problem.residual(y := inside(problem.box, y))
         rtol = self._tolerance(self._control.default_tolerance(y), ~self._is_exacting)
         monitor = Monitor(self._control, problem, (y, f), rows, self._first, self._iterations, rtol)
         if not is_scaled and "maxiter" not in self._control.options:
@@ -259,7 +260,7 @@ class Driver:
             control = replace(
                 control, options={**control.options, "maxiter": control.get("maxiter") + earlier}
             )
-        y = y if problem.box is None else problem.box.project(y)
+        y = inside(problem.box, y)
         point = y, problem.residual(y)
         monitor = Monitor(control, problem, point, rows, self._first, earlier)
         run(problem, monitor)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from nthgrad._solvers.formulas import choose, larger, smaller
 from nthgrad._solvers.linear import conjugate
-from nthgrad._solvers.nonlinear.box import Box
+from nthgrad._solvers.nonlinear.box import Box, inside
 from nthgrad._solvers.nonlinear.monitor import PATIENCE, Monitor
 from nthgrad._solvers.nonlinear.verdict import ROUNDINGS
 from nthgrad._solvers.vectors import Product, dot, epsilon, largest, length, norm, or_one, quotient
@@ -135,7 +135,7 @@ def fit(problem: FitProblem, monitor: Monitor, is_relative: bool, least_gain: fl
 
         # Rows that need no bending are evaluated at y, and get none.
         bends = may_bend(norm(change), size, eps) & ~is_flat & ~monitor.finished
-        nearby = problem.residuals(_inside(box, y + PROBE * step.where(bends, 0)))
+        nearby = problem.residuals(inside(box, y + PROBE * step.where(bends, 0)))
         curve = curve_of(weights * nearby, weights * r, change)
         turn = solve(slopes.transposed(curve.nan_to_num(0, 0, 0))).where(bends, 0)
         share = share_of_step(length(units * step), length(units * turn))
@@ -143,7 +143,7 @@ def fit(problem: FitProblem, monitor: Monitor, is_relative: bool, least_gain: fl
         step = share * (step + share * turn)
 
         is_valid = step.isfinite().all(-1, keepdim=True) & ~monitor.finished
-        trial = _inside(box, y + step.where(is_valid, 0))
+        trial = inside(box, y + step.where(is_valid, 0))
         new_cost = problem.cost(new_r := problem.residuals(trial))
         accepted, factor = judged(cost, new_cost, gain, noise, share, is_flat)
         y = trial.where(accepted := accepted & is_valid, y)
@@ -165,10 +165,6 @@ def fit(problem: FitProblem, monitor: Monitor, is_relative: bool, least_gain: fl
         damping = damping * factor.where(accepted, growth)
         growth = (2 * growth).masked_fill(accepted, 2)
     return is_near
-
-
-def _inside(box: Box | None, y: Tensor) -> Tensor:
-    return y if box is None else box.project(y)
 
 
 def _step(

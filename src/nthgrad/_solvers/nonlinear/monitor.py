@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nthgrad._solvers.control import Control
+from nthgrad._solvers.nonlinear.box import inside
 from nthgrad._solvers.nonlinear.problem import Problem
 from nthgrad._solvers.nonlinear.verdict import is_negligible
 from nthgrad._solvers.vectors import epsilon, length, or_one, quotient
@@ -98,7 +99,7 @@ class Monitor:
         A method that goes downhill says which rows had `gains`, and its latest point is its best.
         """
         rows = ~self.finished if rows is None else rows & ~self.finished
-        y = (y if self.box is None else self.box.project(y)).where(rows, self.y)
+        y = inside(self.box, y).where(rows, self.y)
         f = f.where(rows, self.f)
         residual, self.size = length(f), length(y)
         if error is None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nthgrad._solvers.nonlinear.box import inside
 from nthgrad._solvers.nonlinear.monitor import Monitor
 from nthgrad._solvers.nonlinear.problem import Problem
 from nthgrad._solvers.vectors import dot, epsilon, length, quotient
@@ -90,7 +91,7 @@ def reduce_objective(
     shrinks = size < _FLATTER * monitor.error if is_newton else torch.zeros_like(pending)
     for attempt in reversed(range(_ATTEMPTS)):
         y = torch.addcmul(start, t, step)
-        y = y if monitor.box is None else monitor.box.project(y)
+        y = inside(monitor.box, y)
         merit, f = problem.objective(y)
         new_slope = dot(f, step)
         lower = merit < value + _SUFFICIENT * t * slope

@@ -144,7 +144,7 @@ def has_run_away(
     top = largest(y).maximum(largest(start))
     units = torch.where(y.abs() > eps**2 * top, y.abs(), top)
     if (flat := flat & (terms(residual, y, f, units, bound * flat) < bound)).any():
-        is_false = _has_faded(residual, start, first, y, flat)
+        is_false = has_faded(residual, start, first, y, flat)
     lost = ROUNDINGS * noise(residual, y, f, sizes_of(y), is_unmet & is_far)
     if (is_far := is_far & (lost >= first).all(-1, keepdim=True)).any():
         halfway = residual(start.lerp(y, 0.5)).abs()
@@ -164,7 +164,7 @@ def is_at_jump(
     return is_large.any(-1, keepdim=True)
 
 
-def _has_faded(residual: Residual, start: Tensor, first: Tensor, y: Tensor, flat: Tensor) -> Tensor:
+def has_faded(residual: Residual, start: Tensor, first: Tensor, y: Tensor, flat: Tensor) -> Tensor:
     """Mark the rows in which a `flat` equation only faded on the way from `start` to y.
 
     exp(−y) is zero from y = 746 on, and tiny long before. max(0, 1 − y) is tiny only next to 1.
