@@ -202,6 +202,10 @@ EXTREMES = {
     "log": (lambda t: ((t + 1) * 1e25).log(), 2, -1),
     "log1p": (lambda t: ((t + 1) * 1e16).log1p(), 3, 2),
     "pow": (lambda t: ((t + 1) * 1e20) ** 0.1 / 100, 3, 0.171),
+    "a tensor's power": (lambda t: ((t + 1) * 1e17) ** torch.tensor(0.1).to(t) / 10**1.7, 3, 0.171),
+    "xlogy": (lambda t: torch.xlogy(t + 2, (t + 1) * 1e17), 3, 1),
+    "xlog1py": (lambda t: torch.special.xlog1py(2, (t + 1) * 1e17), 3, 4),
+    "digamma": (lambda t: ((t + 1) * 1e17).digamma(), 3, 2),
 }
 
 

@@ -108,6 +108,7 @@ _SLOPES: dict[str, Treatment] = {
 # The keys are names as in `entries.py`. In-place and `_foreach` twins follow their operators.
 _REPAIRS: dict[str, Treatment] = {
     **_SLOPES,
+    **{name: magnitudes.in_double(_SLOPES.get(name)) for name in magnitudes.WIDENED},
     **writes.TREATMENTS,
     "pow.Tensor_Scalar": squares.power_of_length(
         _unless(elementwise.has_natural_exponent, _SLOPES["pow.Tensor_Scalar"])

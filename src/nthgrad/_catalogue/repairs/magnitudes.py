@@ -1,10 +1,12 @@
-"""Powers and logarithms of large numbers, taken in units of those numbers.
+"""Functions of large numbers, whose higher derivatives underflow on the way to an ordinary result.
 
 The curvature of log(1e25 · t) is −1 at t = 1. On the way, the chain rule needs 1 / 1e50, which is 0
-in single precision. Of x / unit, each derivative stays in range.
+in single precision. Powers and logarithms are taken of x / unit instead, and other functions in
+double precision.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from nthgrad._core.private import dispatcher, transforms
 _LOGARITHMS = {"log": torch.log, "log2": torch.log2, "log10": torch.log10}
 _EXPONENTS = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1}
 NAMES = *_LOGARITHMS, *_EXPONENTS, "log1p", "pow.Tensor_Scalar"
+WIDENED = "xlogy", "special_xlog1py", "pow.Tensor_Tensor", "digamma", "polygamma"
 _ORDER = 6  # Up to this one, no derivative of a smaller number underflows.
 
 
@@ -35,6 +38,30 @@ def in_own_units(name: str, at_edges: Treatment) -> Treatment:
         return (rescaled if dispatcher.may_hold(_is_large(x)) else at_edges)(call)
 
     return treat
+
+
+def in_double(otherwise: Treatment | None) -> Treatment:
+    def treat(call: OperatorCall) -> Any:
+        if not needs_double(call.tensors):
+            return otherwise(call) if otherwise else call.proceed()
+        return by_formula(functools.partial(_widened, call.operator))(call)
+
+    return treat
+
+
+def needs_double(tensors: Sequence[Tensor]) -> bool:
+    """Whether they are real and narrower than that, with a large number among them."""
+    if any(t.is_complex() or t.is_mps or (t.dtype == torch.float64 and t.ndim) for t in tensors):
+        return False
+    narrow = (t for t in tensors if t.is_floating_point() and t.dtype != torch.float64)
+    return any(
+        is_dense(t) and dispatcher.has_values(t) and dispatcher.may_hold(_is_large(t))
+        for t in narrow
+    )
+
+
+def _widened(operator: Any, *args: Any) -> Any:
+    return operator(*(each.double() if isinstance(each, Tensor) else each for each in args))
 
 
 @functools.cache

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nthgrad._catalogue.repairs import magnitudes
 from nthgrad._catalogue.repairs.elementwise import has_no_square
 from nthgrad._core.private import dispatcher
 from nthgrad._taylor.algebra import Monomial, factorial
@@ -60,6 +61,11 @@ def by_slopes(most: int | None, operator: Any, /, *args: Any, **kwargs: Any) -> 
         return operator(*given, **named)
 
     point = (*(jet.value.contiguous() for jet in jets),)
+    if most is None and magnitudes.needs_double(point):
+        given, named = replaced((args, kwargs), Jet, lambda jet: jet.of(jet.stack.double()))
+        wide, own = by_slopes(most, operator, *given, **named), call(*point)
+        if isinstance(wide, Jet):
+            return wide.of(torch.cat([own[None], wide.stack[1:].to(own.dtype)]))
     value = call(*point)
     if not isinstance(value, Tensor) or any(t.is_complex() for t in (value, *point)):
         return fallback.by_jvps(operator, *args, **kwargs)
