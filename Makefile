@@ -30,7 +30,7 @@ test-versions:
 	$(MAKE) pytest VENV=.venv-newest TORCH=2.16.0
 
 test-slow: $(VENV)/.has-test
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 # The Triton kernels' compiled code, executed with no GPU.
 test-ptx: $(VENV)/.has-test

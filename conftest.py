@@ -58,14 +58,20 @@ def pytest_ignore_collect(collection_path, config):
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     grids = defaultdict(list)
     for item in items:
         is_run = not (item.get_closest_marker("slow") or _is_beyond_the_interpreter(item))
-        if is_run and item.get_closest_marker("pairwise"):
+        if is_run and any(map(item.get_closest_marker, ("pairwise", "thinned"))):
             grids[item.parent, item.originalname].append(item)
     for grid in grids.values():
-        kept = pairwise.covering([*map(pairwise.axes_of, grid)])
+        kept = range(len(grid))
+        if grid[0].get_closest_marker("pairwise"):
+            kept = pairwise.covering([*map(pairwise.axes_of, grid)])
+        if grid[0].get_closest_marker("thinned") and not (
+            config.option.emulate or config.option.on_gpu
+        ):
+            kept = pairwise.thinned(sorted(kept))
         for place, item in enumerate(grid):
             if place not in kept:
                 item.add_marker("slow")

@@ -1,4 +1,4 @@
-"""Thinning a grid of test parameters to cases in which every two values still meet."""
+"""Thinning a grid of test parameters to a few of its cases."""
 
 import itertools
 
@@ -21,3 +21,8 @@ def covering(rows):
         chosen.add(best)
         missing -= pairs[best]
     return chosen or set(range(len(rows)))
+
+
+def thinned(places):
+    """Keep two in five, by the golden ratio, whose pattern fits no axis of a grid."""
+    return {place for n, place in enumerate(places) if n * (5**0.5 - 1) / 2 % 1 < 0.4}

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 @pytest.mark.parametrize("name", random.Random(0).sample(sorted(samples.ENTRIES), 24)[-12:])
+@pytest.mark.thinned
 def test_an_entry(name):
     assert audit(name, 1)[1] == {}
 

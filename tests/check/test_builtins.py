@@ -21,6 +21,7 @@ solve det slogdet householder_product eigh cholesky group_norm cumprod inv"""
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", NAMES.split())
+@pytest.mark.thinned
 def test_a_verdict_agrees_with_a_comparison_of_pytorchs_own_modes(name):
     fn, *inputs = calls()[name]
     consistent = True

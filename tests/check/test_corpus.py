@@ -18,6 +18,7 @@ def test_a_planted_fault_is_found_and_named(name, seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("name", AWKWARD)
+@pytest.mark.thinned
 def test_an_awkward_correct_operator_passes(name, seed):
     report = run_checker(AWKWARD[name], seed)
     assert report.verdict == "pass", str(report)

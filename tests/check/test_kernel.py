@@ -28,6 +28,7 @@ def beyond(tensor, offset):
 
 
 @pytest.mark.parametrize(("name", "variant"), VARIANTS)
+@pytest.mark.thinned
 def test_the_corpus_is_judged_right_in_every_dtype(name, variant):
     expected = "pass" if variant in KERNELS[name].correct else "fail"
     for dtype in DTYPES:

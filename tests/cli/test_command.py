@@ -235,6 +235,7 @@ def test_info():
     assert all(word in output for word in (nthgrad.__version__, torch.__version__, "portable"))
 
 
+@pytest.mark.slow
 def test_the_module_runs_a_check():
     command = [sys.executable, "-m", "nthgrad", "check", "my_cases.py:good", "--kernel"]
     assert "1 pass" in subprocess.check_output(command, encoding="utf-8")

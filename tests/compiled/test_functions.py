@@ -19,6 +19,7 @@ GROUPS = [[*FUNCTIONS][start : start + 5] for start in range(0, len(FUNCTIONS), 
 
 
 @pytest.mark.parametrize("names", GROUPS, ids=", ".join)
+@pytest.mark.thinned
 def test_values_and_slopes_are_pytorchs(names):
     """The root of (x − p, z − f(x)) has z = f(p)."""
     points, count = (2 * torch.rand(40, 3) - 1).requires_grad_(), len(names)

@@ -93,6 +93,7 @@ def test_named_unknowns():
     assert_close(found, {"x": torch.tensor(2.0), "rest": torch.full((2,), 2.0)})
 
 
+@pytest.mark.slow
 def test_hard_and_hopeless_entries_go_to_tensors_alone():
     """From 0, the first entry's Jacobian is singular. The last has no root."""
     squares, starts = (

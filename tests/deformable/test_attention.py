@@ -41,6 +41,7 @@ class TestContract(Contract):
     ],
     ids=str,
 )
+@pytest.mark.thinned
 def test_value_and_gradients_match_the_composition(backend, options):
     assert_matches_float64(*cases.case(sampler=pytorchs_sampler, **options))
 

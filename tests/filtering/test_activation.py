@@ -37,6 +37,7 @@ class TestEachActivation:
         assert_matches_float64(ours, expected, arguments)
         assert_matches_float64(ours, expected, [argument.float() for argument in arguments])
 
+    @pytest.mark.thinned
     def test_order_three(self, backend, act):
         assert_same_derivatives(*case((2, 3), act=act), "rfr")
 

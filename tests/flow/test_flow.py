@@ -76,6 +76,7 @@ def test_control_points_on_a_line_give_that_line_up_to_the_edges(degree):
         lambda f: flow.from_control_points(f, (2, 5), "bspline2").sin(),
     ],
 )
+@pytest.mark.thinned
 def test_derivatives(function):
     check.assert_derivatives(function, 0.4 + randn(1, 2, 3, 3) / 10, require="all")
 

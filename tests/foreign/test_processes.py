@@ -101,6 +101,7 @@ def train(engine, is_checkpointed):
 
 @pytest.mark.parametrize("is_checkpointed", [False, True])
 @pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.thinned
 def test_gradients_are_those_of_one_process(processes, engine, is_checkpointed):
     processes.run(train, engine, is_checkpointed)
 

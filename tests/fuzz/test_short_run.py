@@ -10,12 +10,14 @@ from tests.fuzz.trials import KERNELS, PROBLEMS, trial
 
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize("subject", KERNELS)
+@pytest.mark.thinned
 def test_kernels_agree_with_their_oracle(subject, seed):
     trial(subject, seed)
 
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("subject", PROBLEMS)
+@pytest.mark.thinned
 def test_solvers_find_the_known_answer(subject, seed):
     trial(subject, seed, ["kernels" if seed % 3 == 2 else "tensors"])
 

@@ -61,12 +61,14 @@ def test_values_and_gradients(device, name):
 
 @pytest.mark.parametrize("name", ["bilinear", "attention", "up by 2", "tanh"])
 @pytest.mark.parametrize("modes", ["frr"])
+@pytest.mark.thinned
 def test_order_three(device, name, modes):
     ours, reference, arguments = CASES[name][0]()
     assert_same_derivatives(on(device, ours), reference, arguments, modes)
 
 
 @pytest.mark.parametrize("name", ["bilinear", "attention", "up by 2", "tanh"])
+@pytest.mark.thinned
 def test_vmap_over_the_second_tensor(device, name):
     def batched(function):
         axes = (None, 0, *[None] * len(others))

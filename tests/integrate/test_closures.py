@@ -85,6 +85,7 @@ NESTED = {
 
 
 @pytest.mark.parametrize("square", NESTED.values(), ids=NESTED)
+@pytest.mark.thinned
 def test_solvers_nest(square):
     assert_is(square, torch.square)
 
@@ -202,6 +203,7 @@ def test_a_function_that_has_changed_raises(area):
         lambda x, dose: 1 if x > 1 / (1 + dose) else 0,
     ],
 )
+@pytest.mark.thinned
 def test_a_change_on_another_branch_raises(area, switch):
     a = torch.zeros(2, dtype=torch.float64, requires_grad=True)
     areas = [area(lambda x: (a + 1e-20) * switch(x, dose)) for dose in (1, 3)]  # noqa: B023
@@ -230,6 +232,7 @@ def test_branches_may_capture_tensors_that_are_rebound(area):
     ],
 )
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.thinned
 def test_values_may_steer_python_in_any_way(count):
     rates, k = [double(r).requires_grad_() for r in (1.0, 3.0)], double([1.0])
     y = solve_ivp(lambda t, y: -rates[count(k, t)] * y, [0, 2], double(1.0), max_step=1)[1]

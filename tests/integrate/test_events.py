@@ -60,6 +60,7 @@ def height(t, y):
         *(pytest.param(name, "frrf", marks=pytest.mark.slow) for name in SETTINGS),
     ],
 )
+@pytest.mark.thinned
 def test_nested_modes(name, modes):
     assert_derivatives(
         partial(cooling, **SETTINGS[name]), cooling_exactly, arguments(), modes, 1e-5
@@ -88,6 +89,7 @@ def test_transforms():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize(("floor", "resets_the_clock"), [(0, False), (0, True), (7, False)])
+@pytest.mark.thinned
 def test_a_ball_bounces_on(dtype, floor, resets_the_clock):
     def sixth_landing(restitution):
         earlier, t, (x, v) = 0, 0, (torch.tensor(floor + 4.905, dtype=dtype), 0 * restitution)
@@ -185,6 +187,7 @@ def test_an_event_of_a_stiff_component():
     ],
     ids=["at the top", "flat", "a jump", "through Python"],
 )
+@pytest.mark.thinned
 def test_a_graze_has_a_time_but_no_derivative(transform, event):
     def time(a):
         return solve_event(lambda t, y: t.cos(), 0, 0 * a, partial(event, a), t_max=3).t

@@ -58,6 +58,7 @@ SOLVERS = {
 @pytest.mark.parametrize(
     ("solver", "count"), [("solve_ivp", 3), ("solve_ivp", 100), ("adapter", 100)]
 )
+@pytest.mark.thinned
 def test_the_particles_that_meet_it_gain_its_area(shape, width, solver, count):
     gains = SOLVERS[solver](flight(shape, width), start(count, 0, count - 1))
     assert gains.tolist() == pytest.approx([1, *[0] * (count - 2), 1], abs=1e-3)
@@ -106,6 +107,7 @@ def test_a_small_state_visits_every_knot_of_a_long_table():
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("mode", [grad, jacfwd])
 @pytest.mark.parametrize("height", [0.0, 1.0])
+@pytest.mark.thinned
 def test_the_derivative_in_its_height(solver, mode, height):
     def gain(height):
         return SOLVERS[solver](flight("relus", 1e-3, height), start(40, 7))[7]

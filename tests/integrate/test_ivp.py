@@ -53,6 +53,7 @@ def decay_arguments():
         ),
     ],
 )
+@pytest.mark.thinned
 def test_nested_modes(name, modes):
     ours = partial(decay, **SETTINGS[name])
     ts, *others = decay_arguments()

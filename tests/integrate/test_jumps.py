@@ -113,6 +113,7 @@ PIECEWISE = {
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize(("piece", "reference"), PIECEWISE.values(), ids=PIECEWISE)
+@pytest.mark.thinned
 def test_each_operation(piece, reference):
     def area(a):
         return quad(lambda x: piece(x, a) * x.exp(), ZERO, 1, resolution=0.01)

@@ -101,6 +101,7 @@ def test_atol_for_each_element(form):
 
 @each_kind
 @pytest.mark.parametrize("direction", [1, -1])
+@pytest.mark.thinned
 def test_one_rainy_day(method, direction):
     days = torch.arange(101).double()
 
@@ -123,6 +124,7 @@ def normal(t, mean, width):
 
 @pytest.mark.parametrize("options", [{}, {"method": "stiff"}, {"derivatives": "steps"}])
 @pytest.mark.parametrize(("start", "dose", "width"), [(1, 100, 0.25), (0, 1e-9, 0.03), (1, 0, 0.1)])
+@pytest.mark.thinned
 def test_a_smooth_dose(options, start, dose, width):
     dose = double(dose).requires_grad_()
     y = solve_ivp(

@@ -57,6 +57,7 @@ def relaxing_exactly(ts, y0, rate, gain):
         *(pytest.param({}, modes, marks=pytest.mark.slow) for modes in ("ff", "rf", "frr")),
     ],
 )
+@pytest.mark.thinned
 def test_derivatives_in_everything(options, modes):
     arguments = double([0.2, 0.6, 1.0]), double([0.5, 1.0]), double(1.3), double(0.8)
     assert_derivatives(

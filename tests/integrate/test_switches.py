@@ -78,6 +78,7 @@ def test_a_contact_force(transform):
         *(pytest.param(name, "rffr", marks=pytest.mark.slow) for name in SETTINGS),
     ],
 )
+@pytest.mark.thinned
 def test_a_switch_in_the_state(name, modes):
     ours = partial(contact, **SETTINGS[name])
     assert_derivatives(ours, contact_exactly, [double(10.0), double(2.0)], modes, 1e-6)
@@ -101,6 +102,7 @@ def test_single_precision(modes):
 @pytest.mark.parametrize(
     "kink", [torch.relu, lambda d: (d + d.abs()) / 2, lambda d: torch.where(d > 0, d, 0)]
 )
+@pytest.mark.thinned
 def test_a_kink_counts_from_the_second_order(kink, modes):
     def ours(level, y0):
         return solve_ivp(lambda t, y: 1 + kink(y - level), [0, 1], y0)[1]
@@ -317,6 +319,7 @@ def test_a_jump_that_is_on_no_list_is_refused(name):
         level.backward()
 
 
+@pytest.mark.slow
 def test_a_kink_that_is_on_no_list_is_refused_from_the_second_order():
     ours = partial(tank, is_low=lambda d: torch.hypot(d, 0 * d))
     assert jacfwd(ours)(double(0.0) + 0.4).item() == pytest.approx(1 - math.e / 1.4**2, 1e-4)

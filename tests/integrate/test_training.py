@@ -21,6 +21,7 @@ RIPPLE = (math.cos(200) + 200 * math.sin(200) - 1 / math.e) / 40001
 @pytest.mark.filterwarnings("ignore::nthgrad.integrate.SlowGradientWarning")
 @pytest.mark.parametrize(("unit", "offset"), [(1, 1), (1e6, 1), (1e9, 0), (1e-9, 1)])
 @pytest.mark.parametrize(("transform", "size"), [(jacfwd, 1), (jacrev, 1), (jacrev, 50)])
+@pytest.mark.thinned
 def test_the_units_of_a_parameter_do_not_matter(transform, size, unit, offset):
     def last(a):
         def field(t, y):
@@ -102,6 +103,7 @@ def test_steps_give_the_derivative_of_the_computed_value():
 
 
 @pytest.mark.parametrize("adjoint", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_steps_inside_other_solvers(adjoint):
     def decayed(k):
         options = {"derivatives": "steps", "adjoint": adjoint}

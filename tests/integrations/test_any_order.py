@@ -40,6 +40,7 @@ def is_right(function=fused_norm):
 
 @each_call
 @pytest.mark.parametrize("order", [2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.thinned
 def test_derivatives_agree_with_differences(name, order):
     function, *tensors = calls()[name]
     with nthgrad.any_order():

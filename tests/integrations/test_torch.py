@@ -71,6 +71,7 @@ def test_patched_code_compiles():
         assert_close(compiled(*arguments), reference.grid_sample(*arguments, "bspline2"))
 
 
+@pytest.mark.slow
 def test_a_compiler_first_used_under_the_patch_works_after_it():
     program = """
 import torch, nthgrad
@@ -101,6 +102,7 @@ def assert_invisible(function, *tensors):
 
 
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.thinned
 def test_drawn_calls_have_pytorchs_values_and_strides(seed):
     draw, dims = random.Random(seed), 2 + (seed % 3 == 0)
     torch.manual_seed(seed)

@@ -92,6 +92,7 @@ def test_second_order_losses_through_detectors(build, part, objective):
     )
 
 
+@pytest.mark.slow
 def test_mean_flow_moves_noise_towards_the_data():
     network = mean_flow.Network(16)
     before = (mean_flow.sample(network, 500).norm(dim=1) - 2).abs().mean()

@@ -97,6 +97,7 @@ def with_singular_values(values, rows, dtype):
         ("largest", [100, *(1e-8 * 0.8**k for k in range(79))]),
     ],
 )
+@pytest.mark.thinned
 def test_singular_values_whose_squares_are_lost_in_rounding(mode, values, rows, dtype):
     values = torch.tensor(values, dtype=DOUBLE)
     matrix = with_singular_values(values, rows, dtype)

@@ -98,6 +98,7 @@ def test_a_clusters_values_sum_to_the_trace_at_every_order():
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("dtype", [DOUBLE, COMPLEX])
+@pytest.mark.thinned
 def test_gradcheck_of_vectors_with_their_phases(method, dtype):
     A, M = hermitian(torch.randn(2, 9, 9, dtype=dtype)).unbind()
 

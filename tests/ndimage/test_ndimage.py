@@ -16,6 +16,7 @@ from tests.sampling.cases import randn
 @pytest.mark.parametrize("name", ndimage.__all__)
 @pytest.mark.parametrize("where", ["auto", "portable"])
 @pytest.mark.parametrize("count", [25, pytest.param(400, marks=pytest.mark.slow)])
+@pytest.mark.thinned
 def test_drawn_calls_match_scipy(name, where, count):
     for seed in range(count):
         rng, numbers = random.Random(f"{name} {where} {seed}"), np.random.default_rng(seed)
@@ -75,6 +76,7 @@ def test_a_nan_outside_stays_outside(mode):
         (lambda x: ndimage.zoom(x, 1.5).sin(), [(3, 4)]),
     ],
 )
+@pytest.mark.thinned
 def test_derivatives(function, shapes):
     check.assert_derivatives(
         function, [randn(*shape) if shape else randn(1)[0] for shape in shapes], require="all"

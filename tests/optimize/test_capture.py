@@ -71,6 +71,7 @@ SQUARE_ROOTS = {
 
 
 @pytest.mark.parametrize("solver", SQUARE_ROOTS.values(), ids=SQUARE_ROOTS)
+@pytest.mark.thinned
 def test_every_tensor_gets_its_derivatives(solver):
     assert_is(solver, torch.sqrt)
 

@@ -31,6 +31,7 @@ def cube_root(a):
 
 @each_solver
 @pytest.mark.parametrize("order", [1, 2, 3, 4])
+@pytest.mark.thinned
 def test_every_mix_of_modes(solver, order):
     for modes in sequences(order):
         assert_same_derivatives(lambda a: solver(a, x_rtol=1e-14), cube_root, [A], modes)

@@ -21,6 +21,7 @@ def peano(y):
 @pytest.mark.parametrize("size", [2, 300])
 @pytest.mark.parametrize("start", [0, -1])
 @pytest.mark.parametrize(("is_moved", "unit"), [(False, 1), (False, 1e-5), (True, 1)])
+@pytest.mark.thinned
 def test_a_saddle_whose_way_down_is_curved(size, start, is_moved, unit):
     turn, centre = torch.eye(size, dtype=DOUBLE), torch.zeros(size, dtype=DOUBLE)
     if is_moved:

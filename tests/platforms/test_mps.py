@@ -107,6 +107,7 @@ def two_orders(case):
 
 
 @pytest.mark.parametrize("name", cases())
+@pytest.mark.thinned
 def test_an_operator_asks_only_for_what_mps_has(name, monkeypatch):
     case = cases()[name]
     monkeypatch.setattr(torch.Tensor, "is_mps", property(lambda t: not has_float64(t)), False)

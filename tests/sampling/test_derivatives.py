@@ -20,6 +20,7 @@ def test_every_mix_of_modes_at_order_three(modes):
 @pytest.mark.parametrize("operator", OPERATORS[1:])
 @pytest.mark.parametrize("modes", ["fr", "rr"])
 @pytest.mark.pairwise
+@pytest.mark.thinned
 def test_mixed_partials(backend, operator, modes):
     assert_same_derivatives(*case(operator, 2, ("bspline2", "border", True)), modes)
 
@@ -64,6 +65,7 @@ def test_the_comparison_notices_a_dropped_term():
 
 @pytest.mark.large
 @pytest.mark.parametrize("operator", OPERATORS)
+@pytest.mark.thinned
 def test_plain_autograd_to_order_four(backend, operator):
     def penalties(function, arguments):
         leaves = [argument.clone().requires_grad_() for argument in arguments]

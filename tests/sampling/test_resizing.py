@@ -35,6 +35,7 @@ class TestContract(Contract):
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.thinned
 def test_resize_equals_interpolate(backend, seed):
     rng = random.Random(seed)
     mode, dims = rng.choice([("linear", 1), ("bilinear", 2), ("bicubic", 2), ("trilinear", 3)])
@@ -134,6 +135,7 @@ def test_a_new_spacing_keeps_the_corner_and_the_extent():
     )
 
 
+@pytest.mark.slow
 def test_resample_is_differentiable_in_the_geometry():
     def resample(volume, top, spacing, fill):
         affine = torch.cat([top, top.new_tensor([[0, 1]])])

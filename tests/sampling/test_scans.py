@@ -194,6 +194,7 @@ _CALLS = {
 
 
 @pytest.mark.parametrize("name", _CALLS)
+@pytest.mark.thinned
 def test_compiled_and_meta_calls_keep_values_and_layout(name):
     torch.compiler.reset()
     call, image = _CALLS[name], channels_last(randn(2, 3, 6, 7))

@@ -33,6 +33,7 @@ def assert_like_pytorch(image, grid, **options):
 @pytest.mark.parametrize("padding", PADDINGS[:3])
 @pytest.mark.parametrize("aligned", [False, True])
 class TestAgainstPyTorch:
+    @pytest.mark.thinned
     def test_random_points(self, backend, dims, mode, padding, aligned):
         options = {"mode": mode, "padding_mode": padding, "align_corners": aligned}
         image, grid = image_and_grid(dims)
@@ -94,6 +95,7 @@ def test_splines_match_scipy(backend, dims, degree, padding):
     ],
 )
 @pytest.mark.pairwise
+@pytest.mark.thinned
 def test_each_operator_and_its_gradients(backend, operator, dims, options):
     ours, expected, arguments = case(operator, dims, options, channels=2)
     assert_close(

@@ -82,6 +82,7 @@ QUICK = [
 
 # A cubic spline's fit is specialised on the number of knots.
 @pytest.mark.parametrize("name", quick_only([n for n in CASES if n != "Interp1D"], *QUICK))
+@pytest.mark.thinned
 def test_new_sizes_need_no_recompiling(name):
     with nthgrad.backend("portable"):
         assert_compiles_once(CASES[name], fullgraph=name in KERNELS, backend="aot_eager")

@@ -64,6 +64,7 @@ OUTSIDE |= {"layout of a draw"}
         if name not in OUTSIDE
     ],
 )
+@pytest.mark.thinned
 def test_unmodified_code(name):
     layer, function, x = nn.Linear(2, 6), (PLAIN | CHECKED)[name], torch.randn(3, 2)
 

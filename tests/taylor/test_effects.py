@@ -68,6 +68,7 @@ def test_side_effects_happen_once(name):
 
 @pytest.mark.parametrize("name", [*PLAIN, *CHECKED])
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore:There is a performance drop")
+@pytest.mark.thinned
 def test_every_step_can_be_done_again_and_after(name, caplog):
     layer, function = nn.Linear(2, 6), (PLAIN | CHECKED)[name]
 

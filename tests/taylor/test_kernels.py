@@ -93,6 +93,7 @@ def every_kernel(h):
 
 
 @pytest.mark.parametrize("width", [3, 16, 21])
+@pytest.mark.thinned
 def test_each_back_end_trains(backend, width):
     first = torch.nn.Linear(2, width)
     assert_right(lambda x: every_kernel(first(x)), torch.randn(3, 2), first.parameters())

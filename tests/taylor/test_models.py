@@ -263,6 +263,7 @@ def test_one_call_is_enough(name):
 @pytest.mark.parametrize("name", CHECKED)
 @pytest.mark.usefixtures("one_pass")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@pytest.mark.thinned
 def test_jets_are_carried(name):
     check(CHECKED[name], 2 if name in ("root", "minimum", "integral", "own laplacian") else 3)
 
@@ -277,6 +278,7 @@ def test_the_rest_goes_to_nested_autograd(name, caplog):
 @pytest.mark.parametrize("order", [1, 2, 4])
 @pytest.mark.parametrize("move", [lambda x: x, lambda x: x.flip(1) * 0.7 + 0.1, lambda x: x * 0])
 @pytest.mark.usefixtures("one_pass")
+@pytest.mark.thinned
 def test_a_field_whose_points_all_move_alike(move, order):
     features = torch.randn(1, 3, 7, 7, requires_grad=True)
 

@@ -77,6 +77,7 @@ def check(name, count, **options):
 
 @pytest.mark.parametrize("name", QUICK.split())
 @pytest.mark.usefixtures("one_pass")
+@pytest.mark.thinned
 def test_each_kind_of_rule(name):
     assert check(name, 2)
 

@@ -61,6 +61,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.thinned
 def test_a_laplacian_trains(name):
     (solved, exact), x = CASES[name], torch.tensor([[0.5, 0.8], [0.9, 0.4]], requires_grad=True)
     k = torch.tensor(0.7, requires_grad=True)
