@@ -46,3 +46,21 @@ def test_a_narrow_window_in_the_state_has_its_area(width):
 
     end = solve_ivp(fcn, [0, 1], torch.tensor([0, 1], dtype=torch.float64))[1, 1]
     assert end.item() == pytest.approx(2, abs=1e-5 + 2e-16 / width)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_switch_in_t_is_not_taken_for_rounding(dtype):
+    def inflow(t, y):
+        return 100 * (t > 90) * (1 - y).relu().sqrt()
+
+    end = solve_ivp(inflow, [0, 100], torch.zeros((), dtype=dtype))[1]
+    assert end.item() == pytest.approx(1, rel=1e-3)
+
+
+@pytest.mark.on_tensors
+def test_a_dose_that_lasts_a_few_roundings_of_t_raises():
+    def dose(t, y):
+        return 1e4 * ((t > 90) & (t < 90.0001)).to(y)
+
+    with pytest.raises(ConvergenceError, match="too narrow"):
+        solve_ivp(dose, [0, 100], torch.zeros(()))

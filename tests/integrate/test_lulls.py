@@ -52,6 +52,7 @@ def test_the_time_of_an_event_after_one():
     assert found[0].item() == pytest.approx(passage(gap).item(), rel=1e-5)
 
 
+@pytest.mark.on_tensors
 def test_one_that_the_precision_cannot_resolve_raises_unless_a_tolerance_is_given():
     gap = torch.tensor(1e-6)
     given = (lambda t, y: gap + (y - 2) ** 2), [0, passage(gap).item()], torch.tensor(1.0)
@@ -67,3 +68,14 @@ def test_coming_to_rest_takes_no_repeat(method):
         solve_ivp(*given, method=method, return_status=True, rtol=rtol)[1] for rtol in (None, 1e-7)
     )
     assert usual.iterations == own.iterations
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_each_path")
+def test_chaos_after_one_is_not_refused():
+    def lorenz96(t, y):
+        return (y.roll(-1) - y.roll(2)) * y.roll(1) - y + 8
+
+    end = solve_ivp(lorenz96, [0, 25], number([8.03, 8, 8, 8, 8, 8, 8, 8]))[1]
+    assert (end - 8).norm() > 1
+    assert end.norm() < 8 * 8**0.5  # The attractor lies within this ball.

@@ -27,16 +27,12 @@ from nthgrad.integrate._ode.stepping.outlook import NOTHING, Array, pulses
 from nthgrad.integrate._ode.stepping.radau import Radau
 from nthgrad.integrate._ode.stepping.stepper import Step, Stepping
 from nthgrad.integrate._ode.stepping.trajectory import Stretch
-from nthgrad.integrate._ode.survey import NUMBERS_AT_ONCE, POINTS, WIDE, Survey, in_groups
+from nthgrad.integrate._ode.survey import NARROW, NUMBERS_AT_ONCE, POINTS, WIDE, Survey, in_groups
 
 MOST_ATTEMPTS = 16
 _STRIDES = 1, 4  # From one point to the next, a broad pulse bends by less than the errors.
 _CLOSE = 16  # A step that is only so many times a pole's uncertainty cannot usefully be shorter.
 _POLE = "the solution runs into a pole of fcn, where it divides by zero."
-_NARROW = (
-    "fcn has a pulse there that is too narrow for this tolerance and precision. Lower rtol, or "
-    "start another solve just before it, with t and y counted from there."
-)
 
 _Steps = list[tuple[float, float, Tensor]]  # Each one's start, stop and polynomial.
 
@@ -128,7 +124,7 @@ class Retrace:
         accuracy = self._stepping.tolerance.accuracy
         is_lost = rules.is_too_narrow(found.width, elapsed, accuracy) if self._order else is_jump
         if (is_lost := is_lost & stands_out & found.is_dip).any():
-            raise Stalled(sign * found.place[is_lost][0], len(curve.knots), math.inf, _NARROW)
+            raise Stalled(sign * found.place[is_lost][0], len(curve.knots), math.inf, NARROW)
         if is_thorough:  # The pulses that these stand for have no marks.
             for missed in found.at(stands_out), interludes.at(is_missed):
                 self._briefest = missed.width[missed.is_sample].min(initial=2 * self._briefest) / 2

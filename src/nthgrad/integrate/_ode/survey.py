@@ -28,6 +28,11 @@ _EARLY = np.geomspace(1e-9, 1e-2, 70)  # More shares of the span: a brief pulse 
 _FIRST_SWITCH_POINTS = 64  # The search for switches follows their gaps from these.
 _FEW = 128  # Elements of a tensor, whose gradients are looked at one by one.
 _COLUMNS = 4096  # More elements than this are looked at in sums.
+_FEW_ROUNDINGS = 100  # A switch's time is known to about two.
+NARROW = (
+    "fcn has a pulse there that is too narrow for this tolerance and precision. Lower rtol, or "
+    "start another solve just before it, with t and y counted from there."
+)
 _WINDOW_GROWTH = 7  # With no end in sight, each look goes this many times as far as those before.
 
 
@@ -213,7 +218,21 @@ class Survey:
         is_level = np.concatenate([is_level, np.ones((len(at_ends), 2), bool)])
         margins = is_level * crossings.resolution(sides, last - first)
         sides = sides + margins * np.array([-1, 1], np.int8)
-        return _merged(np.sort(self._sign * sides.astype(float)).tolist())
+        sides = np.sort(self._sign * sides.astype(float))
+        self._require_room(np.sort(sides.ravel()))
+        return _merged(sides.tolist())
+
+    def _require_room(self, edges: Array) -> None:
+        """Raise if a pulse lasts only a few roundings, within a switch's bracket or between two."""
+        epsilon, edges = self._source.epsilon, np.concatenate([edges[:1], edges, edges[-1:]])
+        gaps, rounding = np.diff(edges)[1:-1], epsilon * np.abs(edges[1:-2])
+        (close,) = ((gaps > 4 * rounding) & (gaps < _FEW_ROUNDINGS * rounding)).nonzero()
+        if len(close):
+            s = np.stack([edges[close], edges[close + 1] + gaps[close] / 2, edges[close + 3]])
+            before, inside, after = np.abs(self.slopes_at(s.ravel())).reshape(*s.shape, -1)
+            gain = (inside - 4 * np.fmax(before, after)).max(1) * gaps[close]
+            if len(places := s[1, gain > math.sqrt(epsilon) * typical(self._y).min().item()]):
+                raise Stalled(self._sign * places[0], 0, math.inf, NARROW)
 
 
 def _spread(low: float, high: float, count: int, jitter: float = 0.01) -> Array:

@@ -20,7 +20,7 @@ class Floors:
         self._frame, self._y, self._rtol, self._share, self._atol = frame, y, rtol, share, atol
         self.accuracy = rtol.clamp_min(share)
         self._tightened = frame.cell(rtol)
-        self._slowest, self.has_lull = frame.cell(math.inf), frame.cell(False)
+        self._slowest, self._enough = frame.cell(math.inf), frame.cell(1)
         arrays = (frame.array(y.count, y.unrolled) for _ in range(6))
         # The worst error, and the worst share of a sunken state that an error has had.
         self._floors, self._peaks, self._errors, self._worst, self._doubts, self._shares = arrays
@@ -89,7 +89,8 @@ class Floors:
             top.set(share.clamp_min(top.value))
         speed, slowest = top.value / h, self._slowest
         slowest.set(speed, lanes & (speed > 0) & (speed < slowest.value))
-        self.has_lull.add(lanes & rules.has_left_lull(slowest.value, speed, elapsed))
+        needed = rules.tightness_after_lull(slowest.value, speed, elapsed)
+        self._enough.set(needed, lanes & (needed < self._enough.value))
 
     def is_blurred(self, after: Array, count: int, share: Value) -> Value:
         """Mark the lanes in which a `share` of the latest step moves a first state far too much."""
@@ -101,9 +102,12 @@ class Floors:
             )
         return lanes.value
 
-    def tighten(self, lanes: Value) -> None:
+    def tighten(self, lanes: Value) -> Value:
+        """Lower the tolerance of those `lanes` in which a lull calls for it, and mark them."""
+        lanes = lanes & (self._tightened.value > self._rtol * self._enough.value)
         self._tightened.set(self._tightened.value * rules.TIGHTER, lanes)
         self._shares.compute(lambda i: self._shares[i] * rules.TIGHTER, lanes)
+        return lanes
 
     def agree(self, index: Index, old: Value, new: Value) -> Value:
         bound: Value = rules.agreement(new.abs(), self._peaks[index], self._rtol, self._share)

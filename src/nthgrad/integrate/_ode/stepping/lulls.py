@@ -23,7 +23,7 @@ class Lulls:
         self._steps: list[tuple[float, float, Tensor, Tensor]] = []
         self._first = math.nan
         # For each element, and then for each row.
-        self._peaks = self._slowest = self._has_left = torch.empty(0, device="cpu")
+        self._peaks = self._slowest = self._tightness = torch.ones(1, device="cpu")
 
     def add(self, start: float, stop: float, before: Tensor, after: Tensor) -> None:
         if len(self._steps) >= min(_AT_ONCE, _NUMBERS_AT_ONCE / len(after)):
@@ -33,10 +33,10 @@ class Lulls:
     def retract(self) -> None:
         del self._steps[-1:]
 
-    def found(self) -> Tensor:
-        """Mark the rows that have left a lull."""
+    def tightness(self) -> Tensor:
+        """Return each row's factor for the tolerance, which is 1 if it has left no lull."""
         self._look()
-        return self._has_left
+        return self._tightness
 
     def _sampled(self, states: list[Tensor]) -> Tensor:
         if self._width <= _SAMPLE:  # One slice is then quicker than one of each state.
@@ -56,11 +56,12 @@ class Lulls:
         if math.isnan(self._first):
             self._first, self._peaks = starts[0], sizes[0]
             self._slowest = torch.full_like(before[0, :, 0], math.inf)
-            self._has_left = self._slowest < 0
+            self._tightness = torch.ones_like(self._slowest)
         times = [[b - a, b - self._first] for a, b in zip(starts, stops, strict=True)]
         lengths, elapsed = torch.tensor(times, dtype=both.dtype, device=both.device).T[..., None]
         peaks = sizes.cummax(0).values.maximum(self._peaks)
         speeds = (changes / peaks).nan_to_num(0).amax(-1) / lengths
         slowest = speeds.where(speeds > 0, math.inf).cummin(0).values.minimum(self._slowest)
-        self._has_left = self._has_left | rules.has_left_lull(slowest, speeds, elapsed).any(0)
+        needed = rules.tightness_after_lull(slowest, speeds, elapsed).amin(0)
+        self._tightness = self._tightness.minimum(needed)
         self._peaks, self._slowest = peaks[-1], slowest[-1]

@@ -37,6 +37,20 @@ class System(NamedTuple):
     # The field with other rounding, from a seed, in any state of its own that it reads.
     rerounded: Callable[[float, Tensor, int], Tensor] | None = None
 
+    def not_before(self, first: float, sign: float) -> "System":
+        """Return it with earlier times moved to `first`. Time runs the way of `sign`."""
+        field, jacobian, fields, rerounded = self
+
+        def late(t: float) -> float:
+            return first if sign * t < sign * first else t
+
+        return System(
+            lambda t, y: field(late(t), y),
+            lambda t, y: jacobian(late(t), y),
+            (lambda times, states: fields([*map(late, times)], states)) if fields else None,
+            (lambda t, y, seed: rerounded(late(t), y, seed)) if rerounded else None,
+        )
+
 
 class Stalled(Exception):
     """The steps cannot reach the end. The time is NaN if no one place is at fault."""

@@ -74,9 +74,13 @@ def is_amplified(share: Any, size: Any, allowed: Any) -> Any:
     return share * size > allowed * _AMPLIFIED
 
 
-def has_left_lull(slowest: Any, speed: Any, elapsed: Any) -> Any:
-    """Whether a state that hardly moved now does. A speed is a share of its size, in unit time."""
-    return (slowest * elapsed < 1 / _AMPLIFIED) & (speed * elapsed > 1)
+def tightness_after_lull(slowest: Any, speed: Any, elapsed: Any) -> Any:
+    """Return a factor for the tolerance that is sure to make up for a lull, or 1 for none.
+
+    A speed is a share of the state's size, in unit time. Near a saddle, the square counts.
+    """
+    depth = slowest * elapsed * _AMPLIFIED
+    return choose((depth < 1) & (speed * elapsed > 1), depth * depth * TIGHTER, 1.0)
 
 
 def is_blurred(change: Any, allowed: Any) -> Any:

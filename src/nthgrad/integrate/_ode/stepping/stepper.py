@@ -110,11 +110,17 @@ class Stepper:
         until, length = self._rejected
         return step.start < until and 4 * (step.stop - step.start) < length
 
-    def march(self, system: System, s: float, end: float, y: Tensor) -> Iterator[Step]:
+    def march(self, whole: System, s: float, end: float, y: Tensor) -> Iterator[Step]:
         """Yield each accepted step from `s` to `end`."""
         stepping, method = self.stepping, self.method
         sign, tolerance, outlook = stepping.sign, stepping.tolerance, stepping.outlook
-        slope = method.start(system, sign * min(outlook.past_switch(s), end), y).detach()
+
+        def beyond_switch() -> System:
+            """Within the rounding of a switch's time, fcn may have the value of either side."""
+            past = min(outlook.past_switch(s), end)
+            return whole.not_before(sign * past, sign) if s < past else whole
+
+        slope = method.start(system := beyond_switch(), sign * s, y).detach()
         size, ceiling, ratio, failures = y.detach().abs(), math.inf, 0.0, 0
         is_lost = False  # Whether the last attempt had no result, so that `min_step` cannot hold.
         least = min(stepping.min_step, stepping.max_step)
@@ -163,8 +169,8 @@ class Stepper:
                 method.accept()
                 self.caution = self.caution._replace(steps=self.caution.steps + 1)
                 s, y, size, ceiling, failures = stop, state, new_size, math.inf, 0
-                if s < (past := outlook.past_switch(s)) and s < end:
-                    method.start(system, sign * min(past, end), y)
+                if s < min(outlook.past_switch(s), end):
+                    method.start(system := beyond_switch(), sign * s, y)
             else:
                 self._reject(s, stop, proposal)
                 ceiling, failures = 1.0, failures + 1

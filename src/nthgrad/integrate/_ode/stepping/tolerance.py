@@ -30,6 +30,11 @@ _PATIENCE = 200  # Steps before a single rejection is worth a look at rounding.
 _FADING = 0.98  # With each step, of the allowance for rounding.
 # A repeated solve that needs so many times the first one's steps, and so many more, chases noise.
 _STEP_FACTOR, _SPARE_STEPS = 10, 3000
+_LINGERS = (
+    "the solution all but stops and then speeds up, which enlarges its errors so much that no "
+    "repeat with a smaller tolerance settled the result. Use float64, measure y from the point at "
+    "which it lingers, or pass an rtol of your own to accept such errors."
+)
 
 
 class Tolerance:
@@ -186,19 +191,14 @@ class Tolerance:
             result = self._settle_floors(solve, agree)
         finally:
             self.lulls = None
-        if not (lulls and len(found := lulls.found()) and _anywhere(found)):
-            return result
-        while self.tighten():
+        # Results that still differ at that tightness do so for another reason, such as chaos.
+        enough = -largest(-lulls.tightness()) if lulls else 1.0
+        while self._tightness > enough:
+            if not self.tighten():
+                raise Stalled(math.nan, self._steps, math.inf, _LINGERS)
             previous, result = result, self._settle_floors(solve, agree)
-            if agree(previous, result):
-                self._minds_lulls = False
-                return result
-        reason = (
-            "the solution all but stops and then speeds up, which enlarges its errors so much that "
-            "no repeat with a smaller tolerance settled the result. Use float64, measure y from "
-            "the point at which it lingers, or pass an rtol of your own to accept such errors."
-        )
-        raise Stalled(math.nan, self._steps, math.inf, reason)
+            self._minds_lulls, enough = False, 1.0 if agree(previous, result) else enough
+        return result
 
     def tighten(self) -> bool:
         """Lower the whole tolerance, and say whether rounding has left room for that."""
