@@ -205,6 +205,7 @@ EXTREMES = {
     "a tensor's power": (lambda t: ((t + 1) * 1e17) ** torch.tensor(0.1).to(t) / 10**1.7, 3, 0.171),
     "xlogy": (lambda t: torch.xlogy(t + 2, (t + 1) * 1e17), 3, 1),
     "xlog1py": (lambda t: torch.special.xlog1py(2, (t + 1) * 1e17), 3, 4),
+    "lerp": (lambda t: torch.lerp((t + 1) * 1e17, torch.ones(()).to(t), t * t) / 1e17, 3, -6),
     "digamma": (lambda t: ((t + 1) * 1e17).digamma(), 3, 2),
 }
 

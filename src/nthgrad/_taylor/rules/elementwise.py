@@ -62,7 +62,10 @@ def by_slopes(most: int | None, operator: Any, /, *args: Any, **kwargs: Any) -> 
 
     point = (*(jet.value.contiguous() for jet in jets),)
     if most is None and magnitudes.needs_double(point):
-        given, named = replaced((args, kwargs), Jet, lambda jet: jet.of(jet.stack.double()))
+        fixed = replaced(
+            (args, kwargs), Tensor, lambda t: t.double() if t.is_floating_point() else t
+        )
+        given, named = replaced(fixed, Jet, lambda jet: jet.of(jet.stack.double()))
         wide, own = by_slopes(most, operator, *given, **named), call(*point)
         if isinstance(wide, Jet):
             return wide.of(torch.cat([own[None], wide.stack[1:].to(own.dtype)]))

@@ -45,9 +45,8 @@ def chosen(parts: list[Gaps], edges: Array, most: int, tensors: Sequence[Tensor]
     width, place = np.diff(edges)[operation], gaps.column - edges[operation]
     is_apart = np.zeros(len(place), bool)
     if len(place) > most:
-        for trait in (
-            trait_of(t) for t in tensors if t.layout == torch.strided and t.numel() in width
-        ):
+        fit = (t for t in tensors if t.layout == torch.strided and t.numel() in width)
+        for trait in map(trait_of, fit):
             is_apart |= (width == len(trait)) & np.isin(place, [trait.argmin(), trait.argmax()])
     order = np.lexsort((gaps.x[:, 0], ~is_apart, operation))
     most += len({*gaps.column[is_apart]})

@@ -97,9 +97,8 @@ class Floors:
         lanes = self._frame.cell(False)
         for i in self._y.indices(count):
             size = self._y[i].abs().clamp_min(after[i].abs())
-            lanes.add(
-                rules.is_blurred((after[i] - self._y[i]).abs() * share, self.allowed(i, size))
-            )
+            change = (after[i] - self._y[i]).abs() * share
+            lanes.add(rules.is_blurred(change, self.allowed(i, size)))
         return lanes.value
 
     def tighten(self, lanes: Value) -> Value:
