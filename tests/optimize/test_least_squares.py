@@ -42,7 +42,6 @@ def test_it_finds_what_scipy_does(loss, linear_solver, bounds):
 
 
 @pytest.mark.parametrize("name", mgh.SUMS_OF_SQUARES)
-@pytest.mark.thinned
 def test_published_minima(name):
     problem = mgh.SUMS_OF_SQUARES[name]
     found = problem.squares(least_squares(problem.residuals, problem.x0()))

@@ -7,6 +7,7 @@ from torch import Tensor
 from nthgrad._solvers.control import Outcome
 from nthgrad._solvers.linear import tall
 from nthgrad._solvers.nonlinear.box import Box, inside
+from nthgrad._solvers.nonlinear.marquardt import Slopes
 from nthgrad._solvers.nonlinear.verdict import ROUNDINGS, has_faded
 from nthgrad._solvers.vectors import OUTSIDE_DOMAIN, epsilon, length
 from nthgrad.optimize import _polish
@@ -68,21 +69,27 @@ def _by_small_rows(fit: Fit, y: Tensor, rows: Tensor, box: Box | None) -> tuple[
 
     Also mark the rows in which they never stop asking for steps that the cost cannot feel.
     """
-    z, r, going = y, fit.residuals(y), rows
-    for turn in range(_MOST_STEPS):
+
+    def steps(z: Tensor, r: Tensor) -> tuple[Tensor, Tensor, Slopes]:
         slopes = fit.slopes(z, weights := fit.weights(r))
         assert slopes.matrix is not None
         free = slopes.matrix if box is None else slopes.matrix * ~box.touches(z).unsqueeze(-2)
-        first, second = tall.in_layers(free, weights * r)
-        size, least = length(z * slopes.lengths), math.sqrt(epsilon(y))
-        if not turn:
-            reach = length(second * slopes.lengths)
-            rows = going = rows & (reach > least * size) & (reach < _FARTHEST * size)
-            if not rows.any():
-                return y, rows
-            ceiling = _ceiling(fit, slopes.matrix, y)
+        return *tall.in_layers(free, weights * r), slopes
+
+    first, second, slopes = steps(y, r := fit.residuals(y))
+    units, z = slopes.lengths, y
+    size, reach = length(y * units), length(second * units)
+    short = math.sqrt(epsilon(y)) * size
+    rows = going = rows & (reach > short) & (reach < _FARTHEST * size)
+    if not rows.any():
+        return y, rows
+    assert slopes.matrix is not None
+    ceiling = _ceiling(fit, slopes.matrix, y)
+    for _turn in range(_MOST_STEPS):
         z, r = _polish.moved(fit, z, r, (first + second).where(going, 0), box)
-        if not (going := going & (length((first + second) * slopes.lengths) > least * size)).any():
+        if not (going := going & ((last := length((first + second) * units)) > short)).any():
             break
-    rows = rows & (fit.cost(r) <= ceiling)
+        first, second, _ = steps(z, r)
+    # Towards a multiple root, steps shrink only slowly.
+    rows, going = rows & (fit.cost(r) <= ceiling), going & (last > reach / 10)
     return z.where(rows & ~going, y), rows & going
