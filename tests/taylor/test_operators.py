@@ -22,7 +22,7 @@ QUICK = """add rsub div.no_rounding_mode pow atan2 lgamma clamp matmul addmm bad
     nn.functional.softplus nn.functional.bilinear nn.functional.linear"""
 
 # These write twice or oddly, or have lengths of zero.
-_NESTED = "_batch_norm|rrelu|polygamma|masked.norm"
+_NESTED = "_batch_norm|rrelu|polygamma|masked.norm|subgradients_at_zero"
 
 
 def compare(function, tensors, order=3, gives_up=False):
