@@ -1,5 +1,6 @@
 """Two gloo processes that stay up, and run a test's function on request."""
 
+import contextlib
 import datetime
 import importlib
 import multiprocessing.connection
@@ -36,6 +37,13 @@ def _serve(rank, store, connection):
     dist.destroy_process_group()
 
 
+def _report(connection):
+    try:
+        return connection.recv()
+    except EOFError:
+        return "a process has crashed"
+
+
 class Processes:
     def __init__(self, folder):
         self._folder, self._starts, self._workers = folder, 0, {}
@@ -49,7 +57,7 @@ class Processes:
         pending = set(self._workers)
         while pending:
             ready = multiprocessing.connection.wait(pending, _PATIENCE)
-            reports = [connection.recv() for connection in ready] or ["no answer in time"]
+            reports = [*map(_report, ready)] or ["no answer in time"]
             if failure := next(filter(None, reports), None):
                 self.stop()  # The other one may be waiting in a collective.
                 pytest.fail(failure, pytrace=False)
@@ -67,7 +75,8 @@ class Processes:
 
     def stop(self):
         for connection in self._workers:
-            connection.send(None)
+            with contextlib.suppress(BrokenPipeError):
+                connection.send(None)
         for worker in self._workers.values():
             worker.join(5)
             worker.terminate()
