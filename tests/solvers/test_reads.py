@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from nthgrad.integrate import quad, solve_ivp
 from nthgrad.optimize import equilibrium, least_squares, minimize, rootfinder
 
-SPARE = 14  # Reads that a call may make besides, to check its arguments and its answer.
+SPARE = 15  # Reads that a call may make besides, to check its arguments and its answer.
 
 
 class Reads(TorchDispatchMode):

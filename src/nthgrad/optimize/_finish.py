@@ -27,7 +27,9 @@ _FARTHEST = 1e3  # Times y's size. Small rows that ask for more are tails, and n
 
 def finished(fit: Fit, start: Tensor, found: Outcome, box: Box | None) -> tuple[Outcome, str]:
     """Also return what to advise, if this has taken back some row's verdict."""
-    y, is_unfinished, is_exact = _polish.polished(fit, found, box)
+    if (end := _polish.polished(fit, found, box)) is None:
+        return found, ""
+    y, is_unfinished, is_exact = end
     is_solved, is_endless = found.converged.unsqueeze(-1) | is_exact, is_exact & False
     if fit.matrix is not None and (rows := is_solved & ~_polish.is_sound(fit.matrix)).any():
         is_endless = rows & _is_endless(fit, fit.matrix, start, y, box)

@@ -27,13 +27,13 @@ class Polished(NamedTuple):
     is_exact: Tensor  # The residuals are only rounding, so no point is better.
 
 
-def polished(fit: Fit, found: Outcome, box: Box | None) -> Polished:
-    """Return the best point of each row whose Jacobian is too ill-conditioned for JᵀJ."""
+def polished(fit: Fit, found: Outcome, box: Box | None) -> Polished | None:
+    """Return the best point of each row whose Jacobian is too ill-conditioned for JᵀJ, if any."""
     y, has_failed = found.solution, ~found.converged.unsqueeze(-1)
     going = ~has_failed if fit.matrix is None else ~is_sound(fit.matrix)
     is_unfinished = is_exact = is_midway = going & False
     if not going.any():
-        return Polished(y, is_unfinished, is_exact)
+        return None
     best, least = y, fit.cost(r := fit.residuals(y))
     is_best = is_trusted = going = going & least.isfinite()
     count, idle = _ROUNDS * (y.shape[-1] + fit.products), torch.zeros_like(least)
