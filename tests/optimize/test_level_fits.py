@@ -43,7 +43,7 @@ def test_a_least_cost_that_is_only_approached_raises():
     def residuals(y):
         return torch.stack([y[0] - y[1] - 1, 1 + (-y.sum()).exp()])
 
-    with pytest.raises(ConvergenceError, match="only approaches"):
+    with pytest.raises(ConvergenceError, match="still falls"):
         least_squares(residuals, double([0, 0]))
 
 

@@ -66,7 +66,8 @@ class Fit:
         self._linear_solver = linear_solver
         self._is_complex = False
         self.matrix: Tensor | None = None  # The latest Jacobian, if it was formed.
-        self.products = 0  # With Jacobians that were not.
+        self.point = torch.empty(0)  # Where that was.
+        self._products = 0  # With Jacobians that were not.
         self._shape = 0, 0, 0  # Problems, unknowns and residuals.
 
     def stages(self) -> list[Stage]:
@@ -110,11 +111,16 @@ class Fit:
         weights = self._loss.slope(_squares(self._whole(r))).sqrt()
         return weights.repeat_interleave(2, -1) if self._is_complex else weights
 
+    @property
+    def budget(self) -> int:
+        """The products that one exact step may take, from those that the fit has taken so far."""
+        return 2 * (self._shape[1] + self._products)
+
     def prefers_matrix(self) -> bool:
         if self._linear_solver:
             return self._linear_solver == "dense"
         count, size, length = self._shape
-        is_cheaper = size <= DENSE_SIZE or size <= min(_RESCUE_SIZE, self.products / 2)
+        is_cheaper = size <= DENSE_SIZE or size <= min(_RESCUE_SIZE, self._products / 2)
         return is_cheaper and count * size * max(size, length) <= _DENSE_ENTRIES
 
     def slopes(self, y: Tensor, weights: Tensor | float) -> marquardt.Slopes:
@@ -125,7 +131,7 @@ class Fit:
         self._shape = count, size, length
 
         def times(v: Tensor) -> Tensor:
-            self.products += 1
+            self._products += 1
             return jacobian.times(v[None])[0]
 
         if not self.prefers_matrix():
@@ -140,7 +146,7 @@ class Fit:
             jacobian.columns(jacobian.value, True).mT if length < size else jacobian.columns(y)
         )
         columns = columns.contiguous()
-        self.matrix = columns.mT
+        self.matrix, self.point = columns.mT, y
         return marquardt.Slopes(
             lambda v: (v.unsqueeze(-2) @ columns).squeeze(-2),
             lambda u: (u.unsqueeze(-2) @ columns.mT).squeeze(-2),

@@ -13,11 +13,10 @@ from nthgrad._solvers.nonlinear.box import Box, inside
 from nthgrad._solvers.nonlinear.marquardt import Slopes
 from nthgrad._solvers.nonlinear.monitor import PATIENCE
 from nthgrad._solvers.nonlinear.verdict import ROUNDINGS
-from nthgrad._solvers.vectors import OUTSIDE_DOMAIN, epsilon, largest, length, or_one, typical
+from nthgrad._solvers.vectors import OUTSIDE_DOMAIN, epsilon, largest, length, typical
 from nthgrad.optimize._fit import Fit
 
 _MOST_STEPS, _TRUSTED_STEPS = 64, 3
-_ROUNDS = 2  # Products that a step may take, for each unknown and each one that the fit took.
 _GAIN = 0.05  # The share of the residuals that a step must promise to remove.
 
 
@@ -27,16 +26,13 @@ class Polished(NamedTuple):
     is_exact: Tensor  # The residuals are only rounding, so no point is better.
 
 
-def polished(fit: Fit, found: Outcome, box: Box | None) -> Polished | None:
-    """Return the best point of each row whose Jacobian is too ill-conditioned for JᵀJ, if any."""
+def polished(fit: Fit, found: Outcome, going: Tensor, box: Box | None) -> Polished:
+    """Return the best point of each row that is `going`."""
     y, has_failed = found.solution, ~found.converged.unsqueeze(-1)
-    going = ~has_failed if fit.matrix is None else ~is_sound(fit.matrix)
     is_unfinished = is_exact = is_midway = going & False
-    if not going.any():
-        return None
     best, least = y, fit.cost(r := fit.residuals(y))
     is_best = is_trusted = going = going & least.isfinite()
-    count, idle = _ROUNDS * (y.shape[-1] + fit.products), torch.zeros_like(least)
+    count, idle = fit.budget, torch.zeros_like(least)
     for turn in range(_MOST_STEPS):
         slopes = fit.slopes(y, weights := fit.weights(r))
         step, is_open = _step(slopes, y, before := weights * r, box, count)
@@ -120,10 +116,9 @@ def _step(
     def solve(r: Tensor, held: Tensor) -> tuple[Tensor, Tensor]:
         if slopes.matrix is not None:
             return tall.by_svd(slopes.matrix * ~held.unsqueeze(-2), r) * ~held, noise < 0
-        free = ~held / or_one(slopes.lengths)
-        products = (lambda v: slopes.times(free * v)), (lambda u: free * slopes.transposed(u))
-        step, is_open = tall.by_products(*products, r, ROUNDINGS * noise, count)
-        return free * step, is_open
+        times, transposed, units = slopes.balanced(held)
+        step, is_open = tall.by_products(times, transposed, r, ROUNDINGS * noise, count)
+        return units * step, is_open
 
     if box is None:
         return solve(r, torch.zeros_like(y, dtype=torch.bool))

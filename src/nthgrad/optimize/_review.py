@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nthgrad._implicit.linearization import Jacobian, Linearization, Rows
 from nthgrad._solvers.linear.tall import balanced_svd, is_resolved
-from nthgrad._solvers.nonlinear.box import Box, inside
+from nthgrad._solvers.nonlinear.box import Box, inside, touches
 from nthgrad._solvers.vectors import (
     OUTSIDE_DOMAIN,
     Product,
@@ -44,9 +44,7 @@ def is_level(residual: Product, y: Tensor) -> Tensor:
 def is_flat_start(residuals: Product, start: Tensor, y: Tensor, box: Box | None) -> Tensor:
     """Mark the rows in which an unknown has stayed put on a plateau, as in a sigmoid's far tail."""
     root = math.sqrt(epsilon(y))
-    is_flat = (y - start).abs() <= root * start.abs()
-    if box is not None:
-        is_flat &= ~box.touches(y)
+    is_flat = ((y - start).abs() <= root * start.abs()) & ~touches(box, y)
     if not is_flat.any():
         return is_flat.any(-1)
     r, sizes = residuals(y), torch.where(y != 0, y, largest(y).clamp(min=1))

@@ -28,6 +28,7 @@ from nthgrad._solvers.nonlinear.box import Box, inside
 from nthgrad._solvers.nonlinear.driver import Driver
 from nthgrad._solvers.nonlinear.monitor import OPTIONS
 from nthgrad._solvers.nonlinear.problem import Derivative, NotDifferentiable, Problem
+from nthgrad._solvers.nonlinear.valley import ENDLESS, has_no_end
 from nthgrad.optimize import _bounds, _finish, _polish, _review
 from nthgrad.optimize._fit import LOSSES, Fit, Loss, in_pairs
 from nthgrad.optimize._methods import Method
@@ -252,7 +253,8 @@ def solve(
         outcome = driver.solve()
         is_regular, contracts = driver.is_regular, driver.contracts
         if not fit:
-            return outcome, control.advice
+            is_endless = has_no_end(problem, y, outcome, driver.is_loose)
+            return outcome.without(is_endless), ENDLESS if is_endless.any() else control.advice
         if polishes:
             outcome, advice = _finish.finished(fit, y, outcome, problem.box)
             if advice:

@@ -22,9 +22,6 @@ class Box(NamedTuple):
         """Mark the unknowns that lie on a bound, and that `direction` would take across it."""
         return ((y <= self.low) & (direction < 0)) | ((y >= self.high) & (direction > 0))
 
-    def touches(self, y: Tensor) -> Tensor:
-        return (y <= self.low) | (y >= self.high)
-
     def stops(self, y: Tensor, step: Tensor, gradient: Tensor) -> Tensor:
         """Mark the unknowns that `step` takes across a bound, downhill or from right on it."""
         crosses = (y + step < self.low) | (y + step > self.high)
@@ -33,3 +30,9 @@ class Box(NamedTuple):
 
 def inside(box: Box | None, y: Tensor) -> Tensor:
     return y if box is None else box.project(y)
+
+
+def touches(box: Box | None, y: Tensor) -> Tensor:
+    if box is None:
+        return torch.zeros_like(y, dtype=torch.bool)
+    return (y <= box.low) | (y >= box.high)

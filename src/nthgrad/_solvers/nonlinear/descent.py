@@ -5,6 +5,7 @@ from collections import deque
 import torch
 from torch import Tensor
 
+from nthgrad._solvers.nonlinear.box import touches
 from nthgrad._solvers.nonlinear.monitor import SLOW, Monitor
 from nthgrad._solvers.nonlinear.problem import Problem
 from nthgrad._solvers.nonlinear.search import reduce_objective
@@ -15,7 +16,7 @@ _ITERATIONS = 20_000
 
 def _descend(problem: Problem, monitor: Monitor, value: Tensor, step: Tensor) -> Tensor:
     if box := monitor.box:  # What a bound holds back stays there, or the step need not go down.
-        is_held = (box.touches(monitor.y) & (monitor.f == 0)) | box.blocks(monitor.y, step)
+        is_held = (touches(box, monitor.y) & (monitor.f == 0)) | box.blocks(monitor.y, step)
         step = step.masked_fill(is_held, 0)
     return reduce_objective(problem, monitor, value, step, None)
 
@@ -38,7 +39,7 @@ def lbfgs(problem: Problem, monitor: Monitor, iterations: int = _ITERATIONS) -> 
         unit = length(monitor.y - y)
         dy, df = quotient(monitor.y - y, unit), quotient(monitor.f - f, unit)
         if monitor.box:
-            df = df.masked_fill(monitor.box.touches(monitor.y), 0)
+            df = df.masked_fill(touches(monitor.box, monitor.y), 0)
         curvature = dot(dy, df)
         pairs.append((dy, df, quotient(1.0, curvature).clamp(min=0)))
         scale = torch.where(curvature > 0, curvature / dot(df, df), scale)

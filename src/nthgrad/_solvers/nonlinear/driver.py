@@ -58,6 +58,7 @@ class Driver:
         self._is_short = self._is_open.expand_as(f)  # The equations not known to hold.
         # Rows whose root may be a near miss, and rows that must hold to rounding to be believed.
         self._may_miss = self._is_exacting = self._solved
+        self.is_loose = self._solved  # Minima that are nearly level in some direction.
         self._may_be_open = True  # False once a read of the device has shown that none is.
         self._is_resolved = False  # Whether the first run needed no judging.
         self._has_matrix = False  # Whether the last run formed a Jacobian.
@@ -305,6 +306,7 @@ class Driver:
             self._solved = self._solved & ~is_no_minimum
             if rows is None or not (attempt or self._is_strict):
                 self._tighten(self._solved & is_loose)
+                self.is_loose = is_loose & self._is_strict
                 return
             self._solved, self._is_open = self._solved & ~rows, rows
             self._take(y, rows)

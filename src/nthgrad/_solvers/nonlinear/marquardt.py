@@ -61,6 +61,11 @@ class Slopes(NamedTuple):
     lengths: Tensor  # Of its columns. Without a `matrix`, these are estimates.
     matrix: Tensor | None
 
+    def balanced(self, held: Tensor) -> tuple[Product, Product, Tensor]:
+        """Return both products in units that make each column about 1 long, and those units."""
+        units = ~held / or_one(self.lengths)
+        return lambda v: self.times(units * v), lambda u: units * self.transposed(u), units
+
 
 class FitProblem(Protocol):
     """Separate problems, one in each row. A robust loss acts through weights on the residuals."""
@@ -121,12 +126,14 @@ def fit(problem: FitProblem, monitor: Monitor, is_relative: bool, least_gain: fl
     damping, growth = torch.full_like(cost, FIRST_DAMPING), torch.full_like(cost, 2)
     slopes, units = problem.slopes(y, weights := problem.weights(r)), torch.zeros_like(y)
     gradient, is_near = slopes.transposed(weights * r), torch.zeros_like(monitor.finished)
+    least = 0.0
     while monitor.running(_ITERATIONS, PATIENCE):
-        units = units.maximum(slopes.lengths)
+        # Once λ can fall no further, columns that have shrunk since would hold the steps back.
+        units = units.where(damping > least, units / 4).maximum(slopes.lengths)
         if is_relative:
             units = quotient(largest(slopes.lengths * y), y.abs()).maximum(slopes.lengths)
         model = _Model(slopes, or_one(units))
-        damping, size = damping.clamp(min=model.least_damping), length(slopes.lengths * y)
+        damping, size = damping.clamp(min=(least := model.least_damping)), length(slopes.lengths * y)
         step, solve = _step(model, damping, box, y, gradient)
         change = slopes.times(step)
         slope, square = dot(gradient, step), dot(change, change)

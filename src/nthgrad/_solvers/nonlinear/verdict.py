@@ -144,7 +144,7 @@ def has_run_away(
     top = largest(y).maximum(largest(start))
     units = torch.where(y.abs() > eps**2 * top, y.abs(), top)
     if (flat := flat & (terms(residual, y, f, units, bound * flat) < bound)).any():
-        is_false = has_faded(residual, start, first, y, flat)
+        is_false = _has_faded(residual, start, first, y, flat)
     lost = ROUNDINGS * noise(residual, y, f, sizes_of(y), is_unmet & is_far)
     if (is_far := is_far & (lost >= first).all(-1, keepdim=True)).any():
         halfway = residual(start.lerp(y, 0.5)).abs()
@@ -164,7 +164,7 @@ def is_at_jump(
     return is_large.any(-1, keepdim=True)
 
 
-def has_faded(residual: Residual, start: Tensor, first: Tensor, y: Tensor, flat: Tensor) -> Tensor:
+def _has_faded(residual: Residual, start: Tensor, first: Tensor, y: Tensor, flat: Tensor) -> Tensor:
     """Mark the rows in which a `flat` equation only faded on the way from `start` to y.
 
     exp(−y) is zero from y = 746 on, and tiny long before. max(0, 1 − y) is tiny only next to 1.
@@ -177,13 +177,21 @@ def has_faded(residual: Residual, start: Tensor, first: Tensor, y: Tensor, flat:
     if not flat.any():
         return flat.any(-1, keepdim=True)
     one = flat & (flat.cumsum(-1) == 1)
-    # y may lie very far beyond the place where it faded, so this halves logarithms.
-    low, high = torch.full_like(y[..., :1], torch.finfo(y.dtype).tiny), torch.ones_like(y[..., :1])
-    for _ in range(_HALVINGS):
-        middle = low.sqrt() * high.sqrt()
-        is_before = (one & (residual(start.lerp(y, middle)).abs() > end)).any(-1, keepdim=True)
-        low, high = torch.where(is_before, middle, low), torch.where(is_before, high, middle)
-        if (high - low < 0.01 * high)[one.any(-1)].all():
-            break
-    before = residual(start.lerp(y, 0.8 * low))
+
+    def is_before(share: Tensor) -> Tensor:
+        return (one & (residual(start.lerp(y, share)).abs() > end)).any(-1, keepdim=True)
+
+    before = residual(start.lerp(y, 0.8 * last_share(is_before, one.any(-1, keepdim=True), y)))
     return largest(before * one) < math.sqrt(epsilon(y)) * largest(first * one)
+
+
+def last_share(is_before: Callable[[Tensor], Tensor], rows: Tensor, like: Tensor) -> Tensor:
+    """Return how much of some way `is_before` a place. That may be tiny, so halve logarithms."""
+    low = torch.full_like(like[..., :1], torch.finfo(like.dtype).tiny)
+    high = torch.ones_like(low)
+    for _ in range(_HALVINGS):
+        marks = is_before(middle := low.sqrt() * high.sqrt())
+        low, high = torch.where(marks, middle, low), torch.where(marks, high, middle)
+        if (high - low < 0.01 * high)[rows].all():
+            break
+    return low
