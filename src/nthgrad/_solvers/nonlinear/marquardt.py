@@ -133,7 +133,10 @@ def fit(problem: FitProblem, monitor: Monitor, is_relative: bool, least_gain: fl
         if is_relative:
             units = quotient(largest(slopes.lengths * y), y.abs()).maximum(slopes.lengths)
         model = _Model(slopes, or_one(units))
-        damping, size = damping.clamp(min=(least := model.least_damping)), length(slopes.lengths * y)
+        damping, size = (
+            damping.clamp(min=(least := model.least_damping)),
+            length(slopes.lengths * y),
+        )
         step, solve = _step(model, damping, box, y, gradient)
         change = slopes.times(step)
         slope, square = dot(gradient, step), dot(change, change)

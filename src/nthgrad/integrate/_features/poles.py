@@ -20,9 +20,12 @@ _SPREAD = np.array([0.2, 0.4, 0.6, 0.8])  # For a divisor that is far from strai
 # Distances from a zero, in units of its uncertainty. Round ones would all be rounded alike.
 _RUNGS = 20 * np.pi * 4.0 ** np.arange(16)
 _AT_ONCE = 16
-_GROWTH = 3.5  # From one rung to the next, 1 / x grows by 4. What grows by less has an area.
+_INWARDS = 3  # So many more rungs would come to the zero's uncertainty.
 _STEEP = 1e3  # Rounding errors over a small power of the distance grow by less than this.
-_REGULAR = 1.5  # A power grows by the same factor each time, and rounding errors do not.
+# A power grows by the same factor each time, and rounding errors do not. From one rung to the next,
+# 1 / x grows by 4, and what grows by less has an area. A steep one sinks into rounding sooner.
+# These are the least factor, how many in a row must be alike, and by what ratio they may differ.
+_POWERS = (3.5, 5, 1.5), (12, 3, 1.25), (_STEEP, 2, 1.5)
 
 
 class Gaps(NamedTuple):
@@ -91,15 +94,16 @@ def _are_poles(zeros: Features, read: Callable[[Array, Array], Array], ends: Arr
         # In differences, the smooth part of the function drops out.
         rises = f[:-1] - f[1:]
         growth, is_large = rises[:-1] / rises[1:], np.abs(rises) > np.abs(f[1:])
-        is_pole = _is_power(growth, is_large, _GROWTH, 5) | _is_power(growth, is_large, _STEEP, 2)
+        is_large[0] |= np.abs(rises[0] * growth[0] ** _INWARDS) > np.abs(f[1])
+        is_pole = np.any([_is_power(growth, is_large, *power) for power in _POWERS], 0)
         # Infinity alone may be a rounding error over an exact zero.
         top = np.abs(np.nan_to_num(f, posinf=0, neginf=0)).max(0)
         overflows = np.isinf(f[0]) & ~(top < _STEEP**2 * np.abs(f[-1]))
     return is_pole | (overflows | np.isinf(f[-1])).any((0, 2))
 
 
-def _is_power(growth: Array, is_large: Array, least: float, count: int) -> Array:
+def _is_power(growth: Array, is_large: Array, least: float, count: int, ratio: float) -> Array:
     """Mark the zeros with `count` like factors in a row, on both sides, up to a large value."""
     runs = sliding_window_view(growth, count, axis=0)
     low, high = runs.min((1, -1)), runs.max((1, -1))
-    return ((low > least) & (high < _REGULAR * low) & is_large[: len(runs)].all(1)).any((0, 2))
+    return ((low > least) & (high < ratio * low) & is_large[: len(runs)].all(1)).any((0, 2))

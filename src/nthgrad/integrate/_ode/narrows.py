@@ -143,15 +143,25 @@ class Judge:
         return self._are_missed(found.place, found.width / _KINK_ERROR)[1]
 
     def poles(self, zeros: Features) -> Features:
-        def slopes(s: Array, states: Tensor) -> Array:
-            """At the times that floats can hold, one rounding error could recur like a constant."""
-            shifts = epsilon(states) * states.new_tensor(s) * probe(s.shape, states)
-            states = states + self._slopes(s) * shifts[:, None]
+        """Look along the tangent at each zero, since steps that meet a pole bend wildly there."""
+
+        def slopes(index: Array, s: Array) -> Array:
+            states, s0 = curve.at_each(zeros.place[index]), zeros.place[index]
+            # At the times that floats can hold, one rounding error could recur like a constant.
+            shifts = states.new_tensor(s - s0) + epsilon(states) * states.new_tensor(s) * probe(
+                s.shape, states
+            )
+            states = states + self._slopes(s0) * shifts[:, None]
             return on_each_entry(self._defects(s, states, torch.zeros_like(states)))
+
+        def read(index: Array, s: Array) -> Array:
+            groups = (in_groups(each, curve.polynomials[0]) for each in (index, s))
+            return np.concatenate([*map(slopes, *groups)])
 
         curve = self._curve
         ends = np.array([curve.knots[0], curve.knots[-1]])
-        return poles_at(zeros, lambda _, s: _along(curve, slopes, s), ends)
+        found = poles_at(zeros._replace(line=np.arange(len(zeros.line))), read, ends)
+        return found._replace(line=zeros.line[found.line])
 
     def _are_missed(self, s: Array, durations: Array) -> Array:
         if not len(s):
