@@ -166,7 +166,7 @@ def test_a_weak_direction_stops_at_a_bound():
 
 
 def test_a_fit_that_products_cannot_finish_says_so(monkeypatch):
-    monkeypatch.setattr("nthgrad.optimize._polish._ROUNDS", 0)
+    monkeypatch.setattr("nthgrad.optimize._fit.Fit.budget", 0)
     model, expected = with_a_weak_direction(3000, 3), torch.randn(3000, dtype=DOUBLE)
     with pytest.raises(ConvergenceError, match="too ill-conditioned"):
         least_squares(lambda y: model(y) - model(expected), 0 * expected)

@@ -1,11 +1,13 @@
-"""Fits whose cost is level to rounding in some direction."""
+"""Fits and minima whose cost is level to rounding in some direction."""
+
+import itertools
 
 import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
-from nthgrad.optimize import ConvergenceError, least_squares
+from nthgrad.optimize import ConvergenceError, least_squares, minimize
 
 
 def double(values):
@@ -52,3 +54,64 @@ def test_a_level_floor_past_a_hinge_is_a_minimum():
         return torch.stack([y[0] - y[1] - 1, 1 + (3 - y.sum()).relu()])
 
     assert_close(residuals(least_squares(residuals, double([0, 0]))), double([0, 1]))
+
+
+def fitted(how, residuals, start):
+    if how == "fit":
+        return least_squares(residuals, start)
+    return minimize(lambda y: residuals(y).square().sum(), start)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("how", ["fit", "minimum"])
+def test_a_circle_that_bends_the_wrong_way_for_its_points_grows_for_ever(how, dtype):
+    x = torch.linspace(-1, 1, 7, dtype=dtype)
+
+    def residuals(y):
+        return torch.hypot(x - y[0], x + 0.1 * x * x - y[1]) - y[2]
+
+    with pytest.raises(ConvergenceError):
+        fitted(how, residuals, torch.tensor([20, -20, 28], dtype=dtype))
+
+
+@pytest.mark.parametrize("how", ["fit", "minimum"])
+def test_a_valley_that_curves_as_it_falls_raises(how):
+    t = torch.linspace(0, 1, 20)
+    with pytest.raises(ConvergenceError):
+        fitted(how, lambda y: y[0] * (1 - (-y[1] * t).exp()) - t, torch.ones(2))
+
+
+@pytest.mark.slow
+def test_a_fit_that_runs_away_until_its_residuals_are_rounding_raises():
+    with pytest.raises(ConvergenceError, match="still falls"):
+        least_squares(lambda y: y[0] - y[1] - 1 + double([0, 1]) * (-y.sum()).exp(), double([0, 0]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("how", ["fit", "minimum"])
+def test_a_curved_valley_that_is_truly_level_has_a_minimum(how, dtype):
+    t = torch.linspace(0, 1, 20, dtype=dtype)
+    seen = 3 * t + 0.1 * (20 * t).cos()
+    y = fitted(how, lambda y: y.prod() * t - seen, torch.tensor([0.1, 20], dtype=dtype))
+    assert_close(y.prod(), seen @ t / (t @ t), rtol=1e-4, atol=0)
+
+
+def test_a_fit_that_began_with_products_forms_its_jacobian_for_a_faint_penalty_or_raises():
+    A, b = torch.randn(5, 300, dtype=torch.float64), torch.randn(5, dtype=torch.float64)
+    given = (lambda y: torch.cat([A @ y - b, 1e-14 * y])), torch.ones_like(A[0])
+    assert_close(least_squares(*given), torch.from_numpy(np.linalg.pinv(A.numpy())) @ b)
+    with pytest.raises(ConvergenceError, match="firm penalty"):
+        least_squares(*given, linear_solver="krylov")
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("how", ["fit", "minimum"])
+@pytest.mark.parametrize("size", [8, 100, 300])
+def test_rounding_does_not_carry_y_away_along_a_level_floor(size, how, dtype):
+    for rank, start in itertools.product((1, 2, 5), (0, 1)):
+        A = torch.randn(12, rank, dtype=dtype) @ torch.randn(rank, size, dtype=dtype)
+        b = torch.randn(12, dtype=dtype)
+        y = fitted(how, lambda y, A=A, b=b: A @ y - b, torch.full_like(A[0], start))
+        best = np.linalg.lstsq(A.double().numpy(), b.double().numpy(), rcond=1e-5)[0]
+        error = A.double() @ (y.double() - torch.from_numpy(best))
+        assert error.abs().max() < 1e4 * torch.finfo(dtype).eps

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from nthgrad._solvers.control import Outcome
@@ -11,14 +12,15 @@ from nthgrad._solvers.nonlinear.marquardt import Slopes
 from nthgrad._solvers.nonlinear.monitor import PATIENCE, SLOW
 from nthgrad._solvers.nonlinear.valley import ENDLESS, Valley
 from nthgrad._solvers.nonlinear.verdict import ROUNDINGS
-from nthgrad._solvers.vectors import epsilon, length
+from nthgrad._solvers.vectors import epsilon, largest, length, probe, quotient
 from nthgrad.optimize import _polish
 from nthgrad.optimize._fit import Fit
 
 _UNFINISHED = (
-    "The fit is too ill-conditioned to be finished. Add a penalty on the unknowns, pass "
+    "The fit is too ill-conditioned to be finished. Add a firm penalty on the unknowns, pass "
     "linear_solver='dense' if they are many, or give a tolerance of your own."
 )
+_TRIALS = 3  # Products with J. One alone may miss the size of a residual.
 _FARTHEST = 1e3  # Times y's size. Small rows that ask for more are tails, and not in other units.
 
 
@@ -33,9 +35,10 @@ def finished(fit: Fit, start: Tensor, found: Outcome, box: Box | None) -> tuple[
     y, is_unfinished, is_exact = _polish.polished(fit, found, rows, box)
     is_solved, is_endless = is_solved | is_exact, rows & False
     if (rows := rows & is_solved).any():
-        if fit.matrix is not None:
+        is_open = rows & (fit.matrix is None and _needs_small_rows(fit, y, box))
+        if fit.matrix is not None or (is_open.any() and fit.turn_to_matrix()):
+            y, is_open = _by_small_rows(fit, y, rows, box)
             is_endless = _valley(fit, y, box).is_endless(start, y, rows & ~is_unfinished)
-        y, is_open = _by_small_rows(fit, y, rows & ~is_endless, box)
         is_unfinished = is_unfinished | is_open
     is_refused = (is_solved & is_unfinished) | is_endless
     outcome = found._replace(solution=y, converged=(is_solved & ~is_refused)[:, 0])
@@ -54,20 +57,32 @@ def _valley(fit: Fit, y: Tensor, box: Box | None) -> Valley:
     return Valley(lambda z: fit.cost(fit.residuals(z)), equations, walls, lengths, box)
 
 
+def _needs_small_rows(fit: Fit, y: Tensor, box: Box | None) -> Tensor:
+    """Mark the rows in which residuals that products cannot feel see what the others do not."""
+    count, eps, trials = fit.budget, epsilon(y), probe((_TRIALS, *y.shape), y)
+    slopes = fit.slopes(y, weights := fit.weights(r := fit.residuals(y)))
+    times, transposed, _ = slopes.balanced(touches(box, y))
+    sizes = torch.stack([times(v).abs() for v in trials]).amax(0)
+    is_large, reach = sizes >= math.sqrt(eps) * largest(sizes), sizes * length(y * slopes.lengths)
+    asks = ~is_large & ((weights * r).abs() < _FARTHEST * reach) & (r != 0)
+    if asks.any():
+        even = quotient(is_large, sizes)
+        products = (lambda v: even * times(v)), (lambda u: transposed(even * u))
+        seen, _ = tall.by_products(*products, even * times(trials[0]), y.new_tensor(eps), count)
+        asks &= times(trials[0] + seen).abs() > eps**0.25 * sizes
+    return asks.any(-1, keepdim=True)
+
+
 def _by_small_rows(fit: Fit, y: Tensor, rows: Tensor, box: Box | None) -> tuple[Tensor, Tensor]:
     """Let residuals in tiny units, such as a faint penalty's, settle what the others leave open.
 
     Also mark the rows in which they never stop asking for steps that the cost cannot feel.
     """
-    count = fit.budget
 
     def steps(z: Tensor, r: Tensor) -> tuple[Tensor, Tensor, Slopes]:
         slopes, held = fit.slopes(z, weights := fit.weights(r)), touches(box, z)
-        if slopes.matrix is not None:
-            return *tall.in_layers(slopes.matrix * ~held.unsqueeze(-2), weights * r), slopes
-        times, transposed, units = slopes.balanced(held)
-        first, second = tall.in_layers_by_products(times, transposed, weights * r, z, count)
-        return units * first, units * second, slopes
+        assert slopes.matrix is not None
+        return *tall.in_layers(slopes.matrix * ~held.unsqueeze(-2), weights * r), slopes
 
     first, second, slopes = steps(y, r := fit.residuals(y))
     units, eps, z = slopes.lengths, epsilon(y), y
@@ -77,8 +92,10 @@ def _by_small_rows(fit: Fit, y: Tensor, rows: Tensor, box: Box | None) -> tuple[
     if not rows.any():
         return y, rows
     # The highest cost that rounding could give a point which is as good as y.
-    noise, share = ROUNDINGS * eps * size * math.sqrt(y.shape[-1]), 1 + ROUNDINGS * eps
-    ceiling = fit.cost(r) * share + noise * (length(fit.weights(r) * r) + noise)
+    share = ROUNDINGS * eps
+    assert slopes.matrix is not None
+    noise = share * length((slopes.matrix * y.unsqueeze(-2)).abs().sum(-1))
+    ceiling = fit.cost(r) * (1 + share) + noise * (length(fit.weights(r) * r) + noise)
     least, idle = least + math.inf, 0 * least
     for _turn in range(SLOW):
         z, r = _polish.moved(fit, z, r, (first + second).where(going, 0), box)

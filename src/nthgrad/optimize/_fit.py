@@ -116,6 +116,11 @@ class Fit:
         """The products that one exact step may take, from those that the fit has taken so far."""
         return 2 * (self._shape[1] + self._products)
 
+    def turn_to_matrix(self) -> bool:
+        """Form the Jacobian from now on, if that is allowed and affordable."""
+        self._products += 2 * _RESCUE_SIZE
+        return self.prefers_matrix()
+
     def prefers_matrix(self) -> bool:
         if self._linear_solver:
             return self._linear_solver == "dense"

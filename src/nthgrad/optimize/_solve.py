@@ -252,15 +252,17 @@ def solve(
         driver.will_be_polished = partial(_polish.is_close, fit, y) if fit and polishes else None
         outcome = driver.solve()
         is_regular, contracts = driver.is_regular, driver.contracts
-        if not fit:
-            is_endless = has_no_end(problem, y, outcome, driver.is_loose)
-            return outcome.without(is_endless), ENDLESS if is_endless.any() else control.advice
-        if polishes:
+        advice = ""
+        if fit and polishes:
             outcome, advice = _finish.finished(fit, y, outcome, problem.box)
-            if advice:
-                return outcome, advice
-        is_flat = _review.is_flat_start(fit.residuals, y, outcome.solution, problem.box)
-        return outcome.without(is_flat), _review.FLAT_START if is_flat.any() else control.advice
+        if chosen.descends and (not fit or fit.matrix is None):
+            is_endless = has_no_end(problem, y, outcome, driver.is_loose)
+            outcome, advice = outcome.without(is_endless), ENDLESS if is_endless.any() else advice
+        if fit:
+            is_flat = _review.is_flat_start(fit.residuals, y, outcome.solution, problem.box)
+            outcome = outcome.without(is_flat)
+            advice = advice or (_review.FLAT_START if is_flat.any() else "")
+        return outcome, advice or control.advice
 
     def job(values: Values) -> list[Tensor]:
         nonlocal has_leak

@@ -45,11 +45,11 @@ def iterate(
 
 
 def descend(
-    product: Product, b: Tensor, rtol: float, count: int, flat: float = 0
+    product: Product, b: Tensor, rtol: Tensor | float, count: int, flat: float = 0
 ) -> tuple[Tensor, Tensor]:
     """Solve while the curvature is above `flat`. Also return the step along which it is not."""
     size, x, last = length(b), torch.zeros_like(b), torch.zeros_like(b)
-    goal = torch.full_like(size, rtol)
+    goal = torch.zeros_like(size) + rtol
     for _ in iterate(product, lambda r: r, quotient(b, size), x, goal, count, (flat, last)):
         pass
     return x * size, last * size

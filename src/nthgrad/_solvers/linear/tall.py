@@ -9,11 +9,9 @@ from nthgrad._solvers.vectors import (
     Product,
     dot,
     epsilon,
-    largest,
     length,
     norm,
     or_one,
-    probe,
     quotient,
 )
 
@@ -88,36 +86,3 @@ def by_products(
         previous, rho = rho, dot(downhill := transposed(r), downhill)
         direction = downhill + quotient(rho, previous) * is_open * direction
     return s * size, is_open
-
-
-def in_layers_by_products(
-    times: Product, transposed: Product, r: Tensor, like: Tensor, count: int
-) -> tuple[Tensor, Tensor]:
-    """The two steps of `in_layers`, or zeros where the small rows have nothing to add.
-
-    Each layer is lifted until products can feel it, but it is still too light to move those above.
-    """
-
-    def solve(weights: Tensor, r: Tensor) -> Tensor:
-        products = (lambda v: weights * times(v)), (lambda u: transposed(weights * u))
-        return by_products(*products, r, _ROUNDINGS * eps * length(r), count)[0]
-
-    def unseen(v: Tensor) -> Tensor:
-        return v + solve(above, above * times(v))
-
-    eps, trials = epsilon(like), probe((3, *like.shape), like)
-    sizes, second = torch.stack([times(v).abs() for v in trials]).amax(0), torch.zeros_like(like)
-    top = largest(sizes)
-    is_left = (sizes > 0) & (sizes < math.sqrt(eps) * top)
-    above = (sizes >= math.sqrt(eps) * top).to(like.dtype)
-    while (
-        is_left.any()
-        and (is_left := is_left & (times(unseen(trials[0])).abs() > eps**0.25 * sizes)).any()
-    ):
-        highest = largest(sizes * is_left)
-        is_own = is_left & (sizes > eps**0.25 * highest)
-        own = quotient(top, highest) * is_own
-        light = eps**0.3 * own
-        second = second + unseen(solve(above + light, light * (r + times(second))))
-        above, is_left = above + own, is_left & ~is_own
-    return solve(torch.ones_like(r), r + times(second)) if second.any() else second, second

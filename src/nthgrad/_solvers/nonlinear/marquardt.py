@@ -126,21 +126,21 @@ def fit(problem: FitProblem, monitor: Monitor, is_relative: bool, least_gain: fl
     damping, growth = torch.full_like(cost, FIRST_DAMPING), torch.full_like(cost, 2)
     slopes, units = problem.slopes(y, weights := problem.weights(r)), torch.zeros_like(y)
     gradient, is_near = slopes.transposed(weights * r), torch.zeros_like(monitor.finished)
-    least = 0.0
+    least = torch.zeros_like(cost)
     while monitor.running(_ITERATIONS, PATIENCE):
         # Once λ can fall no further, columns that have shrunk since would hold the steps back.
         units = units.where(damping > least, units / 4).maximum(slopes.lengths)
         if is_relative:
             units = quotient(largest(slopes.lengths * y), y.abs()).maximum(slopes.lengths)
         model = _Model(slopes, or_one(units))
-        damping, size = (
-            damping.clamp(min=(least := model.least_damping)),
-            length(slopes.lengths * y),
-        )
+        size, left = length(slopes.lengths * y), norm(weights * r)
+        # With less damping, the gradient's rounding would carry y far along a level floor.
+        least = (ROUNDINGS * eps * quotient(left, size + left)).clamp(min=model.least_damping)
+        damping = damping.maximum(least)
         step, solve = _step(model, damping, box, y, gradient)
         change = slopes.times(step)
         slope, square = dot(gradient, step), dot(change, change)
-        noise = ROUNDINGS * eps * (cost + size * norm(weights * r))
+        noise = ROUNDINGS * eps * (cost + size * left)
         is_flat = gain_of(slope, square, 1).abs() <= noise
 
         # Rows that need no bending are evaluated at y, and get none.
@@ -164,7 +164,7 @@ def fit(problem: FitProblem, monitor: Monitor, is_relative: bool, least_gain: fl
         # Only an undamped step measures the error.
         moved = length(units * step)
         is_undamped = damping * moved**2 <= FIRST_DAMPING * square
-        is_undamped &= (damping <= math.sqrt(model.least_damping)) & (share == 1) & is_valid
+        is_undamped &= (damping <= least + math.sqrt(model.least_damping)) & (share == 1) & is_valid
         f = gradient if box is None else gradient.masked_fill(box.blocks(y, -gradient), 0)
         # Where J is singular at the solution, steps go on gaining, but crawl.
         crawls = accepted & (moved <= math.sqrt(eps) * length(units * y.abs().maximum(reach)))

@@ -24,15 +24,18 @@ from nthgrad._solvers.vectors import (
     norm,
     or_one,
     quotient,
+    signs,
 )
 
 _DENSE_RESCUE_ENTRIES = 2**22
 _ITERATIONS = 500
 _FREE_STEPS = 12
 _FAST = 1e-4  # After a step that leaves less of ‖f‖, its Jacobian serves for one more.
+_LEVEL = 10  # Roundings of the largest curvature. A smaller one counts as this much.
 _INEXACT = 1e-3  # The share of its right-hand side that an iterative step may leave.
 
-_Descent = Callable[[Derivative, Monitor, Tensor], Tensor]  # The step for a gradient.
+# Gives the step for a gradient, and the size of the terms that each of its elements is a sum of.
+_Descent = Callable[[Derivative, Monitor, Tensor, Tensor], Tensor]
 
 
 def _is_dense(monitor: Monitor) -> bool:
@@ -172,11 +175,13 @@ def _descend(problem: Problem, monitor: Monitor, solve: _Descent) -> Tensor:
     while monitor.running(4 * _ITERATIONS, PATIENCE):
         y, derivative = monitor.y, problem.derivative(monitor.y)
         derivative = derivative._replace(matrix=functools.cache(derivative.matrix))
-        step = _descent(solve, derivative, monitor)
         if monitor.has_matrix:
-            terms = _terms(derivative.matrix(), y)
+            terms = (derivative.matrix() * y.unsqueeze(-2)).abs().sum(-1)
         else:
             terms = scaling.row_sizes(derivative.product, y)
+        step = _descent(solve, derivative, monitor, terms)
+        # In a sum of squares the residuals' pulls cancel too, and each is about this large.
+        terms = terms + (value * quotient(terms, length(y))).abs().sqrt()
         is_rounding = verdict.holds(monitor.f, terms, 0, verdict.ROUNDINGS * epsilon(y))
         is_rounding, size = is_rounding.all(-1, keepdim=True), length(step)
         is_restless = is_restless.where(monitor.finished, ~is_rounding)
@@ -184,10 +189,6 @@ def _descend(problem: Problem, monitor: Monitor, solve: _Descent) -> Tensor:
         monitor.give_up(is_rounding & (size > monitor.error), size)
         value = reduce_objective(problem, monitor, value, step, is_rounding)
     return is_restless & monitor.finished & ~monitor.converged
-
-
-def _terms(hessian: Tensor, y: Tensor) -> Tensor:
-    return (hessian * y.unsqueeze(-2)).abs().sum(-1)
 
 
 def finish_minimum(problem: Problem, monitor: Monitor) -> None:
@@ -201,13 +202,14 @@ def finish_minimum(problem: Problem, monitor: Monitor) -> None:
         monitor.move(y, problem.residual(y), size, gains=~monitor.finished)
 
 
-def _descent(solve: _Descent, derivative: Derivative, monitor: Monitor) -> Tensor:
+def _descent(solve: _Descent, derivative: Derivative, monitor: Monitor, terms: Tensor) -> Tensor:
     """An unknown that would cross its bound goes to the bound, and the others are solved again."""
     y, f, box = monitor.y, monitor.f, monitor.box
-    step, held = solve(derivative, monitor, f), torch.zeros_like(y, dtype=torch.bool)
+    step, held = solve(derivative, monitor, f, terms), torch.zeros_like(y, dtype=torch.bool)
     while box is not None and (stops := box.stops(y, step, f) & ~held).any():
         held, fixed = held | stops, box.project(y + step) - y
-        step = fixed.where(held, solve(derivative.without(held), monitor, f.masked_fill(held, 0)))
+        rest = solve(derivative.without(held), monitor, f.masked_fill(held, 0), terms)
+        step = fixed.where(held, rest)
     return step
 
 
@@ -235,20 +237,20 @@ def balanced_product(derivative: Derivative, y: Tensor) -> tuple[Callable[..., T
 
 
 def _dense_descent(
-    derivative: Derivative, monitor: Monitor, f: Tensor, skips_rounding: bool = False
+    derivative: Derivative, monitor: Monitor, f: Tensor, terms: Tensor, skips_rounding: bool = False
 ) -> Tensor:
     values, vectors, units = balanced_hessian(hessian := derivative.matrix())
     weights = ((f / units).unsqueeze(-2) @ vectors).squeeze(-2)
     top = largest(values)
     if skips_rounding:
-        terms = norm(vectors.mT * (_terms(hessian, monitor.y) / units).unsqueeze(-2)).squeeze(-1)
+        terms = norm(vectors.mT * (terms / units).unsqueeze(-2)).squeeze(-1)
         is_level = values.abs() < math.sqrt(epsilon(f)) * top
         weights = weights.masked_fill(is_level & (weights.abs() < 2 * epsilon(f) * terms), 0)
     # A scale that does not count gives a curvature below zero, within ‖gradient‖ / ‖y‖. Taken as it
     # is, that would send y along the scale in place of downhill.
     slight = quotient(norm(weights), norm(monitor.y * units)).minimum(top)
     curvatures = values.where(values > 0, (-values).maximum(slight))
-    along = -weights / curvatures.maximum(10 * epsilon(top) * top).masked_fill(top == 0, 1)
+    along = -weights / curvatures.maximum(_LEVEL * epsilon(top) * top).masked_fill(top == 0, 1)
     # The gradient can have no part along the way down from a saddle.
     saddle = values[..., :1] < -(monitor.control.default_tolerance(top) ** 0.5) * top
     first, least = along[..., :1], norm(along) / 100
@@ -259,7 +261,13 @@ def _dense_descent(
     return step.masked_fill(is_alone & (f == 0), 0)
 
 
-def _truncated_descent(derivative: Derivative, monitor: Monitor, f: Tensor) -> Tensor:
+def _truncated_descent(
+    derivative: Derivative, monitor: Monitor, f: Tensor, terms: Tensor
+) -> Tensor:
     product, units = balanced_product(derivative, monitor.y)
     b = -units * f * ~monitor.finished
-    return units * torch.add(*conjugate.descend(product, b, _INEXACT, 2 * f.shape[-1]))
+    # On a level floor, a curvature that is only rounding would send y as far as it likes.
+    least = _LEVEL * epsilon(f) * largest(product(signs(f).expand_as(f)))
+    rtol = quotient(epsilon(f) * length(units * terms * (f != 0)), length(b)).clamp(min=_INEXACT)
+    steps = conjugate.descend(lambda v: product(v).addcmul(least, v), b, rtol, 2 * f.shape[-1])
+    return units * torch.add(*steps)

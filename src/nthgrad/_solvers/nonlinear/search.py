@@ -89,6 +89,7 @@ def reduce_objective(
     t, low, high = torch.ones_like(value), torch.zeros_like(value), torch.full_like(value, math.inf)
     best, pending = (start, monitor.f, value), ~monitor.finished
     shrinks = size < _FLATTER * monitor.error if is_newton else torch.zeros_like(pending)
+    may_grow = slope < 0 if is_rounding is None else (slope < 0) & ~is_rounding
     for attempt in reversed(range(_ATTEMPTS)):
         y = torch.addcmul(start, t, step)
         y = inside(monitor.box, y)
@@ -99,7 +100,7 @@ def reduce_objective(
         # The step should grow if the slope stays as it is, or grows where the values show nothing.
         is_straight = (new_slope - slope).abs() < -1e-3 * slope
         is_hidden = is_level & (merit >= value - noise) & (new_slope < slope) & ~is_straight
-        steepens = (is_hidden | (lower & is_straight)) & (slope < 0)
+        steepens = (is_hidden | (lower & is_straight)) & may_grow
         lower |= is_level & (new_slope.abs() < -_FLATTER * slope)
         steepens |= lower & (low > 0) & (high == math.inf) & (new_slope < slope / 2)
         lower = (lower | steepens) & new_slope.isfinite() & pending

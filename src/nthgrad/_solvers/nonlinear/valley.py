@@ -20,7 +20,7 @@ from nthgrad._solvers.nonlinear.box import Box, inside, touches
 from nthgrad._solvers.nonlinear.newton import balanced_hessian
 from nthgrad._solvers.nonlinear.problem import Problem
 from nthgrad._solvers.nonlinear.verdict import ROUNDINGS, last_share
-from nthgrad._solvers.vectors import OUTSIDE_DOMAIN, epsilon, largest, length
+from nthgrad._solvers.vectors import OUTSIDE_DOMAIN, epsilon, largest, length, signs
 
 ENDLESS = (
     "The value still falls along a valley that is too level to follow, as when some unknowns grow "
@@ -49,7 +49,8 @@ class Valley(NamedTuple):
         travel = (travel - _times(self.walls.mT, _times(self.walls, travel))) / self.units
         # A curved valley soon leaves its tangent, so this goes no further than y has come.
         travel = travel / (largest(travel * self.units) / largest(y * self.units)).clamp(min=1)
-        shares = (largest(travel * units) / largest(sizes * units) for units in (1, self.units))
+        growth = travel * ((y.abs() > start.abs()) & (travel * y > 0))
+        shares = (largest(growth * units) / largest(sizes * units) for units in (1, self.units))
         if not (rows := rows & (torch.fmax(*shares) > _NOTABLE)).any():
             return rows
         directions = self.walls * (~held / self.units).unsqueeze(-2)
@@ -79,7 +80,8 @@ class Valley(NamedTuple):
     def _noise(self, z: Tensor, value: Tensor) -> Tensor:
         """Return the least rounding error of the `value` at z."""
         share = ROUNDINGS * epsilon(z)
-        return share * value.abs() + (share * length(z * self.units)) ** 2
+        underflow = torch.finfo(z.dtype).tiny / share
+        return share * value.abs() + (share * length(z * self.units)) ** 2 + underflow
 
     def _floor(self, z: Tensor, directions: Tensor, rows: Tensor) -> Tensor:
         """Return the least value across the valley from z, or infinity where it is not found."""
@@ -107,8 +109,10 @@ def has_no_end(problem: Problem, start: Tensor, found: Outcome, rows: Tensor) ->
         return directions @ hessian @ directions.mT, _times(directions, gradient)
 
     y, rows = found.solution, rows & found.converged.unsqueeze(-1)
-    if y.shape[-1] > DENSE_SIZE or not rows.any():
-        return found.converged & False
+    if not rows.any():
+        return rows[:, 0]
+    if y.shape[-1] > DENSE_SIZE:
+        return (rows & _is_swamped(problem, start, y))[:, 0]
     try:
         hessian = problem.derivative(y).without(touches(problem.box, y)).matrix()
     except RuntimeError:  # The objective has no second derivative.
@@ -117,6 +121,13 @@ def has_no_end(problem: Problem, start: Tensor, found: Outcome, rows: Tensor) ->
     walls = vectors.mT * (values > epsilon(y) ** (2 / 3) * values[..., -1:]).unsqueeze(-1)
     valley = Valley(lambda z: problem.objective(z)[0], equations, walls, units, problem.box)
     return valley.is_endless(start, y, rows)[:, 0]
+
+
+def _is_swamped(problem: Problem, start: Tensor, y: Tensor) -> Tensor:
+    """Mark the rows that lie so far out that the rounding of y alone spoils the value."""
+    eps = epsilon(y)
+    first, last, shaken = (problem.objective(z)[0] for z in (start, y, y + eps * y * signs(y)))
+    return (shaken - last).abs() > eps**0.5 * (first.abs() + last.abs())
 
 
 def _times(matrix: Tensor, v: Tensor) -> Tensor:

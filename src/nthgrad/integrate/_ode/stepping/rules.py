@@ -75,7 +75,7 @@ def is_amplified(share: Any, size: Any, allowed: Any) -> Any:
 
 
 def tightness_after_lull(slowest: Any, speed: Any, elapsed: Any) -> Any:
-    """Return a factor for the tolerance that is sure to make up for a lull, or 1 for none.
+    """Return a factor for the tolerance that should make up for a lull, or 1 for none.
 
     A speed is a share of the state's size, in unit time. Near a saddle, the square counts.
     """
