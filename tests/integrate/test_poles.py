@@ -40,6 +40,16 @@ def test_no_solution_passes_a_pole(name, path):
         solve_ivp(fcn, [0, 1], double([0, 0]), maxiter=2000)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "reach"), [(torch.float64, 1e-11), (torch.float64, 1e-14), (torch.float32, 1e-5)]
+)
+@pytest.mark.parametrize("place", [0.123, 0.5, 0.87])
+def test_nor_one_that_reaches_only_some_roundings_far(place, dtype, reach):
+    start = torch.zeros((), dtype=dtype)
+    with pytest.raises(ConvergenceError):
+        solve_ivp(lambda t, y: 1 - (reach / (y - place)) ** 2, [0, 1], start, maxiter=300)
+
+
 def hard_core(t, y):
     """A particle at −1 with the speed 1 comes back from the wall, at t = 1 to five digits."""
     return torch.stack([y[1], (1e-6 / y[0]) ** 13 / 1e-6])

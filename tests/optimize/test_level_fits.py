@@ -5,9 +5,10 @@ import itertools
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 
-from nthgrad.optimize import ConvergenceError, least_squares, minimize
+from nthgrad.optimize import ConvergenceError, least_squares, minimize, rootfinder
 
 
 def double(values):
@@ -115,3 +116,29 @@ def test_rounding_does_not_carry_y_away_along_a_level_floor(size, how, dtype):
         best = np.linalg.lstsq(A.double().numpy(), b.double().numpy(), rcond=1e-5)[0]
         error = A.double() @ (y.double() - torch.from_numpy(best))
         assert error.abs().max() < 1e4 * torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("size", [30, 300])
+def test_a_feature_that_separates_some_labels_has_no_best_weight(size):
+    data, labels = torch.randn(8 * size, size) / size**0.5, torch.rand(8 * size).round()
+    data[:, 0], data[:5, 0], labels[:5] = 0, 1, 1
+    data = data @ torch.linalg.qr(torch.randn(size, size)).Q
+    with pytest.raises(ConvergenceError):
+        minimize(lambda w: F.binary_cross_entropy_with_logits(data @ w, labels), 0 * data[0])
+
+
+@pytest.mark.on_tensors
+def test_a_stiff_ring_whose_tilt_is_lost_in_the_rounding_of_the_gradient_raises():
+    with pytest.raises(ConvergenceError, match="still falls"):
+        minimize(lambda y: y[0] + 1e6 * (y.square().sum() - 1) ** 2, torch.tensor([1.1, 0.1]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("size", [6, 30])
+@pytest.mark.thinned
+def test_equations_that_contradict_each_other_have_no_root_far_away(size, dtype):
+    for _ in range(4):
+        A = torch.randn(size, size - 1, dtype=dtype) @ torch.randn(size - 1, size, dtype=dtype)
+        b = torch.randn(size, dtype=dtype)
+        y, status = rootfinder(lambda y, A=A, b=b: A @ y - b, 0 * b, return_status=True)
+        assert not status.converged or (A.double() @ y.double() - b).norm() < 1e-3

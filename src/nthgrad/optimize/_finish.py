@@ -10,7 +10,6 @@ from nthgrad._solvers.linear import tall
 from nthgrad._solvers.nonlinear.box import Box, touches
 from nthgrad._solvers.nonlinear.marquardt import Slopes
 from nthgrad._solvers.nonlinear.monitor import PATIENCE, SLOW
-from nthgrad._solvers.nonlinear.valley import ENDLESS, Valley
 from nthgrad._solvers.nonlinear.verdict import ROUNDINGS
 from nthgrad._solvers.vectors import epsilon, largest, length, probe, quotient
 from nthgrad.optimize import _polish
@@ -24,37 +23,24 @@ _TRIALS = 3  # Products with J. One alone may miss the size of a residual.
 _FARTHEST = 1e3  # Times y's size. Small rows that ask for more are tails, and not in other units.
 
 
-def finished(fit: Fit, start: Tensor, found: Outcome, box: Box | None) -> tuple[Outcome, str]:
-    """Also return what to advise, if this has taken back some row's verdict."""
+def finished(
+    fit: Fit, start: Tensor, found: Outcome, box: Box | None
+) -> tuple[Outcome, Tensor, str]:
+    """Also mark the rows that were nearly level, and advise if a verdict has been taken back."""
     rows = is_solved = found.converged.unsqueeze(-1)
     if fit.matrix is not None:  # Newton's method may have gone on, far from where that was formed.
         is_stale = ((found.solution - fit.point).abs() > fit.point.abs() / 2).any(-1, keepdim=True)
         rows = ~_polish.is_sound(fit.matrix) | is_stale
     if not rows.any():
-        return found, ""
+        return found, rows, ""
     y, is_unfinished, is_exact = _polish.polished(fit, found, rows, box)
-    is_solved, is_endless = is_solved | is_exact, rows & False
-    if (rows := rows & is_solved).any():
+    if (rows := rows & (is_solved := is_solved | is_exact)).any():
         is_open = rows & (fit.matrix is None and _needs_small_rows(fit, y, box))
         if fit.matrix is not None or (is_open.any() and fit.turn_to_matrix()):
-            y, is_open = _by_small_rows(fit, y, rows, box)
-            is_endless = _valley(fit, y, box).is_endless(start, y, rows & ~is_unfinished)
+            y, is_open = _by_small_rows(fit, start, y, rows, box)
         is_unfinished = is_unfinished | is_open
-    is_refused = (is_solved & is_unfinished) | is_endless
-    outcome = found._replace(solution=y, converged=(is_solved & ~is_refused)[:, 0])
-    return outcome, "" if not is_refused.any() else ENDLESS if is_endless.any() else _UNFINISHED
-
-
-def _valley(fit: Fit, y: Tensor, box: Box | None) -> Valley:
-    def equations(z: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
-        slopes = fit.slopes(z, weights := fit.weights(r := fit.residuals(z)))
-        assert slopes.matrix is not None
-        return slopes.matrix @ directions.mT, weights * r
-
-    free, _ = equations(y, (~touches(box, y)).to(y.dtype).diag_embed())
-    _, sigma, Vh, lengths = tall.balanced_svd(free)
-    walls = Vh * (sigma > math.sqrt(epsilon(y)) * sigma[..., :1]).unsqueeze(-1)
-    return Valley(lambda z: fit.cost(fit.residuals(z)), equations, walls, lengths, box)
+    outcome = found._replace(solution=y, converged=(is_solved & ~is_unfinished)[:, 0])
+    return outcome, rows, _UNFINISHED if (is_solved & is_unfinished).any() else ""
 
 
 def _needs_small_rows(fit: Fit, y: Tensor, box: Box | None) -> Tensor:
@@ -73,7 +59,9 @@ def _needs_small_rows(fit: Fit, y: Tensor, box: Box | None) -> Tensor:
     return asks.any(-1, keepdim=True)
 
 
-def _by_small_rows(fit: Fit, y: Tensor, rows: Tensor, box: Box | None) -> tuple[Tensor, Tensor]:
+def _by_small_rows(
+    fit: Fit, start: Tensor, y: Tensor, rows: Tensor, box: Box | None
+) -> tuple[Tensor, Tensor]:
     """Let residuals in tiny units, such as a faint penalty's, settle what the others leave open.
 
     Also mark the rows in which they never stop asking for steps that the cost cannot feel.
@@ -105,5 +93,6 @@ def _by_small_rows(fit: Fit, y: Tensor, rows: Tensor, box: Box | None) -> tuple[
             break
         first, second, _ = steps(z, r)
     # Rounding can stop the steps towards a multiple root from shrinking any further.
-    rows, is_open = rows & (fit.cost(r) <= ceiling), ~(least < eps ** (1 / 3) * size)
+    is_open = ~(least < eps ** (1 / 3) * size.maximum(length(start * units)))
+    rows = rows & (fit.cost(r) <= ceiling)
     return z.where(rows & ~is_open, y), rows & is_open

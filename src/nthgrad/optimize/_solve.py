@@ -28,8 +28,8 @@ from nthgrad._solvers.nonlinear.box import Box, inside
 from nthgrad._solvers.nonlinear.driver import Driver
 from nthgrad._solvers.nonlinear.monitor import OPTIONS
 from nthgrad._solvers.nonlinear.problem import Derivative, NotDifferentiable, Problem
-from nthgrad._solvers.nonlinear.valley import ENDLESS, has_no_end
-from nthgrad.optimize import _bounds, _finish, _polish, _review
+from nthgrad._solvers.nonlinear.valley import STILL_FALLS
+from nthgrad.optimize import _bounds, _finish, _polish, _review, _valleys
 from nthgrad.optimize._fit import LOSSES, Fit, Loss, in_pairs
 from nthgrad.optimize._methods import Method
 
@@ -252,12 +252,14 @@ def solve(
         driver.will_be_polished = partial(_polish.is_close, fit, y) if fit and polishes else None
         outcome = driver.solve()
         is_regular, contracts = driver.is_regular, driver.contracts
-        advice = ""
+        advice, is_loose = "", driver.is_loose
         if fit and polishes:
-            outcome, advice = _finish.finished(fit, y, outcome, problem.box)
-        if chosen.descends and (not fit or fit.matrix is None):
-            is_endless = has_no_end(problem, y, outcome, driver.is_loose)
-            outcome, advice = outcome.without(is_endless), ENDLESS if is_endless.any() else advice
+            outcome, is_level, advice = _finish.finished(fit, y, outcome, problem.box)
+            is_loose = is_loose if fit.matrix is None else is_level
+        if chosen.descends:
+            is_loose = is_loose & outcome.converged.unsqueeze(-1)
+            falls = _valleys.still_falls(problem, fit, y, outcome.solution, is_loose)[:, 0]
+            outcome, advice = outcome.without(falls), STILL_FALLS if falls.any() else advice
         if fit:
             is_flat = _review.is_flat_start(fit.residuals, y, outcome.solution, problem.box)
             outcome = outcome.without(is_flat)

@@ -72,6 +72,7 @@ class Driver:
             self._leave_saddles()
         elif self._is_strict:
             self._settle_doubts()
+            self._refuse_far_roots()
         y, f = self._y, self._f
         if not (self.is_regular or self.contracts):
             y, f = y.where(self._solved, self._best[0]), f.where(self._solved, self._best[1])
@@ -195,7 +196,7 @@ class Driver:
             monitor.finished if self._plan.descends else monitor.stuck_within(eps ** (1 / 3), True)
         )
         tolerance = scaling.each_tolerance(self._control.default_tolerance(self._y))
-        share = self._tolerance(tolerance, claims & ~self._is_exacting)
+        share = self._tolerance(tolerance, (claims | monitor.is_rounding) & ~self._is_exacting)
 
         def shortfall(y: Tensor, f: Tensor) -> tuple[Tensor, Tensor]:
             units = torch.add(scaling.sizes_of(y), self._reach, alpha=eps)
@@ -245,6 +246,19 @@ class Driver:
             rows = misses if rows is None else rows | misses
         if rows is not None and rows.any():
             self._exact(rows, [Stage(self._plan.finish), *self._plan.stages[1:]])
+
+    def _refuse_far_roots(self) -> None:
+        """Equations that contradict each other hold to rounding, far enough along a level way."""
+        if self._is_resolved or self.contracts:
+            return
+        y, limit = self._y, scaling.each_tolerance(self._control.default_tolerance(self._y))
+        rows = self._solved & (largest(y) > verdict.ROUNDINGS * largest(self._origin[0]))
+        if not (rows := rows & (length(self._f) > limit * self._first)).any():
+            return
+        rows &= verdict.ROUNDINGS * epsilon(y) * length(self._sizes()[1]) > limit * self._first
+        strays = pushing.strays(y, rows, None, self._solve_again) if rows.any() else None
+        if strays is not None:
+            self._solved, self.is_regular = self._solved & ~strays, False
 
     def _exact(self, rows: Tensor, stages: Sequence[Stage]) -> None:
         """Take back the verdict on these rows, until their f is only rounding."""

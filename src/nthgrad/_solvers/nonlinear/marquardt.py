@@ -135,7 +135,8 @@ def fit(problem: FitProblem, monitor: Monitor, is_relative: bool, least_gain: fl
         model = _Model(slopes, or_one(units))
         size, left = length(slopes.lengths * y), norm(weights * r)
         # With less damping, the gradient's rounding would carry y far along a level floor.
-        least = (ROUNDINGS * eps * quotient(left, size + left)).clamp(min=model.least_damping)
+        least = ROUNDINGS * eps * math.sqrt(y.shape[-1]) * quotient(left, size + left)
+        least = least.clamp(min=model.least_damping)
         damping = damping.maximum(least)
         step, solve = _step(model, damping, box, y, gradient)
         change = slopes.times(step)

@@ -53,6 +53,7 @@ class Monitor:
         # its own scale; the Jacobian has stopped changing; plain iteration was fast to the end.
         self.is_resolved = self.is_regular = self.contracts = torch.zeros_like(rows)
         self.may_miss = torch.zeros_like(rows)  # f came close to zero, but was not seen to cross.
+        self.is_rounding = torch.zeros_like(rows)  # A Hessian showed that f is only that.
         self.has_matrix = False  # Whether the steps came from a whole Jacobian.
         self.when_slow: Callable[[Monitor], bool] = lambda _: False  # Says whether to stop.
         self._is_over: bool | None = None  # Whether all rows have finished, if that is known.

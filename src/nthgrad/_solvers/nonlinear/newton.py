@@ -171,7 +171,7 @@ def find_minimum(problem: Problem, monitor: Monitor) -> None:
 
 def _descend(problem: Problem, monitor: Monitor, solve: _Descent) -> Tensor:
     """Return the rows that have stopped with a gradient that is more than rounding."""
-    value, is_restless = problem.objective(monitor.y)[0], torch.zeros_like(monitor.finished)
+    value, rows = problem.objective(monitor.y)[0], ~monitor.finished
     while monitor.running(4 * _ITERATIONS, PATIENCE):
         y, derivative = monitor.y, problem.derivative(monitor.y)
         derivative = derivative._replace(matrix=functools.cache(derivative.matrix))
@@ -184,11 +184,11 @@ def _descend(problem: Problem, monitor: Monitor, solve: _Descent) -> Tensor:
         terms = terms + (value * quotient(terms, length(y))).abs().sqrt()
         is_rounding = verdict.holds(monitor.f, terms, 0, verdict.ROUNDINGS * epsilon(y))
         is_rounding, size = is_rounding.all(-1, keepdim=True), length(step)
-        is_restless = is_restless.where(monitor.finished, ~is_rounding)
+        monitor.is_rounding = monitor.is_rounding.where(monitor.finished, is_rounding)
         # Steps that grow are made of that rounding, and would only lead off a valley's floor.
         monitor.give_up(is_rounding & (size > monitor.error), size)
         value = reduce_objective(problem, monitor, value, step, is_rounding)
-    return is_restless & monitor.finished & ~monitor.converged
+    return rows & ~monitor.is_rounding & monitor.finished & ~monitor.converged
 
 
 def finish_minimum(problem: Problem, monitor: Monitor) -> None:
