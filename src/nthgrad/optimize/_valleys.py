@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nthgrad._solvers.linear import conjugate, tall
 from nthgrad._solvers.linear.dense import DENSE_SIZE
-from nthgrad._solvers.nonlinear.box import Box, touches
+from nthgrad._solvers.nonlinear.box import touches
 from nthgrad._solvers.nonlinear.monitor import SLOW
 from nthgrad._solvers.nonlinear.newton import balanced_hessian
 from nthgrad._solvers.nonlinear.problem import Problem
@@ -28,24 +28,24 @@ def still_falls(
         return rows
     try:
         if fit and fit.matrix is not None:
-            valley = _of_fit(fit, y, problem.box)
+            valley = _of_fit(problem, fit, y)
         else:
             valley = (_by_products if y.shape[-1] > DENSE_SIZE else _of_minimum)(problem, y)
     except RuntimeError:  # The objective has no second derivative.
         return rows & False
-    return valley.still_falls(start, problem.residual(y), rows)
+    return valley.still_falls(start, rows)
 
 
-def _of_fit(fit: Fit, y: Tensor, box: Box | None) -> Valley:
+def _of_fit(problem: Problem, fit: Fit, y: Tensor) -> Valley:
     def equations(z: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
         slopes = fit.slopes(z, weights := fit.weights(r := fit.residuals(z)))
         assert slopes.matrix is not None
         return slopes.matrix @ directions.mT, weights * r
 
-    free, _ = equations(y, (~touches(box, y)).to(y.dtype).diag_embed())
+    free, _ = equations(y, (~touches(problem.box, y)).to(y.dtype).diag_embed())
     _, sigma, Vh, lengths = tall.balanced_svd(free)
     walls = Vh * (sigma > math.sqrt(epsilon(y)) * sigma[..., :1]).unsqueeze(-1)
-    return _between(walls, lengths, equations, y, lambda z: fit.cost(fit.residuals(z)), box)
+    return _between(walls, lengths, equations, problem, y)
 
 
 def _of_minimum(problem: Problem, y: Tensor) -> Valley:
@@ -56,19 +56,19 @@ def _of_minimum(problem: Problem, y: Tensor) -> Valley:
     hessian = problem.derivative(y).without(touches(problem.box, y)).matrix()
     values, vectors, units = balanced_hessian(hessian)
     walls = vectors.mT * (values > epsilon(y) ** _LEVEL * values[..., -1:]).unsqueeze(-1)
-    return _between(walls, units, equations, y, lambda z: problem.objective(z)[0], problem.box)
+    return _between(walls, units, equations, problem, y)
 
 
 def _between(
     walls: Tensor,
     units: Tensor,
     equations: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
+    problem: Problem,
     y: Tensor,
-    value: Product,
-    box: Box | None,
 ) -> Valley:
     """The `walls` are orthonormal in y · `units`, or zero. `equations` give a step along them."""
-    directions = walls * (~touches(box, y) / units).unsqueeze(-2)
+    free = ~touches(problem.box, y) / units
+    directions = walls * free.unsqueeze(-2)
 
     def level_part(v: Tensor) -> Tensor:
         for _ in range(2):  # The rounding of the first pass may be all that it leaves.
@@ -79,13 +79,15 @@ def _between(
         return _times(directions.mT, tall.by_svd(*equations(z, directions)))
 
     has_floor = (walls == 0).all(-1).any(-1, keepdim=True) | (walls.shape[-2] < y.shape[-1])
-    return Valley(y, value, lambda v: level_part(v) * has_floor, step, units, box)
+    downhill = -problem.residual(y) * free * free
+    return Valley(problem, y, downhill, lambda v: level_part(v) * has_floor, step, units)
 
 
 def _by_products(problem: Problem, y: Tensor) -> Valley:
     """Where conjugate gradients do not get across the walls, no floor is found."""
     free, hessian = ~touches(problem.box, y), problem.derivative(y).product
-    top = largest(hessian(signs(y) * free))
+    sizes = torch.maximum(*(hessian(signs(y, seed) * free).abs() for seed in range(2)))
+    top = largest(sizes)
 
     def solve(product: Product, b: Tensor) -> Tensor:
         def firm(v: Tensor) -> Tensor:
@@ -107,8 +109,8 @@ def _by_products(problem: Problem, y: Tensor) -> Valley:
         unit, product = quotient(way, length(way)), problem.derivative(z).product
         return solve(lambda v: across(product(across(v))), -across(problem.residual(z)))
 
-    units = top.sqrt() * torch.ones_like(y)
-    return Valley(y, lambda z: problem.objective(z)[0], level_part, step, units, problem.box)
+    units = sizes.maximum(epsilon(y) ** 0.5 * top) / top.sqrt()  # About the root of the diagonal.
+    return Valley(problem, y, -problem.residual(y) * free, level_part, step, units)
 
 
 def _times(matrix: Tensor, v: Tensor) -> Tensor:

@@ -14,7 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nthgrad._solvers.nonlinear.box import Box, inside, touches
+from nthgrad._solvers.nonlinear.box import inside, touches
+from nthgrad._solvers.nonlinear.problem import Problem
 from nthgrad._solvers.nonlinear.verdict import ROUNDINGS, last_share
 from nthgrad._solvers.vectors import OUTSIDE_DOMAIN, Product, epsilon, largest, length, quotient
 
@@ -26,6 +27,7 @@ _MOST_STEPS, _RISES = 24, 3  # Towards a floor, and those of them that may gain 
 _NOTABLE = 0.01  # Of the unknowns' size. A flat minimum is not placed much better than that.
 _NEARBY = -0.003, -0.002, -0.001  # Shares of a way, at which the floor differs mostly by rounding.
 _BEYOND, _CLEAR = 0.25, 4  # At that share of a way, a floor that falls is lower by so many noises.
+_SCALES = 1, 0.2, 0.04, -1, -0.2, -0.04  # Of y's size. Rounding may have turned the gradient round.
 _SLIGHT = 30  # Noises. A floor like 1 / y rises by less in a fifth of the way, and a hinge by more.
 
 _Floor = Callable[[Tensor | float], Tensor]  # The least value across the valley, some way along it.
@@ -34,22 +36,22 @@ _Floor = Callable[[Tensor | float], Tensor]  # The least value across the valley
 class Valley(NamedTuple):
     """Around a minimum y in each row. Lengths are those of y · `units`."""
 
+    problem: Problem
     y: Tensor
-    value: Product
+    downhill: Tensor
     level_part: Product  # Takes the walls' directions out of a change in y.
     step: Callable[[Tensor, Tensor], Tensor]  # From a point towards the floor, across a way.
     units: Tensor
-    box: Box | None
 
-    def still_falls(self, start: Tensor, gradient: Tensor, rows: Tensor) -> Tensor:
+    def still_falls(self, start: Tensor, rows: Tensor) -> Tensor:
         """Mark the `rows` in which y is not at the bottom."""
         is_endless = self._is_endless(start, rows)
-        return is_endless | self._is_lower_nearby(start, gradient, rows & ~is_endless)
+        return is_endless | self._is_lower_nearby(start, rows & ~is_endless)
 
     def _is_endless(self, start: Tensor, rows: Tensor) -> Tensor:
         """Mark the `rows` whose floor still falls beyond y, or has only gradually become level."""
         y, eps, sizes = self.y, epsilon(self.y), self.y.abs().maximum(start.abs())
-        way = self.level_part((y - start).masked_fill(touches(self.box, y), 0))
+        way = self.level_part((y - start).masked_fill(touches(self.problem.box, y), 0))
         # A curved valley soon leaves its tangent, so this goes no further than y has come.
         way = way / (largest(way * self.units) / largest(y * self.units)).clamp(min=1)
         growth = way * ((y.abs() > start.abs()) & (way * y > 0))
@@ -57,13 +59,12 @@ class Valley(NamedTuple):
         if not (rows := rows & (torch.fmax(*shares) > _NOTABLE)).any():
             return rows
         floor = functools.partial(self._floor, way, rows)
-        level, first = floor(0).fmin(self.value(y)), floor(-1)
+        level, first = floor(0).fmin(self._value(y)), floor(-1)
         noise, first_noise = self._least_noise(y, level), self._least_noise(y - way, first)
         differs = (first - level).abs() > _SLIGHT * noise
         # One leap can land so far out that rounding swallows the whole fall.
-        is_far = length(y * self.units) > _SLIGHT * (
-            length((y - way) * self.units) + first.abs().sqrt()
-        )
+        size, first_size = length(y * self.units), length((y - way) * self.units)
+        is_far = size > _SLIGHT * (first_size + first.abs().sqrt())
         is_coarse = (noise > eps ** (2 / 3) * first.abs()) & (first.abs() > _SLIGHT * first_noise)
         is_false: Tensor = rows & is_far & is_coarse & ~differs
         if not (rows := rows & differs).any():
@@ -74,25 +75,17 @@ class Valley(NamedTuple):
             return is_false
         share = last_share(lambda share: floor(share - 1) > level + noise, rows, y)
         near, far = (floor(each * share - 1) - level for each in (0.8, 0.4))
-        fall = first.where(first < math.inf, self.value(start)) - level
+        fall = first.where(first < math.inf, self._value(start)) - level
         is_slight: Tensor = (noise < near) & (near < (eps**0.5 * fall).maximum(_SLIGHT * noise))
         return is_false | (rows & is_slight & (2 * near < far) & (far < math.inf))
 
-    def _is_lower_nearby(self, start: Tensor, gradient: Tensor, rows: Tensor) -> Tensor:
-        downhill = -gradient.masked_fill(touches(self.box, self.y), 0) / self.units / self.units
-        way, sizes = self.level_part(downhill), self.y.abs().maximum(start.abs())
+    def _is_lower_nearby(self, start: Tensor, rows: Tensor) -> Tensor:
+        way, sizes = self.level_part(self.downhill), self.y.abs().maximum(start.abs())
         way = way * quotient(length(sizes * self.units), length(way * self.units))
         if not (rows := rows & way.any(-1, keepdim=True)).any():
             return rows
-        level, found = self.value(self.y), rows & False
-        for scale in (
-            1,
-            0.2,
-            0.04,
-            -1,
-            -0.2,
-            -0.04,
-        ):  # The gradient's rounding may point either way.
+        level, found = self._value(self.y), rows & False
+        for scale in _SCALES:
             floor = functools.partial(self._floor, scale * way, rows & ~found)
             beyond = floor(_BEYOND)
             if (is_lower := beyond < level - _CLEAR * self._least_noise(sizes, level)).any():
@@ -100,9 +93,12 @@ class Valley(NamedTuple):
                 found = found | (is_lower & (beyond < level - _CLEAR * self._noise(floor, level)))
         if found.any():  # A flat minimum at 0 gives y no size to compare its error with.
             with contextlib.suppress(*OUTSIDE_DOMAIN):
-                least, half = (self.value(inside(self.box, k * self.y)) for k in (0, 0.5))
+                least, half = (self._value(inside(self.problem.box, k * self.y)) for k in (0, 0.5))
                 found = found & ~((least <= half) & (8 * (half - least) < level - least))
         return found
+
+    def _value(self, z: Tensor) -> Tensor:
+        return self.problem.objective(z)[0]
 
     def _least_noise(self, z: Tensor, value: Tensor) -> Tensor:
         """That of a sum of squares, whose terms are each rounded."""
@@ -118,12 +114,12 @@ class Valley(NamedTuple):
     def _floor(self, way: Tensor, rows: Tensor, share: Tensor | float) -> Tensor:
         """It is infinite where no steps find it."""
         z, is_found = self.y + (share * way).where(rows, 0), rows & False
-        going = rows & (inside(self.box, z) == z).all(-1, keepdim=True)
-        z, is_short, least = inside(self.box, z), is_found, torch.full_like(z[:, :1], math.inf)
-        rises = torch.zeros_like(least)
+        going = rows & (inside(self.problem.box, z) == z).all(-1, keepdim=True)
+        z, is_short, rises = inside(self.problem.box, z), is_found, torch.zeros_like(z[:, :1])
+        least = rises + math.inf
         with contextlib.suppress(*OUTSIDE_DOMAIN):
             for _ in range(_MOST_STEPS):
-                value = self.value(z)
+                value = self._value(z)
                 is_level = is_short | (value <= least + self._least_noise(z, value))
                 is_found = is_found | (going & is_level & (value >= least))
                 least, rises = least.fmin(value).where(going, least), rises + (value >= least)
@@ -131,5 +127,5 @@ class Valley(NamedTuple):
                     break
                 size = length((step := self.step(z, way)) * self.units)
                 is_short = size <= math.sqrt(epsilon(z)) * length(z * self.units)
-                z = inside(self.box, z + step.where(going := going & size.isfinite(), 0))
+                z = inside(self.problem.box, z + step.where(going := going & size.isfinite(), 0))
         return least.where(is_found, math.inf)

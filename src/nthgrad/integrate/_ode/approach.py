@@ -18,7 +18,7 @@ from nthgrad.integrate._ode.stepping.stepper import Step, Stepping
 _REACH = 2  # In lengths of its step: how far a polynomial can be trusted.
 _BEND = 0.05  # Over the time that errors leave open, a gap may stray so far from a straight line.
 _OVERSHOOT = 10  # Tolerances, by which the state may run on past a switch.
-_TOO_FAST = (
+TOO_FAST = (
     "the solution meets a switch so fast that rounding its time would spoil the state. Start "
     "another solve just before it, with t counted from there."
 )
@@ -67,7 +67,7 @@ class Curve:
             return False
         is_vague = self.stepping.outlook.past_switch(s) > s  # It lies within another's rounding.
         if is_vague or rules.is_blurred(min(pace, tolerance.pace(slope, y)) * math.ulp(s), 1):
-            raise Stalled(self.stepping.sign * s, 0, math.inf, _TOO_FAST)
+            raise Stalled(self.stepping.sign * s, 0, math.inf, TOO_FAST)
         self.lead = max(_OVERSHOOT / pace, math.ulp(s))
         self.resolution = min(self.resolution, max(self.lead / 8, 2 * math.ulp(s)))
         return True

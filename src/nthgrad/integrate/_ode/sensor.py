@@ -1,6 +1,7 @@
 """Reading the switches of an equation along a step."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence, Set
 
 import numpy as np
@@ -12,9 +13,10 @@ from nthgrad._core.private import transforms
 from nthgrad._switches.crossings import Array, Readings, may_cross
 from nthgrad._switches.reading import Columns, Site
 from nthgrad._switches.regions import Divided, Layout, Regions
-from nthgrad.integrate._ode.approach import Curve
+from nthgrad.integrate._ode.approach import TOO_FAST, Curve
 from nthgrad.integrate._ode.batch import Alike, Batch, Changed, Hold
 from nthgrad.integrate._ode.equation import Theta
+from nthgrad.integrate._ode.stepping.method import Stalled
 
 
 class Sensor:
@@ -96,7 +98,9 @@ class Sensor:
         if not curve.sharpen(bracket[0], slope):
             return bracket
         found = curve.first_crossing(functools.partial(self._readings, [curve], codes), bracket[0])
-        return (float(found.x[0]), float(found.x[1])) if found else bracket
+        if not found:  # Rounding alone decides on which side the state is.
+            raise Stalled(curve.stepping.sign * bracket[0], 0, math.inf, TOO_FAST)
+        return float(found.x[0]), float(found.x[1])
 
     def _readings(self, curves: Sequence[Curve], codes: Array, s: Array) -> Readings:
         """`s` has a row of points for each curve."""
