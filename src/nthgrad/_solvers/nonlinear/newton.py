@@ -182,7 +182,9 @@ def _descend(problem: Problem, monitor: Monitor, solve: _Descent) -> Tensor:
         step = _descent(solve, derivative, monitor, terms)
         # In a sum of squares the residuals' pulls cancel too, and each is about this large.
         terms = terms + (value * quotient(terms, length(y))).abs().sqrt()
-        is_rounding = verdict.holds(monitor.f, terms, 0, verdict.ROUNDINGS * epsilon(y))
+        # Products give only rough sizes, and among many equations some would always fall short.
+        sizes = (monitor.f, terms) if monitor.has_matrix else (monitor.residual, length(terms))
+        is_rounding = verdict.holds(*sizes, 0, verdict.ROUNDINGS * epsilon(y))
         is_rounding, size = is_rounding.all(-1, keepdim=True), length(step)
         monitor.is_rounding = monitor.is_rounding.where(monitor.finished, is_rounding)
         # Steps that grow are made of that rounding, and would only lead off a valley's floor.

@@ -60,6 +60,8 @@ class Valley(NamedTuple):
             return rows
         floor = functools.partial(self._floor, way, rows)
         level, first = floor(0).fmin(self._value(y)), floor(-1)
+        if (is_lost := rows & first.isinf()).any():  # The start may lie on a ridge.
+            first = floor(-0.9).where(is_lost, first)
         noise, first_noise = self._least_noise(y, level), self._least_noise(y - way, first)
         differs = (first - level).abs() > _SLIGHT * noise
         # One leap can land so far out that rounding swallows the whole fall.
@@ -85,12 +87,16 @@ class Valley(NamedTuple):
         if not (rows := rows & way.any(-1, keepdim=True)).any():
             return rows
         level, found = self._value(self.y), rows & False
+        noise = _CLEAR * self._least_noise(sizes, level)
         for scale in _SCALES:
-            floor = functools.partial(self._floor, scale * way, rows & ~found)
+            floor = functools.partial(self._floor, scale * way, rows)
             beyond = floor(_BEYOND)
-            if (is_lower := beyond < level - _CLEAR * self._least_noise(sizes, level)).any():
+            is_level = (beyond - level).abs() <= noise  # Then it is no lower in between.
+            if (is_lower := beyond < level - noise).any():
                 level = floor(0).fmin(level)
                 found = found | (is_lower & (beyond < level - _CLEAR * self._noise(floor, level)))
+            if not (rows := rows & ~found & ~is_level).any():
+                break
         if found.any():  # A flat minimum at 0 gives y no size to compare its error with.
             with contextlib.suppress(*OUTSIDE_DOMAIN):
                 least, half = (self._value(inside(self.problem.box, k * self.y)) for k in (0, 0.5))
