@@ -64,7 +64,7 @@ class Fit:
     ) -> None:
         self._function, self._rows, self._loss = function, rows, loss
         self._linear_solver = linear_solver
-        self._is_complex = False
+        self._is_complex = self._needs_matrix = False
         self.matrix: Tensor | None = None  # The latest Jacobian, if it was formed.
         self.point = torch.empty(0)  # Where that was.
         self._products = 0  # With Jacobians that were not.
@@ -118,15 +118,17 @@ class Fit:
 
     def turn_to_matrix(self) -> bool:
         """Form the Jacobian from now on, if that is allowed and affordable."""
-        self._products += 2 * _RESCUE_SIZE
+        self._needs_matrix = True
         return self.prefers_matrix()
 
     def prefers_matrix(self) -> bool:
         if self._linear_solver:
             return self._linear_solver == "dense"
         count, size, length = self._shape
-        is_cheaper = size <= DENSE_SIZE or size <= min(_RESCUE_SIZE, self._products / 2)
-        return is_cheaper and count * size * max(size, length) <= _DENSE_ENTRIES
+        is_worth = size <= _RESCUE_SIZE and (self._needs_matrix or size <= self._products / 2)
+        return (size <= DENSE_SIZE or is_worth) and count * size * max(
+            size, length
+        ) <= _DENSE_ENTRIES
 
     def slopes(self, y: Tensor, weights: Tensor | float) -> marquardt.Slopes:
         jacobian = Jacobian(

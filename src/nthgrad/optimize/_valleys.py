@@ -16,7 +16,7 @@ from nthgrad._solvers.nonlinear.valley import Valley
 from nthgrad._solvers.vectors import Product, dot, epsilon, largest, length, quotient, signs
 from nthgrad.optimize._fit import Fit
 
-_LEVEL = 2 / 3  # A curvature below this power of ε, as a share of the largest, is no wall's.
+_WALL = 2 / 3  # A curvature below this power of ε, as a share of the largest, is no wall's.
 _INEXACT = 1e-4
 
 
@@ -55,7 +55,7 @@ def _of_minimum(problem: Problem, y: Tensor) -> Valley:
 
     hessian = problem.derivative(y).without(touches(problem.box, y)).matrix()
     values, vectors, units = balanced_hessian(hessian)
-    walls = vectors.mT * (values > epsilon(y) ** _LEVEL * values[..., -1:]).unsqueeze(-1)
+    walls = vectors.mT * (values > epsilon(y) ** _WALL * values[..., -1:]).unsqueeze(-1)
     return _between(walls, units, equations, problem, y)
 
 
@@ -91,7 +91,7 @@ def _by_products(problem: Problem, y: Tensor) -> Valley:
 
     def solve(product: Product, b: Tensor) -> Tensor:
         def firm(v: Tensor) -> Tensor:
-            return torch.addcmul(product(v) * free, top, v, value=epsilon(y) ** _LEVEL)
+            return torch.addcmul(product(v) * free, top, v, value=epsilon(y) ** _WALL)
 
         x, _ = conjugate.descend(firm, b := b * free, _INEXACT, SLOW)
         is_solved = length(firm(x) - b) <= 100 * _INEXACT * length(b)

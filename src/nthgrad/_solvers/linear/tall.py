@@ -5,15 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from nthgrad._solvers.vectors import (
-    Product,
-    dot,
-    epsilon,
-    length,
-    norm,
-    or_one,
-    quotient,
-)
+from nthgrad._solvers.vectors import Product, dot, epsilon, length, norm, or_one, quotient
 
 _ROUNDINGS = 32
 

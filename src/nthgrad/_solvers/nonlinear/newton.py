@@ -31,7 +31,7 @@ _DENSE_RESCUE_ENTRIES = 2**22
 _ITERATIONS = 500
 _FREE_STEPS = 12
 _FAST = 1e-4  # After a step that leaves less of ‖f‖, its Jacobian serves for one more.
-_LEVEL = 10  # Roundings of the largest curvature. A smaller one counts as this much.
+_LEAST_CURVE = 10  # Roundings of the largest curvature. A smaller one counts as this much.
 _INEXACT = 1e-3  # The share of its right-hand side that an iterative step may leave.
 
 # Gives the step for a gradient, and the size of the terms that each of its elements is a sum of.
@@ -252,7 +252,9 @@ def _dense_descent(
     # is, that would send y along the scale in place of downhill.
     slight = quotient(norm(weights), norm(monitor.y * units)).minimum(top)
     curvatures = values.where(values > 0, (-values).maximum(slight))
-    along = -weights / curvatures.maximum(_LEVEL * epsilon(top) * top).masked_fill(top == 0, 1)
+    along = -weights / curvatures.maximum(_LEAST_CURVE * epsilon(top) * top).masked_fill(
+        top == 0, 1
+    )
     # The gradient can have no part along the way down from a saddle.
     saddle = values[..., :1] < -(monitor.control.default_tolerance(top) ** 0.5) * top
     first, least = along[..., :1], norm(along) / 100
@@ -269,7 +271,7 @@ def _truncated_descent(
     product, units = balanced_product(derivative, monitor.y)
     b = -units * f * ~monitor.finished
     # On a level floor, a curvature that is only rounding would send y as far as it likes.
-    least = _LEVEL * epsilon(f) * largest(product(signs(f).expand_as(f)))
+    least = _LEAST_CURVE * epsilon(f) * largest(product(signs(f).expand_as(f)))
     rtol = quotient(epsilon(f) * length(units * terms * (f != 0)), length(b)).clamp(min=_INEXACT)
     steps = conjugate.descend(lambda v: product(v).addcmul(least, v), b, rtol, 2 * f.shape[-1])
     return units * torch.add(*steps)
