@@ -100,7 +100,7 @@ def _by_products(problem: Problem, y: Tensor) -> Valley:
     def level_part(v: Tensor) -> Tensor:
         for _ in range(2):
             v = (v - solve(hessian, hessian(v))).nan_to_num(0)
-        return v * (length(hessian(v) * free) < epsilon(y) ** 0.5 * top * length(v))
+        return v.where(length(hessian(v) * free) < math.sqrt(epsilon(y)) * top * length(v), 0)
 
     def step(z: Tensor, way: Tensor) -> Tensor:
         def across(v: Tensor) -> Tensor:
