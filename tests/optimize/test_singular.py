@@ -100,3 +100,15 @@ def test_rounding_does_not_hide_a_missing_equation(size, dtype):
         y = rootfinder(lambda y, A, b: A @ y - b, torch.zeros(size, dtype=dtype), tensors)
         with pytest.raises(SingularError):
             y[0].backward()
+
+
+@each_dtype
+@pytest.mark.on_tensors
+@pytest.mark.parametrize("factor", [1, 1e-3, 10])
+def test_a_double_root_at_zero_beside_linear_equations_has_no_derivative(factor, dtype):
+    def total(a):
+        start = (factor * START).to(dtype)
+        return rootfinder(lambda y: POWELL.residuals(y) - a, start).sum()
+
+    with pytest.raises(SingularError):
+        torch.func.grad(total)(torch.zeros((), dtype=dtype))

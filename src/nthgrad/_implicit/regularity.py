@@ -54,12 +54,15 @@ def require_regular(control: Control, jacobian: Linearization, problems: Tensor)
         return
     error = errors[0]
     condition = largest(errors / sizes_of(y)).amax(0).clamp(min=epsilon(y)) / epsilon(y)
+    # Each equation weighs as much as the others. A linear one's rounding would hide a tiny change.
+    sizes = b.abs().fmax((residual(y + error * signs(y, 3)) - f).abs())
+    weights = largest(sizes).sqrt() * sizes.amin(-1, keepdim=True).sqrt() / sizes
 
     def changed_at(shift: float) -> Tensor:
         """Mark what J⁻ᵀ ΔJᵀ keeps large. An element may be so by chance, but not three times."""
         moved = jacobian.at(rows.unpack(y + shift * error))
         # Uneven weights, or two unknowns that play the same part would hide their valley.
-        v = b.sign() * b.abs().rsqrt() * (1 + probe(b.shape[-1:], b, 2) / 2)
+        v = b.sign() * weights * (1 + probe(b.shape[-1:], b, 2) / 2)
         is_large = is_used.expand_as(y)
         for step in range(4):
             stack = rows.unpack(v)[None]
