@@ -35,7 +35,7 @@ def finished(
         return found, rows, ""
     y, is_unfinished, is_exact = _polish.polished(fit, found, rows, box)
     if (rows := rows & (is_solved := is_solved | is_exact)).any():
-        is_open = rows & (fit.matrix is None and _needs_small_rows(fit, y, box))
+        is_open = rows & _needs_small_rows(fit, y, box) if fit.matrix is None else rows
         if fit.matrix is not None or (is_open.any() and fit.turn_to_matrix()):
             y, is_open = _by_small_rows(fit, start, y, rows, box)
         is_unfinished = is_unfinished | is_open
@@ -74,9 +74,9 @@ def _by_small_rows(
 
     first, second, slopes = steps(y, r := fit.residuals(y))
     units, eps, z = slopes.lengths, epsilon(y), y
-    size, least = length(y * units), length(second * units)
+    size, reach = length(y * units), length(second * units)
     short = math.sqrt(eps) * size
-    rows = going = rows & (least > short) & (least < _FARTHEST * size)
+    rows = going = rows & (reach > short) & (reach < _FARTHEST * size)
     if not rows.any():
         return y, rows
     # The highest cost that rounding could give a point which is as good as y.
@@ -84,7 +84,7 @@ def _by_small_rows(
     assert slopes.matrix is not None
     noise = share * length((slopes.matrix * y.unsqueeze(-2)).abs().sum(-1))
     ceiling = fit.cost(r) * (1 + share) + noise * (length(fit.weights(r) * r) + noise)
-    least, idle = least + math.inf, 0 * least
+    least, idle = torch.full_like(size, math.inf), torch.zeros_like(size)
     for _turn in range(SLOW):
         z, r = _polish.moved(fit, z, r, (first + second).where(going, 0), box)
         last = length((first + second) * units).where(going, least)

@@ -146,12 +146,10 @@ class Judge:
         """Look along the tangent at each zero, since steps that meet a pole bend wildly there."""
 
         def slopes(index: Array, s: Array) -> Array:
-            states, s0 = curve.at_each(zeros.place[index]), zeros.place[index]
+            states = curve.at_each(s0 := zeros.place[index])
             # At the times that floats can hold, one rounding error could recur like a constant.
-            shifts = states.new_tensor(s - s0) + epsilon(states) * states.new_tensor(s) * probe(
-                s.shape, states
-            )
-            states = states + self._slopes(s0) * shifts[:, None]
+            jitter = epsilon(states) * states.new_tensor(s) * probe(s.shape, states)
+            states = states + self._slopes(s0) * (states.new_tensor(s - s0) + jitter)[:, None]
             return on_each_entry(self._defects(s, states, torch.zeros_like(states)))
 
         def read(index: Array, s: Array) -> Array:
