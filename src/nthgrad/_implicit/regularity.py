@@ -55,7 +55,7 @@ def require_regular(control: Control, jacobian: Linearization, problems: Tensor)
     error = errors[0]
     condition = largest(errors / sizes_of(y)).amax(0).clamp(min=epsilon(y)) / epsilon(y)
     # Each equation weighs as much as the others. A linear one's rounding would hide a tiny change.
-    sizes = b.abs().fmax((residual(y + error * signs(y, 3)) - f).abs())
+    sizes = b.abs().maximum((residual(y + error * signs(y, 3)) - f).abs().nan_to_num(0, 0))
     weights = largest(sizes).sqrt() * sizes.amin(-1, keepdim=True).sqrt() / sizes
 
     def changed_at(shift: float) -> Tensor:
