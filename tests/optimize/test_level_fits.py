@@ -75,11 +75,15 @@ def test_a_circle_that_bends_the_wrong_way_for_its_points_grows_for_ever(how, dt
         fitted(how, residuals, torch.tensor([20, -20, 28], dtype=dtype))
 
 
-@pytest.mark.parametrize("how", ["fit", "minimum"])
-def test_a_valley_that_curves_as_it_falls_raises(how):
-    t = torch.linspace(0, 1, 20)
+# In float32 the fit can get so far that its cost is only rounding, and then it stands.
+@pytest.mark.parametrize(
+    ("how", "dtype"),
+    [pytest.param("fit", torch.float64, marks=pytest.mark.slow), ("minimum", torch.float32)],
+)
+def test_a_valley_that_curves_as_it_falls_raises(how, dtype):
+    t = torch.linspace(0, 1, 20, dtype=dtype)
     with pytest.raises(ConvergenceError):
-        fitted(how, lambda y: y[0] * (1 - (-y[1] * t).exp()) - t, torch.ones(2))
+        fitted(how, lambda y: y[0] * (1 - (-y[1] * t).exp()) - t, torch.ones(2, dtype=dtype))
 
 
 @pytest.mark.slow
